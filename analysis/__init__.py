@@ -1,0 +1,1 @@
+"""From token timings to answers."""

@@ -1,0 +1,42 @@
+"""The `tracefit` command."""
+
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status: 0 success, 1 a failed or invalid run, 2 bad input."""
+    import pydantic
+    from cyclopts import CycloptsError
+
+    from tracefit.flows.cli import commands
+    from tracefit.flows.cli.app import app
+    from tracefit.flows.cli.output import fail, logging_to_stderr
+    from tracefit.replay.errors import TracefitError
+    from tracefit.replay.workload.options import explain
+
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}")
+    try:
+        with logging_to_stderr():
+            status = app(sys.argv[1:] if argv is None else list(argv), exit_on_error=False, print_error=False)
+            sys.stdout.flush()
+    except CycloptsError as error:
+        cause = error.__cause__
+        problem = explain(cause) if isinstance(cause, pydantic.ValidationError) else str(error)
+        return fail(f"{problem} (--help lists the options.)", 2)
+    except pydantic.ValidationError as error:
+        return fail(explain(error), 2)
+    except TracefitError as error:
+        return fail(str(error), error.exit_status)
+    except KeyboardInterrupt:
+        return fail("Interrupted. What had finished is in the store.", 1)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        return fail(f"{error}. Check the path, its permissions and the free disk space.", 1)
+    return status if isinstance(status, int) else 0

@@ -1,0 +1,44 @@
+"""The command-line application, and the options that commands share."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import App, Parameter
+
+from tracefit.replay.workload.options import Load, Selection
+
+if TYPE_CHECKING:
+    from tracefit.analysis.store import Store
+
+app = App(
+    name="tracefit",
+    help="What your own LLM traffic costs on each vLLM config and GPU.\n\nExample: `tracefit demo`",
+    version=lambda: version("tracefit"),
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+
+
+@Parameter(name="*", group="Every command")
+@dataclass(frozen=True)
+class Common:
+    store: Path | None = None
+    """The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store."""
+    json: bool = False
+    """Print one JSON value and nothing else on stdout."""
+
+    def open(self, *, create: bool = True) -> "Store":
+        """The store that the user named. A command that only reads passes `create=False`."""
+        from tracefit.analysis.store import open_store
+
+        return open_store(self.store, create=create)
+
+
+SelectionOptions = Annotated[Selection, Parameter(name="*", group="Which requests")]
+LoadOptions = Annotated[Load, Parameter(name="*", group="How they are offered")]
+
+# Defaults for the parameters above.
+COMMON, EVERY_REQUEST, RECORDED_TIMING = Common(), Selection(), Load()

@@ -1,0 +1,100 @@
+"""What commands print. Results go to stdout; progress and warnings go to stderr, through `logging`."""
+
+import datetime
+import decimal
+import json
+import logging
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _printable(text: str) -> str:
+    """Users' text cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    """Print part of the result."""
+    print(_printable(text))
+
+
+def fail(message: str, status: int) -> int:
+    """Print an error and hand back the exit status."""
+    print(f"error: {_printable(message)}", file=sys.stderr)
+    return status
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return _printable(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    """Show what the library logs under `tracefit`."""
+    logger, handler = logging.getLogger("tracefit"), logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, decimal.Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
+
+
+def print_json(value: Any) -> None:
+    """Print strict JSON: NaN and infinity become null, and times are ISO 8601."""
+    print(json.dumps(_plain(value), default=str))
+
+
+def cell(value: Any) -> str:
+    """A value as a person reads it: four significant digits, and no exponent for ordinary sizes."""
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if isinstance(value, datetime.datetime):
+        return f"{value:%Y-%m-%d %H:%M:%S}"
+    if isinstance(value, list | tuple):
+        return "; ".join(map(cell, value))
+    return str(value)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Print aligned columns. Nothing is cut or wrapped, because a shortened number misleads."""
+    values = list(rows)
+    texts = [list(columns), *([_printable(cell(v)).replace("\n", " ") for v in row] for row in values)]
+    widths = [max(len(row[i]) for row in texts) for i in range(len(columns))]
+    numeric = [
+        any(type(row[i]) in (int, float, decimal.Decimal) for row in values) for i in range(len(columns))
+    ]
+    texts.insert(1, ["─" * min(width, 60) for width in widths])
+    for row in texts:
+        padded = (
+            t.rjust(w) if right else t.ljust(w) for t, w, right in zip(row, widths, numeric, strict=True)
+        )
+        say("  ".join(padded).rstrip())

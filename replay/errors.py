@@ -1,0 +1,17 @@
+"""The two ways a command fails. Each message names the cause and the cure."""
+
+
+class TracefitError(Exception):
+    """A failure that the user can act on; shown without a traceback."""
+
+    exit_status = 1
+
+
+class InputError(TracefitError):
+    """Bad input or usage."""
+
+    exit_status = 2
+
+
+class RunError(TracefitError):
+    """A run could not be made, or what it measured cannot be used."""

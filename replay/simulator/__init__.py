@@ -1,0 +1,1 @@
+"""A simulator of vLLM: scheduler, KV blocks, step time, and GPU and model figures."""

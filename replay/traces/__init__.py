@@ -1,0 +1,1 @@
+"""Readers that turn request logs into a Trace."""

@@ -1,0 +1,54 @@
+"""The Trace: what every source of traffic becomes."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+TRACE_SCHEMA = pl.Schema(
+    {
+        "request_id": pl.Int64(),  # 0-based, in arrival order
+        "arrival_s": pl.Float64(),  # from the first request; null when the log has no times
+        "arrived_at": pl.Datetime("us", "UTC"),  # null when the log's times have no date
+        "prompt_tokens": pl.Int32(),  # cached tokens included
+        "output_tokens": pl.Int32(),  # reasoning included
+        "tenant": pl.String(),
+        "model": pl.String(),
+        "session": pl.String(),
+        "hash_ids": pl.List(pl.Int64()),  # one a block of `hash_block_size` prompt tokens
+        "log_id": pl.String(),  # the log's own request id
+        "cached_tokens": pl.Int32(),
+        "logged_ttft_ms": pl.Float64(),
+        "logged_e2e_ms": pl.Float64(),
+        "think_s": pl.Float64(),  # from the end of the session's previous reply to this request
+    }
+)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Requests in arrival order, with the columns of `TRACE_SCHEMA`."""
+
+    name: str
+    requests: pl.DataFrame
+    hash_block_size: int | None = None
+    version: int | None = None  # set once the trace is stored
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def from_frame(cls, name: str, frame: pl.DataFrame, hash_block_size: int | None = None) -> "Trace":
+        """Build a trace from any subset of the columns: rows are sorted and numbered, the rest is null."""
+        absent = [pl.lit(None).alias(column) for column in TRACE_SCHEMA if column not in frame.columns]
+        requests = (
+            frame.with_columns(absent)
+            .select(pl.col(column).cast(dtype) for column, dtype in TRACE_SCHEMA.items())
+            .sort("arrival_s", maintain_order=True)
+            .with_columns(
+                request_id=pl.int_range(pl.len()), arrival_s=pl.col("arrival_s") - pl.col("arrival_s").min()
+            )
+        )
+        return cls(name, requests, hash_block_size)
+
+    @property
+    def timed(self) -> bool:
+        """Whether the log had arrival times."""
+        return self.requests["arrival_s"].null_count() == 0

@@ -1,0 +1,1 @@
+"""Fitting, synthesis, and the choice of requests to run."""

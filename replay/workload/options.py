@@ -1,0 +1,85 @@
+"""The LOAD options. The command line, the experiment file and the Python API all use these two models."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+
+class Options(BaseModel):
+    """Settings that refuse unknown keys, NaN and infinity."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def explain(error: ValidationError) -> str:
+    """Each problem as `key: what is wrong`. The value is left out, because it may be a secret."""
+    problems = (
+        (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))
+        for problem in error.errors()
+    )
+    return "; ".join(f"{key}: {text}" if key else text for key, text in problems)
+
+
+class Selection(Options):
+    """Which requests of a trace are run."""
+
+    since: str | None = None
+    """Keep requests from this time on: a date and time (UTC unless it has a zone), or an age such as 1d."""
+    until: str | None = None
+    """Keep requests before this time, written like since."""
+    window: str | None = None
+    """busiest:10m for the ten minutes with the most token work, or START:LENGTH such as 30m:10m."""
+    fraction: str | float | None = None
+    """A seeded share of whole sessions at their recorded times, such as 1/12 for one replica of twelve."""
+    limit: int | None = Field(None, gt=0)
+    """Keep only the first K of the chosen requests."""
+    lead_in: str | None = None
+    """Traffic before the window, such as 60s, that is sent to fill the server and is not measured."""
+    prefix_reuse: float | None = Field(None, ge=0, lt=1)
+    """The share of prompt tokens that repeat an earlier prefix, for a log that does not say."""
+    seed: int = Field(0, ge=0)
+    """Seed for the fraction and for the prompts' token ids."""
+
+
+class Load(Options):
+    """How the chosen requests are offered. The default is their recorded timing."""
+
+    speed: float = Field(1.0, gt=0)
+    """Compress the recorded timing by this factor."""
+    concurrency: int | None = Field(None, gt=0)
+    """A closed loop: keep this many requests in flight and ignore the recorded times."""
+    max_in_flight: int | None = Field(None, gt=0)
+    """With recorded timing, hold requests in the client beyond this many. The wait counts in TTFT."""
+    gate: int | None = Field(None, gt=0)
+    """Static batches: hold requests until this many wait, and until the previous batch has finished."""
+    gate_timeout_s: float = Field(5.0, gt=0)
+    """Release a batch that is not full once its oldest request has waited this long."""
+    wait_for_turns: bool = False
+    """A session's turn arrives when the previous reply has ended and the logged think time has passed."""
+    too_long: Literal["refuse", "skip", "clip"] = "refuse"
+    """What to do with requests that exceed the server's max_model_len."""
+
+    @model_validator(mode="after")
+    def _one_way_to_pace(self) -> Self:
+        limits = [name for name in ("concurrency", "max_in_flight", "gate") if getattr(self, name)]
+        if len(limits) > 1:
+            raise ValueError(f"{' and '.join(limits)} each decide when a request is sent: keep one")
+        if self.concurrency and (self.speed != 1 or self.wait_for_turns):
+            raise ValueError(
+                "a closed loop ignores recorded times: drop concurrency, or speed and wait_for_turns"
+            )
+        return self
+
+    @property
+    def label(self) -> str:
+        """The `load` column of the store, such as `concurrency=8`."""
+        if self.concurrency:
+            return f"concurrency={self.concurrency}"
+        words = [f"speed={self.speed:g}"]
+        if self.max_in_flight:
+            words.append(f"max_in_flight={self.max_in_flight}")
+        if self.gate:
+            words.append(f"gate={self.gate} gate_timeout_s={self.gate_timeout_s:g}")
+        if self.wait_for_turns:
+            words.append("wait_for_turns")
+        return " ".join(words)

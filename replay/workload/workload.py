@@ -1,0 +1,83 @@
+"""The Workload: requests chosen from a trace, as the client and the simulator both take them."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.workload.options import Load
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`requests` has the columns of a trace, in arrival order, plus the flag `lead_in`.
+
+    `arrival_s` is 0 at the first measured request, and negative in the lead-in. Prefix sharing of every
+    origin is expressed as `hash_ids`: block i of a prompt is a function of its hash alone, a last block
+    that is not full is the start of the full one, and tokens past the hashes belong to that request only.
+    """
+
+    trace: str
+    label: str  # the `workload` column of the store
+    requests: pl.DataFrame
+    hash_block_size: int | None = None
+    trace_version: int | None = None
+    seed: int = 0
+    warnings: tuple[str, ...] = ()
+    skipped: int = 0  # measured requests that were dropped for exceeding max_model_len
+    clipped: int = 0  # and those that were shortened to fit it
+
+    @property
+    def measured(self) -> pl.DataFrame:
+        """The requests without the lead-in."""
+        return self.requests.filter(~pl.col("lead_in"))
+
+    def digest(self) -> str:
+        """Equal for workloads that ask for the same work at the same times."""
+        digest = hashlib.sha256()
+        for column in ("prompt_tokens", "output_tokens", "arrival_s"):
+            digest.update(self.requests[column].fill_null(0).to_numpy().tobytes())
+        digest.update(self.requests["hash_ids"].explode().drop_nulls().to_numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def prepare(self, load: Load, max_model_len: int | None) -> "Workload":
+        """Check that `load` can offer these requests, and skip or clip those that the server cannot hold."""
+        if not load.concurrency and self.requests["arrival_s"].null_count():
+            raise InputError(
+                f"{self.trace} has no arrival times. Run it as a closed loop with --concurrency N."
+            )
+        closed = replace(self, requests=self.measured) if load.concurrency else self
+        return closed if max_model_len is None else closed._within(max_model_len, load.too_long)
+
+    def _within(self, max_model_len: int, too_long: str) -> "Workload":
+        total = pl.col("prompt_tokens").cast(pl.Int64) + pl.col("output_tokens")
+        over = self.requests.filter(total > max_model_len)
+        if over.is_empty():
+            return self
+        seen = f"{over.height:,} of {self.requests.height:,} requests exceed max_model_len {max_model_len:,}"
+        count = over.filter(~pl.col("lead_in")).height
+        if too_long == "refuse":
+            raise InputError(
+                f"{seen}; the longest needs {over.select(total.max()).item():,} tokens. Raise max_model_len, "
+                "or choose --too-long skip or --too-long clip (too_long under [workload] in an experiment file)."
+            )
+        if too_long == "clip":
+            # The prompt gives way first, down to half of the context, because output drives most of the time.
+            prompt = pl.min_horizontal(
+                "prompt_tokens",
+                pl.max_horizontal(max_model_len - pl.col("output_tokens"), max_model_len // 2),
+            ).cast(pl.Int32)
+            output = pl.min_horizontal("output_tokens", max_model_len - prompt).cast(pl.Int32)
+            requests = self.requests.with_columns(prompt_tokens=prompt, output_tokens=output)
+            return replace(
+                self, requests=requests, clipped=count, warnings=(*self.warnings, f"{seen}: clipped.")
+            )
+        kept = self.requests.filter(total <= max_model_len)
+        if kept["lead_in"].all():
+            raise InputError(
+                f"{seen}, so skipping leaves none. Raise max_model_len or choose --too-long clip."
+            )
+        first_s = pl.col("arrival_s").filter(~pl.col("lead_in")).min()
+        requests = kept.with_columns(pl.col("arrival_s") - first_s)
+        return replace(self, requests=requests, skipped=count, warnings=(*self.warnings, f"{seen}: skipped."))

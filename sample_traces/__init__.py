@@ -1,0 +1,1 @@
+"""Small generated logs and example experiment files."""
