@@ -25,6 +25,7 @@ REQUEST_SCHEMA = pl.Schema(
         "arrival_us": pl.Int64(),
         "sent_us": pl.Int64(),
         "late_us": pl.Int64(),  # the part of the wait that is the client's own fault
+        "late_tokens": pl.Int32(),  # tokens whose time the client blurred by reading late
         "first_us": pl.Int64(),  # null when no token came
         "last_us": pl.Int64(),
         "worst_gap_us": pl.Int64(),  # null with fewer than two tokens

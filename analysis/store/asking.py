@@ -1,0 +1,58 @@
+"""Users' own queries, and their answers as CSV."""
+
+import csv
+import json
+from collections.abc import Iterable
+from typing import Any, TextIO
+
+import duckdb
+import pyarrow as pa
+
+from tracefit.analysis.store.opening import set_aside_damaged
+from tracefit.analysis.store.store import Store
+from tracefit.replay.errors import InputError
+
+
+def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
+    """The answer to `query`, with distinct column names."""
+    try:
+        with store.connect() as connection:
+            answer = connection.sql(query)
+            if answer is None:
+                raise InputError(
+                    "That statement returns no rows, and the store cannot be changed in SQL. Use SELECT."
+                )
+            table = (answer if limit is None else answer.limit(limit)).to_arrow_table()
+    except (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException) as error:
+        raise InputError(
+            f"{error}\n`SHOW TABLES` lists the views, and `DESCRIBE NAME` their columns."
+        ) from None
+    except duckdb.Error as error:
+        if set_aside_damaged(store, thorough=True):
+            return ask(store, query, limit=limit)
+        raise InputError(str(error)) from None
+    names: list[str] = []
+    for name in table.column_names:
+        while name in names:
+            name += "_1"
+        names.append(name)
+    return table.rename_columns(names)
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, default=str)
+    # A spreadsheet would run such text as a formula; after an apostrophe it stays text.
+    if isinstance(value, str) and (
+        value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in ("\t", "\r")
+    ):
+        return "'" + value
+    return value
+
+
+def write_csv(schema: pa.Schema, batches: Iterable[pa.RecordBatch], file: TextIO) -> None:
+    """Write rows as CSV in which no text can act as a formula."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_csv_cell, schema.names))
+    for batch in batches:
+        writer.writerows(zip(*(map(_csv_cell, column.to_pylist()) for column in batch.columns), strict=True))

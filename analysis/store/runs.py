@@ -1,0 +1,261 @@
+"""Writing runs: a start record, parts as the rows come, and an end record with the figures.
+
+While a run is written, its writer locks `live/RUN_ID/`, where the client's journal grows, and renews a
+heartbeat file. A folder that nobody locks belongs to a dead writer, and the next command finishes its run.
+"""
+
+import datetime
+import fcntl
+import json
+import logging
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from tracefit.analysis.doubts import client_lateness, doubts, status_of
+from tracefit.analysis.preemption import infer_preemptions
+from tracefit.analysis.slo import Slo
+from tracefit.analysis.store.store import Store, in_use, unique_name
+from tracefit.analysis.summary import summarize_tables
+from tracefit.analysis.token_gaps import with_gaps
+from tracefit.replay.errors import TracefitError
+from tracefit.replay.run import OK, Run, Tables
+
+log = logging.getLogger(__name__)
+
+# Each part costs a few kilobytes of footer, and the journal holds what has not been written yet.
+_PART_EVERY_S = 60
+_PART_TOKENS = 500_000
+_HEARTBEAT_S = 10  # the `runs` view gives up on a writer after 60 s
+_TENANTS = "tenants.parquet"
+
+
+@dataclass(frozen=True)
+class Label:
+    """Where a run belongs, and what it is judged and priced by."""
+
+    experiment: str | None = None
+    execution: int | None = None
+    config: str | None = None
+    position: int | None = None
+    block: int | None = None
+    role: str = "measure"
+    price_per_hour: float | None = None
+    slo: Slo | None = None
+    cache: str = "cold"
+    machine: str | None = None
+    setup_s: float = 0.0  # billed time that led up to this run, such as the server's start
+
+
+class Recording:
+    """One run on its way into the store. A live run keeps its journal in `folder`."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        self.store, self.run_id, self.folder = store, run_id, store.live / run_id
+        self.unfinished = False
+
+    def save(self, run: Run, label: Label) -> str:
+        """Write `run` as it goes. If it breaks off, what it had is kept and the error is raised again."""
+        tenants = run.workload.requests.select("request_id", "tenant")
+        tenants.write_parquet(self.folder / _TENANTS)
+        self.unfinished = True
+        self.store.append_row("run_starts", _start_record(self.run_id, run, label))
+        try:
+            _write_batches(self.store, self.run_id, run.batches, tenants)
+        except BaseException as error:
+            if close := getattr(run.batches, "close", None):
+                close()  # stops the client, so that its journal is final
+            failed = isinstance(error, TracefitError)
+            notes = [*run.info.warnings, *([str(error)] if failed else [])]
+            with suppress(OSError):  # on a full disk the journal stays, for the next command
+                _salvage(self.store, self.run_id, "failed" if failed else "interrupted", notes)
+                self.unfinished = False
+            raise
+        _finish(self.store, self.run_id, None, run.info.warnings, run.info.clock)
+        self.unfinished = False
+        return self.run_id
+
+
+@contextmanager
+def recording(store: Store) -> Iterator[Recording]:
+    """Reserve a run id and show that its writer lives."""
+    this, done = Recording(store, unique_name()), threading.Event()
+    with store.lock():  # recovery takes this lock too, so it never finds the folder before it is ours
+        this.folder.mkdir(parents=True)
+        owner = os.open(this.folder, os.O_RDONLY)
+        fcntl.flock(owner, fcntl.LOCK_EX)
+
+    def beat() -> None:
+        while not done.wait(_HEARTBEAT_S):
+            with suppress(OSError):
+                _renew_heartbeat(store, this.run_id)
+
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        _renew_heartbeat(store, this.run_id)
+        yield this
+    finally:
+        done.set()
+        heart.join()
+        if not this.unfinished:
+            _clear(store, this.run_id)
+        os.close(owner)
+
+
+def save_run(store: Store, run: Run, label: Label | None = None) -> str:
+    """Store a run that needs no journal, and return its id."""
+    with recording(store) as this:
+        return this.save(run, label or Label())
+
+
+def recover_interrupted(store: Store) -> None:
+    """Finish the runs whose writers have died, with what their journals hold."""
+    with store.lock():
+        for folder in store.live.iterdir():
+            if folder.is_dir() and not in_use(folder):
+                unended = (
+                    "SELECT 1 FROM parts.run_starts ANTI JOIN parts.run_ends USING (run_id) WHERE run_id = ?"
+                )
+                if store.query(unended, [folder.name]).height:
+                    _salvage(store, folder.name, "interrupted", [])
+                    log.info("Run %s was interrupted; its finished requests are kept.", folder.name)
+                _clear(store, folder.name)
+
+
+def _renew_heartbeat(store: Store, run_id: str) -> None:
+    # The time is in the name, so that SQL can tell it from a listing, without opening a file that may go.
+    old = set(store.live.glob(f"{run_id}.*.beat"))
+    new = store.live / f"{run_id}.{int(time.time())}.beat"
+    new.touch()
+    for file in old - {new}:
+        file.unlink(missing_ok=True)
+
+
+def _clear(store: Store, run_id: str) -> None:
+    for file in store.live.glob(f"{run_id}.*.beat"):
+        file.unlink(missing_ok=True)
+    shutil.rmtree(store.live / run_id, ignore_errors=True)
+
+
+def _start_record(run_id: str, run: Run, label: Label) -> dict[str, Any]:
+    record = asdict(run.info) | vars(label)
+    slo, workload = record.pop("slo"), run.workload
+    for name in ("requested_config", "effective_config", "prediction"):
+        if record[name] is not None:
+            record[name] = json.dumps(record[name], sort_keys=True, default=str)
+    if slo:
+        record |= {"slo_ttft_ms": slo.ttft_ms, "slo_tpot_ms": slo.tpot_ms, "slo_target": slo.attainment}
+    return record | {
+        "run_id": run_id,
+        "started_at": datetime.datetime.now(datetime.UTC),
+        "tracefit_version": version("tracefit"),
+        "trace": workload.trace,
+        "trace_version": workload.trace_version,
+        "workload": workload.label,
+        "workload_digest": workload.digest(),
+        "planned_requests": workload.measured.height,
+        "lead_in_requests": int(workload.requests["lead_in"].sum()),
+        "skipped": workload.skipped,
+        "clipped": workload.clipped,
+        "load": run.load.label,
+        "speed": None if run.load.concurrency else run.load.speed,
+        "concurrency": run.load.concurrency,
+        "gate": run.load.gate,
+        "warnings": [*workload.warnings, *run.info.warnings],
+    }
+
+
+def _write_batches(store: Store, run_id: str, batches: Iterable[Tables], tenants: pl.DataFrame) -> None:
+    held: list[Tables] = []
+    tokens, since = 0, time.monotonic()
+
+    def write() -> None:
+        tables = Tables.concat(held)
+        held.clear()
+        requests = with_gaps(tables.requests.sort("request_id"))
+        for table, rows in (
+            ("requests", requests.join(tenants, on="request_id", how="left", maintain_order="left")),
+            ("server_metrics", tables.metrics),
+            ("preemptions", tables.preemptions),
+        ):
+            store.append(table, rows.with_columns(run_id=pl.lit(run_id)))
+
+    for batch in batches:
+        held.append(batch)
+        tokens += int(batch.requests["output_tokens"].sum())
+        if tokens >= _PART_TOKENS or time.monotonic() - since > _PART_EVERY_S:
+            write()
+            tokens, since = 0, time.monotonic()
+    write()
+
+
+def _stored(store: Store, table: str, run_id: str, columns: str = "*") -> pl.DataFrame:
+    return store.query(f"SELECT {columns} FROM parts.{table} WHERE run_id = ?", [run_id])
+
+
+def _salvage(store: Store, run_id: str, status: str, notes: list[str]) -> None:
+    """End a broken run, first adding the rows that are only in its journal."""
+    from tracefit.replay.journal_reader import JOURNAL, JournalReader
+
+    folder = store.live / run_id
+    requests = _stored(store, "requests", run_id, "request_id")
+    samples = _stored(store, "server_metrics", run_id, "t_us")
+    reader = JournalReader(folder / JOURNAL)
+    missing = (
+        Tables(
+            batch.requests.join(requests, on="request_id", how="anti"),
+            batch.metrics.join(samples, on="t_us", how="anti"),
+        )
+        for batch in reader.batches()
+    )
+    _write_batches(store, run_id, missing, pl.read_parquet((folder / _TENANTS).read_bytes()))
+    _finish(store, run_id, status, notes, reader.clock)
+
+
+def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clock: str | None) -> None:
+    start = _stored(store, "run_starts", run_id).row(0, named=True)
+    limits = {
+        "ttft_ms": start["slo_ttft_ms"],
+        "tpot_ms": start["slo_tpot_ms"],
+        "attainment": start["slo_target"],
+    }
+    tables = Tables(
+        _stored(store, "requests", run_id, "* EXCLUDE (run_id, tenant, gap_high, gap_low)"),
+        _stored(store, "server_metrics", run_id),
+        _stored(store, "preemptions", run_id),
+    )
+    timed = start["concurrency"] is None
+    summary = summarize_tables(tables, timed=timed, slo=Slo(**limits) if start["slo_target"] else None)
+    if summary.preemptions and start["source"] != "simulated" and tables.preemptions.is_empty():
+        victims = infer_preemptions(_stored(store, "requests", run_id), tables.metrics)
+        store.append("preemptions", victims.with_columns(run_id=pl.lit(run_id)))
+    failures = dict(tables.requests.filter(pl.col("status") != OK)["status"].value_counts().iter_rows())
+    found = [
+        *start["warnings"],
+        *notes,
+        *doubts(summary, failures, timed=timed, lead_in=start["lead_in_requests"] > 0),
+    ]
+    if status and summary.requests:
+        found.append(
+            f"The run broke off after {summary.requests:,} of {start['planned_requests']:,} requests. Those in "
+            "flight are missing, which flatters its figures. Run it again before you rely on them."
+        )
+    ending = {
+        "run_id": run_id,
+        "ended_at": datetime.datetime.now(datetime.UTC),
+        "status": status or status_of(summary),
+        "clock": clock,
+        "client_late": bool(client_lateness(summary)),
+        "warnings": list(dict.fromkeys(found)),
+    }
+    store.append_row("run_ends", ending | asdict(summary))

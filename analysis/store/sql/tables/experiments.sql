@@ -1,0 +1,12 @@
+-- One execution of an experiment file.
+CREATE TABLE experiments (
+    experiment VARCHAR,
+    execution INTEGER,
+    started_at TIMESTAMPTZ,
+    digest VARCHAR,  -- Of what is measured; a resume must match it.
+    flow_run_id VARCHAR,
+    configs VARCHAR[],  -- The first is the baseline.
+    metric VARCHAR,
+    positions INTEGER,
+    varied VARCHAR[]  -- What the configs differ in on purpose, such as max_num_seqs or gpu.
+)

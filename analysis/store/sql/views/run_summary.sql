@@ -1,0 +1,31 @@
+-- A row is a run, with its figures and whatever tells it from unlike runs. Figures are null until it ends.
+SELECT
+    r.run_id,
+    r.experiment,
+    r.execution,
+    r.config,
+    r.position,
+    r.block,
+    r.role,
+    r.started_at,
+    r.trace,
+    r.workload,
+    r.load,
+    r.cache,
+    r.model,
+    r.gpu,
+    r.gpu_count,
+    r.source,
+    r.status,
+    r.skipped,
+    r.clipped,
+    e.* EXCLUDE (run_id, ended_at, status, clock, warnings),
+    r.price_per_hour,
+    r.price_per_hour / 3600 * coalesce(c.offered_s, e.duration_s) / nullif(e.output_tokens, 0) * 1e6
+        AS usd_per_m_output,  -- $ per million output tokens: price_per_hour / (3600 * output tokens a second) * 1e6.
+    CASE WHEN c.run_id IS NULL THEN 'window' ELSE 'capacity' END
+        AS cost_basis,  -- window (first arrival to last token), or capacity for the run that a capacity search settled on.
+    r.warnings
+FROM runs AS r
+LEFT JOIN parts.run_ends AS e USING (run_id)
+LEFT JOIN parts.capacities AS c USING (run_id)

@@ -1,0 +1,184 @@
+"""Reading and appending parts, under the store's one lock."""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tracefit.analysis.store import catalog
+
+FORMAT_VERSION = 1
+VIEWS_FILE = "tracefit.duckdb"
+SCHEMA_PART = "0-schema.parquet"  # has no rows: DuckDB refuses a pattern that matches no file
+
+_held = threading.local()  # the stores whose lock this thread holds
+
+
+def unique_name() -> str:
+    """A name that sorts by time and never repeats."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:10]}"
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give a file a second name; where the disk has no hard links, copy it into place atomically."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target.with_suffix(".copy"))
+        target.with_suffix(".copy").rename(target)
+
+
+def parquet_options(schema: pa.Schema) -> dict[str, Any]:
+    """How parts are written. Statistics are kept only where queries skip by them, to keep footers small."""
+    keys = [name for name in ("run_id", "trace", "version") if name in schema.names]
+    rising = [f.name for f in schema if f.name in ("request_id", "t_us") or f.name.endswith("_us")]
+    rising = [name for name in rising if pa.types.is_integer(schema.field(name).type)]
+    repeated = [f"{f.name}.list.element" if pa.types.is_list(f.type) else f.name for f in schema]
+    return {
+        "compression": "zstd",
+        "store_schema": False,
+        "write_statistics": keys,
+        "column_encoding": dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
+        "use_dictionary": [name for name in repeated if name not in rising],
+    }
+
+
+class Store:
+    """A store's folder. Get one from `open_store`."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.live = root / "live"
+        self.marker_file = root / "store.json"
+
+    def marker(self) -> dict[str, Any]:
+        """The format version, the current generation, and what the views were built for."""
+        marker: dict[str, Any] = json.loads(self.marker_file.read_text(encoding="utf-8"))
+        return marker
+
+    def generation(self) -> Path:
+        """The folder of today's parts. Compacting and deleting start a new one."""
+        return self.root / "parts" / str(self.marker()["generation"])
+
+    def older_generations(self) -> list[Path]:
+        """Folders that are kept for readers who opened the store before it was last rewritten."""
+        current = int(self.marker()["generation"])
+        return [p for p in (self.root / "parts").iterdir() if p.name.isdigit() and int(p.name) < current]
+
+    def parts(self, table: str) -> list[Path]:
+        """The files of a table."""
+        return sorted((self.generation() / table).glob("*.parquet"))
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keep every other writer out. A thread may take it again while it holds it."""
+        roots: set[Path] = vars(_held).setdefault("roots", set())
+        if self.root in roots:
+            yield
+            return
+        with (self.root / "lock").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            roots.add(self.root)
+            try:
+                yield
+            finally:
+                roots.remove(self.root)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A temporary folder from which files can be renamed into the store."""
+        (self.root / "tmp").mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.root / "tmp") as folder, _locked_folder(Path(folder)):
+            yield Path(folder)
+
+    def append(self, table: str, frame: pl.DataFrame) -> None:
+        """Commit `frame` as one part. Columns that it lacks are null."""
+        if frame.is_empty():
+            return
+        schema = catalog.table_schema(table)
+        if unknown := set(frame.columns) - set(schema.names):
+            raise ValueError(f"{table} has no column {sorted(unknown)}")
+        rows = frame.to_arrow()
+        columns = [
+            rows[f.name].cast(f.type) if f.name in frame.columns else pa.nulls(frame.height, f.type)
+            for f in schema
+        ]
+        with self.scratch() as folder:
+            pq.write_table(pa.table(columns, schema=schema), folder / "part", **parquet_options(schema))
+            self.adopt(table, folder / "part")
+
+    def append_row(self, table: str, row: dict[str, Any]) -> None:
+        """Commit one row."""
+        self.append(table, pl.DataFrame([row]))
+
+    def adopt(self, table: str, file: Path) -> None:
+        """Commit a finished Parquet file, made in a `scratch` folder, by renaming it."""
+        with file.open("rb") as written:
+            os.fsync(written.fileno())
+        with self.lock():
+            part = file.rename(self.generation() / table / f"{unique_name()}.parquet")
+            for older in self.older_generations():
+                if (older / table).is_dir():
+                    link_or_copy(part, older / table / part.name)
+
+    def connect(self) -> duckdb.DuckDBPyConnection:
+        """A connection with every view and macro. It lives in memory, so it blocks no writer."""
+        return self._connect(None)
+
+    def _connect(self, only: set[str] | None) -> duckdb.DuckDBPyConnection:
+        while True:
+            generation = self.generation()
+            with suppress(FileNotFoundError):  # rewritten and removed since the line above
+                reading = os.open(generation, os.O_RDONLY)
+                break
+            if generation == self.generation():
+                raise FileNotFoundError(generation)
+        fcntl.flock(reading, fcntl.LOCK_SH)  # keeps this generation on disk
+        connection = catalog.new_connection()
+        weakref.finalize(connection, os.close, reading)
+        catalog.define(connection, generation, self.live, only)
+        return connection
+
+    def query(self, sql: str, params: Sequence[Any] = ()) -> pl.DataFrame:
+        """The result of one of our own queries. Only the views that follow FROM or JOIN are defined."""
+        with self._connect(catalog.needed_by(sql)) as connection:
+            return connection.sql(sql, params=list(params) or None).pl()
+
+
+@contextmanager
+def _locked_folder(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def in_use(path: Path) -> bool:
+    """Whether a living process holds a lock on this file or folder."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
