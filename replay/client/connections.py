@@ -1,0 +1,211 @@
+"""Non-blocking connections, opened ahead of their requests so that no handshake is timed."""
+
+import errno
+import select
+import socket
+import ssl
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from .clock import SO_TIMESTAMPNS
+
+READ, WRITE = select.POLLIN, select.POLLOUT  # epoll's flags have the same values
+_LONGEST_IDLE_S = 3.0  # servers close idle connections after 5 s; never race them
+_RETRY_AHEAD_S = 0.25
+_OPENED_A_ROUND = 8
+
+
+class Poller:
+    """epoll on Linux, and poll elsewhere."""
+
+    def __init__(self) -> None:
+        self._poll: Any = select.epoll() if sys.platform == "linux" else select.poll()
+        self.register, self.modify, self.unregister = (
+            self._poll.register,
+            self._poll.modify,
+            self._poll.unregister,
+        )
+
+    def wait(self, timeout_us: int) -> list[tuple[int, int]]:
+        """The ready descriptors. Time-outs count in whole milliseconds, so the last one is slept instead."""
+        whole_ms = max(timeout_us, 0) // 1000
+        ready: list[tuple[int, int]] = self._poll.poll(
+            whole_ms / 1000 if sys.platform == "linux" else whole_ms
+        )
+        if not ready and 0 < timeout_us < 1000:
+            time.sleep(timeout_us / 1e6)
+        return ready
+
+
+class Connection:
+    """One socket. TLS goes through memory buffers, so that reads keep their kernel stamps."""
+
+    __slots__ = (
+        "_from_tls",
+        "_plain",
+        "_to_tls",
+        "_unsent",
+        "_writing",
+        "fd",
+        "opened",
+        "poller",
+        "ready",
+        "sock",
+        "tls",
+        "user",
+    )
+
+    def __init__(
+        self, sock: socket.socket, poller: Poller, context: ssl.SSLContext | None, host: str
+    ) -> None:
+        self.sock, self.fd, self.poller = sock, sock.fileno(), poller
+        self.opened = time.monotonic()
+        self.ready = False  # connected, and through its handshake
+        self.user: Any = None  # what its reply belongs to
+        self.tls: ssl.SSLObject | None = None
+        self._plain, self._unsent, self._writing = b"", memoryview(b""), True
+        if context:
+            self._to_tls, self._from_tls = ssl.MemoryBIO(), ssl.MemoryBIO()
+            self.tls = context.wrap_bio(self._to_tls, self._from_tls, server_hostname=host)
+        poller.register(self.fd, READ | WRITE)
+
+    @property
+    def sent(self) -> bool:
+        """Whether the request has started on its way."""
+        return self.ready and not self._plain
+
+    def send(self, data: bytes) -> None:
+        """Send now, or as soon as the connection is ready."""
+        self._plain = data
+        if self.ready:
+            self._flush()
+
+    def on_writable(self) -> None:
+        if not self.ready:
+            if code := self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(code, errno.errorcode.get(code, "cannot connect"))
+            self._shake_hands()
+        self._flush()
+
+    def decrypt(self, data: bytes) -> bytes:
+        """The reply's bytes within a read of TLS records."""
+        assert self.tls
+        self._to_tls.write(data)
+        if not self.ready:
+            self._shake_hands()
+            self._flush()
+        pieces = []
+        with suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
+            while self.ready and (piece := self.tls.read(65_536)):
+                pieces.append(piece)
+        return b"".join(pieces)
+
+    def _shake_hands(self) -> None:
+        with suppress(ssl.SSLWantReadError):
+            if self.tls:
+                self.tls.do_handshake()
+            self.ready = True
+
+    def _flush(self) -> None:
+        data = b""
+        if self.ready:
+            data, self._plain = self._plain, b""
+        if self.tls:
+            if data:
+                self.tls.write(data)
+            data = self._from_tls.read()
+        if data:
+            self._unsent = memoryview(bytes(self._unsent) + data if self._unsent else data)
+        if self._unsent:
+            with suppress(BlockingIOError):
+                self._unsent = self._unsent[self.sock.send(self._unsent) :]
+        if not self._unsent:
+            self._unsent = memoryview(b"")  # an empty slice would keep the whole body alive
+        if self._writing != bool(self._unsent):
+            self._writing = not self._writing
+            self.poller.modify(self.fd, READ | WRITE if self._writing else READ)
+
+    def still_open(self) -> bool:
+        """Whether an idle connection has not been closed by the server since the last poll."""
+        try:
+            return bool(self.sock.recv(1, socket.MSG_PEEK)) and self.tls is not None
+        except BlockingIOError:
+            return True
+        except OSError:
+            return False
+
+
+class Pool:
+    """Every open connection by descriptor, and the spare ones."""
+
+    def __init__(self, url: str, poller: Poller, kernel_stamps: bool) -> None:
+        parts = urlsplit(url)
+        self.open: dict[int, Connection] = {}
+        self._spare: deque[Connection] = deque()
+        self._poller, self._kernel_stamps = poller, kernel_stamps
+        self._host = parts.hostname or ""
+        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self._family, self._address = _reachable(self._host, parts.port or (443 if self._tls else 80))
+        self._not_before = 0.0
+
+    def connect(self) -> Connection:
+        sock = socket.socket(self._family, socket.SOCK_STREAM)
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._kernel_stamps:
+            sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+        if (code := sock.connect_ex(self._address)) not in (0, errno.EINPROGRESS):
+            sock.close()
+            raise OSError(code, errno.errorcode.get(code, "cannot connect"))
+        connection = self.open[sock.fileno()] = Connection(sock, self._poller, self._tls, self._host)
+        return connection
+
+    def take(self) -> Connection:
+        """A spare connection that is still good, or a new one."""
+        while self._spare:
+            connection = self._spare.popleft()
+            young = time.monotonic() - connection.opened < _LONGEST_IDLE_S + 1
+            if young and (not connection.ready or connection.still_open()):
+                return connection
+            self.close(connection)
+        return self.connect()
+
+    def keep_spare(self, wanted: int) -> bool:
+        """Open a few more, up to `wanted`. Returns whether there is no more to wait for."""
+        now = time.monotonic()
+        for _ in range(_OPENED_A_ROUND):
+            if self._spare and now - self._spare[0].opened > _LONGEST_IDLE_S:
+                self.close(self._spare.popleft())
+            if len(self._spare) >= wanted or now < self._not_before:
+                return not self._spare or self._spare[-1].ready
+            try:
+                self._spare.append(self.connect())
+            except OSError:  # the request that needs it will try again, and report why
+                self._not_before = now + _RETRY_AHEAD_S
+        return False
+
+    def discard_spare(self, connection: Connection) -> None:
+        self._spare.remove(connection)
+        self.close(connection)
+        self._not_before = time.monotonic() + _RETRY_AHEAD_S
+
+    def close(self, connection: Connection) -> None:
+        del self.open[connection.fd]
+        self._poller.unregister(connection.fd)
+        connection.sock.close()
+        connection.user = None
+
+
+def _reachable(host: str, port: int) -> tuple[int, Any]:
+    """The first of the host's addresses that answers: localhost has two, and a server may use either."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    for family, kind, _, _, address in found if len(found) > 1 else ():
+        with suppress(OSError), socket.socket(family, kind) as trial:
+            trial.settimeout(3)
+            trial.connect(address)
+            return family, address
+    return found[0][0], found[0][4]

@@ -1,0 +1,273 @@
+"""The event loop: send what is due, read what has come, and journal each request as it ends."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .clock import KERNEL_STAMPS, STAMP, STAMP_SPACE, Clock
+from .connections import WRITE, Connection, Poller, Pool
+from .messages import Ended, Metrics, Record, Request, Result, Settings, Started, framed
+from .pacing import NEVER, Job, Pacer
+from .prompts import Bodies, request_head
+from .reply import Reply
+from .sampling import MetricsPage, sample_gpus
+
+# The loop never waits longer than a round, so a longer absence shows that it was busy or descheduled.
+_ROUND_US = 4_000
+_ABSENT_US = 8_000
+# Waking for every packet costs more than reading it. With kernel stamps, a nap between rounds loses nothing.
+_NAP_US = 500
+_NAP_FROM_STREAMS = 32
+_PREPARE_US = 300  # of each round, at most
+_CHORES_EVERY_US = 20_000
+_GIVE_UP_AFTER = 50  # connections in a row that failed
+_READY_WITHIN_US = 3_000_000
+_READ_BYTES = 65_536
+
+
+class Client:
+    """One process's share of a run."""
+
+    def __init__(
+        self, settings: Settings, process: int, requests: Iterator[Request], journal: int, api_key: str | None
+    ) -> None:
+        self.clock = Clock()
+        self._settings, self._journal, self._api_key = settings, journal, api_key
+        self._kernel_stamps = KERNEL_STAMPS and settings.kernel_stamps
+        self._poller = Poller()
+        self._pool = Pool(settings.url, self._poller, self._kernel_stamps)
+        self._pacer = Pacer(settings, process, requests, Bodies(settings, api_key).build)
+        self._samples = process == 0
+        self._page: Connection | None = None
+        self._last_round_us = self._spare_wanted = self._failed_connections = 0
+
+    def get_ready(self) -> None:
+        """Build the first bodies, open the first connections, and read the server's counters."""
+        first_us = self._settings.first_us
+        while self._pacer.prepare_one(first_us):
+            pass
+        self._sample_and_wait(first_us - 1)
+        wanted = self._pacer.connections_wanted(first_us) if self._settings.connect_ahead else 0
+        deadline_us = self.clock.now_us() + _READY_WITHIN_US
+        while not self._pool.keep_spare(wanted) and self.clock.now_us() < deadline_us:
+            self._read_round(1000)
+
+    def run(self, start_ns: int, all_done: Callable[[], bool], stopped: Callable[[], bool]) -> None:
+        """Send the first request at `start_ns` on the monotonic clock, and go on to the last reply."""
+        settings, clock, pacer = self._settings, self.clock, self._pacer
+        clock.zero_ns = start_ns - settings.first_us * 1000
+        self._write(Started("kernel" if self._kernel_stamps else "monotonic"))
+        gpus = None
+        if self._samples and settings.gpu_command:
+            gpus = sample_gpus(settings.gpu_command, settings.sample_every_s, clock, self._write)
+        every_us = int(settings.sample_every_s * 1e6)
+        # With a lead-in, the counters are read again as it ends.
+        sample_us = (0 if settings.first_us else every_us) if self._samples else NEVER
+        self._last_round_us = chores_us = clock.now_us()
+        while not (pacer.finished and all_done()) and self._failed_connections < _GIVE_UP_AFTER:
+            now_us = clock.now_us()
+            if now_us >= sample_us:
+                self._sample(max(sample_us, now_us) if sample_us else 0)
+                sample_us = now_us + every_us
+            for job in pacer.release(now_us):
+                self._send(job)
+            if now_us >= chores_us:
+                if stopped():
+                    return
+                self._time_out(now_us)
+                self._spare_wanted = pacer.connections_wanted(now_us) if settings.connect_ahead else 0
+                chores_us = now_us + _CHORES_EVERY_US
+            self._read_round(self._use_slack(min(pacer.next_due_us(), sample_us)))
+        if gpus:
+            gpus.set()
+        self._sample_and_wait(None)
+        self._write(Ended(clock.steps, gave_up=not pacer.finished))
+
+    def _use_slack(self, due_us: int) -> int:
+        """Work ahead while nothing is due, and return how long the loop may then wait."""
+        now_us = self.clock.now_us()
+        until_us = min(now_us + _PREPARE_US, due_us - _PREPARE_US)
+        if now_us < until_us:
+            self._pool.keep_spare(self._spare_wanted)
+            while self._pacer.prepare_one(now_us):
+                if (now_us := self.clock.now_us()) >= until_us:
+                    return 0
+        if (
+            self._kernel_stamps
+            and self._pacer.in_flight >= _NAP_FROM_STREAMS
+            and due_us - now_us > 2 * _NAP_US
+        ):
+            time.sleep(_NAP_US / 1e6)
+        return min(due_us - self.clock.now_us(), _ROUND_US)
+
+    def _send(self, job: Job) -> None:
+        job.reply = Reply(job.request.prompt_tokens, job.request.output_tokens)
+        body, job.body = job.body or b"", None
+        job.sent_us = self.clock.now_us()
+        try:
+            connection = self._pool.take()
+        except OSError as error:
+            job.reply.fail("connect_failed", str(error))
+            self._end(job, job.sent_us)
+            return
+        connection.user = job
+        job.sent_us = self.clock.now_us()
+        try:
+            connection.send(body)
+        except OSError as error:
+            self._closed(connection, job.sent_us, error)
+
+    def _read_round(self, timeout_us: int) -> None:
+        """Read every ready socket first and parse afterwards, so that one look at the clock covers them."""
+        connections, reads = self._pool.open, []
+        for fd, events in self._poller.wait(timeout_us):
+            connection = connections[fd]
+            try:
+                if events & WRITE:
+                    self._progress(connection, connection.on_writable)
+                if events != WRITE:
+                    reads.append((connection, connection.sock.recvmsg(_READ_BYTES, STAMP_SPACE)))
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                self._closed(connection, self.clock.now_us(), error)
+        now_us = self.clock.now_us()
+        wall_zero_ns = self.clock.wall_zero_ns()
+        absent = now_us - self._last_round_us > _ABSENT_US
+        self._last_round_us = now_us
+        unpack = STAMP.unpack
+        for connection, (data, stamps, _, _) in reads:
+            t_us, job = now_us, connection.user
+            if stamps and wall_zero_ns is not None:
+                seconds, nanoseconds = unpack(stamps[0][2])
+                t_us = (seconds * 1_000_000_000 + nanoseconds - wall_zero_ns) // 1000
+                if t_us > now_us:
+                    t_us = now_us
+            if not data or connection.tls or type(job) is not Job:
+                data = self._unusual_read(connection, data, t_us)
+                if not data:
+                    continue
+            reply = job.reply
+            if absent or reply.read_us < job.sent_us:
+                self._careful_feed(job, data, t_us, absent, stamped=t_us != now_us)
+            else:
+                reply.feed(data, t_us)
+            if reply.done:
+                self._closed(connection, reply.read_us, None)
+
+    def _careful_feed(self, job: Job, data: bytes, t_us: int, absent: bool, *, stamped: bool) -> None:
+        """A stamp is that of a read's last packet. So a late read blurs earlier events, or all without one."""
+        reply = job.reply
+        events, tokens = reply.events, len(reply.token_us)
+        reply.feed(data, max(t_us, (job.sent_us or 0) + 1))
+        if absent and reply.events - events > stamped:
+            job.late_tokens += len(reply.token_us) - tokens - stamped
+
+    def _unusual_read(self, connection: Connection, data: bytes, t_us: int) -> bytes:
+        """Deal with an end of file, TLS, `/metrics` or a spare connection. Returns any bytes of a stream."""
+        user = connection.user
+        try:
+            if not data or (user is None and not connection.tls):
+                self._closed(connection, t_us, None)
+                return b""
+            if connection.tls:
+                data = self._progress(connection, lambda: connection.decrypt(data))
+        except OSError as error:
+            self._closed(connection, t_us, error)
+            return b""
+        if isinstance(user, MetricsPage):
+            user.feed(data)
+        if (user is None and data) or (isinstance(user, MetricsPage) and user.done):
+            self._closed(connection, t_us, None)
+        return data if isinstance(user, Job) else b""
+
+    def _progress(self, connection: Connection, step: Callable[[], Any]) -> Any:
+        """A request that had to wait for its connection counts as sent when it really goes."""
+        waiting, now_us = not connection.sent, self.clock.now_us()
+        result = step()
+        if waiting and connection.sent and isinstance(connection.user, Job):
+            connection.user.sent_us = now_us
+        return result
+
+    def _closed(self, connection: Connection, t_us: int, error: OSError | None) -> None:
+        user = connection.user
+        if user is None:
+            self._pool.discard_spare(connection)
+            return
+        self._pool.close(connection)
+        if isinstance(user, MetricsPage):
+            self._page = None
+            if (
+                text := user.lines(self._settings.metric_names)
+                if user.whole or not (error or user.done)
+                else ""
+            ):
+                self._write(Metrics(user.asked_us, text))
+            return
+        if not connection.ready:
+            user.reply.fail("connect_failed", str(error or "closed during the handshake"))
+        self._end(user, t_us)
+
+    def _end(self, job: Job, t_us: int) -> None:
+        reply, request = job.reply, job.request
+        status, job.reply = reply.outcome(), None
+        self._failed_connections = self._failed_connections + 1 if status == "connect_failed" else 0
+        self._pacer.ended(job, t_us)
+        if request.lead_in:
+            return
+        assert job.sent_us is not None and job.due_us is not None
+        # A gateway may quote the key in its error.
+        detail = reply.detail.replace(self._api_key, "***") if self._api_key else reply.detail
+        self._write(
+            Result(
+                request_id=request.request_id,
+                status=status,
+                prompt_tokens=request.prompt_tokens,
+                cached_tokens=reply.cached_tokens,
+                arrival_us=job.arrival_us,
+                sent_us=job.sent_us,
+                late_us=job.sent_us - job.due_us,
+                late_tokens=job.late_tokens,
+                token_us=reply.token_us.tobytes(),
+                counted=reply.usage is not None,
+                detail=detail[:200],
+            )
+        )
+
+    def _time_out(self, now_us: int) -> None:
+        limit_s = self._settings.stall_timeout_s
+        for connection in list(self._pool.open.values()):
+            job = connection.user
+            if isinstance(job, Job):
+                times = job.reply.token_us
+                if now_us - (times[-1] if times else job.sent_us) > limit_s * 1e6:
+                    job.reply.fail("timeout", f"no token for {limit_s:g} s")
+                    self._closed(connection, now_us, None)
+            elif isinstance(job, MetricsPage) and time.monotonic() - connection.opened > 10:
+                self._closed(connection, now_us, TimeoutError())
+
+    def _sample(self, t_us: int) -> None:
+        if self._samples and self._settings.metrics_url and not self._page:
+            try:
+                self._page = self._pool.connect()
+            except OSError:
+                return
+            self._page.user = MetricsPage(t_us)
+            self._page.send(request_head("GET", self._settings.metrics_url, self._api_key) + b"\r\n")
+
+    def _sample_and_wait(self, t_us: int | None) -> None:
+        """Take a sample of its own: one that is under way may be from before the last token."""
+        deadline_us = self.clock.now_us() + _READY_WITHIN_US
+        for last in (False, True):
+            if last:
+                self._sample(self.clock.now_us() if t_us is None else t_us)
+            while self._page and self.clock.now_us() < deadline_us:
+                self._read_round(_ROUND_US)
+        if self._page:
+            self._closed(self._page, 0, TimeoutError())
+
+    def _write(self, record: Record) -> None:
+        data = framed(record)
+        if os.write(self._journal, data) != len(data):
+            raise OSError("the disk is full")

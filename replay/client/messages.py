@@ -1,0 +1,91 @@
+"""What the client reads and writes.
+
+A schedule is JSON Lines: `Settings`, then one `Request` a line in arrival order. A journal is a series of
+records, each a 4-byte length and MessagePack, so a reader can tell where a killed writer stopped.
+Times are microseconds on the client's clock, on which the first measured request arrives at 0.
+"""
+
+from typing import Any
+
+import msgspec
+
+API_KEY_VARIABLE = "TRACEFIT_CLIENT_API_KEY"
+
+
+class Settings(msgspec.Struct, kw_only=True):
+    url: str  # of the completions or chat route
+    body: dict[str, Any]  # the fields that every request has
+    length_fields: list[str]  # those that are set to the output length
+    chat: bool = False
+    words: list[str] | None = None  # 256 one-token words, for a server that takes only text
+    template_tokens: int = 0  # what the server adds to such a text
+    seed: int = 0
+    salt: str = ""  # changes the start of every prompt, so that no earlier run is in the prefix cache
+    hash_block_size: int = 0
+    first_us: int = 0  # the first arrival: negative with a lead-in
+    slots: list[int] = []  # a closed loop's requests in flight, for each process
+    processes: int = 1
+    max_in_flight: int | None = None
+    gate: int | None = None
+    gate_timeout_us: int = 0
+    stall_timeout_s: float = 300.0
+    connect_ahead: bool = True
+    kernel_stamps: bool = True
+    metrics_url: str | None = None
+    metric_names: list[str] = []
+    sample_every_s: float = 1.0
+    gpu_command: list[str] = []  # prints a sample of the GPUs
+
+
+class Request(msgspec.Struct):
+    request_id: int
+    prompt_tokens: int
+    output_tokens: int
+    arrival_us: int = 0
+    lead_in: bool = False
+    hash_ids: list[int] | None = None
+    think_us: int = 0
+    turns: "list[Request] | None" = None  # each arrives `think_us` after the reply before it
+    process: int = 0
+
+
+class Started(msgspec.Struct, tag=True, array_like=True):
+    clock: str
+
+
+class Result(msgspec.Struct, tag=True, array_like=True):
+    request_id: int
+    status: str
+    prompt_tokens: int
+    cached_tokens: int | None
+    arrival_us: int
+    sent_us: int
+    late_us: int
+    late_tokens: int
+    token_us: bytes  # 64-bit integers
+    counted: bool  # whether the server gave its own token counts
+    detail: str
+
+
+class Metrics(msgspec.Struct, tag=True, array_like=True):
+    t_us: int
+    text: str
+
+
+class GpuSample(msgspec.Struct, tag=True, array_like=True):
+    t_us: int
+    text: str
+
+
+class Ended(msgspec.Struct, tag=True, array_like=True):
+    clock_steps: int
+    gave_up: bool  # the server could not be reached any more
+
+
+Record = Started | Result | Metrics | GpuSample | Ended
+
+
+def framed(record: Record) -> bytes:
+    """A record as the journal holds it."""
+    data = msgspec.msgpack.encode(record)
+    return len(data).to_bytes(4, "little") + data
