@@ -1,0 +1,20 @@
+-- A row is a request, as the version of a trace that first had it at this position stored it.
+CREATE TABLE trace_requests (
+    trace VARCHAR, -- the trace's name
+    version INTEGER,
+    batch BIGINT,
+    request_id BIGINT, -- 0-based, in arrival order
+    t_us BIGINT,
+    jitter_us BIGINT,
+    prompt_tokens INTEGER, -- the whole prompt, cached tokens included
+    output_tokens INTEGER, -- everything generated, reasoning included
+    tenant VARCHAR, -- who sent it, where the log says
+    model VARCHAR, -- the model that the log names
+    session VARCHAR, -- shared by the turns of a conversation
+    hash_ids BIGINT[], -- one for each block of traces.hash_block_size prompt tokens; equal hashes are equal text
+    log_id VARCHAR, -- the log's own request id
+    cached_tokens INTEGER, -- prompt tokens that the logged server found in its prefix cache
+    logged_ttft_ms DOUBLE, -- time to first token as logged, milliseconds
+    logged_e2e_ms DOUBLE, -- time to last token as logged, milliseconds
+    think_s DOUBLE -- from the end of the session's previous reply to this request as logged, seconds
+);

@@ -1,0 +1,186 @@
+"""CSV and its relatives, as programs write them and as spreadsheets save them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+import duckdb
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces.decode import WINDOWS_FALLBACK, has_line_over
+from tracefit.replay.traces.table import (
+    MAX_RECORD_BYTES,
+    SAMPLE_BYTES,
+    SAMPLE_RECORDS,
+    Numbered,
+    Table,
+    literal,
+    spool,
+)
+
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 50
+_MAX_COLUMNS = 5000
+_FIELD_WORDS = re.compile(r"token|len|prompt|input|output|time|model|request", re.IGNORECASE)
+_VALUE = re.compile(r"[-+]?\d[\d\s.,:/'TZ+-]*")
+_WRONG_WIDTH = ("MISSING COLUMNS", "TOO MANY COLUMNS")
+
+
+@dataclass
+class DelimitedTable(Table):
+    """DuckDB reads a regular file. Anything else goes through Python's csv module, line by line."""
+
+    header: list[str] = field(default_factory=list)
+    header_line: int = 1
+    rejected: list[int] = field(default_factory=list)
+    one_line_a_row: bool | None = None
+    rows: int = 0
+
+    def scan(self, columns: Sequence[str]) -> str:
+        types = ", ".join(f"f{i}: 'VARCHAR'" for i in range(len(self.header)))
+        chosen = ", ".join(f"f{self.header.index(column)} AS c{i}" for i, column in enumerate(columns))
+        return (
+            f"SELECT {chosen} FROM read_csv({literal(self.path)}, auto_detect=false, header=true, "
+            f"columns={{{types}}}, delim={literal(self.delimiter)}, quote='\"', escape='\"', "
+            "store_rejects=true, compression='none', hive_partitioning=false)"
+        )
+
+    def dropped(self, db: duckdb.DuckDBPyConnection, rows: int) -> list[int] | None:
+        rejects = db.execute("SELECT DISTINCT line, error_type FROM reject_errors ORDER BY line").fetchall()
+        self.rejected, self.rows = sorted({line for line, _ in rejects}), rows
+        # A stray quote can swallow the lines after it, and only the careful route gets those back.
+        if rejects and not (all(kind in _WRONG_WIDTH for _, kind in rejects) and self._regular()):
+            return None
+        return None if self._ends_in_a_quote() else self.rejected
+
+    def lines(self, ordinals: Sequence[int]) -> list[int]:
+        if not self._regular():
+            with _text(self.path) as file:
+                starts = [line for line, cells in _rows(file, self.delimiter or ",") if cells != []]
+            return [starts[min(ordinal + 1, len(starts) - 1)] for ordinal in ordinals]
+        numbers, passed = [], 0
+        for ordinal in ordinals:
+            while passed < len(self.rejected) and self.rejected[passed] <= ordinal + 2 + passed:
+                passed += 1
+            numbers.append(ordinal + 2 + passed)
+        return numbers
+
+    def carefully(self, scratch: Path) -> Table:
+        table = spool(self.name, self.records(), scratch)
+        table.delimiter = self.delimiter
+        return table
+
+    def records(self) -> Numbered:
+        """Each row under the header, without blank rows and repeats of the header."""
+        width = len(self.header)
+        with _text(self.path) as file:
+            for line, cells in _rows(file, self.delimiter or ",", self.header_line):
+                if cells is None:
+                    yield line, None
+                elif "".join(cells).strip() and _names(cells)[:width] != self.header:
+                    fits = len(cells) >= width and not "".join(cells[width:]).strip()
+                    values = (cell.strip() or None for cell in cells)
+                    yield line, dict(zip(self.header, values, strict=False)) if fits else None
+
+    def _regular(self) -> bool:
+        """Whether every line after the header is one row."""
+        if self.one_line_a_row is None:
+            breaks, last = 0, b""
+            with self.path.open("rb") as file:
+                while chunk := file.read(1 << 20):
+                    breaks, last = breaks + chunk.count(b"\n"), chunk[-1:]
+            self.one_line_a_row = breaks + (last != b"\n") == 1 + self.rows + len(self.rejected)
+        return self.one_line_a_row
+
+    def _ends_in_a_quote(self) -> bool:
+        with self.path.open("rb") as file:
+            file.seek(max(0, self.path.stat().st_size - (1 << 16)))
+            return file.read().rstrip().rpartition(b"\n")[2].count(b'"') % 2 == 1
+
+
+def open_delimited(name: str, path: Path, scratch: Path) -> Table:
+    """Find the delimiter and the header, which may stand under title rows."""
+    if has_line_over(path, MAX_RECORD_BYTES):
+        raise InputError(f"{name} has a line over the limit of {MAX_RECORD_BYTES >> 20} MB. Is it a log?")
+    csv.field_size_limit(MAX_RECORD_BYTES)
+    with _text(path) as file:
+        head = list(islice(file, 4 * _TITLE_ROWS))
+    candidates = [
+        (_header_score(cells), -line, delimiter, cells)
+        for delimiter in _DELIMITERS
+        for line, cells in islice(_rows(iter(head), delimiter), _TITLE_ROWS)
+        if cells and len(cells) <= _MAX_COLUMNS
+    ]
+    if not candidates or (best := max(candidates))[0][1] < 2:
+        raise InputError(
+            f"{name} is not a log that tracefit can read: it is not JSON or Parquet, and has no row of column "
+            "names. A table needs a header such as timestamp,prompt_tokens,output_tokens."
+        )
+    _, line, delimiter, cells = best
+    while not cells[-1].strip() and not _is_common_width(head[-line:], delimiter, len(cells)):
+        cells.pop()
+    table = DelimitedTable(name, path, [], delimiter=delimiter, header=_names(cells), header_line=-line)
+    size = 0
+    for _, record in islice(table.records(), SAMPLE_RECORDS):
+        if record and (size := size + sum(len(cell or "") for cell in record.values())) > 0:
+            table.sample.append(record)
+        if size > SAMPLE_BYTES:
+            break
+    return table if table.header_line == 1 else table.carefully(scratch)
+
+
+def _text(path: Path) -> IO[str]:
+    return path.open(encoding="utf-8", errors=WINDOWS_FALLBACK)
+
+
+def _names(cells: Sequence[str]) -> list[str]:
+    """Distinct column names, whatever the case."""
+    names, seen = [], Counter[str]()
+    for index, cell in enumerate(cells):
+        name = cell.strip(" \t\ufeff\xa0").replace("\0", "") or f"column{index + 1}"
+        seen[name.casefold()] += 1
+        names.append(name if seen[name.casefold()] == 1 else f"{name} ({seen[name.casefold()]})")
+    return names
+
+
+def _header_score(cells: Sequence[str]) -> tuple[int, int]:
+    words = [cell for cell in map(str.strip, cells) if 0 < len(cell) < 80 and not _VALUE.fullmatch(cell)]
+    values = sum(bool(_VALUE.fullmatch(cell.strip())) for cell in cells)
+    familiar = sum(bool(_FIELD_WORDS.search(word)) for word in words)
+    return (min(familiar, 2) if len(words) > 1 and values < 2 else 0), len(words) - values
+
+
+def _is_common_width(lines: list[str], delimiter: str, width: int) -> bool:
+    widths = Counter(len(cells) for _, cells in _rows(iter(lines), delimiter) if cells)
+    return not widths or widths.most_common(1)[0][0] >= width
+
+
+def _rows(lines: Iterator[str], delimiter: str, skip: int = 0) -> Iterator[tuple[int, list[str] | None]]:
+    """Each row with its first line's number. Broken quoting costs that one line, given as None."""
+    again: list[str] = []
+    taken: list[str] = []
+    lines = islice(lines, skip, None)
+
+    def feed() -> Iterator[str]:
+        while (line := again.pop() if again else next(lines, None)) is not None:
+            taken.append(line)
+            yield line.replace("\0", "")
+
+    number = skip + 1
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
+                yield number, cells
+                number += len(taken)
+                taken.clear()
+            return
+        except csv.Error:
+            yield number, None
+            number += 1
+            again.extend(reversed(taken[1:]))
+            taken.clear()

@@ -1,0 +1,38 @@
+"""How logs are read. The command line and the flows share this model."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tracefit.replay.workload.options import Options
+
+
+class ReadOptions(Options):
+    """Everything is optional: a flag is needed only where a file is ambiguous."""
+
+    format: str | None = None
+    """The log's format, if it is not to be detected. An unknown name lists them all."""
+    map: list[str] = Field(default=[])
+    """FIELD=COLUMN, repeatable, such as prompt_tokens=usage.input. An unknown field lists them all."""
+    model: list[str] = Field(default=[])
+    """Keep only this model's requests. Repeatable."""
+    tenant: list[str] = Field(default=[])
+    """Keep only this tenant's requests. Repeatable."""
+    hash_block_size: int | None = Field(None, gt=0, lt=2**24)
+    """Prompt tokens that one of the log's prefix hashes covers."""
+    time_unit: Literal["s", "ms", "us", "ns", "excel"] | None = None
+    """The unit of times that are plain numbers; excel is a spreadsheet's count of days."""
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    """How to read a date such as 03/02/2026."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark, where a number such as 1,500 could be read both ways."""
+    timezone: str = "UTC"
+    """The zone of times that state none, such as Europe/Paris."""
+    tokenizer: str | None = None
+    """Count text with this tokenizer (a Hugging Face id or a tokenizer.json) where the log has no counts."""
+    jitter: bool = False
+    """Spread arrivals at random within the tick of a coarse clock, keeping their order."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seed for the jitter."""
+    max_bad_share: float = Field(0.05, ge=0, le=1)
+    """Fail, storing nothing, past this share of bad lines. Unless it is 0, a single bad line passes."""

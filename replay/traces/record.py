@@ -1,0 +1,228 @@
+"""A record's fields by name, as SQL. Formats are written against this, so each reads every kind of file."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import duckdb
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces import numerals, times
+from tracefit.replay.traces.options import ReadOptions
+from tracefit.replay.traces.table import Table, literal, parse_record
+from tracefit.replay.traces.times import Time
+
+Keys = tuple[str, ...]
+
+NULL = "NULL"
+MAX_COUNT = 2**31 - 1
+_MAX_DEPTH = 6
+_MAX_PATHS = 5000
+_NOTHING = ("", "-", "null", "none", "nan", "na", "n/a", "#n/a", "\\n", "<na>")
+
+
+def plain(name: str) -> str:
+    """A name without its case and punctuation, so that `Prompt Tokens` finds `prompt_tokens`."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def first_of(*expressions: str) -> str:
+    """SQL for the first expression that is not null."""
+    present = [expression for expression in dict.fromkeys(expressions) if expression != NULL]
+    return f"coalesce({', '.join(present)})" if len(present) > 1 else (present or [NULL])[0]
+
+
+def plus(base: str, *extras: str) -> str:
+    """SQL for a count plus those of its extras that the record has."""
+    return " + ".join([base, *(f"coalesce({extra}, 0)::BIGINT" for extra in extras if extra != NULL)])
+
+
+def _walk(record: dict[str, Any], above: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    for key, value in record.items():
+        if key and "\0" not in key:
+            yield (*above, key), value
+            inner = parse_record(value) if isinstance(value, str) and value.startswith("{") else value
+            if isinstance(inner, dict) and len(above) < _MAX_DEPTH:
+                yield from _walk(inner, (*above, key))
+
+
+class Record:
+    """Each accessor takes dotted paths, tries them in turn, and gives `NULL` if the file can have none."""
+
+    def __init__(self, table: Table, options: ReadOptions) -> None:
+        self.table, self.options = table, options
+        self.sampled: dict[Keys, list[Any]] = {}
+        for record in table.sample:
+            for keys, value in _walk(record):
+                if keys in self.sampled or len(self.sampled) < _MAX_PATHS:
+                    values = self.sampled.setdefault(keys, [])
+                    if value is not None and not (isinstance(value, str) and value.lower() in _NOTHING):
+                        values.append(value)
+        self._by_name = {plain(".".join(keys)): keys for keys in reversed(self.sampled)}
+        self._by_name.update({".".join(keys): keys for keys in reversed(self.sampled)})
+        self._raw: dict[Keys, str] = {}
+        self._steps: dict[str, str] = {}  # SQL -> the name of its value, so that each is computed once
+        self._bad_counts: list[str] = []
+
+    def find(self, path: str) -> Keys | None:
+        """The sampled field of that name."""
+        return self._by_name.get(path) or self._by_name.get(plain(path))
+
+    def has(self, *paths: str) -> bool:
+        """Whether the sample has all of these fields."""
+        return all(self.find(path) for path in paths)
+
+    def values(self, *paths: str) -> list[Any]:
+        """The sampled values of these fields, without the empty ones."""
+        return [value for path in paths for value in self.sampled.get(self.find(path) or (), [])]
+
+    def raw(self, *paths: str) -> str:
+        """The text as it stands; JSON for a nested value."""
+        return first_of(*map(self._column, paths))
+
+    def text(self, *paths: str) -> str:
+        """A name or an id. The words that stand for nothing are null."""
+        columns = [column for column in map(self._column, paths) if column != NULL]
+        return first_of(*(self._once(f"if({_is_nothing(c)}, NULL, {c})") for c in columns))
+
+    def word(self, *paths: str) -> str:
+        """Text in lower case, for comparing."""
+        return f"lower(trim({self.raw(*paths)}::VARCHAR))"
+
+    def number(self, *paths: str) -> str:
+        """A finite DOUBLE."""
+        numbers = [number for path in paths if (number := self._number(path, whole=False)) != NULL]
+        return first_of(*(f"if(isfinite({number}), {number}, NULL)" for number in numbers))
+
+    def count(self, *paths: str) -> str:
+        """A count of tokens. A value that is there and is no count makes the line bad."""
+        counts = []
+        for path in paths:
+            if (number := self._number(path, whole=True)) != NULL:
+                valid = f"{number} BETWEEN 0 AND {MAX_COUNT} AND {number} = trunc({number})"
+                counts.append(count := self._once(f"if({valid}, {number}::INTEGER, NULL)"))
+                self._bad_counts.append(f"if({count} IS NULL, NOT {_is_nothing(self._column(path))}, false)")
+        return first_of(*counts)
+
+    def time(self, *paths: str, unit: str | None = None) -> Time | None:
+        """A moment. `unit` is the format's own for numbers that are not dates."""
+        if (text := self.raw(*paths)) == NULL:
+            return None
+        values = self.values(*paths)
+        numbers = [value for value in values if numerals.is_number(value)]
+        where = self._where(next((path for path in paths if self.has(path)), paths[0]))
+        if 2 * len(numbers) > len(values) and not re.match(times.COMPACT_TIME + r"(\D|$)", str(numbers[0])):
+            if re.fullmatch(r"\d([.,]\d{1,5})?E\+\d\d", str(numbers[0])):
+                raise InputError(
+                    f"{where} was rounded to {numbers[0]} by a spreadsheet. Use the original log."
+                )
+            mark = self._mark(where, numbers, whole=False) or "."
+            number = self._once(numerals.number_sql(text, mark))
+            sample = [numerals.to_float(value, mark) for value in numbers]
+            usual = times.unit_in_name(where.rpartition(", column ")[2]) or unit
+            time = times.numeric_time(where, number, sample, self.options.time_unit, usual)
+            sql = first_of(time.sql, times.text_time(text, None)) if len(numbers) < len(values) else time.sql
+            return Time(self._once(sql), time.dated)
+        return self.written_time(text, values, where)
+
+    def written_time(self, text: str, values: list[Any], where: str) -> Time:
+        """A moment from SQL text that is a date and time, or now and then a number since 1970."""
+        order = self.options.date_order or self._date_order(text, values, where)
+        epoch = times.epoch_sql(f"try_cast({text} AS DOUBLE)")
+        return Time(
+            self._once(
+                first_of(times.text_time(text, order), epoch)
+                if values
+                else first_of(epoch, times.text_time(text, order))
+            )
+        )
+
+    @property
+    def bad_count(self) -> str:
+        """SQL: one of the counts that were asked for cannot be read."""
+        return " OR ".join(dict.fromkeys(self._bad_counts)) or "false"
+
+    @property
+    def empty(self) -> str:
+        """SQL: the record has none of the fields that were asked for."""
+        return " AND ".join(f"c{index} IS NULL" for index in range(len(self._columns())))
+
+    def query(self) -> str:
+        """The table, with every value that was asked for."""
+        columns = self._columns()
+        query = self.table.scan(columns)
+        chosen = ["*"]
+        for index, column in enumerate(columns):
+            nested = {keys: name for keys, name in self._raw.items() if keys[0] == column and len(keys) > 1}
+            if (column,) in self._raw:
+                chosen.append(f"c{index} AS {self._raw[column,]}")
+            if nested:  # one call, so that the JSON is parsed once
+                pointers = ", ".join(literal(_pointer(keys[1:])) for keys in nested)
+                query = (
+                    f"SELECT *, try(json_extract_string(c{index}, [{pointers}])) AS j{index} FROM ({query})"
+                )
+                chosen += [f"j{index}[{place}] AS {name}" for place, name in enumerate(nested.values(), 1)]
+        query = f"SELECT {', '.join(chosen)} FROM ({query})"
+        for sql, name in self._steps.items():
+            query = f"SELECT *, {sql} AS {name} FROM ({query})"
+        return query
+
+    def _columns(self) -> list[str]:
+        return list(dict.fromkeys(keys[0] for keys in self._raw))
+
+    def _once(self, sql: str) -> str:
+        return self._steps.setdefault(sql, f"v{len(self._steps)}")
+
+    def _where(self, path: str) -> str:
+        return f"{self.table.name}, column {'.'.join(self.find(path) or [path])}"
+
+    def _column(self, path: str) -> str:
+        keys = self.find(path)
+        if keys is None:  # it may still come after the sample
+            top, *rest = path.split(".")
+            known = self.find(top)
+            if known is None and (self.table.fixed_columns or self.table.delimiter):
+                return NULL
+            taken = (column for column in self._columns() if column.lower() == top.lower())
+            keys = (*(known or [next(taken, top)]), *rest)
+        return self._raw.setdefault(keys, f"r{len(self._raw)}")
+
+    def _number(self, path: str, *, whole: bool) -> str:
+        if (text := self._column(path)) == NULL:
+            return NULL
+        mark = self._mark(self._where(path), self.values(path), whole=whole)
+        return self._once(numerals.number_sql(text, mark if whole else mark or "."))
+
+    def _mark(self, where: str, values: list[Any], *, whole: bool) -> str | None:
+        if self.options.decimal:
+            return "." if self.options.decimal == "point" else ","
+        return numerals.column_mark(where, values, self._file_mark, whole=whole)
+
+    @cached_property
+    def _file_mark(self) -> str | None:
+        if self.table.delimiter is None:
+            return "."
+        cells = (value for keys, values in self.sampled.items() if len(keys) == 1 for value in values)
+        return numerals.proven_mark(cells) or ("." if self.table.delimiter == "," else None)
+
+    def _date_order(self, text: str, values: list[Any], where: str) -> str | None:
+        """Every row is looked at, because a month of logs may reach the 13th only near its end."""
+        example = next((str(value) for value in values if re.match(times.NUMERIC_DATE, str(value))), None)
+        if example is None:
+            return None
+        first, second = (
+            f"max(try_cast(regexp_extract({text}, {literal(times.NUMERIC_DATE)}, {group}) AS INT))"
+            for group in (1, 3)
+        )
+        with duckdb.connect() as db:
+            (largest,) = db.execute(f"SELECT {first}, {second} FROM ({self.query()})").fetchall()
+        return times.date_order(where, largest[0] or 0, largest[1] or 0, example)
+
+
+def _is_nothing(text: str) -> str:
+    return f"if(strlen({text}) > 6, false, lower(trim({text})) IN {_NOTHING})".replace("\\\\", "\\")
+
+
+def _pointer(keys: Keys) -> str:
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)

@@ -1,0 +1,258 @@
+"""The rows of an ingest, held in DuckDB, which spills them to disk, and never in Python."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import duckdb
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces.formats import base
+from tracefit.replay.traces.options import ReadOptions
+from tracefit.replay.traces.record import MAX_COUNT, NULL, Record
+from tracefit.replay.traces.table import literal
+
+# A stored request's columns after its id. `t_us` is the arrival on the log's clock, jitter included.
+COLUMNS = {
+    "t_us": "BIGINT",
+    "jitter_us": "BIGINT",
+    "prompt_tokens": "INTEGER",
+    "output_tokens": "INTEGER",
+    "tenant": "VARCHAR",
+    "model": "VARCHAR",
+    "session": "VARCHAR",
+    "hash_ids": "BIGINT[]",
+    "log_id": "VARCHAR",
+    "cached_tokens": "INTEGER",
+    "logged_ttft_ms": "DOUBLE",
+    "logged_e2e_ms": "DOUBLE",
+    "think_s": "DOUBLE",
+}
+_TYPES = COLUMNS | {"node": "VARCHAR", "parent": "VARCHAR"}
+_ALWAYS = ("t_us", "prompt_tokens", "output_tokens")
+_MEMORY_LIMIT = "900MB"
+
+EARLIER = -1  # the `file` of rows that the trace already had
+BLANK, DUPLICATE, MALFORMED = "blank", "duplicate", "malformed"
+BAD = {
+    MALFORMED: "not a whole record",
+    "bad_count": "a token count is not a whole number from 0 to 2,147,483,647",
+    "bad_time": "the time is missing or cannot be read",
+    "bad_hashes": "the hashes are not a list",
+}
+_REASONS = (
+    *BAD,
+    *(base.FAILED, base.NOT_GENERATION, base.NO_USAGE, base.CACHE_HIT, base.WRAPPER),
+    *(BLANK, DUPLICATE, "zero_tokens", "other_model", "other_tenant"),
+)
+
+
+class Totals(NamedTuple):
+    """The usable rows, summed."""
+
+    requests: int
+    added: int
+    prompt_tokens: int
+    output_tokens: int
+    first_us: int | None
+    span_s: float | None
+    digest: str  # equal for equal requests
+
+
+class Staging:
+    """The table `staged` has a row for every record, in file order, with the reason if it is skipped.
+
+    It has only the columns that some file fills, because an empty column costs as much as a full one.
+    """
+
+    def __init__(self, scratch: Path, options: ReadOptions) -> None:
+        self.options = options
+        self.columns = list(_ALWAYS)
+        self.rows = 0
+        self.db = duckdb.connect(
+            config={
+                "memory_limit": _MEMORY_LIMIT,
+                "temp_directory": str(scratch / "spill"),
+                "autoinstall_known_extensions": False,
+            }
+        )
+        self.db.execute("SET enable_progress_bar = false")
+        self.db.execute("SET threads = least(current_setting('threads'), 4)")  # each holds buffers
+        try:
+            self.db.execute("SET TimeZone = ?", [options.timezone])
+        except duckdb.Error:
+            raise InputError(
+                f"There is no time zone {options.timezone!r}. Name one such as Europe/Paris."
+            ) from None
+        always = ", ".join(f"{name} {COLUMNS[name]}" for name in _ALWAYS)
+        self.db.execute(f"CREATE TABLE staged (file INTEGER, skip ENUM {_REASONS}, {always})")
+
+    def one(self, query: str) -> tuple[Any, ...]:
+        """The only row of a query."""
+        return self.db.execute(query).fetchall()[0]
+
+    def require(self, *columns: str) -> None:
+        """Make sure that the table has these columns."""
+        for name in columns:
+            if name not in self.columns:
+                self.db.execute(f"ALTER TABLE staged ADD COLUMN {name} {_TYPES[name]}")
+                self.columns.append(name)
+
+    def add_rows(self, query: str, file: int = EARLIER) -> None:
+        """Stage finished requests, which `query` gives in order: by default, those of a stored trace."""
+        counts = self.one(f"SELECT {', '.join(f'count({name})' for name in COLUMNS)} FROM ({query})")
+        filled = [name for name, count in zip(COLUMNS, counts, strict=True) if count]
+        self.require(*filled)
+        self.rows += self.one(
+            f"INSERT INTO staged BY NAME SELECT {file} AS file, {', '.join(filled)} FROM ({query})"
+        )[0]
+
+    def add(self, file: int, record: Record, fields: base.Fields) -> int:
+        """Stage a file's records, and give their number."""
+        values = {name: getattr(fields, name, NULL) for name in _TYPES}
+        values["t_us"] = fields.arrival.sql if fields.arrival else NULL
+        values = {
+            name: sql for name, sql in values.items() if name in _ALWAYS or sql not in (NULL, f"{NULL} * 1e3")
+        }
+        if "hash_ids" in values:
+            values["hash_ids"] = _hashes(values["hash_ids"])
+        self.require(*values)
+        named = ", ".join(f"{sql} AS {name}" for name, sql in values.items())
+        stored = ", ".join(f"{_checked(name)} AS {name}" for name in values)
+        self.db.execute("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
+        rows: int = self.one(
+            f"INSERT INTO staged BY NAME SELECT {file} AS file, {_skip(record, fields)} AS skip, {stored} "
+            f"FROM (SELECT *, {named} FROM ({record.query()}))"
+        )[0]
+        self.rows += rows
+        return rows
+
+    def bad_rows(self, file: int, limit: int) -> list[tuple[int, str]]:
+        """The first bad rows of a file: each one's position among the file's rows, and its reason."""
+        return self.db.execute(
+            f"SELECT rowid - (SELECT min(rowid) FROM staged WHERE file = {file}), skip FROM staged "
+            f"WHERE file = {file} AND skip IN {tuple(BAD)} ORDER BY rowid LIMIT {limit}"
+        ).fetchall()
+
+    def keep_only(self, column: str, wanted: list[str]) -> None:
+        """Skip the requests of other models or tenants. A name that no request has is an error."""
+        self.require(column)
+        new = "skip IS NULL AND file >= 0"
+        found = [
+            row[0]
+            for row in self.db.execute(
+                f"SELECT {column} FROM staged WHERE {new} AND {column} IS NOT NULL GROUP BY 1 ORDER BY count(*) DESC, 1"
+            ).fetchall()
+        ]
+        if not set(wanted) & set(found):
+            cure = (
+                f"It has: {', '.join(found[:20])}."
+                if found
+                else f"Name its column with --map {column}=COLUMN."
+            )
+            raise InputError(f"No request in the log has the {column} {' or '.join(wanted)}. {cure}")
+        self.db.execute(
+            f"UPDATE staged SET skip = 'other_{column}' "
+            f"WHERE {new} AND NOT coalesce({column} IN ({', '.join(map(literal, wanted))}), false)"
+        )
+
+    def drop_repeats(self, *, several_files: bool) -> int:
+        """Skip requests that came before. Gives how many of them shared only their id with the first."""
+        logged = "t_us - coalesce(jitter_us, 0)" if "jitter_us" in self.columns else "t_us"
+        names = [name for name in ("tenant", "model", "session", "hash_ids") if name in self.columns]
+        content = ", ".join([logged, "prompt_tokens", "output_tokens", *names])
+        unlike = 0
+        if "log_id" in self.columns:
+            # An id of a few digits is a row number, which starts again in each file.
+            numbered = "strlen(log_id) < 10 AND try_cast(log_id AS BIGINT) IS NOT NULL"
+            key = f"log_id, if({numbered}, hash({content}), 0)"
+            self._suspects(key, "log_id IS NOT NULL", f"hash({logged}, prompt_tokens, output_tokens)")
+            unlike = self.one(
+                "SELECT coalesce(sum(kinds - 1), 0) FROM (SELECT count(DISTINCT content) AS kinds FROM suspects GROUP BY key)"
+            )[0]
+            self._skip_all_but_first("SELECT position, key, 1 AS copy FROM suspects")
+        if several_files:
+            self._suspects(content, "log_id IS NULL" if "log_id" in self.columns else "true", "0")
+            copy = "row_number() OVER (PARTITION BY key, file ORDER BY position)"
+            self._skip_all_but_first(f"SELECT position, key, {copy} AS copy FROM suspects")
+        return int(unlike)
+
+    def _suspects(self, key: str, condition: str, content: str) -> None:
+        """Rows whose key may repeat. Hashes find them cheaply, and the key itself then decides."""
+        usable = f"FROM staged WHERE skip IS NULL AND {condition}"
+        self.db.execute(
+            f"CREATE OR REPLACE TABLE suspects AS SELECT rowid AS position, file, [{content}][1] AS content, "
+            f"to_json(row({key}))::VARCHAR AS key {usable} AND hash({key}) IN "
+            f"(SELECT hash({key}) {usable} GROUP BY 1 HAVING count(*) > 1)"
+        )
+
+    def _skip_all_but_first(self, copies: str) -> None:
+        self.db.execute(
+            f"UPDATE staged SET skip = '{DUPLICATE}' WHERE file >= 0 AND rowid IN (SELECT position FROM ({copies}) "
+            "QUALIFY row_number() OVER (PARTITION BY key, copy ORDER BY position) > 1)"
+        )
+
+    def requests_sql(self) -> str:
+        """The usable rows in arrival order, ties in file order: `request_id`, then `COLUMNS`."""
+        usable = f"SELECT {', '.join(name for name in COLUMNS if name in self.columns)} FROM staged WHERE skip IS NULL"
+        (unsorted,) = self.one(
+            f"SELECT bool_or(early) FROM (SELECT t_us < lag(t_us) OVER () AS early FROM ({usable}))"
+        )
+        chosen = (
+            name if name in self.columns else f"NULL::{kind} AS {name}" for name, kind in COLUMNS.items()
+        )
+        order = " ORDER BY t_us, rowid" if unsorted else ""
+        return f"SELECT row_number() OVER () - 1 AS request_id, {', '.join(chosen)} FROM ({usable}{order})"
+
+    def totals(self) -> Totals:
+        """Sums over the usable rows. Without times, the order of the rows counts in the digest."""
+        row = "hash(coalesce(t_us, rowid), prompt_tokens, output_tokens)"
+        for name in self.columns[len(_ALWAYS) :]:
+            if name in COLUMNS:  # an empty column and an absent one must give the same digest
+                row = f"xor({row}, if({name} IS NULL, 0::UBIGINT, hash('{name}', {name})))"
+        *sums, digest = self.one(
+            "SELECT count(*), count(*) FILTER (file >= 0), sum(prompt_tokens), sum(output_tokens), min(t_us), "
+            f"(max(t_us) - min(t_us))::DOUBLE / 1e6, sum(hash({row})) FROM staged WHERE skip IS NULL"
+        )
+        return Totals._make([*sums, f"{(digest or 0) % 2**64:016x}"])
+
+    def unmoved_rows(self) -> int:
+        """How many of the stored trace's requests come before every new one, and so keep their ids."""
+        first_new = "SELECT min(t_us) FROM staged WHERE skip IS NULL AND file >= 0"
+        unmoved = f"file = {EARLIER} AND (t_us IS NULL OR t_us <= ({first_new}))"
+        return int(self.one(f"SELECT count(*) FROM staged WHERE {unmoved}")[0])
+
+
+def _hashes(text: str) -> str:
+    """64-bit integers stay as they are. Any other id, such as hex text, gets a stable one."""
+    each = "coalesce(try_cast(id AS BIGINT), (md5_number(id) % 9223372036854775807)::BIGINT)"
+    return f"coalesce(try_cast({text} AS BIGINT[]), [{each} FOR id IN try_cast({text} AS VARCHAR[])])"
+
+
+def _checked(name: str) -> str:
+    if name == "cached_tokens":
+        return f"if({name} >= 0, try_cast(least({name}, prompt_tokens) AS INTEGER), NULL)"
+    return (
+        f"if({name} >= 0, {name}, NULL)"
+        if _TYPES[name] == "DOUBLE"
+        else f"try_cast({name} AS {_TYPES[name]})"
+    )
+
+
+def _skip(record: Record, fields: base.Fields) -> str:
+    delimited = record.table.delimiter is not None and record.table.fixed_columns
+    conditions = [
+        (BLANK if delimited else MALFORMED, record.empty),
+        *fields.skip.items(),
+        (
+            "bad_count",
+            f"{record.bad_count} OR greatest(prompt_tokens, output_tokens) NOT BETWEEN 0 AND {MAX_COUNT}",
+        ),
+        (base.NO_USAGE, "prompt_tokens IS NULL OR output_tokens IS NULL"),
+        ("zero_tokens", "prompt_tokens <= 0 OR output_tokens <= 0"),
+    ]
+    if fields.arrival:
+        conditions.append(("bad_time", "t_us IS NULL"))
+    if fields.hash_ids != NULL:
+        conditions.append(("bad_hashes", f"hash_ids IS NULL AND {fields.hash_ids} IS NOT NULL"))
+    kind = f"ENUM {_REASONS}"
+    return f"CASE {' '.join(f'WHEN {condition} THEN {literal(reason)}::{kind}' for reason, condition in conditions)} END"

@@ -1,0 +1,161 @@
+"""A log as a table of text columns that DuckDB scans, whatever kind of file it came in."""
+
+import json
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar
+
+import duckdb
+import msgspec
+
+from tracefit.replay.errors import InputError
+
+SAMPLE_RECORDS = 2000
+SAMPLE_BYTES = 8 << 20
+MAX_RECORD_BYTES = 32 << 20
+
+Numbered = Iterable[tuple[int, dict[str, Any] | None]]  # a line number, and None if that line is bad
+
+
+def literal(text: object) -> str:
+    """Text as an SQL string."""
+    return "'" + str(text).replace("'", "''").replace("\0", "") + "'"
+
+
+def identifier(name: str) -> str:
+    """Text as an SQL column name."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+@dataclass
+class Table:
+    """`sample` holds the first records, from which the format and the spelling of values are judged."""
+
+    name: str
+    path: Path
+    sample: list[dict[str, Any]]
+    place: str = "line"  # what a position in the file is called
+    delimiter: str | None = None
+    fixed_columns: ClassVar[bool] = True  # whether the sample shows every column
+
+    def scan(self, columns: Sequence[str]) -> str:
+        """A query with `columns` as the text columns c0, c1, ..., a row for each record in file order."""
+        raise NotImplementedError
+
+    def lines(self, ordinals: Sequence[int]) -> list[int]:
+        """Where the rows at these ascending 0-based positions are in the file."""
+        return [ordinal + 1 for ordinal in ordinals]
+
+    def dropped(self, db: duckdb.DuckDBPyConnection, rows: int) -> list[int] | None:
+        """The bad lines that the last scan left out of its `rows`, or None if it must be read `carefully`."""
+        return []
+
+    def carefully(self, scratch: Path) -> "Table | None":
+        """The same table by a slower and more forgiving route, if there is one."""
+        return None
+
+
+class ParquetTable(Table):
+    """Nested columns are read as JSON, like those of the other kinds."""
+
+    def scan(self, columns: Sequence[str]) -> str:
+        source = f"read_parquet({literal(self.path)}, hive_partitioning=false)"
+        with duckdb.connect() as db:
+            types = {row[0]: row[1] for row in db.execute(f"DESCRIBE FROM {source}").fetchall()}
+        texts = (
+            f"to_json({identifier(column)})" if _is_nested(types[column]) else identifier(column)
+            for column in columns
+        )
+        return f"SELECT {', '.join(f'{text}::VARCHAR AS c{i}' for i, text in enumerate(texts))} FROM {source}"
+
+
+def _is_nested(sql_type: str) -> bool:
+    return sql_type.endswith("]") or sql_type.startswith(("STRUCT", "MAP", "VARIANT"))
+
+
+def open_parquet(name: str, path: Path) -> Table:
+    """A Parquet file, with its sample in the shape that JSON would give."""
+    try:
+        with duckdb.connect() as db:
+            rows = db.execute(
+                "SELECT to_json(log_row) FROM (FROM read_parquet(?, hive_partitioning=false) LIMIT ?) log_row",
+                [str(path), SAMPLE_RECORDS],
+            ).fetchall()
+    except duckdb.Error:
+        raise InputError(f"{name} is not a whole Parquet file. Copy or export it again.") from None
+    return ParquetTable(name, path, [parse_record(row[0]) or {} for row in rows], "row")
+
+
+def parse_record(text: str | bytes) -> dict[str, Any] | None:
+    """A JSON object, or None. NaN is allowed, as DuckDB allows it and Python writes it."""
+    try:
+        try:
+            value = msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+class LinesTable(Table):
+    """JSON Lines. A line that is not an object is a row of nulls."""
+
+    fixed_columns = False
+
+    def scan(self, columns: Sequence[str]) -> str:
+        types = ", ".join(f"{literal(column)}: 'VARCHAR'" for column in columns)
+        return (
+            f"SELECT * FROM read_json({literal(self.path)}, format='newline_delimited', columns={{{types}}}, "
+            f"ignore_errors=true, maximum_object_size={MAX_RECORD_BYTES}, compression='uncompressed', "
+            f"hive_partitioning=false) AS log({', '.join(f'c{i}' for i in range(len(columns)))})"
+        )
+
+    def lines(self, ordinals: Sequence[int]) -> list[int]:
+        with self.path.open("rb") as file:
+            numbers = (number for number, line in enumerate(file, 1) if not line.isspace())
+            return list(_at(numbers, ordinals))
+
+
+def _at(values: Iterator[int], positions: Sequence[int]) -> Iterator[int]:
+    passed = 0
+    for position in positions:
+        yield from islice(values, position - passed, position - passed + 1)
+        passed = position + 1
+
+
+@dataclass
+class SpooledTable(LinesTable):
+    """Records that Python read and wrote again as JSON Lines, with the lines that they came from."""
+
+    origins: Sequence[int] = ()
+
+    def lines(self, ordinals: Sequence[int]) -> list[int]:
+        return [self.origins[ordinal] for ordinal in ordinals]
+
+
+def spool(name: str, records: Numbered, scratch: Path, place: str = "line") -> SpooledTable:
+    """Write records to a file that DuckDB can scan."""
+    table = SpooledTable(name, scratch / "records", [], place)
+    origins, written = array("q"), 0
+    with table.path.open("wb") as file:
+        for line, record in records:
+            text = _encoded(record)
+            file.write(text + b"\n")
+            origins.append(line)
+            if record and text != b"null" and len(table.sample) < SAMPLE_RECORDS and written < SAMPLE_BYTES:
+                table.sample.append(record)
+                written += len(text)
+    table.origins = origins
+    return table
+
+
+def _encoded(record: Mapping[str, Any] | None) -> bytes:
+    try:
+        text = msgspec.json.encode(record)
+    except (RecursionError, ValueError):
+        return b"null"
+    return text if len(text) < MAX_RECORD_BYTES else b"null"

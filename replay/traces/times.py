@@ -1,0 +1,113 @@
+"""Times as logs write them, and the SQL that turns each kind into whole microseconds."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces.table import literal
+
+MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
+_FIRST_EPOCH_S, _LAST_EPOCH_S = 1e9, 4.2e9  # the years 2001 to 2103; the units' ranges do not overlap
+_EXCEL_1970 = 25569
+_UNIT_WORDS = {
+    "s": "s|sec|secs|seconds?",
+    "ms": "ms|msec|millis|milliseconds?",
+    "us": "us|µs|micros|microseconds?",
+    "ns": "ns|nanos?|nanoseconds?",
+}
+NUMERIC_DATE = r"^\W*(?:[A-Za-z]+,? )?(\d{1,2})([./-])(\d{1,2})[./-](\d{4}|\d\d)(?:\D|$)"
+COMPACT_TIME = r"^(20\d\d)([01]\d)([0-3]\d)[T_ -]?([0-2]\d)([0-5]\d)([0-5]\d)"
+_PARTS = (
+    r"(?i)^\W*(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+)?(.*?\d)(?:[ T:,_@]+(?:at )?(\d{1,2})[:.](\d\d)"
+    r"([:.]\d\d(?:[.,]\d+)?)?[\s\x{202f}]*(?:([ap])\.?m\.?)?\s*(?:GMT|UTC)?([-+][\d:]+|[a-z_/]*)(?: UTC| \(.*\))?)?\]?$"
+)
+_NUMERIC_DATES = {"dmy": ["%d-%m-%y", "%d-%m-%Y"], "mdy": ["%m-%d-%y", "%m-%d-%Y"], "ymd": ["%y-%m-%d"]}
+_PLAIN_DATES = ["%d-%b-%y", "%d-%b-%Y", "%d-%B-%Y", "%b-%d-%Y", "%B-%d-%Y", "%Y-%m-%d", "%Y-%b-%d"]
+
+
+@dataclass(frozen=True)
+class Time:
+    """SQL for microseconds: since 1970 if `dated`, else on a clock of the log's own."""
+
+    sql: str
+    dated: bool = True
+
+
+def unit_in_name(column: str) -> str | None:
+    """The unit that a name such as `latency_ms`, `durationMs` or `Time (s)` states."""
+    words = re.findall(r"[a-zµ]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower())
+    last = words[-1] if words else ""
+    return next((unit for unit, pattern in _UNIT_WORDS.items() if re.fullmatch(pattern, last)), None)
+
+
+def _is_epoch(value: float, unit: str) -> bool:
+    return _FIRST_EPOCH_S <= value * MICROSECONDS[unit] / 1e6 <= _LAST_EPOCH_S
+
+
+def epoch_sql(number: str) -> str:
+    """Seconds to nanoseconds since 1970, told apart by size. Anything else, such as 0, is NULL."""
+    cases = " ".join(
+        f"WHEN {number} BETWEEN {_FIRST_EPOCH_S * 1e6 / scale:e} AND {_LAST_EPOCH_S * 1e6 / scale:e} "
+        f"THEN {number} * {scale:e}"
+        for scale in MICROSECONDS.values()
+    )
+    return f"(CASE {cases} END)::BIGINT"
+
+
+def numeric_time(
+    where: str, number: str, sample: Sequence[float], told: str | None, usual: str | None
+) -> Time:
+    """Times that are numbers. `told` is the user's unit; `usual` is the format's, or the column name's."""
+    typical = sorted(sample)[len(sample) // 2]
+    if told == "excel":  # a count of days holds no more than milliseconds
+        local = f"try(epoch_ms((({number} - {_EXCEL_1970}) * 864e5)::BIGINT))"
+        return Time(f"epoch_us({local}::TIMESTAMPTZ)")
+    epoch_unit = next((unit for unit in MICROSECONDS if _is_epoch(typical, unit)), None)
+    unit = told or usual
+    if epoch_unit and unit and not told and typical * MICROSECONDS[unit] / 1e6 < _FIRST_EPOCH_S:
+        # Either a date in a larger unit, or a long trace in the usual one, which would start near zero.
+        if min(sample) > 0.9 * typical:
+            unit = None
+            epoch_unit = None
+    elif epoch_unit and (not told or told == epoch_unit):
+        return Time(epoch_sql(number))
+    if unit is None:
+        raise InputError(
+            f"{where} holds times such as {typical:.15g}, which may be seconds or milliseconds. "
+            "Say which with --time-unit s, ms, us or ns (excel for a spreadsheet's days)."
+        )
+    scaled = f"{number} * {MICROSECONDS[unit]:e}"
+    return Time(f"if(abs({scaled}) < 9e15, try_cast({scaled} AS BIGINT), NULL)", dated=False)
+
+
+def date_order(where: str, first: int, second: int, example: str) -> str:
+    """The order of day and month, from the largest first and second numbers of a column's dates."""
+    match = re.match(NUMERIC_DATE, example)
+    year_may_lead = match is not None and match[2] == "-" and len(match[4]) == 2
+    if (first > 12) == (second > 12) or year_may_lead:
+        raise InputError(
+            f"{where} holds dates such as {example[:30]}, which do not show whether day or month comes first. "
+            "Say which with --date-order dmy, mdy or ymd."
+        )
+    return "dmy" if first > 12 else "mdy"
+
+
+def text_time(text: str, order: str | None) -> str:
+    """ISO 8601 by the quick route, and other spellings by rewriting them to it."""
+    formats = _NUMERIC_DATES.get(order or "", []) + _PLAIN_DATES
+    spaced = rf"regexp_replace(trim({text}), {literal(COMPACT_TIME)}, '\1-\2-\3 \4:\5:\6')"
+    parts = f"regexp_extract({spaced}, {literal(_PARTS)}, ['date', 'h', 'm', 's', 'half', 'zone'])"
+    date = f"try_strptime(regexp_replace(p.date, '[^[:alnum:]]+', '-', 'g'), {formats})::DATE"
+    hour = "if(p.half = '', try_cast(p.h AS INT), try_cast(p.h AS INT) % 12 + if(lower(p.half) = 'p', 12, 0))"
+    seconds = "if(p.s = '', '00', replace(p.s[2:], ',', '.'))"
+    zone = "if(p.zone[1] IN ('+', '-', '') OR p.zone = 'Z', p.zone, ' ' || p.zone)"
+    clock = f"if(p.h = '', '', ' ' || {hour} || ':' || p.m || ':' || {seconds} || {zone})"
+    stated_utc = f"if(p.zone = '' AND regexp_matches({text}, '(GMT|UTC)\\W*$'), 'Z', '')"
+    rewritten = f"list_transform([{parts}], lambda p: {date} || {clock} || {stated_utc})[1]"
+    # A two-digit number that was taken for the year gives a time before 1970, which is no time of a request.
+    quick, slow = (
+        f"nullif(greatest(epoch_us(try_cast({source} AS TIMESTAMPTZ)), -1), -1)"
+        for source in (text, rewritten)
+    )
+    return f"coalesce({quick}, {slow})"
