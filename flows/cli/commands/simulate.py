@@ -1,0 +1,72 @@
+"""`tracefit simulate`."""
+
+from typing import TYPE_CHECKING
+
+from tracefit.flows.cli.app import (
+    COMMON,
+    EVERY_REQUEST,
+    RECORDED_TIMING,
+    Common,
+    LoadOptions,
+    SelectionOptions,
+    app,
+)
+from tracefit.flows.cli.engine import VLLM_DEFAULTS, EngineOptions, Hardware
+from tracefit.flows.cli.live import UNJUDGED, JudgingParameters
+from tracefit.flows.cli.output import say
+
+if TYPE_CHECKING:
+    from tracefit.replay.run import RunInfo
+
+
+@app.command
+def simulate(
+    trace: str,
+    /,
+    *,
+    hardware: Hardware,
+    engine: EngineOptions = VLLM_DEFAULTS,
+    selection: SelectionOptions = EVERY_REQUEST,
+    load: LoadOptions = RECORDED_TIMING,
+    judging: JudgingParameters = UNJUDGED,
+    common: Common = COMMON,
+) -> int:
+    """Run a trace on a simulated vLLM, and store every token's time.
+
+    Example: `tracefit simulate prod.csv --model llama-3.1-8b --gpu H100-SXM --max-num-seqs 128 --speed 2`
+
+    Parameters
+    ----------
+    trace
+        A stored trace or a log file.
+    """
+    from tracefit.analysis.store.runs import Label, save_run
+    from tracefit.analysis.store.traces import resolve_trace
+    from tracefit.flows.cli.results import show_run
+    from tracefit.replay.simulator import simulate as simulator
+    from tracefit.replay.simulator.gpus import EXAMPLE_PRICE
+    from tracefit.replay.workload.select import select
+
+    deployment = hardware.deployment(engine.given)
+    store = common.open()
+    run = simulator.simulate(select(resolve_trace(store, trace), selection), load, deployment)
+    price = judging.price or deployment.price_per_hour
+    if not judging.price and deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:
+        run.info.warnings.append(
+            f"Costs use ${price:.2f} an hour ({EXAMPLE_PRICE}). Give yours with --price."
+        )
+    cache = "cold" if deployment.scheduler.enable_prefix_caching else "disabled"
+    run_id = save_run(store, run, Label(price_per_hour=price, slo=judging.slo, cache=cache))
+    status = show_run(store, run_id, common.json)
+    if not common.json and not deployment.fixed_step_time:
+        _show_range(run.info)
+    return status
+
+
+def _show_range(info: "RunInfo") -> None:
+    p = info.prediction or {}
+    say(
+        f"Range ({'calibrated' if p['calibrated'] else 'not calibrated'}): below saturation, expect a real "
+        f"server's TPOT at {p['tpot_low']:.2f}× to {p['tpot_high']:.2f}× these figures, and its TTFT at "
+        f"{p['ttft_low']:.2f}× to {p['ttft_high']:.2f}×."
+    )

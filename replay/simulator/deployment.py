@@ -1,0 +1,344 @@
+"""The Deployment: a model on GPUs under vLLM's flags, with every default filled in."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.simulator import memory
+from tracefit.replay.simulator.architecture import Model, WeightFormat
+from tracefit.replay.simulator.calibration import Calibration, built_in, read_calibration
+from tracefit.replay.simulator.flags import NEWEST_VLLM, EngineFlags, Routing, Version
+from tracefit.replay.simulator.gpus import Gpu, find_gpu
+from tracefit.replay.simulator.memory import GIB, MemoryBudget
+from tracefit.replay.simulator.models import find_model, looks_quantized
+from tracefit.replay.simulator.step_time import StepCost, linear_cost, step_cost
+
+TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """All that the scheduler of one replica needs, under vLLM's names."""
+
+    block_size: int
+    num_gpu_blocks: int  # with the null block, which holds no tokens
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    enable_chunked_prefill: bool = True
+    enable_prefix_caching: bool = True
+    async_scheduling: bool = True
+    long_prefill_token_threshold: int = 0
+    scheduler_reserve_full_isl: bool = True
+    watermark: float = 0.0
+    reuses_uncached_first: bool = True
+
+    @property
+    def longest_request(self) -> int:
+        """The most prompt plus output that the cache can hold. The last output token takes no slot."""
+        return (self.num_gpu_blocks - 1) * self.block_size + 1
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What is simulated. `from_flags` builds one that vLLM would start; the constructor does not check."""
+
+    model: Model
+    gpu: Gpu | None
+    flags: EngineFlags
+    calibration: Calibration | None = None  # the user's; it applies only to what it covers
+
+    @classmethod
+    def from_flags(
+        cls,
+        model: str,
+        gpu: str | None,
+        flags: Mapping[str, Any],
+        *,
+        calibration: Path | None = None,
+        gpu_file: Path | None = None,
+        check: bool = True,
+    ) -> "Deployment":
+        """Look up the names. With `check`, a config that vLLM would refuse to start is an `InputError`."""
+        engine = EngineFlags.read(flags)
+        deployment = cls(
+            find_model(model, engine.revision),
+            find_gpu(gpu, gpu_file) if gpu else None,
+            engine,
+            read_calibration(calibration) if calibration else None,
+        )
+        deployment._check_complete()
+        if check and (refusal := deployment.refusal()):
+            raise InputError(refusal)
+        return deployment
+
+    def with_flags(self, **changes: Any) -> "Deployment":
+        """The same with other flags, unchecked."""
+        return replace(self, flags=self.flags.model_copy(update=changes))
+
+    @property
+    def vllm_version(self) -> str:
+        return (self.flags.vllm_version or NEWEST_VLLM).removeprefix("v")
+
+    @property
+    def tensor_parallel(self) -> int:
+        return self.flags.tensor_parallel_size or 1
+
+    @property
+    def replicas(self) -> int:
+        return self.flags.replicas or 1
+
+    @property
+    def routing(self) -> Routing:
+        return self.flags.routing or "least-loaded"
+
+    @property
+    def gpu_count(self) -> int:
+        """Over all replicas."""
+        return self.tensor_parallel * self.replicas
+
+    @property
+    def price_per_hour(self) -> float | None:
+        """Of all replicas, where the GPU has a price; `gpu.price_source` says whose it is."""
+        return self.gpu.price_per_hour * self.gpu_count if self.gpu and self.gpu.price_per_hour else None
+
+    @property
+    def weights(self) -> WeightFormat:
+        return self.model.weight_format(self.flags.quantization)
+
+    @property
+    def kv_value_bytes(self) -> int:
+        return 1 if (self.flags.kv_cache_dtype or "").startswith("fp8") else 2
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """Over all GPUs of a replica."""
+        per_gpu = self.model.layers * self.model.kv_values_per_gpu(self.tensor_parallel) * self.kv_value_bytes
+        return per_gpu * self.tensor_parallel
+
+    @property
+    def block_size(self) -> int:
+        return self.flags.block_size or self._version.block_size
+
+    @property
+    def kv_tokens(self) -> int:
+        """The cache size of one replica, as vLLM logs it at start-up."""
+        return self._blocks * self.block_size
+
+    @property
+    def fixed_step_time(self) -> bool:
+        """Whether step_ms and token_ms replace the GPU model."""
+        return self.flags.step_ms is not None or self.flags.token_ms is not None
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the user's calibration applies."""
+        return bool(self.calibration and self.gpu and self.calibration.covers(self.model.name, self.gpu.name))
+
+    @property
+    def fit(self) -> Calibration:
+        """The coefficients in force."""
+        return self.calibration if self.calibration and self.calibrated else built_in()
+
+    @cached_property
+    def memory(self) -> MemoryBudget | None:
+        """Of each GPU; None without one."""
+        if self.gpu is None:
+            return None
+        budget, seats = self._batch_limits
+        total = self.gpu.memory_gib * GIB
+        allowed = total * self._utilization
+        measured = (
+            size.extra_bytes
+            for size in self.fit.cache_sizes
+            if (size.model, size.gpu, size.tensor_parallel)
+            == (self.model.name, self.gpu.name, self.tensor_parallel)
+        )
+        overhead = memory.overhead_bytes(total, allowed, self.tensor_parallel, self._version.keeps_margin)
+        return MemoryBudget(
+            total=total,
+            allowed=allowed,
+            weights=self.model.weight_bytes(self.weights) / self.tensor_parallel,
+            activations=memory.activation_bytes(self.model, self.tensor_parallel, seats, budget),
+            overhead=overhead - next(measured, 0.0),
+        )
+
+    @cached_property
+    def scheduler(self) -> SchedulerConfig:
+        """The effective config of each replica."""
+        flags, version = self.flags, self._version
+        budget, seats = self._batch_limits
+        blocks = memory.window_adjusted_blocks(self.model, self._blocks, self.block_size, seats, budget)
+        longest = flags.max_model_len or self.model.max_len
+        if longest == "auto":
+            longest = max(1, min(self.model.max_len, (blocks - 1) * self.block_size))
+        asynchronous, whole_prompt = flags.async_scheduling, flags.scheduler_reserve_full_isl
+        return SchedulerConfig(
+            block_size=self.block_size,
+            num_gpu_blocks=blocks,
+            max_model_len=longest,
+            max_num_seqs=seats,
+            max_num_batched_tokens=budget,
+            enable_chunked_prefill=flags.enable_chunked_prefill is not False,
+            enable_prefix_caching=flags.enable_prefix_caching is not False,
+            async_scheduling=version.async_scheduling if asynchronous is None else asynchronous,
+            long_prefill_token_threshold=flags.long_prefill_token_threshold or 0,
+            scheduler_reserve_full_isl=version.scheduler_reserve_full_isl
+            if whole_prompt is None
+            else whole_prompt,
+            watermark=flags.watermark or 0.0,
+            reuses_uncached_first=version.reuses_uncached_first,
+        )
+
+    @cached_property
+    def step_cost(self) -> StepCost:
+        """The price of each kind of work in a step."""
+        if self.fixed_step_time or self.gpu is None:
+            return linear_cost(self.flags.step_ms or 0.0, self.flags.token_ms or 0.0)
+        return step_cost(
+            self.model,
+            self.weights,
+            self.kv_value_bytes,
+            self.gpu,
+            self.tensor_parallel,
+            self.scheduler.async_scheduling,
+            self.fit.coefficients,
+        )
+
+    @property
+    def effective_config(self) -> dict[str, Any]:
+        """Every flag's value, as a real server would report it."""
+        scheduler = asdict(self.scheduler)
+        del scheduler["reuses_uncached_first"]
+        return {
+            **self.flags.given,
+            **scheduler,
+            "gpu_memory_utilization": self._utilization,
+            "tensor_parallel_size": self.tensor_parallel,
+            "quantization": self.weights.name,
+            "kv_cache_dtype": self.flags.kv_cache_dtype or "auto",
+            **({"routing": self.routing} if self.replicas > 1 else {}),
+        }
+
+    def refusal(self) -> str | None:
+        """Why vLLM would not start, with the cure; None if it would."""
+        model, config = self.model, self.scheduler
+        if not model.splits_over(self.tensor_parallel):
+            sizes = ", ".join(str(size) for size in range(1, 17) if model.splits_over(size))
+            return (
+                f"The {model.heads} heads of {model.name} cannot be split over {self.tensor_parallel} GPUs. "
+                f"Set --tensor-parallel-size to one of {sizes}."
+            )
+        if not self.weights_fit:
+            return self._weights_refusal()
+        if config.max_model_len > model.max_len:
+            return (
+                f"max_model_len {config.max_model_len:,} is above the {model.max_len:,} of {model.name}. "
+                "Lower it."
+            )
+        if config.max_num_batched_tokens < config.max_num_seqs:
+            return (
+                "max_num_batched_tokens must be at least max_num_seqs. Raise the first or lower the second."
+            )
+        if not config.enable_chunked_prefill and config.max_num_batched_tokens < config.max_model_len:
+            return (
+                f"With chunked prefill off, max_num_batched_tokens ({config.max_num_batched_tokens:,}) must "
+                f"be at least max_model_len ({config.max_model_len:,}). Raise the first or lower "
+                "--max-model-len."
+            )
+        if config.watermark and not self._version.has_watermark:
+            return (
+                f"vLLM {self.vllm_version} has no watermark. Drop the flag or choose a newer --vllm-version."
+            )
+        only_the_cache_is_fixed = self.flags.num_gpu_blocks_override and not self.flags.max_model_len
+        return None if only_the_cache_is_fixed else self._length_refusal()
+
+    @property
+    def warnings(self) -> list[str]:
+        """Doubts about the description itself."""
+        found = [self._length_refusal()]
+        if self.calibration and not self.calibrated and not self.fixed_step_time:
+            pairs = ", ".join(f"{tested.model} on {tested.gpu}" for tested in self.calibration.tested)
+            found.append(f"The calibration is for {pairs}, so the built-in coefficients are used here.")
+        if looks_quantized(self.model) and not self.flags.quantization:
+            found.append(
+                f"The config.json of {self.model.name} names no quantization, so 16-bit weights are assumed. "
+                "Pass --quantization if that is wrong."
+            )
+        return [warning for warning in found if warning]
+
+    @property
+    def weights_fit(self) -> bool:
+        """Whether the weights leave room for any cache at all."""
+        return self._blocks >= 2 and (self.memory is None or self.memory.cache > 0)
+
+    def smallest_tensor_parallel(self) -> int | None:
+        """The fewest GPUs that hold the weights and some cache."""
+        sizes = (size for size in (*TENSOR_PARALLEL_SIZES, 16, 32, 64) if self.model.splits_over(size))
+        return next((size for size in sizes if self.with_flags(tensor_parallel_size=size).weights_fit), None)
+
+    def _check_complete(self) -> None:
+        sized = self.flags.num_gpu_blocks_override or self.flags.kv_cache_memory_bytes
+        if self.gpu is None and not (self.fixed_step_time and sized):
+            raise InputError(
+                "Name a GPU, such as --gpu H100-SXM. It can be left out only when --step-ms gives the step "
+                "time and --num-gpu-blocks-override the cache size."
+            )
+        if self.fixed_step_time and not (self.flags.step_ms or self.flags.token_ms):
+            raise InputError("A step cannot take no time. Set --step-ms or --token-ms above 0.")
+
+    def _weights_refusal(self) -> str:
+        if self.gpu is None or self.memory is None or self.memory.cache > 0:
+            return "The KV cache is smaller than two blocks. Give it more memory."
+        smallest = self.smallest_tensor_parallel()
+        cure = (
+            f"The smallest tensor-parallel size that fits is {smallest} (--tensor-parallel-size {smallest})."
+            if smallest
+            else "No tensor-parallel size fits: choose a larger GPU, smaller weights or a smaller batch."
+        )
+        return (
+            f"The weights of {self.model.name} do not fit {self.tensor_parallel} × {self.gpu.name}: each "
+            f"GPU needs {self.memory.weights / GIB:.1f} GiB for them and "
+            f"{(self.memory.activations + self.memory.overhead) / GIB:.1f} GiB to run, and may use "
+            f"{self.memory.allowed / GIB:.1f} GiB. {cure}"
+        )
+
+    def _length_refusal(self) -> str | None:
+        config = self.scheduler
+        if config.max_model_len <= config.num_gpu_blocks * config.block_size:
+            return None
+        room = max(0, config.longest_request - 1)
+        return (
+            f"vLLM starts only if one request of max_model_len ({config.max_model_len:,} tokens) fits the KV "
+            f"cache, which holds {room:,}. Set --max-model-len to {room:,} or less, or to auto."
+        )
+
+    @property
+    def _version(self) -> Version:
+        return Version.named(self.vllm_version)
+
+    @property
+    def _utilization(self) -> float:
+        return self.flags.gpu_memory_utilization or self._version.gpu_memory_utilization
+
+    @property
+    def _batch_limits(self) -> tuple[int, int]:
+        budget, seats = self._version.batch_limits(self.gpu)
+        asked = self.flags.max_model_len
+        longest = asked if isinstance(asked, int) else self.model.max_len
+        if self.flags.enable_chunked_prefill is False:
+            budget = max(budget, longest)
+        budget = self.flags.max_num_batched_tokens or min(
+            budget, (self.flags.max_num_seqs or seats) * longest
+        )
+        return budget, self.flags.max_num_seqs or min(seats, budget)
+
+    @cached_property
+    def _blocks(self) -> int:
+        if self.flags.num_gpu_blocks_override:
+            return self.flags.num_gpu_blocks_override
+        cache = self.flags.kv_cache_memory_bytes or (self.memory.cache if self.memory else 0)
+        return max(0, int(cache * self.tensor_parallel // (self.kv_bytes_per_token * self.block_size)))

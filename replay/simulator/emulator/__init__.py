@@ -1,0 +1,1 @@
+"""The simulator's scheduler on the wall clock, behind vLLM's HTTP API."""

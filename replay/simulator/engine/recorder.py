@@ -1,0 +1,155 @@
+"""What a simulation writes down: token times, preemptions and samples of each replica.
+
+The buffers have a fixed size. When one fills, the loop pauses and Python empties or enlarges it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined
+from tracefit.replay.simulator.engine.state import NONE, Record, Records, State, record
+
+# One for each request. Token times are those that the client sees.
+TIMES = record(
+    ("first_ns", np.int64),
+    ("last_ns", np.int64),
+    ("worst_gap_ns", np.int64),
+    ("first_token", np.int64),  # where its times start in `token_us`
+    ("stalled", np.int32),  # its latest row of `preemptions`, until a token ends the stall
+    ("replica", np.int32),
+    ("measured", np.bool_),
+    ("done", np.bool_),
+    ("arrival_ns", np.int64),
+    ("sent_ns", np.int64),
+)
+
+PREEMPTION = record(
+    ("request", np.int64),
+    ("t_ns", np.int64),
+    ("made", np.int64),
+    ("recomputed_before", np.int64),  # by this request, after earlier preemptions
+    ("stall_ns", np.int64),
+    ("earlier", np.int64),  # a preemption within the same stall
+)
+
+# Each replica keeps a current one, and one of its fullest moment.
+SAMPLE = record(
+    ("t_ns", np.int64),
+    ("replica", np.int64),
+    ("running", np.int64),
+    ("waiting", np.int64),
+    ("used_blocks", np.int64),
+    ("preemptions", np.int64),
+    ("prefix_queries", np.int64),
+    ("prefix_hits", np.int64),
+)
+
+CURSORS = record(
+    ("keeps_tokens", np.bool_),
+    ("full", np.bool_),
+    ("tokens", np.int64),
+    ("token_limit", np.int64),  # each limit leaves room for all that one more step can write
+    ("preemptions", np.int64),
+    ("preemption_limit", np.int64),
+    ("samples", np.int64),
+    ("sample_limit", np.int64),
+    ("next_sample_ns", np.int64),
+    ("sample_every_ns", np.int64),
+)
+
+
+class Recorder(NamedTuple):
+    cursors: Records  # one record
+    times: Records
+    token_us: NDArray[np.int64]
+    preemptions: Records
+    samples: Records
+    current: Records
+    fullest: Records
+
+
+@inlined
+def note_token(r: Recorder, request: Record, times: Record, seen_ns: int) -> None:
+    """The request's latest token reaches the client at `seen_ns`."""
+    cursors = r.cursors[0]
+    keep = cursors.keeps_tokens and times.measured
+    gap = seen_ns - times.last_ns
+    if request.delivered > 1:
+        times.worst_gap_ns = max(times.worst_gap_ns, gap)
+    else:
+        times.first_ns, gap = seen_ns, NONE
+        if keep:
+            times.first_token = cursors.tokens
+            cursors.tokens += request.output
+            cursors.full |= cursors.tokens > cursors.token_limit
+    times.last_ns = seen_ns
+    if keep:
+        r.token_us[times.first_token + request.delivered - 1] = seen_ns // 1000
+    # A token that was in flight at the preemption comes before the stall.
+    while times.stalled != NONE and r.preemptions[times.stalled].made < request.delivered:
+        r.preemptions[times.stalled].stall_ns = gap
+        times.stalled = r.preemptions[times.stalled].earlier
+
+
+@compiled
+def note_queue_changes(s: State, r: Recorder, engine: Record) -> None:
+    """Write down the victims and the first admissions of the step that was just scheduled."""
+    cursors, counters = r.cursors[0], r.current[engine.replica]
+    index = engine.waiting
+    for _ in range(engine.victims):
+        index = s.requests[index].next
+        victim, times = s.requests[index], r.times[index]
+        if times.measured:
+            row = r.preemptions[cursors.preemptions]
+            row.request, row.t_ns, row.made = index, engine.wake_ns, victim.made
+            row.recomputed_before, row.stall_ns, row.earlier = victim.recomputed, NONE, times.stalled
+            times.stalled = cursors.preemptions
+            counters.preemptions += 1
+            cursors.preemptions += 1
+            cursors.full |= cursors.preemptions > cursors.preemption_limit
+    index = engine.running
+    for _ in range(engine.admitted if engine.enable_prefix_caching else 0):
+        index = s.requests[index].prev
+        if r.times[index].measured and not s.requests[index].preemptions:
+            counters.prefix_queries += s.requests[index].prompt
+            counters.prefix_hits += s.requests[index].hit
+
+
+@inlined
+def _observe(sample: Record, counters: Record, engine: Record, now: int) -> None:
+    sample.t_ns, sample.replica = now, engine.replica
+    sample.running, sample.waiting = engine.num_running, engine.num_waiting
+    sample.used_blocks = engine.usable_blocks - engine.free_blocks
+    sample.preemptions = counters.preemptions
+    sample.prefix_queries, sample.prefix_hits = counters.prefix_queries, counters.prefix_hits
+
+
+@inlined
+def note_cache_use(r: Recorder, engine: Record, now: int) -> None:
+    """Keep the replica's fullest moment, which regular samples would miss."""
+    if engine.usable_blocks - engine.free_blocks > r.fullest[engine.replica].used_blocks and now >= 0:
+        _observe(r.fullest[engine.replica], r.current[engine.replica], engine, now)
+
+
+@compiled
+def sample_replicas(engines: Records, r: Recorder, now: int) -> None:
+    """Take the regular sample of every replica."""
+    cursors = r.cursors[0]
+    for replica in range(len(engines)):
+        _observe(r.samples[cursors.samples], r.current[replica], engines[replica], now)
+        cursors.samples += 1
+    cursors.full |= cursors.samples > cursors.sample_limit
+    cursors.next_sample_ns = now + cursors.sample_every_ns
+
+
+@entry_point
+def gather(
+    source: NDArray[np.int64], starts: NDArray[np.int64], offsets: NDArray[np.int64], into: NDArray[np.int64]
+) -> None:
+    """Copy the run of `source` at each of `starts` to its place between two `offsets` of `into`."""
+    for run in range(len(starts)):
+        piece, place = source[starts[run] :], into[offsets[run] : offsets[run + 1]]
+        for i in range(len(place)):
+            place[i] = piece[i]

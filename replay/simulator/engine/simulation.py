@@ -1,0 +1,238 @@
+"""One simulation in progress: it sets up the arrays, runs the compiled loop and empties its buffers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.engine import client, loop, recorder
+from tracefit.replay.simulator.engine.blocks import chain_hashes
+from tracefit.replay.simulator.engine.clock import NEVER, cost_record
+from tracefit.replay.simulator.engine.routing import POLICIES
+from tracefit.replay.simulator.engine.state import NONE, Records, new_state
+from tracefit.replay.simulator.step_time import StepCost
+from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.workload import Workload
+
+Ints = NDArray[np.int64]
+
+TOKENS_IN_A_BATCH = 2**20
+_ROWS_IN_A_BUFFER = 2**14
+_STEPS_IN_A_COAST = 1024
+_LONGEST_S = 10 * 365 * 86_400  # far from the end of a 64-bit count of nanoseconds
+_MOST_BLOCKS = 2**27
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """A workload as arrays, made once for any number of simulations."""
+
+    arrival_s: NDArray[np.float64]
+    prompt: Ints
+    output: Ints
+    measured: NDArray[np.bool_]
+    hashes: Ints
+    hash_starts: Ints
+    hash_block_size: int
+    next_turn: Ints
+    think_s: NDArray[np.float64]  # before the next turn
+
+    @classmethod
+    def of(cls, workload: Workload, *, turns: bool = False) -> "Traffic":
+        """The arrays of `workload`. Sessions are linked only with `turns`."""
+        frame = workload.requests
+        starts, hashes = np.zeros(frame.height + 1, np.int64), np.zeros(0, np.int64)
+        if workload.hash_block_size:
+            lengths = frame["hash_ids"].list.len().fill_null(0)
+            np.cumsum(lengths.to_numpy(), out=starts[1:])
+            hashes = np.array(frame["hash_ids"].filter(lengths > 0).explode().fill_null(0), np.int64)
+            chain_hashes(hashes, starts)
+        next_turn, think_s = np.full(frame.height, NONE, np.int64), np.zeros(frame.height)
+        if turns:
+            following = frame.with_row_index().select(
+                pl.when(pl.col("session").is_not_null()).then(
+                    pl.col("index", "think_s").shift(-1).over("session")
+                )
+            )
+            next_turn = following["index"].cast(pl.Int64).fill_null(NONE).to_numpy()
+            think_s = following["think_s"].fill_nan(0).fill_null(0).clip(0).to_numpy()
+        return cls(
+            arrival_s=frame["arrival_s"].fill_null(0).to_numpy(),
+            prompt=frame["prompt_tokens"].cast(pl.Int64).clip(1).to_numpy(),
+            output=frame["output_tokens"].cast(pl.Int64).clip(1).to_numpy(),
+            measured=~frame["lead_in"].to_numpy(),
+            hashes=hashes,
+            hash_starts=starts,
+            hash_block_size=workload.hash_block_size or 1,
+            next_turn=next_turn,
+            think_s=think_s,
+        )
+
+
+class Simulation:
+    """Call `advance` until `finished`. `requests` and `times` hold a record for each request."""
+
+    def __init__(
+        self,
+        traffic: Traffic,
+        load: Load,
+        deployment: Deployment,
+        *,
+        cost: StepCost | None = None,
+        token_times: bool = False,
+        sample_every_s: float | None = None,
+        coasts: bool = True,
+    ) -> None:
+        config, count = deployment.scheduler, len(traffic.prompt)
+        if (np.abs(traffic.arrival_s).max() + traffic.think_s.sum()) / load.speed > _LONGEST_S:
+            raise InputError("This load would last more than ten years. Raise --speed or choose a --window.")
+        if config.enable_prefix_caching and config.num_gpu_blocks * deployment.replicas > _MOST_BLOCKS:
+            raise InputError(
+                f"The fleet has more than {_MOST_BLOCKS:,} KV blocks, too many to follow. Simulate a "
+                "--fraction of the traffic on fewer replicas, or pass --no-enable-prefix-caching."
+            )
+        self.state = new_state(
+            config,
+            requests=count,
+            longest=min(int((traffic.prompt + traffic.output).max()), config.longest_request),
+            hashes=traffic.hashes,
+            hash_block_size=traffic.hash_block_size,
+            window=deployment.model.window,
+            replicas=deployment.replicas,
+        )
+        self.state.engines["wake_ns"], self.state.engines["busy_until_ns"] = NEVER, -NEVER
+        self.requests = self.state.requests[:count]
+        self.requests["prompt"], self.requests["output"] = traffic.prompt, traffic.output
+        self.requests["identity"], self.requests["first_hash"] = np.arange(count), traffic.hash_starts[:-1]
+        if config.enable_prefix_caching and len(traffic.hashes):
+            hashed = np.minimum(np.diff(traffic.hash_starts) * traffic.hash_block_size, traffic.prompt)
+            self.requests["shared_blocks"] = hashed // config.block_size
+
+        self.times = np.zeros(count, recorder.TIMES)
+        self.times["measured"], self.times["stalled"], self.times["first_token"] = (
+            traffic.measured,
+            NONE,
+            NONE,
+        )
+        if not load.concurrency:
+            self.times["arrival_ns"] = np.rint(traffic.arrival_s / load.speed * 1e6).astype(np.int64) * 1000
+        self._client = _new_client(traffic, load, deployment, coasts)
+        self._recorder = self._new_recorder(traffic, token_times, sample_every_s)
+        self._cursors = self._recorder.cursors[0]
+        self.keeps_tokens = token_times
+        self._costs = cost_record(cost or deployment.step_cost)
+        self._scratch = np.empty(_STEPS_IN_A_COAST, np.int64)
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._client.pacing[0]["done"] == len(self.times))
+
+    @property
+    def preemptions(self) -> Records:
+        """Those of measured requests so far."""
+        return self._recorder.preemptions[: self._cursors["preemptions"]]
+
+    @property
+    def fullest(self) -> Records:
+        """A sample of each replica when its cache was fullest."""
+        return self._recorder.fullest
+
+    @property
+    def counters(self) -> Records:
+        """A sample of each replica in which only the counters are filled in."""
+        return self._recorder.current
+
+    def advance(self, stop_s: float | None = None) -> None:
+        """Run to the end, to the simulated time `stop_s`, or until tokens or samples must be taken."""
+        cursors, stop_ns = self._cursors, NEVER if stop_s is None else int(stop_s * 1e9)
+        while True:
+            cursors["full"] = False
+            loop.run(self.state, self._client, self._recorder, self._costs, self._scratch, stop_ns)
+            if cursors["preemptions"] > cursors["preemption_limit"]:
+                log = self._recorder.preemptions
+                self._recorder = self._recorder._replace(preemptions=np.concatenate([log, log]))
+                cursors["preemption_limit"] += len(log)
+            else:
+                return
+            if cursors["tokens"] > cursors["token_limit"] or cursors["samples"] > cursors["sample_limit"]:
+                return
+
+    def take_samples(self) -> Records:
+        """The samples since the last call."""
+        samples = self._recorder.samples[: self._cursors["samples"]].copy()
+        self._cursors["samples"] = 0
+        return samples
+
+    def take_tokens(self, done: Ints) -> tuple[Ints, Ints]:
+        """The offsets and token times of all requests that are `done` since the last call."""
+        buffer, first_token = self._recorder.token_us, self.times["first_token"]
+        offsets, token_us = self._gather(done, self.requests["delivered"][done])
+        first_token[done] = NONE
+        # What is left moves to the start of the buffer.
+        live = np.flatnonzero(first_token != NONE)
+        places, kept = self._gather(live, self.requests["output"][live])
+        first_token[live] = places[:-1]
+        if len(kept) > self._cursors["token_limit"] // 2:
+            self._cursors["token_limit"] += len(kept)
+            buffer = np.empty(len(buffer) + len(kept), np.int64)
+            self._recorder = self._recorder._replace(token_us=buffer)
+        buffer[: len(kept)] = kept
+        self._cursors["tokens"] = len(kept)
+        return offsets, token_us
+
+    def _gather(self, rows: Ints, lengths: Records) -> tuple[Ints, Ints]:
+        offsets = np.zeros(len(rows) + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        values = np.empty(offsets[-1], np.int64)
+        recorder.gather(self._recorder.token_us, self.times["first_token"][rows], offsets, values)
+        return offsets, values
+
+    def _new_recorder(
+        self, traffic: Traffic, token_times: bool, sample_every_s: float | None
+    ) -> recorder.Recorder:
+        replicas, seats = self.state.seats.shape
+        cursors = np.zeros(1, recorder.CURSORS)
+        cursors["keeps_tokens"], cursors["token_limit"] = token_times, TOKENS_IN_A_BATCH
+        cursors["preemption_limit"] = cursors["sample_limit"] = _ROWS_IN_A_BUFFER
+        cursors["next_sample_ns"] = 0 if sample_every_s else NEVER
+        cursors["sample_every_ns"] = round((sample_every_s or 0) * 1e6) * 1000
+        tokens = (
+            TOKENS_IN_A_BATCH + int(np.partition(traffic.output, -seats)[-seats:].sum()) if token_times else 0
+        )
+        current = np.zeros(replicas, recorder.SAMPLE)
+        current["replica"] = np.arange(replicas)
+        return recorder.Recorder(
+            cursors=cursors,
+            times=self.times,
+            token_us=np.empty(tokens, np.int64),
+            preemptions=np.empty(_ROWS_IN_A_BUFFER + seats, recorder.PREEMPTION),
+            samples=np.empty(_ROWS_IN_A_BUFFER + replicas, recorder.SAMPLE),
+            current=current,
+            fullest=current.copy(),
+        )
+
+
+def _new_client(traffic: Traffic, load: Load, deployment: Deployment, coasts: bool) -> client.Client:
+    count = len(traffic.prompt)
+    pacing = np.zeros(1, client.PACING)
+    pacing["closed"] = bool(load.concurrency)
+    pacing["listens"] = bool(load.concurrency or load.max_in_flight or load.gate or load.wait_for_turns)
+    pacing["limit"] = min(load.concurrency or load.max_in_flight or count, count)
+    pacing["gate"] = min(load.gate or 0, count + 1)
+    pacing["gate_timeout_ns"] = round(min(load.gate_timeout_s, _LONGEST_S / count) * 1e9)
+    pacing["routing"], pacing["coasts"] = POLICIES[deployment.routing], coasts
+    pacing["longest_request"] = deployment.scheduler.longest_request
+    turns = np.zeros(count, client.TURN)
+    turns["next"], turns["think_ns"] = traffic.next_turn, np.rint(traffic.think_s / load.speed * 1e9)
+    recorded = np.ones(count, np.bool_)
+    recorded[traffic.next_turn[traffic.next_turn != NONE]] = False
+    return client.Client(
+        pacing=pacing,
+        recorded=np.flatnonzero(recorded),
+        turns=turns,
+        queue=np.empty(count, np.int64),
+        events=np.empty(count + 1, client.EVENT),
+    )

@@ -1,0 +1,89 @@
+"""GPUs: the built-in data sheets, and a user's own entries and prices."""
+
+import difflib
+import re
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.workload.options import Options, explain
+
+EXAMPLE_PRICE = "example price, December 2026"
+
+
+class Gpu(Options):
+    """One GPU's data sheet."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    memory_gib: float = Field(gt=0, le=4096)
+    bandwidth_gb_s: float = Field(ge=1)
+    tflops: float = Field(ge=0.01)
+    """Dense 16-bit matrix arithmetic."""
+    tflops_fp8: float | None = Field(default=None, ge=0.01)
+    """Left out where the GPU has no 8-bit float arithmetic."""
+    link_gb_s: float = Field(default=32, ge=0.1)
+    """To the other GPUs of a replica, one way. The default is PCIe 4."""
+    price_per_hour: float | None = Field(default=None, gt=0)
+    """Dollars for one GPU."""
+    price_source: str | None = None
+
+
+def _key(name: str) -> str:
+    """Drivers write `NVIDIA GeForce RTX 4090` for our RTX-4090."""
+    return re.sub(r"nvidia|geforce|amd|instinct|[\s_-]", "", name.lower())
+
+
+def _match(name: str, gpus: dict[str, Gpu]) -> Gpu | None:
+    named = (gpu for gpu in gpus.values() if _key(name) in map(_key, (gpu.name, *gpu.aliases)))
+    return next(named, None)
+
+
+@cache
+def _built_in() -> dict[str, Gpu]:
+    entries = tomllib.loads(Path(__file__).with_name("gpus.toml").read_text(encoding="utf-8"))
+    return {name: Gpu(name=name, price_source=EXAMPLE_PRICE, **entry) for name, entry in entries.items()}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"Cannot read the GPU file {path}: {error}. It is TOML with a table for each GPU, such as "
+            "[H100-SXM] followed by price_per_hour = 2.49."
+        ) from None
+
+
+def known_gpus(gpu_file: Path | None = None) -> dict[str, Gpu]:
+    """The built-in GPUs by name. An entry of `gpu_file` changes the one of its name, or adds a new one."""
+    gpus = dict(_built_in())
+    for name, entry in _read(gpu_file).items() if gpu_file else ():
+        if not isinstance(entry, dict):
+            raise InputError(f"{gpu_file}: {name} must be a table. Write [{name}], then its figures.")
+        base = _match(name, gpus)
+        fields = base.model_dump() if base else {"name": name}
+        if "price_per_hour" in entry:
+            fields["price_source"] = "your GPU file"
+        try:
+            gpu = Gpu(**(fields | entry))
+        except ValidationError as error:
+            raise InputError(f"{gpu_file}, [{name}]: {explain(error)}.") from None
+        gpus[gpu.name] = gpu
+    return gpus
+
+
+def find_gpu(name: str, gpu_file: Path | None = None) -> Gpu:
+    """The GPU of this name or alias, in any letter case."""
+    gpus = known_gpus(gpu_file)
+    if gpu := _match(name, gpus):
+        return gpu
+    near = difflib.get_close_matches(name.upper(), gpus, n=1)
+    raise InputError(
+        f"Unknown GPU {name!r}.{f' Did you mean {near[0]}?' if near else ''} Choose from {', '.join(gpus)}, "
+        "or describe your own in a file and pass --gpu-file."
+    )

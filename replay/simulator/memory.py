@@ -1,0 +1,64 @@
+"""How vLLM divides a GPU's memory, and so how large the KV cache is.
+
+The constants were read off the start-up logs of vLLM 0.19 on H100s.
+"""
+
+from dataclasses import dataclass
+
+from tracefit.replay.simulator.architecture import Model
+
+GIB = 2**30
+_SAMPLER_BYTES_PER_LOGIT = 15.5
+_RUNTIME_GIB = 0.25
+_RUNTIME_WITH_NCCL_GIB = 2.1
+# A version that measures memory after warm-up leaves a margin of 1 GiB beside what it finds in use. That
+# includes the CUDA context and graphs, which older versions keep outside their utilization: an estimate.
+_MARGIN_AND_GRAPHS_GIB = 2.0
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """Bytes on each GPU of a replica."""
+
+    total: float
+    allowed: float  # by gpu_memory_utilization
+    weights: float
+    activations: float
+    overhead: float
+
+    @property
+    def cache(self) -> float:
+        """What is left for the KV cache; negative when the weights do not fit."""
+        return self.allowed - self.weights - self.activations - self.overhead
+
+
+def activation_bytes(model: Model, tensor_parallel: int, max_num_seqs: int, budget: int) -> float:
+    """The peak of vLLM's profiling run: the larger of sampling and the MLP, plus the experts' workspace."""
+    sampler = _SAMPLER_BYTES_PER_LOGIT * model.vocab * max_num_seqs
+    if model.experts:
+        width = model.expert_intermediate / tensor_parallel
+        return sampler + 2 * budget * model.experts_per_token * (max(2 * width, model.hidden) + width)
+    return max(sampler, 2 * budget * (3 * model.intermediate / tensor_parallel + 4 * model.hidden))
+
+
+def overhead_bytes(total: float, allowed: float, tensor_parallel: int, keeps_margin: bool) -> float:
+    """What the runtime takes out of the allowed memory."""
+    runtime = (_RUNTIME_WITH_NCCL_GIB if tensor_parallel > 1 else _RUNTIME_GIB) * GIB
+    return runtime + (max(0.0, _MARGIN_AND_GRAPHS_GIB * GIB - (total - allowed)) if keeps_margin else 0.0)
+
+
+def window_adjusted_blocks(model: Model, blocks: int, block_size: int, max_num_seqs: int, budget: int) -> int:
+    """How many blocks of context `blocks` can hold, given that sliding-window layers forget old tokens.
+
+    The scheduler has one pool of blocks. So the window layers are set aside what a full batch could need at
+    worst, and the rest goes to the full-attention layers. This never overstates the room.
+    """
+    if not model.window_layers:
+        return blocks
+    held = max_num_seqs * (model.window // block_size + 2) + budget // block_size
+    spare = blocks * model.layers - held * model.window_layers
+    if spare <= 0:
+        return blocks
+    full_layers = model.layers - model.window_layers
+    every_seat_full = max_num_seqs * (model.max_len // block_size + 1) + 1
+    return max(blocks, spare // full_layers if full_layers else min(every_seat_full, 2**22))

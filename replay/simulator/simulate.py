@@ -1,0 +1,170 @@
+"""A workload on a simulated deployment, as a Run."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from tracefit.replay.run import (
+    METRIC_SCHEMA,
+    OK,
+    PREEMPTION_SCHEMA,
+    REQUEST_SCHEMA,
+    Run,
+    RunInfo,
+    Tables,
+    conform,
+)
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.engine.simulation import Ints, Simulation, Traffic
+from tracefit.replay.simulator.engine.state import NONE, Records
+from tracefit.replay.simulator.prediction import describe, outside_tested
+from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.workload import Workload
+
+NEVER_FITS = "never_fits"  # the status of a request that is larger than the whole KV cache
+_SHORTEST_SAMPLE_S, _SAMPLES = 0.25, 4000
+
+
+def simulate(workload: Workload, load: Load, deployment: Deployment, *, token_times: bool = True) -> Run:
+    """Run `workload` on `deployment`. The work is done as the run's batches are read."""
+    config = deployment.scheduler
+    workload = workload.prepare(load, config.max_model_len)
+    traffic = Traffic.of(workload, turns=load.wait_for_turns)
+    simulation = Simulation(
+        traffic,
+        load,
+        deployment,
+        token_times=token_times,
+        sample_every_s=_sample_every_s(traffic, load, deployment),
+    )
+    info = RunInfo(
+        source="simulated",
+        model=deployment.model.name,
+        model_revision=deployment.flags.revision,
+        gpu=deployment.gpu.name if deployment.gpu else None,
+        gpu_count=deployment.gpu_count,
+        replicas=deployment.replicas,
+        engine_version=deployment.vllm_version,
+        requested_config=deployment.flags.given,
+        effective_config=deployment.effective_config,
+        kv_tokens=config.num_gpu_blocks * config.block_size,
+        max_model_len=config.max_model_len,
+        clock="simulated",
+        prediction=describe(
+            deployment, int(traffic.prompt.max()), (load.concurrency or 0) // deployment.replicas
+        ),
+        warnings=deployment.warnings,
+    )
+    if too_large := int(
+        (traffic.measured & (traffic.prompt + traffic.output > config.longest_request)).sum()
+    ):
+        info.warnings.append(
+            f"{too_large:,} requests can never fit the KV cache of {config.longest_request - 1:,} tokens, "
+            f"and failed as {NEVER_FITS}. Give the cache more memory, or lower --max-model-len and clip "
+            "them."
+        )
+    return Run(info, workload, load, _batches(simulation, workload.requests["request_id"], deployment, info))
+
+
+def _sample_every_s(traffic: Traffic, load: Load, deployment: Deployment) -> float:
+    """Often enough to draw, and seldom enough that a long run's samples stay few."""
+    if load.concurrency:
+        cost = deployment.step_cost
+        span_s = (
+            traffic.output.sum() / load.concurrency * (cost.fixed + cost.dense_weights + cost.token) / 1e9
+        )
+    else:
+        span_s = (traffic.arrival_s.max() + traffic.think_s.max()) / load.speed
+        span_s += load.gate_timeout_s if load.gate else 0
+    return float(
+        max(_SHORTEST_SAMPLE_S, np.ceil(span_s / _SAMPLES / _SHORTEST_SAMPLE_S) * _SHORTEST_SAMPLE_S)
+    )
+
+
+def _batches(
+    simulation: Simulation, ids: pl.Series, deployment: Deployment, info: RunInfo
+) -> Iterator[Tables]:
+    unreported = simulation.times["measured"].copy()
+    largest_batch = 0
+    while not simulation.finished:
+        simulation.advance()
+        done = np.flatnonzero(unreported & simulation.times["done"])
+        unreported[done] = False
+        samples = simulation.take_samples()
+        preemptions = pl.DataFrame(schema=PREEMPTION_SCHEMA)
+        if simulation.finished:
+            final = simulation.counters.copy()
+            final["t_ns"] = max(simulation.times["last_ns"].max(), simulation.times["sent_ns"].max() + 1000)
+            samples = np.concatenate(
+                [samples, simulation.fullest[simulation.fullest["used_blocks"] > 0], final]
+            )
+            preemptions = _preemption_rows(simulation, ids)
+        largest_batch = max(largest_batch, int(samples["running"].max(initial=0)))
+        yield Tables(_request_rows(simulation, ids, done), _metric_rows(samples, deployment), preemptions)
+    if outside := outside_tested(deployment, int(simulation.requests["prompt"].max()), largest_batch):
+        info.warnings.append(
+            f"The step-time model was not tested with {', '.join(outside)}, so its range may not hold. "
+            "Measure a run like this one, and `tracefit calibrate` on it."
+        )
+
+
+def _request_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.DataFrame:
+    requests, times = simulation.requests.take(done), simulation.times.take(done)
+    columns = {
+        "request_id": ids.gather(done),
+        "prompt_tokens": requests["prompt"],
+        "output_tokens": requests["delivered"],
+        "cached_tokens": requests["first_hit"],
+        "replica": times["replica"],
+        **{
+            f"{name}_us": times[f"{name}_ns"] // 1000
+            for name in ("arrival", "sent", "first", "last", "worst_gap")
+        },
+    }
+    if simulation.keeps_tokens:
+        import pyarrow as pa
+
+        columns["token_us"] = pl.Series(pa.LargeListArray.from_arrays(*simulation.take_tokens(done)))
+    tokens = pl.col("output_tokens")
+    frame = pl.DataFrame(columns).with_columns(
+        pl.when(tokens > 0).then(pl.col("first_us", "last_us")),
+        pl.when(tokens > 1).then(pl.col("worst_gap_us")),
+        status=pl.when(tokens > 0).then(pl.lit(OK)).otherwise(pl.lit(NEVER_FITS)),
+        late_us=0,
+    )
+    return conform(frame, REQUEST_SCHEMA)
+
+
+def _metric_rows(samples: Records, deployment: Deployment) -> pl.DataFrame:
+    samples = samples.take(np.argsort(samples["t_ns"], kind="stable"))
+    columns = {
+        "t_us": samples["t_ns"] // 1000,
+        **{name: samples[name] for name in ("replica", "running", "waiting")},
+        "kv_usage": samples["used_blocks"] / (deployment.scheduler.num_gpu_blocks - 1),
+        **{f"{name}_total": samples[name] for name in ("preemptions", "prefix_queries", "prefix_hits")},
+    }
+    return conform(pl.DataFrame(columns), METRIC_SCHEMA)
+
+
+def _preemption_rows(simulation: Simulation, ids: pl.Series) -> pl.DataFrame:
+    log = simulation.preemptions
+    if not len(log):
+        return pl.DataFrame(schema=PREEMPTION_SCHEMA)
+    victims = simulation.requests.take(log["request"])
+    frame = pl.DataFrame(
+        {
+            "request_id": ids.gather(log["request"]),
+            "t_us": log["t_ns"] // 1000,
+            "stall_ns": log["stall_ns"],
+            "tokens_at_risk": victims["prompt"] + log["made"],
+            "before": log["recomputed_before"],
+            "in_all": victims["recomputed"],
+            "row": log["request"],
+        }
+    ).with_columns(
+        stall_us=pl.when(pl.col("stall_ns") != NONE).then(pl.col("stall_ns") // 1000),
+        recomputed_tokens=pl.coalesce(pl.col("before").shift(-1).over("row"), "in_all") - pl.col("before"),
+        basis=pl.lit("exact"),
+    )
+    return conform(frame, PREEMPTION_SCHEMA).sort("t_us", maintain_order=True)

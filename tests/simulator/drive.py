@@ -1,0 +1,84 @@
+"""Small workloads and deployments for tests, and our scheduler's step log in the oracle's format."""
+
+import numpy as np
+import polars as pl
+
+from tracefit.replay.simulator.deployment import Deployment, SchedulerConfig
+from tracefit.replay.simulator.engine import manual
+from tracefit.replay.simulator.engine.clock import cost_record
+from tracefit.replay.simulator.engine.state import FINISHED, RUNNING, new_state
+from tracefit.replay.simulator.simulate import simulate
+from tracefit.replay.simulator.step_time import linear_cost
+from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.workload import Workload
+
+
+def workload(arrival_s, prompt, output, hash_block_size=None, **columns):
+    frame = pl.DataFrame({"arrival_s": arrival_s}, schema={"arrival_s": pl.Float64}).with_columns(
+        **{
+            name: pl.Series(value) if np.ndim(value if name != "hash_ids" else [0]) else pl.lit(value)
+            for name, value in {"prompt_tokens": prompt, "output_tokens": output, **columns}.items()
+        }
+    )
+    requests = Trace.from_frame("test", frame).requests.with_columns(lead_in=False)
+    return Workload("test", "all", requests, hash_block_size)
+
+
+def deployment(**flags):
+    """Steps of 10 ms + 0.1 ms a token, scheduled synchronously, unless `flags` say otherwise."""
+    usual = {"step_ms": 10, "token_ms": 0.1, "async_scheduling": False, "block_size": 16}
+    return Deployment.from_flags("llama-3.1-8b", None, {**usual, "num_gpu_blocks_override": 10_000, **flags})
+
+
+def tables(requests, load=None, **flags):
+    return simulate(requests, load or Load(), deployment(**flags)).collect()
+
+
+def step_log(config, specs):
+    """The `expected` part of an oracle file, from our scheduler."""
+    hashes = [[spec["prefix_group"]] * spec["prefix_len"] for spec in specs]
+    state = new_state(
+        SchedulerConfig(**config),
+        requests=len(specs),
+        longest=config["max_model_len"],
+        hashes=np.array([value for each in hashes for value in each], np.int64),
+        hash_block_size=1,
+    )
+    requests, ids = state.requests[: len(specs)], [spec["id"] for spec in specs]
+    requests["prompt"], requests["output"] = (
+        [spec[key] for spec in specs] for key in ("prompt_len", "output_len")
+    )
+    requests["identity"] = np.arange(len(specs))
+    requests["first_hash"] = np.cumsum([0, *map(len, hashes)])[:-1]
+    if config["enable_prefix_caching"]:
+        requests["shared_blocks"] = [len(each) // config["block_size"] for each in hashes]
+
+    costs, steps = cost_record(linear_cost(1, 0)), []
+    outcomes = {name: {"token_steps": [], "admissions": []} for name in ids}
+    while (requests["status"] != FINISHED).any():
+        for index, spec in enumerate(specs):
+            if spec["arrival_step"] == len(steps):
+                manual.add(state, index)
+        before = requests.copy()
+        manual.schedule(state, costs)
+        admitted = (requests["status"] == RUNNING) & (before["status"] != RUNNING)
+        tokens = requests["computed"] - np.where(admitted, requests["hit"], before["computed"])
+        for i in np.flatnonzero(admitted):
+            outcomes[ids[i]]["admissions"].append([len(steps), requests["hit"][i]])
+        for i in np.flatnonzero(requests["made"] > before["made"]):
+            outcomes[ids[i]]["token_steps"].append(len(steps))
+        steps.append(
+            {
+                "step": len(steps),
+                "scheduled": {ids[i]: tokens[i] for i in np.flatnonzero(tokens > 0)},
+                "preempted": [
+                    ids[i] for i in np.flatnonzero(requests["preemptions"] > before["preemptions"])
+                ],
+                "free_blocks": state.engines["free_blocks"][0],
+            }
+        )
+        manual.deliver(state)
+    for name, count in zip(ids, requests["preemptions"], strict=True):
+        outcomes[name]["preemptions"] = count
+    return {"steps": steps, "requests": outcomes}
