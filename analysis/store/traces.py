@@ -46,7 +46,8 @@ class Ingested:
     added: int  # 0 if the store had it all already
     skipped: dict[str, int] = field(default_factory=dict)
     bad_lines: list[BadLine] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what was guessed or assumed in reading
+    warnings: list[str] = field(default_factory=list)  # doubts about the traffic, which its runs repeat
 
 
 def ingest(
@@ -73,8 +74,10 @@ def ingest(
         result = _commit(store, staging, scratch, reading, name, if_exists)
     for line in result.bad_lines[:_LOGGED_BAD_LINES]:
         log.warning("%s", line)
-    for warning in result.warnings:
-        log.warning("%s", warning)
+    if (unlisted := len(result.bad_lines) - _LOGGED_BAD_LINES) > 0:
+        log.warning("ingest --json lists %s more bad lines.", f"{unlisted:,}")
+    for note in result.notes:
+        log.info("%s", note)
     return result
 
 
@@ -177,67 +180,54 @@ def _commit(
     store: Store, staging: Staging, scratch: Path, reading: Reading, name: str, if_exists: IfExists
 ) -> Ingested:
     totals = staging.totals()
-    row = {
-        "digest": f"{totals.digest}/{reading.clock}/{reading.hash_block_size or 0}",
-        "format": "+".join(reading.formats) or "synthetic",
-        "span_s": totals.span_s,
-        "requests": totals.requests,
-        "prompt_tokens": totals.prompt_tokens,
-        "output_tokens": totals.output_tokens,
-    }
-    skipped, notes = dict(reading.skipped.most_common()), list(reading.notes)
-    warnings = list(dict.fromkeys(reading.warnings))
+    digest = f"{totals.digest}/{reading.clock}/{reading.hash_block_size or 0}"
     with store.lock():
         versions = _versions(store, name)
-        if if_exists == "rename" and versions and all(old["digest"] != row["digest"] for old in versions):
-            notes.append(
-                f"The store has another trace named {name}, so this log is {name}-{totals.digest[:8]}."
-            )
-            name = f"{name}-{totals.digest[:8]}"
+        if if_exists == "rename" and versions and digest not in (old["digest"] for old in versions):
+            name, taken = f"{name}-{totals.digest[:8]}", name
+            reading.notes.append(f"The store has another trace named {taken}, so this log is {name}.")
             versions = _versions(store, name)
-        same = [
-            old
-            for old in (versions if if_exists == "rename" else versions[-1:])
-            if old["digest"] == row["digest"]
-        ]
-        if if_exists == "append" and not totals.added:
-            same = versions[-1:]
+        # A log that is only being run may be any version. One that is being ingested must become the latest.
+        candidates = versions if if_exists == "rename" else versions[-1:]
+        same = [old["version"] for old in candidates if old["digest"] == digest or not totals.added]
         if versions and not same and if_exists == "refuse":
             raise InputError(
                 f"The store already has a trace named {name}, with other requests. Choose another --name, or "
                 "make its next version with --replace (or, for logs, --append)."
             )
-        version = same[-1]["version"] if same else len(versions) + 1
+        result = Ingested(
+            trace=name,
+            version=same[-1] if same else len(versions) + 1,
+            format="+".join(reading.formats) or "synthetic",
+            requests=totals.requests,
+            prompt_tokens=totals.prompt_tokens,
+            output_tokens=totals.output_tokens,
+            span_s=totals.span_s,
+            added=0 if same else totals.added,
+            skipped=dict(reading.skipped.most_common()),
+            bad_lines=reading.bad_lines,
+            notes=reading.notes,
+            warnings=list(dict.fromkeys(reading.warnings)),
+        )
         if not same:
-            keys = {"trace": name, "version": version, "batch": secrets.randbits(63)}
-            shared = staging.unmoved_rows()
-            staging.db.execute(
-                f"COPY (SELECT {literal(name)} AS trace, {version} AS version, {keys['batch']}::BIGINT AS batch, * "
-                f"FROM ({staging.requests_sql()}){f' WHERE request_id >= {shared}' if shared else ''}) "
-                f"TO {literal(scratch / 'part')} (FORMAT parquet)"
-            )
-            store.adopt("trace_requests", scratch / "part")
-            about = {
-                "shared_requests": shared,
-                "stored_at": datetime.now(UTC),
-                "sources": reading.files,
-                "clock": reading.clock,
-                "first_us": totals.first_us,
-                "hash_block_size": reading.hash_block_size,
-                "skipped": json.dumps(skipped),
-                "warnings": warnings,
-            }
-            store.append_row("traces", keys | row | about)
-    if if_exists == "rename":  # the run that asked for this trace shows its warnings
-        warnings = []
-    del row["digest"]
-    added = 0 if same else totals.added
-    return Ingested(
-        name,
-        version,
-        **row,
-        added=added,
-        skipped=skipped,
-        bad_lines=reading.bad_lines,
-        warnings=notes + warnings,
-    )  # type: ignore[arg-type]
+            about = {"digest": digest, "first_us": totals.first_us, "sources": reading.files}
+            about |= {"clock": reading.clock, "hash_block_size": reading.hash_block_size}
+            _write_version(store, staging, scratch / "part", result, about)
+    return result
+
+
+def _write_version(
+    store: Store, staging: Staging, part: Path, result: Ingested, about: dict[str, Any]
+) -> None:
+    """The requests go first. No view shows them until the version's row names their batch."""
+    batch, shared = secrets.randbits(63), staging.unmoved_rows()
+    keys = f"{literal(result.trace)} AS trace, {result.version} AS version, {batch}::BIGINT AS batch"
+    moved = f"WHERE request_id >= {shared}" if shared else ""
+    staging.db.execute(
+        f"COPY (SELECT {keys}, * FROM ({staging.requests_sql()}) {moved}) TO {literal(part)} (FORMAT parquet)"
+    )
+    store.adopt("trace_requests", part)
+    kept = ("trace", "version", "format", "requests", "prompt_tokens", "output_tokens", "span_s", "warnings")
+    row = {name: getattr(result, name) for name in kept} | about
+    row |= {"batch": batch, "shared_requests": shared, "skipped": json.dumps(result.skipped)}
+    store.append_row("traces", row | {"stored_at": datetime.now(UTC)})

@@ -1,5 +1,6 @@
 """Choosing the requests of a trace that are run."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import numpy as np
@@ -24,18 +25,18 @@ def select(trace: Trace, selection: Selection, *, now: datetime | None = None) -
     pool = trace.requests
     if selection.fraction is not None:
         pool = _fraction(pool, parse_share(selection.fraction, "fraction"), selection.seed)
-    chosen = period = _period(trace, pool, selection, now or datetime.now(UTC))
+    chosen = whole = _period(trace, pool, selection, now or datetime.now(UTC))
     length_s = None
-    if selection.window and period.height:
-        chosen, length_s = _window(period, selection.window, _origin_s(trace, selection, period))
+    if selection.window and whole.height:
+        chosen, length_s = _window(whole, selection.window, _origin_s(trace, selection, whole))
     if chosen.is_empty():
-        raise InputError(f"No request matches {_label(selection)}. {_coverage(trace)} Choose more of it.")
+        raise _nothing_matches(trace, selection)
     if selection.limit and selection.limit < chosen.height:
         chosen, length_s = chosen.head(selection.limit), None
 
     warnings = list(trace.warnings)
-    if trace.timed and chosen.height < period.height:
-        warnings += _against_the_whole(chosen, period, length_s)
+    if trace.timed and chosen.height < whole.height:
+        warnings += _against_the_whole(chosen, whole, length_s)
     first_s, first_id = chosen["arrival_s"][0], chosen["request_id"][0]
     requests = chosen.with_columns(lead_in=False)
     if selection.lead_in:
@@ -55,6 +56,21 @@ def select(trace: Trace, selection: Selection, *, now: datetime | None = None) -
         selection.seed,
         (*warnings, *notes),
     )
+
+
+def period(
+    trace: Trace, since: str | None, until: str | None = None, *, now: datetime | None = None
+) -> Trace:
+    """The part of a trace between two times, for fitting it or for comparing it with another part."""
+    selection = Selection(since=since, until=until)
+    requests = _period(trace, trace.requests, selection, now or datetime.now(UTC))
+    if requests.is_empty():
+        raise _nothing_matches(trace, selection)
+    return replace(trace, requests=requests)
+
+
+def _nothing_matches(trace: Trace, selection: Selection) -> InputError:
+    return InputError(f"No request matches {_label(selection)}. {_coverage(trace)} Choose more of it.")
 
 
 def with_think_times(requests: pl.DataFrame) -> pl.DataFrame:

@@ -14,6 +14,7 @@ from tracefit.replay.workload.prefixes import BLOCK
 PRESETS = {"chat": "1k/1k", "reasoning": "1k/8k", "summarization": "8k/1k"}
 MAX_REQUESTS = 20_000_000  # a synthetic trace is built in memory
 MAX_TOKENS = 100_000_000
+MAX_DURATION_S = 10 * 366 * 86400
 DEFAULT_GAMMA_CV = 2.0
 _SHAPE = re.compile(r"(\d{1,9}(?:\.\d+(?=k))?)(k?)/(\d{1,9}(?:\.\d+(?=k))?)(k?)")
 
@@ -45,6 +46,28 @@ def check_positive(**values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{name} must be a number above 0, not {value}.")
+
+
+def extent(
+    requests: int | None, duration_s: float | None, rate: float | None, growth: float, *, default: int
+) -> tuple[int, float | None]:
+    """The count and the rate, from any two of count, duration and rate. `growth` multiplies the rate."""
+    check_positive(requests=requests, duration=duration_s, rate=rate, growth=growth)
+    if requests and duration_s:
+        if rate or growth != 1:
+            raise InputError(
+                "The requests and the duration already fix the rate: leave out one of the three."
+            )
+        rate = requests / duration_s
+    elif rate:
+        rate *= growth
+    elif duration_s or growth != 1:
+        raise InputError("This traffic has no rate of its own. Give one with --rate, in requests a second.")
+    count = requests or (rate * duration_s if rate and duration_s else default)
+    check_size(count)
+    if rate is not None and not 0 < count / rate <= MAX_DURATION_S:
+        raise InputError("That trace would last over ten years. Raise the rate, or ask for less.")
+    return round(count), rate
 
 
 def shape_trace(

@@ -1,5 +1,6 @@
 """`tracefit ingest`."""
 
+import logging
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,10 +16,12 @@ if TYPE_CHECKING:
 
 DETECT_EVERYTHING = ReadOptions()
 
+log = logging.getLogger(__name__)
+
 
 @app.command
 def ingest(
-    *logs: Annotated[str, Parameter(name="LOG", allow_leading_hyphen=False, required=True)],
+    *logs: Annotated[str, Parameter(name="LOG", allow_leading_hyphen=True, required=True)],
     name: str | None = None,
     append: bool = False,
     replace: bool = False,
@@ -42,6 +45,8 @@ def ingest(
     """
     from tracefit.analysis.store import traces
 
+    if flag := next((word for word in logs if word.startswith("--")), None):
+        raise InputError(f"Unknown option: {flag}. (--help lists the options.)")
     if append and replace:
         raise InputError("--append keeps the trace's requests and --replace drops them: choose one.")
     if_exists: traces.IfExists = "append" if append else "replace" if replace else "refuse"
@@ -52,6 +57,8 @@ def show_trace(stored: "Ingested", as_json: bool) -> None:
     """Print what a trace now holds."""
     from tracefit.replay.workload.spans import duration_text
 
+    for warning in stored.warnings:
+        log.warning("%s", warning)
     if as_json:
         print_json(asdict(stored))
         return

@@ -13,6 +13,7 @@ def _fields(record: Record) -> Fields:
         tenant=record.text("tenant"),
         model=record.text("model"),
         session=record.text("session_id", "session"),
+        think_s=record.number("think_s") if record.has("think_s") else NULL,
         hash_ids=record.raw("hash_ids") if record.has("hash_ids") else NULL,
         hash_block_size=block_size(record, "input_length", "hash_ids", 512),
     )

@@ -1,0 +1,3 @@
+-- A row is a fit of a trace. Nightly fits make a history of the traffic.
+SELECT * EXCLUDE (profile)
+FROM parts.profiles

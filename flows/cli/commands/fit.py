@@ -1,0 +1,96 @@
+"""`tracefit fit`."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.output import cell, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from tracefit.analysis.store.profiles import Fitted
+
+log = logging.getLogger(__name__)
+
+
+@app.command
+def fit(
+    trace: str,
+    /,
+    *,
+    out: Path | None = None,
+    since: str | None = None,
+    until: str | None = None,
+    common: Common = COMMON,
+) -> None:
+    """Fit a profile to a trace, and show how well it fits.
+
+    Example: `tracefit fit prod --out prod.profile.json`
+
+    Parameters
+    ----------
+    trace
+        A stored trace or a log file.
+    out
+        Also write the profile to this file. It holds no names, ids or dates, so it can be shared.
+    since
+        Fit only requests from this time on: a date and time, or an age such as 1d.
+    until
+        Fit only requests before this time.
+    """
+    from tracefit.analysis.store.profiles import fit_trace
+    from tracefit.analysis.store.traces import resolve_trace
+    from tracefit.replay.workload.select import period
+
+    store = common.open()
+    chosen = period(resolve_trace(store, trace), since, until)
+    for warning in chosen.warnings:
+        log.warning("%s", warning)
+    fitted = fit_trace(store, chosen)
+    if out:
+        out.write_text(fitted.profile.to_json(), encoding="utf-8")
+    if common.json:
+        print_json(fitted.row | asdict(fitted.quality) | {"out": out})
+    else:
+        show_fit(fitted)
+
+
+def show_fit(fitted: "Fitted") -> None:
+    """Print a fit's figures, its error and its drift."""
+    row, profile, quality = fitted.row, fitted.profile, fitted.quality
+    pace = "with no times"
+    if row["requests_per_s"]:
+        pace = f"at {cell(row['requests_per_s'])} a second; gap CV {row['gap_cv']:.2f} (Poisson has 1)"
+    say(f"{row['trace']}: {row['requests']:,} requests {pace}\n")
+    figures = ("mean", "p50", "p90", "p99", "max")
+    sides = ("prompt", "output")
+    print_table(
+        ("tokens", *figures), ([side, *(row[f"{side}_{name}"] for name in figures)] for side in sides)
+    )
+    say(
+        f"\nPrefix reuse: {f'{profile.prefixes.reuse:.1%} of prompt tokens' if profile.prefixes else 'unknown'}"
+    )
+    if sessions := profile.sessions:
+        turns = sessions.share * profile.requests / sessions.turns.count
+        say(f"Sessions: {sessions.turns.count:,}, of {turns:.1f} turns on average")
+    if (halves := quality.halves) is None:
+        say("\nThere are too few requests to judge the fit.")
+        return
+    say("\nKS distance (0 is a perfect match). The floor is the distance between two random halves.")
+    drifts = {"prompt": round(halves.prompt_ks, 3), "output": round(halves.output_ks, 3), "joint": None}
+    print_table(
+        ("length", "held-out error", "noise floor", "drift between halves"),
+        ([key, round(s.error, 3), round(s.floor, 3), drifts[key]] for key, s in quality.held_out.items()),
+    )
+    if halves.moved:
+        say(
+            f"The traffic drifts by more than chance ({halves.noise_ks:.3f}): in its later half, mean prompts "
+            f"change by {halves.prompt_mean_change_pct:+.0f}% and outputs by {halves.output_mean_change_pct:+.0f}%."
+        )
+    if quality.named:
+        say("\nThe nearest named distributions, for quoting. The profile does not use them.")
+        print_table(
+            ("series", "distribution", "KS distance"),
+            ([key, str(named), round(named.ks, 3)] for key, named in quality.named.items()),
+        )

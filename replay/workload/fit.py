@@ -1,0 +1,110 @@
+"""From a trace to its profile."""
+
+import math
+
+import numpy as np
+import polars as pl
+
+from tracefit.replay.traces import clock
+from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload import prefixes
+from tracefit.replay.workload.prefixes import Ints
+from tracefit.replay.workload.profile import PARTS, Arrivals, Prefixes, Profile, PromptBin, Segment, Sessions
+from tracefit.replay.workload.quantiles import Quantiles
+from tracefit.replay.workload.select import with_think_times
+
+PROMPT_STEPS, OUTPUT_STEPS, OTHER_STEPS = 256, 64, 32
+MAX_SEGMENTS, MAX_BINS = 24, 16
+MAX_WINDOWS = 200_000  # that hold a request; past this they are widened, to keep the file small
+_SEGMENT_REQUESTS, _BIN_REQUESTS = 500, 25  # the fewest that are worth a table of their own
+
+
+def fit(trace: Trace) -> Profile:
+    """Joint lengths in time segments, recorded counts for arrivals, prefix sharing and sessions."""
+    requests = trace.requests
+    prompts, outputs = lengths(requests)
+    sharing, reused = _prefixes(trace, prompts)
+    return Profile(
+        segments=fit_lengths(prompts, outputs, reused),
+        arrivals=_arrivals(requests) if trace.timed else None,
+        prefixes=sharing,
+        sessions=_sessions(requests) if trace.timed else None,
+    )
+
+
+def lengths(requests: pl.DataFrame) -> tuple[Ints, Ints]:
+    """Prompt and output tokens."""
+    both = requests.select("prompt_tokens", "output_tokens").cast(pl.Int64)
+    return both[:, 0].to_numpy(), both[:, 1].to_numpy()
+
+
+def fit_lengths(prompts: Ints, outputs: Ints, reused: Ints | None = None) -> list[Segment]:
+    """A prompt table for each segment, and in each bin of its prompts a table of what goes with them."""
+    segments = []
+    rng = np.random.default_rng(0)
+    count = min(MAX_SEGMENTS, max(1, len(prompts) // _SEGMENT_REQUESTS))
+    for rows in np.array_split(np.arange(len(prompts)), count):
+        shuffled = rng.permutation(rows)  # equal prompts fall on either side of a bin's edge by chance
+        by_prompt = shuffled[np.argsort(prompts[shuffled], kind="stable")]
+        number = min(MAX_BINS, max(1, len(rows) // _BIN_REQUESTS))
+        bins = [
+            PromptBin(
+                output=Quantiles.of(outputs[part], OUTPUT_STEPS),
+                reused=None
+                if reused is None
+                else Quantiles.of(reused[part] / prompts[part] * PARTS, OTHER_STEPS),
+            )
+            for part in np.array_split(by_prompt, number)
+        ]
+        segments.append(Segment(prompt=Quantiles.of(prompts[rows], PROMPT_STEPS), bins=bins))
+    return segments
+
+
+def _arrivals(requests: pl.DataFrame) -> Arrivals:
+    """Counts per second, or per tick of a coarser clock: a wider window would smooth real bursts away."""
+    seconds = requests["arrival_s"].to_numpy()
+    times_us = np.rint((seconds - seconds[0]) * 1e6).astype(np.int64)
+    tick = clock.tick_us(times_us[: clock.SAMPLE_ROWS])
+    tied = len(np.unique(times_us[: clock.SAMPLE_ROWS])) < min(len(times_us), clock.SAMPLE_ROWS)
+    window_us = max(1_000_000, tick if tied else 0)
+    # A tick that wanders by a little must not fall into the window before its own.
+    times_us = times_us + (window_us // 2 if tick == window_us else 0)
+    while len((found := np.unique(times_us // window_us, return_counts=True))[0]) > MAX_WINDOWS:
+        window_us *= math.ceil(len(found[0]) / MAX_WINDOWS)
+    return Arrivals(
+        window_s=window_us / 1e6, steps=np.diff(found[0], prepend=0).tolist(), counts=found[1].tolist()
+    )
+
+
+def _prefixes(trace: Trace, prompts: Ints) -> tuple[Prefixes | None, Ints | None]:
+    distance = None
+    if trace.hash_block_size and prefixes.has_hashes(trace.requests):
+        found = prefixes.hash_reuse(trace.requests, trace.hash_block_size)
+        reused, block_size = found["reused"].to_numpy(), trace.hash_block_size
+        if len(distances := found["distance"].drop_nulls()):
+            distance = Quantiles.of(distances.to_numpy(), OUTPUT_STEPS)
+    elif implied := prefixes.implied_reuse(trace.requests):
+        reused, block_size = implied[0], prefixes.BLOCK
+    else:
+        return None, None
+    sharing = Prefixes(reuse=float(reused.sum() / prompts.sum()), block_size=block_size, distance=distance)
+    return sharing, reused if reused.any() else None
+
+
+def _sessions(requests: pl.DataFrame) -> Sessions | None:
+    turns = with_think_times(requests).filter(pl.col("session").is_not_null())
+    later = turns.select(
+        "think_s",
+        gap_s=pl.col("arrival_s").diff().over("session"),
+        growth=pl.col("prompt_tokens").diff().over("session"),
+    ).drop_nulls("gap_s")
+    if later.is_empty():
+        return None
+    think_s = later["think_s"].drop_nulls().to_numpy()
+    return Sessions(
+        share=turns.height / requests.height,
+        turns=Quantiles.of(turns["session"].unique_counts().to_numpy(), OUTPUT_STEPS),
+        gap_ms=Quantiles.of(later["gap_s"].to_numpy() * 1000, OUTPUT_STEPS),
+        think_ms=Quantiles.of(think_s * 1000, OUTPUT_STEPS) if len(think_s) else None,
+        growing=float((later["growth"].to_numpy() >= 0).mean()),
+    )

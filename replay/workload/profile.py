@@ -1,0 +1,118 @@
+"""The Profile: the shape of a trace, with no name, id, date or hash in it, so that it can be shared."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.workload.options import Options, explain
+from tracefit.replay.workload.quantiles import Quantiles, Whole
+
+PROFILE_VERSION = 1
+PARTS = 10_000  # shares of a prompt are kept as whole numbers of these
+_MAX_BYTES = 16 << 20
+
+
+class PromptBin(Options):
+    """The requests of one equal share of a segment's prompts, by length."""
+
+    output: Quantiles
+    reused: Quantiles | None = None
+    """The share of the prompt that repeats an earlier one, in ten-thousandths."""
+
+
+class Segment(Options):
+    """The lengths of a run of consecutive requests."""
+
+    prompt: Quantiles
+    bins: list[PromptBin] = Field(min_length=1)
+
+
+class Arrivals(Options):
+    """The count of requests in each window of time that had any."""
+
+    window_s: float = Field(ge=1e-6, le=1e9)
+    steps: list[Whole] = Field(min_length=1)
+    """From each such window to the next, in windows. The first is 0."""
+    counts: list[Annotated[int, Field(gt=0, lt=2**31)]]
+
+    @model_validator(mode="after")
+    def _paired(self) -> Self:
+        if len(self.steps) != len(self.counts):
+            raise ValueError("steps and counts differ in length")
+        return self
+
+    @property
+    def span_s(self) -> float:
+        """From the start of the first window to the end of the last."""
+        return (sum(self.steps) + 1) * self.window_s
+
+    @property
+    def rate(self) -> float:
+        """Mean requests a second."""
+        return sum(self.counts) / self.span_s
+
+
+class Prefixes(Options):
+    """How prompts repeat each other."""
+
+    reuse: float = Field(ge=0, le=1)
+    """The share of prompt tokens that an unlimited cache would serve."""
+    block_size: int = Field(gt=0, lt=2**24)
+    distance: Quantiles | None = None
+    """How many requests earlier a repeated prefix was last sent, which decides if a real cache has it."""
+
+
+class Sessions(Options):
+    """How requests follow each other in conversations."""
+
+    share: float = Field(gt=0, le=1)
+    """Of requests that belong to a session."""
+    turns: Quantiles
+    gap_ms: Quantiles
+    """From one turn's arrival to the next."""
+    think_ms: Quantiles | None = None
+    growing: float = Field(ge=0, le=1)
+    """The share of later turns whose prompt is at least as long as the one before."""
+
+
+class Profile(Options):
+    """What `fit` learns and `synth` draws from."""
+
+    profile_version: Literal[1] = 1
+    segments: list[Segment] = Field(min_length=1)
+    arrivals: Arrivals | None = None
+    prefixes: Prefixes | None = None
+    sessions: Sessions | None = None
+
+    @property
+    def requests(self) -> int:
+        """How many requests were fitted."""
+        return sum(segment.prompt.count for segment in self.segments)
+
+    def to_json(self) -> str:
+        """The text of a profile file."""
+        return self.model_dump_json(exclude_none=True) + "\n"
+
+    @classmethod
+    def read(cls, path: Path) -> "Profile":
+        """A profile file."""
+        cure = "Make one with `tracefit fit TRACE --out FILE`."
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path} is over {_MAX_BYTES >> 20} MB, so it is not a profile. {cure}")
+        try:
+            content = json.loads(path.read_bytes())
+            version = content["profile_version"]
+        except (ValueError, RecursionError, KeyError, TypeError):
+            raise InputError(f"{path} is not a profile. {cure}") from None
+        if version != PROFILE_VERSION:
+            raise InputError(
+                f"{path} is a profile of version {version!r}, and this tracefit reads version "
+                f"{PROFILE_VERSION}. Upgrade tracefit, or fit the trace again."
+            )
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            raise InputError(f"{path} is a damaged profile ({explain(error)[:300]}). {cure}") from None

@@ -1,0 +1,119 @@
+"""How well a profile's model fits a trace, and the named distributions that come nearest."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.drift import Drift, drift, ks, ks_2d
+from tracefit.replay.workload.fit import fit_lengths, lengths
+from tracefit.replay.workload.prefixes import Ints
+from tracefit.replay.workload.synth import draw_lengths
+
+MIN_REQUESTS = 20  # fewer cannot be split and judged
+_SPLITS, _DRAWS = 5, 50_000
+_MAX_JUDGED, _MAX_NAMED = 400_000, 20_000
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """KS distances to a random half of the trace: from a fit of the other half, and from that half itself."""
+
+    error: float
+    floor: float
+
+
+@dataclass(frozen=True)
+class Named:
+    """The textbook distribution with the smallest KS distance, fitted by maximum likelihood."""
+
+    name: str
+    parameters: dict[str, float]
+    ks: float
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{key}={value:.4g}' for key, value in self.parameters.items())})"
+
+
+@dataclass(frozen=True)
+class Quality:
+    """`held_out` has the keys prompt, output and joint; `named` has prompt, output and gap_s."""
+
+    held_out: dict[str, HeldOut]
+    halves: Drift | None  # from the first half of the requests to the second
+    named: dict[str, Named]
+
+
+def judge(trace: Trace) -> Quality:
+    """Everything is empty for a trace of fewer than `MIN_REQUESTS`."""
+    requests = trace.requests
+    if requests.height < MIN_REQUESTS:
+        return Quality({}, None, {})
+    prompts, outputs = lengths(requests)
+    series: dict[str, NDArray[Any]] = {"prompt": prompts, "output": outputs}
+    if trace.timed:
+        gaps = np.diff(requests["arrival_s"].to_numpy())
+        if (gaps > 0).mean() > 0.9:  # otherwise the gaps describe the clock
+            series["gap_s"] = gaps[gaps > 0]
+    half = requests.height // 2
+    return Quality(
+        _held_out(prompts, outputs),
+        drift(requests.head(half), requests.tail(-half)),
+        {key: best for key, values in series.items() if (best := best_named(values))},
+    )
+
+
+def _held_out(prompts: Ints, outputs: Ints) -> dict[str, HeldOut]:
+    rng = np.random.default_rng(0)
+    scores = []
+    for _ in range(_SPLITS):
+        rows = rng.choice(len(prompts), min(len(prompts), _MAX_JUDGED), replace=False)
+        train, test = ((prompts[half], outputs[half]) for half in map(np.sort, np.array_split(rows, 2)))
+        draws = max(_DRAWS, len(rows))
+        drawn = draw_lengths(fit_lengths(*train), (np.arange(draws) + 0.5) / draws, rng)[:2]
+        scores.append([[ks(test[0], x[0]), ks(test[1], x[1]), ks_2d(test, x)] for x in (drawn, train)])
+    errors, floors = np.mean(scores, axis=0).tolist()
+    return dict(zip(("prompt", "output", "joint"), map(HeldOut, errors, floors), strict=True))
+
+
+def best_named(values: NDArray[Any]) -> Named | None:
+    """None for values that are all the same."""
+    from scipy import stats
+
+    sample = (
+        np.random.default_rng(0).choice(values, min(len(values), _MAX_NAMED), replace=False).astype(float)
+    )
+    if np.ptp(sample) <= 1e-6 * sample.mean():
+        return None
+    mean, logs = sample.mean(), np.log(sample)
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        gamma, _, gamma_scale = stats.gamma.fit(sample, floc=0)
+        weibull, _, weibull_scale = stats.weibull_min.fit(sample / mean, floc=0)
+        candidates: list[tuple[str, dict[str, Any], Any]] = [
+            ("exponential", {"mean": mean}, stats.expon(scale=mean)),
+            ("normal", {"mean": mean, "sd": sample.std()}, stats.norm(mean, sample.std())),
+            (
+                "lognormal",
+                {"mu": logs.mean(), "sigma": logs.std()},
+                stats.lognorm(logs.std(), scale=np.exp(logs.mean())),
+            ),
+            ("gamma", {"shape": gamma, "scale": gamma_scale}, stats.gamma(gamma, scale=gamma_scale)),
+            (
+                "weibull",
+                {"shape": weibull, "scale": weibull_scale * mean},
+                stats.weibull_min(weibull, scale=weibull_scale * mean),
+            ),
+        ]
+        fits = [
+            Named(
+                name,
+                {key: float(value) for key, value in parameters.items()},
+                float(stats.ks_1samp(sample, law.cdf, method="asymp").statistic),
+            )
+            for name, parameters, law in candidates
+        ]
+    return min((each for each in fits if np.isfinite(each.ks)), key=lambda each: each.ks)
