@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from tracefit.analysis.store.store import Store
+from tracefit.analysis.store import catalog
+from tracefit.analysis.store.store import Store, parquet_options
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import DATES, NO_CLOCK, OWN_CLOCK, BadLine, Reading, read_logs
@@ -27,6 +30,7 @@ IfExists = Literal["refuse", "append", "replace", "rename"]
 
 _DEFAULTS = ReadOptions()
 _MAX_NAME = 200
+_ROW_GROUP = 65_536
 _LOGGED_BAD_LINES = 20
 
 log = logging.getLogger(__name__)
@@ -223,9 +227,16 @@ def _write_version(
     batch, shared = secrets.randbits(63), staging.unmoved_rows()
     keys = f"{literal(result.trace)} AS trace, {result.version} AS version, {batch}::BIGINT AS batch"
     moved = f"WHERE request_id >= {shared}" if shared else ""
-    staging.db.execute(
-        f"COPY (SELECT {keys}, * FROM ({staging.requests_sql()}) {moved}) TO {literal(part)} (FORMAT parquet)"
-    )
+    rows = staging.db.sql(f"SELECT {keys}, * FROM ({staging.requests_sql()}) {moved}")
+    schema = catalog.table_schema("trace_requests")
+    # Arrow writes the columns that a log leaves empty almost for free, which DuckDB does not.
+    with pq.ParquetWriter(part, schema, write_batch_size=_ROW_GROUP, **parquet_options(schema)) as writer:
+        for group in rows.to_arrow_reader(_ROW_GROUP):
+            columns = [
+                group[each.name] if each.name in group.schema.names else pa.nulls(len(group), each.type)
+                for each in schema
+            ]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
     store.adopt("trace_requests", part)
     kept = ("trace", "version", "format", "requests", "prompt_tokens", "output_tokens", "span_s", "warnings")
     row = {name: getattr(result, name) for name in kept} | about

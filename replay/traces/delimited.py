@@ -51,7 +51,10 @@ class DelimitedTable(Table):
         )
 
     def dropped(self, db: duckdb.DuckDBPyConnection, rows: int) -> list[int] | None:
-        rejects = db.execute("SELECT DISTINCT line, error_type FROM reject_errors ORDER BY line").fetchall()
+        rejects = db.execute(
+            "SELECT DISTINCT line, if(regexp_full_match(csv_line, '[\\s,;|]*'), 'BLANK', "
+            "error_type::VARCHAR) FROM reject_errors"
+        ).fetchall()
         self.rejected, self.rows = sorted({line for line, _ in rejects}), rows
         # A stray quote can swallow the lines after it, and only the careful route gets those back.
         if rejects and not (all(kind in _WRONG_WIDTH for _, kind in rejects) and self._regular()):
@@ -118,7 +121,8 @@ def open_delimited(name: str, path: Path, scratch: Path) -> Table:
     ]
     if not candidates or (best := max(candidates))[0][1] < 2:
         raise InputError(
-            f"{name} is not a log that tracefit can read: it is not JSON or Parquet, and has no row of column "
+            f"{name} is not a log that tracefit can read: it is not JSON or Parquet, and has no row "
+            "of column "
             "names. A table needs a header such as timestamp,prompt_tokens,output_tokens."
         )
     _, line, delimiter, cells = best

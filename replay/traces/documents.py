@@ -67,7 +67,7 @@ def _inner(document: dict[str, Any], unpack: Unpack) -> list[Any] | None:
             return records
     except (TypeError, AttributeError, KeyError, ValueError):  # it has a known format's keys, not its shape
         return [None]
-    if any(key == "usage" or "token" in key.lower() for key in document if not _is_paging(key)):
+    if _is_request(document):
         return None
     for key in _ENVELOPES:
         value = document.get(key)
@@ -78,14 +78,15 @@ def _inner(document: dict[str, Any], unpack: Unpack) -> list[Any] | None:
     return None
 
 
-def _is_paging(key: str) -> bool:
-    return key.lower().startswith(("next", "page", "continuation"))
+def _is_request(document: dict[str, Any]) -> bool:
+    """Whether it has counts or text of its own. A token for paging is neither."""
+    keys = (key for key in map(str.lower, document) if not key.startswith(("next", "page", "continuation")))
+    return any(key in ("usage", "messages", "choices") or "token" in key for key in keys)
 
 
 def _only_list(document: dict[str, Any]) -> list[Any] | None:
     lists = [value for value in document.values() if _is_records(value)]
-    counted = any(key == "usage" or "token" in key.lower() for key in document if not _is_paging(key))
-    return lists[0] if len(lists) == 1 and not counted else None
+    return lists[0] if len(lists) == 1 and not _is_request(document) else None
 
 
 def _by_line(path: Path, unpack: Unpack) -> Numbered:

@@ -164,14 +164,16 @@ def _agree(reading: Reading, name: str, fields: Fields) -> None:
     kind = NO_CLOCK if fields.arrival is None else DATES if fields.arrival.dated else OWN_CLOCK
     if reading.clock not in (None, kind):
         raise InputError(
-            f"{name} has {_CLOCK_WORDS[kind]}, and the requests before it have {_CLOCK_WORDS[reading.clock]}. "
+            f"{name} has {_CLOCK_WORDS[kind]}, and the requests before it have "
+            f"{_CLOCK_WORDS[reading.clock]}. "
             "Ingest it under a name of its own."
         )
     reading.clock = kind
     if fields.hash_ids != NULL:
         if reading.hash_block_size not in (None, fields.hash_block_size):
             raise InputError(
-                f"{name} has a hash for every {fields.hash_block_size} tokens, and the requests before it for "
+                f"{name} has a hash for every {fields.hash_block_size} tokens, and the requests "
+                "before it for "
                 f"every {reading.hash_block_size}. Ingest it under a name of its own."
             )
         reading.hash_block_size = fields.hash_block_size
@@ -183,7 +185,8 @@ def _check(reading: Reading, counts: Counter[Any], options: ReadOptions) -> None
     if bad > max(options.max_bad_share * records, 1 if options.max_bad_share and counts[None] else 0):
         listed = "".join(f"\n  {line}" for line in reading.bad_lines[:10])
         raise InputError(
-            f"{bad:,} of {records:,} records are bad, over the limit of {options.max_bad_share:.4g} of them, so "
+            f"{bad:,} of {records:,} records are bad, over the limit of {options.max_bad_share:.4g} of "
+            "them, so "
             f"nothing was stored. Repair them, check the columns (--map), or raise --max-bad-share.{listed}"
         )
     if not counts[None]:
@@ -195,7 +198,8 @@ def _check(reading: Reading, counts: Counter[Any], options: ReadOptions) -> None
         )
     if (uncounted := counts[NO_USAGE] + counts["zero_tokens"]) > 0.05 * (counts[None] + uncounted):
         reading.warnings.append(
-            f"{uncounted:,} of {counts[None] + uncounted:,} requests have no token counts and are left out, so "
+            f"{uncounted:,} of {counts[None] + uncounted:,} requests have no token counts and are "
+            "left out, so "
             "the real traffic is heavier. Streams often need stream_options.include_usage."
         )
 
@@ -221,6 +225,7 @@ def _judge_clock(staging: Staging, reading: Reading) -> None:
         reading.notes.append(f"Arrivals were spread at random within the clock's tick of {tick / 1e6:.3g} s.")
     elif clock.is_coarse(times, tick):  # type: ignore[arg-type]
         reading.warnings.append(
-            f"The log's clock is coarse: it ticks every {tick / 1e6:.5g} s, so the requests of a tick arrive as "
+            f"The log's clock is coarse: it ticks every {tick / 1e6:.5g} s, so the requests of a tick "
+            "arrive as "
             "one burst, which raises TTFT. Ingest with --jitter to spread them."
         )

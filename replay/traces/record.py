@@ -84,7 +84,7 @@ class Record:
     def text(self, *paths: str) -> str:
         """A name or an id. The words that stand for nothing are null."""
         columns = [column for column in map(self._column, paths) if column != NULL]
-        return first_of(*(self._once(f"if({_is_nothing(c)}, NULL, {c})") for c in columns))
+        return first_of(*(self._once(f"if({_is_nothing(c)}, NULL, trim({c}))") for c in columns))
 
     def word(self, *paths: str) -> str:
         """Text in lower case, for comparing."""
@@ -122,21 +122,17 @@ class Record:
             sample = [numerals.to_float(value, mark) for value in numbers]
             usual = times.unit_in_name(where.rpartition(", column ")[2]) or unit
             time = times.numeric_time(where, number, sample, self.options.time_unit, usual)
-            sql = first_of(time.sql, times.text_time(text, None)) if len(numbers) < len(values) else time.sql
-            return Time(self._once(sql), time.dated)
+            if time.dated and len(numbers) < len(values):
+                return Time(self._once(first_of(time.sql, self.written_time(text, values, where).sql)))
+            return Time(self._once(time.sql), time.dated)
         return self.written_time(text, values, where)
 
     def written_time(self, text: str, values: list[Any], where: str) -> Time:
         """A moment from SQL text that is a date and time, or now and then a number since 1970."""
         order = self.options.date_order or self._date_order(text, values, where)
-        epoch = times.epoch_sql(f"try_cast({text} AS DOUBLE)")
-        return Time(
-            self._once(
-                first_of(times.text_time(text, order), epoch)
-                if values
-                else first_of(epoch, times.text_time(text, order))
-            )
-        )
+        iso = self._once(times.iso_time(text, self.options.timezone))
+        other = first_of(times.epoch_sql(f"try_cast({text} AS DOUBLE)"), times.respelled(text, order))
+        return Time(self._once(f"if({iso} >= 0 OR {text} IS NULL, {iso}, {other})"))
 
     @property
     def bad_count(self) -> str:

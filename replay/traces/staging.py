@@ -76,6 +76,8 @@ class Staging:
             }
         )
         self.db.execute("SET enable_progress_bar = false")
+        # This optimizer lifts the slow spellings out of the branches that seldom need them.
+        self.db.execute("SET disabled_optimizers = 'common_subexpressions'")
         self.db.execute("SET threads = least(current_setting('threads'), 4)")  # each holds buffers
         try:
             self.db.execute("SET TimeZone = ?", [options.timezone])
@@ -140,7 +142,8 @@ class Staging:
         found = [
             row[0]
             for row in self.db.execute(
-                f"SELECT {column} FROM staged WHERE {new} AND {column} IS NOT NULL GROUP BY 1 ORDER BY count(*) DESC, 1"
+                f"SELECT {column} FROM staged WHERE {new} AND {column} IS NOT NULL GROUP BY 1 ORDER BY "
+                "count(*) DESC, 1"
             ).fetchall()
         ]
         if not set(wanted) & set(found):
@@ -167,7 +170,8 @@ class Staging:
             key = f"log_id, if({numbered}, hash({content}), 0)"
             self._suspects(key, "log_id IS NOT NULL", f"hash({logged}, prompt_tokens, output_tokens)")
             unlike = self.one(
-                "SELECT coalesce(sum(kinds - 1), 0) FROM (SELECT count(DISTINCT content) AS kinds FROM suspects GROUP BY key)"
+                "SELECT coalesce(sum(kinds - 1), 0) FROM (SELECT count(DISTINCT content) AS kinds FROM "
+                "suspects GROUP BY key)"
             )[0]
             self._skip_all_but_first("SELECT position, key, 1 AS copy FROM suspects")
         if several_files:
@@ -187,21 +191,18 @@ class Staging:
 
     def _skip_all_but_first(self, copies: str) -> None:
         self.db.execute(
-            f"UPDATE staged SET skip = '{DUPLICATE}' WHERE file >= 0 AND rowid IN (SELECT position FROM ({copies}) "
+            f"UPDATE staged SET skip = '{DUPLICATE}' WHERE file >= 0 AND rowid IN (SELECT position FROM "
+            f"({copies}) "
             "QUALIFY row_number() OVER (PARTITION BY key, copy ORDER BY position) > 1)"
         )
 
     def requests_sql(self) -> str:
-        """The usable rows in arrival order, ties in file order: `request_id`, then `COLUMNS`."""
-        usable = f"SELECT {', '.join(name for name in COLUMNS if name in self.columns)} FROM staged WHERE skip IS NULL"
-        (unsorted,) = self.one(
-            f"SELECT bool_or(early) FROM (SELECT t_us < lag(t_us) OVER () AS early FROM ({usable}))"
-        )
-        chosen = (
-            name if name in self.columns else f"NULL::{kind} AS {name}" for name, kind in COLUMNS.items()
-        )
-        order = " ORDER BY t_us, rowid" if unsorted else ""
-        return f"SELECT row_number() OVER () - 1 AS request_id, {', '.join(chosen)} FROM ({usable}{order})"
+        """The usable rows in arrival order, ties in file order: `request_id`, then the filled `COLUMNS`."""
+        filled = ", ".join(name for name in COLUMNS if name in self.columns)
+        usable = f"SELECT {filled} FROM staged WHERE skip IS NULL"
+        early = f"SELECT t_us < lag(t_us) OVER () AS early FROM ({usable})"
+        order = " ORDER BY t_us, rowid" if self.one(f"SELECT bool_or(early) FROM ({early})")[0] else ""
+        return f"SELECT row_number() OVER () - 1 AS request_id, * FROM ({usable}{order})"
 
     def totals(self) -> Totals:
         """Sums over the usable rows. Without times, the order of the rows counts in the digest."""
@@ -210,7 +211,8 @@ class Staging:
             if name in COLUMNS:  # an empty column and an absent one must give the same digest
                 row = f"xor({row}, if({name} IS NULL, 0::UBIGINT, hash('{name}', {name})))"
         *sums, digest = self.one(
-            "SELECT count(*), count(*) FILTER (file >= 0), sum(prompt_tokens), sum(output_tokens), min(t_us), "
+            "SELECT count(*), count(*) FILTER (file >= 0), sum(prompt_tokens), sum(output_tokens), "
+            "min(t_us), "
             f"(max(t_us) - min(t_us))::DOUBLE / 1e6, sum(hash({row})) FROM staged WHERE skip IS NULL"
         )
         return Totals._make([*sums, f"{(digest or 0) % 2**64:016x}"])
@@ -255,4 +257,7 @@ def _skip(record: Record, fields: base.Fields) -> str:
     if fields.hash_ids != NULL:
         conditions.append(("bad_hashes", f"hash_ids IS NULL AND {fields.hash_ids} IS NOT NULL"))
     kind = f"ENUM {_REASONS}"
-    return f"CASE {' '.join(f'WHEN {condition} THEN {literal(reason)}::{kind}' for reason, condition in conditions)} END"
+    return (
+        "CASE "
+        f"{' '.join(f'WHEN {condition} THEN {literal(reason)}::{kind}' for reason, condition in conditions)} END"
+    )

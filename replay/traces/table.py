@@ -81,7 +81,8 @@ def open_parquet(name: str, path: Path) -> Table:
     try:
         with duckdb.connect() as db:
             rows = db.execute(
-                "SELECT to_json(log_row) FROM (FROM read_parquet(?, hive_partitioning=false) LIMIT ?) log_row",
+                "SELECT to_json(log_row) FROM (FROM read_parquet(?, hive_partitioning=false) LIMIT "
+                "?) log_row",
                 [str(path), SAMPLE_RECORDS],
             ).fetchall()
     except duckdb.Error:

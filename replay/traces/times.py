@@ -87,14 +87,25 @@ def date_order(where: str, first: int, second: int, example: str) -> str:
     year_may_lead = match is not None and match[2] == "-" and len(match[4]) == 2
     if (first > 12) == (second > 12) or year_may_lead:
         raise InputError(
-            f"{where} holds dates such as {example[:30]}, which do not show whether day or month comes first. "
+            f"{where} holds dates such as {example[:30]}, which do not show whether day or month "
+            "comes first. "
             "Say which with --date-order dmy, mdy or ymd."
         )
     return "dmy" if first > 12 else "mdy"
 
 
-def text_time(text: str, order: str | None) -> str:
-    """ISO 8601 by the quick route, and other spellings by rewriting them to it."""
+def iso_time(text: str, timezone: str) -> str:
+    """ISO 8601. A date whose year is not first may come out before 1970, and must then be `respelled`."""
+    zoned = f"epoch_us(try_cast({text} AS TIMESTAMPTZ))"
+    if timezone != "UTC":
+        return zoned
+    # The cast without zones is three times as fast, but would silently drop one.
+    no_zone = f"NOT contains({text}, '+') AND {text} NOT LIKE '%:%-%' AND {text} NOT LIKE '%:% %'"
+    return f"if(({no_zone}) OR suffix({text}, '+00:00'), epoch_us(try_cast({text} AS TIMESTAMP)), {zoned})"
+
+
+def respelled(text: str, order: str | None) -> str:
+    """Any other spelling of a date and time, by rewriting it as ISO 8601."""
     formats = _NUMERIC_DATES.get(order or "", []) + _PLAIN_DATES
     spaced = rf"regexp_replace(trim({text}), {literal(COMPACT_TIME)}, '\1-\2-\3 \4:\5:\6')"
     parts = f"regexp_extract({spaced}, {literal(_PARTS)}, ['date', 'h', 'm', 's', 'half', 'zone'])"
@@ -105,9 +116,4 @@ def text_time(text: str, order: str | None) -> str:
     clock = f"if(p.h = '', '', ' ' || {hour} || ':' || p.m || ':' || {seconds} || {zone})"
     stated_utc = f"if(p.zone = '' AND regexp_matches({text}, '(GMT|UTC)\\W*$'), 'Z', '')"
     rewritten = f"list_transform([{parts}], lambda p: {date} || {clock} || {stated_utc})[1]"
-    # A two-digit number that was taken for the year gives a time before 1970, which is no time of a request.
-    quick, slow = (
-        f"nullif(greatest(epoch_us(try_cast({source} AS TIMESTAMPTZ)), -1), -1)"
-        for source in (text, rewritten)
-    )
-    return f"coalesce({quick}, {slow})"
+    return f"nullif(greatest(epoch_us(try_cast({rewritten} AS TIMESTAMPTZ)), -1), -1)"

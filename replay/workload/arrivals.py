@@ -27,7 +27,9 @@ def draw_arrivals(arrivals: Arrivals, count: int, duration_s: float, rng: np.ran
 
 
 def _recorded(arrivals: Arrivals, duration_s: float, wanted: int, rng: np.random.Generator) -> Floats:
-    """The recorded traffic, repeated to fill the duration; of a shorter one, the stretch nearest the mean rate."""
+    """The recorded traffic, repeated to fill the duration; of a shorter one, the stretch nearest the mean
+    rate.
+    """
     starts_s = np.cumsum(arrivals.steps) * arrivals.window_s
     counts = np.array(arrivals.counts)
     if duration_s < arrivals.span_s:

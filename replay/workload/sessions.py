@@ -9,6 +9,8 @@ from tracefit.replay.workload.prefixes import Ints
 from tracefit.replay.workload.profile import Sessions
 from tracefit.replay.workload.quantiles import Floats, stratified
 
+_Open = tuple[float, int, int]  # a session: when it is due, its last row, and its turns to come
+
 _MAX_WAITING = 32  # sessions that are due and wait for a prompt that is long enough
 
 
@@ -28,15 +30,17 @@ def draw_sessions(sessions: Sessions, times: Floats, prompts: Ints, rng: np.rand
     at, size = times.tolist(), prompts.tolist()
     session: list[int | None] = [None] * count
     think: list[float | None] = [None] * count
-    thinking: list[tuple[float, int, int]] = []  # when it is due, its last row, its turns to come
-    due: list[tuple[float, int, int]] = []
+    thinking: list[_Open] = []
+    due: list[_Open] = []
     started = promised = 0
     for done, row in enumerate(rows):
         closing = promised >= len(rows) - done  # the open sessions need every request that is left
         while thinking and len(due) < _MAX_WAITING and (thinking[0][0] <= at[row] or (closing and not due)):
             due.append(heapq.heappop(thinking))
         shorter = [turn for turn in due if size[turn[1]] <= size[row]]
-        if shorter and not may_shrink[row]:
+        if due and at[row] - due[0][0] > due[0][0] - at[due[0][1]]:  # its gap has doubled: pace comes first
+            turn: _Open | None = due[0]
+        elif shorter and not may_shrink[row]:
             turn = max(shorter, key=lambda turn: size[turn[1]])
         elif due and (may_shrink[row] or closing or len(due) == _MAX_WAITING):
             turn = due[0]

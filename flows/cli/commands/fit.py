@@ -69,7 +69,8 @@ def show_fit(fitted: "Fitted") -> None:
         ("tokens", *figures), ([side, *(row[f"{side}_{name}"] for name in figures)] for side in sides)
     )
     say(
-        f"\nPrefix reuse: {f'{profile.prefixes.reuse:.1%} of prompt tokens' if profile.prefixes else 'unknown'}"
+        "\nPrefix reuse: "
+        f"{f'{profile.prefixes.reuse:.1%} of prompt tokens' if profile.prefixes else 'unknown'}"
     )
     if sessions := profile.sessions:
         turns = sessions.share * profile.requests / sessions.turns.count
@@ -85,8 +86,10 @@ def show_fit(fitted: "Fitted") -> None:
     )
     if halves.moved:
         say(
-            f"The traffic drifts by more than chance ({halves.noise_ks:.3f}): in its later half, mean prompts "
-            f"change by {halves.prompt_mean_change_pct:+.0f}% and outputs by {halves.output_mean_change_pct:+.0f}%."
+            f"The traffic drifts by more than chance ({halves.noise_ks:.3f}): in its later half, "
+            "mean prompts "
+            f"change by {halves.prompt_mean_change_pct:+.0f}% and outputs by "
+            f"{halves.output_mean_change_pct:+.0f}%."
         )
     if quality.named:
         say("\nThe nearest named distributions, for quoting. The profile does not use them.")

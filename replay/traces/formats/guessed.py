@@ -132,7 +132,8 @@ def _fields(record: Record) -> Fields:
         if field in found and not unit_in_name(found[field]) and not (field == "duration" and needs_duration):
             column = found.pop(field)
             notes.append(
-                f"{column} is left out, as its unit is unknown. Keep it with --map {field}_ms={column} or {field}_s."
+                f"{column} is left out, as its unit is unknown. Keep it with --map {field}_ms={column} or "
+                f"{field}_s."
             )
     _add_parts_outside(record, found)
     if found:

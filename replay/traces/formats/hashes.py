@@ -31,7 +31,8 @@ def block_size(record: Record, prompt: str, hashes: str, usual: int | None) -> i
     if usual and share(usual, exact=False) > 0.9:
         return usual
     raise InputError(
-        f"{record.table.name} has {pairs[0][1]} hashes for a prompt of {pairs[0][0]} tokens, and does not show "
+        f"{record.table.name} has {pairs[0][1]} hashes for a prompt of {pairs[0][0]} tokens, and does "
+        "not show "
         "how many tokens a hash covers. Say it with --hash-block-size."
     )
 

@@ -9,7 +9,8 @@ def _fields(record: Record) -> base.Fields:
     prompt = plus(record.count("prompt_tokens"), cached, record.count("prompt_cache_write_tokens"))
     details = record.values("prompt_cache_read_tokens", "prompt_cache_write_tokens", "reasoning_tokens")
     note = (
-        "Helicone's cached and reasoning tokens were added to its counts, as its newer exports need. If yours "
+        "Helicone's cached and reasoning tokens were added to its counts, as its newer exports need. "
+        "If yours "
         "already include them, add --map prompt_tokens=prompt_tokens --map output_tokens=completion_tokens."
     )
     return base.Fields(

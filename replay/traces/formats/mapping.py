@@ -115,8 +115,10 @@ def _apply_times(record: Record, columns: Columns, paths: dict[str, list[str]], 
         )
     else:
         raise InputError(
-            f"{record.table.name} has end times ({columns['end'][0]}) but no arrivals. Name the duration with "
-            f"--map duration_ms=COLUMN or duration_s=COLUMN, or accept them with --map arrival={columns['end'][0]}."
+            f"{record.table.name} has end times ({columns['end'][0]}) but no arrivals. Name the "
+            "duration with "
+            "--map duration_ms=COLUMN or duration_s=COLUMN, or accept them with --map "
+            f"arrival={columns['end'][0]}."
         )
 
 
@@ -135,7 +137,8 @@ def _count_text(record: Record, fields: Fields, side: str, paths: list[str]) -> 
     if not record.options.tokenizer:
         raise InputError(
             f"{record.table.name} has text in {paths[0]} and no count of its tokens. Count it with "
-            f"--tokenizer MODEL (pip install 'tracefit[tokenizer]'), or name a count with --map {side}_tokens=COLUMN."
+            "--tokenizer MODEL (pip install 'tracefit[tokenizer]'), or name a count with --map "
+            f"{side}_tokens=COLUMN."
         )
     counted = plus(*(f"count_tokens({record.raw(path)})" for path in paths))
     setattr(fields, f"{side}_tokens", first_of(getattr(fields, f"{side}_tokens"), counted))

@@ -38,7 +38,8 @@ def open_vllm_log(name: str, path: Path, scratch: Path) -> Table | None:
                 _note(requests, number, event, line)
     if not any("prompt" in request and "output" in request for request in requests.values()):
         raise InputError(
-            f"{name} is a vLLM log with no token counts ({len(requests):,} requests seen; at INFO it has none, "
+            f"{name} is a vLLM log with no token counts ({len(requests):,} requests seen; at INFO it "
+            "has none, "
             f"and max_tokens is a cap, not a length). {_WHAT_TO_TURN_ON}"
         )
     _add_seconds(list(requests.values()))

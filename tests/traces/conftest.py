@@ -1,0 +1,49 @@
+import itertools
+
+import pytest
+
+from tracefit.analysis.store import open_store
+from tracefit.analysis.store.traces import ingest, load_trace
+from tracefit.replay.traces.options import ReadOptions
+from tracefit.replay.traces.reading import Reading, read_logs
+from tracefit.replay.traces.staging import Staging
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Save text or bytes as a log, and give its path."""
+    numbers = itertools.count()
+
+    def save(content, name=None):
+        path = tmp_path / (name or f"log{next(numbers)}")
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
+@pytest.fixture
+def read(write, tmp_path):
+    """Read logs (paths, or their content) without a store: the requests, and the account of the reading."""
+
+    def run(*logs, **options):
+        staging, reading = Staging(tmp_path, ReadOptions(**options)), Reading()
+        with staging.db:
+            paths = [write(log) if isinstance(log, str | bytes) else log for log in logs]
+            read_logs(paths, staging, tmp_path, reading)
+            return staging.db.sql(staging.requests_sql()).pl(), reading
+
+    return run
+
+
+@pytest.fixture
+def stored():
+    """Ingest logs, and give the trace."""
+
+    def run(*logs, name="t", if_exists="append", **options):
+        store = open_store()
+        ingest(store, logs, name, ReadOptions(**options), if_exists=if_exists)
+        return load_trace(store, name)
+
+    return run
