@@ -72,7 +72,8 @@ def _checked_marker(store: Store) -> dict[str, object]:
         found, _ = int(marker["format"]), int(marker["generation"])
     except (ValueError, KeyError, TypeError):
         raise InputError(
-            f"{store.marker_file} is damaged. Restore it, or delete it and run `tracefit compact` to rebuild it."
+            f"{store.marker_file} is damaged. Restore it, or delete it and run `tracefit compact` to "
+            "rebuild it."
         ) from None
     if found > FORMAT_VERSION:
         raise InputError(
@@ -100,7 +101,8 @@ def publish(store: Store, generation: Path) -> None:
         with catalog.new_connection() as connection:
             # DuckDB 1.x must be able to open the file.
             connection.execute(
-                f"ATTACH {catalog.literal(scratch / VIEWS_FILE)} AS tracefit (STORAGE_VERSION 'v1.0.0'); USE tracefit"
+                f"ATTACH {catalog.literal(scratch / VIEWS_FILE)} AS tracefit (STORAGE_VERSION 'v1.0.0'); "
+                "USE tracefit"
             )
             catalog.define(connection, generation, store.live)
         if views.exists() and store.marker_file.exists() and store.generation() != generation:

@@ -16,7 +16,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -25,7 +24,7 @@ from tracefit.analysis.doubts import client_lateness, doubts, status_of
 from tracefit.analysis.preemption import infer_preemptions
 from tracefit.analysis.slo import Slo
 from tracefit.analysis.store.store import Store, in_use, unique_name
-from tracefit.analysis.summary import summarize_tables
+from tracefit.analysis.summary import Summary, summarize_tables
 from tracefit.analysis.token_gaps import with_gaps
 from tracefit.replay.errors import TracefitError
 from tracefit.replay.run import OK, Run, Tables
@@ -118,6 +117,13 @@ def save_run(store: Store, run: Run, label: Label | None = None) -> str:
         return this.save(run, label or Label())
 
 
+def stored_summary(store: Store, run_id: str) -> Summary:
+    """The figures of a run that has ended."""
+    return Summary(
+        **_stored(store, "run_ends", run_id).select(*Summary.__dataclass_fields__).row(0, named=True)
+    )
+
+
 def recover_interrupted(store: Store) -> None:
     """Finish the runs whose writers have died, with what their journals hold."""
     with store.lock():
@@ -190,13 +196,15 @@ def _write_batches(store: Store, run_id: str, batches: Iterable[Tables], tenants
         ):
             store.append(table, rows.with_columns(run_id=pl.lit(run_id)))
 
-    for batch in batches:
-        held.append(batch)
-        tokens += int(batch.requests["output_tokens"].sum())
-        if tokens >= _PART_TOKENS or time.monotonic() - since > _PART_EVERY_S:
-            write()
-            tokens, since = 0, time.monotonic()
-    write()
+    try:
+        for batch in batches:
+            held.append(batch)
+            tokens += int(batch.requests["output_tokens"].sum())
+            if tokens >= _PART_TOKENS or time.monotonic() - since > _PART_EVERY_S:
+                write()
+                tokens, since = 0, time.monotonic()
+    finally:
+        write()
 
 
 def _stored(store: Store, table: str, run_id: str, columns: str = "*") -> pl.DataFrame:
@@ -245,9 +253,10 @@ def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clo
         *notes,
         *doubts(summary, failures, timed=timed, lead_in=start["lead_in_requests"] > 0),
     ]
-    if status and summary.requests:
+    if status and 0 < summary.requests < start["planned_requests"]:
         found.append(
-            f"The run broke off after {summary.requests:,} of {start['planned_requests']:,} requests. Those in "
+            f"The run broke off after {summary.requests:,} of {start['planned_requests']:,} requests. "
+            "Those in "
             "flight are missing, which flatters its figures. Run it again before you rely on them."
         )
     ending = {

@@ -156,7 +156,8 @@ class Store:
     def query(self, sql: str, params: Sequence[Any] = ()) -> pl.DataFrame:
         """The result of one of our own queries. Only the views that follow FROM or JOIN are defined."""
         with self._connect(catalog.needed_by(sql)) as connection:
-            return connection.sql(sql, params=list(params) or None).pl()
+            rows: pl.DataFrame = connection.sql(sql, params=list(params) or None).pl()
+        return rows
 
 
 @contextmanager

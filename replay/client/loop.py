@@ -157,7 +157,9 @@ class Client:
                 self._closed(connection, reply.read_us, None)
 
     def _careful_feed(self, job: Job, data: bytes, t_us: int, absent: bool, *, stamped: bool) -> None:
-        """A stamp is that of a read's last packet. So a late read blurs earlier events, or all without one."""
+        """A stamp is that of a read's last packet. So a late read blurs earlier events, or all without
+        one.
+        """
         reply = job.reply
         events, tokens = reply.events, len(reply.token_us)
         reply.feed(data, max(t_us, (job.sent_us or 0) + 1))
@@ -241,7 +243,7 @@ class Client:
             job = connection.user
             if isinstance(job, Job):
                 times = job.reply.token_us
-                if now_us - (times[-1] if times else job.sent_us) > limit_s * 1e6:
+                if now_us - (times[-1] if times else job.sent_us or 0) > limit_s * 1e6:
                     job.reply.fail("timeout", f"no token for {limit_s:g} s")
                     self._closed(connection, now_us, None)
             elif isinstance(job, MetricsPage) and time.monotonic() - connection.opened > 10:

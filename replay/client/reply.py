@@ -57,7 +57,7 @@ class Reply:
         self.usage: _Usage | None = None
         self.detail = ""
         self._prompt_tokens, self._output_tokens = prompt_tokens, output_tokens
-        self._parser: Any = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser: Any = httptools.HttpResponseParser(self)
         self._status = 0
         self._streaming = False
         self._rest = b""

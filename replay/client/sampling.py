@@ -21,7 +21,7 @@ class MetricsPage:
         self.asked_us = asked_us
         self.done = self.whole = False
         self._body = bytearray(b"\n")
-        self._parser: Any = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser: Any = httptools.HttpResponseParser(self)
 
     def feed(self, data: bytes) -> None:
         try:

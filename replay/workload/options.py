@@ -1,4 +1,4 @@
-"""The LOAD options. The command line, the experiment file and the Python API all use these two models."""
+"""The options of a run. The command line, the experiment file and the Python API all use these models."""
 
 from typing import Literal, Self
 
@@ -83,3 +83,15 @@ class Load(Options):
         if self.wait_for_turns:
             words.append("wait_for_turns")
         return " ".join(words)
+
+
+class ClientOptions(Options):
+    """How the timed client works."""
+
+    cache: Literal["cold", "warm", "disabled"] = "cold"
+    """The prefix cache at the start. cold: no earlier prompt can match. warm: the prompts are sent once
+    beforehand. disabled: the server must run without one."""
+    processes: int = Field(1, ge=1, le=256)
+    """Spread the load over this many processes, when one core cannot keep up."""
+    stall_timeout_s: float = Field(300, gt=0)
+    """Fail a request that gets no token for this long. It is long, because a queue may be."""

@@ -60,7 +60,8 @@ class Workload:
         if too_long == "refuse":
             raise InputError(
                 f"{seen}; the longest needs {over.select(total.max()).item():,} tokens. Raise max_model_len, "
-                "or choose --too-long skip or --too-long clip (too_long under [workload] in an experiment file)."
+                "or choose --too-long skip or --too-long clip (too_long under [workload] in an "
+                "experiment file)."
             )
         if too_long == "clip":
             # The prompt gives way first, down to half of the context, because output drives most of the time.

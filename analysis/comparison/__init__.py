@@ -1,0 +1,1 @@
+"""Configs against a baseline: the change, its interval, and whether to act on it."""

@@ -1,0 +1,208 @@
+"""The rows of `comparisons`, for a stored experiment or for bare figures."""
+
+import datetime
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import geometric_mean
+from typing import Any
+
+import polars as pl
+
+from tracefit.analysis.comparison import eligibility
+from tracefit.analysis.comparison.estimates import Change, drift_regression, phase_contrast
+from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST, LATENCIES, METRICS, RATES, deciding_metric
+from tracefit.analysis.store import Store
+from tracefit.replay.errors import InputError
+
+Row = dict[str, Any]
+
+_RUNS = """
+SELECT s.* EXCLUDE (load), r.workload_digest, r.model_revision, r.engine_version, r.gpu_uuid, r.machine,
+       r.requested_config, r.effective_config, r.unverified, c.note, c.failed_speed / c.speed AS bracket,
+       s.load, coalesce(c.offered_s, s.duration_s) AS seconds, c.run_id IS NOT NULL AS at_capacity
+FROM counted_runs AS k
+JOIN run_summary AS s USING (run_id)
+JOIN runs AS r USING (run_id)
+LEFT JOIN parts.capacities AS c USING (run_id)
+WHERE s.experiment = ? AND s.execution = ?
+ORDER BY s.position, s.started_at
+"""
+
+
+@dataclass(frozen=True)
+class _Doubts:
+    """Of one config against the baseline."""
+
+    void: list[str] = field(default_factory=list)
+    general: list[str] = field(default_factory=list)
+    runs: pl.DataFrame | None = None
+
+
+def find_execution(store: Store, experiment: str, execution: int | None = None) -> Row:
+    """The record of an experiment's latest execution, or of the one that is asked for."""
+    known = store.query("SELECT * FROM parts.experiments ORDER BY execution, started_at")
+    found = known.filter(experiment=experiment, **({"execution": execution} if execution else {}))
+    if found.is_empty():
+        names = ", ".join(known["experiment"].unique().sort()) or "none"
+        which = f"execution {execution} of " if execution else ""
+        raise InputError(f"The store has no {which}experiment {experiment!r}. Its experiments: {names}.")
+    return found.row(-1, named=True)
+
+
+def compare_experiment(store: Store, record: Row, price_per_hour: float | None = None) -> list[Row]:
+    """Compare each config with the baseline in every cell. `price_per_hour` replaces the stored prices."""
+    key = [record["experiment"], record["execution"]]
+    runs = store.query(_RUNS, key).with_columns(
+        load=pl.when("at_capacity").then(pl.lit(AT_CAPACITY)).otherwise("load")
+    )
+    if price_per_hour:
+        runs = runs.with_columns(price_per_hour=pl.lit(price_per_hour))
+    unforced = store.query(
+        "SELECT DISTINCT run_id FROM parts.requests WHERE status IN ('short_output', 'long_output') "
+        "AND run_id IN (SELECT run_id FROM parts.run_starts WHERE experiment = ? AND execution = ?)",
+        key,
+    )["run_id"].to_list()
+    done = store.query("SELECT 1 FROM parts.positions WHERE experiment = ? AND execution = ?", key).height
+    unfinished = f"Only {done} of {record['positions']} positions are done. Finish them with --resume."
+    cells = runs.partition_by("workload", "load", as_dict=True)
+    varied = record["varied"]
+    rows: list[Row] = []
+    for (workload, load), cell in cells.items():
+        measured = cell.filter(pl.col("output_tokens") > 0)["config"]
+        present = [name for name in record["configs"] if name in measured]
+        if len(present) < 2:
+            continue
+        baseline, doubts = present[0], {}
+        for config in present[1:]:
+            pair = cell.filter(pl.col("config").is_in([baseline, config]))
+            general = [
+                *eligibility.reasons(pair, varied, load),
+                *([unfinished] if done < record["positions"] else []),
+            ]
+            if baseline != record["configs"][0]:
+                general.append(
+                    f"The baseline {record['configs'][0]} has no result here, so {baseline} stands in."
+                )
+            doubts[config] = _Doubts([*eligibility.voiding_reasons(pair, varied, unforced)], general, pair)
+        positions = _by_position(cell)
+        shared = {
+            "experiment": key[0],
+            "execution": key[1],
+            "workload": workload,
+            "load": load,
+            "source": cell["source"][0],
+        }
+        rows += _compare_cell(
+            positions,
+            baseline,
+            doubts,
+            shared,
+            deciding=deciding_metric(record["metric"], load, priced=not positions[COST].null_count()),
+            comparisons=(len(present) - 1) * len(cells),
+            interleaved=not eligibility.HARDWARE & set(varied),
+            resolution=math.log(max(cell["bracket"].drop_nulls(), default=1)),
+        )
+    return rows
+
+
+def compare_figures(
+    name: str, configs: Sequence[str], output_tok_s: Sequence[float], price_per_hour: float | None
+) -> list[Row]:
+    """Compare throughputs that were measured elsewhere, one a position. The first config is the baseline."""
+    positions = pl.DataFrame({"config": configs, "output_tok_s": output_tok_s}).with_columns(
+        (pl.lit(price_per_hour, pl.Float64) / 3600 / pl.col("output_tok_s") * 1e6).alias(COST),
+        position=pl.int_range(pl.len()),
+        machine=None,
+    )
+    doubt = _Doubts(general=["The file has only figures, so configs, work and failures are unverified."])
+    doubts = {config: doubt for config in configs if config != configs[0]}
+    shared = {"experiment": name, "execution": None, "workload": None, "load": None, "source": None}
+    return list(
+        _compare_cell(positions, configs[0], doubts, shared, deciding=RATES[0], comparisons=len(doubts))
+    )
+
+
+def save_comparisons(store: Store, rows: list[Row]) -> None:
+    """Store the rows of one execution; they replace any that it had."""
+    frame = pl.DataFrame(rows, infer_schema_length=None)
+    if rows:
+        store.append("comparisons", frame.with_columns(computed_at=datetime.datetime.now(datetime.UTC)))
+
+
+def _by_position(cell: pl.DataFrame) -> pl.DataFrame:
+    """Pool each position's blocks: rates over their summed time, and the mean of their latencies."""
+    seconds, output = pl.col("seconds").sum(), pl.col("output_tokens").sum()
+    return cell.group_by("position", maintain_order=True).agg(
+        pl.col("config", "machine").first(),
+        pl.col(LATENCIES).mean(),
+        (pl.col("price_per_hour").first() / 3600 * seconds / output * 1e6).alias(COST),
+        output_tok_s=output / seconds,
+        input_tok_s=pl.col("prompt_tokens").sum() / seconds,
+    )
+
+
+def _compare_cell(
+    positions: pl.DataFrame,
+    baseline: str,
+    doubts: dict[str, _Doubts],
+    shared: Row,
+    *,
+    deciding: str,
+    comparisons: int,
+    interleaved: bool = True,
+    resolution: float = 0.0,
+) -> Iterator[Row]:
+    for metric in (name for name in METRICS if name in positions.columns):
+        usable = positions.filter(
+            pl.col(metric).is_finite(), pl.col(metric) > 0, pl.col("config").is_in([baseline, *doubts])
+        )
+        configs, values = usable["config"].to_list(), usable[metric].to_list()
+        if baseline not in configs:
+            continue
+        means = {name: geometric_mean(usable.filter(config=name)[metric]) for name in set(configs)}
+        changes = drift_regression(
+            configs,
+            values,
+            baseline,
+            positions=usable["position"].to_list(),
+            machines=usable["machine"].to_list() if interleaved else None,
+            comparisons=comparisons,
+            drift=interleaved,
+            resolution=resolution,
+        )
+        for config in (name for name in doubts if name in changes):
+            methods, doubt = {"drift_regression": changes[config]}, doubts[config]
+            if configs == [baseline, config] * 3 and usable["machine"].n_unique() == 1:
+                methods["phase_contrast"] = phase_contrast(
+                    values, comparisons=comparisons, resolution=resolution
+                )
+            reasons = [*doubt.void, *doubt.general]
+            if doubt.runs is not None:
+                reasons += eligibility.metric_reasons(doubt.runs, shared["load"], metric)
+            if changes[config].low_pct is None and not reasons:
+                reasons.append("Too few positions have this metric to tell a change from noise. Add rounds.")
+            for method, change in methods.items():
+                yield (
+                    shared
+                    | asdict(change)
+                    | {
+                        "config": config,
+                        "baseline": baseline,
+                        "metric": metric,
+                        "deciding": metric == deciding and method == "drift_regression",
+                        "method": method,
+                        "baseline_value": means[baseline],
+                        "value": means[config],
+                        "verdict": "inconclusive" if doubt.void else verdict(change, metric),
+                        "decision_eligible": not reasons,
+                        "reasons": reasons,
+                    }
+                )
+
+
+def verdict(change: Change, metric: str) -> str:
+    """`better` or `worse` only if the interval leaves zero out."""
+    if change.low_pct is None or change.high_pct is None or change.low_pct <= 0 <= change.high_pct:
+        return "inconclusive"
+    return "better" if (change.change_pct > 0) == (metric in RATES) else "worse"

@@ -1,0 +1,207 @@
+"""One execution of an experiment in the store: its record, and its positions as they are done."""
+
+import datetime
+import logging
+import time
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from tracefit.analysis.capacity import find_capacity
+from tracefit.analysis.experiments.configs import varied
+from tracefit.analysis.experiments.places import Place
+from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, blocks_of, shape_shares
+from tracefit.analysis.experiments.targets import Target
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.runs import Label, save_run, stored_summary
+from tracefit.analysis.summary import Summary
+from tracefit.replay.errors import InputError
+from tracefit.replay.run import Run, RunInfo
+from tracefit.replay.servers.endpoint import CannotStart
+
+log = logging.getLogger(__name__)
+
+_SLOWEST_SHARE = 1 / 8  # of the starting speed: a slower probe would take longer than the rest together
+_OURS = "WHERE experiment = ? AND execution = ?"
+
+
+@dataclass(frozen=True)
+class Execution:
+    store: Store
+    experiment: Experiment
+    number: int
+
+    @classmethod
+    def begin(
+        cls, store: Store, experiment: Experiment, *, resume: bool = False, flow_run_id: str | None = None
+    ) -> "Execution":
+        """Start the next execution of this name, or with `resume` go on with the latest."""
+        name = experiment.file.name
+        with store.lock():
+            earlier = store.query(
+                "SELECT * FROM parts.experiments WHERE experiment = ? ORDER BY execution", [name]
+            )
+            number = max(earlier["execution"], default=0)
+            if resume and number and earlier["digest"][-1] != experiment.digest():
+                raise InputError(
+                    f"The requests, configs or protocol of {name} have changed since it ran, so its "
+                    "positions "
+                    "cannot be mixed with new ones. Restore them, or run it without --resume."
+                )
+            if not (resume and number):
+                number += 1
+                store.append(
+                    "shapes", shape_shares(experiment).with_columns(experiment=pl.lit(name), execution=number)
+                )
+            record = {
+                "experiment": name,
+                "execution": number,
+                "started_at": datetime.datetime.now(datetime.UTC),
+                "digest": experiment.digest(),
+                "flow_run_id": flow_run_id,
+                "configs": [config.name for config in experiment.configs],
+                "metric": experiment.file.protocol.metric,
+                "positions": len(experiment.positions()),
+                "varied": varied(experiment.configs),
+            }
+            store.append_row("experiments", record)
+        return cls(store, experiment, number)
+
+    @property
+    def key(self) -> list[str | int]:
+        return [self.experiment.file.name, self.number]
+
+    def remaining(self) -> list[Position]:
+        """The positions that have not been seen through."""
+        done = set(self.store.query(f"SELECT position FROM parts.positions {_OURS}", self.key)["position"])
+        return [position for position in self.experiment.positions() if position.number not in done]
+
+    def run_position(self, place: Place, position: Position) -> list[str]:
+        """Start the config, warm it up, run every cell, and return the runs' ids."""
+        config = position.config
+        history = f"SELECT started FROM parts.positions {_OURS} AND config = ?"
+        started_before = self.store.query(history, [*self.key, config.name])["started"]
+        run_ids: list[str] = []
+        started = False
+        if (
+            started_before.is_empty() or started_before.any()
+        ):  # a config that could not start is not tried again
+            clock = _SetUpClock()
+            try:
+                with place(config) as target:
+                    started = True
+                    run_ids = self._run_cells(target, position, clock)
+            except CannotStart as error:
+                if started or started_before.any():  # it has started before, so the fault is not the config's
+                    raise
+                log.warning("%s", error)
+                run_ids = [self._save_failed_start(position, str(error), clock)]
+        record = {"position": position.number, "config": config.name, "started": started, "run_ids": run_ids}
+        self.store.append_row("positions", {"experiment": self.key[0], "execution": self.number, **record})
+        return run_ids
+
+    def _label(self, position: Position) -> Label:
+        file, config = self.experiment.file, position.config
+        return Label(
+            experiment=file.name,
+            execution=self.number,
+            config=config.name,
+            position=position.number,
+            block=1,
+            price_per_hour=config.price_per_hour,
+            slo=file.slo,
+            cache=file.protocol.cache,
+        )
+
+    def _run_cells(self, target: Target, position: Position, clock: "_SetUpClock") -> list[str]:
+        protocol, label = self.experiment.file.protocol, self._label(position)
+        # Every cell is checked against the server before the first request.
+        cells = [Cell(target.prepare(c.workload, c.load), c.load) for c in self.experiment.cells_at(position)]
+        target.warm_up(cells[0].workload, cells[0].load, protocol.warmup)
+        run_ids = []
+        for cell in cells:
+            if self.experiment.at_capacity:
+                run_ids += self._search(target, cell, label, clock)
+                continue
+            for block, workload in enumerate(blocks_of(cell.workload, protocol.blocks), 1):
+                run_ids.append(
+                    self._measure(target, Cell(workload, cell.load), replace(label, block=block), clock)[0]
+                )
+        return run_ids
+
+    def _measure(self, target: Target, cell: Cell, label: Label, clock: "_SetUpClock") -> tuple[str, Summary]:
+        run_id = target.measure(
+            self.store, cell.workload, cell.load, replace(label, setup_s=clock.elapsed_s())
+        )
+        clock.restart()
+        summary = stored_summary(self.store, run_id)
+        figures = [f"{summary.output_tok_s or 0:,.0f} tok/s", f"p95 TTFT {summary.ttft_p95_ms or 0:,.0f} ms"]
+        figures += [f"attainment {summary.slo_attainment:.1%}"] if summary.slo_attainment is not None else []
+        figures += [f"{summary.failed} failed"] if summary.failed else []
+        log.info("  %s at %s: %s", cell.workload.label, cell.load.label, ", ".join(figures))
+        return run_id, summary
+
+    def _search(self, target: Target, cell: Cell, label: Label, clock: "_SetUpClock") -> list[str]:
+        file, probes = self.experiment.file, {}
+        assert file.slo
+
+        def probe(speed: float) -> Summary:
+            load = cell.load.model_copy(update={"speed": speed})
+            probes[speed], summary = self._measure(
+                target, Cell(cell.workload, load), replace(label, role="search"), clock
+            )
+            return summary
+
+        # A later round starts from the last answer, in small steps.
+        earlier = self.store.query(
+            f"SELECT speed FROM parts.capacities {_OURS} AND config = ? AND workload = ? AND speed > 0 "
+            "ORDER BY position",
+            [*self.key, label.config, cell.workload.label],
+        )["speed"]
+        tolerance = file.protocol.capacity_tolerance
+        found = find_capacity(
+            probe,
+            file.slo,
+            start=earlier[-1] if len(earlier) else cell.load.speed,
+            first_step=1 + 0.99 * tolerance if len(earlier) else 2.0,
+            tolerance=tolerance,
+            slowest=cell.load.speed * _SLOWEST_SHARE,
+        )
+        if found.note:
+            log.warning("%s: %s", label.config, found.note)
+        where = {
+            "experiment": label.experiment,
+            "execution": self.number,
+            "config": label.config,
+            "position": label.position,
+        }
+        runs = {"run_id": probes.get(found.speed or 0), "failed_run_id": probes[found.failed_speed or 0]}
+        self.store.append_row("capacities", {**where, **runs, **vars(found), "workload": cell.workload.label})
+        return list(probes.values())
+
+    def _save_failed_start(self, position: Position, problem: str, clock: "_SetUpClock") -> str:
+        config, cell = position.config, self.experiment.cells[0]
+        kind = self.experiment.file.server.kind
+        info = RunInfo(
+            source="simulated" if kind == "simulator" else "emulated" if kind == "emulator" else "measured",
+            model=config.model,
+            gpu=config.gpu,
+            engine=config.engine.name,
+            requested_config=dict(config.flags),
+            warnings=[problem],
+        )
+        label = replace(self._label(position), setup_s=clock.elapsed_s())
+        return save_run(self.store, Run(info, cell.workload, cell.load, []), label)
+
+
+class _SetUpClock:
+    """The time since the position began or its last run ended, which is billed and not measured."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._since = time.monotonic()
+
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._since

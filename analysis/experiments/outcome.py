@@ -1,0 +1,89 @@
+"""What an experiment found: its comparisons, its cells, and whatever went wrong."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from tracefit.analysis.comparison.compare import Row, compare_experiment, find_execution, save_comparisons
+from tracefit.analysis.store import Store
+
+_OURS = "WHERE experiment = ? AND execution = ?"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    experiment: str
+    execution: int | None
+    comparisons: list[Row]
+    tables: dict[str, pl.DataFrame]  # by view: those that say more than the comparisons do
+    warnings: list[str]
+    succeeded: bool = True
+
+    def as_json(self) -> dict[str, Any]:
+        tables = {view: table.to_dicts() for view, table in self.tables.items()}
+        return {**{name: value for name, value in vars(self).items() if name != "tables"}, **tables}
+
+
+def outcome_of(
+    store: Store, name: str, execution: int | None = None, price_per_hour: float | None = None
+) -> Outcome:
+    """Compare an execution's positions, and store the result unless it is for another price."""
+    record = find_execution(store, name, execution)
+    key = [name, record["execution"]]
+    rows = compare_experiment(store, record, price_per_hour)
+    stored = (
+        f"SELECT 1 FROM parts.comparisons {_OURS} AND computed_at > (SELECT max(ended_at) FROM runs {_OURS})"
+    )
+    if price_per_hour is None and store.query(stored, key * 2).is_empty():
+        save_comparisons(store, rows)
+    runs = store.query(
+        "SELECT config, status, requests, warnings FROM run_summary SEMI JOIN counted_runs USING (run_id) "
+        f"{_OURS} ORDER BY started_at",
+        key,
+    )
+    done = store.query(f"SELECT config, started FROM parts.positions {_OURS}", key)
+    unstarted = done.filter(~pl.col("started"))["config"].unique(maintain_order=True)
+    notes = store.query(
+        f"SELECT DISTINCT config || ': ' || note AS note FROM parts.capacities {_OURS} AND note IS NOT NULL",
+        key,
+    )
+    warnings = _one_of_each(runs)
+    warnings += [f"{config} could not start, so it has no figures." for config in unstarted] + notes[
+        "note"
+    ].to_list()
+    measured = runs.filter(~pl.col("config").is_in(unstarted.implode()))
+    enough = len(record["configs"]) - len(unstarted) >= min(2, len(record["configs"]))
+    succeeded = (
+        enough and done.height >= record["positions"] and bool((measured["status"] == "complete").all())
+    )
+    return Outcome(name, record["execution"], rows, _tables(store, key), warnings, succeeded)
+
+
+def _one_of_each(runs: pl.DataFrame) -> list[str]:
+    """Warnings that differ only in their figures are shown once, with the configs that had them."""
+    each = runs.select("config", "warnings").explode("warnings").drop_nulls()
+    kinds = each.group_by(
+        pl.col("warnings").str.replace_all(r"[\d.,]+", "").alias("kind"), maintain_order=True
+    )
+    shown = kinds.agg(pl.col("warnings").first(), pl.col("config").unique(maintain_order=True))
+    everywhere = runs["config"].n_unique()
+    return [
+        text if len(configs) == everywhere else f"{', '.join(configs)}: {text}"
+        for text, configs in shown.select("warnings", "config").iter_rows()
+    ]
+
+
+def _tables(store: Store, key: list[Any]) -> dict[str, pl.DataFrame]:
+    def view(name: str) -> pl.DataFrame:
+        return store.query(f"SELECT * EXCLUDE (experiment, execution) FROM {name} {_OURS}", key)
+
+    tables = {"capacity": view("capacity"), "shape_map": view("shape_map"), "sweep": view("sweep")}
+    if (
+        tables["sweep"].height == 2 == tables["sweep"]["config"].n_unique()
+        or not tables["shape_map"].is_empty()
+    ):
+        del tables["sweep"]
+    if (batching := view("batching"))["gate"].count():
+        tables = {"batching": batching}
+    return {name: table for name, table in tables.items() if not table.is_empty()}

@@ -1,0 +1,222 @@
+"""An experiment ready to run: its configs, its cells, and the order of its positions."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from tracefit.analysis.capacity import with_lead_in
+from tracefit.analysis.comparison.eligibility import HARDWARE
+from tracefit.analysis.comparison.metrics import COST
+from tracefit.analysis.experiments.configs import configs_of, varied
+from tracefit.analysis.experiments.file import ExperimentFile, WorkloadSection, read_experiment
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.profiles import fit_trace
+from tracefit.analysis.store.traces import resolve_trace
+from tracefit.replay.errors import InputError
+from tracefit.replay.schedule import check_processes
+from tracefit.replay.servers.config import Config
+from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.options import Load, Selection
+from tracefit.replay.workload.select import select
+from tracefit.replay.workload.shapes import parse_shape, shape_trace
+from tracefit.replay.workload.workload import Workload
+
+log = logging.getLogger(__name__)
+
+_SHAPE_REQUESTS_A_SLOT = 5
+_SHAPE_REQUESTS = 200
+
+
+@dataclass(frozen=True)
+class Cell:
+    """What every config is measured on."""
+
+    workload: Workload
+    load: Load
+
+
+@dataclass(frozen=True)
+class Position:
+    """One start of one config, on which every cell is run."""
+
+    number: int  # from 1, in time order
+    round: int  # from 0
+    config: Config
+
+
+@dataclass(frozen=True)
+class Experiment:
+    file: ExperimentFile
+    folder: Path
+    configs: list[Config]
+    cells: list[Cell]
+    traffic: Workload | None  # the chosen requests of the user's trace
+
+    @property
+    def simulated(self) -> bool:
+        return self.file.server.kind == "simulator"
+
+    @property
+    def compares_hardware(self) -> bool:
+        return bool(HARDWARE & set(varied(self.configs)))
+
+    @property
+    def at_capacity(self) -> bool:
+        """Different hardware has different prices, which only the cost at capacity can weigh."""
+        timed = all(not cell.load.concurrency for cell in self.cells)
+        return self.file.protocol.capacity or (self.compares_hardware and timed)
+
+    def positions(self) -> list[Position]:
+        """A simulation has no noise, so one round is enough. Rented hardware is used one kind at a time."""
+        rounds = 1 if self.simulated else self.file.protocol.rounds
+        order = [
+            (number, self.configs[i])
+            for number in range(rounds)
+            for i in round_order(len(self.configs), number)
+        ]
+        if self.compares_hardware:
+            kinds = [(config.gpu, config.gpu_count) for config in self.configs]
+            order.sort(key=lambda each: kinds.index((each[1].gpu, each[1].gpu_count)))
+        return [Position(number, *each) for number, each in enumerate(order, 1)]
+
+    def cells_at(self, position: Position) -> list[Cell]:
+        """Every other round runs the cells backwards, so that drift favours none of them."""
+        return self.cells[:: -1 if position.round % 2 else 1]
+
+    def digest(self) -> str:
+        """Of what is measured. Rounds, time-outs and the budget may change when an experiment is resumed."""
+        protocol = self.file.protocol.model_dump(include={"blocks", "cache", "capacity", "warmup"})
+        configs = [
+            (c.name, c.model, c.flags, c.engine.name, c.engine.api, c.gpu, c.gpu_count) for c in self.configs
+        ]
+        cells = [(cell.workload.digest(), cell.load.label) for cell in self.cells]
+        text = json.dumps([self.file.server.kind, protocol, configs, cells, str(self.file.slo)], default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def round_order(configs: int, number: int) -> list[int]:
+    """Two configs alternate. More run forwards and then backwards, from a start that moves on each time."""
+    if configs <= 2:
+        return list(range(configs))
+    order = [(i + number // 2) % configs for i in range(configs)]
+    return order[::-1] if number % 2 else order
+
+
+def blocks_of(workload: Workload, count: int) -> Iterator[Workload]:
+    """`count` runs of consecutive requests. The lead-in goes with the first."""
+    lead_in = workload.requests.height - workload.measured.height
+    edges = [0, *(lead_in + np.linspace(0, workload.measured.height, count + 1)[1:].round().astype(int))]
+    for index in range(count):
+        rows = workload.requests[int(edges[index]) : int(edges[index + 1])]
+        if index == 0:
+            yield replace(workload, requests=rows)
+        elif rows.height:
+            rows = rows.with_columns(pl.col("arrival_s") - pl.col("arrival_s").first())
+            yield replace(workload, requests=rows, skipped=0, clipped=0)
+
+
+def load_experiment(path: Path, store: Store, now: datetime | None = None) -> Experiment:
+    """Read the file and its trace, and refuse whatever can be refused before a server starts."""
+    file, folder = read_experiment(path), path.absolute().parent
+    configs, section = configs_of(file, folder), file.workload
+    traffic = None
+    if section.trace:
+        beside = folder / Path(section.trace).expanduser()
+        is_path = beside.exists() or (
+            any(mark in section.trace for mark in "/*") and "://" not in section.trace
+        )
+        traffic = select(
+            resolve_trace(store, beside if is_path else section.trace), section.selection(), now=now
+        )
+    cells = [
+        Cell(_shape(section, shape, load), load)
+        for shape in dict.fromkeys(section.shapes)
+        for load in section.loads()
+    ]
+    if traffic and not (section.shapes and section.overlay_only):
+        cells += [Cell(traffic, load) for load in section.loads()]
+    experiment = Experiment(file, folder, configs, cells, traffic)
+    if experiment.at_capacity:
+        _check_capacity(experiment)
+        experiment = replace(
+            experiment, cells=[Cell(with_lead_in(cell.workload), cell.load) for cell in cells]
+        )
+    _check(experiment)
+    return experiment
+
+
+def _shape(section: WorkloadSection, shape: str, load: Load) -> Workload:
+    count = (
+        section.requests
+        or section.limit
+        or (_SHAPE_REQUESTS_A_SLOT * (load.concurrency or 0))
+        or _SHAPE_REQUESTS
+    )
+    trace = shape_trace(
+        shape, count, spread=section.spread, rate=section.rate, arrivals=section.arrivals, seed=section.seed
+    )
+    workload = select(trace, Selection(seed=section.seed, prefix_reuse=section.prefix_reuse or 0))
+    return replace(workload, label=shape)
+
+
+def _check_capacity(experiment: Experiment) -> None:
+    file = experiment.file
+    why = "capacity = true" if file.protocol.capacity else "Comparing hardware, which is done at capacity,"
+    if file.slo is None:
+        raise InputError(f"{why} needs an [slo] with ttft_ms, tpot_ms or both.")
+    if file.workload.concurrency or len(file.workload.loads()) > 1 or file.protocol.blocks > 1:
+        raise InputError(
+            f"{why} searches over speed by itself. Drop concurrency, blocks, and lists of speeds or gates."
+        )
+
+
+def _check(experiment: Experiment) -> None:
+    file = experiment.file
+    if (
+        file.protocol.metric == COST
+        and not all(config.price_per_hour for config in experiment.configs)
+        and file.server.kind in ("url", "local")
+    ):
+        raise InputError(f"metric = {COST} needs price_per_hour under [server].")
+    for cell in experiment.cells:
+        check_processes(cell.load, file.protocol.processes)
+        if cell.workload.measured.height < file.protocol.blocks:
+            raise InputError(
+                f"{cell.workload.measured.height} requests cannot fill {file.protocol.blocks} blocks. "
+                "Lower blocks."
+            )
+        for limit in {config.flags.get("max_model_len") for config in experiment.configs}:
+            cell.workload.prepare(cell.load, limit if isinstance(limit, int) and limit > 0 else None)
+
+
+def fit_traffic(store: Store, experiment: Experiment) -> None:
+    """Store a profile of the chosen requests. That of a window is named after it, beside the whole
+    trace's.
+    """
+    if traffic := experiment.traffic:
+        name = traffic.trace if traffic.label == "all" else f"{traffic.trace} [{traffic.label}]"
+        chosen = Trace.from_frame(name, traffic.measured, traffic.hash_block_size)
+        row = fit_trace(store, replace(chosen, version=traffic.trace_version)).row
+        log.info(
+            f"Fitted {name}: {row['requests']:,} requests, with a median prompt of {row['prompt_p50']:,.0f} "
+            f"tokens and a median output of {row['output_p50']:,.0f}."
+        )
+
+
+def shape_shares(experiment: Experiment) -> pl.DataFrame:
+    """Each plain shape, with the share of the user's requests that lie nearest to it in log lengths."""
+    names = [shape for shape in dict.fromkeys(experiment.file.workload.shapes) if "," not in shape]
+    lengths = np.array([parse_shape(name) for name in names], dtype=np.int64).reshape(-1, 2)
+    shapes = pl.DataFrame({"shape": names, "prompt_tokens": lengths[:, 0], "output_tokens": lengths[:, 1]})
+    if experiment.traffic is None or not names:
+        return shapes
+    real = np.log(experiment.traffic.measured.select("prompt_tokens", "output_tokens").to_numpy())
+    nearest = np.array([((real - centre) ** 2).sum(axis=1) for centre in np.log(lengths)]).argmin(axis=0)
+    return shapes.with_columns(traffic_share=np.bincount(nearest, minlength=len(names)) / len(real))

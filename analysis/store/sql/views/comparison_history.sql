@@ -1,0 +1,23 @@
+-- A row is a config against the baseline on one metric, by one method, in any execution of an experiment.
+SELECT
+    experiment,  -- The experiment's name.
+    execution,  -- Which execution of it, from 1.
+    config,  -- The config that is compared.
+    baseline,  -- The config that it is compared with.
+    workload,  -- Which requests both ran.
+    load,  -- How they were offered, or capacity for each config's own highest speed-up.
+    source,  -- measured, emulated or simulated.
+    metric,  -- A column of run_summary.
+    deciding,  -- Whether this metric and method give the experiment's verdict.
+    method,  -- drift_regression or phase_contrast.
+    baseline_value,  -- The geometric mean of the baseline's positions, in the metric's unit.
+    value,  -- The same for the config.
+    change_pct,  -- The config against the baseline, percent.
+    low_pct,  -- The low end of the 95% interval, corrected for the number of comparisons; null with no interval.
+    high_pct,  -- Its high end.
+    verdict,  -- better, worse or inconclusive.
+    more_rounds,  -- After an inconclusive verdict, the further rounds that would settle it; null if 100 would not.
+    decision_eligible,  -- Whether there is no reason to doubt the row.
+    reasons  -- Each such reason, with its cure.
+FROM parts.comparisons
+QUALIFY computed_at = max(computed_at) OVER (PARTITION BY experiment, execution)

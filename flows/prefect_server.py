@@ -1,0 +1,72 @@
+"""A Prefect API for one command: the user's if they have set one, else a temporary one on 127.0.0.1."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx
+
+from tracefit.replay.errors import RunError
+from tracefit.replay.servers.process import free_port, guarded
+
+log = logging.getLogger(__name__)
+
+_STARTUP_S = 300  # the first start creates Prefect's database
+
+
+def _answers(api: str) -> bool:
+    try:
+        return httpx.get(f"{api}/health", trust_env=False, verify=False).is_success  # plain HTTP on loopback
+    except httpx.HTTPError:
+        return False
+
+
+@contextmanager
+def temporary_server() -> Iterator[str]:
+    """Run Prefect's server as its own temporary mode does, but so that no kill leaves it behind."""
+    port = free_port()
+    app = ["--factory", "prefect.server.api.server:create_app", "--host", "127.0.0.1", "--port", str(port)]
+    env = {
+        "PREFECT__SERVER_EPHEMERAL": "1",
+        "PREFECT__SERVER_FINAL": "1",
+        "PREFECT_UI_ENABLED": "0",
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "DO_NOT_TRACK": "1",
+    }
+    api = f"http://127.0.0.1:{port}/api"
+    with guarded([sys.executable, "-P", "-m", "uvicorn", *app, "--log-level", "error"], env) as server:
+        if problem := server.wait_until(lambda: _answers(api), _STARTUP_S):
+            raise RunError(
+                f"Set PREFECT_API_URL to a running Prefect server, because the temporary one {problem}"
+            )
+        yield api
+
+
+@contextmanager
+def prefect_api() -> Iterator[None]:
+    """Flows that are called within the block have a server, and leave the terminal to tracefit's messages."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+    if url := get_current_settings().api.url:
+        from prefect.client.orchestration import get_client
+
+        with get_client(sync_client=True) as client:
+            if error := client.api_healthcheck():
+                raise RunError(
+                    f"Cannot reach the Prefect server at {url}: {error}. Start it, or unset PREFECT_API_URL."
+                )
+        yield
+        return
+    log.info("Starting a temporary Prefect server. Set PREFECT_API_URL to use your own and skip this wait.")
+    with temporary_server() as api, temporary_settings({PREFECT_API_URL: api}):
+        try:
+            yield
+        finally:
+            APILogWorker.drain_all(timeout=10)
+            EventsWorker.drain_all(timeout=10)

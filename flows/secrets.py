@@ -1,0 +1,21 @@
+"""Secrets are passed around by name, and read only where they are used."""
+
+import os
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.servers.endpoint import checked_key
+
+
+def read_secret(name: str) -> str:
+    """The value of an environment variable, or for `prefect:BLOCK` of a Prefect Secret block."""
+    if not name.startswith("prefect:"):
+        return checked_key(os.environ.get(name.removeprefix("env:")), name)
+    from prefect.blocks.system import Secret
+
+    try:
+        block = Secret.load(name.removeprefix("prefect:"), _sync=True)  # type: ignore[call-arg]
+    except ValueError:
+        raise InputError(
+            f"Prefect has no Secret block for {name}. Create it, or name an environment variable."
+        ) from None
+    return checked_key(str(block.get()), name)  # type: ignore[union-attr]
