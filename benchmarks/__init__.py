@@ -1,0 +1,3 @@
+"""Speed and memory, each as a ratio to a peer or a baseline in the same run. docs/benchmarks.md has the
+figures.
+"""

@@ -1,0 +1,50 @@
+"""Real vLLM, with a worker that computes nothing and takes a set time a step (see standin/)."""
+
+import os
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.engines import ENGINES
+from tracefit.replay.servers.local import LocalServer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VENV = Path(os.environ.get("TRACEFIT_VLLM_VENV", Path.home() / ".cache" / "tracefit" / "vllm-0.35.0"))
+# Offline and on loopback. Cached bytecode halves vLLM's start.
+ENV = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "PYTHONDONTWRITEBYTECODE": "",
+}
+
+
+@pytest.fixture(scope="session")
+def vllm_venv():
+    assert (VENV / "bin" / "vllm").exists(), "run these tests with `make test-vllm`, which installs vLLM"
+    return VENV
+
+
+@pytest.fixture(scope="session")
+def start_vllm(vllm_venv):
+    """`with start_vllm(step_ms=10, token_ms=0.05, max_num_seqs=8) as url:`; other keywords are vLLM's
+    flags.
+    """
+
+    @contextmanager
+    def start(*, step_ms=10, token_ms=0.05, step_log=None, env=None, **flags):
+        timing = {
+            "STANDIN_A_MS": str(step_ms),
+            "STANDIN_B_MS": str(token_ms),
+            "STANDIN_STEP_LOG": str(step_log or ""),
+        }
+        engine = replace(ENGINES["vllm"], command=(str(vllm_venv / "bin" / "vllm"), "serve"))
+        config = Config("vllm", MODEL, {"enforce_eager": True, **flags}, engine, ENV | timing | (env or {}))
+        with LocalServer().serve(config) as endpoint:
+            yield endpoint.url
+
+    return start

@@ -1,0 +1,63 @@
+"""The main job on real vLLM: a real log, six interleaved positions, and the answers in SQL."""
+
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.vllm.conftest import ENV, MODEL
+
+pytestmark = pytest.mark.vllm
+
+ROOT = Path(__file__).resolve().parents[2]
+AZURE = ROOT.parent / "shared" / "traces" / "azure2023_conv.csv"
+LOG = AZURE if AZURE.exists() else ROOT / "sample_traces" / "chat.csv"
+
+
+def test_eight_seats_beat_one_over_six_positions(cli, sql, prefect, vllm_venv, tmp_path):
+    env = ", ".join(
+        f'{key} = "{value}"' for key, value in (ENV | {"STANDIN_A_MS": 4, "STANDIN_B_MS": 0.005}).items()
+    )
+    (tmp_path / "batching.toml").write_text(f"""
+[workload]
+trace = "{LOG}"
+window = "busiest:5m"
+concurrency = 8
+limit = 24
+
+[server]
+kind = "local"
+model = "{MODEL}"
+command = ["{vllm_venv}/bin/vllm", "serve"]
+price_per_hour = 1.39
+flags = {{ max_model_len = 8192, enforce_eager = true }}
+env = {{ {env} }}
+
+[configs.baseline]
+max_num_seqs = 1
+[configs.candidate]
+max_num_seqs = 8
+""")
+    result = cli("run", tmp_path / "batching.toml")
+    assert "candidate is better than baseline" in result.out
+    assert "per million output tokens" in result.out
+    runs = sql("FROM runs ORDER BY position")
+    assert [json.loads(run["effective_config"])["max_num_seqs"] for run in runs] == [1, 8] * 3
+    assert {(r["status"], r["source"], r["engine_version"], *r["unverified"]) for r in runs} == {
+        ("complete", "measured", "0.35.0")
+    }
+    exact = sql("""
+        SELECT count(*) AS n, sum(q.output_tokens)::BIGINT AS tokens
+        FROM requests q JOIN trace_requests t USING (request_id)
+        WHERE q.status = 'ok' AND q.prompt_tokens = t.prompt_tokens AND q.output_tokens = t.output_tokens""")[
+        0
+    ]
+    assert exact == {"n": 6 * 24, "tokens": sql("SELECT count(*) AS n FROM tokens")[0]["n"]}
+    assert sql(
+        "SELECT max(running) AS n FROM server_metrics JOIN runs USING (run_id) WHERE config = 'baseline'"
+    ) == [{"n": 1}]
+    row = sql("FROM comparisons WHERE deciding")[0]
+    assert (row["metric"], row["verdict"]) == ("output_tok_s", "better")
+    assert all("client fell behind" in reason for reason in row["reasons"])  # it shares two cores with vLLM
+    assert not [p for p in psutil.Process().children(recursive=True) if MODEL in p.cmdline()]
