@@ -94,7 +94,8 @@ def agentic() -> Iterator[str]:
     """Agents that share one of three system prompts, and send their growing history at each turn."""
     draws, fresh = Draws("agentic"), count()
     systems = [[next(fresh) for _ in range(blocks)] for blocks in (3, 4, 6)]
-    rows, start_s = [], 0.0
+    rows: list[tuple[float, dict[str, object]]] = []
+    start_s = 0.0
     for session in count():
         if (start_s := start_s + draws.exponential(6)) >= SECONDS:
             break
@@ -106,7 +107,11 @@ def agentic() -> Iterator[str]:
                 break
             history += [next(fresh) for _ in range(prompt // BLOCK - len(history))]
             hashes = history + [next(fresh)] * (prompt % BLOCK > 0)
-            row = {"timestamp": round(now * 1000), "input_length": prompt, "output_length": output}
+            row: dict[str, object] = {
+                "timestamp": round(now * 1000),
+                "input_length": prompt,
+                "output_length": output,
+            }
             rows.append(
                 (now, row | {"session_id": f"agent-{session}", "think_s": think_s, "hash_ids": hashes})
             )

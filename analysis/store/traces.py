@@ -3,6 +3,7 @@
 import glob
 import json
 import logging
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -199,7 +200,7 @@ def _commit(
                 f"The store already has a trace named {name}, with other requests. Choose another --name, or "
                 "make its next version with --replace (or, for logs, --append)."
             )
-        result = Ingested(
+        result = Ingested(  # of warnings that differ only in their figures, the latest stands
             trace=name,
             version=same[-1] if same else len(versions) + 1,
             format="+".join(reading.formats) or "synthetic",
@@ -211,7 +212,7 @@ def _commit(
             skipped=dict(reading.skipped.most_common()),
             bad_lines=reading.bad_lines,
             notes=reading.notes,
-            warnings=list(dict.fromkeys(reading.warnings)),
+            warnings=list({re.sub(r"[\d,.]", "", text): text for text in reading.warnings}.values()),
         )
         if not same:
             about = {"digest": digest, "first_us": totals.first_us, "sources": reading.files}

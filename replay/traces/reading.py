@@ -151,7 +151,7 @@ def _interpret(table: Table, options: ReadOptions) -> tuple[Format, Fields, Reco
     fields = found.fields(record)
     if found is not guessed.FORMAT:
         mapping.apply(record, mapping.parse_map(options.map), fields)
-        if not found.detect(record) and not options.map:
+        if not (found.detect(record) or record.has_counts):
             raise InputError(
                 f"{table.name} lacks the fields of the {found.name} format. Leave out --format, or name its "
                 f"columns with --map. They are: {mapping.column_list(record)}."
@@ -216,14 +216,14 @@ def _judge_clock(staging: Staging, reading: Reading) -> None:
     times = staging.db.execute(
         f"SELECT t_us FROM staged WHERE skip IS NULL AND file >= 0 LIMIT {clock.SAMPLE_ROWS}"
     ).fetchnumpy()["t_us"]
-    tick = clock.tick_us(times)  # type: ignore[arg-type]
+    tick = clock.tick_us(times)
     if len(times) > 2 and times.min() == times.max():
         reading.warnings.append(f"{len(times):,} requests have the very same time. Check the time column.")
     elif staging.options.jitter and tick > 1:
         staging.require("jitter_us")
         staging.db.execute(clock.jitter_sql(tick, staging.options.seed))
         reading.notes.append(f"Arrivals were spread at random within the clock's tick of {tick / 1e6:.3g} s.")
-    elif clock.is_coarse(times, tick):  # type: ignore[arg-type]
+    elif clock.is_coarse(times, tick):
         reading.warnings.append(
             f"The log's clock is coarse: it ticks every {tick / 1e6:.5g} s, so the requests of a tick "
             "arrive as "

@@ -19,7 +19,8 @@ NULL = "NULL"
 MAX_COUNT = 2**31 - 1
 _MAX_DEPTH = 6
 _MAX_PATHS = 5000
-_NOTHING = ("", "-", "null", "none", "nan", "na", "n/a", "#n/a", "\\n", "<na>")
+_NO_NAME = ("", "-", "null", "none", "\\n")
+_NOTHING = (*_NO_NAME, "nan", "na", "n/a", "#n/a", "<na>")
 
 
 def plain(name: str) -> str:
@@ -64,6 +65,7 @@ class Record:
         self._raw: dict[Keys, str] = {}
         self._steps: dict[str, str] = {}  # SQL -> the name of its value, so that each is computed once
         self._bad_counts: list[str] = []
+        self.has_counts = False  # whether the sample has a field of any count that was asked for
 
     def find(self, path: str) -> Keys | None:
         """The sampled field of that name."""
@@ -84,7 +86,7 @@ class Record:
     def text(self, *paths: str) -> str:
         """A name or an id. The words that stand for nothing are null."""
         columns = [column for column in map(self._column, paths) if column != NULL]
-        return first_of(*(self._once(f"if({_is_nothing(c)}, NULL, trim({c}))") for c in columns))
+        return first_of(*(self._once(f"if({_is_among(c, _NO_NAME)}, NULL, trim({c}))") for c in columns))
 
     def word(self, *paths: str) -> str:
         """Text in lower case, for comparing."""
@@ -102,7 +104,9 @@ class Record:
             if (number := self._number(path, whole=True)) != NULL:
                 valid = f"{number} BETWEEN 0 AND {MAX_COUNT} AND {number} = trunc({number})"
                 counts.append(count := self._once(f"if({valid}, {number}::INTEGER, NULL)"))
-                self._bad_counts.append(f"if({count} IS NULL, NOT {_is_nothing(self._column(path))}, false)")
+                absent = _is_among(self._column(path), _NOTHING)
+                self.has_counts |= self.has(path.split(".")[0]) or self.has(path)
+                self._bad_counts.append(f"if({count} IS NULL, NOT {absent}, false)")
         return first_of(*counts)
 
     def time(self, *paths: str, unit: str | None = None) -> Time | None:
@@ -216,8 +220,8 @@ class Record:
         return times.date_order(where, largest[0] or 0, largest[1] or 0, example)
 
 
-def _is_nothing(text: str) -> str:
-    return f"if(strlen({text}) > 6, false, lower(trim({text})) IN {_NOTHING})".replace("\\\\", "\\")
+def _is_among(text: str, words: tuple[str, ...]) -> str:
+    return f"if(strlen({text}) > 6, false, lower(trim({text})) IN ({', '.join(map(literal, words))}))"
 
 
 def _pointer(keys: Keys) -> str:

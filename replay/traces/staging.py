@@ -86,7 +86,8 @@ class Staging:
                 f"There is no time zone {options.timezone!r}. Name one such as Europe/Paris."
             ) from None
         always = ", ".join(f"{name} {COLUMNS[name]}" for name in _ALWAYS)
-        self.db.execute(f"CREATE TABLE staged (file INTEGER, skip ENUM {_REASONS}, {always})")
+        self.db.execute(f"CREATE TYPE reason AS ENUM {_REASONS}")
+        self.db.execute(f"CREATE TABLE staged (file INTEGER, skip reason, {always})")
 
     def one(self, query: str) -> tuple[Any, ...]:
         """The only row of a query."""
@@ -256,8 +257,5 @@ def _skip(record: Record, fields: base.Fields) -> str:
         conditions.append(("bad_time", "t_us IS NULL"))
     if fields.hash_ids != NULL:
         conditions.append(("bad_hashes", f"hash_ids IS NULL AND {fields.hash_ids} IS NOT NULL"))
-    kind = f"ENUM {_REASONS}"
-    return (
-        "CASE "
-        f"{' '.join(f'WHEN {condition} THEN {literal(reason)}::{kind}' for reason, condition in conditions)} END"
-    )
+    cases = (f"WHEN {condition} THEN '{reason}'::reason" for reason, condition in conditions)
+    return f"CASE {' '.join(cases)} END"

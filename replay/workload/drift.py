@@ -8,6 +8,7 @@ import polars as pl
 
 from tracefit.replay.workload.fit import lengths
 from tracefit.replay.workload.prefixes import Ints
+from tracefit.replay.workload.quantiles import Floats
 
 _GRID = np.arange(1, 40) / 40
 _KS_95 = 1.358  # Kolmogorov's critical value
@@ -27,9 +28,10 @@ def ks_2d(reference: tuple[Ints, Ints], other: tuple[Ints, Ints]) -> float:
     across, down = (np.quantile(values, _GRID) for values in reference)
     side = len(_GRID) + 1
 
-    def cumulative(x: Ints, y: Ints) -> np.ndarray:
+    def cumulative(x: Ints, y: Ints) -> Floats:
         cells = np.bincount(np.searchsorted(across, x) * side + np.searchsorted(down, y), minlength=side**2)
-        return (cells.reshape(side, side).cumsum(0).cumsum(1) / len(x))[:-1, :-1]
+        shares: Floats = cells.reshape(side, side).cumsum(0).cumsum(1) / len(x)
+        return shares[:-1, :-1]
 
     return float(np.abs(cumulative(*reference) - cumulative(*other)).max())
 

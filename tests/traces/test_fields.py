@@ -23,12 +23,20 @@ def test_guesses_are_said(read):
     assert "prompt_tokens=tokens_in" in reading.notes[0]
 
 
+def test_text_in_a_column_with_a_name_s_name_is_not_taken_for_one(read):
+    frame, _ = read(
+        "user,team,conversation,prompt_tokens,output_tokens\nx,NA,please cancel my order today,9,4"
+    )
+    assert frame["tenant"].to_list() == ["NA"]
+    assert "session" not in frame.columns
+
+
 def test_an_arrival_is_an_end_time_minus_a_duration(read):
     log = lines({"done": 1773493210, "x": {"took": 2500, "n": [7, 3]}})
     pairs = ["end=done", "prompt_tokens=x.n.0", "output_tokens=x.n.1"]
     frame, _ = read(log, map=[*pairs, "duration_ms=x.took"])
     assert frame.select("t_us", "prompt_tokens", "output_tokens").rows() == [(1773493207_500_000, 7, 3)]
-    with pytest.raises(InputError, match="duration_ms=x.took"):
+    with pytest.raises(InputError, match=r"duration_ms=x\.took"):
         read(log, map=[*pairs, "duration=x.took"])
 
 

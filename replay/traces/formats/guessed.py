@@ -67,6 +67,8 @@ def _suits(field: str, values: list[object]) -> bool:
         return numeric
     if field.endswith("_text"):
         return not numeric
+    if field in mapping.NAMES:  # a column such as `user` may hold a prompt, which must not be stored
+        return all(re.fullmatch(r"[^\s\[{]\S{0,199}( \S{1,40}){0,2}", str(value).strip()) for value in values)
     return field == "hash_ids" or not isinstance(values[0], dict | list)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.record import Record
 
-_SIZES = [2**power for power in range(13)]
+_SIZES = [1 << power for power in range(13)]
 
 
 def block_size(record: Record, prompt: str, hashes: str, usual: int | None) -> int | None:

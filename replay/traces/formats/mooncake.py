@@ -4,6 +4,8 @@ from tracefit.replay.traces.formats.base import Fields, Format
 from tracefit.replay.traces.formats.hashes import block_size
 from tracefit.replay.traces.record import NULL, Record
 
+_UNIT_NOTE = "Times that are not dates are taken as milliseconds, as in Mooncake. If not, give --time-unit."
+
 
 def _fields(record: Record) -> Fields:
     return Fields(
@@ -16,6 +18,7 @@ def _fields(record: Record) -> Fields:
         think_s=record.number("think_s") if record.has("think_s") else NULL,
         hash_ids=record.raw("hash_ids") if record.has("hash_ids") else NULL,
         hash_block_size=block_size(record, "input_length", "hash_ids", 512),
+        notes=[] if record.has("hash_ids") or record.options.time_unit else [_UNIT_NOTE],
     )
 
 

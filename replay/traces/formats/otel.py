@@ -44,13 +44,14 @@ def _unpack(document: dict[str, Any]) -> list[dict[str, Any]] | None:
 
 def _flat(span: dict[str, Any]) -> dict[str, Any]:
     trace, parent = span.get("traceId"), span.get("parentSpanId")
-    flat = {
+    attributes: dict[str, Any] = {}
+    flat: dict[str, Any] = {
         "otel_span": f"{trace}/{span['spanId']}" if span.get("spanId") else None,
         "parent": f"{trace}/{parent}" if parent else None,
         "start": span.get("startTimeUnixNano"),
         "end": span.get("endTimeUnixNano"),
         "status": (span.get("status") or {}).get("code"),
-        "attributes": (attributes := {}),
+        "attributes": attributes,
     }
     for attribute in span.get("attributes") or []:
         key, value = attribute["key"], next(iter((attribute.get("value") or {}).values()), None)
