@@ -1,6 +1,7 @@
 """Ingest beside a bare DuckDB copy to Parquet: `python -m benchmarks.ingest [ROWS]`.
 
-Each side is a fresh process, start-up included. The logs are generated once, under ~/.cache/tracefit.
+Each side is a fresh process, start-up included; the store exists already. The logs are generated once,
+under ~/.cache/tracefit.
 """
 
 import json
@@ -22,17 +23,23 @@ SELECT i, 1772445600000000 + i * 10000 + (hash(i) % 9000)::BIGINT AS us,
 FROM range({rows}) AS r(i)"""
 LOGS = {
     "azure.csv": "SELECT make_timestamp(us) AS TIMESTAMP, prompt AS ContextTokens, output AS GeneratedTokens",
+    # The fields of tests/data/logs/litellm_standard.jsonl, with no text: real payloads are much wider.
     # In finishing order, as LiteLLM writes it, so that ingest has to sort; one request in fifty failed.
     "litellm.json": """
         SELECT 'chatcmpl-' || md5(i::VARCHAR)[:24] AS id, 'acompletion' AS call_type, 'chat-8b' AS model,
             if(i % 50 = 7, 'failure', 'success') AS status, prompt AS prompt_tokens,
             output AS completion_tokens, prompt + output AS total_tokens,
             (us - output * 20000) / 1e6 AS startTime, (us - output * 19000) / 1e6 AS completionStartTime,
-            us / 1e6 AS endTime, NULL::BOOL AS cache_hit,
+            us / 1e6 AS endTime, NULL::BOOL AS cache_hit, md5('t' || i) AS trace_id, true AS stream,
+            'hosted_vllm' AS custom_llm_provider, 'chat' AS model_group, output / 1e3 AS response_time,
+            NULL::VARCHAR AS error_str, NULL::VARCHAR AS messages, NULL::VARCHAR AS response,
             {user_api_key_team_alias: 'team-' || i % 9,
-             usage_object: {prompt_tokens_details: {cached_tokens: prompt // 128 * 32}}} AS metadata""",
+             usage_object: {prompt_tokens_details: {cached_tokens: prompt // 128 * 32},
+                            completion_tokens_details: {reasoning_tokens: 0}}} AS metadata""",
 }
 BARE = "import duckdb, sys; duckdb.connect().execute(f\"COPY (FROM '{sys.argv[1]}') TO '{sys.argv[2]}'\")"
+
+NEW_STORE = "import sys; from tracefit.analysis.store import open_store; open_store(sys.argv[1])"
 
 
 class Usage(NamedTuple):
@@ -79,6 +86,7 @@ def compare(name: str, rows: int) -> bool:
         pairs = []
         for attempt in range(3 if name.endswith(".csv") else 1):  # the short one is the noisy one
             with tempfile.TemporaryDirectory(dir=folder, prefix=str(attempt)) as store:
+                measure("-c", NEW_STORE, Path(store) / "store")
                 pairs.append((measure("-c", BARE, log, Path(store) / "bare.parquet"), ingest(log, store)))
     bare, ours = (min(side, key=lambda usage: usage.wall_s) for side in zip(*pairs, strict=True))
     result = json.loads(ours.out)

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -41,7 +41,7 @@ class DelimitedTable(Table):
     one_line_a_row: bool | None = None
     rows: int = 0
 
-    def scan(self, columns: Sequence[str]) -> str:
+    def scan(self, columns: Mapping[str, str]) -> str:
         types = ", ".join(f"f{i}: 'VARCHAR'" for i in range(len(self.header)))
         chosen = ", ".join(f"f{self.header.index(column)} AS c{i}" for i, column in enumerate(columns))
         return (

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from statistics import mode
 from typing import Any
 
 import duckdb
@@ -10,10 +11,9 @@ import duckdb
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces import numerals, times
 from tracefit.replay.traces.options import ReadOptions
+from tracefit.replay.traces.projection import Keys, select_fields
 from tracefit.replay.traces.table import Table, literal, parse_record
 from tracefit.replay.traces.times import Time
-
-Keys = tuple[str, ...]
 
 NULL = "NULL"
 MAX_COUNT = 2**31 - 1
@@ -58,12 +58,15 @@ class Record:
             for keys, value in _walk(record):
                 if keys in self.sampled or len(self.sampled) < _MAX_PATHS:
                     values = self.sampled.setdefault(keys, [])
-                    if value is not None and not (isinstance(value, str) and value.lower() in _NOTHING):
+                    if value is not None and not (
+                        isinstance(value, str) and value.lower() in (*_NO_NAME, "nan")
+                    ):
                         values.append(value)
         self._by_name = {plain(".".join(keys)): keys for keys in reversed(self.sampled)}
         self._by_name.update({".".join(keys): keys for keys in reversed(self.sampled)})
         self._raw: dict[Keys, str] = {}
         self._steps: dict[str, str] = {}  # SQL -> the name of its value, so that each is computed once
+        self._native_numbers: set[str] = set()
         self._bad_counts: list[str] = []
         self.has_counts = False  # whether the sample has a field of any count that was asked for
 
@@ -85,12 +88,14 @@ class Record:
 
     def text(self, *paths: str) -> str:
         """A name or an id. The words that stand for nothing are null."""
-        columns = [column for column in map(self._column, paths) if column != NULL]
-        return first_of(*(self._once(f"if({_is_among(c, _NO_NAME)}, NULL, trim({c}))") for c in columns))
+        columns = [column for column in map(self._trimmed, paths) if column != NULL]
+        return first_of(*(self._once(f"if({_is_among(c, _NO_NAME)}, NULL, {c})") for c in columns))
 
     def word(self, *paths: str) -> str:
         """Text in lower case, for comparing."""
-        return f"lower(trim({self.raw(*paths)}::VARCHAR))"
+        text = f"{self.raw(*paths)}::VARCHAR"
+        usual = mode(map(str, self.values(*paths) or [""]))  # most rows then need no work
+        return f"if({text} = {literal(usual)}, {literal(usual.strip().lower())}, lower(trim({text})))"
 
     def number(self, *paths: str) -> str:
         """A finite DOUBLE."""
@@ -122,7 +127,7 @@ class Record:
                     f"{where} was rounded to {numbers[0]} by a spreadsheet. Use the original log."
                 )
             mark = self._mark(where, numbers, whole=False) or "."
-            number = self._once(numerals.number_sql(text, mark))
+            number = self._time_number(text, values, mark)
             sample = [numerals.to_float(value, mark) for value in numbers]
             usual = times.unit_in_name(where.rpartition(", column ")[2]) or unit
             time = times.numeric_time(where, number, sample, self.options.time_unit, usual)
@@ -150,26 +155,27 @@ class Record:
 
     def query(self) -> str:
         """The table, with every value that was asked for."""
-        columns = self._columns()
-        query = self.table.scan(columns)
-        chosen = ["*"]
-        for index, column in enumerate(columns):
-            nested = {keys: name for keys, name in self._raw.items() if keys[0] == column and len(keys) > 1}
-            if (column,) in self._raw:
-                chosen.append(f"c{index} AS {self._raw[column,]}")
-            if nested:  # one call, so that the JSON is parsed once
-                pointers = ", ".join(literal(_pointer(keys[1:])) for keys in nested)
-                query = (
-                    f"SELECT *, try(json_extract_string(c{index}, [{pointers}])) AS j{index} FROM ({query})"
-                )
-                chosen += [f"j{index}[{place}] AS {name}" for place, name in enumerate(nested.values(), 1)]
-        query = f"SELECT {', '.join(chosen)} FROM ({query})"
+        query = select_fields(self.table, self._raw, self.sampled, self._native_numbers)
         for sql, name in self._steps.items():
             query = f"SELECT *, {sql} AS {name} FROM ({query})"
         return query
 
     def _columns(self) -> list[str]:
         return list(dict.fromkeys(keys[0] for keys in self._raw))
+
+    def _time_number(self, text: str, values: list[Any], mark: str) -> str:
+        """JSON's own numbers are read as such, which saves printing and parsing each again."""
+        top_level = any(name == text and len(keys) == 1 for keys, name in self._raw.items())
+        if top_level and not self.table.fixed_columns and not any(isinstance(v, str) for v in values):
+            self._native_numbers.add(text)
+            return f"{text}_number"
+        return self._once(numerals.number_sql(text, mark))
+
+    def _trimmed(self, path: str) -> str:
+        """Trimming is slow, so it is left out where the sample shows no padding."""
+        column, values = self._column(path), self.values(path)
+        padded = any(isinstance(value, str) and value != value.strip() for value in values)
+        return f"trim({column})" if padded else column
 
     def _once(self, sql: str) -> str:
         return self._steps.setdefault(sql, f"v{len(self._steps)}")
@@ -221,8 +227,4 @@ class Record:
 
 
 def _is_among(text: str, words: tuple[str, ...]) -> str:
-    return f"if(strlen({text}) > 6, false, lower(trim({text})) IN ({', '.join(map(literal, words))}))"
-
-
-def _pointer(keys: Keys) -> str:
-    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
+    return f"if(strlen({text}) > 4, false, lower(trim({text})) IN ({', '.join(map(literal, words))}))"

@@ -1,9 +1,13 @@
 """The rows of an ingest, held in DuckDB, which spills them to disk, and never in Python."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import duckdb
+import pyarrow as pa
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.formats import base
@@ -29,7 +33,8 @@ COLUMNS = {
 }
 _TYPES = COLUMNS | {"node": "VARCHAR", "parent": "VARCHAR"}
 _ALWAYS = ("t_us", "prompt_tokens", "output_tokens")
-_MEMORY_LIMIT = "900MB"
+_MEMORY_LIMIT = "850MB"
+_SLICE_ROWS, _MARK_EVERY = 300_000, 997
 
 EARLIER = -1  # the `file` of rows that the trace already had
 BLANK, DUPLICATE, MALFORMED = "blank", "duplicate", "malformed"
@@ -197,13 +202,34 @@ class Staging:
             "QUALIFY row_number() OVER (PARTITION BY key, copy ORDER BY position) > 1)"
         )
 
-    def requests_sql(self) -> str:
-        """The usable rows in arrival order, ties in file order: `request_id`, then the filled `COLUMNS`."""
+    def requests(self) -> Iterator[pa.Table]:
+        """The usable rows in arrival order, ties in file order, with the filled `COLUMNS`.
+
+        They come in slices. Each is sorted in memory on its own, while the caller handles the one before.
+        """
+        usable = "FROM staged WHERE skip IS NULL"
+        early = f"SELECT t_us < lag(t_us) OVER () AS early {usable}"
+        key, order = (
+            ("t_us", "ORDER BY t_us, rowid")
+            if self.one(f"SELECT bool_or(early) FROM ({early})")[0]
+            else ("rowid", "")
+        )
+        marks = self.db.execute(f"SELECT {key} {usable} AND rowid % {_MARK_EVERY} = 0 ORDER BY 1").fetchall()
+        step = _SLICE_ROWS // _MARK_EVERY
+        bounds = [-(2**63), *(mark for (mark,) in marks[step::step]), 2**63 - 1]
         filled = ", ".join(name for name in COLUMNS if name in self.columns)
-        usable = f"SELECT {filled} FROM staged WHERE skip IS NULL"
-        early = f"SELECT t_us < lag(t_us) OVER () AS early FROM ({usable})"
-        order = " ORDER BY t_us, rowid" if self.one(f"SELECT bool_or(early) FROM ({early})")[0] else ""
-        return f"SELECT row_number() OVER () - 1 AS request_id, * FROM ({usable}{order})"
+
+        def fetch(low: int, high: int) -> pa.Table:
+            return self.db.execute(
+                f"SELECT {filled} {usable} AND {key} >= {low} AND {key} < {high} {order}"
+            ).to_arrow_table()
+
+        with ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(fetch, *bounds[:2])
+            for low, high in pairwise(bounds[1:]):
+                rows, coming = coming.result(), pool.submit(fetch, low, high)
+                yield rows
+            yield coming.result()
 
     def totals(self) -> Totals:
         """Sums over the usable rows. Without times, the order of the rows counts in the digest."""

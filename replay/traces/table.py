@@ -41,8 +41,11 @@ class Table:
     delimiter: str | None = None
     fixed_columns: ClassVar[bool] = True  # whether the sample shows every column
 
-    def scan(self, columns: Sequence[str]) -> str:
-        """A query with `columns` as the text columns c0, c1, ..., a row for each record in file order."""
+    def scan(self, columns: Mapping[str, str]) -> str:
+        """A query with `columns` as c0, c1, ..., a row for each record in file order.
+
+        Each maps to its SQL type, which is VARCHAR unless the table is JSON.
+        """
         raise NotImplementedError
 
     def lines(self, ordinals: Sequence[int]) -> list[int]:
@@ -61,7 +64,7 @@ class Table:
 class ParquetTable(Table):
     """Nested columns are read as JSON, like those of the other kinds."""
 
-    def scan(self, columns: Sequence[str]) -> str:
+    def scan(self, columns: Mapping[str, str]) -> str:
         source = f"read_parquet({literal(self.path)}, hive_partitioning=false)"
         with duckdb.connect() as db:
             types = {row[0]: row[1] for row in db.execute(f"DESCRIBE FROM {source}").fetchall()}
@@ -107,8 +110,8 @@ class LinesTable(Table):
 
     fixed_columns = False
 
-    def scan(self, columns: Sequence[str]) -> str:
-        types = ", ".join(f"{literal(column)}: 'VARCHAR'" for column in columns)
+    def scan(self, columns: Mapping[str, str]) -> str:
+        types = ", ".join(f"{literal(column)}: {literal(kind)}" for column, kind in columns.items())
         return (
             f"SELECT * FROM read_json({literal(self.path)}, format='newline_delimited', columns={{{types}}}, "
             f"ignore_errors=true, maximum_object_size={MAX_RECORD_BYTES}, compression='uncompressed', "

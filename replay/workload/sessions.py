@@ -1,4 +1,4 @@
-"""Threading synthetic requests into sessions, without changing their times or lengths."""
+"""Threading synthetic requests into sessions, without changing the times or the set of lengths."""
 
 import heapq
 
@@ -9,52 +9,43 @@ from tracefit.replay.workload.prefixes import Ints
 from tracefit.replay.workload.profile import Sessions
 from tracefit.replay.workload.quantiles import Floats, stratified
 
-_Open = tuple[float, int, int]  # a session: when it is due, its last row, and its turns to come
 
-_MAX_WAITING = 32  # sessions that are due and wait for a prompt that is long enough
-
-
-def draw_sessions(sessions: Sessions, times: Floats, prompts: Ints, rng: np.random.Generator) -> pl.DataFrame:
+def draw_sessions(sessions: Sessions, times: Floats, rng: np.random.Generator) -> pl.DataFrame:
     """`session` (a number, or null) and `think_s` for each request.
 
     A session draws its number of turns, and after each turn the time at which its next is due. A request
-    continues the due session whose prompt it best extends, and otherwise starts one.
+    continues the session that has been due the longest, and starts a new one if none is due.
     """
-    count = len(times)
+    count, at = len(times), times.tolist()
     levels = stratified(count, rng)
     gaps_s = (sessions.gap_ms.at(levels) / 1000).tolist()
     think_s = (sessions.think_ms.at(levels) / 1000).tolist() if sessions.think_ms else None
-    lengths = iter(sessions.turns.draw(count, rng).tolist())
-    may_shrink = (rng.random(count) >= sessions.growing).tolist()
+    turns = iter(sessions.turns.draw(count, rng).tolist())
     rows = np.flatnonzero(rng.random(count) < sessions.share).tolist()
-    at, size = times.tolist(), prompts.tolist()
     session: list[int | None] = [None] * count
     think: list[float | None] = [None] * count
-    thinking: list[_Open] = []
-    due: list[_Open] = []
+    waiting: list[tuple[float, int, int]] = []  # when a session is due, its last row, its turns to come
     started = promised = 0
     for done, row in enumerate(rows):
         closing = promised >= len(rows) - done  # the open sessions need every request that is left
-        while thinking and len(due) < _MAX_WAITING and (thinking[0][0] <= at[row] or (closing and not due)):
-            due.append(heapq.heappop(thinking))
-        shorter = [turn for turn in due if size[turn[1]] <= size[row]]
-        if due and at[row] - due[0][0] > due[0][0] - at[due[0][1]]:  # its gap has doubled: pace comes first
-            turn: _Open | None = due[0]
-        elif shorter and not may_shrink[row]:
-            turn = max(shorter, key=lambda turn: size[turn[1]])
-        elif due and (may_shrink[row] or closing or len(due) == _MAX_WAITING):
-            turn = due[0]
-        else:
-            session[row], started, left = started, started + 1, next(lengths) - 1
-            promised += max(0, left)
-            turn = None
-        if turn is not None:
-            due.remove(turn)
-            _, last, left = turn
+        if waiting and (waiting[0][0] <= at[row] or closing):
+            _, last, left = heapq.heappop(waiting)
             session[row], left, promised = session[last], left - 1, promised - 1
             think[row] = min(think_s[last], at[row] - at[last]) if think_s else None
-        if left > 0:
-            heapq.heappush(thinking, (at[row] + gaps_s[row], row, left))
-    return pl.DataFrame(
-        {"session": session, "think_s": think}, schema={"session": pl.Int64, "think_s": pl.Float64}
-    )
+        else:
+            session[row], started, left = started, started + 1, max(0, next(turns) - 1)
+            promised += left
+        if left:
+            heapq.heappush(waiting, (at[row] + gaps_s[row], row, left))
+    return pl.DataFrame({"session": session, "think_s": think}, {"session": pl.Int64, "think_s": pl.Float64})
+
+
+def growing_order(sessions: Sessions, session: pl.Series, prompts: Ints, rng: np.random.Generator) -> Ints:
+    """Which request's lengths each request takes, so that prompts grow within sessions as often as logged."""
+    numbers = session.fill_null(0).to_numpy()
+    # Half the turns of a session that is left alone grow by chance.
+    grows = rng.random(numbers.max() + 1) < 2 * sessions.growing - 1
+    rows = np.flatnonzero(grows[numbers] & session.is_not_null().to_numpy())
+    order = np.arange(len(prompts))
+    order[rows[np.argsort(numbers[rows], kind="stable")]] = rows[np.lexsort((prompts[rows], numbers[rows]))]
+    return order

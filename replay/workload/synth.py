@@ -12,7 +12,7 @@ from tracefit.replay.workload.arrivals import draw_arrivals
 from tracefit.replay.workload.prefixes import Ints
 from tracefit.replay.workload.profile import PARTS, Profile, Segment
 from tracefit.replay.workload.quantiles import Floats, stratified
-from tracefit.replay.workload.sessions import draw_sessions
+from tracefit.replay.workload.sessions import draw_sessions, growing_order
 from tracefit.replay.workload.shapes import check_positive, extent
 
 _HASH_RANGE = 2**48  # each profile of a mix has hashes of its own
@@ -124,14 +124,17 @@ def _draw(
     elif duration_s:
         times = np.sort(rng.random(count)) * duration_s  # Poisson, given the count
     prompts, outputs, reused = draw_lengths(profile.segments, _places(count, times, profile), rng)
-    frame = pl.DataFrame({"prompt_tokens": prompts, "output_tokens": outputs}).with_columns(
+    turns = pl.DataFrame(schema={"session": pl.Int64, "think_s": pl.Float64}).clear(count)
+    if profile.sessions and times is not None:
+        turns = draw_sessions(profile.sessions, times, rng)
+        order = growing_order(profile.sessions, turns["session"], prompts, rng)
+        prompts, outputs, reused = prompts[order], outputs[order], reused[order]
+    frame = turns.with_columns(
+        prompt_tokens=prompts,
+        output_tokens=outputs,
         arrival_s=pl.lit(None, pl.Float64) if times is None else pl.Series(times.round(6)),
-        session=pl.lit(None, pl.Int64),
-        think_s=pl.lit(None, pl.Float64),
         hash_ids=pl.lit([] if profile.prefixes else None, pl.List(pl.Int64)),
     )
-    if profile.sessions and times is not None:
-        frame = frame.with_columns(draw_sessions(profile.sessions, times, prompts, rng))
     if profile.prefixes and block_size and reused.any():
         distances = profile.prefixes.distance.draw(count, rng) if profile.prefixes.distance else None
         reused = np.rint(reused * (profile.prefixes.reuse * prompts.sum() / reused.sum())).astype(np.int64)

@@ -1,5 +1,6 @@
 import itertools
 
+import polars as pl
 import pytest
 
 from tracefit.analysis.store import open_store
@@ -32,7 +33,7 @@ def read(write, tmp_path):
         with staging.db:
             paths = [write(log) if isinstance(log, str | bytes) else log for log in logs]
             read_logs(paths, staging, tmp_path, reading)
-            return staging.db.sql(staging.requests_sql()).pl(), reading
+            return pl.concat(map(pl.from_arrow, staging.requests())), reading
 
     return run
 

@@ -78,6 +78,14 @@ def test_appending_keeps_a_row_as_often_as_the_file_that_holds_it_most(stored, w
     assert sql("SELECT count(*) AS n, min(version) AS v FROM trace_requests") == [{"n": 8, "v": 4}]
 
 
+def test_requests_keep_their_order_across_slices(stored, write, monkeypatch):
+    monkeypatch.setattr("tracefit.replay.traces.staging._SLICE_ROWS", 4)
+    monkeypatch.setattr("tracefit.replay.traces.staging._MARK_EVERY", 2)
+    assert prompts(stored(write(table(*range(1, 30, 2))))) == list(range(1, 30, 2))
+    late = [28, 20, 20, 20, 20, 20, 22, 40]
+    assert prompts(stored(write(table(*late)))) == sorted([*range(1, 30, 2), *late])
+
+
 def test_overlapping_logs_are_matched_on_their_request_ids(cli, write):
     records = (LOGS / "litellm_standard.jsonl").read_text().splitlines(keepends=True)
     cli("ingest", write("".join(records[:7])), "--name", "t", "--append")

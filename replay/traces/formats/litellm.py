@@ -27,7 +27,10 @@ def _fields(record: Record) -> Fields:
         skip={
             FAILED: f"{record.word('status')} = 'failure'",
             CACHE_HIT: f"{record.word('cache_hit')} IN ('true', 't', '1')",
-            NOT_GENERATION: f"NOT regexp_matches({call_type}::VARCHAR, '(?i){_GENERATIONS}')",
+            NOT_GENERATION: (
+                f"if({call_type} = 'acompletion', false, NOT regexp_matches({call_type}::VARCHAR, "
+                f"'(?i){_GENERATIONS}'))"
+            ),
         },
     )
 
