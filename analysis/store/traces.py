@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -13,13 +13,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from tracefit.analysis.store import catalog
-from tracefit.analysis.store.store import Store, parquet_options
+from tracefit.analysis.store.store import Store
+from tracefit.analysis.store.trace_parts import write_parts
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import DATES, NO_CLOCK, OWN_CLOCK, BadLine, Reading, read_logs
@@ -32,7 +29,6 @@ IfExists = Literal["refuse", "append", "replace", "rename"]
 
 _DEFAULTS = ReadOptions()
 _MAX_NAME = 200
-_ROW_GROUP = 150_000
 _LOGGED_BAD_LINES = 20
 
 log = logging.getLogger(__name__)
@@ -218,43 +214,19 @@ def _commit(
         if not same:
             about = {"digest": digest, "first_us": totals.first_us, "sources": reading.files}
             about |= {"clock": reading.clock, "hash_block_size": reading.hash_block_size}
-            _write_version(store, staging, scratch / "part", result, about)
+            _write_version(store, staging, scratch, result, about)
     return result
 
 
 def _write_version(
-    store: Store, staging: Staging, part: Path, result: Ingested, about: dict[str, Any]
+    store: Store, staging: Staging, scratch: Path, result: Ingested, about: dict[str, Any]
 ) -> None:
     """The requests go first. No view shows them until the version's row names their batch."""
     batch, shared = secrets.randbits(63), staging.unmoved_rows()
-    _write_requests(
-        staging.requests(), part, {"trace": result.trace, "version": result.version, "batch": batch}, shared
-    )
-    store.adopt("trace_requests", part)
+    keys = {"trace": result.trace, "version": result.version, "batch": batch}
+    for part in write_parts(staging.requests(), scratch, keys, shared):
+        store.adopt("trace_requests", part)
     kept = ("trace", "version", "format", "requests", "prompt_tokens", "output_tokens", "span_s", "warnings")
     row = {name: getattr(result, name) for name in kept} | about
     row |= {"batch": batch, "shared_requests": shared, "skipped": json.dumps(result.skipped)}
     store.append_row("traces", row | {"stored_at": datetime.now(UTC)})
-
-
-def _write_requests(slices: Iterable[pa.Table], part: Path, keys: dict[str, Any], first_id: int) -> None:
-    """Number the requests and write those from `first_id` on. Arrow writes empty columns almost for free."""
-    schema = catalog.table_schema("trace_requests")
-    same = {each.name: pa.repeat(pa.scalar(keys.get(each.name), each.type), _ROW_GROUP) for each in schema}
-    options = parquet_options(schema) | {"compression": "snappy", "write_batch_size": _ROW_GROUP}
-    options["use_dictionary"] = ["trace", "version", "batch", "tenant", "model", "session"]
-    options["column_encoding"] |= dict.fromkeys(
-        ("prompt_tokens", "output_tokens", "cached_tokens"), "DELTA_BINARY_PACKED"
-    )
-    next_id = 0
-    with pq.ParquetWriter(part, schema, **options) as writer:
-        for rows in slices:
-            for start in range(max(0, first_id - next_id), len(rows), _ROW_GROUP):
-                group = rows.slice(start, _ROW_GROUP)
-                group = group.append_column("request_id", pa.array(np.arange(len(group)) + next_id + start))
-                columns = [
-                    group[name] if name in group.column_names else same[name][: len(group)]
-                    for name in schema.names
-                ]
-                writer.write_table(pa.table(columns, schema=schema))
-            next_id += len(rows)

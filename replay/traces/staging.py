@@ -1,7 +1,6 @@
 """The rows of an ingest, held in DuckDB, which spills them to disk, and never in Python."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +33,7 @@ COLUMNS = {
 _TYPES = COLUMNS | {"node": "VARCHAR", "parent": "VARCHAR"}
 _ALWAYS = ("t_us", "prompt_tokens", "output_tokens")
 _MEMORY_LIMIT = "850MB"
-_SLICE_ROWS, _MARK_EVERY = 300_000, 997
+_SLICE_ROWS, _MARK_EVERY = 400_000, 997
 
 EARLIER = -1  # the `file` of rows that the trace already had
 BLANK, DUPLICATE, MALFORMED = "blank", "duplicate", "malformed"
@@ -205,7 +204,7 @@ class Staging:
     def requests(self) -> Iterator[pa.Table]:
         """The usable rows in arrival order, ties in file order, with the filled `COLUMNS`.
 
-        They come in slices. Each is sorted in memory on its own, while the caller handles the one before.
+        They come in slices, each sorted on its own, because a sort of the whole would spill to disk.
         """
         usable = "FROM staged WHERE skip IS NULL"
         early = f"SELECT t_us < lag(t_us) OVER () AS early {usable}"
@@ -219,17 +218,9 @@ class Staging:
         bounds = [-(2**63), *(mark for (mark,) in marks[step::step]), 2**63 - 1]
         filled = ", ".join(name for name in COLUMNS if name in self.columns)
 
-        def fetch(low: int, high: int) -> pa.Table:
-            return self.db.execute(
-                f"SELECT {filled} {usable} AND {key} >= {low} AND {key} < {high} {order}"
-            ).to_arrow_table()
-
-        with ThreadPoolExecutor(1) as pool:
-            coming = pool.submit(fetch, *bounds[:2])
-            for low, high in pairwise(bounds[1:]):
-                rows, coming = coming.result(), pool.submit(fetch, low, high)
-                yield rows
-            yield coming.result()
+        for low, high in pairwise(bounds):
+            within = f"{key} >= {low} AND {key} < {high}"
+            yield self.db.sql(f"SELECT {filled} {usable} AND {within} {order}").to_arrow_table()
 
     def totals(self) -> Totals:
         """Sums over the usable rows. Without times, the order of the rows counts in the digest."""
