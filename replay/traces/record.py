@@ -172,9 +172,11 @@ class Record:
         return self._once(numerals.number_sql(text, mark))
 
     def _trimmed(self, path: str) -> str:
-        """Trimming is slow, so it is left out where the sample shows no padding."""
+        """Trimming is slow, so only padded CSV cells get it, and other fields whose sample shows padding."""
         column, values = self._column(path), self.values(path)
         padded = any(isinstance(value, str) and value != value.strip() for value in values)
+        if column != NULL and self.table.delimiter and self.table.fixed_columns:
+            return f"if(prefix({column}, ' ') OR suffix({column}, ' '), trim({column}), {column})"
         return f"trim({column})" if padded else column
 
     def _once(self, sql: str) -> str:

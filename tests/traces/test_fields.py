@@ -31,6 +31,11 @@ def test_text_in_a_column_with_a_name_s_name_is_not_taken_for_one(read):
     assert "session" not in frame.columns
 
 
+def test_spaces_around_a_name_do_not_make_another_tenant(read):
+    frame, _ = read("prompt_tokens, tenant, output_tokens\n1, acme, 2\n3,acme ,4\n")
+    assert frame["tenant"].to_list() == ["acme", "acme"]
+
+
 def test_an_arrival_is_an_end_time_minus_a_duration(read):
     log = lines({"done": 1773493210, "x": {"took": 2500, "n": [7, 3]}})
     pairs = ["end=done", "prompt_tokens=x.n.0", "output_tokens=x.n.1"]
