@@ -10,9 +10,8 @@ from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 
 from tracefit.analysis.comparison import wording
-from tracefit.analysis.experiments.outcome import Outcome
-from tracefit.flows.cli.output import cell
-from tracefit.flows.cli.verdict import shown_columns
+from tracefit.analysis.display import cell
+from tracefit.analysis.experiments.outcome import Outcome, shown_columns
 
 
 def artifact_key(*words: str) -> str:
@@ -33,7 +32,7 @@ def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str
 
 def publish_outcome(outcome: Outcome) -> None:
     """The verdict as a Markdown artifact."""
-    parts = [f"# {escaped(outcome.experiment)}"]
+    parts = [f"# {escaped(outcome.experiment)}", *map(escaped, wording.headline(outcome.tables))]
     for title, rows in wording.cells_of(outcome.comparisons).items():
         parts += [f"## {escaped(title)}", *map(escaped, wording.answers(rows))]
         parts.append(markdown_table(wording.TABLE_COLUMNS, wording.table(rows)))

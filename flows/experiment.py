@@ -11,6 +11,7 @@ from tracefit.analysis.experiments.execution import Execution
 from tracefit.analysis.experiments.outcome import outcome_of
 from tracefit.analysis.experiments.places import check_place, check_startable, open_place
 from tracefit.analysis.experiments.schedule import fit_traffic, load_experiment
+from tracefit.analysis.report.writing import write_report
 from tracefit.analysis.store import open_store
 from tracefit.flows.artifacts import logging_to_prefect, publish_outcome
 from tracefit.flows.secrets import read_secret
@@ -48,4 +49,5 @@ def experiment_flow(file: Path, store: Path | None = None, resume: bool = False)
                 run_position(number)
         outcome = outcome_of(opened, experiment.file.name, execution.number)
         publish_outcome(outcome)
-        return outcome.as_json()
+        report = write_report(opened, outcome.experiment, kind="experiment", execution=execution.number)
+        return outcome.as_json() | {"report": str(report)}

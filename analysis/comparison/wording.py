@@ -1,7 +1,10 @@
 """A comparison in words, for the terminal, Prefect's artifact and the report alike."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import polars as pl
 
 from tracefit.analysis.comparison.estimates import MOST_ROUNDS
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST
@@ -9,7 +12,7 @@ from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST
 Row = dict[str, Any]
 
 TABLE_COLUMNS = ("config", "metric", "baseline", "value", "change", "95% interval", "verdict", "method")
-_SHOWN = ("output_tok_s", COST, "ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms", "worst_gap_p99_ms")
+SHOWN_METRICS = ("output_tok_s", COST, "ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms", "worst_gap_p99_ms")
 _NAMES = {"output_tok_s": "output throughput", "input_tok_s": "input throughput", COST: "cost"}
 _LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "worst_gap": "worst gap", "e2e": "end-to-end time"}
 
@@ -45,7 +48,7 @@ def cells_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
 def table(cell: Sequence[Row]) -> list[tuple[str, ...]]:
     """The main metrics of one cell, under `TABLE_COLUMNS`. Many configs get fewer metrics each."""
     deciding = {row["metric"] for row in cell if row["deciding"]}
-    metrics = {*deciding, *(_SHOWN if len({row["config"] for row in cell}) <= 2 else ())}
+    metrics = {*deciding, *(SHOWN_METRICS if len({row["config"] for row in cell}) <= 2 else ())}
     shown = [
         r
         for r in cell
@@ -73,7 +76,6 @@ def answers(cell: Sequence[Row]) -> list[str]:
 
 
 def _answer(row: Row, cost: Row | None) -> str:
-    label = f"{row['source'].upper()}: " if row["source"] in ("simulated", "emulated") else ""
     metric, config, baseline = row["metric"], row["config"], row["baseline"]
     figures = f"{amount(metric, row['value'])} against {amount(metric, row['baseline_value'])}"
     if metric == COST:
@@ -102,9 +104,75 @@ def _answer(row: Row, cost: Row | None) -> str:
             text += " over the window, idle time included; only the cost at capacity tells configs apart."
         else:
             text += " at capacity." if load == AT_CAPACITY else " over the measured window."
-    return label + text
+    return _label(row) + text
+
+
+def _label(row: Row) -> str:
+    return f"{row['source'].upper()}: " if row["source"] in ("simulated", "emulated") else ""
+
+
+def headline(tables: Mapping[str, pl.DataFrame]) -> list[str]:
+    """The answer of a capacity search, a sweep or a shape map, from their views. None is pooled over
+    workloads.
+    """
+    if "capacity" in tables:
+        return [_at_capacity(rows) for rows in tables["capacity"].partition_by("workload")]
+    if "sweep" in tables and tables["sweep"]["meets_slo"].count():
+        return [_best_point(rows) for rows in tables["sweep"].partition_by("workload")]
+    if "shape_map" in tables and (shapes := tables["shape_map"].drop_nulls(COST).sort(COST)).height:
+        low, high = (
+            f"{amount(COST, r[COST])} ({r['shape']} at {r['load']})" for r in shapes[[0, -1]].to_dicts()
+        )
+        met = (
+            f" {shapes['meets_slo'].sum()} of {shapes.height} cells meet the SLO."
+            if shapes["meets_slo"].count()
+            else ""
+        )
+        return [
+            f"{_label(shapes.row(0, named=True))}By shape, a million output tokens cost from {low} to "
+            f"{high}.{met}"
+        ]
+    return []
+
+
+def _at_capacity(rows: pl.DataFrame) -> str:
+    row = rows.sort(COST, "speed", descending=[False, True], nulls_last=True).row(0, named=True)
+    if row["speed"] is None:
+        return (
+            f"{_label(row)}No config is shown to meet the SLO on {row['workload']} at any speed that "
+            "was tried."
+        )
+    text = (
+        f"{_label(row)}{row['config']} keeps the SLO up to {row['speed']:.3g} times the recorded load "
+        f"({row['request_s']:.3g} requests a second)"
+    )
+    if row[COST]:
+        low, high = amount(COST, row[f"{COST}_low"]), amount(COST, row[f"{COST}_high"])
+        text += f", where a million output tokens cost {amount(COST, row[COST])} ({low} to {high})"
+    return f"{text}."
+
+
+def _best_point(rows: pl.DataFrame) -> str:
+    row = rows.sort("is_best", "slo_attainment", descending=True, nulls_last=True).row(0, named=True)
+    where = f"{row['config']} at {row['load']}"
+    if not row["is_best"]:
+        return (
+            f"{_label(row)}No point meets the SLO. The closest is {where}, with {row['slo_attainment']:.1%} "
+            "of requests within it."
+        )
+    cost = f" and {amount(COST, row[COST])} per million output tokens" if row[COST] else ""
+    if row["speed"]:
+        return (
+            f"{_label(row)}{rows['meets_slo'].sum()} of {rows.height} points meet the SLO, among them "
+            f"{where}, with {row['output_tok_s']:,.0f} output tokens a second{cost}, idle time included."
+        )
+    return (
+        f"{_label(row)}The best point within the SLO is {where}: {row['output_tok_s']:,.0f} output tokens a "
+        f"second{cost}."
+    )
 
 
 def cautions(rows: Sequence[Row]) -> list[str]:
-    """Why the deciding rows are not decision-eligible."""
-    return list(dict.fromkeys(reason for row in rows if row["deciding"] for reason in row["reasons"]))
+    """Why the deciding rows are not decision-eligible. Of reasons that differ only in figures, the last."""
+    reasons = (reason for row in rows if row["deciding"] for reason in row["reasons"])
+    return list({re.sub(r"[\d.,]+", "", reason): reason for reason in reasons}.values())

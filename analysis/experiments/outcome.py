@@ -9,6 +9,22 @@ from tracefit.analysis.comparison.compare import Row, compare_experiment, find_e
 from tracefit.analysis.store import Store
 
 _OURS = "WHERE experiment = ? AND execution = ?"
+_LATENCY = "ttft_p50_ms ttft_p99_ms tpot_p50_ms tpot_p99_ms"
+_COLUMNS = {
+    "sweep": f"config workload load output_tok_s {_LATENCY} usd_per_m_output slo_attainment is_knee is_best",
+    "shape_map": (
+        f"config shape load traffic_share {_LATENCY} output_tok_s peak_kv_usage preemptions "
+        "usd_per_m_output meets_slo"
+    ),
+    "batching": (
+        "config workload batching chunked_prefill ttft_p50_ms ttft_p99_ms worst_gap_p50_ms "
+        "worst_gap_p99_ms preemptions overloaded"
+    ),
+    "capacity": (
+        "config workload speed request_s usd_per_m_output usd_per_m_output_low usd_per_m_output_high "
+        "split_usd_per_m_input split_usd_per_m_output"
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -87,3 +103,13 @@ def _tables(store: Store, key: list[Any]) -> dict[str, pl.DataFrame]:
     if (batching := view("batching"))["gate"].count():
         tables = {"batching": batching}
     return {name: table for name, table in tables.items() if not table.is_empty()}
+
+
+def shown_columns(view: str, table: pl.DataFrame) -> pl.DataFrame:
+    """The columns of a view that fit a screen, without those that are empty or name the only workload."""
+    return table.select(
+        name
+        for name in _COLUMNS[view].split()
+        if table[name].count()
+        and not (name in ("workload", "config") and table[name].n_unique() == 1 < table.height)
+    )

@@ -153,12 +153,8 @@ def load_experiment(path: Path, store: Store, now: datetime | None = None) -> Ex
 
 
 def _shape(section: WorkloadSection, shape: str, load: Load) -> Workload:
-    count = (
-        section.requests
-        or section.limit
-        or (_SHAPE_REQUESTS_A_SLOT * (load.concurrency or 0))
-        or _SHAPE_REQUESTS
-    )
+    given = section.requests or (None if section.trace else section.limit)
+    count = given or _SHAPE_REQUESTS_A_SLOT * (load.concurrency or 0) or _SHAPE_REQUESTS
     trace = shape_trace(
         shape, count, spread=section.spread, rate=section.rate, arrivals=section.arrivals, seed=section.seed
     )

@@ -49,6 +49,7 @@ class SimulatedTarget:
         if label.price_per_hour is None and self.deployment.gpu and self.deployment.price_per_hour:
             label = replace(label, price_per_hour=self.deployment.price_per_hour)
             run.info.warnings.append(
-                f"The price is {self.deployment.gpu.price_source}. Set price_per_hour to yours."
+                f"Costs use ${label.price_per_hour:.2f} an hour ({self.deployment.gpu.price_source}). Set "
+                "price_per_hour to yours."
             )
         return save_run(store, run, replace(label, setup_s=0))

@@ -52,13 +52,18 @@ def _mentioned(sql: str, names: Iterable[str]) -> set[str]:
     return set(names) & {*sources, *re.findall(r"(\w+)\(", code)}
 
 
+def reads(name: str) -> set[str]:
+    """The definitions that one reads directly."""
+    return _mentioned(definitions()[name].text, definitions()) - {name}
+
+
 def needed_by(sql: str) -> set[str]:
     """The definitions that one of our own queries reads, directly or not."""
     known = definitions()
     needed = _mentioned(sql, known)
     for name in reversed(known):
         if name in needed:
-            needed |= _mentioned(known[name].text, known)
+            needed |= reads(name)
     return needed
 
 
@@ -111,7 +116,7 @@ def define(
         else:
             connection.execute(f"CREATE VIEW {name} AS\n{each.text}" if each.kind == "views" else each.text)
     if only is None:
-        _comment_views(connection)
+        add_comments(connection, "VIEW")
 
 
 @cache
@@ -119,18 +124,21 @@ def column_comments(name: str) -> dict[str, str]:
     """The comments that a view's columns may take: its own, over those of what it reads."""
     known = definitions()
     comments: dict[str, str] = {}
-    for source in sorted(_mentioned(known[name].text, known) - {name}, key=lambda s: (s != "runs", s))[::-1]:
+    for source in sorted(reads(name), key=lambda s: (s != "runs", s))[::-1]:
         comments |= column_comments(source)
     return comments | dict(_COLUMN_COMMENT.findall(known[name].text))
 
 
-def _comment_views(connection: duckdb.DuckDBPyConnection) -> None:
+def add_comments(connection: duckdb.DuckDBPyConnection, kind: str) -> None:
+    """Comment the views of the current database, or its tables that are copies of them."""
     views = {name: each for name, each in definitions().items() if each.kind == "views"}
     columns = connection.execute(
         "SELECT table_name, column_name FROM duckdb_columns() "
         "WHERE database_name = current_database() AND schema_name = 'main' AND NOT internal"
     ).fetchall()
-    statements = [f"COMMENT ON VIEW {name} IS {literal(each.about)}" for name, each in views.items()]
+    statements = [
+        f"COMMENT ON {kind} {name} IS {literal(views[name].about)}" for name in views.keys() & dict(columns)
+    ]
     for view, column in columns:
         if view in views and (comment := column_comments(view).get(column)):
             statements.append(f'COMMENT ON COLUMN {view}."{column}" IS {literal(comment)}')

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from tracefit.analysis.display import cell as cell
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -35,11 +37,27 @@ class _Formatter(logging.Formatter):
         return _printable(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
+class _ReadOnce(logging.Filter):
+    """A command may read a log twice, to check it and then in a flow. What it says of it is shown once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if ".traces" not in record.name:
+            return True
+        new = record.getMessage() not in self._seen
+        self._seen.add(record.getMessage())
+        return new
+
+
 @contextmanager
 def logging_to_stderr() -> Iterator[None]:
     """Show what the library logs under `tracefit`."""
     logger, handler = logging.getLogger("tracefit"), logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())
+    handler.addFilter(_ReadOnce())
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -67,21 +85,6 @@ def _plain(value: Any) -> Any:
 def print_json(value: Any) -> None:
     """Print strict JSON: NaN and infinity become null, and times are ISO 8601."""
     print(json.dumps(_plain(value), default=str))
-
-
-def cell(value: Any) -> str:
-    """A value as a person reads it: four significant digits, and no exponent for ordinary sizes."""
-    if value is None:
-        return "-"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    if isinstance(value, datetime.datetime):
-        return f"{value:%Y-%m-%d %H:%M:%S}"
-    if isinstance(value, list | tuple):
-        return "; ".join(map(cell, value))
-    return str(value)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.vllm
 @pytest.fixture(scope="module")
 def small_cache(start_vllm, tmp_path_factory):
     log = tmp_path_factory.mktemp("vllm") / "steps.jsonl"
+    log.touch()
     flags = {
         "block_size": 16,
         "num_gpu_blocks_override": 65,

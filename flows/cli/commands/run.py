@@ -48,7 +48,9 @@ def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: C
 
         result = experiment_flow(file.absolute(), store.root, resume)
     outcome = outcome_of(store, result["experiment"], result["execution"])
-    show_outcome(outcome, common.json)
+    show_outcome(outcome, common.json, report=result["report"])
+    if not common.json:
+        say(f"\nReport: {result['report']}")
     return 0 if outcome.succeeded else 1
 
 

@@ -1,0 +1,108 @@
+"""Copies of the store's views that need no store: one DuckDB file, or a folder of Parquet or CSV."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tracefit.analysis.store import catalog
+from tracefit.analysis.store.asking import write_csv
+from tracefit.analysis.store.store import Store
+from tracefit.replay.errors import InputError, RunError
+
+Format = Literal["duckdb", "parquet", "csv"]
+
+
+def export(
+    store: Store, out: str | Path, file_format: Format = "duckdb", *, tokens: bool = True
+) -> list[str]:
+    """Write every view as a real table, and return their names. A file appears whole or not at all.
+
+    `out` is a file for DuckDB, which may be `s3://BUCKET/KEY`, and a folder for the other formats.
+    """
+    views = [
+        name
+        for name, each in catalog.definitions().items()
+        if each.kind == "views" and (tokens or name != "tokens")
+    ]
+    remote = str(out).startswith("s3://")
+    if remote and file_format != "duckdb":
+        raise InputError("Only a .duckdb file can go to s3://. Export to a folder, and copy that.")
+    target = Path(out).expanduser().resolve()
+    if target.is_relative_to(store.root) and not remote:
+        raise InputError(
+            f"{out} is inside the store, whose own files it could replace. Choose a path outside it."
+        )
+    folder = store.root / "tmp" if remote else target.parent if file_format == "duckdb" else target
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as scratch, store.connect() as connection:
+        if file_format != "duckdb":
+            for view in views:
+                name = f"{view}.{file_format}"
+                _write_file(connection, view, Path(scratch, name))
+                Path(scratch, name).replace(folder / name)
+        else:
+            _write_database(connection, views, Path(scratch, "export.duckdb"))
+            if remote:
+                _upload(Path(scratch, "export.duckdb"), str(out))
+            else:
+                Path(scratch, "export.duckdb").replace(target)
+    return views
+
+
+def _pieces(connection: duckdb.DuckDBPyConnection, view: str) -> list[str]:
+    """Queries that together give the view. Tokens go a run at a time, which bounds the memory."""
+    if view != "tokens":
+        return [f"FROM memory.main.{view}"]
+    runs = connection.sql("SELECT run_id FROM memory.main.runs ORDER BY run_id").fetchall()
+    return [
+        f"FROM memory.main.tokens WHERE run_id = {catalog.literal(run_id)} ORDER BY request_id, token_index"
+        for (run_id,) in runs
+    ]
+
+
+def _write_database(connection: duckdb.DuckDBPyConnection, views: list[str], path: Path) -> None:
+    connection.execute(f"ATTACH {catalog.literal(path)} AS copy (STORAGE_VERSION 'v1.0.0')")
+    for view in views:
+        connection.execute(f"CREATE TABLE copy.{view} AS FROM {view} LIMIT 0")
+        for piece in _pieces(connection, view):
+            connection.execute(f"INSERT INTO copy.{view} {piece}")
+    connection.execute("USE copy")
+    catalog.add_comments(connection, "TABLE")
+    for name, each in catalog.definitions().items():
+        if each.kind == "macros" and catalog.reads(name) <= set(views):
+            connection.execute(each.text)
+    connection.execute("USE memory; DETACH copy")
+
+
+def _write_file(connection: duckdb.DuckDBPyConnection, view: str, path: Path) -> None:
+    schema = connection.sql(f"FROM {view} LIMIT 0").to_arrow_table().schema
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for piece in _pieces(connection, view):
+            yield from connection.sql(piece).to_arrow_reader(100_000)
+
+    if path.suffix == ".csv":
+        with path.open(
+            "w", encoding="utf-8-sig", newline=""
+        ) as file:  # the mark tells Excel that it is UTF-8
+            write_csv(schema, batches(), file)
+    else:
+        with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+            for batch in batches():
+                writer.write_batch(batch)
+
+
+def _upload(path: Path, url: str) -> None:
+    from pyarrow import fs
+
+    from tracefit.replay.traces.sources import s3_filesystem
+
+    try:
+        fs.copy_files(str(path), url.removeprefix("s3://"), destination_filesystem=s3_filesystem(url))
+    except OSError as error:
+        raise RunError(f"Cannot write {url}: {error}. Check the bucket and the AWS credentials.") from None

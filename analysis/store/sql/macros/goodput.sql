@@ -1,0 +1,25 @@
+-- goodput(ttft_ms, tpot_ms): a row is a run, judged by your own limits. NULL leaves a limit out; failed requests are misses.
+CREATE MACRO goodput(max_ttft_ms, max_tpot_ms) AS TABLE
+WITH judged AS (
+    SELECT
+        run_id,
+        output_tokens,
+        status = 'ok' AND coalesce(ttft_ms <= max_ttft_ms, true) AND coalesce(tpot_ms <= max_tpot_ms, true) AS good
+    FROM requests
+), counted AS (
+    SELECT
+        run_id,
+        avg(good::INTEGER) AS attainment,
+        count(*) FILTER (good) AS good_requests,
+        coalesce(sum(output_tokens) FILTER (good), 0) AS good_tokens
+    FROM judged
+    GROUP BY run_id
+)
+SELECT
+    s.run_id, s.experiment, s.execution, s.config, s.workload, s.load, s.source, s.status, s.overloaded, s.requests,
+    c.good_requests,  -- Requests that were ok and within both limits.
+    c.attainment AS slo_attainment,  -- good_requests / requests.
+    c.good_requests / s.duration_s AS good_request_s,  -- Good requests a second.
+    c.good_tokens / s.duration_s AS good_output_tok_s  -- Their output tokens a second.
+FROM run_summary AS s
+JOIN counted AS c USING (run_id)

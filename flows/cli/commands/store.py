@@ -1,0 +1,118 @@
+"""`tracefit list`, `show`, `delete` and `compact`: looking after the store."""
+
+from typing import Literal
+
+from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.output import cell, print_json, print_table, say
+from tracefit.replay.errors import InputError
+
+_LISTS = {
+    "traces": (
+        "SELECT trace, version, format, first_at, span_s, requests, prompt_tokens, output_tokens FROM "
+        "traces ORDER BY trace"
+    ),
+    "experiments": (
+        "SELECT experiment, execution, started_at, positions_done, positions, varied FROM experiments "
+        "ORDER BY started_at"
+    ),
+    "runs": (
+        "SELECT run_id, experiment, config, trace, load, source, status, requests, output_tok_s FROM "
+        "run_summary ORDER BY started_at"
+    ),
+}
+
+
+@app.command(name="list")
+def list_(
+    kind: Literal["traces", "experiments", "runs"] | None = None, /, *, common: Common = COMMON
+) -> None:
+    """List what the store holds.
+
+    Example: `tracefit list runs`
+
+    Parameters
+    ----------
+    kind
+        Default: all three.
+    """
+    store = common.open(create=False)
+    tables = {name: store.query(query) for name, query in _LISTS.items() if kind in (None, name)}
+    if common.json:
+        print_json(
+            tables[kind].to_dicts() if kind else {name: table.to_dicts() for name, table in tables.items()}
+        )
+        return
+    for name, table in tables.items():
+        say(f"{name.capitalize()}: {table.height:,}")
+        if table.height:
+            print_table(table.columns, table.iter_rows())
+            say()
+
+
+@app.command
+def show(name: str, /, *, common: Common = COMMON) -> None:
+    """Show one run or trace in full.
+
+    Example: `tracefit show prod`
+
+    Parameters
+    ----------
+    name
+        A run's id or a trace's name. `tracefit compare` shows an experiment.
+    """
+    store = common.open(create=False)
+    row = {}
+    for view, key in (("runs", "run_id"), ("run_summary", "run_id"), ("traces", "trace")):
+        for found in store.query(f"SELECT * FROM {view} WHERE {key} = ?", [name]).to_dicts():
+            row |= found
+    if not row:
+        raise InputError(f"The store has no run or trace {name!r}. `tracefit list` shows them.")
+    if common.json:
+        print_json(row)
+    else:
+        print_table(
+            ("column", "value"), ((key, cell(value)) for key, value in row.items() if value not in (None, []))
+        )
+
+
+@app.command
+def delete(kind: Literal["trace", "experiment", "run"], /, *names: str, common: Common = COMMON) -> None:
+    """Delete traces, experiments or runs for good.
+
+    Example: `tracefit delete experiment batching`
+
+    Parameters
+    ----------
+    kind
+        What the names are. An experiment takes its runs with it; a trace that runs use is refused.
+    names
+        Their names or ids.
+    """
+    from tracefit.analysis.store import rewriting
+
+    if not names:
+        raise InputError(f"Name the {kind} to delete. `tracefit list {kind}s` shows them.")
+    store = common.open(create=False)
+    if kind == "run":
+        rewriting.delete_runs(store, names)
+    for name in () if kind == "run" else names:
+        (rewriting.delete_trace if kind == "trace" else rewriting.delete_experiment)(store, name)
+    if common.json:
+        print_json({"deleted": names})
+    else:
+        say(f"Deleted {kind} {', '.join(names)}.")
+
+
+@app.command
+def compact(*, common: Common = COMMON) -> None:
+    """Merge the store's small parts, and check every part. Readers and writers may stay open.
+
+    Example: `tracefit compact`
+    """
+    from tracefit.analysis.store import rewriting
+
+    before, after = rewriting.compact(common.open(create=False))
+    if common.json:
+        print_json({"parts_before": before, "parts_after": after})
+    else:
+        say(f"{before:,} parts became {after:,}.")
