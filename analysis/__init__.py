@@ -1,1 +1,27 @@
-"""From token timings to answers."""
+"""From token timings to answers.
+
+The names below are public; docs/python.md describes them. Sub-packages may change in any release.
+"""
+
+from typing import TYPE_CHECKING
+
+from tracefit.replay.lazy import exports
+
+if TYPE_CHECKING:
+    from tracefit.analysis.api import connect
+    from tracefit.analysis.slo import Slo
+    from tracefit.analysis.store import open_store
+    from tracefit.analysis.store.traces import ingest, load_trace
+    from tracefit.analysis.summary import Summary, summarize
+
+__all__ = ["Slo", "Summary", "connect", "ingest", "load_trace", "open_store", "summarize"]
+__getattr__ = exports(
+    __name__,
+    {
+        "api": "connect",
+        "slo": "Slo",
+        "store": "open_store",
+        "store.traces": "ingest load_trace",
+        "summary": "Summary summarize",
+    },
+)

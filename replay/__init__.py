@@ -1,1 +1,54 @@
-"""From a log to token timings."""
+"""From a log to token timings.
+
+The names below are public; docs/python.md describes them. Sub-packages may change in any release.
+"""
+
+from typing import TYPE_CHECKING
+
+from tracefit.replay.lazy import exports
+
+if TYPE_CHECKING:
+    from tracefit.replay.errors import InputError, RunError, TracefitError
+    from tracefit.replay.run import Run
+    from tracefit.replay.simulator.deployment import Deployment
+    from tracefit.replay.simulator.simulate import simulate
+    from tracefit.replay.traces.trace import Trace
+    from tracefit.replay.workload.fit import fit
+    from tracefit.replay.workload.options import Load, Selection
+    from tracefit.replay.workload.profile import Profile
+    from tracefit.replay.workload.select import select
+    from tracefit.replay.workload.shapes import shape_trace
+    from tracefit.replay.workload.synth import synth
+
+__all__ = [
+    "Deployment",
+    "InputError",
+    "Load",
+    "Profile",
+    "Run",
+    "RunError",
+    "Selection",
+    "Trace",
+    "TracefitError",
+    "fit",
+    "select",
+    "shape_trace",
+    "simulate",
+    "synth",
+]
+__getattr__ = exports(
+    __name__,
+    {
+        "errors": "InputError RunError TracefitError",
+        "run": "Run",
+        "simulator.deployment": "Deployment",
+        "simulator.simulate": "simulate",
+        "traces.trace": "Trace",
+        "workload.fit": "fit",
+        "workload.options": "Load Selection",
+        "workload.profile": "Profile",
+        "workload.select": "select",
+        "workload.shapes": "shape_trace",
+        "workload.synth": "synth",
+    },
+)

@@ -16,7 +16,8 @@ import duckdb
 import pyarrow as pa
 
 SQL_FOLDER = Path(__file__).parent / "sql"
-_COLUMN_COMMENT = re.compile(r'(\w+)"?,?[ \t]+-- (.+)$', re.MULTILINE)
+_TABLE_COMMENT = re.compile(r'^\s+"?(\w+)"? \w.*?-- (.+)$', re.MULTILINE)  # the name opens the line
+_VIEW_COMMENT = re.compile(r'(\w+)"?,?[ \t]+-- (.+)$', re.MULTILINE)  # the name ends it
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ def column_comments(name: str) -> dict[str, str]:
     comments: dict[str, str] = {}
     for source in sorted(reads(name), key=lambda s: (s != "runs", s))[::-1]:
         comments |= column_comments(source)
-    return comments | dict(_COLUMN_COMMENT.findall(known[name].text))
+    pattern = _TABLE_COMMENT if known[name].kind == "tables" else _VIEW_COMMENT
+    return comments | dict(pattern.findall(known[name].text))
 
 
 def add_comments(connection: duckdb.DuckDBPyConnection, kind: str) -> None:

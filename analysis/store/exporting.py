@@ -103,6 +103,6 @@ def _upload(path: Path, url: str) -> None:
     from tracefit.replay.traces.sources import s3_filesystem
 
     try:
-        fs.copy_files(str(path), url.removeprefix("s3://"), destination_filesystem=s3_filesystem(url))
+        fs.copy_files(str(path), url.removeprefix("s3://"), destination_filesystem=s3_filesystem())
     except OSError as error:
         raise RunError(f"Cannot write {url}: {error}. Check the bucket and the AWS credentials.") from None

@@ -98,6 +98,14 @@ def _on_disk(location: str) -> Iterator[Source]:
                 yield Source(str(file), partial(file.open, "rb"), file if file.is_file() else None)
 
 
+def s3_filesystem() -> Any:
+    """S3, or the server that AWS_ENDPOINT_URL names, with the usual AWS credentials."""
+    from pyarrow import fs
+
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    return fs.S3FileSystem(endpoint_override=endpoint, connect_timeout=10)
+
+
 def _in_s3(url: str) -> list[Source]:
     """Credentials, region and endpoint come from the usual AWS variables and files."""
     from pyarrow import fs
@@ -107,10 +115,7 @@ def _in_s3(url: str) -> list[Source]:
     fixed = next((i for i, part in enumerate(parts) if glob.has_magic(part)), len(parts))
     root = "/".join(parts[:fixed])
     try:
-        s3 = fs.S3FileSystem(
-            endpoint_override=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
-            connect_timeout=10,
-        )
+        s3 = s3_filesystem()
         found: list[Any] = [s3.get_file_info(root)]
         if found[0].type == fs.FileType.Directory:
             listed = s3.get_file_info(fs.FileSelector(root, recursive=True))

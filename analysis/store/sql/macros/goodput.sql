@@ -1,11 +1,11 @@
 -- goodput(ttft_ms, tpot_ms): a row is a run, judged by your own limits. NULL leaves a limit out; failed requests are misses.
-CREATE MACRO goodput(max_ttft_ms, max_tpot_ms) AS TABLE
+CREATE MACRO goodput(ttft_ms, tpot_ms) AS TABLE
 WITH judged AS (
     SELECT
         run_id,
         output_tokens,
-        status = 'ok' AND coalesce(ttft_ms <= max_ttft_ms, true) AND coalesce(tpot_ms <= max_tpot_ms, true) AS good
-    FROM requests
+        status = 'ok' AND coalesce(q.ttft_ms <= ttft_ms, true) AND coalesce(q.tpot_ms <= tpot_ms, true) AS good
+    FROM requests AS q
 ), counted AS (
     SELECT
         run_id,

@@ -1,0 +1,133 @@
+"""The views' figures, against hand calculations."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.made_runs import made_run, request, stored_run
+from tracefit.analysis.slo import Slo
+from tracefit.analysis.store.runs import save_run
+from tracefit.analysis.summary import summarize
+from tracefit.analysis.token_gaps import token_times, with_gaps
+from tracefit.replay.workload.options import Load
+
+THREE = [
+    request(0, [100, 110, 110, 160], tenant="a", sent_us=30_000),
+    request(1000, [1400], tenant="b", prompt_tokens=300),
+    request(1500, [1600, 2000], status="aborted"),
+]
+
+
+def test_the_views_follow_the_definitions(store, sql):
+    stored_run(store, THREE, price_per_hour=7.2, slo=Slo(ttft_ms=500, tpot_ms=19))
+    first = sql("SELECT wait_ms, ttft_ms, tpot_ms, worst_gap_ms, e2e_ms FROM requests WHERE request_id = 0")
+    assert first == [{"wait_ms": 30, "ttft_ms": 100, "tpot_ms": 20, "worst_gap_ms": 50, "e2e_ms": 160}]
+    tokens = sql("SELECT t_ms, gap_ms, merged FROM tokens WHERE request_id = 0 ORDER BY token_index")
+    assert [tuple(t.values()) for t in tokens] == [
+        (100, None, False),
+        (110, 10, True),
+        (110, 0, True),
+        (160, 50, False),
+    ]
+    row = sql("FROM run_summary")[0]
+    assert (row["requests"], row["failed"], row["output_tok_s"], row["input_tok_s"]) == (3, 1, 2.5, 200)
+    assert (row["ttft_p50_ms"], row["ttft_p99_ms"], row["tpot_mean_ms"]) == (250, pytest.approx(397), 20)
+    assert row["slo_attainment"] == pytest.approx(1 / 3)  # only the one-token reply, on TTFT alone
+    assert (row["usd_per_m_output"], row["cost_basis"]) == (pytest.approx(800), "window")
+
+
+def test_macros_take_the_analysts_own_limits_and_price(store, sql):
+    stored_run(store, THREE)
+    assert sql("SELECT good_requests, good_output_tok_s FROM goodput(200, 25)") == [
+        {"good_requests": 1, "good_output_tok_s": 2}
+    ]
+    assert sql("SELECT slo_attainment FROM goodput(ttft_ms := 500, tpot_ms := NULL)") == [
+        {"slo_attainment": pytest.approx(2 / 3)}
+    ]
+    assert sql("SELECT usd_per_m_output AS usd FROM cost_at(3.6) WHERE cost_basis = 'window'") == [
+        {"usd": pytest.approx(400)}
+    ]
+
+
+def test_the_split_prices_and_the_tenants_each_sum_to_the_bill(store, sql):
+    stored_run(store, THREE, price_per_hour=7.2)
+    row = sql("FROM cost WHERE cost_basis = 'window'")[0]
+    # Busy for 130 + 400 ms, of which the two gaps at the steady 10 ms are output.
+    assert row["input_share"] == pytest.approx(510 / 530)
+    assert (400 * row["split_usd_per_m_input"] + 5 * row["split_usd_per_m_output"]) / 1e6 == pytest.approx(
+        0.004
+    )
+    tenants = sql("SELECT usd FROM cost_by_tenant WHERE cost_basis = 'window' ORDER BY tenant")
+    assert tenants[0]["usd"] == pytest.approx(0.004 * (510 / 530 / 4 + 20 / 530 * 4 / 5))
+    assert sum(tenant["usd"] for tenant in tenants) == pytest.approx(0.004)
+
+
+@given(st.lists(st.lists(st.integers(0, 10**10), max_size=6), min_size=1, max_size=6))
+def test_token_times_survive_packing(gaps):
+    times = [list(itertools.accumulate(each)) for each in gaps]
+    run = made_run([request(0, [t / 1000 for t in each]) for each in times])
+    assert token_times(with_gaps(run.collect().requests))[0].tolist() == [t for each in times for t in each]
+
+
+def test_a_token_takes_under_two_and_a_half_bytes(store):
+    rng = np.random.default_rng(1)
+    gaps_ms = (
+        20
+        + rng.normal(0, 2, (3000, 210))
+        + (rng.random((3000, 210)) < 0.05) * rng.uniform(0, 200, (3000, 210))
+    )
+    stored_run(store, [request(i * 200, i * 200 + gaps.cumsum()) for i, gaps in enumerate(gaps_ms)])
+    assert sum(part.stat().st_size for part in store.generation().rglob("*.parquet")) / gaps_ms.size < 2.5
+
+
+@pytest.mark.parametrize(
+    ("service_ms", "load", "overloaded"),
+    [(90, Load(), False), (110, Load(), True), (110, Load(concurrency=4), False)],
+)
+def test_a_timed_run_whose_queue_keeps_growing_is_overloaded(service_ms, load, overloaded):
+    requests = [request(i * 100, [max(i * 100, i * service_ms) + service_ms]) for i in range(200)]
+    assert summarize(made_run(requests, load)).overloaded is overloaded
+
+
+def test_one_burst_that_drains_is_no_overload():
+    requests = [request(i * 100, [i * 100 + (3000 if 60 <= i < 110 else 50)]) for i in range(200)]
+    assert not summarize(made_run(requests)).overloaded
+
+
+def test_a_long_drain_gets_a_warning(store, sql):
+    stored_run(store, [request(0, [10, 20]), request(1000, [1010, 1500])])
+    assert any("--lead-in" in warning for warning in sql("FROM runs")[0]["warnings"])
+
+
+def steps(numbers, place, stall_after=None):
+    """Token times of a stream that is served `place`-th in steps of 10 ms; one step may take 500 ms more."""
+    return [
+        10 * n + place / 10 + (500 if stall_after is not None and n > stall_after else 0) for n in numbers
+    ]
+
+
+def preemptions(store, sql, requests, counted):
+    samples = [{"t_us": t, "replica": 0, "preemptions_total": n} for t, n in ((0, 0), (1_000_000, counted))]
+    save_run(store, made_run(requests, metrics=samples))
+    return [
+        tuple(row.values())
+        for row in sql("SELECT basis, request_id, stall_ms, tokens_at_risk FROM preemptions ORDER BY ALL")
+    ]
+
+
+def test_a_stream_that_skips_steps_is_the_victim_and_the_rest_of_the_counter_is_unattributed(store, sql):
+    requests = [request(0, steps(range(1, 20), 0)), request(0, steps([1, 2, 3, 9, 10], 1))]
+    assert preemptions(store, sql, requests, 2) == [
+        ("inferred", 1, 60, 103),
+        ("unattributed", None, None, None),
+    ]
+    assert [r["preemptions"] for r in sql("FROM requests ORDER BY request_id")] == [0, 1]
+
+
+def test_neither_a_prefill_stall_nor_a_merged_event_is_taken_for_a_victim(store, sql):
+    merged = steps([1, 2, 5, 5, 5, *range(6, 20)], 1, stall_after=10)
+    requests = [request(0, steps(range(1, 20), 0, stall_after=10)), request(0, merged)]
+    assert preemptions(store, sql, requests, 1) == [("unattributed", None, None, None)]
