@@ -113,14 +113,7 @@ FROM sweep WHERE {ours} AND workload = {literal(run["workload"])}"""
     data = store.query(sql).drop_nulls(["output_tok_s", "tpot_p50_ms"]).with_row_index("step")
     if data.height < 3:
         return None
-    marked = data.filter(pl.col("is_knee") | pl.col("is_best")).with_columns(
-        mark=pl.concat_str(
-            pl.when("is_knee").then(pl.lit("knee")),
-            pl.when("is_best").then(pl.lit("best within the SLO")),
-            separator=", ",
-            ignore_nulls=True,
-        )
-    )
+    marks = {"is_knee": ("knee", "right", -10, -9), "is_best": ("best", "left", 11, 11)}
     panels = []
     for column, title, limit in (
         ("tpot_p50_ms", "median TPOT, ms", "slo_tpot_ms"),
@@ -133,21 +126,22 @@ FROM sweep WHERE {ours} AND workload = {literal(run["workload"])}"""
         points = plot(data, width=330).encode(
             **axes, color=colour("curve", data["curve"].unique(maintain_order=True).to_list())
         )
-        marks = plot(marked, width=330).encode(**axes)
         layers = [
             points.mark_point(filled=True, size=50, opacity=1).encode(tooltip=tooltips(data.drop("step")))
         ]
         if data["load"].n_unique() > 1:  # configs at one load have no order to join them in
             layers.append(points.mark_line().encode(order="step:Q"))
-        if marked.height:
-            layers += [
-                marks.mark_point(size=220, color=BLACK),
-                marks.mark_text(align="right", dx=-10, dy=-9).encode(text="mark:N"),
-            ]
+        for flag, (label, align, dx, dy) in marks.items():
+            if (marked := data.filter(flag)).height:
+                at = plot(marked, width=330).encode(**axes)
+                layers += [
+                    at.mark_point(size=220, color=BLACK),
+                    at.mark_text(text=label, align=align, dx=dx, dy=dy),
+                ]
         panels.append(alt.layer(*layers, *limit_line("y", run[limit])))
     caption = (
-        f"For {run['workload']}. Past the knee, more throughput costs much more latency. Lower right "
-        "is better."
+        f"For {run['workload']}. Past the knee, more throughput costs much more latency. The best point is "
+        "the cheapest within the SLO."
     )
     return Figure("Throughput against latency", caption, alt.hconcat(*panels), [sql], run["source"])
 
@@ -173,7 +167,7 @@ FROM shape_map WHERE {ours}"""
 
     panel = pl.col("load") if data["config"].n_unique() == 1 else pl.format("{}, {}", "config", "load")
     cells = data.with_columns(panel=panel, text=pl.Series(map(text, data.iter_rows(named=True))))
-    width, height = 84 * data["shape_prompt_tokens"].n_unique(), 52 * data["shape_output_tokens"].n_unique()
+    width, height = 96 * data["shape_prompt_tokens"].n_unique(), 52 * data["shape_output_tokens"].n_unique()
     base = plot(cells, width, height).encode(
         x=alt.X("shape_prompt_tokens:O", title="prompt tokens", axis=alt.Axis(labelAngle=0)),
         y=alt.Y("shape_output_tokens:O", title="output tokens", sort="descending"),
@@ -188,7 +182,7 @@ FROM shape_map WHERE {ours}"""
         lineBreak="\n", dy=-12, fontSize=11
     ).encode(text="text:N")
     order = cells["panel"].unique(maintain_order=True).to_list()
-    chart = layers.facet(alt.Facet("panel:N", title=None, sort=order), columns=max(1, 780 // width))
+    chart = layers.facet(alt.Facet("panel:N", title=None, sort=order), columns=max(1, 820 // width))
     caption = (
         "Each shape was run by itself. Its share is that of the trace's requests which lie nearest to it."
     )

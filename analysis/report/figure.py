@@ -62,8 +62,8 @@ def limit_line(axis: str, value: float | None, label: str = "SLO") -> list[Any]:
     if value is None:
         return []
     at = alt.Chart({"values": [{"limit": value, "label": label}]}).encode(**{axis: "limit:Q"})
-    edge = {"y": alt.value(4)} if axis == "x" else {"x": alt.value(2)}
-    text = at.mark_text(align="left", dx=4, dy=4 if axis == "x" else -7, color=RED).encode(
+    edge = {"y": alt.value(150)} if axis == "x" else {"x": alt.value(2)}
+    text = at.mark_text(align="left", dx=4, dy=4 if axis == "x" else 9, color=RED).encode(
         text="label:N", **edge
     )
     return [at.mark_rule(color=RED, strokeDash=[5, 3]), text]

@@ -1,5 +1,6 @@
 """Figures of runs: how their latencies spread, and what happened when."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from tracefit.analysis.store.catalog import literal
 
 _SAMPLES = 400
 _WATERFALL_REQUESTS = 150
+_REQUEST_LENGTHS = 15  # of time axis, at most: on a longer one a request would be a dot
 _STALLS = 1500
 _TITLES = {"ttft_ms": "TTFT, ms", "tpot_ms": "TPOT, ms", "worst_gap_ms": "worst gap, ms"}
 
@@ -71,32 +73,41 @@ def timeline(store: Store, run: dict[str, Any]) -> Figure | None:
     if not run["duration_s"]:
         return None
     this = f"run_id = {literal(run['run_id'])}"
-    step_ms = float(f"{run['duration_s'] * 1000 / _SAMPLES:.1g}")
-    every = -(-run["requests"] // _WATERFALL_REQUESTS)
+    start_ms, end_ms = _worst_stretch(store, run, this)
+    step_ms = float(f"{(end_ms - start_ms) / _SAMPLES:.1g}")
+    during = f"{this} AND t_ms BETWEEN {start_ms} AND {end_ms}"
+    alive = f"{this} AND arrival_ms <= {end_ms} AND arrival_ms + e2e_ms >= {start_ms}"
+    every = max(
+        -(-store.query(f"SELECT count(*) FROM requests WHERE {alive}").item() // _WATERFALL_REQUESTS), 1
+    )
     shown = (
-        f"SELECT * FROM requests WHERE {this} QUALIFY (row_number() OVER (ORDER BY request_id) - 1) % "
+        f"SELECT * FROM requests WHERE {alive}\n    QUALIFY (row_number() OVER (ORDER BY request_id) - 1) % "
         f"{every} = 0"
     )
     queries = [
         f"""
 SELECT min(t_ms) / 1000 AS t_s, max(kv_usage) AS kv_usage, max(running) AS running, max(waiting) AS waiting
-FROM server_metrics WHERE {this} AND running IS NOT NULL
+FROM server_metrics WHERE {during} AND running IS NOT NULL
 GROUP BY floor(t_ms / {step_ms}) ORDER BY 1""",
         f"""
 SELECT min(t_ms) / 1000 AS t_s, count(*) AS preemptions
-FROM preemptions WHERE {this} GROUP BY floor(t_ms / {step_ms})""",
+FROM preemptions WHERE {during} GROUP BY floor(t_ms / {step_ms})""",
         f"""
 SELECT request_id, tenant, status, prompt_tokens, output_tokens, preemptions, arrival_ms / 1000 AS arrival_s,
        (arrival_ms + ttft_ms) / 1000 AS first_token_s, (arrival_ms + e2e_ms) / 1000 AS last_token_s
 FROM ({shown}) ORDER BY arrival_ms, request_id""",
-        f"""
+    ]
+    samples, preempted, requests = map(store.query, queries)
+    if requests.is_empty():
+        return None
+    # Naming the requests lets DuckDB unpack only their tokens.
+    queries.append(f"""
 SELECT request_id, (t_ms - gap_ms) / 1000 AS from_s, t_ms / 1000 AS to_s, gap_ms
 FROM tokens WHERE {this} AND gap_ms > {5 * (run["tpot_p50_ms"] or 0):.4g}
-    AND request_id IN (SELECT request_id FROM ({shown}))
-ORDER BY gap_ms DESC LIMIT {_STALLS}""",
-    ]
-    samples, preempted, requests, stalls = map(store.query, queries)
-    scale = alt.Scale(domain=[0, run["duration_s"]], nice=False)
+    AND request_id IN ({", ".join(map(str, requests["request_id"]))})
+ORDER BY gap_ms DESC LIMIT {_STALLS}""")
+    stalls = store.query(queries[-1])
+    scale = alt.Scale(domain=[start_ms / 1000, end_ms / 1000], zero=False, nice=False)
     t = alt.X("t_s:Q", scale=scale, axis=alt.Axis(title=None, labels=False))
     panels = []
     if samples.height:
@@ -133,10 +144,26 @@ ORDER BY gap_ms DESC LIMIT {_STALLS}""",
         )
     panels.append(_waterfall(requests, stalls, scale))
     sample = f" One request in {every} is drawn." if every > 1 else ""
+    if end_ms - start_ms < run["duration_s"] * 1000:
+        sample = f" It shows the stretch around the worst wait, of {run['duration_s']:,.0f} s in all.{sample}"
     name = f"{run['config']}, position {run['position']}, at {run['load']}" if run["config"] else "The run"
     caption = f"{name}. A stall is a gap of over five times the median TPOT.{sample}"
     chart = alt.vconcat(*panels, spacing=6).resolve_scale(color="independent")
     return Figure("The cache, the queue and each request", caption, chart, queries, run["source"])
+
+
+def _worst_stretch(store: Store, run: dict[str, Any], this: str) -> tuple[int, int]:
+    """The whole run in ms; or if it is long, the part around the request that waited longest."""
+    whole_ms = math.ceil(run["duration_s"] * 1000)
+    length_ms = min(
+        whole_ms,
+        round(max(_REQUEST_LENGTHS * (run["e2e_p50_ms"] or whole_ms), 2 * (run["e2e_p99_ms"] or 0), 5000)),
+    )
+    worst = (
+        f"SELECT arg_max(arrival_ms + ttft_ms, greatest(ttft_ms, worst_gap_ms)) FROM requests WHERE {this}"
+    )
+    start_ms = min(max(round((store.query(worst).item() or 0) - length_ms / 2), 0), whole_ms - length_ms)
+    return start_ms, start_ms + length_ms
 
 
 def _waterfall(requests: pl.DataFrame, stalls: pl.DataFrame, scale: alt.Scale) -> Any:

@@ -26,6 +26,7 @@ _STYLE = {
         "labelFontSize": 12,
         "titleFontSize": 12,
         "labelLimit": 340,
+        "titleLimit": 340,
         "columns": 3,
         "symbolOpacity": 1,
     },

@@ -105,6 +105,8 @@ def _answers(outcome: Outcome, cell: list[Row], deciding: list[Row], first: Row)
         sorted(cell, key=lambda row: order.index(row["config"]) if row["config"] in order else 0)
     )[:3]
     lead = wording.headline(outcome.tables)
+    if len(wording.cells_of(outcome.comparisons)) > 1:
+        answers = [f"For {first['workload']} at {cell[0]['load']}: {answer}" for answer in answers]
     return [*lead, *answers] or [_run_answer(first)]
 
 
@@ -127,11 +129,11 @@ def _trust(runs: pl.DataFrame, deciding: list[Row]) -> list[str]:
     run = runs.row(0, named=True)
     served = ", ".join(
         " / ".join(map(str, values))
-        for column in ("model", "gpu", "engine_version")
+        for column in ("model", "gpu", "engine", "engine_version")
         if (values := runs[column].drop_nulls().unique(maintain_order=True).to_list())
     )
     facts = [
-        f"{runs.height:,} run{'s' * (runs.height > 1)} of {run['trace']} on {served}: "
+        f"{runs.height:,} run{'s' * (runs.height > 1)} on {served}: "
         f"{runs['requests'].sum():,} requests, "
         f"{runs['failed'].sum():,} failed, and {runs['output_tokens'].sum():,} output tokens."
     ]
