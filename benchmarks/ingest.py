@@ -9,13 +9,13 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import NamedTuple
 
 import duckdb
 
-CACHE = Path.home() / ".cache" / "tracefit" / "ingest-benchmark"
+from benchmarks.measuring import CACHE_ROOT, TRACEFIT, Usage, measure
+
+CACHE = CACHE_ROOT / "ingest-benchmark"
 MAX_RATIO, MAX_GB, MAX_REFUSAL_S = 2.0, 1.5, 5.0
 ROWS = """
 SELECT i, 1772445600000000 + i * 10000 + (hash(i) % 9000)::BIGINT AS us,
@@ -42,27 +42,8 @@ BARE = "import duckdb, sys; duckdb.connect().execute(f\"COPY (FROM '{sys.argv[1]
 NEW_STORE = "import sys; from tracefit.analysis.store import open_store; open_store(sys.argv[1])"
 
 
-class Usage(NamedTuple):
-    status: int
-    wall_s: float
-    cpu_s: float
-    gb: float
-    out: str
-
-
-def measure(*words: object) -> Usage:
-    with tempfile.TemporaryFile("w+") as out:
-        start = time.perf_counter()
-        child = subprocess.Popen([sys.executable, *map(str, words)], stdout=out, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-        wall_s, child.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
-        out.seek(0)
-        cpu_s = usage.ru_utime + usage.ru_stime
-        return Usage(child.returncode, wall_s, cpu_s, usage.ru_maxrss * 1024 / 1e9, out.read())
-
-
 def ingest(log: Path, folder: str) -> Usage:
-    return measure("-m", "tracefit.flows.cli", "ingest", log, "--store", Path(folder) / "store", "--json")
+    return measure(*TRACEFIT, "ingest", log, "--store", Path(folder) / "store", "--json")
 
 
 def generate(name: str, rows: int) -> Path:
@@ -86,8 +67,13 @@ def compare(name: str, rows: int) -> bool:
         pairs = []
         for attempt in range(3 if name.endswith(".csv") else 1):  # the short one is the noisy one
             with tempfile.TemporaryDirectory(dir=folder, prefix=str(attempt)) as store:
-                measure("-c", NEW_STORE, Path(store) / "store")
-                pairs.append((measure("-c", BARE, log, Path(store) / "bare.parquet"), ingest(log, store)))
+                measure(sys.executable, "-c", NEW_STORE, Path(store) / "store")
+                pairs.append(
+                    (
+                        measure(sys.executable, "-c", BARE, log, Path(store) / "bare.parquet"),
+                        ingest(log, store),
+                    )
+                )
     bare, ours = (min(side, key=lambda usage: usage.wall_s) for side in zip(*pairs, strict=True))
     result = json.loads(ours.out)
     if bare.status or result["requests"] + sum(result["skipped"].values()) != rows:
