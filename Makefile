@@ -1,17 +1,20 @@
 # Needs only Python 3.11+ and make. `make test PYTHON=python3.13 VENV=.venv-3.13` tries another Python.
 PYTHON ?= python3
 VENV ?= .venv
-CACHE ?= $(HOME)/.cache/tracefit
 BIN = $(VENV)/bin
+OLD_DUCKDB = $(TRACEFIT_CACHE)/duckdb-1.1.3 $(TRACEFIT_CACHE)/duckdb-1.4.1
 
+export TRACEFIT_CACHE ?= $(HOME)/.cache/tracefit
+export TRACEFIT_VLLM_VENV = $(TRACEFIT_CACHE)/vllm-0.35.0
 export DO_NOT_TRACK = 1
 export VLLM_NO_USAGE_STATS = 1
-export TRACEFIT_VLLM_VENV = $(CACHE)/vllm-0.35.0
 export UV_NATIVE_TLS = true
+# Without cached bytecode every command that a test starts would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 # The editable install links each file, so a new file needs a new install; a folder's date shows one.
 FOLDERS := $(shell find flows replay analysis sample_traces -type d ! -name __pycache__)
 
-.PHONY: demo test test-system test-vllm lint
+.PHONY: demo test test-system test-vllm test-wheel lint wheel
 
 demo: $(VENV)/installed
 	$(BIN)/tracefit demo
@@ -20,17 +23,29 @@ test: $(VENV)/dev-installed
 	$(BIN)/pytest
 
 # Slower tests, and those that need sshd, Chromium or an older DuckDB.
-test-system: $(VENV)/dev-installed
-	$(BIN)/pytest -m system
+test-system: $(VENV)/dev-installed wheel $(OLD_DUCKDB)
+	TRACEFIT_WHEEL=$$(ls "$(CURDIR)"/dist/*.whl) $(BIN)/pytest -m system
 
 test-vllm: $(VENV)/dev-installed
 	sh tests/vllm/standin/install.sh "$(TRACEFIT_VLLM_VENV)" $(PYTHON)
 	$(BIN)/pytest -m vllm
 
+# The demo as a new user meets it: from the wheel, in a clean venv, away from the checkout.
+test-wheel: wheel
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	$(PYTHON) -m venv --without-pip "$$folder/venv" && \
+	$(BIN)/uv pip install -q --python "$$folder/venv/bin/python" --compile-bytecode dist/*.whl && \
+	cd "$$folder" && venv/bin/tracefit demo
+
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Built through the source archive, so that no file left in build/ gets in.
+wheel: | $(BIN)/uv
+	rm -rf dist
+	$(BIN)/uv build -q --python $(BIN)/python
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -43,3 +58,7 @@ $(VENV)/installed: pyproject.toml $(FOLDERS) | $(BIN)/uv
 $(VENV)/dev-installed: $(VENV)/installed
 	$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode -r pyproject.toml --all-extras --group dev
 	touch $@
+
+$(TRACEFIT_CACHE)/duckdb-%: | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip "$@"
+	$(BIN)/uv pip install -q --python "$@/bin/python" duckdb==$* pytz || { rm -rf "$@"; exit 1; }
