@@ -123,7 +123,7 @@ def summarize_tables(tables: Tables, *, timed: bool, slo: Slo | None) -> Summary
         figures["peak_prefill_tokens"] = _peak(
             ok["sent_us"], ok["first_us"], ok["prompt_tokens"].cast(pl.Int64)
         )
-        figures["overloaded"] = timed and _backlog_grows(ok)
+        figures["overloaded"] = timed and backlog_grows(ok)
         if duration_s := figures["duration_s"]:
             figures |= {"output_tok_s": output_tokens / duration_s, "input_tok_s": prompt_tokens / duration_s}
         if not ok["cached_tokens"].null_count():
@@ -159,7 +159,7 @@ def _server_figures(tables: Tables) -> dict[str, Any]:
     }
 
 
-def _backlog_grows(ok: pl.DataFrame) -> bool:
+def backlog_grows(ok: pl.DataFrame) -> bool:
     """Whether median TTFT climbs from each quarter of the arrivals to the next, by more than noise does.
 
     Beyond capacity the wait grows in step with the clock. The climb must be at least 2% of the time that

@@ -11,7 +11,7 @@ from tests.fake_server import FakeServer
 from tracefit.flows.cli import main
 
 _prefect_home = tempfile.TemporaryDirectory(prefix="tracefit-prefect-")
-for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE", "VLLM_API_KEY"):
+for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE", "VLLM_API_KEY", "RUNPOD_API_KEY"):
     os.environ.pop(name, None)
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -20,6 +20,7 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     AWS_EC2_METADATA_DISABLED="true",
+    TRACEFIT_RUNPOD_URL="http://127.0.0.1:9",  # a test that forgets its stand-in reaches nobody
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
