@@ -1,5 +1,6 @@
 """The calibration file: step-time coefficients, their held-out error, and what they were fitted on."""
 
+import json
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -9,6 +10,9 @@ from pydantic import Field, PositiveFloat, ValidationError
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.step_time import Coefficients
 from tracefit.replay.workload.options import Options, explain
+
+FORMAT_VERSION = 1
+_LARGEST_BYTES = 2**22
 
 
 class Ranges(Options):
@@ -48,6 +52,11 @@ class Calibration(Options):
     cache_sizes: tuple[CacheSize, ...] = ()
     held_out: dict[str, float] = Field(default_factory=dict)
     """Median absolute error in percent, by metric."""
+    measured: bool = True
+    """False if it was fitted to simulated or emulated runs."""
+
+    def write(self, path: Path) -> None:
+        path.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
     def covers(self, model: str, gpu: str) -> bool:
         """Whether this model was measured on this GPU."""
@@ -64,8 +73,17 @@ def read_calibration(path: Path) -> Calibration:
     """Read and check a calibration file."""
     cure = "Write one with `tracefit calibrate`."
     try:
-        return Calibration.model_validate_json(path.read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeError) as error:
+        with path.open("rb") as file:
+            content = json.loads(file.read(_LARGEST_BYTES))
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read the calibration file {path}: {error}. {cure}") from None
+    found = content.get("format") if isinstance(content, dict) else None
+    if isinstance(found, int) and found > FORMAT_VERSION:
+        raise InputError(
+            f"The calibration file {path} has format {found}, and this tracefit reads up to format "
+            f"{FORMAT_VERSION}. Upgrade tracefit, or write it again with `tracefit calibrate`."
+        )
+    try:
+        return Calibration.model_validate(content)
     except ValidationError as error:
         raise InputError(f"{path} is not a calibration file ({explain(error)}). {cure}") from None

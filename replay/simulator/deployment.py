@@ -14,7 +14,7 @@ from tracefit.replay.simulator.flags import NEWEST_VLLM, EngineFlags, Routing, V
 from tracefit.replay.simulator.gpus import Gpu, find_gpu
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
 from tracefit.replay.simulator.models import find_model, looks_quantized
-from tracefit.replay.simulator.step_time import StepCost, linear_cost, step_cost
+from tracefit.replay.simulator.step_time import Coefficients, StepCost, linear_cost, step_cost
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
 
@@ -78,6 +78,14 @@ class Deployment:
     def with_flags(self, **changes: Any) -> "Deployment":
         """The same with other flags, unchecked."""
         return replace(self, flags=self.flags.model_copy(update=changes))
+
+    def with_cache(self, kv_tokens: int | None) -> "Deployment":
+        """The same with the cache size that a real server reported, if any."""
+        return (
+            self.with_flags(num_gpu_blocks_override=max(2, kv_tokens // self.block_size))
+            if kv_tokens
+            else self
+        )
 
     @property
     def vllm_version(self) -> str:
@@ -196,6 +204,10 @@ class Deployment:
     @cached_property
     def step_cost(self) -> StepCost:
         """The price of each kind of work in a step."""
+        return self.cost_with(self.fit.coefficients)
+
+    def cost_with(self, coefficients: Coefficients) -> StepCost:
+        """`step_cost` under other coefficients."""
         if self.fixed_step_time or self.gpu is None:
             return linear_cost(self.flags.step_ms or 0.0, self.flags.token_ms or 0.0)
         return step_cost(
@@ -205,7 +217,7 @@ class Deployment:
             self.gpu,
             self.tensor_parallel,
             self.scheduler.async_scheduling,
-            self.fit.coefficients,
+            coefficients,
         )
 
     @property
@@ -263,6 +275,8 @@ class Deployment:
         if self.calibration and not self.calibrated and not self.fixed_step_time:
             pairs = ", ".join(f"{tested.model} on {tested.gpu}" for tested in self.calibration.tested)
             found.append(f"The calibration is for {pairs}, so the built-in coefficients are used here.")
+        if self.calibrated and not self.fit.measured:
+            found.append("The calibration was fitted to simulated or emulated runs, not to a real GPU.")
         if looks_quantized(self.model) and not self.flags.quantization:
             found.append(
                 f"The config.json of {self.model.name} names no quantization, so 16-bit weights are assumed. "

@@ -1,7 +1,7 @@
 """How long a step lasts: a physical model of the GPU's work, with a few fitted coefficients.
 
 `step_cost` turns the architecture, the data sheet and the coefficients into a price for each kind of work.
-`engine.clock.duration_ns` adds those up for one step.
+`engine.clock` adds those up for one step.
 """
 
 import math
@@ -14,19 +14,28 @@ from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.workload.options import Options
 
 _NS_PER_US, _NS_PER_MS = 1e3, 1e6
+# Norms, residuals and routing read or write a token's hidden state about this often in a layer, and as often
+# again for each expert that it visits. Tensor parallelism does not divide that work.
+_HIDDEN_STATE_PASSES = 12
+_EASILY_FILLED_TFLOPS = 300  # efficiency rises no further on slower GPUs, where it would pass 100%
+_SYNCHRONOUS_HOST_MS = 0.3  # the scheduling that async hides behind the previous step
 
 
 class Coefficients(Options):
     """What the data sheet cannot tell. The built-in values are in coefficients.json."""
 
-    bandwidth_efficiency: float = Field(ge=1e-4, le=100)
+    bandwidth_efficiency: float = Field(ge=1e-5, le=1e3)
     """The share of peak memory bandwidth reached when reading weights and the KV cache."""
-    flops_efficiency: float = Field(ge=1e-4, le=100)
-    """The share of peak arithmetic reached in matrix products and attention."""
+    flops_efficiency: float = Field(ge=1e-5, le=1e3)
+    """The share of peak arithmetic reached in matrix products and attention, on a GPU of 1,000 TFLOPS."""
+    flops_falloff: float = Field(gt=0, le=1)
+    """Faster GPUs are harder to fill: the efficiency goes as the peak to minus this power."""
+    expert_slowdown: float = Field(ge=1e-3, le=1e3)
+    """How much slower the matrix products of a mixture of experts are, for the same arithmetic."""
     layer_us: float = Field(gt=0, le=1e6)
     """The fixed cost of a step, for each layer."""
     all_reduce_us: float = Field(gt=0, le=1e6)
-    """The latency of one all-reduce, for each doubling of the GPUs."""
+    """An all-reduce whose bytes need t on the link takes t + √(t × this × log2 of the GPUs)."""
     sequence_us: float = Field(gt=0, le=1e6)
     """The cost of each request in a step: sampling and bookkeeping."""
     front_end_ms: float = Field(gt=0, le=1e6)
@@ -42,12 +51,17 @@ class StepCost(NamedTuple):
     expert_log_miss: float = 0.0  # log of the chance that one token passes one expert by
     matrix_token: float = 0.0  # overlaps with reading the weights
     token: float = 0.0
+    root_token: float = 0.0  # times the square root of the tokens: small messages do not fill a link
     sequence: float = 0.0
     context_token: float = 0.0  # to read one token's KV in the full-attention layers
     window_token: float = 0.0  # and in the sliding-window layers
     context_pair: float = 0.0  # prefill attention between two tokens
     window_pair: float = 0.0
     front_end: float = 0.0  # not part of the step: it delays what the client sees
+
+    def scaled(self, factor: float) -> "StepCost":
+        """Everything takes `factor` times as long."""
+        return StepCost(*(price * factor for price in self))._replace(expert_log_miss=self.expert_log_miss)
 
 
 def linear_cost(step_ms: float, token_ms: float) -> StepCost:
@@ -66,24 +80,33 @@ def step_cost(
 ) -> StepCost:
     """The prices of work for `model` split over `gpus` GPUs."""
     byte = 1 / (gpu.bandwidth_gb_s * fitted.bandwidth_efficiency)
-    flop = 1 / (gpu.tflops * 1e3 * fitted.flops_efficiency)
-    matrix_flop = flop * gpu.tflops / gpu.tflops_fp8 if weights.fast_arithmetic and gpu.tflops_fp8 else flop
+    falloff = (max(gpu.tflops, _EASILY_FILLED_TFLOPS) / 1000) ** fitted.flops_falloff
+    flop = falloff / (gpu.tflops * 1e3 * fitted.flops_efficiency)
+    matrix_flop = flop * (fitted.expert_slowdown if model.experts else 1)
+    if weights.fast_arithmetic and gpu.tflops_fp8:
+        matrix_flop *= gpu.tflops / gpu.tflops_fp8
     dense_bytes, expert_bytes = model.layer_bytes(weights)
     routed_share = model.experts_per_token / model.experts if model.experts else 0.0
     active_params = model.dense_params + model.expert_params * routed_share
+
+    state_bytes = 2 * model.hidden
+    passes = model.layers * _HIDDEN_STATE_PASSES * (1 + model.experts_per_token)
     all_reduces = 2 * model.layers
-    sent_bytes = all_reduces * 2 * model.hidden * 2 * (gpus - 1) / gpus  # a ring, for each token
+    on_the_link = state_bytes * 2 * (gpus - 1) / gpus / gpu.link_gb_s  # one token of a ring all-reduce
+    latency = fitted.all_reduce_us * _NS_PER_US * math.log2(gpus)
+
     layer_kv = model.kv_values_per_gpu(gpus) * kv_bytes * byte
     layer_pair = 4 * model.heads * model.head_dim / gpus * flop
     full_layers = model.layers - model.window_layers
-    fixed_us = model.layers * fitted.layer_us + all_reduces * math.log2(gpus) * fitted.all_reduce_us
+    host_ms = 0 if asynchronous else _SYNCHRONOUS_HOST_MS
     return StepCost(
-        fixed=fixed_us * _NS_PER_US + (0 if asynchronous else 1.3e6),
+        fixed=model.layers * fitted.layer_us * _NS_PER_US + host_ms * _NS_PER_MS,
         dense_weights=(dense_bytes + 2 * model.head_params) / gpus * byte,
         expert_weights=expert_bytes / gpus * byte,
         expert_log_miss=math.log(max(1 - routed_share, 1e-9)),
         matrix_token=2 * active_params / gpus * matrix_flop,
-        token=sent_bytes / gpu.link_gb_s,
+        token=passes * state_bytes / gpu.bandwidth_gb_s + all_reduces * on_the_link,
+        root_token=all_reduces * math.sqrt(on_the_link * latency),
         sequence=fitted.sequence_us * _NS_PER_US,
         context_token=full_layers * layer_kv,
         window_token=model.window_layers * layer_kv,

@@ -24,7 +24,8 @@ def batch_ns(cost: Record, engine: Record) -> float:
     if cost.expert_weights:
         reading += cost.expert_weights * (1 - math.exp(cost.expert_log_miss * engine.tokens))
     matrices = max(reading, cost.matrix_token * engine.tokens)
-    total: float = cost.fixed + matrices + cost.token * engine.tokens + cost.sequence * engine.sequences
+    others = cost.token * engine.tokens + cost.root_token * math.sqrt(engine.tokens)
+    total: float = cost.fixed + matrices + others + cost.sequence * engine.sequences
     return total
 
 

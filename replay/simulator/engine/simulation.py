@@ -160,6 +160,17 @@ class Simulation:
             if cursors["tokens"] > cursors["token_limit"] or cursors["samples"] > cursors["sample_limit"]:
                 return
 
+    def latencies_ms(self) -> dict[str, NDArray[np.float64]]:
+        """Each request's ttft, tpot and e2e so far; NaN where it has none."""
+        times, tokens = self.times, self.requests["delivered"]
+        first = np.where(tokens > 0, times["first_ns"], np.nan)
+        last = np.where(tokens == self.requests["output"], times["last_ns"], np.nan)
+        return {
+            "ttft": (first - times["arrival_ns"]) / 1e6,
+            "tpot": (last - first) / np.where(tokens > 1, tokens - 1, np.nan) / 1e6,
+            "e2e": (last - times["arrival_ns"]) / 1e6,
+        }
+
     def take_samples(self) -> Records:
         """The samples since the last call."""
         samples = self._recorder.samples[: self._cursors["samples"]].copy()

@@ -1,0 +1,139 @@
+"""From cases to a calibration: the fit, its held-out error, its range and what it covers."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracefit.analysis.calibration.cases import METRICS, Case, Floats
+from tracefit.analysis.calibration.fit import Problem, solve
+from tracefit.replay.simulator.calibration import CacheSize, Calibration, Ranges, Tested, built_in
+from tracefit.replay.simulator.step_time import Coefficients
+
+log = logging.getLogger(__name__)
+
+_NOISE, _SPREAD = 0.03, 0.4
+_FEWEST_FOR_A_RANGE = 5
+_NARROWEST = {"tpot": 1.03, "ttft": 1.06}  # two identical real runs differ by about this much
+_POOR_FIT_PCT = {"ttft": 25, "tpot": 10, "e2e": 10}
+
+
+@dataclass(frozen=True)
+class ErrorRow:
+    """Median absolute errors of one latency, in percent."""
+
+    metric: str
+    observations: int
+    built_in_pct: float
+    fitted_pct: float
+    held_out_pct: float | None  # None when there was nothing to hold out
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    calibration: Calibration
+    errors: list[ErrorRow]
+    warnings: list[str]
+
+
+def median_pct(errors: Floats) -> float:
+    """The median of |predicted ÷ measured − 1|, given their logs."""
+    return float(100 * np.median(np.abs(np.expm1(errors))))
+
+
+def range_of(errors: Floats) -> tuple[float, float]:
+    """Factors on a prediction that hold 80% of these errors, both ways: a new case may err either way."""
+    factor = float(np.exp(np.quantile(np.abs(errors), 0.8, method="weibull")))
+    return round(1 / factor, 3), round(factor, 3)
+
+
+def calibrate(cases: Sequence[Case]) -> Calibrated:
+    """Refit the built-in coefficients to `cases`. Each fold is also predicted from the others alone."""
+    count = sum(len(case.observed) for case in cases)
+    one_gpu = len({case.deployment.gpu for case in cases}) == 1
+    one_kind = len({bool(case.deployment.model.experts) for case in cases}) == 1
+    # These two cannot be told from flops_efficiency unless the cases differ in them.
+    fixed = ("flops_falloff",) * one_gpu + ("expert_slowdown",) * one_kind
+    problem = Problem(cases, np.ones(count), built_in().coefficients, _NOISE, _SPREAD, fixed)
+    fit = solve(problem)
+    metrics, folds = problem.column("metric"), problem.column("fold")
+    before = np.concatenate([case.errors(problem.prior) for case in cases])
+    held_out = np.zeros(count)
+    if can_hold_out := len(set(folds)) > 1:
+        for fold in set(folds):
+            held_out[folds == fold] = fit.held_out_errors(fold)
+
+    rows, ranges, warnings = [], built_in().ranges.model_dump(), []
+    for metric in (metric for metric in METRICS if metric in metrics):
+        chosen = metrics == metric
+        blind = median_pct(held_out[chosen]) if can_hold_out else None
+        rows.append(
+            ErrorRow(
+                metric, int(chosen.sum()), median_pct(before[chosen]), median_pct(fit.errors[chosen]), blind
+            )
+        )
+        if (blind or rows[-1].fitted_pct) > _POOR_FIT_PCT[metric]:
+            warnings.append(
+                f"The fit is poor for {metric.upper()}. Check the model, the GPU, the flags and the replicas, and "
+                "whether the server uses something that is not modelled, such as speculative decoding."
+            )
+    for metric, narrowest in _NARROWEST.items():
+        chosen = metrics == (metric if metric in metrics or metric == "ttft" else "e2e")
+        if can_hold_out and chosen.sum() >= _FEWEST_FOR_A_RANGE:
+            low, high = range_of(held_out[chosen])
+            ranges[metric] = (min(low, round(1 / narrowest, 3)), max(high, narrowest))
+        else:
+            warnings.append(
+                f"Too little was measured to judge {metric.upper()}, so it keeps the built-in range."
+            )
+    calibration = Calibration(
+        coefficients=fit.coefficients,
+        ranges=Ranges(**ranges),
+        tested=tested_in(cases, fit.coefficients),
+        cache_sizes=_cache_sizes(cases),
+        held_out={row.metric: round(row.held_out_pct, 2) for row in rows if row.held_out_pct is not None},
+        measured=all(case.source == "measured" for case in cases),
+    )
+    if not calibration.measured:
+        warnings.append(
+            "Some of these runs were simulated or emulated, so the fit says nothing of a real GPU."
+        )
+    return Calibrated(calibration, rows, warnings)
+
+
+def tested_in(cases: Sequence[Case], coefficients: Coefficients) -> tuple[Tested, ...]:
+    """The conditions of `cases`, for each model and GPU."""
+    groups: dict[tuple[str, str], list[Case]] = {}
+    for case in cases:
+        groups.setdefault(_model_and_gpu(case), []).append(case)
+    return tuple(
+        Tested(
+            model=model,
+            gpu=gpu,
+            tensor_parallel=tuple(sorted({case.deployment.tensor_parallel for case in group})),
+            weight_bits=tuple(sorted({case.deployment.weights.bits for case in group})),
+            longest_prompt=max(int(case.traffic.prompt.max()) for case in group),
+            largest_batch=max(int(case.simulate(coefficients).fullest["running"].max()) for case in group),
+        )
+        for (model, gpu), group in sorted(groups.items())
+    )
+
+
+def _model_and_gpu(case: Case) -> tuple[str, str]:
+    assert case.deployment.gpu, "every source of cases asks for a GPU"
+    return case.deployment.model.name, case.deployment.gpu.name
+
+
+def _cache_sizes(cases: Sequence[Case]) -> tuple[CacheSize, ...]:
+    extras: dict[tuple[str, str, int], list[float]] = {}
+    for case in cases:
+        deployment = case.deployment
+        if case.kv_tokens and deployment.memory:
+            real = (case.kv_tokens + 0.5) * deployment.kv_bytes_per_token / deployment.tensor_parallel
+            key = (*_model_and_gpu(case), deployment.tensor_parallel)
+            extras.setdefault(key, []).append(real - deployment.memory.cache)
+    return tuple(
+        CacheSize(model=model, gpu=gpu, tensor_parallel=gpus, extra_bytes=round(float(np.median(values))))
+        for (model, gpu, gpus), values in extras.items()
+    )

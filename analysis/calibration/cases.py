@@ -1,0 +1,61 @@
+"""A case: something that was measured, in a form that can be simulated with any coefficients."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.step_time import Coefficients
+from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.workload import Workload
+
+Floats = NDArray[np.float64]
+METRICS = ("ttft", "tpot", "e2e")
+
+
+@dataclass(frozen=True)
+class Observation:
+    """The mean of one latency over some of a case's requests. Those of one `fold` are held out together."""
+
+    metric: str
+    rows: NDArray[np.int64]
+    mean_ms: float
+    fold: str
+
+
+@dataclass(frozen=True)
+class Case:
+    """All of `workload` is simulated, whichever of its requests were observed."""
+
+    name: str
+    deployment: Deployment
+    workload: Workload
+    load: Load
+    observed: list[Observation]
+    kv_tokens: int | None = None  # the cache size that the server chose, where it is known
+    front_end: bool = True  # false for times that were taken inside the engine
+    source: str = "measured"
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        return Traffic.of(self.workload)
+
+    def simulate(self, coefficients: Coefficients) -> Simulation:
+        """The finished simulation, with the real cache size."""
+        cost = self.deployment.cost_with(coefficients)
+        simulation = Simulation(
+            self.traffic,
+            self.load,
+            self.deployment.with_cache(self.kv_tokens),
+            cost=cost if self.front_end else cost._replace(front_end=0),
+        )
+        simulation.advance()
+        return simulation
+
+    def errors(self, coefficients: Coefficients) -> Floats:
+        """log(predicted ÷ measured) of each observation."""
+        predicted = self.simulate(coefficients).latencies_ms()
+        return np.log([predicted[each.metric][each.rows].mean() / each.mean_ms for each in self.observed])

@@ -1,0 +1,133 @@
+"""Robust least squares on the logs of the coefficients, with a simulation behind every error.
+
+Both the errors and the distance from the prior have Cauchy tails. So a few bad measurements do not drag the
+fit, a coefficient that the data does not pin stays where it was, and one that the data contradicts can go far.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+from tracefit.analysis.calibration.cases import Case, Floats
+from tracefit.replay.simulator.step_time import Coefficients
+
+_NAMES = tuple(Coefficients.model_fields)
+_PROBE = 0.05  # wide enough to step over the jumps that whole steps and blocks make
+_MOST_ROUNDS = 25
+_REACH = 3000  # no coefficient goes further than this factor from its prior
+_TTFT_NOISE = 2  # times that of the other latencies
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What is fitted. `weights` has one for each observation of `cases`, in order."""
+
+    cases: Sequence[Case]
+    weights: Floats
+    prior: Coefficients
+    noise: float  # the relative error that a good fit still has
+    spread: float  # how far, in logs, a coefficient is expected to be from the prior
+    fixed: tuple[str, ...] = ()  # these keep the prior's value
+
+    def coefficients(self, shift: Floats) -> Coefficients:
+        """The prior, moved by the logs in `shift`, within what a calibration file allows."""
+        values = {}
+        for name, factor in zip(_NAMES, np.exp(shift), strict=True):
+            rules = Coefficients.model_fields[name].metadata
+            low = max(getattr(rule, "ge", 0) for rule in rules)
+            high = min(getattr(rule, "le", np.inf) for rule in rules)
+            values[name] = float(f"{np.clip(getattr(self.prior, name) * factor, low, high):.4g}")
+        return Coefficients(**values)
+
+    def errors(self, shift: Floats) -> Floats:
+        coefficients = self.coefficients(shift)
+        return np.concatenate([case.errors(coefficients) for case in self.cases])
+
+    def column(self, field: str) -> NDArray[np.str_]:
+        """The metric or the fold of each observation."""
+        return np.array([getattr(each, field) for case in self.cases for each in case.observed])
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The problem near one point, where the errors are taken to be linear in the logs of the coefficients."""
+
+    problem: Problem
+    shift: Floats
+    errors: Floats
+    slopes: Floats
+
+    @classmethod
+    def at(cls, problem: Problem, shift: Floats, errors: Floats) -> "Fit":
+        slopes = np.zeros((len(errors), len(_NAMES)))
+        for i, probe in enumerate(_PROBE * np.eye(len(_NAMES))):
+            if _NAMES[i] not in problem.fixed:
+                slopes[:, i] = (problem.errors(shift + probe) - errors) / _PROBE
+        return cls(problem, shift, errors, slopes)
+
+    @property
+    def coefficients(self) -> Coefficients:
+        return self.problem.coefficients(self.shift)
+
+    def without(self, *folds: str) -> Coefficients:
+        """The fit to the other folds alone."""
+        weights = self.problem.weights * ~np.isin(self.problem.column("fold"), folds)
+        return self.problem.coefficients(self.best_within(1.0, weights, self.problem.noise))
+
+    def held_out_errors(self, fold: str, *also_without: str) -> Floats:
+        """The simulated errors of one fold's observations, under coefficients that were fitted without it."""
+        coefficients = self.without(fold, *also_without)
+        errors = []
+        for case in self.problem.cases:
+            if any(chosen := [each.fold == fold for each in case.observed]):
+                errors.append(case.errors(coefficients)[chosen])
+        return np.concatenate(errors)
+
+    def best_within(self, radius: float, weights: Floats, noise: float) -> Floats:
+        """The best shift that is no further than `radius` from this one."""
+        scale = _scale(self.problem, noise)
+
+        def residuals(shift: Floats) -> Floats:
+            errors = self.errors + self.slopes @ (shift - self.shift)
+            return _residuals(errors / scale, weights, shift / self.problem.spread)
+
+        limit = np.log(_REACH)
+        bounds = np.maximum(self.shift - radius, -limit), np.minimum(self.shift + radius, limit)
+        return np.asarray(least_squares(residuals, self.shift, bounds=bounds).x)
+
+
+def _scale(problem: Problem, noise: float) -> Floats:
+    return noise * np.where(problem.column("metric") == "ttft", _TTFT_NOISE, 1.0)
+
+
+def _residuals(errors: Floats, weights: Floats, distances: Floats) -> Floats:
+    both = np.concatenate([errors, distances])
+    cauchy = np.sign(both) * np.sqrt(np.log1p(both**2))
+    return np.asarray(cauchy * np.sqrt(np.concatenate([weights, np.ones(len(distances))])))
+
+
+def solve(problem: Problem) -> Fit:
+    """Linearize, step within a trusted radius, and repeat until the steps are small."""
+    start = np.zeros(len(_NAMES))
+    fit, radius = Fit.at(problem, start, problem.errors(start)), 1.0
+    for _ in range(_MOST_ROUNDS):
+        # Far from the data everything looks like an outlier, so the tolerance starts wide and narrows. The
+        # weights grow with it, to keep the pull of the prior the same.
+        noise = max(problem.noise, float(np.median(np.abs(fit.errors))))
+        weights = problem.weights * noise / problem.noise
+        shift = fit.best_within(radius, weights, noise)
+        if (step := np.abs(shift - fit.shift).max()) < _PROBE / 3:
+            break
+        errors = problem.errors(shift)
+        before, after = (
+            np.square(_residuals(e / _scale(problem, noise), weights, s / problem.spread)).sum()
+            for e, s in ((fit.errors, fit.shift), (errors, shift))
+        )
+        if after < before:
+            fit, radius = Fit.at(problem, shift, errors), min(1.0, 2 * radius)
+        else:
+            radius = step / 3
+    return fit

@@ -1,0 +1,168 @@
+"""Summary points: a CSV with one measured operating point a row."""
+
+import csv
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import polars as pl
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from tracefit.analysis.calibration.cases import METRICS, Case, Observation
+from tracefit.analysis.calibration.records import MOST_REQUESTS, read_requests
+from tracefit.replay.errors import InputError
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.options import Load, explain
+from tracefit.replay.workload.workload import Workload
+
+log = logging.getLogger(__name__)
+
+_REQUESTS_FOR_EACH_SLOT = 10
+_FLAGS = {
+    "tp": "tensor_parallel_size",
+    "kv_dtype": "kv_cache_dtype",
+    "prefix_caching": "enable_prefix_caching",
+    **{
+        name: name
+        for name in (
+            "vllm_version", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "gpu_memory_utilization",
+            "async_scheduling",
+        )
+    },
+}  # fmt: skip
+_SIXTEEN_BIT = ("bf16", "fp16", "bfloat16", "float16", "auto")
+
+
+class Point(BaseModel):
+    """The columns that are read, besides the flags in `_FLAGS`. Empty cells are unknown."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    gpu: str
+    model_key: str | None = None
+    model: str | None = None
+    weight_dtype: str = "auto"
+    dp: PositiveInt = 1
+    config_quality: str = "full"
+    kv_cache_tokens: PositiveInt | None = None
+    load_kind: Literal["closed", "poisson", "open", "trace"] | None = None
+    concurrency: PositiveInt | None = None
+    rate_rps: PositiveFloat | None = None
+    num_requests: PositiveInt | None = None
+    raw_path: str | None = None
+    ttft_mean_ms: PositiveFloat | None = None
+    tpot_mean_ms: PositiveFloat | None = None
+    e2e_mean_ms: PositiveFloat | None = None
+
+
+class _Lengths(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    nominal: float | None = Field(default=None, ge=1, le=2**24)
+    mean: float | None = Field(default=None, ge=1, le=2**24)
+    min: float | None = Field(default=None, ge=1, le=2**24)
+    max: float | None = Field(default=None, ge=1, le=2**24)
+
+
+@dataclass(frozen=True)
+class PointCase:
+    """A row and its case."""
+
+    row: dict[str, str]
+    case: Case
+
+
+def read_points(path: Path, gpu_file: Path | None = None) -> list[PointCase]:
+    """The rows that can be simulated. One that uses what is not modelled is skipped with a warning."""
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            reader = csv.DictReader(file)
+            rows = [(reader.line_num, _filled(row)) for row in reader]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise InputError(f"Cannot read {path}: {error}. Points are a CSV file in UTF-8.") from None
+    points = []
+    for line, row in filter(lambda numbered: numbered[1], rows):
+        name = row.get("point_id", f"line {line}")
+        try:
+            point = Point.model_validate(row)
+            if point.dp > 1:
+                log.warning("%s, line %d: skipped, because data parallelism is not modelled.", path, line)
+            else:
+                points.append(PointCase(row, _case(name, point, row, path.parent, gpu_file)))
+        except ValidationError as error:
+            raise InputError(f"{path}, line {line}: {explain(error)}.") from None
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+    if not points:
+        raise InputError(f"{path} has no point to calibrate on. docs/planning.md lists its columns.")
+    return points
+
+
+def _filled(row: dict[Any, Any]) -> dict[str, str]:
+    return {key.strip(): value.strip() for key, value in row.items() if key and value and value.strip()}
+
+
+def _case(name: str, point: Point, row: dict[str, str], folder: Path, gpu_file: Path | None) -> Case:
+    if not (model := point.model_key or point.model):
+        raise InputError("The point names no model. Fill in model_key or model.")
+    flags = {"max_model_len": "auto"} | {
+        flag: row[column] for column, flag in _FLAGS.items() if column in row
+    }
+    if point.weight_dtype not in _SIXTEEN_BIT:
+        flags["quantization"] = point.weight_dtype
+    deployment = Deployment.from_flags(model, point.gpu, flags, gpu_file=gpu_file)
+    load = Load(concurrency=point.concurrency) if point.load_kind in ("closed", None) else Load()
+    frame = _requests(point, row, load, folder)
+    workload = Workload(name, "all", Trace.from_frame(name, frame).requests.with_columns(lead_in=False))
+    config = deployment.with_cache(point.kv_cache_tokens).scheduler
+    workload = workload.prepare(load, min(config.max_model_len, config.longest_request))
+    # Where the flags or the client's distance are unknown, TTFT says little about the GPU.
+    metrics = ("tpot",) if point.config_quality == "partial" else METRICS
+    means = {metric: mean for metric in metrics if (mean := getattr(point, f"{metric}_mean_ms"))}
+    streamed = np.flatnonzero(workload.requests["output_tokens"].to_numpy() > 1)
+    if not len(streamed):
+        means.pop("tpot", None)
+    if {"ttft", "tpot"} <= means.keys():
+        means.pop("e2e", None)  # it follows from them
+    if not means:
+        raise InputError("The point has no latency. Fill in tpot_mean_ms, ttft_mean_ms or both.")
+    observed = [
+        Observation(metric, streamed if metric == "tpot" else np.arange(frame.height), mean, name)
+        for metric, mean in means.items()
+    ]
+    return Case(
+        name,
+        deployment,
+        workload,
+        load,
+        observed,
+        point.kv_cache_tokens,
+        front_end=point.load_kind != "trace",
+    )
+
+
+def _requests(point: Point, row: dict[str, str], load: Load, folder: Path) -> pl.DataFrame:
+    if point.load_kind == "trace":
+        if not point.raw_path:
+            raise InputError("A point whose load_kind is trace needs raw_path, the folder of its requests.")
+        return read_requests(folder / point.raw_path)
+    if not (load.concurrency or point.rate_rps):
+        raise InputError("The point has no load. Fill in concurrency, or rate_rps with load_kind poisson.")
+    usual = _REQUESTS_FOR_EACH_SLOT * (load.concurrency or 50)
+    count, rng = min(point.num_requests or usual, MOST_REQUESTS), np.random.default_rng(0)
+    columns = {f"{side}_tokens": rng.permutation(_lengths(side, row, count)) for side in ("prompt", "output")}
+    if point.rate_rps and not load.concurrency:
+        return pl.DataFrame(columns | {"arrival_s": rng.exponential(1 / point.rate_rps, count).cumsum()})
+    return pl.DataFrame(columns)
+
+
+def _lengths(side: str, row: dict[str, str], count: int) -> Any:
+    """Evenly spread from the least to the most, or all at the mean."""
+    given = _Lengths.model_validate({key: row.get(f"{side}_{key}") for key in _Lengths.model_fields})
+    if not (centre := given.mean or given.nominal or given.max):
+        raise InputError(f"The point has no {side} length. Fill in {side}_nominal or {side}_mean.")
+    low, high = (given.min, given.max) if given.min and given.max and not given.mean else (centre, centre)
+    return np.rint(low + (high - low) * (np.arange(count) + 0.5) / count).astype(np.int32)

@@ -1,0 +1,198 @@
+"""Cases from per-request times: a stored run, a production log, or a folder of an engine's records."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from tracefit.analysis.calibration.cases import Case, Observation
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.traces import load_trace, resolve_trace
+from tracefit.replay.errors import InputError
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.flags import EngineFlags
+from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.options import Load, Selection
+from tracefit.replay.workload.select import select
+from tracefit.replay.workload.workload import Workload
+
+MOST_REQUESTS = 20_000  # of one source; a fit simulates them a hundred times
+_FOLDS, _GROUPS, _SMALLEST_GROUP = 3, 3, 5
+_NOT_THE_SERVERS = ("step_ms", "token_ms", "revision", "dtype")
+
+
+@dataclass(frozen=True)
+class Described:
+    """What the user says of the server. It overrides what a source records."""
+
+    model: str | None = None
+    gpu: str | None = None
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    gpu_file: Path | None = None
+
+    def deployment(
+        self, name: str, model: str | None, gpu: str | None, flags: Mapping[str, Any]
+    ) -> Deployment:
+        model, gpu = self.model or model, self.gpu or gpu
+        if not model or not gpu:
+            missing = "GPU" if model else "model"
+            raise InputError(
+                f"{name} does not say which {missing} served it. Name it with --{missing.lower()}."
+            )
+        flags = {"max_model_len": "auto", **flags, **self.flags}
+        deployment = Deployment.from_flags(model, gpu, flags, gpu_file=self.gpu_file)
+        if deployment.fixed_step_time:
+            raise InputError("Calibration fits the GPU model, which --step-ms replaces. Drop that flag.")
+        return deployment
+
+
+def observations(requests: pl.DataFrame, name: str) -> list[Observation]:
+    """Mean latencies of groups of requests: thirds of the time, each split by prompt length."""
+    ttft, e2e, gaps = pl.col("logged_ttft_ms"), pl.col("logged_e2e_ms"), pl.col("output_tokens") - 1
+    latencies = (
+        requests.with_row_index("row")
+        .filter(~pl.col("lead_in"))
+        .select(
+            "row",
+            "prompt_tokens",
+            ttft=ttft,
+            tpot=pl.when(gaps > 0).then((e2e - ttft) / gaps),
+            e2e=pl.when(ttft.is_null()).then(e2e),
+        )
+    )
+    timed = latencies.filter(pl.any_horizontal(pl.col("ttft", "e2e") > 0))
+    folds = max(1, min(_FOLDS, timed.height // _SMALLEST_GROUP))
+    found = []
+    for fold, positions in enumerate(np.array_split(np.arange(timed.height), folds)):
+        part = timed[positions].sort("prompt_tokens", maintain_order=True)
+        for group in np.array_split(
+            np.arange(part.height), max(1, min(_GROUPS, part.height // _SMALLEST_GROUP))
+        ):
+            for metric in ("ttft", "tpot", "e2e"):
+                known = part[group].filter(pl.col(metric) > 0, pl.col(metric).is_finite())
+                if known.height:
+                    rows, mean_ms = known["row"].cast(pl.Int64).to_numpy(), known[metric].to_numpy().mean()
+                    found.append(Observation(metric, rows, float(mean_ms), f"third {fold + 1}"))
+    if not found:
+        raise InputError(
+            f"{name} has no latencies to calibrate on. A log needs a TTFT or a duration for its requests: "
+            "see --map in `tracefit ingest --help`."
+        )
+    return found
+
+
+def _case(
+    name: str, deployment: Deployment, workload: Workload, load: Load, kv_tokens: int | None = None
+) -> Case:
+    config = deployment.with_cache(kv_tokens).scheduler
+    workload = replace(workload, requests=workload.requests.head(MOST_REQUESTS))
+    workload = workload.prepare(load, min(config.max_model_len, config.longest_request))
+    return Case(name, deployment, workload, load, observations(workload.requests, name), kv_tokens)
+
+
+def cases_of(store: Store, source: str, described: Described, selection: Selection) -> list[Case]:
+    """`source` is a run id, an experiment, a folder of records, a stored trace or a log file."""
+    if Path(source, "meta.json").is_file():
+        return [folder_case(Path(source), described)]
+    runs = store.query(
+        "SELECT * FROM runs WHERE run_id = ? OR (experiment = ? AND status = 'complete') ORDER BY run_id",
+        [source, source],
+    )
+    if runs.height:
+        return [run_case(store, run, described) for run in runs.iter_rows(named=True)]
+    try:
+        trace = resolve_trace(store, source)
+    except InputError as error:
+        raise InputError(f"{source} is no stored run or experiment, and as a trace: {error}") from None
+    deployment = described.deployment(source, None, None, {})
+    return [log_case(select(trace, selection), deployment)]
+
+
+def log_case(workload: Workload, deployment: Deployment) -> Case:
+    """A production log with its own latencies, on the fleet that served it."""
+    return _case(workload.trace, deployment, workload, Load(too_long="skip"))
+
+
+def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case:
+    """A stored run, with the config and the cache size that were read back from its server."""
+    name = f"Run {run['run_id']}"
+    if run["status"] != "complete" or run["engine"] != "vllm":
+        raise InputError(f"{name} is a {run['status']} run of {run['engine']}. Use a complete run of vLLM.")
+    requested, effective = (json.loads(run[key] or "{}") for key in ("requested_config", "effective_config"))
+    flags = requested | {
+        k: v for k, v in effective.items() if k in EngineFlags.model_fields and v is not None
+    }
+    flags = {key: value for key, value in flags.items() if key not in _NOT_THE_SERVERS}
+    flags |= {"vllm_version": run["engine_version"], "max_model_len": run["max_model_len"] or "auto"}
+    deployment = described.deployment(name, run["model"], run["gpu"], flags)
+    # A cache that was fixed by hand says nothing of the GPU's memory, and a hybrid's blocks count otherwise.
+    fixed = deployment.flags.num_gpu_blocks_override or deployment.flags.kv_cache_memory_bytes
+    kv_tokens = None if fixed or deployment.model.window_layers else run["kv_tokens"]
+
+    rows = store.query(
+        """SELECT request_id, prompt_tokens, output_tokens, cached_tokens, sent_us / 1e6 AS arrival_s,
+                  CASE WHEN status = 'ok' THEN (first_us - sent_us) / 1e3 END AS logged_ttft_ms,
+                  CASE WHEN status = 'ok' THEN (last_us - sent_us) / 1e3 END AS logged_e2e_ms
+           FROM parts.requests WHERE run_id = ? AND output_tokens > 0 ORDER BY sent_us, request_id""",
+        [run["run_id"]],
+    )
+    if run["lead_in_requests"]:  # they have no rows, so the requests that met them are not judged
+        met_them = pl.col("arrival_s") < pl.col("logged_e2e_ms").quantile(0.9) / 1000
+        rows = rows.with_columns(pl.when(~met_them).then(pl.col("logged_ttft_ms", "logged_e2e_ms")))
+    hash_block_size = None
+    if run["trace_version"] and run["cache"] != "disabled":
+        trace = load_trace(store, run["trace"], run["trace_version"])
+        rows = rows.join(
+            trace.requests.select("request_id", "hash_ids"), "request_id", "left", maintain_order="left"
+        )
+        hash_block_size = trace.hash_block_size
+    workload = select(Trace.from_frame(name, rows, hash_block_size), Selection())
+    load = Load(concurrency=run["concurrency"], too_long="skip")
+    return replace(_case(name, deployment, workload, load, kv_tokens), source=run["source"])
+
+
+def read_requests(folder: Path) -> pl.DataFrame:
+    """requests.jsonl of a folder of records, in the columns of a trace. Times may be missing."""
+    stamps = dict.fromkeys(("queued_ts", "first_token_ts", "last_token_ts"), pl.Float64)
+    schema = {"input_toks": pl.Int32, "output_toks": pl.Int32, **stamps}
+    try:
+        rows = pl.read_ndjson((folder / "requests.jsonl").read_bytes(), schema=schema)
+    except (OSError, pl.exceptions.PolarsError) as error:
+        raise InputError(f"Cannot read requests.jsonl in {folder}: {error}") from None
+    usable = (pl.min_horizontal(pl.col("input_toks", "output_toks").fill_null(0)) > 0) & pl.col(
+        "queued_ts"
+    ).is_finite()
+    if rows.is_empty() or rows.filter(usable).height < rows.height:
+        raise InputError(
+            f"Every line of {folder}/requests.jsonl needs input_toks, output_toks and queued_ts."
+        )
+    return rows.select(
+        arrival_s="queued_ts",
+        prompt_tokens="input_toks",
+        output_tokens="output_toks",
+        logged_ttft_ms=(pl.col("first_token_ts") - pl.col("queued_ts")) * 1000,
+        logged_e2e_ms=(pl.col("last_token_ts") - pl.col("queued_ts")) * 1000,
+    )
+
+
+def folder_case(folder: Path, described: Described) -> Case:
+    """meta.json and requests.jsonl, as LLMServingSim's benchmark writes them from inside the engine."""
+    try:
+        meta = json.loads((folder / "meta.json").read_bytes())
+        flags = {**meta["engine_kwargs"], "vllm_version": meta.get("vllm_version")}
+        model, cache = flags.pop("model", None) or meta.get("model"), meta.get("kv_cache") or {}
+        gpu = (meta.get("hardware") or {}).get("device_name") or folder.resolve().name.partition("_")[0]
+        kv_tokens = int(cache.get("num_kv_tokens") or 0) or None
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"Cannot read {folder}/meta.json ({error!r}). It needs model and engine_kwargs."
+        ) from None
+    deployment = described.deployment(
+        str(folder), str(model or ""), str(gpu), {k: v for k, v in flags.items() if v is not None}
+    )
+    workload = select(Trace.from_frame(folder.name, read_requests(folder)), Selection(prefix_reuse=0))
+    return replace(_case(folder.name, deployment, workload, Load(), kv_tokens), front_end=False)
