@@ -38,6 +38,7 @@ class Case:
     kv_tokens: int | None = None  # the cache size that the server chose, where it is known
     front_end: bool = True  # false for times that were taken inside the engine
     source: str = "measured"
+    run_id: str | None = None  # of a stored run
 
     @cached_property
     def traffic(self) -> Traffic:

@@ -152,7 +152,9 @@ def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case
         hash_block_size = trace.hash_block_size
     workload = select(Trace.from_frame(name, rows, hash_block_size), Selection())
     load = Load(concurrency=run["concurrency"], too_long="skip")
-    return replace(_case(name, deployment, workload, load, kv_tokens), source=run["source"])
+    return replace(
+        _case(name, deployment, workload, load, kv_tokens), source=run["source"], run_id=run["run_id"]
+    )
 
 
 def read_requests(folder: Path) -> pl.DataFrame:

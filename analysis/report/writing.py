@@ -13,6 +13,7 @@ Kind = Literal["experiment", "plan", "run", "trace"]
 # With no name, the newest experiment or plan is meant; failing those a run, and then a trace.
 _SUBJECTS = """
 SELECT 'experiment' AS kind, experiment AS name, started_at AS made, 0 AS rank FROM parts.experiments
+UNION ALL SELECT 'plan', plan_id, made_at, 0 FROM parts.plans
 UNION ALL SELECT 'run', run_id, started_at, 1 FROM parts.run_starts
 UNION ALL SELECT 'trace', trace, stored_at, 2 FROM traces
 ORDER BY rank, made DESC
@@ -30,6 +31,7 @@ def write_report(
     """Write the report of an experiment, plan, run or trace. By default it goes to the store's `reports/`."""
     from tracefit.analysis.report import subjects
     from tracefit.analysis.report.page import render
+    from tracefit.analysis.report.plan import plan_page
 
     found = store.query(_SUBJECTS)
     for column, value in (("name", name), ("kind", kind)):
@@ -41,7 +43,7 @@ def write_report(
     if kind == "experiment":
         page = subjects.experiment_page(store, name, execution)
     else:
-        page = {"run": subjects.run_page, "trace": subjects.trace_page}[kind](store, name)
+        page = {"plan": plan_page, "run": subjects.run_page, "trace": subjects.trace_page}[kind](store, name)
     if out is None:
         safe = re.sub(r"[^A-Za-z0-9_-]+", "-", page.title.replace(name, name[:80])).strip("-").lower()
         if not re.fullmatch(r"[a-z0-9_-]{1,80}", name):  # other names could have become the same

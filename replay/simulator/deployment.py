@@ -70,7 +70,7 @@ class Deployment:
             engine,
             read_calibration(calibration) if calibration else None,
         )
-        deployment._check_complete()
+        deployment.check_complete()
         if check and (refusal := deployment.refusal()):
             raise InputError(refusal)
         return deployment
@@ -294,7 +294,8 @@ class Deployment:
         sizes = (size for size in (*TENSOR_PARALLEL_SIZES, 16, 32, 64) if self.model.splits_over(size))
         return next((size for size in sizes if self.with_flags(tensor_parallel_size=size).weights_fit), None)
 
-    def _check_complete(self) -> None:
+    def check_complete(self) -> None:
+        """Refuse a description that leaves the step time or the cache size unknown."""
         sized = self.flags.num_gpu_blocks_override or self.flags.kv_cache_memory_bytes
         if self.gpu is None and not (self.fixed_step_time and sized):
             raise InputError(

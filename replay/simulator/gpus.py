@@ -3,6 +3,7 @@
 import difflib
 import re
 import tomllib
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,14 +33,19 @@ class Gpu(Options):
     """Dollars for one GPU."""
     price_source: str | None = None
 
+    @property
+    def spellings(self) -> list[str]:
+        """Its name and aliases, as they are compared."""
+        return [_key(name) for name in (self.name, *self.aliases)]
+
 
 def _key(name: str) -> str:
     """Drivers write `NVIDIA GeForce RTX 4090` for our RTX-4090."""
     return re.sub(r"nvidia|geforce|amd|instinct|[\s_-]", "", name.lower())
 
 
-def _match(name: str, gpus: dict[str, Gpu]) -> Gpu | None:
-    named = (gpu for gpu in gpus.values() if _key(name) in map(_key, (gpu.name, *gpu.aliases)))
+def _match(name: str, gpus: Mapping[str, Gpu]) -> Gpu | None:
+    named = (gpu for gpu in gpus.values() if _key(name) in gpu.spellings)
     return next(named, None)
 
 
@@ -59,9 +65,9 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def known_gpus(gpu_file: Path | None = None) -> dict[str, Gpu]:
+def known_gpus(gpu_file: Path | None = None, repriced: Mapping[str, Gpu] | None = None) -> dict[str, Gpu]:
     """The built-in GPUs by name. An entry of `gpu_file` changes the one of its name, or adds a new one."""
-    gpus = dict(_built_in())
+    gpus = {**_built_in(), **(repriced or {})}
     for name, entry in _read(gpu_file).items() if gpu_file else ():
         if not isinstance(entry, dict):
             raise InputError(f"{gpu_file}: {name} must be a table. Write [{name}], then its figures.")
@@ -79,7 +85,11 @@ def known_gpus(gpu_file: Path | None = None) -> dict[str, Gpu]:
 
 def find_gpu(name: str, gpu_file: Path | None = None) -> Gpu:
     """The GPU of this name or alias, in any letter case."""
-    gpus = known_gpus(gpu_file)
+    return gpu_named(name, known_gpus(gpu_file))
+
+
+def gpu_named(name: str, gpus: Mapping[str, Gpu]) -> Gpu:
+    """`find_gpu` among `gpus`."""
     if gpu := _match(name, gpus):
         return gpu
     near = difflib.get_close_matches(name.upper(), gpus, n=1)

@@ -4,6 +4,7 @@ from typing import Any
 
 from tracefit.replay.simulator.calibration import Ranges, built_in
 from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.models import built_in_models
 
 
 def outside_tested(deployment: Deployment, longest_prompt: int, largest_batch: int) -> list[str]:
@@ -47,7 +48,7 @@ def ranges_of(deployment: Deployment) -> Ranges:
 
 def describe(deployment: Deployment, longest_prompt: int, largest_batch: int) -> dict[str, Any]:
     """The `prediction` of a simulated run. Multiply a latency by the two factors to get its range."""
-    ranges = ranges_of(deployment)
+    ranges, model = ranges_of(deployment), deployment.model
     calibrated = deployment.calibrated and not deployment.fixed_step_time
     return {
         "basis": "given step time"
@@ -61,4 +62,9 @@ def describe(deployment: Deployment, longest_prompt: int, largest_batch: int) ->
         "ttft_low": ranges.ttft[0],
         "ttft_high": ranges.ttft[1],
         "outside_tested": outside_tested(deployment, longest_prompt, largest_batch),
+        # What a real server may call them, so that SQL can find the runs that this one predicts.
+        "model_names": [
+            name.lower() for name in (model.name, *built_in_models().get(model.name, {}).get("ids", ()))
+        ],
+        "gpu_names": deployment.gpu.spellings if deployment.gpu else [],
     }

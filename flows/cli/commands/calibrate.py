@@ -57,6 +57,7 @@ def calibrate(
 
     from tracefit.analysis.calibration import calibrate as fitting
     from tracefit.analysis.calibration.points import read_points
+    from tracefit.analysis.calibration.predictions import save_predictions
     from tracefit.analysis.calibration.records import Described, cases_of
 
     described = Described(model, gpu, engine.given, gpu_file)
@@ -66,6 +67,8 @@ def calibrate(
     log.info("Fitting to %d observations.", sum(len(case.observed) for case in cases))
     result = fitting.calibrate(cases)
     result.calibration.write(out)
+    if any(case.run_id for case in cases):
+        save_predictions(common.open(), cases, result.calibration)
     for warning in result.warnings:
         log.warning("%s", warning)
     if common.json:

@@ -129,7 +129,10 @@ def _observe(sample: Record, counters: Record, engine: Record, now: int) -> None
 @inlined
 def note_cache_use(r: Recorder, engine: Record, now: int) -> None:
     """Keep the replica's fullest moment, which regular samples would miss."""
-    if engine.usable_blocks - engine.free_blocks > r.fullest[engine.replica].used_blocks and now >= 0:
+    used = engine.usable_blocks - engine.free_blocks
+    engine.most_blocks = max(engine.most_blocks, used)
+    engine.most_running = max(engine.most_running, engine.num_running + engine.victims)
+    if used > r.fullest[engine.replica].used_blocks and now >= 0:
         _observe(r.fullest[engine.replica], r.current[engine.replica], engine, now)
 
 

@@ -95,6 +95,9 @@ ENGINE = record(
     # The clock, which the scheduler never reads.
     ("busy_until_ns", np.int64),
     ("wake_ns", np.int64),
+    # The most that a simulation has had in use, lead-in included.
+    ("most_running", np.int64),
+    ("most_blocks", np.int64),
 )
 
 

@@ -1,0 +1,1 @@
+"""From a trace and an SLO to the cheapest deployments, in dollars."""

@@ -1,0 +1,152 @@
+"""Sizing many candidates: pruning, reusing stored results, fanning out, and ranking."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
+from importlib.metadata import version
+
+from tracefit.analysis.planning.demand import Demand
+from tracefit.analysis.planning.sizing import Sizing, Task, size
+from tracefit.analysis.planning.space import Space
+from tracefit.analysis.store import Store
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.gpus import Gpu
+from tracefit.replay.simulator.prediction import ranges_of
+
+log = logging.getLogger(__name__)
+
+FanOut = Callable[[Task, Sequence[Deployment]], list[Sizing]]
+
+
+def on_local_cores(task: Task, deployments: Sequence[Deployment]) -> list[Sizing]:
+    """The compiled loop frees the GIL, so threads are enough."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    pool = ThreadPoolExecutor(cores)
+    try:
+        return list(pool.map(partial(size, task), deployments))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    deployment: Deployment
+    sizing: Sizing
+    spares: int
+    key: str | None = None  # stands for all that the sizing depends on; None if it was not simulated
+
+    @property
+    def gpu(self) -> Gpu:
+        assert self.deployment.gpu
+        return self.deployment.gpu
+
+    @property
+    def setup(self) -> tuple[str, int, float, int]:
+        """What is rented and loaded. Candidates of one setup differ only in the scheduler's limits."""
+        deployment = self.deployment
+        return self.gpu.name, deployment.tensor_parallel, deployment.weights.bits, deployment.kv_value_bytes
+
+    def usd_per_hour(self, replicas: int | None) -> float | None:
+        """Of that many replicas and the spares."""
+        if replicas is None:
+            return None
+        return round(
+            (replicas + self.spares) * self.deployment.tensor_parallel * (self.gpu.price_per_hour or 0), 6
+        )
+
+    @cached_property
+    def order(self) -> tuple[float, ...]:
+        """Cheapest at the slow end first, and then the safest. Those that miss the SLO follow, closest first."""
+        sizing, never = self.sizing, float("inf")
+        return (
+            self.usd_per_hour(sizing.replicas) or never,
+            (0 if sizing.replicas else self.usd_per_hour(sizing.replicas_expected) or never),
+            -self.deployment.weights.bits - self.deployment.kv_value_bytes,
+            -(sizing.headroom or 0),
+            -(sizing.slo_attainment_slow or 0),
+            -(sizing.slo_attainment or 0),
+            sizing.tpot_p95_ms or never,
+            sizing.ttft_p95_ms or never,
+        )
+
+
+@dataclass
+class Sizer:
+    """Sizes candidates for one demand. Any that the store has seen for the same work is not simulated again."""
+
+    store: Store
+    demand: Demand
+    task: Task
+    spares: int
+    fan_out: FanOut = on_local_cores
+    simulated: int = field(default=0, init=False)
+    reused: int = field(default=0, init=False)
+
+    def size(self, deployments: Sequence[Deployment]) -> list[Candidate]:
+        keys = [self._key(deployment) for deployment in deployments]
+        stored = self.store.query(
+            "SELECT reuse_key, sizing FROM parts.plan_candidates WHERE list_contains(?, reuse_key)",
+            [keys or [""]],
+        )
+        sizings = {key: Sizing(**json.loads(text)) for key, text in stored.iter_rows()}
+        new = {key: each for key, each in zip(keys, deployments, strict=True) if key not in sizings}
+        sizings |= zip(new, self.fan_out(self.task, [*new.values()]) if new else (), strict=True)
+        self.simulated, self.reused = self.simulated + len(new), self.reused + len(keys) - len(new)
+        return [
+            Candidate(each, sizings[key], self.spares, key)
+            for key, each in zip(keys, deployments, strict=True)
+        ]
+
+    @cached_property
+    def _work(self) -> str:
+        workloads = [
+            (each.digest(), each.hash_block_size) for each in (self.demand.peak, self.demand.around) if each
+        ]
+        return repr((version("tracefit"), workloads, self.task.slo, self.task.growth, self.task.max_replicas))
+
+    def _key(self, deployment: Deployment) -> str:
+        assert deployment.gpu
+        engine = (deployment.model, deployment.gpu.name, deployment.flags, asdict(deployment.scheduler))
+        timing = (deployment.step_cost, ranges_of(deployment), deployment.fit.tested)
+        return hashlib.sha256(repr((self._work, engine, timing)).encode()).hexdigest()[:32]
+
+
+def search(space: Space, sizer: Sizer) -> list[Candidate]:
+    """Every candidate that could be the cheapest on its GPU, best first, and one refusal of each that cannot fit."""
+    found: list[Candidate] = []
+    for tensor_parallel in space.tensor_parallel_sizes:
+        starting = []
+        for gpu in space.gpus:
+            costs = [each.usd_per_hour(each.sizing.replicas) for each in found if each.gpu == gpu]
+            least = (
+                ((space.pinned.replicas or 1) + sizer.spares) * tensor_parallel * (gpu.price_per_hour or 0)
+            )
+            if any(cost and cost < least - 1e-5 for cost in costs):
+                continue
+            tried = [*space.candidates(gpu, tensor_parallel, sizer.demand.longest_request)]
+            if fit := [each for each in tried if not each.refusal()]:
+                starting += fit
+            else:
+                found.append(
+                    Candidate(
+                        tried[0], Sizing(limited_by="start-up", reason=tried[0].refusal()), sizer.spares
+                    )
+                )
+        if starting:
+            log.info("Sizing %d candidates with tensor parallelism %d.", len(starting), tensor_parallel)
+            found += sizer.size(starting)
+    return sorted(found, key=lambda candidate: candidate.order)
+
+
+def finalists(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
+    """The best of each of the leading setups, among those that meet the SLO at the expected step time."""
+    best: dict[object, Candidate] = {}
+    for candidate in candidates:
+        if candidate.sizing.replicas_expected:
+            best.setdefault(candidate.setup, candidate)
+    return [*best.values()][:count]

@@ -1,0 +1,173 @@
+"""Making a plan, and storing it."""
+
+import datetime
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from tracefit.analysis.planning import what_ifs, wording
+from tracefit.analysis.planning.candidates import Candidate, FanOut, Sizer, on_local_cores, search
+from tracefit.analysis.planning.demand import Demand, demand_of
+from tracefit.analysis.planning.question import Question
+from tracefit.analysis.planning.sizing import Task
+from tracefit.analysis.planning.space import Space, serve_command, space_of
+from tracefit.analysis.planning.what_ifs import Row, monthly
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.store import unique_name
+from tracefit.analysis.store.traces import resolve_trace
+from tracefit.replay.errors import InputError
+from tracefit.replay.simulator.flags import to_words
+from tracefit.replay.simulator.gpus import Gpu
+from tracefit.replay.simulator.prediction import ranges_of
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A question with its files read and its names looked up."""
+
+    question: Question
+    catalogue: Mapping[str, Gpu] | None
+    space: Space
+    demand: Demand
+
+    def with_calibrations(self, paths: Sequence[Path]) -> "Problem":
+        """The same traffic and prices. The new calibrations go before any that it had."""
+        question = self.question.model_copy(update={"calibration": (*paths, *self.question.calibration)})
+        return replace(self, question=question, space=space_of(question, self.catalogue))
+
+
+@dataclass(frozen=True)
+class Plan:
+    plan_id: str
+    problem: Problem
+    candidates: list[Candidate]  # best first; those that miss the SLO come last
+
+
+def read_problem(store: Store, question: Question) -> Problem:
+    """Refuse whatever can be refused before the search."""
+    catalogue = _catalogue(question)
+    space = space_of(question, catalogue)
+    demand = demand_of(resolve_trace(store, question.trace), question, space.max_model_len)
+    if question.hourly:
+        what_ifs.hours_in(demand)
+    return Problem(question, catalogue, space, demand)
+
+
+def _catalogue(question: Question) -> Mapping[str, Gpu] | None:
+    return None
+
+
+def make_plan(
+    store: Store, problem: Problem, fan_out: FanOut = on_local_cores, *, measured_runs: Sequence[str] = ()
+) -> Plan:
+    """Search, answer the what-ifs, and store it all. `measured_runs` are those behind its calibrations."""
+    question, space, demand = problem.question, problem.space, problem.demand
+    sizer = Sizer(
+        store, demand, Task.of(demand, question.slo, question.max_replicas), question.spares, fan_out
+    )
+    record: Row = what_ifs.today(sizer, space.current) if space.current else {}
+    candidates = search(space, sizer)
+    record |= {"simulated": sizer.simulated, "reused": sizer.reused}
+    best = candidates[0] if candidates[0].sizing.replicas else None
+    if best:
+        record |= what_ifs.safe_seats(sizer.task, best)
+    if best and space.current:
+        (resized,) = sizer.size([space.current.with_flags(replicas=None)])
+        record |= what_ifs.saving(best, space.current, resized)
+    if best and question.hourly:
+        record |= what_ifs.hour_by_hour(demand, sizer.task, best)
+    if question.api_price:
+        record |= what_ifs.against_an_api(demand, question.api_prices, best)
+
+    plan_id, rows = f"plan-{unique_name()}", [*_rows(candidates, problem)]
+    record |= {
+        "plan_id": plan_id,
+        "made_at": datetime.datetime.now(datetime.UTC),
+        "trace": demand.whole.trace,
+        "trace_version": demand.whole.trace_version,
+        "workload": demand.peak.label,
+        "requests": demand.peak.measured.height,
+        "model": space.model.name,
+        "slo_ttft_ms": question.ttft_ms,
+        "slo_tpot_ms": question.tpot_ms,
+        "slo_target": question.attainment,
+        "growth": question.growth,
+        "current_fleet": wording.fleet_words(space.current) if space.current else None,
+        "measured_runs": list(measured_runs),
+    }
+    record |= {
+        "answers": wording.answers(record, rows),
+        "warnings": [*wording.doubts(record, rows, question, space, demand)],
+    }
+    # The plan's own row comes last, so that no reader finds a plan without its candidates.
+    store.append(
+        "plan_candidates", pl.DataFrame(rows, infer_schema_length=None).with_columns(plan_id=pl.lit(plan_id))
+    )
+    errors = record.get("current_errors")
+    store.append_row("plans", record | {"current_errors": json.dumps(errors) if errors else None})
+    return Plan(plan_id, problem, candidates)
+
+
+def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
+    costs = sorted({each.usd_per_hour(each.sizing.replicas) or 0 for each in candidates} - {0})
+    millions_an_hour = problem.demand.tokens_an_hour("output_tokens") / 1e6
+    for position, candidate in enumerate(candidates, 1):
+        deployment, sizing, spares = candidate.deployment, candidate.sizing, candidate.spares
+        usd, usd_fast = candidate.usd_per_hour(sizing.replicas), candidate.usd_per_hour(sizing.replicas_fast)
+        counts = {
+            name: count and count + spares
+            for name, count in vars(sizing).items()
+            if name.startswith("replicas")
+        }
+        ranges = ranges_of(deployment)
+        yield (
+            asdict(sizing)
+            | counts
+            | {
+                "position": position,
+                "rank": costs.index(usd) + 1 if usd else None,
+                "could_be_cheapest": bool(usd and usd_fast and (usd == costs[0] or usd_fast < costs[0])),
+                "gpu": candidate.gpu.name,
+                "tensor_parallel_size": deployment.tensor_parallel,
+                "max_num_seqs": deployment.flags.max_num_seqs,
+                "max_num_batched_tokens": deployment.flags.max_num_batched_tokens,
+                "quantization": deployment.weights.name,
+                "kv_cache_dtype": deployment.flags.kv_cache_dtype or "auto",
+                "quality_untested": problem.space.lowers_precision(deployment),
+                "flags": to_words(deployment.with_flags(replicas=None).flags.given),
+                "serve_command": serve_command(deployment),
+                "spares": spares,
+                "gpu_count": counts["replicas"] and counts["replicas"] * deployment.tensor_parallel,
+                "gpu_price_per_hour": candidate.gpu.price_per_hour,
+                "price_source": candidate.gpu.price_source,
+                "usd_per_hour": usd,
+                "usd_per_month": monthly(usd),
+                "usd_per_month_expected": monthly(candidate.usd_per_hour(sizing.replicas_expected)),
+                "usd_per_month_fast": monthly(usd_fast),
+                "usd_per_m_output": usd and usd / millions_an_hour,
+                "calibrated": deployment.calibrated and not deployment.fixed_step_time,
+                "slow_factor": ranges.tpot[1],
+                "sizing": json.dumps(asdict(sizing)),
+                "reuse_key": candidate.key,
+            }
+        )
+
+
+def stored_plan(store: Store, plan_id: str) -> dict[str, Any]:
+    """What `tracefit plan --json` prints: its row of `plans`, with its `candidates` and those `rejected`."""
+    plans = store.query("SELECT * FROM plans WHERE plan_id = ?", [plan_id])
+    if plans.is_empty():
+        raise InputError(f"The store has no plan {plan_id}. The `plans` view lists them.")
+    record = plans.row(0, named=True)
+    rows = store.query(
+        "SELECT * FROM plan_candidates WHERE plan_id = ? ORDER BY position", [plan_id]
+    ).to_dicts()
+    return record | {
+        "current_errors": json.loads(record["current_errors"] or "[]"),
+        "candidates": [row for row in rows if row["rank"]],
+        "rejected": [row for row in rows if not row["rank"]],
+    }

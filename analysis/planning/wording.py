@@ -1,0 +1,247 @@
+"""A plan in words, for the terminal, the report and Prefect's artifact alike."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tracefit.analysis.doubts import DRAIN_SHARE
+from tracefit.analysis.planning.demand import Demand, span_s
+from tracefit.analysis.planning.question import Question
+from tracefit.analysis.planning.space import Space
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.flags import to_words
+from tracefit.replay.simulator.gpus import EXAMPLE_PRICE
+from tracefit.replay.simulator.prediction import ranges_of
+
+Row = dict[str, Any]
+
+TABLE_COLUMNS = (
+    "rank", "setup", "replicas", "expected", "seqs", "budget", "$/hour", "$/month", "$/M out", "meets", "if slow",
+    "headroom", "KV peak", "preempted", "limited by",
+)  # fmt: skip
+TABLE_KEY = (
+    "The best config of each setup. replicas and the costs hold at the slow end of the simulator's range, and "
+    "expected at its middle. = marks a tie, and ~ a setup that could be the cheapest within the range."
+)
+_FEWEST_REQUESTS = 200
+
+
+def dollars(amount: float) -> str:
+    return f"{'-' if amount < 0 else ''}${abs(amount):,.{0 if abs(amount) >= 100 or not amount else 2}f}"
+
+
+def fleet_words(fleet: Deployment) -> str:
+    """As --current takes it."""
+    assert fleet.gpu
+    return shlex.join(
+        [f"{fleet.replicas}x{fleet.gpu.name}", *to_words(fleet.with_flags(replicas=None).flags.given)]
+    )
+
+
+def setup_of(row: Row) -> str:
+    """Such as `H100-SXM TP4 fp8`. A star marks a precision whose effect on answers was not tested."""
+    words = [row["gpu"], f"TP{row['tensor_parallel_size']}", row["quantization"]]
+    words += ["fp8-KV"] * row["kv_cache_dtype"].startswith("fp8")
+    return " ".join(filter(None, words)) + "*" * row["quality_untested"]
+
+
+def best_of_each_setup(rows: Sequence[Row]) -> list[Row]:
+    best: dict[str, Row] = {}
+    for row in rows:
+        best.setdefault(setup_of(row), row)
+    return [*best.values()]
+
+
+def table(rows: Sequence[Row]) -> list[tuple[Any, ...]]:
+    """Rows for `TABLE_COLUMNS`, from the candidates that meet the SLO."""
+    shown = best_of_each_setup(rows)
+    costs = [row["usd_per_hour"] for row in shown]
+
+    def rank(row: Row) -> str:
+        tied, first = costs.count(row["usd_per_hour"]) > 1, costs.index(row["usd_per_hour"]) + 1
+        return f"{first}{'=' * tied}{'~' * (first > 1 and row['could_be_cheapest'])}"
+
+    return [
+        (
+            rank(row),
+            setup_of(row),
+            *(
+                row[name]
+                for name in ("replicas", "replicas_expected", "max_num_seqs", "max_num_batched_tokens")
+            ),
+            f"{row['usd_per_hour']:,.2f}",
+            f"{row['usd_per_month']:,.0f}",
+            f"{row['usd_per_m_output']:,.3f}",
+            *(f"{row[name]:.1%}" for name in ("slo_attainment", "slo_attainment_slow")),
+            f"{row['headroom']:.2f}×" if row["headroom"] else None,
+            f"{row['peak_kv_usage']:.0%}",
+            row["preemptions"],
+            row["limited_by"],
+        )
+        for row in shown
+    ]
+
+
+def _fleet(row: Row, count: int) -> str:
+    return f"{count:,} replica{'s' * (count > 1)} of {setup_of(row)}"
+
+
+def answers(plan: Row, rows: Sequence[Row]) -> list[str]:
+    """The first sentence is the answer; each what-if adds its own."""
+    best = rows[0]
+    found = [*(_cheapest(plan, rows) if best["rank"] else _closest(best))]
+    if plan["current_fleet"]:
+        found += _against_today(plan, best)
+    if hourly := plan.get("hourly_replicas"):
+        found.append(
+            f"Scaled hour by hour between {min(hourly):,} and {max(hourly):,} replicas, it costs "
+            f"{dollars(plan['hourly_usd_per_month'])} a month against {dollars(best['usd_per_month'])} for a fixed "
+            "fleet, if replicas start in time and are billed only while they serve."
+        )
+    if (api := plan.get("api_usd_per_month")) is not None:
+        found.append(f"The API costs {dollars(api)} a month for this traffic.")
+        if ratio := plan["api_break_even"]:
+            beyond = ", which is more than that fleet is shown to carry" * (ratio > (best["headroom"] or 1))
+            found[-1] += (
+                f" The {'fleet' if ratio < 1 else 'API'} is cheaper: they break even at {ratio:,.2f}× the traffic{beyond}."
+            )
+    return found
+
+
+def _cheapest(plan: Row, rows: Sequence[Row]) -> Iterator[str]:
+    best = rows[0]
+    grown = f" at {plan['growth']:g}× the traffic" * (plan["growth"] != 1)
+    spares = f" ({best['spares']:,} of them spare)" * bool(best["spares"])
+    spread = "The same number is needed across the simulator's range."
+    if best["replicas_fast"] != best["replicas"]:
+        spread = (
+            f"That is the slow end of the simulator's range: {best['replicas_expected']:,} at its middle "
+            f"({dollars(best['usd_per_month_expected'])}), {best['replicas_fast']:,} at its fast end "
+            f"({dollars(best['usd_per_month_fast'])})."
+        )
+    yield (
+        f"The cheapest deployment that meets the SLO{grown} is {_fleet(best, best['replicas'])}{spares}, at "
+        f"{dollars(best['usd_per_month'])} a month (${best['usd_per_hour']:,.2f} an hour). {spread}"
+    )
+    yield (
+        f"Run it with max_num_seqs {best['max_num_seqs']:,}; it meets the SLO with any from "
+        f"{plan['safe_max_num_seqs_low']:,} to {plan['safe_max_num_seqs_high']:,}."
+    )
+    rivals = [row for row in best_of_each_setup(rows)[1:] if row["could_be_cheapest"]]
+    if tied := [setup_of(row) for row in rivals if row["rank"] == 1]:
+        yield f"It ties with {', '.join(tied)} at the same cost."
+    if close := [setup_of(row) for row in rivals if row["rank"] > 1]:
+        yield f"Within the range, {', '.join(close)} could be cheaper. Only a measurement can tell: see --verify."
+
+
+def _closest(row: Row) -> Iterator[str]:
+    if row["limited_by"] == "start-up":
+        yield f"Nothing meets the SLO, because vLLM would start no candidate. {row['reason']}"
+        return
+    count, cure = row["replicas_expected"], "Loosen the SLO, or try other GPUs or --lower-precision."
+    what = (
+        f"{_fleet(row, count)}, at {dollars(row['usd_per_month_expected'])} a month"
+        if count
+        else setup_of(row)
+    )
+    yield f"Nothing {'is sure to meet' if count else 'meets'} the SLO. Closest is {what}, limited by {row['limited_by']}. {row['reason']}"
+    yield from [] if count else [cure]
+
+
+def _against_today(plan: Row, best: Row) -> Iterator[str]:
+    state = "meets" if plan["current_meets_slo"] else "MISSES"
+    yield (
+        f"Today's fleet ({plan['current_fleet']}) costs {dollars(plan['current_usd_per_month'])} a month, and in "
+        f"simulation {state} the SLO, with {plan['current_slo_attainment']:.1%} of requests."
+    )
+    if not best["rank"]:
+        return
+    low, middle, high = (plan[f"saving_usd_per_month{end}"] for end in ("_low", "", "_high"))
+    sign = -1 if plan["verdict"] == "dearer" else 1
+    ends = sorted({sign * low, sign * high})
+    amount = f"{dollars(sign * middle)} a month" + (
+        f" ({dollars(ends[0])} to {dollars(ends[1])})" if len(ends) > 1 else ""
+    )
+    verdict = {
+        "cheaper": f"The plan saves {amount}",
+        "dearer": f"The plan costs more, by {amount}",
+        "tie": f"It is a tie: the saving is {amount}",
+    }
+    yield f"{verdict[plan['verdict']]}. It breaks even at ${plan['break_even_gpu_price']:,.2f} an hour for each {best['gpu']}."
+    if count := plan.get("resized_replicas"):
+        relation = {
+            "cheaper": "is cheaper than that",
+            "dearer": "is dearer than that",
+            "tie": "ties with that, within the range",
+        }
+        yield (
+            f"Today's config needs {count:,} replica{'s' * (count > 1)}, at {dollars(plan['resized_usd_per_month'])} a "
+            f"month. The plan {relation[plan['resized_verdict']]}; the two break even at "
+            f"${plan['resized_break_even_gpu_price']:,.2f} an hour for each {best['gpu']}."
+        )
+
+
+def doubts(plan: Row, rows: Sequence[Row], question: Question, space: Space, demand: Demand) -> Iterator[str]:
+    """What a reader must know before spending money on it."""
+    yield from demand.whole.warnings
+    best, gpus = rows[0], [*space.gpus, *([space.current.gpu] if space.current and space.current.gpu else [])]
+    if examples := [*dict.fromkeys(gpu.name for gpu in gpus if gpu.price_source == EXAMPLE_PRICE)]:
+        which = "Every GPU" if len(examples) == len({gpu.name for gpu in gpus}) else ", ".join(examples)
+        yield f"{which} has an {EXAMPLE_PRICE}, which is no quote. Give yours with --gpu-file, or use --prices runpod."
+    if best["outside_tested"]:
+        yield (
+            f"The step-time model was not tested with {', '.join(best['outside_tested'])}, so the range of "
+            f"{setup_of(best)} may not hold. Measure it with --verify."
+        )
+    if any(row["quality_untested"] for row in rows):
+        yield "Setups marked * lower the precision. Whether answers stay as good was not tested: evaluate them first."
+    yield from (
+        doubt for doubt in space.deployment(space.gpus[0], space.pinned).warnings if "quantiz" in doubt
+    )
+    for path, calibration in zip(question.calibration, space.calibrations, strict=True):
+        if not any(calibration.covers(space.model.name, gpu.name) for gpu in gpus):
+            yield f"{path} is for another model or GPU, so it was not used."
+        elif not calibration.measured:
+            yield f"{path} was fitted to simulated or emulated runs, not to a real GPU."
+    if question.selection.fraction is not None:
+        yield f"The fleet is sized for a fraction {question.selection.fraction} of the traffic. Drop --fraction to size it all."
+    if plan["requests"] < _FEWEST_REQUESTS:
+        yield f"The peak has only {plan['requests']:,} requests, so a few of them decide the plan. Use a longer log."
+    drain_s = (best["tpot_p95_ms"] or 0) / 1000 * (demand.peak.measured["output_tokens"].quantile(0.95) or 0)
+    if not demand.peak.requests["lead_in"].any() and drain_s > DRAIN_SHARE * (
+        window_s := span_s(demand.peak) / demand.growth
+    ):
+        yield (
+            f"Long replies take about {drain_s:,.0f} s, against a peak of {window_s:,.0f} s that starts on empty "
+            "servers, so a lasting load may need more replicas. Use a longer log, or a --window with a --lead-in."
+        )
+    if (most := max(plan.get("hourly_replicas", [0]))) > (best["replicas"] or most):
+        yield f"One hour needs {most:,} replicas, more than the busiest window does. Plan for it with --window."
+    if space.current:
+        yield from _doubts_of_today(plan["current_errors"], space.current)
+
+
+def _doubts_of_today(errors: Sequence[Row], current: Deployment) -> Iterator[str]:
+    if not errors:
+        yield "The log has no latencies, so the simulator could not be checked against today's fleet."
+    ranges = ranges_of(current)
+    for row in errors:
+        low, high = ranges.ttft if row["metric"].startswith("ttft") else ranges.tpot
+        if "p50" in row["metric"] and not min(low, 0.95) <= row["logged"] / row["predicted"] <= max(
+            high, 1.05
+        ):
+            yield (
+                f"The simulator is off by {row['error_pct']:+.0f}% on today's {row['metric']}, which is outside its "
+                "range, so do not rely on this plan. Check --current, then `tracefit calibrate` on the log."
+            )
+            return
+
+
+def ruled_out(plan: Row) -> list[tuple[str, str]]:
+    """Each setup of a stored plan in which no config meets the SLO, closest first, with the reason."""
+    met = {setup_of(row) for row in plan["candidates"]}
+    return [
+        (setup_of(row), row["reason"])
+        for row in best_of_each_setup(plan["rejected"])
+        if setup_of(row) not in met
+    ]

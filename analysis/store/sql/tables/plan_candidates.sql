@@ -1,0 +1,42 @@
+-- One deployment that a plan considered.
+CREATE TABLE plan_candidates (
+    plan_id VARCHAR,
+    position INTEGER,  -- Its place in the plan, from 1. Those that miss the SLO come last, closest first.
+    rank INTEGER,  -- 1 for the lowest cost, 2 for the next; equal costs share one. Null if it misses the SLO.
+    could_be_cheapest BOOLEAN,  -- Whether it has rank 1, or at the fast end of its range would undercut it.
+    gpu VARCHAR,  -- The kind of GPU.
+    tensor_parallel_size INTEGER,  -- GPUs in one replica.
+    max_num_seqs INTEGER,  -- The most requests that a replica runs at once.
+    max_num_batched_tokens INTEGER,  -- The token budget of a step.
+    quantization VARCHAR,  -- The weights' format; null for 16 bits.
+    kv_cache_dtype VARCHAR,  -- The KV cache's format.
+    quality_untested BOOLEAN,  -- Whether it lowers the precision, whose effect on answers was not tested.
+    replicas INTEGER,  -- The fewest that meet the SLO at the slow end of the range, plus spares.
+    replicas_expected INTEGER,  -- The same at the expected step time.
+    replicas_fast INTEGER,  -- The same at the fast end.
+    spares INTEGER,  -- Replicas that are paid for and left out of the simulation.
+    gpu_count INTEGER,  -- replicas * tensor_parallel_size.
+    gpu_price_per_hour DOUBLE,  -- $ an hour for one GPU.
+    price_source VARCHAR,  -- Where that price is from.
+    usd_per_hour DOUBLE,  -- gpu_count * gpu_price_per_hour.
+    usd_per_month DOUBLE,  -- usd_per_hour * 730.
+    usd_per_month_expected DOUBLE,  -- The same for replicas_expected.
+    usd_per_month_fast DOUBLE,  -- The same for replicas_fast.
+    usd_per_m_output DOUBLE,  -- $ per million output tokens at the trace's mean rate, idle time included.
+    slo_attainment DOUBLE,  -- The share of the peak's requests that meet the SLO at the expected step time.
+    slo_attainment_slow DOUBLE,  -- The same at the slow end.
+    headroom DOUBLE,  -- The highest speed-up of the peak that meets the SLO at the expected step time, within 5%.
+    ttft_p95_ms DOUBLE,  -- 95th percentile of TTFT on the peak at the expected step time, ms.
+    tpot_p95_ms DOUBLE,  -- 95th percentile of TPOT, ms.
+    peak_kv_usage DOUBLE,  -- The highest use of any replica's KV cache, 0 to 1.
+    preemptions BIGINT,  -- Preemptions on the peak, over all replicas.
+    limited_by VARCHAR,  -- What gives way first: decode speed, prefill speed, KV cache, max_num_seqs, start-up, or nothing in this window.
+    reason VARCHAR,  -- Why it misses the SLO; its figures are then the best that it reached.
+    calibrated BOOLEAN,  -- Whether the user's calibration applied.
+    slow_factor DOUBLE,  -- How many times as long a step takes at the slow end.
+    outside_tested VARCHAR[],  -- How it goes beyond the measurements behind the step-time model.
+    flags VARCHAR[],  -- Its ENGINE words, for `tracefit simulate`.
+    serve_command VARCHAR,  -- The command that starts one replica.
+    sizing VARCHAR,  -- JSON: the result of its search, for later plans.
+    reuse_key VARCHAR  -- Equal for candidates whose search is the same.
+)

@@ -1,0 +1,169 @@
+"""The planning flows: a plan, on local cores or on Dask; and the loop that measures it and plans again."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from prefect import flow, task
+from prefect.artifacts import create_markdown_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.utilities.annotations import quote
+
+from tracefit.analysis.calibration.calibrate import calibrate
+from tracefit.analysis.calibration.cases import Case
+from tracefit.analysis.calibration.predictions import save_predictions
+from tracefit.analysis.calibration.records import Described, cases_of
+from tracefit.analysis.experiments.places import check_place, check_startable
+from tracefit.analysis.experiments.schedule import load_experiment
+from tracefit.analysis.planning import wording
+from tracefit.analysis.planning.candidates import FanOut, on_local_cores
+from tracefit.analysis.planning.plan import Plan, make_plan, read_problem, stored_plan
+from tracefit.analysis.planning.question import Question
+from tracefit.analysis.planning.sizing import Sizing, Task, size
+from tracefit.analysis.planning.verify import Verification, read_server, write_verifications
+from tracefit.analysis.report.writing import write_report
+from tracefit.analysis.store import Store, open_store
+from tracefit.flows.artifacts import artifact_key, escaped, logging_to_prefect, markdown_table
+from tracefit.flows.experiment import experiment_flow
+from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.workload.options import Selection
+
+log = logging.getLogger(__name__)
+
+_CANDIDATES_IN_A_TASK = 10  # so that sending the traffic and recording the task cost little beside them
+_CONNECT_S = 15
+
+
+@task(name="size-candidates", cache_policy=NO_CACHE, persist_result=False)
+def _size_some(work: tuple[Task, Sequence[Deployment]]) -> list[Sizing]:
+    return [size(work[0], deployment) for deployment in work[1]]
+
+
+def on_dask(address: str) -> FanOut:
+    """Size candidates on the workers of a Dask scheduler. Call it within a flow."""
+    try:
+        from distributed import Client
+        from prefect_dask import DaskTaskRunner
+    except ImportError:
+        raise InputError("--dask needs prefect-dask. Install it, or tracefit with its dask extra.") from None
+    try:
+        with Client(address, timeout=_CONNECT_S, set_as_default=False) as client:  # type: ignore[no-untyped-call]
+            client.wait_for_workers(1, timeout=_CONNECT_S)
+    except (OSError, ValueError) as error:
+        raise RunError(
+            f"No Dask worker answers at {address}: {error}. Start the cluster, or drop --dask."
+        ) from None
+
+    def fan_out(sized_for: Task, deployments: Sequence[Deployment]) -> list[Sizing]:
+        chunks = [
+            deployments[i : i + _CANDIDATES_IN_A_TASK]
+            for i in range(0, len(deployments), _CANDIDATES_IN_A_TASK)
+        ]
+
+        @flow(name="tracefit-size-on-dask", task_runner=DaskTaskRunner(address=address), persist_result=False)  # type: ignore[arg-type]
+        def sizing() -> list[Sizing]:
+            futures = [_size_some.submit(quote((sized_for, chunk))) for chunk in chunks]  # type: ignore[call-overload]
+            return [each for future in futures for each in future.result()]
+
+        return sizing()
+
+    return fan_out
+
+
+@flow(name="tracefit-plan")
+def plan_flow(
+    question: Question,
+    store: Path | None = None,
+    dask: str | None = None,
+    verify: bool = False,
+    loop: bool = False,
+    server: Path | None = None,
+    finalists: int = 3,
+    out: Path | None = None,
+) -> dict[str, Any]:
+    """Make a plan, and return what `tracefit plan --json` prints.
+
+    Args:
+        question: The trace, the model, the SLO and the search.
+        store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
+        dask: The address of a Dask scheduler. Default: this machine's cores.
+        verify: Write an experiment file for each finalist.
+        loop: Run those files too, calibrate on them, and plan again.
+        server: A TOML file whose [server], [protocol] and [budget] say where finalists are measured.
+        finalists: How many setups are verified.
+        out: The folder for experiment and calibration files. Default: plans/ in the store.
+    """
+    if loop and not server:
+        raise InputError("The loop starts servers and may spend money. Say where, with --server FILE.toml.")
+    with logging_to_prefect():
+        opened, fan_out = open_store(store), on_dask(dask) if dask else on_local_cores
+        problem, folder = read_problem(opened, question), out or opened.root / "plans"
+        tables = read_server(server, problem.space)
+        plan = make_plan(opened, problem, fan_out)
+        files = write_verifications(opened, plan, folder, tables, finalists) if verify or loop else []
+        extra: dict[str, Any] = {"verify": [str(each.file) for each in files]}
+        if loop:
+            log.info("Before measuring: %s", stored_plan(opened, plan.plan_id)["answers"][0])
+            measured = _measure(opened, plan, files)
+            fits = [_calibrate(quote((opened, plan, cases)), folder) for cases in measured.values()]  # type: ignore[call-overload]
+            extra |= {"first_plan_id": plan.plan_id, "calibrations": [*map(str, fits)]}
+            run_ids = [case.run_id or "" for cases in measured.values() for case in cases]
+            plan = make_plan(opened, problem.with_calibrations(fits), fan_out, measured_runs=run_ids)
+        result = stored_plan(opened, plan.plan_id)
+        _publish(result)
+        return result | extra | {"report": str(write_report(opened, plan.plan_id, kind="plan"))}
+
+
+def _measure(store: Store, plan: Plan, files: Sequence[Verification]) -> dict[str, list[Case]]:
+    """The runs that ended well, by GPU. One finalist that cannot be had does not waste the others."""
+    if not files:
+        raise RunError(
+            f"No candidate comes near the SLO, so there is nothing to measure. See the plan {plan.plan_id}."
+        )
+    for each in files:  # before anything is spent
+        experiment = load_experiment(each.file, store)
+        check_place(experiment)
+        check_startable(experiment)
+    question, measured = plan.problem.question, dict[str, list[Case]]()
+    for each in files:
+        try:
+            experiment_flow(each.file.absolute(), store.root)
+            described = Described(question.model, each.gpu, gpu_file=question.gpu_file)
+            cases = cases_of(store, each.experiment, described, Selection())
+        except (InputError, RunError) as error:
+            log.warning("%s gave nothing to calibrate on: %s", each.experiment, error)
+        else:
+            measured.setdefault(each.gpu, []).extend(cases)
+    if not measured:
+        raise RunError(
+            f"No finalist was measured, for the reasons above. The plan {plan.plan_id} is stored, unverified."
+        )
+    return measured
+
+
+@task(name="calibrate", cache_policy=NO_CACHE, persist_result=False)
+def _calibrate(work: tuple[Store, Plan, list[Case]], folder: Path) -> Path:
+    store, plan, cases = work
+    result, gpu = calibrate(cases), cases[0].deployment.gpu
+    assert gpu
+    for warning in result.warnings:
+        log.warning("%s: %s", gpu.name, warning)
+    path = folder / f"{artifact_key(plan.plan_id, gpu.name).removeprefix('tracefit-')}.json"
+    result.calibration.write(path)
+    space = plan.problem.space
+    save_predictions(store, cases, result.calibration, space.deployment(gpu, space.pinned).calibration)
+    return path
+
+
+def _publish(plan: dict[str, Any]) -> None:
+    parts = [
+        f"# {escaped(plan['model'])} for {escaped(plan['trace'])} (simulated)",
+        *map(escaped, plan["answers"]),
+    ]
+    parts.append(markdown_table(wording.TABLE_COLUMNS, wording.table(plan["candidates"])))
+    parts.append("\n".join(f"- {escaped(warning)}" for warning in plan["warnings"]))
+    create_markdown_artifact(
+        "\n\n".join(parts), key=artifact_key("plan", plan["trace"]), description="The plan"
+    )
