@@ -20,25 +20,25 @@ from tracefit.analysis.planning import wording
 from tracefit.analysis.planning.candidates import FanOut, on_local_cores
 from tracefit.analysis.planning.plan import Plan, make_plan, read_problem, stored_plan
 from tracefit.analysis.planning.question import Question
-from tracefit.analysis.planning.sizing import Sizing, Task, size
+from tracefit.analysis.planning.sizing import Sizing, Task, families, size_family
 from tracefit.analysis.planning.verify import Verification, read_server, write_verifications
 from tracefit.analysis.report.writing import write_report
 from tracefit.analysis.store import Store, open_store
 from tracefit.flows.artifacts import artifact_key, escaped, logging_to_prefect, markdown_table
 from tracefit.flows.experiment import experiment_flow
+from tracefit.flows.secrets import read_secret
 from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.workload.options import Selection
 
 log = logging.getLogger(__name__)
 
-_CANDIDATES_IN_A_TASK = 10  # so that sending the traffic and recording the task cost little beside them
 _CONNECT_S = 15
 
 
 @task(name="size-candidates", cache_policy=NO_CACHE, persist_result=False)
 def _size_some(work: tuple[Task, Sequence[Deployment]]) -> list[Sizing]:
-    return [size(work[0], deployment) for deployment in work[1]]
+    return size_family(*work)
 
 
 def on_dask(address: str) -> FanOut:
@@ -57,14 +57,10 @@ def on_dask(address: str) -> FanOut:
         ) from None
 
     def fan_out(sized_for: Task, deployments: Sequence[Deployment]) -> list[Sizing]:
-        chunks = [
-            deployments[i : i + _CANDIDATES_IN_A_TASK]
-            for i in range(0, len(deployments), _CANDIDATES_IN_A_TASK)
-        ]
 
         @flow(name="tracefit-size-on-dask", task_runner=DaskTaskRunner(address=address), persist_result=False)  # type: ignore[arg-type]
         def sizing() -> list[Sizing]:
-            futures = [_size_some.submit(quote((sized_for, chunk))) for chunk in chunks]  # type: ignore[call-overload]
+            futures = [_size_some.submit(quote((sized_for, chunk))) for chunk in families(deployments)]  # type: ignore[call-overload]
             return [each for future in futures for each in future.result()]
 
         return sizing()
@@ -99,7 +95,7 @@ def plan_flow(
         raise InputError("The loop starts servers and may spend money. Say where, with --server FILE.toml.")
     with logging_to_prefect():
         opened, fan_out = open_store(store), on_dask(dask) if dask else on_local_cores
-        problem, folder = read_problem(opened, question), out or opened.root / "plans"
+        problem, folder = read_problem(opened, question, read_secret), out or opened.root / "plans"
         tables = read_server(server, problem.space)
         plan = make_plan(opened, problem, fan_out)
         files = write_verifications(opened, plan, folder, tables, finalists) if verify or loop else []

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from functools import cached_property, partial
 from importlib.metadata import version
 
 from tracefit.analysis.planning.demand import Demand
-from tracefit.analysis.planning.sizing import Sizing, Task, size
+from tracefit.analysis.planning.sizing import Sizing, Task, families, size_family
 from tracefit.analysis.planning.space import Space
 from tracefit.analysis.store import Store
 from tracefit.replay.simulator.deployment import Deployment
@@ -19,6 +20,8 @@ from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.simulator.prediction import ranges_of
 
 log = logging.getLogger(__name__)
+
+_MIDDLE_SEATS = 128
 
 FanOut = Callable[[Task, Sequence[Deployment]], list[Sizing]]
 
@@ -28,7 +31,7 @@ def on_local_cores(task: Task, deployments: Sequence[Deployment]) -> list[Sizing
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     pool = ThreadPoolExecutor(cores)
     try:
-        return list(pool.map(partial(size, task), deployments))
+        return [each for some in pool.map(partial(size_family, task), families(deployments)) for each in some]
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -68,6 +71,8 @@ class Candidate:
             (0 if sizing.replicas else self.usd_per_hour(sizing.replicas_expected) or never),
             -self.deployment.weights.bits - self.deployment.kv_value_bytes,
             -(sizing.headroom or 0),
+            -round(sizing.slo_attainment_slow or 0, 2),
+            abs(math.log2(self.deployment.scheduler.max_num_seqs / _MIDDLE_SEATS)),  # far from either edge
             -(sizing.slo_attainment_slow or 0),
             -(sizing.slo_attainment or 0),
             sizing.tpot_p95_ms or never,

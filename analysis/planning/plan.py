@@ -2,7 +2,7 @@
 
 import datetime
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from tracefit.analysis.store.store import unique_name
 from tracefit.analysis.store.traces import resolve_trace
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.flags import to_words
-from tracefit.replay.simulator.gpus import Gpu
+from tracefit.replay.simulator.gpus import Gpu, known_gpus
 from tracefit.replay.simulator.prediction import ranges_of
 
 
@@ -47,9 +47,9 @@ class Plan:
     candidates: list[Candidate]  # best first; those that miss the SLO come last
 
 
-def read_problem(store: Store, question: Question) -> Problem:
+def read_problem(store: Store, question: Question, read_secret: Callable[[str], str]) -> Problem:
     """Refuse whatever can be refused before the search."""
-    catalogue = _catalogue(question)
+    catalogue = _catalogue(question.prices, read_secret) if question.prices else None
     space = space_of(question, catalogue)
     demand = demand_of(resolve_trace(store, question.trace), question, space.max_model_len)
     if question.hourly:
@@ -57,8 +57,22 @@ def read_problem(store: Store, question: Question) -> Problem:
     return Problem(question, catalogue, space, demand)
 
 
-def _catalogue(question: Question) -> Mapping[str, Gpu] | None:
-    return None
+def _catalogue(name: str, read_secret: Callable[[str], str]) -> dict[str, Gpu]:
+    """The built-in GPUs that a provider rents, at today's prices."""
+    from tracefit.replay.servers.providers import PROVIDERS
+    from tracefit.replay.servers.providers.catalogue import price_catalogue
+
+    provider, known = PROVIDERS[name], known_gpus()
+    source = f"{name} catalogue, {datetime.datetime.now(datetime.UTC):%Y-%m-%d}"
+    return {
+        gpu: known[gpu].model_copy(
+            update={
+                "price_per_hour": offer.price_per_hour,
+                "price_source": source + ", out of stock" * (not offer.in_stock),
+            }
+        )
+        for gpu, offer in price_catalogue(provider(read_secret(provider.key_variable))).items()
+    }
 
 
 def make_plan(

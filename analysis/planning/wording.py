@@ -93,8 +93,9 @@ def answers(plan: Row, rows: Sequence[Row]) -> list[str]:
     if plan["current_fleet"]:
         found += _against_today(plan, best)
     if hourly := plan.get("hourly_replicas"):
+        span = " to ".join(f"{count:,}" for count in sorted({min(hourly), max(hourly)}))
         found.append(
-            f"Scaled hour by hour between {min(hourly):,} and {max(hourly):,} replicas, it costs "
+            f"Scaled hour by hour ({span} replicas), it costs "
             f"{dollars(plan['hourly_usd_per_month'])} a month against {dollars(best['usd_per_month'])} for a fixed "
             "fleet, if replicas start in time and are billed only while they serve."
         )
@@ -187,7 +188,7 @@ def doubts(plan: Row, rows: Sequence[Row], question: Question, space: Space, dem
     best, gpus = rows[0], [*space.gpus, *([space.current.gpu] if space.current and space.current.gpu else [])]
     if examples := [*dict.fromkeys(gpu.name for gpu in gpus if gpu.price_source == EXAMPLE_PRICE)]:
         which = "Every GPU" if len(examples) == len({gpu.name for gpu in gpus}) else ", ".join(examples)
-        yield f"{which} has an {EXAMPLE_PRICE}, which is no quote. Give yours with --gpu-file, or use --prices runpod."
+        yield f"{which}: no quoted price, only a built-in one ({EXAMPLE_PRICE}). Give yours with --gpu-file, or use --prices runpod."
     if best["outside_tested"]:
         yield (
             f"The step-time model was not tested with {', '.join(best['outside_tested'])}, so the range of "

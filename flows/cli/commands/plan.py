@@ -69,10 +69,11 @@ def plan(
 
     from tracefit.analysis.planning.plan import make_plan, read_problem, stored_plan
     from tracefit.analysis.planning.verify import read_server, write_verifications
+    from tracefit.flows.secrets import read_secret
 
     store = common.open()
     question = Question(**dict(options), trace=trace, selection=selection, flags=engine.given)
-    problem = read_problem(store, question)  # bad input is refused here, before the wait for Prefect
+    problem = read_problem(store, question, read_secret)  # bad input is refused before the wait for Prefect
     tables = read_server(checking.server, problem.space)
     if dask or checking.loop:
         from tracefit.flows.prefect_server import prefect_api
