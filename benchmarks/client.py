@@ -19,6 +19,8 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
+from huggingface_hub import hf_hub_download
+
 from benchmarks.measuring import CACHE_ROOT, TRACEFIT, Usage, measure, within
 from tracefit.replay.servers.process import free_port
 
@@ -58,13 +60,13 @@ class Bench:
 
     def peer(self, requests: int) -> Usage:
         program = next(CACHE_ROOT.glob("vllm-0.35.0/lib/*/site-packages/vllm/vllm-rs"))
+        tokenizer = Path(hf_hub_download("openai-community/gpt2", "tokenizer.json")).parent
         words = (
-            f"bench serve --backend openai --base-url {self.url} --model openai-community/gpt2 "
-            "--disable-tqdm "
+            f"bench serve --backend openai --base-url {self.url} --model gpt2 --disable-tqdm "
             f"--dataset-name random --random-input-len 128 --random-output-len {OUTPUT_TOKENS} --ignore-eos "
             f"--max-concurrency {STREAMS} --num-prompts {requests}"
         )
-        usage = measure(*ON_CLIENT_CORE, program, *words.split())
+        usage = measure(*ON_CLIENT_CORE, program, *words.split(), "--tokenizer", tokenizer)
         assert usage.status == 0 and self.truth()["tokens"] >= requests * OUTPUT_TOKENS, usage.out
         return usage
 

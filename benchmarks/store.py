@@ -15,6 +15,7 @@ RUNS, REQUESTS, OUTPUT_TOKENS = 25, 16_000, 250
 TIMER = """
 import duckdb, json, sys, time
 connection = duckdb.connect(sys.argv[1], read_only=True)
+connection.execute("SET enable_progress_bar = false")
 seconds = []
 for _ in range(int(sys.argv[3])):
     start = time.perf_counter()

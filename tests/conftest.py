@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from tests.fake_server import FakeServer
+from tracefit.analysis.store import open_store
 from tracefit.flows.cli import main
 
 _prefect_home = tempfile.TemporaryDirectory(prefix="tracefit-prefect-")
@@ -40,6 +42,35 @@ def store_path(tmp_path, monkeypatch):
     """Each test has a store of its own."""
     monkeypatch.setenv("TRACEFIT_STORE", str(tmp_path / "store"))
     return tmp_path / "store"
+
+
+@pytest.fixture(scope="session")
+def released_original(tmp_path_factory):
+    """The store of format 1, opened once, for tests that only read it."""
+    folder = tmp_path_factory.mktemp("released") / "store"
+    return open_store(shutil.copytree(Path(__file__).parent / "data" / "format-1" / "store", folder)).root
+
+
+@pytest.fixture
+def released_store(tmp_path):
+    """A copy of it as it was written, never yet opened."""
+    return shutil.copytree(Path(__file__).parent / "data" / "format-1" / "store", tmp_path / "released")
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """A client of an S3 server on 127.0.0.1, which tracefit uses too."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    settings = {"ENDPOINT_URL_S3": endpoint, "ACCESS_KEY_ID": "x", "SECRET_ACCESS_KEY": "x"}
+    for name, value in (settings | {"REGION": "us-east-1", "DEFAULT_REGION": "us-east-1"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    yield boto3.client("s3", endpoint_url=endpoint)
+    server.stop()
 
 
 @dataclass

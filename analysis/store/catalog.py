@@ -16,6 +16,9 @@ import duckdb
 import pyarrow as pa
 
 SQL_FOLDER = Path(__file__).parent / "sql"
+# Here a part that holds one run is named run-RUN_ID.*.parquet, and a merged one starts with a digit.
+NAMED_BY_RUN = ("run_starts", "run_ends", "requests", "server_metrics", "preemptions")
+RUN_PREFIX = "run-"
 _TABLE_COMMENT = re.compile(r'^\s+"?(\w+)"? \w.*?-- (.+)$', re.MULTILINE)  # the name opens the line
 _VIEW_COMMENT = re.compile(r'(\w+)"?,?[ \t]+-- (.+)$', re.MULTILINE)  # the name ends it
 
@@ -102,6 +105,21 @@ def _pattern(folder: Path, files: str) -> str:
     return literal(re.sub(r"([*?\[])", r"[\1]", folder.as_posix()) + "/" + files)
 
 
+def _parts_query(parts: Path, table: str) -> str:
+    def files(names: str, options: str = "") -> str:
+        return f"read_parquet({_pattern(parts / table, names)}, hive_partitioning = false{options})"
+
+    if table not in NAMED_BY_RUN:
+        return f"FROM {files('*.parquet')}"
+    # DuckDB skips a file unopened when a filter on its name fails, so one run costs the same among many.
+    run_id = rf"regexp_extract(filename, '{RUN_PREFIX}([^./]*)\.[^/]*$', 1)"
+    return (
+        f"SELECT * EXCLUDE (filename) REPLACE ({run_id} AS run_id) "
+        f"FROM {files(f'{RUN_PREFIX}*.parquet', ', filename = true')} "
+        f"UNION ALL FROM {files('[0-9]*.parquet')}"
+    )
+
+
 def define(
     connection: duckdb.DuckDBPyConnection, parts: Path, live: Path, only: set[str] | None = None
 ) -> None:
@@ -112,8 +130,7 @@ def define(
         if only is not None and name not in only:
             continue
         if each.kind == "tables":
-            files = _pattern(parts / name.removeprefix("parts."), "*.parquet")
-            connection.execute(f"CREATE VIEW {name} AS FROM read_parquet({files}, hive_partitioning = false)")
+            connection.execute(f"CREATE VIEW {name} AS {_parts_query(parts, name.removeprefix('parts.'))}")
         else:
             connection.execute(f"CREATE VIEW {name} AS\n{each.text}" if each.kind == "views" else each.text)
     if only is None:

@@ -13,11 +13,12 @@ import pyarrow.parquet as pq
 from tracefit.analysis.store import catalog
 from tracefit.analysis.store.store import (
     FORMAT_VERSION,
-    SCHEMA_PART,
+    SCHEMA_PARTS,
     VIEWS_FILE,
     Store,
     in_use,
     link_or_copy,
+    schema_parts,
     unique_name,
 )
 from tracefit.replay.errors import InputError
@@ -85,7 +86,11 @@ def _checked_marker(store: Store) -> dict[str, object]:
 
 def _lacks_schema_part(store: Store) -> bool:
     generation = store.generation()
-    return not all((generation / table / SCHEMA_PART).exists() for table in catalog.table_names())
+    return not all(
+        (generation / table / name).exists()
+        for table in catalog.table_names()
+        for name in schema_parts(table)
+    )
 
 
 def publish(store: Store, generation: Path) -> None:
@@ -95,9 +100,11 @@ def publish(store: Store, generation: Path) -> None:
     with store.scratch() as scratch:
         for table in catalog.table_names():
             (generation / table).mkdir(parents=True, exist_ok=True)
-            if not (generation / table / SCHEMA_PART).exists():
-                pq.write_table(catalog.table_schema(table).empty_table(), scratch / table, store_schema=False)
-                (scratch / table).rename(generation / table / SCHEMA_PART)
+            for part in (generation / table / name for name in schema_parts(table)):
+                if not part.exists():
+                    empty = catalog.table_schema(table).empty_table()
+                    pq.write_table(empty, scratch / table, store_schema=False)
+                    (scratch / table).rename(part)
         with catalog.new_connection() as connection:
             # DuckDB 1.x must be able to open the file.
             connection.execute(
@@ -151,7 +158,7 @@ def set_aside_damaged(store: Store, *, thorough: bool = False) -> bool:
         with store.lock():
             damaged.mkdir(exist_ok=True)
             for part in filter(Path.exists, found):
-                if part.name == SCHEMA_PART:
+                if part.name in SCHEMA_PARTS:
                     part.unlink()
                 else:
                     part.replace(damaged / f"{part.parent.name}-{part.name}")

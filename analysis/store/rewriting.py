@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from tracefit.analysis.store import catalog
 from tracefit.analysis.store.opening import publish, set_aside_damaged
 from tracefit.analysis.store.store import (
-    SCHEMA_PART,
+    SCHEMA_PARTS,
     Store,
     in_use,
     link_or_copy,
@@ -106,7 +106,7 @@ def _where_column(column: str, condition: pl.Expr) -> dict[str, pl.Expr]:
 
 
 def _count(store: Store) -> int:
-    return sum(part.name != SCHEMA_PART for part in store.generation().glob("*/*.parquet"))
+    return sum(part.name not in SCHEMA_PARTS for part in store.generation().glob("*/*.parquet"))
 
 
 def _rewrite(store: Store, drop: Mapping[str, pl.Expr], *, merge: bool = False) -> None:
@@ -116,7 +116,7 @@ def _rewrite(store: Store, drop: Mapping[str, pl.Expr], *, merge: bool = False) 
         for folder in filter(Path.is_dir, old.iterdir()):
             table, target = folder.name, scratch / "next" / folder.name
             target.mkdir(parents=True)
-            parts = [part for part in store.parts(table) if part.name != SCHEMA_PART]
+            parts = store.parts(table)
             known = table in catalog.table_names()  # a table of a later tracefit is kept as it is
             for group in _small_groups(parts) if merge and known else ([part] for part in parts):
                 if len(group) > 1 or (table in drop and _has_any(group[0], drop[table])):

@@ -23,7 +23,8 @@ from tracefit.analysis.store import catalog
 
 FORMAT_VERSION = 1
 VIEWS_FILE = "tracefit.duckdb"
-SCHEMA_PART = "0-schema.parquet"  # has no rows: DuckDB refuses a pattern that matches no file
+# These have no rows: DuckDB refuses a pattern that matches no file.
+SCHEMA_PARTS = ("0-schema.parquet", f"{catalog.RUN_PREFIX}0.schema.parquet")
 
 _held = threading.local()  # the stores whose lock this thread holds
 
@@ -31,6 +32,11 @@ _held = threading.local()  # the stores whose lock this thread holds
 def unique_name() -> str:
     """A name that sorts by time and never repeats."""
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:10]}"
+
+
+def schema_parts(table: str) -> tuple[str, ...]:
+    """The empty parts that a table's folder always has."""
+    return SCHEMA_PARTS if table in catalog.NAMED_BY_RUN else SCHEMA_PARTS[:1]
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -80,8 +86,8 @@ class Store:
         return [p for p in (self.root / "parts").iterdir() if p.name.isdigit() and int(p.name) < current]
 
     def parts(self, table: str) -> list[Path]:
-        """The files of a table."""
-        return sorted((self.generation() / table).glob("*.parquet"))
+        """The files that hold a table's rows."""
+        return sorted(p for p in (self.generation() / table).glob("*.parquet") if p.name not in SCHEMA_PARTS)
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -119,18 +125,21 @@ class Store:
         ]
         with self.scratch() as folder:
             pq.write_table(pa.table(columns, schema=schema), folder / "part", **parquet_options(schema))
-            self.adopt(table, folder / "part")
+            one_run = table in catalog.NAMED_BY_RUN and frame["run_id"].n_unique() == 1
+            self.adopt(
+                table, folder / "part", f"{catalog.RUN_PREFIX}{frame['run_id'][0]}." if one_run else ""
+            )
 
     def append_row(self, table: str, row: dict[str, Any]) -> None:
         """Commit one row."""
         self.append(table, pl.DataFrame([row]))
 
-    def adopt(self, table: str, file: Path) -> None:
+    def adopt(self, table: str, file: Path, prefix: str = "") -> None:
         """Commit a finished Parquet file, made in a `scratch` folder, by renaming it."""
         with file.open("rb") as written:
             os.fsync(written.fileno())
         with self.lock():
-            part = file.rename(self.generation() / table / f"{unique_name()}.parquet")
+            part = file.rename(self.generation() / table / f"{prefix}{unique_name()}.parquet")
             for older in self.older_generations():
                 if (older / table).is_dir():
                     link_or_copy(part, older / table / part.name)

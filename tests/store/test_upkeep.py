@@ -113,6 +113,17 @@ def test_a_damaged_part_is_named_and_hides_no_other(cli, store, damage):
         assert part.name in result.err
 
 
+def test_a_query_for_one_run_opens_no_part_of_another(store):
+    stored_run(store, TWO)
+    others = [part for table in ("run_starts", "run_ends", "requests") for part in store.parts(table)]
+    wanted = stored_run(store, TWO)
+    for part in others:
+        part.write_bytes(b"unreadable")
+    with store.connect() as connection:
+        for view, rows in (("run_summary", 1), ("tokens", 5)):
+            assert len(connection.sql(f"FROM {view} WHERE run_id = '{wanted}'").fetchall()) == rows
+
+
 def test_list_show_and_delete(cli, sql, store, trace_file):
     gone, kept = stored_run(store, TWO), stored_run(store, TWO)
     cli("ingest", trace_file([(0, 5, 5)], "made"))
@@ -160,6 +171,17 @@ def test_exports_stand_alone_and_text_stays_text(cli, store, tmp_path):
     ]
     with (tmp_path / "csv" / "requests.csv").open(encoding="utf-8-sig") as file:
         assert [row["tenant"] for row in csv.DictReader(file)] == ["'" + TWO[0]["tenant"], TWO[1]["tenant"]]
+
+
+@pytest.mark.system
+def test_an_export_goes_to_s3(cli, store, s3, tmp_path):
+    stored_run(store, TWO)
+    assert "Check the bucket" in cli("export", "--out", "s3://results/all.duckdb", status=1).err
+    s3.create_bucket(Bucket="results")
+    cli("export", "--out", "s3://results/all.duckdb")
+    s3.download_file("results", "all.duckdb", tmp_path / "all.duckdb")
+    with duckdb.connect(tmp_path / "all.duckdb", read_only=True) as connection:
+        assert connection.sql("SELECT count(*) FROM tokens").fetchall() == [(5,)]
 
 
 @pytest.mark.parametrize(

@@ -44,26 +44,13 @@ def test_folders_globs_and_standard_input(cli, write, tmp_path, monkeypatch):
 
 
 @pytest.mark.system
-def test_s3_keys_prefixes_and_globs(cli, monkeypatch):
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        settings = {"ENDPOINT_URL_S3": endpoint, "ACCESS_KEY_ID": "x", "SECRET_ACCESS_KEY": "x"}
-        for name, value in (settings | {"REGION": "us-east-1", "DEFAULT_REGION": "us-east-1"}).items():
-            monkeypatch.setenv(f"AWS_{name}", value)
-        s3 = boto3.client("s3", endpoint_url=endpoint)
-        s3.create_bucket(Bucket="logs")
-        s3.put_object(Bucket="logs", Key="prod/03/a.csv.gz", Body=gzip.compress(table(1, 2).encode()))
-        s3.put_object(Bucket="logs", Key="prod/03/b.csv", Body=table(4))
-        for name, tokens in (("prod/03/b.csv", 4), ("prod/", 7), ("prod/*/*.gz", 3)):
-            assert cli("ingest", f"s3://logs/{name}", "--replace", "--json").json["prompt_tokens"] == tokens
-        assert "No log at" in cli("ingest", "s3://logs/none", status=2).err
-    finally:
-        server.stop()
+def test_s3_keys_prefixes_and_globs(cli, s3):
+    s3.create_bucket(Bucket="logs")
+    s3.put_object(Bucket="logs", Key="prod/03/a.csv.gz", Body=gzip.compress(table(1, 2).encode()))
+    s3.put_object(Bucket="logs", Key="prod/03/b.csv", Body=table(4))
+    for name, tokens in (("prod/03/b.csv", 4), ("prod/", 7), ("prod/*/*.gz", 3)):
+        assert cli("ingest", f"s3://logs/{name}", "--replace", "--json").json["prompt_tokens"] == tokens
+    assert "No log at" in cli("ingest", "s3://logs/none", status=2).err
 
 
 def test_appending_keeps_a_row_as_often_as_the_file_that_holds_it_most(stored, write, sql):

@@ -1,5 +1,4 @@
--- How traffic moved between two traces, a row for each metric: FROM trace_drift('march', 'april').
--- `ks` is the KS distance between the two distributions; one under `noise_ks` may be chance.
+-- trace_drift(before_trace, after_trace): a row is one metric of how traffic moved between two traces.
 CREATE MACRO trace_drift(before_trace, after_trace) AS TABLE
 WITH sides AS (
     SELECT s.later, r.arrival_s, r.prompt_tokens, r.output_tokens
@@ -30,7 +29,13 @@ WITH sides AS (
     UNION ALL
     SELECT later, side, side || '_p99', quantile_cont(tokens, 0.99) FROM lengths GROUP BY later, side
 )
-SELECT b.metric, b.figure AS before, a.figure AS after, 100 * (a.figure / b.figure - 1) AS change_pct, d.ks, d.noise_ks
+SELECT
+    b.metric,  -- The count or rate of requests, or the mean, p50 or p99 of prompt or output tokens.
+    b.figure AS before,  -- Its value in the first trace.
+    a.figure AS after,  -- Its value in the second.
+    100 * (a.figure / b.figure - 1) AS change_pct,  -- The second against the first, percent.
+    d.ks,  -- The KS distance between the two distributions of this length, 0 to 1.
+    d.noise_ks  -- The distance that chance alone exceeds one time in twenty.
 FROM figures AS b
 JOIN figures AS a ON a.metric = b.metric AND a.later AND NOT b.later
 LEFT JOIN distances AS d ON d.side = b.side

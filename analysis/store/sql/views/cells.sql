@@ -11,23 +11,23 @@ SELECT
     r.gate,
     min(s.position) AS first_position,  -- The config's first position, by which configs sort in the file's order.
     count(DISTINCT s.position) AS positions,  -- Positions behind the row.
-    try_cast(any_value(r.effective_config) ->> 'max_num_seqs' AS INTEGER) AS max_num_seqs,  -- As the server reported it.
-    try_cast(any_value(r.effective_config) ->> 'max_num_batched_tokens' AS INTEGER) AS max_num_batched_tokens,  -- As the server reported it.
-    try_cast(any_value(r.effective_config) ->> 'gpu_memory_utilization' AS DOUBLE) AS gpu_memory_utilization,  -- As the server reported it.
-    try_cast(any_value(r.effective_config) ->> 'enable_chunked_prefill' AS BOOLEAN) AS chunked_prefill,  -- As the server reported it.
+    try_cast(any_value(r.effective_config) ->> 'max_num_seqs' AS INTEGER) AS max_num_seqs,  -- The most requests in a batch, as the server reported it.
+    try_cast(any_value(r.effective_config) ->> 'max_num_batched_tokens' AS INTEGER) AS max_num_batched_tokens,  -- The most tokens in a step, as the server reported it.
+    try_cast(any_value(r.effective_config) ->> 'gpu_memory_utilization' AS DOUBLE) AS gpu_memory_utilization,  -- The share of GPU memory that the server says it may use, 0 to 1.
+    try_cast(any_value(r.effective_config) ->> 'enable_chunked_prefill' AS BOOLEAN) AS chunked_prefill,  -- Whether the server says that it splits prompts over steps.
     sum(s.requests)::BIGINT AS requests,  -- Requests over all of its runs.
     sum(s.failed)::BIGINT AS failed,  -- Those that failed.
     bool_or(s.overloaded) AS overloaded,  -- Whether any of its runs was overloaded.
     sum(s.output_tokens) / sum(s.duration_s) AS output_tok_s,  -- Output tokens over the runs' summed duration.
     sum(s.prompt_tokens) / sum(s.duration_s) AS input_tok_s,  -- Prompt tokens over the runs' summed duration.
     avg(s.ttft_p50_ms) AS ttft_p50_ms,  -- The mean of its runs' median TTFT, ms.
-    avg(s.ttft_p95_ms) AS ttft_p95_ms,  -- The mean of their p95 TTFT, ms.
-    avg(s.ttft_p99_ms) AS ttft_p99_ms,  -- The mean of their p99 TTFT, ms.
-    avg(s.tpot_p50_ms) AS tpot_p50_ms,  -- The mean of their median TPOT, ms.
-    avg(s.tpot_p99_ms) AS tpot_p99_ms,  -- The mean of their p99 TPOT, ms.
-    avg(s.worst_gap_p50_ms) AS worst_gap_p50_ms,  -- The mean of their median worst gap, ms.
-    avg(s.worst_gap_p99_ms) AS worst_gap_p99_ms,  -- The mean of their p99 worst gap, ms.
-    avg(s.wait_p50_ms) AS wait_p50_ms,  -- The mean of their median wait in the client, which TTFT includes, ms.
+    avg(s.ttft_p95_ms) AS ttft_p95_ms,  -- The mean of its runs' p95 TTFT, ms.
+    avg(s.ttft_p99_ms) AS ttft_p99_ms,  -- The mean of its runs' p99 TTFT, ms.
+    avg(s.tpot_p50_ms) AS tpot_p50_ms,  -- The mean of its runs' median TPOT, ms.
+    avg(s.tpot_p99_ms) AS tpot_p99_ms,  -- The mean of its runs' p99 TPOT, ms.
+    avg(s.worst_gap_p50_ms) AS worst_gap_p50_ms,  -- The mean of its runs' median worst gap, ms.
+    avg(s.worst_gap_p99_ms) AS worst_gap_p99_ms,  -- The mean of its runs' p99 worst gap, ms.
+    avg(s.wait_p50_ms) AS wait_p50_ms,  -- The mean of its runs' median wait in the client, which TTFT includes, ms.
     max(s.peak_kv_usage) AS peak_kv_usage,  -- The highest use of the KV cache in any run, 0 to 1.
     sum(s.preemptions) / count(DISTINCT s.position) AS preemptions,  -- Preemptions a position.
     sum(s.price_per_hour / 3600 * s.duration_s) / nullif(sum(s.output_tokens), 0) * 1e6

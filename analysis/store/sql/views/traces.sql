@@ -1,4 +1,4 @@
--- A row is a trace, in its latest version. parts.traces has every version.
+-- A row is a trace, in its latest version.
 SELECT
     trace,
     version,
