@@ -1,17 +1,21 @@
 """What flows show in Prefect's UI."""
 
+import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import httpx
 from prefect import get_run_logger
-from prefect.artifacts import create_markdown_artifact
+from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
 from tracefit.analysis.comparison import wording
 from tracefit.analysis.display import cell
 from tracefit.analysis.experiments.outcome import Outcome, shown_columns
+
+log = logging.getLogger(__name__)
 
 
 def artifact_key(*words: str) -> str:
@@ -30,8 +34,41 @@ def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+@contextmanager
+def unless_prefect_is_down() -> Iterator[None]:
+    """A rented machine's work does not stop for the sake of a picture."""
+    try:
+        yield
+    except httpx.HTTPError as error:
+        log.warning("Prefect did not take an artifact: %s", error)
+
+
+def publish_table(rows: Sequence[dict[str, Any]], description: str, *key: str) -> None:
+    """A table artifact, if there are rows."""
+    if rows:
+        with unless_prefect_is_down():
+            create_table_artifact(json.loads(json.dumps(rows, default=str)), artifact_key(*key), description)
+
+
 def publish_outcome(outcome: Outcome) -> None:
-    """The verdict as a Markdown artifact."""
+    """The verdict as a Markdown artifact, and its deciding rows as a table."""
+    columns = (
+        "config",
+        "baseline",
+        "workload",
+        "load",
+        "source",
+        "metric",
+        "change_pct",
+        "low_pct",
+        "high_pct",
+    )
+    deciding = [
+        {name: row[name] for name in (*columns, "verdict", "decision_eligible")}
+        for row in outcome.comparisons
+        if row["deciding"]
+    ]
+    publish_table(deciding, "Each config against the baseline", outcome.experiment, "comparisons")
     parts = [f"# {escaped(outcome.experiment)}", *map(escaped, wording.headline(outcome.tables))]
     for title, rows in wording.cells_of(outcome.comparisons).items():
         parts += [f"## {escaped(title)}", *map(escaped, wording.answers(rows))]

@@ -1,53 +1,125 @@
 """The experiment flow: fit the traffic, run each position as a task, and publish the verdict."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from prefect import flow, runtime, task
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
 
-from tracefit.analysis.experiments.execution import Execution
+from tracefit.analysis.experiments.execution import Execution, next_number, to_resume
+from tracefit.analysis.experiments.file import read_experiment
 from tracefit.analysis.experiments.outcome import outcome_of
-from tracefit.analysis.experiments.places import check_place, check_startable, open_place
+from tracefit.analysis.experiments.places import (
+    Place,
+    check_affordable,
+    check_place,
+    check_startable,
+    open_place,
+)
 from tracefit.analysis.experiments.schedule import fit_traffic, load_experiment
+from tracefit.analysis.locks import lock_file, locked
+from tracefit.analysis.rental.money import BudgetReached
 from tracefit.analysis.report.writing import write_report
-from tracefit.analysis.store import open_store
-from tracefit.flows.artifacts import logging_to_prefect, publish_outcome
+from tracefit.analysis.store import Store, open_store
+from tracefit.flows.artifacts import (
+    logging_to_prefect,
+    publish_outcome,
+    publish_table,
+    unless_prefect_is_down,
+)
 from tracefit.flows.secrets import read_secret
+from tracefit.replay.errors import RunError
 
 log = logging.getLogger(__name__)
+
+_LEASES = """
+SELECT lease, gpu, gpu_count, ending, price_per_hour, billed_s, measured_s, usd
+FROM leases WHERE experiment = ? AND execution = ?
+"""
+
+
+class ExperimentFailed(RunError):
+    """An experiment came to an end, but not a good one. `result` is what it found."""
+
+    def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.result = result or {}
 
 
 @flow(name="tracefit-experiment")
 def experiment_flow(file: Path, store: Path | None = None, resume: bool = False) -> dict[str, Any]:
     """Run an experiment file, and return what `tracefit run --json` prints.
 
+    A run that Prefect retries or reschedules goes on where it was. Relative times count from the scheduled
+    time. The run fails if a position is missing or invalid.
+
     Args:
         file: The experiment file.
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
         resume: Keep the finished positions of the latest execution, and run the rest.
     """
-    with logging_to_prefect():
-        opened = open_store(store)
-        experiment = load_experiment(file, opened, runtime.flow_run.scheduled_start_time)
+    with logging_to_prefect(), begun(file, open_store(store), resume) as execution:
+        return carry_out(execution)
+
+
+@contextmanager
+def begun(file: Path, store: Store, resume: bool, *, extra_start: bool = False) -> Iterator[Execution]:
+    """This flow run's execution. With `extra_start`, the budget must cover one more start of the baseline."""
+    name, flow_run_id = read_experiment(file).name, runtime.flow_run.id
+    with locked(lock_file(store, f"experiment {name}"), f"another run of the experiment {name}"):
+        resumed = to_resume(store, name, resume, flow_run_id)
+        experiment = load_experiment(file, store, runtime.flow_run.scheduled_start_time, resumed)
         check_place(experiment)
         check_startable(experiment)
-        execution = Execution.begin(opened, experiment, resume=resume, flow_run_id=runtime.flow_run.id)
-        positions = {position.number: position for position in execution.remaining()}
-        total = len(experiment.positions())
-        if experiment.traffic:
-            task(lambda: fit_traffic(opened, experiment), name="fit", cache_policy=NO_CACHE)()
-        with open_place(experiment, read_secret) as place:
+        if not resumed:  # a refusal leaves no empty execution in front of the last good one
+            starts = [*experiment.configs[:extra_start], *(p.config for p in experiment.positions())]
+            check_affordable(store, experiment, next_number(store, name), starts, read_secret)
+        yield Execution.begin(store, experiment, resume=resume, flow_run_id=flow_run_id)
+
+
+def carry_out(execution: Execution, first: Callable[[Place], None] | None = None) -> dict[str, Any]:
+    """Run the remaining positions, and publish. `first` may use the baseline on the same machine."""
+    store, experiment = execution.store, execution.experiment
+    positions = {position.number: position for position in execution.remaining()}
+    starts = [*experiment.configs[: bool(first)], *(position.config for position in positions.values())]
+    total, problem = len(experiment.positions()), None
+    if experiment.traffic:
+        task(name="fit", cache_policy=NO_CACHE)(lambda: fit_traffic(store, experiment))()
+    progress: Any = create_progress_artifact(100 * (1 - len(positions) / total), description="Positions done")
+    try:
+        with open_place(store, experiment, execution.number, starts, read_secret) as place:
             # A measurement is never retried or cached: it would be another observation under the same name.
-            @task(name="position", task_run_name="position {number}", cache_policy=NO_CACHE)
+            @task(name="position", task_run_name="position {number}", cache_policy=NO_CACHE, retries=0)
             def run_position(number: int) -> list[str]:
                 log.info("Position %s of %s: %s", number, total, positions[number].config.name)
                 return execution.run_position(place, positions[number])
 
-            for number in positions:
+            if first:
+                first(place)
+            for done, number in enumerate(positions, total - len(positions) + 1):
                 run_position(number)
-        outcome = outcome_of(opened, experiment.file.name, execution.number)
-        publish_outcome(outcome)
-        report = write_report(opened, outcome.experiment, kind="experiment", execution=execution.number)
-        return outcome.as_json() | {"report": str(report)}
+                with unless_prefect_is_down():
+                    update_progress_artifact(progress, 100 * done / total)
+    except BudgetReached as error:
+        if len(execution.remaining()) == total:
+            raise
+        problem = str(error)
+    finally:
+        if (leases := store.query(_LEASES, execution.key)).height:
+            billed_s, measured_s, usd = leases.select("billed_s", "measured_s", "usd").sum().row(0)
+            log.info(
+                f"Rented for {billed_s / 60:.1f} minutes, {measured_s / 60:.1f} of them measured: ${usd:.2f}."
+            )
+            publish_table(leases.to_dicts(), "Rented machines", experiment.file.name, "leases")
+    outcome = outcome_of(store, experiment.file.name, execution.number)
+    report = write_report(store, outcome.experiment, kind="experiment", execution=execution.number)
+    publish_outcome(outcome)
+    result = outcome.as_json() | {"report": str(report)}
+    if problem or not outcome.succeeded:
+        problem = problem or f"{outcome.experiment} did not succeed. Its warnings and its report say why."
+        raise ExperimentFailed(problem, result)
+    return result

@@ -24,12 +24,15 @@ def _answers(api: str) -> bool:
 
 
 @contextmanager
-def temporary_server() -> Iterator[str]:
-    """Run Prefect's server as its own temporary mode does, but so that no kill leaves it behind."""
+def temporary_server(*, schedules: bool = False) -> Iterator[str]:
+    """Run Prefect's server as its own temporary mode does, but so that no kill leaves it behind.
+
+    With `schedules` it also runs the services that start scheduled runs.
+    """
     port = free_port()
     app = ["--factory", "prefect.server.api.server:create_app", "--host", "127.0.0.1", "--port", str(port)]
     env = {
-        "PREFECT__SERVER_EPHEMERAL": "1",
+        **({} if schedules else {"PREFECT__SERVER_EPHEMERAL": "1"}),
         "PREFECT__SERVER_FINAL": "1",
         "PREFECT_UI_ENABLED": "0",
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -45,7 +48,7 @@ def temporary_server() -> Iterator[str]:
 
 
 @contextmanager
-def prefect_api() -> Iterator[None]:
+def prefect_api(*, schedules: bool = False) -> Iterator[None]:
     """Flows that are called within the block have a server, and leave the terminal to tracefit's messages."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("DO_NOT_TRACK", "1")
@@ -64,7 +67,7 @@ def prefect_api() -> Iterator[None]:
         yield
         return
     log.info("Starting a temporary Prefect server. Set PREFECT_API_URL to use your own and skip this wait.")
-    with temporary_server() as api, temporary_settings({PREFECT_API_URL: api}):
+    with temporary_server(schedules=schedules) as api, temporary_settings({PREFECT_API_URL: api}):
         try:
             yield
         finally:

@@ -53,7 +53,7 @@ class LiveServer:
 
     def _client_settings(self) -> Settings:
         engine, endpoint, facts = self.config.engine, self.endpoint, self.facts
-        base = endpoint.client_url or endpoint.url
+        base = endpoint.url
         route = "/v1/chat/completions" if engine.api == "chat" else "/v1/completions"
         words = None
         if engine.api == "chat" or not engine.takes_token_ids:
@@ -76,22 +76,32 @@ class LiveServer:
             connect_ahead=engine.connect_ahead,
             metrics_url=f"{base}/metrics" if facts.has_metrics else None,
             metric_names=METRIC_NAMES,
-            gpu_command=GPU_COMMAND if endpoint.samples_gpus else [],
+            gpu_command=[*GPU_COMMAND, *self._gpus_in_use()] if endpoint.samples_gpus else [],
         )
+
+    def _ranks(self) -> int | None:
+        """How many GPUs the server says that it uses."""
+        ranks = [self.facts.settings.get(f"{kind}_parallel_size") for kind in ("tensor", "pipeline", "data")]
+        return int(np.prod([rank or 1 for rank in ranks])) if ranks[0] else None
+
+    def _gpus_in_use(self) -> list[str]:
+        """The option that keeps a machine's other GPUs out of the samples."""
+        every = (self.endpoint.gpu_uuid or "").split(",")
+        visible = self.config.env.get("CUDA_VISIBLE_DEVICES")
+        used = (visible.split(",") if visible else every)[: self._ranks()]
+        return [f"--id={','.join(used)}"] if len(used) < len(every) else []
 
     def info(self) -> RunInfo:
         """What a run on this server records of it."""
         facts, config, endpoint = self.facts, self.config, self.endpoint
         effective = effective_config(config.flags, facts.settings)
         blocks, block_size = effective.get("num_gpu_blocks"), effective.get("block_size")
-        ranks = [effective.get(f"{kind}_parallel_size") for kind in ("tensor", "pipeline", "data")]
         info = RunInfo(
             source="emulated" if facts.emulated else "measured",
             model=facts.weights,
             model_revision=effective.get("revision"),
             gpu=config.gpu or facts.emulated_gpu or endpoint.gpu,
-            gpu_count=config.gpu_count
-            or (int(np.prod([r or 1 for r in ranks])) if ranks[0] else endpoint.gpu_count),
+            gpu_count=config.gpu_count or self._ranks() or endpoint.gpu_count,
             gpu_uuid=endpoint.gpu_uuid,
             endpoint=endpoint.name,
             engine=config.engine.name,
@@ -199,7 +209,9 @@ class LiveServer:
         info.warnings += _journal_doubts(
             reader, progress.tokens if not workload.requests["lead_in"].any() else None
         )
-        if progress.failed and not is_healthy(self.endpoint.url, self.endpoint.api_key):
+        if progress.failed and not is_healthy(
+            self.endpoint.url, self.endpoint.api_key, self.endpoint.transport
+        ):
             self._report_death()
 
     def _report_death(self) -> None:

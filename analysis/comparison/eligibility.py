@@ -9,7 +9,7 @@ import polars as pl
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, LATENCIES
 from tracefit.replay.live import OTHER_TRAFFIC
 
-HARDWARE = {"gpu", "gpu_count"}
+HARDWARE = {"gpu", "gpu_count", "host"}
 _CACHE_SIZE_FLAGS = {
     "gpu_memory_utilization",
     "num_gpu_blocks_override",

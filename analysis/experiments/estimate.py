@@ -5,15 +5,19 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from tracefit.analysis.experiments.schedule import Cell, Experiment, Position
+from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, hardware_of
 from tracefit.replay.live import WARM_UP_OUTPUT_TOKENS
 from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.providers import PROVIDERS
+from tracefit.replay.servers.providers.catalogue import built_in_name
+from tracefit.replay.simulator.gpus import find_gpu
 
 # A rough server, for when nothing has been measured: a mid-sized model on a current GPU.
 _STEP_S = 0.02
 _PROMPT_TOKENS_A_SECOND = 10_000
 _START_S = {"url": 60.0, "emulator": 3.0, "simulator": 0.0}
 _MODEL_START_S = 120.0
+BOOT_S = 300.0  # of a rented machine, most of it to pull the image
 # A search makes at most 3 probes downwards or about 10 upwards, and then halves its bracket.
 _MOST_STEPS = 14
 
@@ -36,17 +40,21 @@ def estimate(experiment: Experiment, positions: list[Position] | None = None) ->
     """For all positions, or only these. It sends nothing."""
     positions = experiment.positions() if positions is None else positions
     protocol = experiment.file.protocol
-    halvings = math.ceil(math.log2(math.log(2) / math.log1p(protocol.capacity_tolerance)))
-    passes = _MOST_STEPS + halvings if experiment.at_capacity else 1
+    passes = _MOST_STEPS + _halvings(experiment) if experiment.at_capacity else 1
     sent = pl.concat(
         cell.workload.requests.select("prompt_tokens", "output_tokens") for cell in experiment.cells
     )
     prompt, output = sent.cast(pl.Int64).sum().row(0)
     primed = int(protocol.cache == "warm")
     warmups = 0 if experiment.simulated else protocol.warmup
-    seconds = [position_seconds(experiment, position.config, halvings) for position in positions]
+    seconds = [position_seconds(experiment, position.config) for position in positions]
     prices = [position.config.price_per_hour for position in positions]
-    start_s = _START_S.get(experiment.file.server.kind, _MODEL_START_S)
+    renting = ""
+    if experiment.file.server.kind in PROVIDERS:
+        machines = {hardware_of(position.config): position.config for position in positions}.values()
+        seconds += [BOOT_S] * len(machines)
+        prices = [_rough_price(config) for config in (*(p.config for p in positions), *machines)]
+        renting = f"a machine boots in {BOOT_S:g} s and costs price_per_hour or an example price, "
     free = experiment.file.server.kind in ("emulator", "simulator")
     return Estimate(
         order=[str(position.config.name) for position in positions],
@@ -66,22 +74,38 @@ def estimate(experiment: Experiment, positions: list[Position] | None = None) ->
             "the simulator needs no server"
             if experiment.simulated
             else (
-                f"a start takes {start_s:g} s, a step {_STEP_S * 1000:g} ms, and "
+                f"{renting}a start takes {_start_s(experiment):g} s, a step {_STEP_S * 1000:g} ms, and "
                 f"{_PROMPT_TOKENS_A_SECOND:,} prompt tokens 1 s"
             )
         ),
     )
 
 
-def position_seconds(experiment: Experiment, config: Config, halvings: int = 4) -> float:
+def _rough_price(config: Config) -> float | None:
+    """Without asking the provider."""
+    name = built_in_name(str(config.gpu))
+    example = name and find_gpu(name).price_per_hour
+    return config.price_per_hour or (example * (config.gpu_count or 1) if example else None)
+
+
+def _halvings(experiment: Experiment) -> int:
+    return math.ceil(math.log2(math.log(2) / math.log1p(experiment.file.protocol.capacity_tolerance)))
+
+
+def _start_s(experiment: Experiment) -> float:
+    kind = experiment.file.server.kind
+    if kind == "url" and not any(config.switch_command for config in experiment.configs):
+        return _START_S[kind] * (len({config.url for config in experiment.configs}) < len(experiment.configs))
+    return _START_S.get(kind, _MODEL_START_S)
+
+
+def position_seconds(experiment: Experiment, config: Config) -> float:
     """The likely length of one position of `config`."""
     if experiment.simulated:
         return float(len(experiment.cells) * (8 if experiment.at_capacity else 1))
-    # The probes at 1, 2, 4, ... times the speed take twice the first, and each later one less than half of
-    # it.
-    probes = 2 + halvings / 2 if experiment.at_capacity else 1
-    start_s = _START_S.get(experiment.file.server.kind, _MODEL_START_S)
-    return start_s + probes * sum(_cell_seconds(cell, config) for cell in experiment.cells)
+    # The probes at 1, 2, 4, ... times the speed take twice the first, and each later one under half of it.
+    probes = 2 + _halvings(experiment) / 2 if experiment.at_capacity else 1
+    return _start_s(experiment) + probes * sum(_cell_seconds(cell, config) for cell in experiment.cells)
 
 
 def _cell_seconds(cell: Cell, config: Config) -> float:

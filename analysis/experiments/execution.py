@@ -4,6 +4,7 @@ import datetime
 import logging
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
 import polars as pl
 
@@ -25,6 +26,23 @@ _SLOWEST_SHARE = 1 / 8  # of the starting speed: a slower probe would take longe
 _OURS = "WHERE experiment = ? AND execution = ?"
 
 
+def next_number(store: Store, name: str) -> int:
+    """Of an execution. A deleted experiment's leases stay, and must not count against a new one's budget."""
+    taken = "SELECT execution FROM parts.{} WHERE experiment = ?"
+    query = f"{taken.format('experiments')} UNION {taken.format('leases')}"
+    return int(max(store.query(query, [name, name])["execution"], default=0)) + 1
+
+
+def to_resume(store: Store, name: str, resume: bool, flow_run_id: str | None = None) -> dict[str, Any] | None:
+    """The record of the execution to go on with: a rescheduled run's own, or with `resume` the latest."""
+    earlier = store.query(
+        "SELECT * FROM parts.experiments WHERE experiment = ? AND (flow_run_id = ? OR ?) "
+        "ORDER BY coalesce(flow_run_id = ?, false), execution, started_at",
+        [name, flow_run_id, resume, flow_run_id],
+    )
+    return earlier.row(-1, named=True) if earlier.height else None
+
+
 @dataclass(frozen=True)
 class Execution:
     store: Store
@@ -35,21 +53,18 @@ class Execution:
     def begin(
         cls, store: Store, experiment: Experiment, *, resume: bool = False, flow_run_id: str | None = None
     ) -> "Execution":
-        """Start the next execution of this name, or with `resume` go on with the latest."""
-        name = experiment.file.name
+        """Start the next execution of this name, or go on with the one that `to_resume` finds."""
+        name, traffic = experiment.file.name, experiment.traffic
         with store.lock():
-            earlier = store.query(
-                "SELECT * FROM parts.experiments WHERE experiment = ? ORDER BY execution", [name]
-            )
-            number = max(earlier["execution"], default=0)
-            if resume and number and earlier["digest"][-1] != experiment.digest():
+            resumed = to_resume(store, name, resume, flow_run_id)
+            if resumed and resumed["digest"] != experiment.digest():
                 raise InputError(
                     f"The requests, configs or protocol of {name} have changed since it ran, so its "
                     "positions "
                     "cannot be mixed with new ones. Restore them, or run it without --resume."
                 )
-            if not (resume and number):
-                number += 1
+            number = resumed["execution"] if resumed else next_number(store, name)
+            if not resumed:
                 store.append(
                     "shapes", shape_shares(experiment).with_columns(experiment=pl.lit(name), execution=number)
                 )
@@ -60,6 +75,10 @@ class Execution:
                 "digest": experiment.digest(),
                 "flow_run_id": flow_run_id,
                 "configs": [config.name for config in experiment.configs],
+                "as_of": experiment.as_of.astimezone(datetime.UTC),
+                "trace_source": experiment.file.workload.trace,
+                "trace": traffic and traffic.trace,
+                "trace_version": traffic and traffic.trace_version,
                 "metric": experiment.file.protocol.metric,
                 "positions": len(experiment.positions()),
                 "varied": varied(experiment.configs),

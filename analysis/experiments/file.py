@@ -23,7 +23,7 @@ from tracefit.replay.servers.engines import Api, EngineName
 from tracefit.replay.workload.options import ClientOptions, Load, Options, Selection, explain
 
 _LARGEST_BYTES = 1 << 20
-_SECRET_NAME = re.compile(r"(env:)?[A-Z_][A-Z0-9_]*|env:[A-Za-z_]\w*|prefect:[a-z0-9-]+")
+SECRET_NAME = re.compile(r"(env:)?[A-Z_][A-Z0-9_]*|env:[A-Za-z_]\w*|prefect:[a-z0-9-]+")
 
 
 def _listed(value: object) -> object:
@@ -114,9 +114,15 @@ class ConfigKeys(Options):
     gpu: str | None = None
     """The kind of GPU, such as H100-SXM."""
     gpu_count: int | None = Field(None, gt=0)
-    """How many GPUs the server has."""
+    """How many GPUs the server has. On ssh and runpod, vLLM's tensor_parallel_size follows it unless set."""
+    gpu_fallbacks: list[str] = []
+    """For kind = "runpod": the kinds of GPU to take, in order, when gpu cannot be had."""
     price_per_hour: float | None = Field(None, gt=0)
-    """$ an hour for the whole server."""
+    """$ an hour for the whole server. A rented machine's real price replaces it."""
+    host: str | None = Field(None, pattern=r"^(ssh://)?([\w.+][\w.+-]*@)?[\w.:\[][\w.:%\[\]-]*$")
+    """For kind = "ssh": a name from your ssh config, user@host, or ssh://user@host:port."""
+    image: str | None = Field(None, pattern=r"^\w[\w./:@-]*$")
+    """A container image. With ssh, the engine then runs in Docker. Default on runpod: vLLM's own, 0.35.0."""
     url: str | None = None
     """For kind = "url": the server's base URL."""
     switch_command: str | Annotated[list[str], Field(min_length=1)] | None = None
@@ -126,8 +132,8 @@ class ConfigKeys(Options):
 class ServerSection(ConfigKeys):
     """`[server]`: where the configs run."""
 
-    kind: Literal["url", "local", "emulator", "simulator"]
-    """url, local, emulator or simulator."""
+    kind: Literal["url", "local", "ssh", "runpod", "emulator", "simulator"]
+    """url, local, ssh, runpod, emulator or simulator."""
     flags: dict[str, Any] = {}
     """Flags for every config."""
     api_key: str | None = None
@@ -136,15 +142,29 @@ class ServerSection(ConfigKeys):
     """The name of a Hugging Face token for a gated model, written like api_key."""
     startup_timeout: float = Field(900, gt=0)
     """Seconds to wait for a server. A large model takes minutes to download and load."""
+    ssh_config: str | None = None
+    """For ssh and runpod: a config file for ssh, in place of your own."""
+    python: str = "python3"
+    """For ssh and runpod: the Python 3.10 or later on the machine that runs the load generator."""
+    provider_key: str | None = None
+    """For runpod: the name of the account's API key, written like api_key. Default: RUNPOD_API_KEY."""
+    share_provider_key: bool = False
+    """For runpod: give the machine that key, so that it can surely delete itself at its deadline."""
+    disk_gb: int = Field(100, gt=0)
+    """For runpod: the disk, which must hold the model. 70B parameters at 16 bits need 200."""
+    boot_timeout: float = Field(900, gt=0)
+    """For runpod: seconds after which a machine that has not come up is deleted."""
+    min_cuda_version: str | None = Field(None, pattern=r"^\d+\.\d+$")
+    """For runpod: the oldest CUDA, such as "12.9", that the machine's driver may have."""
     calibration: str | None = None
     """For the simulator and the emulator: a file from `tracefit calibrate`."""
     gpu_file: str | None = None
     """For the simulator and the emulator: your own GPUs and prices."""
 
-    @field_validator("api_key", "hf_token")
+    @field_validator("api_key", "hf_token", "provider_key")
     @classmethod
     def _is_only_a_name(cls, value: str | None) -> str | None:
-        if value is not None and not _SECRET_NAME.fullmatch(value):
+        if value is not None and not SECRET_NAME.fullmatch(value):
             raise ValueError(
                 'write the name of the secret, never its value: "MY_VARIABLE" or "prefect:my-block"'
             )
@@ -179,7 +199,7 @@ class BudgetSection(Options):
     """`[budget]`."""
 
     max_usd: float = Field(gt=0)
-    """The most that the experiment may cost."""
+    """The most that one execution may cost, over all of its resumes. Renting needs it."""
 
 
 class ExperimentFile(Options):

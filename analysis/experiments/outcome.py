@@ -68,12 +68,16 @@ def outcome_of(
     warnings += [f"{config} could not start, so it has no figures." for config in unstarted] + notes[
         "note"
     ].to_list()
+    unended = store.query(f"SELECT lease FROM leases {_OURS} AND ended_at IS NULL", key)["lease"]
+    warnings += [f"{lease} may still be running, and billing. `tracefit reap` tells." for lease in unended]
     measured = runs.filter(~pl.col("config").is_in(unstarted.implode()))
     enough = len(record["configs"]) - len(unstarted) >= min(2, len(record["configs"]))
     succeeded = (
         enough and done.height >= record["positions"] and bool((measured["status"] == "complete").all())
     )
-    return Outcome(name, record["execution"], rows, _tables(store, key), warnings, succeeded)
+    return Outcome(
+        name, record["execution"], rows, _tables(store, key), warnings, succeeded and unended.is_empty()
+    )
 
 
 def _one_of_each(runs: pl.DataFrame) -> list[str]:

@@ -5,8 +5,9 @@ import json
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -18,7 +19,7 @@ from tracefit.analysis.experiments.configs import configs_of, varied
 from tracefit.analysis.experiments.file import ExperimentFile, WorkloadSection, read_experiment
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.profiles import fit_trace
-from tracefit.analysis.store.traces import resolve_trace
+from tracefit.analysis.store.traces import load_trace, resolve_trace
 from tracefit.replay.errors import InputError
 from tracefit.replay.schedule import check_processes
 from tracefit.replay.servers.config import Config
@@ -58,6 +59,7 @@ class Experiment:
     configs: list[Config]
     cells: list[Cell]
     traffic: Workload | None  # the chosen requests of the user's trace
+    as_of: datetime  # what its relative times count back from
 
     @property
     def simulated(self) -> bool:
@@ -82,8 +84,8 @@ class Experiment:
             for i in round_order(len(self.configs), number)
         ]
         if self.compares_hardware:
-            kinds = [(config.gpu, config.gpu_count) for config in self.configs]
-            order.sort(key=lambda each: kinds.index((each[1].gpu, each[1].gpu_count)))
+            kinds = [hardware_of(config) for config in self.configs]
+            order.sort(key=lambda each: kinds.index(hardware_of(each[1])))
         return [Position(number, *each) for number, each in enumerate(order, 1)]
 
     def cells_at(self, position: Position) -> list[Cell]:
@@ -94,11 +96,17 @@ class Experiment:
         """Of what is measured. Rounds, time-outs and the budget may change when an experiment is resumed."""
         protocol = self.file.protocol.model_dump(include={"blocks", "cache", "capacity", "warmup"})
         configs = [
-            (c.name, c.model, c.flags, c.engine.name, c.engine.api, c.gpu, c.gpu_count) for c in self.configs
+            (c.name, c.model, c.flags, c.engine.name, c.engine.api, c.gpu, c.gpu_count, c.image)
+            for c in self.configs
         ]
         cells = [(cell.workload.digest(), cell.load.label) for cell in self.cells]
         text = json.dumps([self.file.server.kind, protocol, configs, cells, str(self.file.slo)], default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def hardware_of(config: Config) -> object:
+    """Equal for configs that share a machine."""
+    return config.gpu, config.gpu_count, config.host
 
 
 def round_order(configs: int, number: int) -> list[int]:
@@ -122,12 +130,23 @@ def blocks_of(workload: Workload, count: int) -> Iterator[Workload]:
             yield replace(workload, requests=rows, skipped=0, clipped=0)
 
 
-def load_experiment(path: Path, store: Store, now: datetime | None = None) -> Experiment:
-    """Read the file and its trace, and refuse whatever can be refused before a server starts."""
+def load_experiment(
+    path: Path, store: Store, now: datetime | None = None, resumed: dict[str, Any] | None = None
+) -> Experiment:
+    """Read the file and its trace, and refuse whatever can be refused before a server starts.
+
+    `resumed` is the record of an execution: the requests are then chosen as they were for it, however much
+    time has passed and however the trace has grown.
+    """
+    now = (resumed or {}).get("as_of") or now or datetime.now(UTC)
     file, folder = read_experiment(path), path.absolute().parent
     configs, section = configs_of(file, folder), file.workload
     traffic = None
-    if section.trace:
+    if resumed and resumed["trace"] and resumed["trace_source"] == section.trace:
+        traffic = select(
+            load_trace(store, resumed["trace"], resumed["trace_version"]), section.selection(), now=now
+        )
+    elif section.trace:
         beside = folder / Path(section.trace).expanduser()
         is_path = beside.exists() or (
             any(mark in section.trace for mark in "/*") and "://" not in section.trace
@@ -142,7 +161,7 @@ def load_experiment(path: Path, store: Store, now: datetime | None = None) -> Ex
     ]
     if traffic and not (section.shapes and section.overlay_only):
         cells += [Cell(traffic, load) for load in section.loads()]
-    experiment = Experiment(file, folder, configs, cells, traffic)
+    experiment = Experiment(file, folder, configs, cells, traffic, now)
     if experiment.at_capacity:
         _check_capacity(experiment)
         experiment = replace(
@@ -178,7 +197,7 @@ def _check(experiment: Experiment) -> None:
     if (
         file.protocol.metric == COST
         and not all(config.price_per_hour for config in experiment.configs)
-        and file.server.kind in ("url", "local")
+        and file.server.kind in ("url", "local", "ssh")
     ):
         raise InputError(f"metric = {COST} needs price_per_hour under [server].")
     for cell in experiment.cells:

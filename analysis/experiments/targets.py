@@ -1,12 +1,17 @@
 """What a run is made on. A live server and the simulator look the same from here."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
+from tracefit.analysis.locks import server_of, sole_load
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label, recording, save_run
 from tracefit.replay.live import LiveServer
-from tracefit.replay.workload.options import Load
+from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.endpoint import Endpoint, base_url
+from tracefit.replay.workload.options import ClientOptions, Load
 from tracefit.replay.workload.workload import Workload
 
 if TYPE_CHECKING:
@@ -30,6 +35,18 @@ class LiveTarget(LiveServer):
         label = replace(label, price_per_hour=price, machine=self.endpoint.machine, cache=self.options.cache)
         with recording(store) as this:
             return this.save(self.run(workload, load, this.folder), label)
+
+
+@contextmanager
+def url_target(
+    store: Store, url: str, api_key: str | None, config: Config, options: ClientOptions
+) -> Iterator[LiveTarget]:
+    """A running server, checked, and with no other load of ours on it while the block lasts."""
+    url = base_url(url)
+    if options.cache == "disabled":
+        config = replace(config, flags={**config.flags, "enable_prefix_caching": False})
+    with sole_load(store, server_of(url)):
+        yield LiveTarget(Endpoint(url, url, api_key), config, options)
 
 
 @dataclass(frozen=True)

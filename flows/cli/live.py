@@ -1,6 +1,7 @@
 """The options and the first steps that `replay` and `check` share."""
 
 import os
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,7 @@ from tracefit.replay.workload.options import ClientOptions, Options
 
 if TYPE_CHECKING:
     from tracefit.analysis.experiments.targets import LiveTarget
+    from tracefit.analysis.store import Store
 
 
 class ServerOptions(ClientOptions):
@@ -31,11 +33,11 @@ class ServerOptions(ClientOptions):
     gpu: str | None = None
     """The server's kind of GPU, for the record and for calibration."""
 
-    def target(self) -> "LiveTarget":
-        """Check the server, with no load."""
-        from tracefit.analysis.experiments.targets import LiveTarget
+    def target(self, store: "Store") -> AbstractContextManager["LiveTarget"]:
+        """Wait until the server is free of our other runs, and check it, with no load."""
+        from tracefit.analysis.experiments.targets import url_target
         from tracefit.replay.servers.config import Config
-        from tracefit.replay.servers.endpoint import Endpoint, base_url, checked_key
+        from tracefit.replay.servers.endpoint import checked_key
 
         name = self.api_key_env or "VLLM_API_KEY"
         key = (
@@ -44,10 +46,8 @@ class ServerOptions(ClientOptions):
             else None
         )
         engine = replace(ENGINES[self.engine], api=self.api or ENGINES[self.engine].api)
-        flags = {"enable_prefix_caching": False} if self.cache == "disabled" else {}
-        config = Config(model=self.model, flags=flags, engine=engine, tokenizer=self.tokenizer, gpu=self.gpu)
-        url = base_url(self.url)
-        return LiveTarget(Endpoint(url, url, key), config, self)
+        config = Config(model=self.model, engine=engine, tokenizer=self.tokenizer, gpu=self.gpu)
+        return url_target(store, self.url, key, config, self)
 
 
 class Judging(Options):

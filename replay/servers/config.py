@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,9 @@ class Config:
     price_per_hour: float | None = None
     url: str | None = None
     switch_command: str | list[str] | None = None
+    host: str | None = None
+    image: str | None = None
+    gpu_fallbacks: Sequence[str] = ()
 
     def command(self, port: int) -> list[str]:
         """The words that start this config on 127.0.0.1."""

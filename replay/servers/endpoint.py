@@ -7,12 +7,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 from urllib.parse import urlsplit
 
 from tracefit.replay.client.messages import API_KEY_VARIABLE
 from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.servers.config import Config
+
+if TYPE_CHECKING:
+    import httpx
 
 
 class CannotStart(RunError):
@@ -66,10 +69,10 @@ class LocalClient:
 class Endpoint:
     """Where a config is being served."""
 
-    url: str  # as this machine reaches it, without /v1
+    url: str  # as the client reaches it, without /v1
     name: str  # the `endpoint` column of the store
     api_key: str | None = field(default=None, repr=False)
-    client_url: str | None = None  # as the client reaches it, if that differs
+    transport: "httpx.BaseTransport | None" = None  # carries our own calls there, if that is another machine
     start_client: Callable[[Path, Path, str | None], ClientProcess] = LocalClient
     check: Callable[[], None] = lambda: None  # raises RunError if the server has died or the run must stop
     samples_gpus: bool = False  # whether nvidia-smi, beside the client, shows this server's GPUs

@@ -33,7 +33,9 @@ def _plain_context() -> ssl.SSLContext:
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def session(url: str, api_key: str | None, timeout_s: float = 20) -> httpx.Client:
+def session(
+    url: str, api_key: str | None, timeout_s: float = 20, transport: httpx.BaseTransport | None = None
+) -> httpx.Client:
     """Reaches the server as the timed client does: with the system's certificates, and through no proxy."""
     return httpx.Client(
         base_url=url,
@@ -41,13 +43,14 @@ def session(url: str, api_key: str | None, timeout_s: float = 20) -> httpx.Clien
         verify=ssl.create_default_context() if url.startswith("https") else _plain_context(),
         trust_env=False,
         timeout=timeout_s,
+        transport=transport,
     )
 
 
-def is_healthy(url: str, api_key: str | None) -> bool:
+def is_healthy(url: str, api_key: str | None, transport: httpx.BaseTransport | None = None) -> bool:
     """Whether the server is ready. Behind a gateway that hides /health, /v1/models tells."""
     try:
-        with session(url, api_key, 5) as http:
+        with session(url, api_key, 5, transport) as http:
             status = http.get("/health").status_code
             return status == 200 or (status < 500 and http.get("/v1/models").status_code < 500)
     except httpx.HTTPError:
@@ -65,7 +68,7 @@ def _object(response: httpx.Response) -> dict[str, Any]:
 def read_facts(endpoint: Endpoint, config: Config) -> Facts:
     """Check that the server can be used, and read its model, limits and settings."""
     try:
-        with session(endpoint.url, endpoint.api_key) as http:
+        with session(endpoint.url, endpoint.api_key, transport=endpoint.transport) as http:
             card = _model_card(http.get("/v1/models"), endpoint, config)
             info = _object(http.get("/server_info", params={"config_format": "json"}))
             version = _object(http.get("/version")).get("version")

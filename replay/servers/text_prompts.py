@@ -36,7 +36,8 @@ def template_tokens(endpoint: Endpoint, route: str, model: str, words: list[str]
     text = "".join(words[:8])
     content = {"messages": [{"role": "user", "content": text}]} if "chat" in route else {"prompt": text}
     try:
-        with session(endpoint.url, endpoint.api_key, 600) as http:  # the first request may load the model
+        # The first request may load the model.
+        with session(endpoint.url, endpoint.api_key, 600, endpoint.transport) as http:
             reply = http.post(route, json={"model": model, "max_tokens": 1, "stream": False, **content})
         return int(reply.raise_for_status().json()["usage"]["prompt_tokens"]) - 8
     except (httpx.HTTPError, ValueError, KeyError, TypeError) as error:

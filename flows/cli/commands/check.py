@@ -59,7 +59,8 @@ def check(
     store = common.open()
     workload = select(resolve_trace(store, trace), selection)
     label = Label(price_per_hour=judging.price, slo=judging.slo)
-    result = run_check(store, server.target(), workload, load, label, reset=reset)
+    with server.target(store) as target:
+        result = run_check(store, target, workload, load, label, reset=reset)
     run = result.run
     for warning in () if share else run["warnings"]:
         log.warning("%s", warning)

@@ -46,8 +46,8 @@ def replay(
 
     store = common.open()
     workload = select(resolve_trace(store, trace), selection)
-    target = server.target()
-    workload = target.prepare(workload, load)
-    target.warm_up(workload, load, warmup)
-    run_id = target.measure(store, workload, load, Label(price_per_hour=judging.price, slo=judging.slo))
+    with server.target(store) as target:
+        workload = target.prepare(workload, load)
+        target.warm_up(workload, load, warmup)
+        run_id = target.measure(store, workload, load, Label(price_per_hour=judging.price, slo=judging.slo))
     return show_run(store, run_id, common.json)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracefit.flows.cli.app import COMMON, Common, app
-from tracefit.flows.cli.output import print_json, say
+from tracefit.flows.cli.output import fail, print_json, say
 
 if TYPE_CHECKING:
-    from tracefit.analysis.experiments.schedule import Experiment
+    from tracefit.analysis.experiments.schedule import Experiment, Position
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: C
     resume
         Keep the finished positions of this experiment's latest execution, and run the rest.
     """
+    from tracefit.analysis.experiments.execution import Execution, to_resume
+    from tracefit.analysis.experiments.file import read_experiment
     from tracefit.analysis.experiments.outcome import outcome_of
     from tracefit.analysis.experiments.places import check_place, check_startable
     from tracefit.analysis.experiments.schedule import load_experiment
@@ -37,29 +39,40 @@ def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: C
 
     store = common.open()
     # Bad input is refused here, before the wait for Prefect.
-    experiment = load_experiment(file, store)
+    resumed = to_resume(store, read_experiment(file).name, resume)
+    experiment = load_experiment(file, store, resumed=resumed)
     check_place(experiment)
     if dry_run:
-        _show_estimate(experiment, common.json)
+        left = Execution(store, experiment, resumed["execution"]).remaining() if resumed else None
+        _show_estimate(experiment, left, common.json)
         return 0
     check_startable(experiment)
     with prefect_api():
-        from tracefit.flows.experiment import experiment_flow
+        from tracefit.flows.experiment import ExperimentFailed, experiment_flow
 
-        result = experiment_flow(file.absolute(), store.root, resume)
+        failure = None
+        try:
+            result = experiment_flow(file.absolute(), store.root, resume)
+        except ExperimentFailed as error:
+            result, failure = error.result, error
     outcome = outcome_of(store, result["experiment"], result["execution"])
     show_outcome(outcome, common.json, report=result["report"])
     if not common.json:
         say(f"\nReport: {result['report']}")
-    return 0 if outcome.succeeded else 1
+    return fail(str(failure), 1) if failure else 0
 
 
-def _show_estimate(experiment: "Experiment", as_json: bool) -> None:
+def _show_estimate(experiment: "Experiment", positions: "list[Position] | None", as_json: bool) -> None:
     from tracefit.analysis.experiments.estimate import estimate
 
-    expected = estimate(experiment)
+    expected = estimate(experiment, positions)
     for warning in experiment.traffic.warnings if experiment.traffic else ():
         log.warning("%s", warning)
+    budget = experiment.file.budget
+    if budget and (expected.usd or 0) > budget.max_usd:
+        log.warning(
+            "At these prices the plan does not fit max_usd = %g, and would be refused.", budget.max_usd
+        )
     if as_json:
         print_json({"experiment": experiment.file.name, "comparisons": [], **asdict(expected)})
         return
@@ -72,4 +85,4 @@ def _show_estimate(experiment: "Experiment", as_json: bool) -> None:
         f"{expected.output_tokens:,} output tokens"
     )
     say(f"Time:      about {expected.seconds / 60:,.1f} minutes, assuming that {expected.assumption}")
-    say(f"Spend:     {spend}")
+    say(f"Spend:     {spend}" + (f", and at most ${budget.max_usd:,.2f}" if budget else ""))

@@ -1,0 +1,1 @@
+"""Rented machines: their leases, their budget, and every way of getting rid of them."""

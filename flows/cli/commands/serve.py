@@ -1,0 +1,102 @@
+"""`tracefit serve`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.output import print_json, say
+from tracefit.replay.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_REAP_EVERY_S = 900
+
+
+@app.command
+def serve(
+    file: Path,
+    /,
+    *,
+    cron: str = "0 2 * * *",
+    timezone: str = "UTC",
+    logs: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    publish: str | None = None,
+    common: Common = COMMON,
+) -> None:
+    """Run the nightly flow on a schedule until stopped, and `reap` every 15 minutes if it rents.
+
+    Example: `tracefit serve nightly.toml --logs s3://logs/vllm/ --cron "0 2 * * *"`
+
+    Parameters
+    ----------
+    file
+        The experiment file. It is read anew for each run.
+    cron
+        When to run.
+    timezone
+        The schedule's time zone, such as Europe/Paris.
+    logs
+        Files, folders, quoted globs or s3:// locations to append to the file's trace before each run.
+    publish
+        A folder or s3://BUCKET/PREFIX that gets a copy of the store after each run.
+    """
+    from tracefit.analysis.experiments.configs import configs_of
+    from tracefit.analysis.experiments.file import read_experiment
+    from tracefit.analysis.experiments.places import check_rules
+    from tracefit.flows.prefect_server import prefect_api
+    from tracefit.replay.servers.providers import PROVIDERS
+
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "INFO")  # the runs' logs are its output
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    store, described = common.open(), read_experiment(file)
+    check_rules(described, configs_of(described, file.absolute().parent))
+
+    import prefect
+    from prefect.client.schemas.schedules import CronSchedule
+    from prefect.types.entrypoint import EntrypointType
+
+    from tracefit.flows.artifacts import artifact_key
+    from tracefit.flows.nightly import check_nightly, nightly_flow
+    from tracefit.flows.reap import reap_flow
+    from tracefit.flows.secrets import read_secret
+
+    check_nightly(file, logs, publish, store)
+    try:
+        schedule = CronSchedule(cron=cron, timezone=timezone)
+    except ValueError:
+        raise InputError(
+            f"{cron!r} in {timezone!r} is no schedule. Write one such as --cron '0 2 * * *' --timezone UTC."
+        ) from None
+    name, section = artifact_key(described.name).removeprefix("tracefit-"), described.server
+    # By module, because the flows are installed and not in the working folder.
+    common_to_all: dict[str, Any] = {"name": name, "entrypoint_type": EntrypointType.MODULE_PATH}
+    parameters = {"file": str(file.absolute()), "logs": logs, "publish": publish, "store": str(store.root)}
+    deployments: list[Any] = [
+        nightly_flow.to_deployment(
+            schedules=[schedule], parameters=parameters, concurrency_limit=1, **common_to_all
+        )
+    ]
+    secrets = [section.api_key, section.hf_token]
+    if section.kind in PROVIDERS:
+        secrets.append(section.provider_key or PROVIDERS[section.kind].key_variable)
+        parameters = {
+            "provider": section.kind,
+            "provider_key": section.provider_key,
+            "store": str(store.root),
+        }
+        deployments.append(
+            reap_flow.to_deployment(interval=_REAP_EVERY_S, parameters=parameters, **common_to_all)
+        )
+    with prefect_api(schedules=True):
+        for secret in filter(None, secrets):  # now, and not at two in the morning
+            read_secret(secret)
+        names = [f"{deployment.flow_name}/{name}" for deployment in deployments]
+        if common.json:
+            print_json({"deployments": names})
+        else:
+            say(f"Serving {' and '.join(names)}. The nightly flow runs at {cron} ({timezone}). Ctrl-C stops.")
+        prefect.serve(*deployments, print_starting_message=False)

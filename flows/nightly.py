@@ -1,0 +1,106 @@
+"""The nightly flow: new logs, their drift, a check on pinned requests, and the experiment. It rents once."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
+
+from tracefit.analysis.experiments.execution import Execution
+from tracefit.analysis.experiments.file import read_experiment
+from tracefit.analysis.experiments.places import Place
+from tracefit.analysis.experiments.reference import check_baseline, finished_check
+from tracefit.analysis.store import Store, open_store
+from tracefit.analysis.store.exporting import export
+from tracefit.analysis.store.traces import load_trace
+from tracefit.flows.artifacts import logging_to_prefect
+from tracefit.flows.check import announce, fail_unless_passed
+from tracefit.flows.experiment import ExperimentFailed, begun, carry_out
+from tracefit.flows.retries import retried
+from tracefit.flows.traffic import ingest_flow, publish_drift
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces.options import ReadOptions
+
+log = logging.getLogger(__name__)
+
+
+@flow(name="tracefit-nightly")
+def nightly_flow(
+    file: Path,
+    logs: list[str] | None = None,
+    options: ReadOptions | None = None,
+    reference: str | None = None,
+    reset: bool = False,
+    publish: str | None = None,
+    store: Path | None = None,
+) -> dict[str, Any]:
+    """Add new logs, show the traffic's drift, check the baseline on pinned requests, and run the experiment.
+
+    Args:
+        file: The experiment file. Its trace is a stored name, and its since counts from the scheduled time.
+        logs: Files, folders, globs or s3:// locations to append to that trace.
+        options: How the logs are read, where that cannot be detected.
+        reference: The stored trace that the check replays. If there is none, tonight's requests become it.
+            Default: the experiment's name and -reference.
+        reset: Start a new history of checks, after a change that was meant.
+        publish: A folder or s3://BUCKET/PREFIX that gets a copy of the store, as tracefit.duckdb.
+        store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
+    """
+    with logging_to_prefect():
+        opened, described = open_store(store), read_experiment(file)
+        trace = check_nightly(file, logs, publish, opened)
+        # Not as a subflow: a rescheduled run would need that one's result, which Prefect does not keep.
+        ingested = ingest_flow.fn(logs, trace, options, store=opened.root) if logs else None
+        reference = reference or f"{described.name}-reference"
+        with begun(file, opened, resume=False, extra_start=True) as execution:
+            drift = _drift(execution)
+            check, failure = finished_check(execution, reference), None
+
+            def run_check(place: Place) -> None:
+                nonlocal check
+                measure = task(name="check", cache_policy=NO_CACHE, retries=0)
+                check = measure(lambda: check_baseline(execution, place, reference, reset=reset))()
+                announce(check)
+
+            try:
+                result = carry_out(execution, None if check or execution.experiment.simulated else run_check)
+            except ExperimentFailed as error:  # what it did find is still published
+                result, failure = error.result, error
+        if publish:
+            retried("publish", lambda: export(opened, _copy_in(publish), tokens=False))
+            log.info("Published %s.", _copy_in(publish))
+        if failure:
+            raise failure
+        if check:
+            fail_unless_passed(check)
+        return result | {"ingest": ingested, "drift": drift, "check": check}
+
+
+def check_nightly(file: Path, logs: list[str] | None, publish: str | None, store: Store) -> str:
+    """Refuse what would fail only after money was spent, and return the trace's name."""
+    trace = read_experiment(file).workload.trace
+    if not trace or (logs and ("/" in trace or (file.parent / trace).exists())):
+        raise InputError(
+            f'{file} must name the stored trace that the logs are added to, as in trace = "prod", and no '
+            "file or folder beside it may have that name."
+        )
+    if publish and not publish.startswith("s3://"):
+        target = Path(publish).expanduser().resolve()
+        if "://" in publish or target.is_relative_to(store.root) or target.is_file():
+            raise InputError("publish must be a folder outside the store, or s3://BUCKET/PREFIX.")
+    return trace
+
+
+def _copy_in(publish: str) -> str:
+    return f"{publish.rstrip('/')}/tracefit.duckdb"
+
+
+def _drift(execution: Execution) -> dict[str, Any] | None:
+    experiment = execution.experiment
+    section, traffic = experiment.file.workload, experiment.traffic
+    if not (traffic and section.since):
+        return None
+    since, trace = section.since, load_trace(execution.store, traffic.trace, traffic.trace_version)
+    measure = task(name="drift", cache_policy=NO_CACHE)
+    return measure(lambda: publish_drift(trace, since, section.until, experiment.as_of))()

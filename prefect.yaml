@@ -1,0 +1,34 @@
+# Copy this file and sample_traces/nightly.toml into your project, adjust them, and run
+# `prefect deploy --all`. The worker needs tracefit installed. docs/prefect.md has the steps.
+name: tracefit
+
+definitions:
+  work_pool: &work_pool
+    name: tracefit
+
+# Entrypoints are installed modules, so your own flows/ folder is not in the way.
+# Relative paths start in the folder that you deploy from.
+deployments:
+  - name: nightly
+    entrypoint: tracefit.flows.nightly.nightly_flow
+    work_pool: *work_pool
+    schedules:
+      - cron: "0 2 * * *"
+        timezone: UTC
+    concurrency_limit: 1
+    parameters:
+      file: nightly.toml
+      logs: [logs/]
+      publish: published/
+
+  # The safety net for a worker that dies. A second worker, on another machine, makes it a better one.
+  - name: reap
+    entrypoint: tracefit.flows.reap.reap_flow
+    work_pool: *work_pool
+    schedules:
+      - interval: 900
+
+  # No schedule: start it from the UI, or with `prefect deployment run`, for any experiment file.
+  - name: experiment
+    entrypoint: tracefit.flows.experiment.experiment_flow
+    work_pool: *work_pool

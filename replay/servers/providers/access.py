@@ -1,0 +1,68 @@
+"""The keys by which we and a rented machine know each other.
+
+Both are derived from the account's key and the machine's name, by a one-way function. So the host key is
+known before the machine exists, nothing is stored, and a rescheduled run can get back in.
+"""
+
+import hmac
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+
+from tracefit.replay.servers.providers import boot
+from tracefit.replay.servers.providers.provider import Provider
+
+SILENCE_S = 1200  # a machine that hears nothing from us for this long deletes itself
+
+
+def _pair(provider: Provider, name: str, role: str) -> tuple[str, str]:
+    seed = hmac.digest(provider.key.encode(), f"{name} {role}".encode(), "sha256")
+    key = Ed25519PrivateKey.from_private_bytes(seed)
+    return (
+        key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()).decode(),
+        key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode(),
+    )
+
+
+def boot_command() -> list[str]:
+    """What the machine runs."""
+    return ["python3", "-c", Path(boot.__file__).read_text("utf-8")]
+
+
+def boot_env(provider: Provider, name: str, deadline: float, *, share_key: bool) -> dict[str, str]:
+    """What the machine is told. `deadline` is a Unix time."""
+    url, own_key = provider.self_deletion()
+    orders = {
+        "host_key": _pair(provider, name, "host")[0],
+        "client_key": _pair(provider, name, "client")[1],
+        "deadline": deadline,
+        "silence_s": SILENCE_S,
+        "url": url,
+        "key": provider.key if share_key else own_key,
+    }
+    return {boot.ORDERS_VARIABLE: json.dumps(orders)}
+
+
+@contextmanager
+def ssh_options(provider: Provider, name: str) -> Iterator[list[str]]:
+    """Options with which ssh offers only this machine's key, and trusts only its host key."""
+    with tempfile.TemporaryDirectory(prefix="tracefit-") as folder:
+        identity, known_hosts = Path(folder, "identity"), Path(folder, "known_hosts")
+        identity.touch(0o600)
+        identity.write_text(_pair(provider, name, "client")[0])
+        known_hosts.write_text(f"rented {_pair(provider, name, 'host')[1]}\n")
+        settings = {
+            "IdentityFile": f'"{identity}"',
+            "IdentitiesOnly": "yes",
+            "HostKeyAlias": "rented",
+            "UserKnownHostsFile": f'"{known_hosts}"',
+            "GlobalKnownHostsFile": "/dev/null",
+            "StrictHostKeyChecking": "yes",
+            "CheckHostIP": "no",
+        }
+        yield [f"-o{option}={value}" for option, value in settings.items()]

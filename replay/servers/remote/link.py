@@ -1,0 +1,206 @@
+"""Calls to the agent on a host, over the system's ssh. A connection that drops is made again."""
+
+import json
+import logging
+import os
+import secrets
+import select
+import shlex
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tracefit.replay.errors import RunError
+from tracefit.replay.servers.process import last_lines
+from tracefit.replay.servers.remote import agent
+from tracefit.replay.servers.watchdog import watchdog
+
+log = logging.getLogger(__name__)
+
+RECONNECT_S = 300
+SILENCE_S = 2 * RECONNECT_S  # after which the host stops our jobs by itself
+_HURRIED_S = 5  # for reconnecting while cleaning up
+_REPLY_S = 120
+_PING_S = 30
+_OPTIONS = {
+    "BatchMode": "yes",  # nobody is there to answer, so a host key that is not known is refused
+    "ConnectTimeout": "20",
+    "ServerAliveInterval": "5",
+    "ServerAliveCountMax": "4",
+    "ControlMaster": "no",
+    "ForwardAgent": "no",
+    "ClearAllForwardings": "yes",
+    "RemoteCommand": "none",
+}
+# The only words that the host's shell sees. All else goes as JSON on standard input.
+_BOOTSTRAP = (
+    "import json,sys;source,words=json.loads(sys.stdin.buffer.readline());exec(source);attach(*words)"
+)
+
+
+class Unreachable(RunError):
+    """ssh did not get through to the agent."""
+
+
+@dataclass(frozen=True)
+class Address:
+    """How ssh reaches a host."""
+
+    destination: str  # as ssh takes it
+    options: Sequence[str] = ()
+    python: str = "python3"
+
+    def ssh(self, *more: str) -> list[str]:
+        fixed = [f"-o{name}={value}" for name, value in _OPTIONS.items()]
+        return ["ssh", "-T", *fixed, *self.options, *more, "--", self.destination]
+
+    def checks_host_key(self) -> bool:
+        """The user's config has the last word, and those that SkyPilot and dstack write turn it off."""
+        settings = subprocess.run(self.ssh("-G"), capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        return "stricthostkeychecking false" not in settings.stdout
+
+
+class Link:
+    """`while_away` is called between attempts to reconnect, and may raise to give up."""
+
+    def __init__(self, address: Address, session: str, while_away: Callable[[], None]) -> None:
+        self.name, self._while_away = address.destination, while_away
+        python = address.python.removeprefix("~/")  # ssh starts in the home folder
+        self.command = [*address.ssh(), shlex.join([python, "-I", "-c", _BOOTSTRAP])]
+        self._identity = [session, secrets.token_hex(4), SILENCE_S]
+        self._ssh: subprocess.Popen[bytes] | None = None
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the link
+        self._unread = bytearray()
+        self._turn = threading.Lock()
+        self._lost: str | None = None
+
+    def opening(self, purpose: str) -> str:
+        """The first line of a connection."""
+        return json.dumps([Path(agent.__file__).read_text("utf-8"), [purpose, *self._identity]]) + "\n"
+
+    def connect(self, purpose: str) -> None:
+        self._errors.seek(0)
+        self._errors.truncate()
+        self._ssh = subprocess.Popen(
+            self.command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            start_new_session=True,  # Ctrl-C comes to us, and we still need the connection to clean up
+        )
+        with self._or_hang_up():
+            self._send(self.opening(purpose))
+            while not (line := self._line(_REPLY_S)).startswith(agent.GREETING):
+                pass
+        if line.endswith("gone"):
+            self.hang_up()
+            self._lost = f"{self.name} has restarted, or has ended our jobs. Go on with --resume."
+            raise RunError(self._lost)
+
+    def call(self, method: str, /, *, hurried: bool = False, **arguments: Any) -> Any:
+        """The result of a method of the keeper. A `hurried` call does not wait long for a lost host."""
+        away_since = None
+        while not self._lost:
+            try:
+                reply = self._exchange(method, arguments)
+            except Unreachable as error:
+                if away_since is None:
+                    away_since = time.monotonic()
+                    log.warning("The connection to %s dropped. Its jobs go on; reconnecting.", self.name)
+                    continue
+                if time.monotonic() - away_since > (_HURRIED_S if hurried else RECONNECT_S):
+                    self._lost = f"Lost {self.name}. Go on with --resume when it is back. {error}"
+                    break
+                if not hurried:
+                    self._while_away()
+                time.sleep(min(0.5 + (time.monotonic() - away_since) / 4, 10))
+            else:
+                if "error" in reply:
+                    raise RunError(f"On {self.name}: {reply['error']}. Check its free disk space.")
+                return reply["result"]
+        raise RunError(self._lost)
+
+    def keep_alive(self, over: threading.Event) -> None:
+        """Let the host hear from us while we are busy with something else."""
+        while not over.wait(_PING_S) and not self._lost:
+            with suppress(RunError, OSError):
+                self._exchange("facts", {})
+
+    def hang_up(self) -> None:
+        if ssh := self._ssh:
+            self._ssh = None
+            self._unread.clear()
+            with suppress(OSError), ssh:
+                ssh.kill()
+
+    def _exchange(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        with self._turn, self._or_hang_up():
+            if not self._ssh:
+                self.connect("rejoin")
+            self._send(json.dumps([method, arguments]) + "\n")
+            reply: dict[str, Any] = json.loads(self._line(_REPLY_S + arguments.get("seconds", 0)))
+            return reply
+
+    @contextmanager
+    def _or_hang_up(self) -> Iterator[None]:
+        """After any break, Ctrl-C included, a reply could be taken for that of the next call."""
+        try:
+            yield
+        except BaseException:
+            self.hang_up()
+            raise
+
+    def _send(self, line: str) -> None:
+        assert self._ssh and self._ssh.stdin
+        with suppress(BrokenPipeError):  # the read that follows tells why
+            self._ssh.stdin.write(line.encode())
+            self._ssh.stdin.flush()
+
+    def _line(self, timeout_s: float) -> str:
+        assert self._ssh and self._ssh.stdout
+        output = select.poll()
+        output.register(self._ssh.stdout, select.POLLIN)
+        while (end := self._unread.find(b"\n")) < 0:
+            data = output.poll(timeout_s * 1000) and os.read(self._ssh.stdout.fileno(), 1 << 16)
+            if not data:
+                with suppress(subprocess.TimeoutExpired):
+                    self._ssh.wait(1)
+                said = os.pread(self._errors.fileno(), 65_536, 0).decode(errors="replace")
+                raise Unreachable(f"ssh said:\n{last_lines(said)}" if said else "ssh gave no answer.")
+            self._unread += data
+        line = self._unread[:end].decode(errors="replace")
+        del self._unread[: end + 1]
+        return line
+
+
+@contextmanager
+def linked(address: Address, session: str, while_away: Callable[[], None], *, tidy: bool) -> Iterator[Link]:
+    """A keeper on the host, for the length of the block. `tidy` is off for a machine that is then deleted."""
+    link, over = Link(address, session, while_away), threading.Event()
+    with watchdog(link.command, link.opening("end"), patience_s=SILENCE_S) as dismiss:
+        try:
+            link.connect("begin")
+        except Unreachable:
+            dismiss()
+            raise
+        if not tidy:
+            dismiss()
+        pings = threading.Thread(target=link.keep_alive, args=(over,), daemon=True)
+        pings.start()
+        try:
+            yield link
+        finally:
+            over.set()
+            pings.join()
+            link.hang_up()
+            with suppress(OSError, subprocess.SubprocessError):  # the watchdog then keeps trying
+                if tidy:
+                    ending = link.opening("end").encode()
+                    subprocess.run(link.command, input=ending, capture_output=True, timeout=60, check=True)
+                    dismiss()

@@ -1,0 +1,176 @@
+"""After every fault no machine and no process is left, finished positions are there, and a resume completes."""
+
+import resource
+import shutil
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+from prefect.client.orchestration import get_client
+from prefect.states import Cancelling, Scheduled
+
+from tests.rental.conftest import RENTED, assert_counted_once
+from tests.rental.runpod import H100, H100_PCIE
+from tests.waiting import TRACEFIT, wait_for
+from tracefit.analysis.rental import leases
+
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect")]
+
+
+@pytest.fixture
+def recovers(trial, runpod, cli, sql):
+    """Check what a fault left behind, resume, and return what that printed."""
+
+    def check(*, done, endings, but=(), **changes):
+        wait_for(lambda: not runpod.pods and not trial.processes(but))
+        assert_counted_once(sql, positions=done)
+        trial.release()
+        result = cli("run", trial.write(**changes), "--resume", "--json")
+        assert_counted_once(sql)
+        assert [lease["ending"] for lease in sql("FROM leases")] == endings
+        assert sql("SELECT execution, positions_done FROM experiments") == [
+            {"execution": 1, "positions_done": 2}
+        ]
+        assert not runpod.pods and runpod.most_at_once == 1
+        return result.json
+
+    return check
+
+
+def state_of(flow_run_id):
+    with get_client(sync_client=True) as client:
+        return client.read_flow_run(flow_run_id).state.type.value
+
+
+@pytest.mark.parametrize(
+    ("number", "ending"),
+    [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "interrupted"), (signal.SIGKILL, "watchdog")],
+    ids=["Ctrl-C", "SIGTERM", "kill -9"],
+)
+def test_a_signal(trial, sql, recovers, number, ending):
+    process = trial.start_held(trial.write())
+    process.send_signal(number)
+    errors = process.communicate()[1]
+    assert process.returncode != 0 and "Traceback" not in errors, errors
+    rows = recovers(done=1, endings=[ending, "finished"])["comparisons"]
+    assert [run["status"] for run in sql("FROM runs ORDER BY started_at")] == [
+        "complete",
+        "interrupted",
+        "complete",
+    ]
+    assert all("ran on different machines" in " ".join(row["reasons"]) for row in rows)
+    assert not any("void" in " ".join(row["reasons"]) for row in rows)
+
+
+def test_prefect_cancellation_under_serve(trial, prefect, recovers):
+    trial.hold()
+    serving = subprocess.Popen([*TRACEFIT, "serve", trial.write(), "--json"], stdout=subprocess.PIPE)
+    try:
+        assert b'["tracefit-nightly/trial", "tracefit-reap/trial"]' in serving.stdout.readline()
+        flow_run = run_deployment("tracefit-nightly/trial")
+        trial.wait_until_held()
+        with get_client(sync_client=True) as client:
+            client.set_flow_run_state(flow_run, Cancelling())
+        wait_for(lambda: state_of(flow_run) == "CANCELLED")
+    finally:
+        serving.send_signal(signal.SIGINT)
+        serving.communicate(timeout=60)
+    recovers(done=1, endings=["interrupted", "finished"])
+
+
+def run_deployment(name):
+    from prefect.exceptions import ObjectNotFound
+
+    with get_client(sync_client=True) as client:
+
+        def deployment():
+            try:
+                return client.read_deployment_by_name(name)
+            except ObjectNotFound:
+                return None
+
+        return client.create_flow_run_from_deployment(wait_for(deployment).id, state=Scheduled()).id
+
+
+def test_vllm_dying(trial, cli, sql, recovers):
+    (trial.folder / "die").touch()
+    assert "illegal memory access" in cli("run", trial.write(), status=1).err
+    assert state_of(sql("FROM experiments")[0]["flow_run_id"]) == "FAILED"
+    recovers(done=1, endings=["failed", "finished"])
+
+
+def test_the_provider_taking_the_machine_away(trial, runpod, recovers):
+    process = trial.start_held(trial.write())
+    runpod.remove("pod1")
+    assert "The provider has stopped" in process.communicate()[1]
+    recovers(done=1, endings=["failed", "finished"])
+
+
+def test_a_machine_that_never_boots(trial, runpod, cli, sql, recovers):
+    runpod.never_boots = {H100}
+    assert "did not come up" in cli("run", trial.write(f"{RENTED}\nboot_timeout = 1"), status=1).err
+    (lease,) = sql("FROM leases")
+    assert lease["billed_s"] >= 1 and (lease["ready_at"], lease["measured_s"]) == (None, 0)
+    runpod.never_boots = set()
+    recovers(done=0, endings=["never_booted", "finished"])
+
+
+def test_a_lost_create_reply_and_429_and_500_on_delete(trial, runpod, cli, recovers):
+    runpod.faults = {"POST": ["lost"], "DELETE": [429, 500]}
+    cli("run", trial.write())
+    assert len(runpod.orders) == 1
+    deletes = [call for call in runpod.calls if call.method == "DELETE"]
+    assert [call.status for call in deletes] == [429, 500, 204]
+    assert deletes[1].at - deletes[0].at >= 1  # Retry-After
+    recovers(done=2, endings=["finished"])
+
+
+def test_the_watchdog_takes_over_a_delete_that_keeps_failing(trial, runpod, cli, recovers, monkeypatch):
+    monkeypatch.setattr("tracefit.replay.servers.providers.provider._PATIENCE_S", 0)
+    runpod.faults["DELETE"] = [500] * 5
+    assert "may still be running" in cli("run", trial.write(), status=1).err
+    recovers(done=2, endings=["watchdog"])
+
+
+def test_a_full_disk(trial, recovers):
+    process = trial.start_held(trial.write())
+    psutil.Process(process.pid).rlimit(resource.RLIMIT_FSIZE, (0, 0))  # from now on, each of its writes fails
+    trial.release()
+    errors = process.communicate()[1]
+    assert process.returncode == 1 and "free disk space" in errors and "Traceback" not in errors, errors
+    recovers(done=1, endings=["failed", "finished"])
+
+
+def test_the_budget_being_reached(trial, runpod, cli, sql, recovers, monkeypatch):
+    held, real = trial.folder / "holding", time.time
+    trial.hold()
+    runpod.sold_out = {H100}
+    server = f'{RENTED}\ngpu_fallbacks = ["H100-PCIe"]'
+    # $1 buys 1,607 s at $2.24 an hour. In the second position the clock jumps to 30 s before that.
+    with monkeypatch.context() as patch:
+        patch.setattr(leases, "now", lambda: real() + (1577 if held.exists() else 0))
+        assert "budget of $1.00 is used up" in cli("run", trial.write(server, max_usd=1), status=1).err
+    assert 0.98 < sql("FROM leases")[0]["usd"] < 1.02
+    assert "earlier attempts spent" in cli("run", trial.write(server, max_usd=1.1), "--resume", status=2).err
+    runpod.sold_out = set()
+    recovers(done=1, endings=["budget", "finished"], server=server, max_usd=2)
+    assert [order["gpu"]["id"] for order in runpod.orders] == [H100_PCIE] * 2  # or it could not be compared
+
+
+def test_with_every_process_killed_and_the_store_deleted_reap_removes_only_our_machine(
+    trial, runpod, cli, store_path, monkeypatch
+):
+    others = ["alices-notebook", "tracefit-notes", "tracefit-alice-until-20200101t000000z-0123abcd"]
+    for name in others:
+        runpod.add(name)
+    process = trial.start_held(trial.write())
+    trial.kill_everything()
+    runpod.halt("pod4")
+    process.communicate()
+    shutil.rmtree(store_path)
+    assert [row["action"] for row in cli("reap", "--json").json] == ["kept", "kept"]
+    monkeypatch.setattr(leases, "now", lambda: time.time() + 5 / 2.69 * 3600)
+    assert [row["action"] for row in cli("reap", "--json").json] == ["kept", "deleted"]
+    assert runpod.names() == others and not store_path.exists()
