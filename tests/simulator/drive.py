@@ -1,8 +1,13 @@
 """Small workloads and deployments for tests, and our scheduler's step log in the oracle's format."""
 
+import json
+import subprocess
+from contextlib import contextmanager
+
 import numpy as np
 import polars as pl
 
+from tests.waiting import TRACEFIT
 from tracefit.replay.simulator.deployment import Deployment, SchedulerConfig
 from tracefit.replay.simulator.engine import manual
 from tracefit.replay.simulator.engine.clock import cost_record
@@ -33,6 +38,18 @@ def deployment(**flags):
 
 def tables(requests, load=None, **flags):
     return simulate(requests, load or Load(), deployment(**flags)).collect()
+
+
+@contextmanager
+def emulator(*words):
+    """The URL of `tracefit emulate`, in a process of its own."""
+    with subprocess.Popen(
+        [*TRACEFIT, "emulate", "--port", "0", "--json", *map(str, words)], stdout=subprocess.PIPE
+    ) as child:
+        try:
+            yield json.loads(child.stdout.readline())["url"]
+        finally:
+            child.terminate()
 
 
 def step_log(config, specs):

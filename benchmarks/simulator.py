@@ -1,0 +1,111 @@
+"""The simulator's speed beside AISimulate's, and how its time and memory grow.
+
+python -m benchmarks.simulator
+"""
+
+import json
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import aisimulate
+from benchmarks.aisimulate import AZURE, BUDGET, GPU, MODEL, SEATS, TRACES
+from benchmarks.measuring import TRACEFIT, Usage, measure, within
+
+MOONCAKE = TRACES / "mooncake_conversation.jsonl"
+FLAGS = {"max_num_seqs": SEATS, "max_num_batched_tokens": BUDGET}
+REPEATS = 5
+
+
+def in_memory_s(store: Path, name: str, caching: bool) -> float:
+    """The least CPU time to simulate a stored trace and hold every token's time."""
+    from tracefit.analysis.store import open_store
+    from tracefit.analysis.store.traces import load_trace
+    from tracefit.replay.simulator.deployment import Deployment
+    from tracefit.replay.simulator.simulate import simulate
+    from tracefit.replay.workload.options import Load, Selection
+    from tracefit.replay.workload.select import select
+
+    workload = select(load_trace(open_store(store), name), Selection())
+    deployment = Deployment.from_flags(MODEL, GPU, FLAGS | {"enable_prefix_caching": caching})
+    times = []
+    for _ in range(REPEATS):
+        start = time.process_time()
+        requests = simulate(workload, Load(), replace(deployment)).collect().requests
+        times.append(time.process_time() - start)
+        assert requests["token_us"].list.len().sum() == workload.requests["output_tokens"].sum()
+    return min(times)
+
+
+def write_repeated(trace: Path, out: Path, times: int) -> None:
+    """The Azure trace several times on end."""
+    rows = [json.loads(line) for line in trace.read_text().splitlines()]
+    length_ms = rows[-1]["timestamp"] + 1000
+    with out.open("w") as file:
+        for turn in range(times):
+            for row in rows:
+                print(
+                    json.dumps(row | {"timestamp": row["timestamp"] + turn * length_ms, "hash_ids": []}),
+                    file=file,
+                )
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        store, azure, one, tenfold = (
+            folder / each for each in ("store", "azure.jsonl", "one.jsonl", "tenfold.jsonl")
+        )
+
+        def tracefit(*words: object) -> Usage:
+            usage = measure(*TRACEFIT, *words, "--store", store)
+            assert usage.status == 0, words
+            return usage
+
+        def command(trace: object) -> Usage:
+            flags = (
+                "--max-num-seqs",
+                SEATS,
+                "--max-num-batched-tokens",
+                BUDGET,
+                "--no-enable-prefix-caching",
+            )
+            return tracefit("simulate", trace, "--model", MODEL, "--gpu", GPU, *flags)
+
+        tracefit("export", AZURE, "--out", azure)
+        one.write_text(azure.read_text().partition("\n")[0] + "\n")
+        write_repeated(azure, tenfold, 10)
+        tracefit("ingest", tenfold)
+        tracefit("ingest", MOONCAKE)
+        command(one)  # compiles, and fills the page cache
+        start_up = min((aisimulate.predict(one, folder) for _ in range(2)), key=lambda usage: usage.cpu_s)
+        theirs = min((aisimulate.predict(azure, folder) for _ in range(2)), key=lambda usage: usage.cpu_s)
+        ours = min((command(AZURE) for _ in range(3)), key=lambda usage: usage.wall_s)
+        stored_tenfold = command(tenfold.stem)
+
+        count, their_s = len(azure.read_text().splitlines()), theirs.cpu_s - start_up.cpu_s
+        our_s = in_memory_s(store, AZURE.stem, caching=False)
+        mooncake_s = in_memory_s(store, MOONCAKE.stem, caching=True)
+        tenfold_s = in_memory_s(store, tenfold.stem, caching=False)
+    rates = (
+        f"{count / our_s:,.0f} against {count / their_s:,.0f} requests a CPU second: {their_s / our_s:.0f}×"
+    )
+    walls = f"{ours.wall_s:.2f} against {theirs.wall_s:.2f} s: {theirs.wall_s / ours.wall_s:.1f}×"
+    memory = f"{stored_tenfold.gb:.2f} against {ours.gb:.2f} GB"
+    met = [
+        within("CPU time without start-up, over AISimulate's", our_s / their_s, round(1 / 75, 4), rates),
+        within(
+            "the whole warm command, over AISimulate's", ours.wall_s / theirs.wall_s, round(1 / 3, 3), walls
+        ),
+        within("Mooncake with prefix caching, over Azure", mooncake_s / our_s, 25),
+        within("ten times the requests, CPU time", tenfold_s / our_s, 12),
+        within("ten times the requests, the whole command", stored_tenfold.wall_s / ours.wall_s, 12),
+        within("ten times the requests, peak memory", stored_tenfold.gb / ours.gb, 1.5, memory),
+    ]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
