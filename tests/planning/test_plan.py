@@ -1,0 +1,232 @@
+"""`plan` as users run it. With a given step time its answers can be worked out by hand."""
+
+import shlex
+import tomllib
+
+import numpy as np
+import pytest
+
+from tracefit.analysis.planning import space
+
+LLAMA = ("--model", "llama-3.1-8b")
+ONE_CONFIG = ("--max-num-seqs", 64, "--max-num-batched-tokens", 2048, "--tensor-parallel-size", 1)
+SLO = ("--ttft-ms", 600, "--tpot-ms", 50)
+# One request at a time, for 10 steps of 100 ms: a replica serves one a second.
+SERIAL = (
+    *LLAMA, "--ttft-ms", 150, "--step-ms", 100, "--no-async-scheduling", "--max-num-seqs", 1,
+    "--max-num-batched-tokens", 2048, "--tensor-parallel-size", 1,
+)  # fmt: skip
+
+
+@pytest.fixture
+def steady(trace_file):
+    """3.5 requests a second, for 200 s."""
+    return trace_file([(i / 3.5, 100, 10) for i in range(700)], "steady")
+
+
+def test_the_fleet_and_its_costs_are_those_of_a_hand_calculation(cli, sql, steady, prices):
+    plan = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--api-price", "2/10", "--json").json
+    best, second = plan["candidates"]
+    assert (best["gpu"], best["replicas"], best["usd_per_hour"], best["usd_per_month"]) == (
+        "L40S",
+        4,
+        4,
+        2920,
+    )
+    assert (second["gpu"], second["usd_per_hour"], second["price_source"]) == (
+        "H100-SXM",
+        14,
+        "your GPU file",
+    )
+    assert best["usd_per_m_output"] == pytest.approx(4 / (35 * 3600) * 1e6)
+    assert 4 / 3.5 / 1.05 <= best["headroom"] <= 4 / 3.5
+    assert (best["slo_attainment"], best["limited_by"]) == (1, "max_num_seqs")
+    api_per_hour = 3.5 * 3600 * (100 * 2 + 10 * 10) / 1e6
+    assert (plan["api_usd_per_month"], plan["api_break_even"]) == pytest.approx(
+        (730 * api_per_hour, 4 / api_per_hour)
+    )
+    assert "--step-ms" not in best["serve_command"]
+    assert sql("SELECT gpu, source, replicas FROM plan_candidates")[0] == {
+        "gpu": "L40S",
+        "source": "simulated",
+        "replicas": 4,
+    }
+
+
+def test_growth_and_spares(cli, steady):
+    result = cli("plan", steady, *SERIAL, "--gpu", "l4", "--growth", 3, "--spares", 2, "--json")
+    best = result.json["candidates"][0]
+    assert (best["replicas"], best["usd_per_hour"]) == (11 + 2, pytest.approx(13 * 0.45))
+    assert "example price, December 2026" in result.err
+
+
+def test_equal_costs_are_shown_as_a_tie(cli, steady, tmp_path):
+    (tmp_path / "same.toml").write_text("[L40S]\nprice_per_hour = 2\n[H100]\nprice_per_hour = 2\n")
+    out = cli("plan", steady, *SERIAL, "--gpu-file", tmp_path / "same.toml", "--current", "4xH100").out
+    assert "It ties with" in out
+    assert out.count("\n1= ") == 2
+    assert "It is a tie: the saving is $0 a month" in out
+
+
+def test_the_saving_against_today_is_told_apart_from_mere_resizing(cli, steady, prices):
+    plan = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--current", "6 x H100", "--json").json
+    assert (plan["current_usd_per_month"], plan["current_meets_slo"]) == (6 * 3.5 * 730, True)
+    assert (plan["saving_usd_per_month"], plan["verdict"]) == ((21 - 4) * 730, "cheaper")
+    assert (plan["break_even_gpu_price"], plan["resized_replicas"], plan["resized_break_even_gpu_price"]) == (
+        21 / 4,
+        4,
+        3.5,
+    )
+    assert any("no latencies" in warning for warning in plan["warnings"])
+    short = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--current", "2xL40S").out
+    assert "MISSES the SLO" in short
+    assert "costs more, by $1,460 a month" in short
+
+
+def test_todays_error_against_the_log_is_shown_first(cli, tmp_path):
+    log = tmp_path / "prod.csv"
+    log.write_text(
+        "timestamp,prompt_tokens,output_tokens,ttft_ms,latency_ms\n"
+        + "".join(f"{1_700_000_000 + i},100,10,200,2000\n" for i in range(50))
+    )
+    words = ("plan", log, *SERIAL, "--gpu", "L4", "--current", "3xL4")
+    result = cli(*words)
+    assert result.out.index("against the log") < result.out.index("The cheapest")
+    assert "off by -50% on today's ttft_p50_ms" in result.err
+    assert {round(row["error_pct"]) for row in cli(*words, "--json").json["current_errors"]} == {-50}
+
+
+def test_the_peak_decides_and_hours_are_sized_one_by_one(cli, trace_file):
+    # Quiet for three hours, but for twenty minutes at 2.5 requests a second in the second.
+    times = [*np.arange(0, 4000, 20.0), *np.arange(4000, 5200, 0.4), *np.arange(5220, 10_800, 20.0)]
+    plan = cli(
+        "plan", trace_file([(t, 100, 10) for t in times]), *SERIAL, "--gpu", "A10G", "--hourly", "--json"
+    ).json
+    assert (plan["workload"], plan["candidates"][0]["replicas"], plan["hourly_replicas"]) == (
+        "window=busiest:10m",
+        3,
+        [1, 3, 1],
+    )
+    assert plan["hourly_usd_per_month"] == pytest.approx(5 / 3 * 730, rel=0.01)
+
+
+def test_bursts_outside_the_busiest_window_count_too(cli, trace_file):
+    times = [*np.arange(0, 600, 1.25), *np.repeat(np.arange(1000, 2000, 20.0), 5)]
+    plan = cli("plan", trace_file([(t, 100, 10) for t in times]), *SERIAL, "--gpu", "L4", "--json").json
+    assert plan["candidates"][0]["replicas"] == 5
+
+
+def test_a_row_can_be_simulated_again_from_its_flags(cli, busy_log):
+    best = cli("plan", busy_log, *LLAMA, *SLO, *ONE_CONFIG, "--gpu", "L40S", "--json").json["candidates"][0]
+    run = cli(
+        "simulate",
+        busy_log,
+        *LLAMA,
+        *SLO,
+        "--gpu",
+        best["gpu"],
+        "--replicas",
+        best["replicas"],
+        *best["flags"],
+        "--json",
+    ).json
+    for column in ("slo_attainment", "ttft_p95_ms", "tpot_p95_ms", "peak_kv_usage", "preemptions"):
+        assert best[column] == pytest.approx(run[column], rel=1e-4)
+    assert shlex.split(best["serve_command"]) == [
+        "vllm",
+        "serve",
+        "meta-llama/Llama-3.1-8B-Instruct",
+        *best["flags"],
+    ]
+    assert best["replicas"] >= best["replicas_expected"] >= best["replicas_fast"]
+
+
+def test_the_safe_range_of_seats_ends_where_the_slo_does(cli, steady):
+    # Steps do not slow with the batch, so one replica needs a seat for each of the 3.5 requests in flight.
+    words = ("--step-ms", 100, "--ttft-ms", 350, "--gpu", "L4", "--max-num-batched-tokens", 512)
+    plan = cli("plan", steady, *LLAMA, *words, "--json").json
+    assert (plan["safe_max_num_seqs_low"], plan["safe_max_num_seqs_high"]) == (4, 512)
+    assert {row["tensor_parallel_size"] for row in plan["candidates"]} == {1}  # more GPUs cannot cost less
+
+
+def test_results_are_reused_at_new_prices_but_not_for_other_work(cli, steady, prices):
+    def counts(*more):
+        plan = cli("plan", steady, *SERIAL, "--gpu", "L40S,H100", *more, "--json").json
+        return plan["simulated"], plan["reused"], plan["candidates"][0]["usd_per_hour"]
+
+    assert [counts(), counts("--gpu-file", prices), counts("--growth", 2.1)] == [
+        (2, 0, 3.8),
+        (0, 2, 4),
+        (2, 0, 7.6),
+    ]
+
+
+def test_lower_precision_is_opt_in_and_marked(cli, busy_log):
+    words = ("plan", busy_log, *LLAMA, *SLO, *ONE_CONFIG, "--gpu", "L40S", "--limit", 300)
+    assert [row["quality_untested"] for row in cli(*words, "--json").json["candidates"]] == [False]
+    result = cli(*words, "--lower-precision")
+    assert "L40S TP1 fp8 fp8-KV*" in result.out
+    assert "was not tested: evaluate" in result.err
+
+
+def test_when_nothing_meets_the_slo_the_closest_is_named_with_the_reason(cli, busy_log):
+    words = ("plan", busy_log, *ONE_CONFIG, "--gpu", "L4,L40S", "--limit", 200)
+    plan = cli(*words, *LLAMA, "--tpot-ms", 10, "--json").json
+    assert plan["candidates"] == []
+    assert "Closest is L40S TP1, limited by decode speed. No number of replicas helps" in plan["answers"][0]
+    assert "With 1 replica" in cli(*words, *LLAMA, *SLO, "--replicas", 1).out
+    assert "do not fit" in cli(*words, "--model", "llama-3.3-70b", *SLO).out
+    # An idle L40S takes about 21 ms a token, and 24 at the slow end.
+    assert "Nothing is sure to meet the SLO" in cli(*words, *LLAMA, "--tpot-ms", 23).out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ((), "needs an SLO"),
+        ((*SLO, "--gpu", "H300"), "Unknown GPU"),
+        ((*SLO, "--current", "twelve H100s"), "REPLICASxGPU"),
+        ((*SLO, "--current", "2xH100 --max-num-seq 4"), "Did you mean max_num_seqs"),
+        ((*SLO, "--current", "2xH100 -tp 3"), "would not start"),
+        ((*SLO, "--api-price", "cheap"), "INPUT/OUTPUT"),
+        ((*SLO, "--growth", "nan"), "growth"),
+        ((*SLO, "--max-model-len", 50), "exceed max_model_len"),
+        ((*SLO, "--limit", 1), "arrive over time"),
+        ((*SLO, "--loop"), "--server"),
+    ],
+)
+def test_bad_questions_are_refused(cli, steady, words, message):
+    assert message in cli("plan", steady, *LLAMA, *words, status=2).err
+
+
+def test_verify_writes_what_the_busiest_replica_got(cli, sql, trace_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(space, "SEATS", (64,))
+    # Round robin over two replicas gives every long prompt to the second.
+    log = trace_file([(i * 0.7, 1000 if i % 2 else 10, 10) for i in range(2000)])
+    words = (
+        *SERIAL,
+        "--gpu",
+        "H100,L4",
+        "--routing",
+        "round-robin",
+        "--verify",
+        "--out",
+        tmp_path / "checks",
+    )
+    plan = cli("plan", log, *words, "--json").json
+    assert len(plan["verify"]) == 2
+    with open(plan["verify"][0], "rb") as file:
+        content = tomllib.load(file)
+    assert content["server"] == {
+        "kind": "runpod",
+        "model": "meta-llama/Llama-3.1-8B-Instruct",
+        "gpu": "L4",
+        "gpu_count": 1,
+    }
+    assert content["configs"]["finalist"]["max_num_seqs"] == 1
+    (share,) = sql(
+        f"SELECT min(prompt_tokens) AS least, count(*) AS n FROM trace_requests WHERE trace = '{content['name']}'"
+    )
+    assert share["least"] == 1000
+    dry = cli("run", plan["verify"][0], "--dry-run", "--json").json
+    assert dry["requests"] >= share["n"] >= 429
