@@ -115,12 +115,14 @@ def main() -> None:
     )
     for metric, target in TARGETS_PCT.items():
         print(
-            f"\n{metric} on inferencemax: {median_pct(pooled(scores, metric, 'inferencemax')):.1f}% (target {target}%)"
+            f"\n{metric} on inferencemax: {median_pct(pooled(scores, metric, 'inferencemax')):.1f}% (target "
+            f"{target}%)"
         )
         for group in ("inferencemax", ""):
             covered = sum(s.covered for s in scores if s.metric == metric and s.name.startswith(group))
             print(
-                f"  ranges cover {covered / len(pooled(scores, metric, group)):.0%} of {group or 'all'} (aim 80%)"
+                f"  ranges cover {covered / len(pooled(scores, metric, group)):.0%} of {group or 'all'} "
+                "(aim 80%)"
             )
     calibration = as_calibration(fit, scores)
     print(f"\n{calibration.coefficients}\n{calibration.ranges}")

@@ -1,14 +1,14 @@
 """The planning flows: a plan, on local cores or on Dask; and the loop that measures it and plans again."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prefect import flow, task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
-from prefect.utilities.annotations import quote
 
 from tracefit.analysis.calibration.calibrate import calibrate
 from tracefit.analysis.calibration.cases import Case
@@ -37,19 +37,21 @@ _CONNECT_S = 15
 
 
 @task(name="size-candidates", cache_policy=NO_CACHE, persist_result=False)
-def _size_some(work: tuple[Task, Sequence[Deployment]]) -> list[Sizing]:
-    return size_family(*work)
+def _size_some(work: Callable[[], list[Sizing]]) -> list[Sizing]:
+    """The work comes as a function, which Prefect and Dask pass on without searching it for futures."""
+    return work()
 
 
 def on_dask(address: str) -> FanOut:
     """Size candidates on the workers of a Dask scheduler. Call it within a flow."""
     try:
         from distributed import Client
-        from prefect_dask import DaskTaskRunner
+        from prefect_dask.task_runners import DaskTaskRunner
     except ImportError:
         raise InputError("--dask needs prefect-dask. Install it, or tracefit with its dask extra.") from None
     try:
-        with Client(address, timeout=_CONNECT_S, set_as_default=False) as client:  # type: ignore[no-untyped-call]
+        client = Client(address, timeout=_CONNECT_S, set_as_default=False)  # type: ignore[no-untyped-call]
+        with client:
             client.wait_for_workers(1, timeout=_CONNECT_S)
     except (OSError, ValueError) as error:
         raise RunError(
@@ -58,9 +60,11 @@ def on_dask(address: str) -> FanOut:
 
     def fan_out(sized_for: Task, deployments: Sequence[Deployment]) -> list[Sizing]:
 
-        @flow(name="tracefit-size-on-dask", task_runner=DaskTaskRunner(address=address), persist_result=False)  # type: ignore[arg-type]
+        @flow(name="tracefit-size-on-dask", task_runner=DaskTaskRunner(address=address), persist_result=False)
         def sizing() -> list[Sizing]:
-            futures = [_size_some.submit(quote((sized_for, chunk))) for chunk in families(deployments)]  # type: ignore[call-overload]
+            futures = [
+                _size_some.submit(partial(size_family, sized_for, family)) for family in families(deployments)
+            ]
             return [each for future in futures for each in future.result()]
 
         return sizing()
@@ -103,7 +107,7 @@ def plan_flow(
         if loop:
             log.info("Before measuring: %s", stored_plan(opened, plan.plan_id)["answers"][0])
             measured = _measure(opened, plan, files)
-            fits = [_calibrate(quote((opened, plan, cases)), folder) for cases in measured.values()]  # type: ignore[call-overload]
+            fits = [_calibrate(opened, plan, cases, folder) for cases in measured.values()]
             extra |= {"first_plan_id": plan.plan_id, "calibrations": [*map(str, fits)]}
             run_ids = [case.run_id or "" for cases in measured.values() for case in cases]
             plan = make_plan(opened, problem.with_calibrations(fits), fan_out, measured_runs=run_ids)
@@ -139,10 +143,9 @@ def _measure(store: Store, plan: Plan, files: Sequence[Verification]) -> dict[st
     return measured
 
 
-@task(name="calibrate", cache_policy=NO_CACHE, persist_result=False)
-def _calibrate(work: tuple[Store, Plan, list[Case]], folder: Path) -> Path:
-    store, plan, cases = work
-    result, gpu = calibrate(cases), cases[0].deployment.gpu
+def _calibrate(store: Store, plan: Plan, cases: list[Case], folder: Path) -> Path:
+    result = task(lambda: calibrate(cases), name="calibrate", cache_policy=NO_CACHE, persist_result=False)()
+    gpu = cases[0].deployment.gpu
     assert gpu
     for warning in result.warnings:
         log.warning("%s: %s", gpu.name, warning)

@@ -75,7 +75,8 @@ def calibrate(cases: Sequence[Case]) -> Calibrated:
         )
         if (blind or rows[-1].fitted_pct) > _POOR_FIT_PCT[metric]:
             warnings.append(
-                f"The fit is poor for {metric.upper()}. Check the model, the GPU, the flags and the replicas, and "
+                f"The fit is poor for {metric.upper()}. Check the model, the GPU, the flags and the "
+                "replicas, and "
                 "whether the server uses something that is not modelled, such as speculative decoding."
             )
     for metric, narrowest in _NARROWEST.items():

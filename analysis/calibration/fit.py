@@ -1,7 +1,7 @@
 """Robust least squares on the logs of the coefficients, with a simulation behind every error.
 
 Both the errors and the distance from the prior have Cauchy tails. So a few bad measurements do not drag the
-fit, a coefficient that the data does not pin stays where it was, and one that the data contradicts can go far.
+fit, a coefficient that the data does not pin stays put, and one that the data contradicts can go far.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,10 @@
 """Summary points: a CSV with one measured operating point a row."""
 
 import csv
+import difflib
+import io
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +23,7 @@ from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
 
+_LARGEST_BYTES = 16 << 20
 _REQUESTS_FOR_EACH_SLOT = 10
 _FLAGS = {
     "tp": "tensor_parallel_size",
@@ -28,8 +32,8 @@ _FLAGS = {
     **{
         name: name
         for name in (
-            "vllm_version", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "gpu_memory_utilization",
-            "async_scheduling",
+            "vllm_version", "max_num_seqs", "max_num_batched_tokens", "max_model_len",
+            "gpu_memory_utilization", "async_scheduling",
         )
     },
 }  # fmt: skip
@@ -77,14 +81,8 @@ class PointCase:
 
 def read_points(path: Path, gpu_file: Path | None = None) -> list[PointCase]:
     """The rows that can be simulated. One that uses what is not modelled is skipped with a warning."""
-    try:
-        with path.open(newline="", encoding="utf-8-sig") as file:
-            reader = csv.DictReader(file)
-            rows = [(reader.line_num, _filled(row)) for row in reader]
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise InputError(f"Cannot read {path}: {error}. Points are a CSV file in UTF-8.") from None
     points = []
-    for line, row in filter(lambda numbered: numbered[1], rows):
+    for line, row in _rows(path):
         name = row.get("point_id", f"line {line}")
         try:
             point = Point.model_validate(row)
@@ -101,8 +99,47 @@ def read_points(path: Path, gpu_file: Path | None = None) -> list[PointCase]:
     return points
 
 
-def _filled(row: dict[Any, Any]) -> dict[str, str]:
-    return {key.strip(): value.strip() for key, value in row.items() if key and value and value.strip()}
+def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
+    """The filled cells of each row, with its line. The header is the first line that names `gpu`."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_BYTES + 1)
+        if len(data) > _LARGEST_BYTES:
+            raise InputError(f"{path} is over 16 MiB. Pass a log as a source, and not as --points.")
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        for delimiter in ",;\t|":
+            reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+            for place, (_, cells) in enumerate(rows):
+                if "gpu" in (header := [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]):
+                    _check_header(path, header)
+                    return [
+                        (line, _filled(path, line, header, row))
+                        for line, row in rows[place + 1 :]
+                        if any(row) and row != cells
+                    ]
+    except (OSError, csv.Error) as error:
+        raise InputError(f"Cannot read {path}: {error}. Points are a CSV file.") from None
+    raise InputError(
+        f"{path} has no point to calibrate on: no line names a gpu column. See docs/planning.md."
+    )
+
+
+def _check_header(path: Path, header: list[str]) -> None:
+    """A misspelt flag would silently take its default. Other unknown columns are the user's own notes."""
+    for name in filter(None, header):
+        if header.count(name) > 1:
+            raise InputError(f"{path} has two columns named {name}. Remove one.")
+        near = difflib.get_close_matches(name, {*_FLAGS, *Point.model_fields} - {*header}, 1, 0.9)
+        if near or (name in _FLAGS.values() and name not in _FLAGS):
+            meant = near[0] if near else next(column for column, flag in _FLAGS.items() if flag == name)
+            raise InputError(f"{path} has a column {name}, which is not read. Did you mean {meant}?")
+
+
+def _filled(path: Path, line: int, header: list[str], cells: list[str]) -> dict[str, str]:
+    if any(cells[len(header) :]):
+        raise InputError(f"{path}, line {line} has more cells than the header. Quote any that hold a comma.")
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
 
 
 def _case(name: str, point: Point, row: dict[str, str], folder: Path, gpu_file: Path | None) -> Case:

@@ -64,7 +64,7 @@ class Candidate:
 
     @cached_property
     def order(self) -> tuple[float, ...]:
-        """Cheapest at the slow end first, and then the safest. Those that miss the SLO follow, closest first."""
+        """Cheapest at the slow end first, then safest. Those that miss the SLO follow, closest first."""
         sizing, never = self.sizing, float("inf")
         return (
             self.usd_per_hour(sizing.replicas) or never,
@@ -82,7 +82,7 @@ class Candidate:
 
 @dataclass
 class Sizer:
-    """Sizes candidates for one demand. Any that the store has seen for the same work is not simulated again."""
+    """Sizes candidates for one demand. One that the store has for the same work is not simulated again."""
 
     store: Store
     demand: Demand
@@ -122,7 +122,7 @@ class Sizer:
 
 
 def search(space: Space, sizer: Sizer) -> list[Candidate]:
-    """Every candidate that could be the cheapest on its GPU, best first, and one refusal of each that cannot fit."""
+    """Every candidate that could be the cheapest on its GPU, best first; then the setups that cannot fit."""
     found: list[Candidate] = []
     for tensor_parallel in space.tensor_parallel_sizes:
         starting = []

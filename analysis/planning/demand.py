@@ -21,7 +21,7 @@ _ARRIVAL = pl.col("arrival_s")
 
 @dataclass(frozen=True)
 class Demand:
-    """A fleet must meet the SLO on `peak`, and on `around` too: a burst can be harder than the busiest window."""
+    """A fleet must meet the SLO on `peak`, and on `around`, whose bursts may be harder than the peak."""
 
     whole: Workload
     peak: Workload

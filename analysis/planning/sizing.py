@@ -41,7 +41,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Sizing:
-    """The figures are those of `replicas`; failing that of `replicas_expected`, or of the best that it can do."""
+    """The figures are those of `replicas`, else of `replicas_expected`, else the best that it can do."""
 
     replicas: int | None = None
     replicas_expected: int | None = None
@@ -130,7 +130,7 @@ class Search:
 def _fewest(
     meets: Callable[[int], bool], start: int, fails: int, most: int, hopeless: Callable[[], bool]
 ) -> int | None:
-    """Take growing steps from `start` until the edge is passed, then halve the bracket. `fails` is known to."""
+    """Step ever further from `start` until the edge is passed, then bisect. `fails` is known to fail."""
     step = 1
     if meets(start):
         good = start
@@ -175,8 +175,8 @@ def _size(search: Search) -> Sizing:
         if not slow:
             at_slow = search.trial(replicas, "slow", to_the_end=True)
             reason = (
-                "It meets the SLO at the expected step time, but not at the slow end of the range. Measure it "
-                "with --verify."
+                "It meets the SLO at the expected step time, but not at the slow end of the range. Measure "
+                "it with --verify."
             )
     elif not deployment.flags.replicas and not search.alone("expected").summary.meets(task.slo):
         trial, at_slow = search.alone("expected"), search.alone("slow")

@@ -131,7 +131,7 @@ def _current(text: str, space: Space, known: Mapping[str, Gpu]) -> Deployment:
         match = None
     if not match or not int(match[1]):
         raise InputError(
-            f'Write --current as REPLICASxGPU and its flags, such as "12xH100 --tensor-parallel-size 4", not {text!r}.'
+            f'Write --current as REPLICASxGPU and its flags, such as "12xH100 -tp 4", not {text!r}.'
         )
     flags = EngineFlags.read(space.pinned.given | from_words(words) | {"replicas": int(match[1])})
     current = space.deployment(gpu_named(match[2].strip(), known), flags)

@@ -29,6 +29,7 @@ Tables = dict[str, dict[str, Any]]
 
 _TABLES = ("server", "protocol", "budget")
 _RENTED: Tables = {"server": {"kind": "runpod"}}
+_SPARE_DISK_GB = 60
 _START_S = 1800  # to rent, download and load; it sets only the ceiling of the spend
 
 
@@ -55,6 +56,8 @@ def read_server(path: Path | None, space: Space) -> Tables:
     if "server" not in tables or not all(isinstance(table, dict) for table in tables.values()):
         raise InputError(f"{path} has no [server] table. Write one as in an experiment file.")
     server = tables["server"]
+    if "gpu_fallbacks" in server:
+        raise InputError(f"A finalist is verified on its own GPU. Drop gpu_fallbacks from {path}.")
     if "gpu" in server:
         server["gpu"] = gpu_named(str(server["gpu"]), {gpu.name: gpu for gpu in space.gpus}).name
     elif server.get("kind") in ("url", "local", "ssh") and len(space.gpus) > 1:
@@ -64,9 +67,9 @@ def read_server(path: Path | None, space: Space) -> Tables:
     ):
         raise InputError(f"In {path}, flags must be a table and max_usd a number.")
     # The files are written elsewhere, so what lies beside this one gets its full path.
-    for key in ("calibration", "gpu_file"):
+    for key in ("calibration", "gpu_file", "ssh_config"):
         if key in server:
-            server[key] = str(path.absolute().parent / str(server[key]))
+            server[key] = str(path.absolute().parent / Path(str(server[key])).expanduser())
     if isinstance(command := server.get("command"), list) and command and "/" in str(command[0]):
         command[0] = str(path.absolute().parent / command[0])
     return tables
@@ -87,7 +90,10 @@ def write_verifications(
         content = _experiment(plan, finalist, _save_share(store, plan, finalist, name), tables, len(chosen))
         file = folder / f"{name}.toml"
         folder.mkdir(parents=True, exist_ok=True)
-        head = f"# One replica of finalist {number}, with the requests of the busiest one in the simulated fleet.\n"
+        head = (
+            f"# One replica of finalist {number}, with the requests of the busiest one in the simulated "
+            "fleet.\n"
+        )
         file.write_text(
             f"{head}name = {_toml(name)}\n{''.join(map(_table, content.items()))}", encoding="utf-8"
         )
@@ -128,6 +134,9 @@ def _experiment(
     server |= {"gpu": finalist.gpu.name, "gpu_count": deployment.tensor_parallel}
     if server.get("kind") != "runpod":  # a rented machine says what it costs
         server.setdefault("price_per_hour", price)
+    else:
+        checkpoint_gb = deployment.model.weight_bytes(deployment.model.checkpoint_format) / 1e9
+        server.setdefault("disk_gb", math.ceil(checkpoint_gb) + _SPARE_DISK_GB)
     seconds = (span_s(demand.peak) - demand.peak.requests["arrival_s"][0]) / demand.growth
     ceiling = math.ceil(1.5 * price * (seconds + _START_S) / 3600)
     budget = dict(tables.get("budget", {"max_usd": ceiling * shares} if tables is _RENTED else {}))

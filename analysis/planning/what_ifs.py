@@ -1,4 +1,4 @@
-"""What follows from the best candidate: today's fleet beside it, safe limits, hourly scaling, an API's bill."""
+"""What follows from the best candidate: the saving, safe limits, hourly scaling, an API's bill."""
 
 import itertools
 import math
@@ -94,9 +94,9 @@ def saving(best: Candidate, current: Deployment, resized: Candidate) -> Row:
     )
     gpus = ((sizing.replicas or 0) + best.spares) * best.deployment.tensor_parallel
     row = {
-        "saving_usd_per_month": monthly(bill - expected),
-        "saving_usd_per_month_low": monthly(bill - slow),
-        "saving_usd_per_month_high": monthly(bill - fast),
+        "saving_usd_per_month": monthly(bill - slow),
+        "saving_usd_per_month_expected": monthly(bill - expected),
+        "saving_usd_per_month_fast": monthly(bill - fast),
         "break_even_gpu_price": bill / gpus,
         "verdict": _verdict(bill - slow, bill - fast),
     }

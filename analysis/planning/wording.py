@@ -16,12 +16,13 @@ from tracefit.replay.simulator.prediction import ranges_of
 Row = dict[str, Any]
 
 TABLE_COLUMNS = (
-    "rank", "setup", "replicas", "expected", "seqs", "budget", "$/hour", "$/month", "$/M out", "meets", "if slow",
-    "headroom", "KV peak", "preempted", "limited by",
+    "rank", "setup", "replicas", "expected", "seqs", "budget", "$/hour", "$/month", "$/M out", "meets",
+    "if slow", "headroom", "KV peak", "preempted", "limited by",
 )  # fmt: skip
 TABLE_KEY = (
-    "The best config of each setup. replicas and the costs hold at the slow end of the simulator's range, and "
-    "expected at its middle. = marks a tie, and ~ a setup that could be the cheapest within the range."
+    "The table has each setup's best config. Replicas and the costs hold at the slow end of the "
+    "simulator's range, "
+    "and expected at its middle. = marks a tie, and ~ a setup that could be the cheapest within the range."
 )
 _FEWEST_REQUESTS = 200
 
@@ -42,7 +43,7 @@ def setup_of(row: Row) -> str:
     """Such as `H100-SXM TP4 fp8`. A star marks a precision whose effect on answers was not tested."""
     words = [row["gpu"], f"TP{row['tensor_parallel_size']}", row["quantization"]]
     words += ["fp8-KV"] * row["kv_cache_dtype"].startswith("fp8")
-    return " ".join(filter(None, words)) + "*" * row["quality_untested"]
+    return " ".join(filter(None, words)) + ("*" if row["quality_untested"] else "")
 
 
 def best_of_each_setup(rows: Sequence[Row]) -> list[Row]:
@@ -96,15 +97,16 @@ def answers(plan: Row, rows: Sequence[Row]) -> list[str]:
         span = " to ".join(f"{count:,}" for count in sorted({min(hourly), max(hourly)}))
         found.append(
             f"Scaled hour by hour ({span} replicas), it costs "
-            f"{dollars(plan['hourly_usd_per_month'])} a month against {dollars(best['usd_per_month'])} for a fixed "
-            "fleet, if replicas start in time and are billed only while they serve."
+            f"{dollars(plan['hourly_usd_per_month'])} a month against {dollars(best['usd_per_month'])} for "
+            "a fixed fleet, if replicas start in time and are billed only while they serve."
         )
     if (api := plan.get("api_usd_per_month")) is not None:
         found.append(f"The API costs {dollars(api)} a month for this traffic.")
         if ratio := plan["api_break_even"]:
             beyond = ", which is more than that fleet is shown to carry" * (ratio > (best["headroom"] or 1))
             found[-1] += (
-                f" The {'fleet' if ratio < 1 else 'API'} is cheaper: they break even at {ratio:,.2f}× the traffic{beyond}."
+                f" The {'fleet' if ratio < 1 else 'API'} is cheaper: they break even at {ratio:,.2f}× the "
+                f"traffic{beyond}."
             )
     return found
 
@@ -132,7 +134,10 @@ def _cheapest(plan: Row, rows: Sequence[Row]) -> Iterator[str]:
     if tied := [setup_of(row) for row in rivals if row["rank"] == 1]:
         yield f"It ties with {', '.join(tied)} at the same cost."
     if close := [setup_of(row) for row in rivals if row["rank"] > 1]:
-        yield f"Within the range, {', '.join(close)} could be cheaper. Only a measurement can tell: see --verify."
+        yield (
+            f"Within the range, {', '.join(close)} could be cheaper. Only a measurement can tell: see "
+            "--verify."
+        )
 
 
 def _closest(row: Row) -> Iterator[str]:
@@ -145,30 +150,35 @@ def _closest(row: Row) -> Iterator[str]:
         if count
         else setup_of(row)
     )
-    yield f"Nothing {'is sure to meet' if count else 'meets'} the SLO. Closest is {what}, limited by {row['limited_by']}. {row['reason']}"
+    yield (
+        f"Nothing {'is sure to meet' if count else 'meets'} the SLO. Closest is {what}, limited by "
+        f"{row['limited_by']}. {row['reason']}"
+    )
     yield from [] if count else [cure]
 
 
 def _against_today(plan: Row, best: Row) -> Iterator[str]:
     state = "meets" if plan["current_meets_slo"] else "MISSES"
     yield (
-        f"Today's fleet ({plan['current_fleet']}) costs {dollars(plan['current_usd_per_month'])} a month, and in "
-        f"simulation {state} the SLO, with {plan['current_slo_attainment']:.1%} of requests."
+        f"Today's fleet ({plan['current_fleet']}) costs {dollars(plan['current_usd_per_month'])} a month, "
+        f"and in simulation {state} the SLO, with {plan['current_slo_attainment']:.1%} of requests."
     )
     if not best["rank"]:
         return
-    low, middle, high = (plan[f"saving_usd_per_month{end}"] for end in ("_low", "", "_high"))
+    slow, expected, fast = (plan[f"saving_usd_per_month{end}"] for end in ("", "_expected", "_fast"))
     sign = -1 if plan["verdict"] == "dearer" else 1
-    ends = sorted({sign * low, sign * high})
-    amount = f"{dollars(sign * middle)} a month" + (
-        f" ({dollars(ends[0])} to {dollars(ends[1])})" if len(ends) > 1 else ""
-    )
+    amount = f"{dollars(sign * slow)} a month"
+    if fast != slow:
+        amount += f" ({dollars(sign * expected)} at the middle of the range, {dollars(sign * fast)} at its fast end)"
     verdict = {
         "cheaper": f"The plan saves {amount}",
         "dearer": f"The plan costs more, by {amount}",
         "tie": f"It is a tie: the saving is {amount}",
     }
-    yield f"{verdict[plan['verdict']]}. It breaks even at ${plan['break_even_gpu_price']:,.2f} an hour for each {best['gpu']}."
+    yield (
+        f"{verdict[plan['verdict']]}. It breaks even at ${plan['break_even_gpu_price']:,.2f} an hour for "
+        f"each {best['gpu']}."
+    )
     if count := plan.get("resized_replicas"):
         relation = {
             "cheaper": "is cheaper than that",
@@ -176,7 +186,8 @@ def _against_today(plan: Row, best: Row) -> Iterator[str]:
             "tie": "ties with that, within the range",
         }
         yield (
-            f"Today's config needs {count:,} replica{'s' * (count > 1)}, at {dollars(plan['resized_usd_per_month'])} a "
+            f"Today's config needs {count:,} replica{'s' * (count > 1)}, at "
+            f"{dollars(plan['resized_usd_per_month'])} a "
             f"month. The plan {relation[plan['resized_verdict']]}; the two break even at "
             f"${plan['resized_break_even_gpu_price']:,.2f} an hour for each {best['gpu']}."
         )
@@ -187,15 +198,25 @@ def doubts(plan: Row, rows: Sequence[Row], question: Question, space: Space, dem
     yield from demand.whole.warnings
     best, gpus = rows[0], [*space.gpus, *([space.current.gpu] if space.current and space.current.gpu else [])]
     if examples := [*dict.fromkeys(gpu.name for gpu in gpus if gpu.price_source == EXAMPLE_PRICE)]:
-        which = "Every GPU" if len(examples) == len({gpu.name for gpu in gpus}) else ", ".join(examples)
-        yield f"{which}: no quoted price, only a built-in one ({EXAMPLE_PRICE}). Give yours with --gpu-file, or use --prices runpod."
+        which = "every GPU" if len(examples) == len({gpu.name for gpu in gpus}) else ", ".join(examples)
+        yield (
+            f"The price of {which} is built in, and no quote ({EXAMPLE_PRICE}). Give yours with --gpu-file, "
+            "or use --prices runpod."
+        )
     if best["outside_tested"]:
         yield (
             f"The step-time model was not tested with {', '.join(best['outside_tested'])}, so the range of "
             f"{setup_of(best)} may not hold. Measure it with --verify."
         )
+    if best["price_source"].endswith("out of stock"):
+        yield f"The provider has no {best['gpu']} in stock just now."
+    if not best["calibrated"] and any(row["calibrated"] for row in rows):
+        yield f"{best['gpu']} leads, but only other GPUs are calibrated. Measure it too before you choose it."
     if any(row["quality_untested"] for row in rows):
-        yield "Setups marked * lower the precision. Whether answers stay as good was not tested: evaluate them first."
+        yield (
+            "Setups marked * lower the precision. Whether answers stay as good was not tested: evaluate "
+            "them first."
+        )
     yield from (
         doubt for doubt in space.deployment(space.gpus[0], space.pinned).warnings if "quantiz" in doubt
     )
@@ -205,19 +226,29 @@ def doubts(plan: Row, rows: Sequence[Row], question: Question, space: Space, dem
         elif not calibration.measured:
             yield f"{path} was fitted to simulated or emulated runs, not to a real GPU."
     if question.selection.fraction is not None:
-        yield f"The fleet is sized for a fraction {question.selection.fraction} of the traffic. Drop --fraction to size it all."
+        yield (
+            f"The fleet is sized for a fraction {question.selection.fraction} of the traffic. Drop "
+            "--fraction to size it all."
+        )
     if plan["requests"] < _FEWEST_REQUESTS:
-        yield f"The peak has only {plan['requests']:,} requests, so a few of them decide the plan. Use a longer log."
+        yield (
+            f"The peak has only {plan['requests']:,} requests, so a few of them decide the plan. Use a "
+            "longer log."
+        )
     drain_s = (best["tpot_p95_ms"] or 0) / 1000 * (demand.peak.measured["output_tokens"].quantile(0.95) or 0)
     if not demand.peak.requests["lead_in"].any() and drain_s > DRAIN_SHARE * (
         window_s := span_s(demand.peak) / demand.growth
     ):
         yield (
-            f"Long replies take about {drain_s:,.0f} s, against a peak of {window_s:,.0f} s that starts on empty "
-            "servers, so a lasting load may need more replicas. Use a longer log, or a --window with a --lead-in."
+            f"Long replies take about {drain_s:,.0f} s, against a peak of {window_s:,.0f} s that starts on "
+            "empty "
+            "servers, so a lasting load may need more replicas. Use a longer log, or a --window with a "
+            "--lead-in."
         )
     if (most := max(plan.get("hourly_replicas", [0]))) > (best["replicas"] or most):
-        yield f"One hour needs {most:,} replicas, more than the busiest window does. Plan for it with --window."
+        yield (
+            f"One hour needs {most:,} replicas, more than the busiest window does. Plan for it with --window."
+        )
     if space.current:
         yield from _doubts_of_today(plan["current_errors"], space.current)
 
@@ -232,7 +263,8 @@ def _doubts_of_today(errors: Sequence[Row], current: Deployment) -> Iterator[str
             high, 1.05
         ):
             yield (
-                f"The simulator is off by {row['error_pct']:+.0f}% on today's {row['metric']}, which is outside its "
+                f"The simulator is off by {row['error_pct']:+.0f}% on today's {row['metric']}, which is "
+                "outside its "
                 "range, so do not rely on this plan. Check --current, then `tracefit calibrate` on the log."
             )
             return

@@ -30,7 +30,8 @@ _MOST_SETUPS = 12
 _NOT_SHOWN = [
     "Answer quality, at any precision.",
     "Speculative decoding, disaggregated prefill and KV offload, which are not modelled.",
-    "Other traffic. The fleet is sized for the peak of this log; a busier day or longer prompts need another plan.",
+    "Other traffic. The fleet is sized for the peak of this log; a busier day or longer prompts need "
+    "another plan.",
     "The rest of the bill: storage, network, the router, and whether these GPUs can be had at these prices.",
 ]
 
@@ -69,7 +70,8 @@ def _trust(plan: Row) -> list[str]:
         if plan[key]
     ]
     facts = [
-        f"{plan['simulated'] + plan['reused']:,} candidates for {plan['model']} were simulated on {plan['requests']:,} "
+        f"{plan['simulated'] + plan['reused']:,} candidates for {plan['model']} were simulated on "
+        f"{plan['requests']:,} "
         f"requests of {plan['trace']} ({plan['workload']}). The SLO is {' and '.join(limits)} for "
         f"{100 * plan['slo_target']:g}% of requests."
     ]
@@ -78,17 +80,20 @@ def _trust(plan: Row) -> list[str]:
         facts.append("The step time was given, so the figures have no range.")
     elif best["calibrated"]:
         facts.append(
-            f"The step time of {best['gpu']} is calibrated on your own runs; the slow end takes {best['slow_factor']:.2f} times as long."
+            f"The step time of {best['gpu']} is calibrated on your own runs; the slow end takes "
+            f"{best['slow_factor']:.2f} times as long."
         )
     else:
         facts.append(
-            f"The step time is not calibrated. On public measurements that it had not seen, its median error was "
-            f"{held_out['tpot']:.0f}% for TPOT and {held_out['ttft']:.0f}% for TTFT, and one in five fell outside the "
-            f"range, whose slow end takes {best['slow_factor']:.2f} times as long."
+            "The step time is not calibrated. On public measurements that it had not seen, its median "
+            "error was "
+            f"{held_out['tpot']:.0f}% for TPOT and {held_out['ttft']:.0f}% for TTFT, and one in five fell "
+            f"outside the range, whose slow end takes {best['slow_factor']:.2f} times as long."
         )
     if not plan["measured_runs"] and not plan["current_errors"]:
         facts.append(
-            "Nothing in this plan was checked against a server. `tracefit plan --verify` writes the experiments."
+            "Nothing in this plan was checked against a server. `tracefit plan --verify` writes the "
+            "experiments."
         )
     return facts
 
@@ -114,7 +119,10 @@ def _costs(plan: Row, leaders: list[Row], ours: str) -> Figure:
         base.mark_tick(color=BLUE, thickness=2, size=10).encode(x="usd_per_month_expected:Q"),
         base.mark_circle(color=BLUE, size=90, opacity=1).encode(x="usd_per_month:Q"),
     ]
-    caption = "The dot is the fleet that meets the SLO at the slow end. The line runs down to the fast end; the tick is the expected step time."
+    caption = (
+        "The dot is the fleet that meets the SLO at the slow end. The line runs down to the fast end; the "
+        "tick is the expected step time."
+    )
     if today := plan["current_usd_per_month"]:
         layers.append(
             plot(pl.DataFrame({"today": [today]}), WIDTH - 100, 26 * rows.height + 10)
@@ -157,7 +165,10 @@ def _cost_against_latency(plan: Row, leaders: list[Row], ours: str) -> Figure:
             )
         )
         panels.append(alt.layer(dots, *limit_line("y", plan[f"slo_{name}_ms"])))
-    caption = "Each dot is a config of one of the leading setups, with the replicas that it needs, at the expected step time."
+    caption = (
+        "Each dot is a config of one of the leading setups, with the replicas that it needs, at the "
+        "expected step time."
+    )
     query = f"SELECT gpu, tensor_parallel_size, {', '.join(columns)}\n{ours}"
     return Figure("Cost against latency", caption, alt.hconcat(*panels), [query], "simulated")
 
@@ -165,13 +176,18 @@ def _cost_against_latency(plan: Row, leaders: list[Row], ours: str) -> Figure:
 def _against_measured(store: Store, plan: Row) -> Figure | None:
     runs = ", ".join(map(literal, plan["measured_runs"] or [""]))
     query = (
-        "SELECT DISTINCT run_id, gpu, source, fitted_to_it, metric, measured, predicted, error_pct FROM predicted_vs_measured\n"
-        f"WHERE (run_id IN ({runs}) OR starts_with(experiment, {literal(plan['plan_id'])})) AND metric LIKE 't%_p%'"
+        "SELECT DISTINCT run_id, gpu, source, fitted_to_it, metric, measured, predicted, error_pct FROM "
+        "predicted_vs_measured\n"
+        f"WHERE (run_id IN ({runs}) OR starts_with(experiment, {literal(plan['plan_id'])})) AND metric LIKE "
+        "'t%_p%'"
     )
     rows = [
         row
         | {
-            "basis": f"{row['gpu']} ({row['source']}), {'after' if row['fitted_to_it'] else 'before'} calibrating on it"
+            "basis": (
+                f"{row['gpu']} ({row['source']}), {'after' if row['fitted_to_it'] else 'before'} "
+                "calibrating on it"
+            )
         }
         for row in store.query(query).sort("gpu", "fitted_to_it", "metric").iter_rows(named=True)
     ]
@@ -199,7 +215,10 @@ def _against_measured(store: Store, plan: Row) -> Figure | None:
         )
     )
     zero = plot(pl.DataFrame({"zero": [0.0]}), WIDTH - 100, height).mark_rule(color=GREY).encode(x="zero:Q")
-    caption = "Left of the line the simulator is too hopeful. An error after calibrating is on the run that was fitted, so it flatters."
+    caption = (
+        "Left of the line the simulator is too hopeful. An error after calibrating is on the run that was "
+        "fitted, so it flatters."
+    )
     queries = [query, f"SELECT current_errors FROM plans WHERE plan_id = {literal(plan['plan_id'])}"]
     return Figure("Predicted against measured", caption, alt.layer(zero, dots), queries)
 

@@ -2,11 +2,12 @@
 
 import shlex
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tracefit.analysis.planning import space
+from tests.rental.runpod import H200, StandIn
 
 LLAMA = ("--model", "llama-3.1-8b")
 ONE_CONFIG = ("--max-num-seqs", 64, "--max-num-batched-tokens", 2048, "--tensor-parallel-size", 1)
@@ -51,6 +52,46 @@ def test_the_fleet_and_its_costs_are_those_of_a_hand_calculation(cli, sql, stead
         "source": "simulated",
         "replicas": 4,
     }
+
+
+def test_prices_come_from_the_catalogue_unless_the_user_has_their_own(cli, steady, tmp_path, monkeypatch):
+    (tmp_path / "ours.toml").write_text("[H100]\nprice_per_hour = 5\n")
+    words = ("plan", steady, *SERIAL, "--prices", "runpod", "--gpu-file", tmp_path / "ours.toml", "--json")
+    with StandIn(tmp_path / "pods") as runpod:
+        runpod.prices[H200] = 1.25
+        monkeypatch.setenv("TRACEFIT_RUNPOD_URL", runpod.url)
+        assert "RUNPOD_API_KEY" in cli(*words, status=2).err
+        monkeypatch.setenv("RUNPOD_API_KEY", runpod.key)
+        rows = cli(*words).json["candidates"]
+    assert [
+        (row["gpu"], row["gpu_price_per_hour"], row["price_source"].partition(",")[0]) for row in rows
+    ] == [
+        ("H200-SXM", 1.25, "runpod catalogue"),
+        ("H100-PCIe", 2.19, "runpod catalogue"),
+        ("H100-SXM", 5, "your GPU file"),
+    ]
+
+
+def test_the_saving_has_the_range_of_the_fleet(cli, busy_log, prices):
+    plan = cli(
+        "plan",
+        busy_log,
+        *LLAMA,
+        *SLO,
+        *ONE_CONFIG,
+        "--gpu",
+        "L40S",
+        "--gpu-file",
+        prices,
+        "--current",
+        "2xH100",
+        "--json",
+    ).json
+    best = plan["candidates"][0]
+    savings = [plan[f"saving_usd_per_month{end}"] for end in ("", "_expected", "_fast")]
+    assert savings == [(7 - best[f"replicas{end}"]) * 730 for end in ("", "_expected", "_fast")]
+    assert savings[0] < savings[2]
+    assert f"saves ${savings[0]:,.0f} a month (" in " ".join(plan["answers"])
 
 
 def test_growth_and_spares(cli, steady):
@@ -199,8 +240,7 @@ def test_bad_questions_are_refused(cli, steady, words, message):
     assert message in cli("plan", steady, *LLAMA, *words, status=2).err
 
 
-def test_verify_writes_what_the_busiest_replica_got(cli, sql, trace_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(space, "SEATS", (64,))
+def test_verify_writes_what_the_busiest_replica_got(cli, sql, trace_file, tmp_path):
     # Round robin over two replicas gives every long prompt to the second.
     log = trace_file([(i * 0.7, 1000 if i % 2 else 10, 10) for i in range(2000)])
     words = (
@@ -215,17 +255,18 @@ def test_verify_writes_what_the_busiest_replica_got(cli, sql, trace_file, tmp_pa
     )
     plan = cli("plan", log, *words, "--json").json
     assert len(plan["verify"]) == 2
-    with open(plan["verify"][0], "rb") as file:
-        content = tomllib.load(file)
+    content = tomllib.loads(Path(plan["verify"][0]).read_text())
     assert content["server"] == {
         "kind": "runpod",
         "model": "meta-llama/Llama-3.1-8B-Instruct",
         "gpu": "L4",
         "gpu_count": 1,
+        "disk_gb": 17 + 60,
     }
     assert content["configs"]["finalist"]["max_num_seqs"] == 1
     (share,) = sql(
-        f"SELECT min(prompt_tokens) AS least, count(*) AS n FROM trace_requests WHERE trace = '{content['name']}'"
+        "SELECT min(prompt_tokens) AS least, count(*) AS n FROM trace_requests WHERE trace = "
+        f"'{content['name']}'"
     )
     assert share["least"] == 1000
     dry = cli("run", plan["verify"][0], "--dry-run", "--json").json

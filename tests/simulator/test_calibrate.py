@@ -84,9 +84,8 @@ def points_file(path, slower, cases):
     lines = ["gpu,model,concurrency,num_requests,prompt_nominal,output_nominal,ttft_mean_ms,tpot_mean_ms"]
     for slots, prompt in cases:
         ttft, e2e = served(slower, workload(np.zeros(4 * slots), prompt, 100), Load(concurrency=slots))
-        lines.append(
-            f"H100,llama-3.1-8b,{slots},{4 * slots},{prompt},100,{ttft.mean():.3f},{(e2e - ttft).mean() / 99:.3f}"
-        )
+        means = f"{ttft.mean():.3f},{(e2e - ttft).mean() / 99:.3f}"
+        lines.append(f"H100,llama-3.1-8b,{slots},{4 * slots},{prompt},100,{means}")
     path.write_text("\n".join(lines) + "\n")
     return path
 
@@ -121,6 +120,9 @@ def test_thin_data_leaves_the_rest_as_built_in(cli, slower, tmp_path):
     ("text", "message"),
     [
         ("", "no point"),
+        ("gpu,model,max_num_seq\nH100,llama-3.1-8b,4", "Did you mean max_num_seqs"),
+        ("gpu,model,tensor_parallel_size\nH100,llama-3.1-8b,4", "Did you mean tp"),
+        ("gpu,model,tpot_mean_ms\nH100,llama-3.1-8b,4,5", "more cells than the header"),
         (
             "gpu,model,concurrency,prompt_nominal,output_nominal\nH100,llama-3.1-8b,4,10,10",
             "line 2: The point has no latency",

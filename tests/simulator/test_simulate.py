@@ -17,9 +17,8 @@ GIVEN = (*H100, "--step-ms", 10, "--token-ms", 0.1, "--no-async-scheduling")
 def test_a_step_lasts_exactly_a_plus_b_times_its_tokens(cli, sql, trace_file):
     row = cli("simulate", trace_file([(0, 100, 3), (0.005, 50, 2)]), *GIVEN, "--price", 3.6, "--json").json
     # Steps: 100 tokens until 20 ms; 1 + 50 until 35.1; 1 + 1 until 45.3.
-    assert [tuple(r.values()) for r in sql("SELECT request_id, t_ms FROM tokens ORDER BY 1, token_index")] == [
-        (0, 20), (0, 35.1), (0, 45.3), (1, 35.1), (1, 45.3),
-    ]  # fmt: skip
+    tokens = [tuple(r.values()) for r in sql("SELECT request_id, t_ms FROM tokens ORDER BY 1, token_index")]
+    assert tokens == [(0, 20), (0, 35.1), (0, 45.3), (1, 35.1), (1, 45.3)]
     assert (row["source"], row["status"], row["preemptions"]) == ("simulated", "complete", 0)
     assert row["ttft_mean_ms"] == pytest.approx((20 + 30.1) / 2)
     assert row["usd_per_m_output"] == pytest.approx(0.001 * 0.0453 / 5 * 1e6)

@@ -103,7 +103,8 @@ def _show(plan: dict[str, Any]) -> None:
     from tracefit.analysis.planning import wording
 
     say(
-        f"SIMULATED: {plan['model']} on {plan['requests']:,} requests of {plan['trace']} ({plan['workload']})\n"
+        f"SIMULATED: {plan['model']} on {plan['requests']:,} requests of {plan['trace']} "
+        f"({plan['workload']})\n"
     )
     if plan["current_errors"]:
         say("Today's fleet, simulated, against the log:")

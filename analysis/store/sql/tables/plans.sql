@@ -20,9 +20,9 @@ CREATE TABLE plans (
     current_slo_attainment DOUBLE,  -- Its simulated attainment on the peak, with growth.
     current_meets_slo BOOLEAN,  -- Whether that meets the SLO with no growing backlog.
     current_errors VARCHAR,  -- JSON: its logged and predicted latencies, and the error in percent.
-    saving_usd_per_month DOUBLE,  -- Today's cost less that of the best candidate's replicas_expected.
-    saving_usd_per_month_low DOUBLE,  -- The same with its replicas, which hold at the slow end.
-    saving_usd_per_month_high DOUBLE,  -- The same with its replicas_fast.
+    saving_usd_per_month DOUBLE,  -- Today's cost less that of the best candidate, whose replicas hold at the slow end.
+    saving_usd_per_month_expected DOUBLE,  -- The same with its replicas_expected.
+    saving_usd_per_month_fast DOUBLE,  -- The same with its replicas_fast.
     verdict VARCHAR,  -- cheaper or dearer than today over the whole range, else tie.
     break_even_gpu_price DOUBLE,  -- $ an hour for one GPU at which the best candidate costs as much as today.
     resized_replicas INTEGER,  -- Replicas that today's config needs at the slow end, with spares.

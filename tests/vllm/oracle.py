@@ -1,0 +1,287 @@
+"""Step logs of vLLM's real scheduler and KV cache manager. It wrote tests/data/oracle, with seed 1.
+
+    VLLM_VENV/bin/python tests/vllm/oracle.py --seed 1 --out FOLDER [--seeds N] [--async-scheduling]
+
+It needs no weights, tokenizer, network or server.
+"""
+
+import argparse
+import json
+import os
+import random
+import tempfile
+from collections import deque
+from pathlib import Path
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+BASE = {
+    "block_size": 16,
+    "num_gpu_blocks": 2048,
+    "max_model_len": 1024,
+    "max_num_seqs": 64,
+    "max_num_batched_tokens": 8192,
+    "enable_chunked_prefill": True,
+    "enable_prefix_caching": False,
+    "long_prefill_token_threshold": 0,
+    "scheduler_reserve_full_isl": True,
+    "watermark": 0.0,
+}
+# name: (config changes, requests, largest arrival gap, own prompt range, output range, prefix lengths)
+SCENARIOS = {
+    "01_plain_batching": ({}, 20, 6, (4, 200), (1, 40), ()),
+    "02_max_num_seqs": ({"max_num_seqs": 4}, 24, 3, (4, 200), (1, 40), ()),
+    "03_chunked_prefill": ({"max_num_batched_tokens": 128}, 24, 5, (10, 700), (1, 40), ()),
+    "04_chunked_prefill_off": (
+        {"enable_chunked_prefill": False, "max_num_batched_tokens": 1024},
+        24,
+        1,
+        (10, 900),
+        (1, 40),
+        (),
+    ),
+    "05_kv_preemption": (
+        {"num_gpu_blocks": 41, "max_model_len": 512, "max_num_batched_tokens": 128},
+        28,
+        3,
+        (10, 200),
+        (20, 100),
+        (),
+    ),
+    "06_prefix_caching": (
+        {
+            "enable_prefix_caching": True,
+            "num_gpu_blocks": 80,
+            "max_model_len": 512,
+            "max_num_batched_tokens": 256,
+        },
+        40,
+        10,
+        (0, 120),
+        (1, 16),
+        (40, 64, 150, 256),
+    ),
+    "07_prefix_caching_preemption": (
+        {
+            "enable_prefix_caching": True,
+            "num_gpu_blocks": 41,
+            "max_model_len": 512,
+            "max_num_batched_tokens": 128,
+        },
+        32,
+        3,
+        (0, 90),
+        (20, 100),
+        (40, 64, 130),
+    ),
+    "08_long_output_growth": (
+        {
+            "enable_prefix_caching": True,
+            "num_gpu_blocks": 65,
+            "max_model_len": 512,
+            "max_num_batched_tokens": 256,
+        },
+        8,
+        4,
+        (4, 32),
+        (200, 400),
+        (),
+    ),
+    "09_extra_threshold_watermark": (
+        {
+            "long_prefill_token_threshold": 48,
+            "watermark": 0.1,
+            "num_gpu_blocks": 61,
+            "scheduler_reserve_full_isl": False,
+            "max_model_len": 512,
+            "max_num_batched_tokens": 160,
+        },
+        20,
+        4,
+        (10, 380),
+        (10, 80),
+        (),
+    ),
+}
+
+
+def make_requests(name, seed):
+    _, count, gap, own, outputs, prefixes = SCENARIOS[name]
+    rng, step, requests = random.Random(f"{name}/{seed}"), 0, []
+    for i in range(count):
+        group, shared, tail = None, 0, rng.randint(*own)
+        if prefixes and rng.random() < 0.85:
+            group = rng.randrange(len(prefixes))
+            shared = prefixes[group]
+            if rng.random() < 0.2:
+                tail = 0  # the whole prompt is shared
+        requests.append(
+            {
+                "id": f"r{i}",
+                "arrival_step": step,
+                "prompt_len": max(1, shared + tail),
+                "output_len": rng.randint(*outputs),
+                "prefix_group": group,
+                "prefix_len": shared,
+            }
+        )
+        step += rng.randint(0, gap)
+    return requests
+
+
+def token(index, spec, position):
+    """Equal across requests only inside one group's shared prefix."""
+    if position < spec["prefix_len"]:
+        return 10 + spec["prefix_group"]
+    return 1000 + index
+
+
+def build_scheduler(config, model_dir):
+    import torch
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
+    from vllm.v1.structured_output import StructuredOutputManager
+
+    args = {k: v for k, v in config.items() if k != "num_gpu_blocks"}
+    vllm_config = EngineArgs(
+        model=model_dir, skip_tokenizer_init=True, enforce_eager=True, **args
+    ).create_engine_config()
+    for key, value in args.items():  # vLLM must not have changed a setting silently
+        holder = next(
+            c
+            for c in (vllm_config.cache_config, vllm_config.model_config, vllm_config.scheduler_config)
+            if hasattr(c, key)
+        )
+        assert getattr(holder, key) == value, key
+    vllm_config.cache_config.num_gpu_blocks = config["num_gpu_blocks"]
+    spec = AttentionSpec(block_size=config["block_size"], num_kv_heads=1, head_size=64, dtype=torch.float16)
+    group = KVCacheGroup.from_layers({"layer": FullAttentionManager.layer_config(spec)})
+    kv_config = KVCacheConfig(
+        num_blocks=config["num_gpu_blocks"], kv_cache_tensors=[], kv_cache_groups=[group]
+    )
+    return vllm_config.scheduler_config.get_scheduler_cls()(
+        vllm_config=vllm_config,
+        kv_cache_config=kv_config,
+        block_size=config["block_size"],
+        structured_output_manager=StructuredOutputManager(vllm_config),
+    )
+
+
+def run(config, specs, model_dir):
+    from vllm.sampling_params import SamplingParams
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.request import Request
+
+    scheduler = build_scheduler(config, model_dir)
+    init_none_hash(sha256)
+    hasher = (
+        get_request_block_hasher(config["block_size"], sha256) if config["enable_prefix_caching"] else None
+    )
+    index = {s["id"]: i for i, s in enumerate(specs)}
+    result = {s["id"]: {"token_steps": [], "preemptions": 0, "admissions": []} for s in specs}
+    todo, live, steps, in_flight = deque(specs), {}, [], deque()
+    while todo or scheduler.has_unfinished_requests():
+        step = len(steps)
+        assert step < 20000, "no progress"
+        while todo and todo[0]["arrival_step"] <= step:
+            s = todo.popleft()
+            prompt = [token(index[s["id"]], s, p) for p in range(s["prompt_len"])]
+            live[s["id"]] = Request(
+                s["id"],
+                prompt,
+                SamplingParams(max_tokens=s["output_len"], ignore_eos=True),
+                None,
+                arrival_time=float(index[s["id"]]),
+                block_hasher=hasher,
+            )
+            scheduler.add_request(live[s["id"]])
+        out = scheduler.schedule()
+        for new in out.scheduled_new_reqs:  # first admissions and resumptions
+            result[new.req_id]["admissions"].append([step, new.num_computed_tokens])
+        ids = list(out.num_scheduled_tokens)
+        steps.append(
+            {
+                "step": step,
+                "scheduled": dict(out.num_scheduled_tokens),
+                "preempted": sorted(out.preempted_req_ids or (), key=index.get),
+                "free_blocks": scheduler.kv_cache_manager.block_pool.get_num_free_blocks(),
+            }
+        )
+        sampled = [[] if live[r].is_prefill_chunk else [1000 + index[r]] for r in ids]
+        in_flight.append((step, out, ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled)))
+        if len(in_flight) > config["async_scheduling"]:  # async: results come one schedule() late
+            made_in, out, output = in_flight.popleft()
+            for batch in scheduler.update_from_output(out, output).values():
+                for item in batch.outputs:
+                    result[item.request_id]["token_steps"] += [made_in] * len(item.new_token_ids)
+    for s in specs:
+        result[s["id"]]["preemptions"] = live[s["id"]].num_preemptions
+        assert len(result[s["id"]]["token_steps"]) == s["output_len"]
+    return {"steps": steps, "requests": result}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--seeds", type=int, default=1, help="N seeds from --seed on; file names get the seed"
+    )
+    parser.add_argument("--out", type=Path, default=Path("oracle"))
+    parser.add_argument("--async-scheduling", action="store_true")
+    args = parser.parse_args()
+    import vllm
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as model_dir:
+        Path(model_dir, "config.json").write_text(
+            json.dumps(
+                {
+                    "architectures": ["LlamaForCausalLM"],
+                    "model_type": "llama",
+                    "hidden_size": 64,
+                    "intermediate_size": 64,
+                    "num_attention_heads": 1,
+                    "num_hidden_layers": 1,
+                    "vocab_size": 4096,
+                    "max_position_embeddings": 8192,
+                    "dtype": "float16",
+                }
+            )
+        )
+        for seed in range(args.seed, args.seed + args.seeds):
+            for name, (changes, *_) in SCENARIOS.items():
+                config = {**BASE, **changes, "async_scheduling": args.async_scheduling}
+                specs = make_requests(name, seed)
+                expected = run(config, specs, model_dir)
+                text = json.dumps(
+                    {
+                        "name": name,
+                        "vllm_version": vllm.__version__,
+                        "seed": seed,
+                        "config": config,
+                        "requests": specs,
+                        "expected": expected,
+                    },
+                    separators=(",", ":"),
+                )
+                text = (
+                    text.replace('{"step"', '\n{"step"').replace('{"id"', '\n{"id"').replace("]]},", "]]},\n")
+                )
+                (args.out / (f"{name}.json" if args.seeds == 1 else f"{name}.{seed}.json")).write_text(
+                    text + "\n"
+                )
+                done = expected["requests"].values()
+                print(
+                    f"{name} seed={seed} steps={len(expected['steps'])} bytes={len(text)}",
+                    f"preemptions={sum(r['preemptions'] for r in done)}",
+                    f"cached_tokens={sum(c for r in done for _, c in r['admissions'])}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
