@@ -39,7 +39,9 @@ def configs_of(file: ExperimentFile, folder: Path) -> list[Config]:
         full_name = " ".join(filter(None, (name, *words)))
         own = dict(own)
         nested = own.pop("flags") if isinstance(own.get("flags"), dict) else {}
-        configs[full_name] = _config(file, folder, full_name, normal_flags(nested | own | point))
+        own |= point
+        host = {"host": own.pop("host")} if "host" in own else {}  # our key, and not vLLM's flag
+        configs[full_name] = _config(file, folder, full_name, normal_flags(nested | own) | host)
     return list(configs.values())
 
 

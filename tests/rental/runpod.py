@@ -1,4 +1,4 @@
-"""A stand-in for RunPod's REST v2 on 127.0.0.1. A pod really runs its entrypoint, which starts a real sshd."""
+"""A stand-in for RunPod's REST v2 on 127.0.0.1. A pod runs its entrypoint, which starts a real sshd."""
 
 import itertools
 import json

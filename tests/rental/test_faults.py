@@ -1,4 +1,4 @@
-"""After every fault no machine and no process is left, finished positions are there, and a resume completes."""
+"""After each fault no machine or process is left, finished positions are there, and a resume completes."""
 
 import resource
 import shutil
@@ -16,7 +16,7 @@ from tests.rental.runpod import H100, H100_PCIE
 from tests.waiting import TRACEFIT, wait_for
 from tracefit.analysis.rental import leases
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from tracefit.replay.servers.providers.provider import Order
 from tracefit.replay.servers.providers.runpod import RunPod
 from tracefit.replay.servers.remote.link import Address, Unreachable, linked
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
 
 
 def test_one_machine_serves_every_position_at_its_real_price(trial, runpod, cli, sql, shared):

@@ -15,7 +15,7 @@ from tracefit.replay.servers.remote import link
 from tracefit.replay.servers.remote.host import Host
 from tracefit.replay.servers.remote.link import Address, linked
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
 
 AWKWARD = """a b 'c' "d" $(touch hacked) `id` $HOME; \\ é\n*"""
 
