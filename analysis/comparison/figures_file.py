@@ -12,6 +12,7 @@ _MOST_CONFIGS = 200
 _COLUMNS = ("config", "output_tok_s")
 _PLAIN = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
 _GROUPED = re.compile(r"\d{1,3}(,\d{3})+(\.\d*)?")
+_SUMMING = re.compile(r"(grand |sub)?total:?|sum|mean|average", re.IGNORECASE)
 _SWAP_MARKS = str.maketrans(".,", ",.")
 
 
@@ -35,6 +36,10 @@ def read_figures(path: Path) -> tuple[list[str], list[float]]:
     configs = [config for _, config, _ in rows]
     if "" in configs:
         raise InputError(f"{path}, line {rows[configs.index('')][0]}: the config is empty. Name it.")
+    if configs and _SUMMING.fullmatch(configs[-1]) and configs.count(configs[-1]) == 1:
+        raise InputError(
+            f"{path}, line {rows[-1][0]}: {configs[-1]} looks like a sum of the rows. Remove it."
+        )
     if not 2 <= len(set(configs)) <= _MOST_CONFIGS:
         raise InputError(
             f"{path} has {len(set(configs))} configs, and a comparison needs 2 to {_MOST_CONFIGS}."

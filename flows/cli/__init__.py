@@ -1,6 +1,7 @@
 """The `tracefit` command."""
 
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from tracefit.replay.errors import TracefitError
     from tracefit.replay.workload.options import explain
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character still gets the rest
+        sys.stdout.reconfigure(errors="backslashreplace")
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}")
     try:

@@ -109,6 +109,7 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_the_same(cli, tmp_path):
         ("config,output_tok_s\nB,1\nC,1,632.41\n", "more cells"),
         ("config;output_tok_s\nB;1,632\nC;1,700\n", "thousands or decimals"),
         ("config,output_tok_s\nB,1\nB,2\n", "needs 2"),
+        ("config,output_tok_s\nB,1\nC,2\nTotal,3\n", "line 4: Total looks like a sum"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(cli, tmp_path, text, message):
