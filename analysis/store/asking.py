@@ -8,6 +8,7 @@ from typing import Any, TextIO
 import duckdb
 import pyarrow as pa
 
+from tracefit.analysis.store import catalog
 from tracefit.analysis.store.opening import set_aside_damaged
 from tracefit.analysis.store.store import Store
 from tracefit.replay.errors import InputError
@@ -16,13 +17,10 @@ from tracefit.replay.errors import InputError
 def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
     """The answer to `query`, with distinct column names."""
     try:
-        with store.connect() as connection:
-            answer = connection.sql(query)
-            if answer is None:
-                raise InputError(
-                    "That statement returns no rows, and the store cannot be changed in SQL. Use SELECT."
-                )
-            table = (answer if limit is None else answer.limit(limit)).to_arrow_table()
+        try:  # defining every view takes half a second, which most queries can do without
+            table = _answer(store.connect(catalog.named_in(query)), query, limit)
+        except duckdb.CatalogException:  # with all of them, DuckDB can suggest the nearest name
+            table = _answer(store.connect(), query, limit)
     except (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException) as error:
         raise InputError(
             f"{error}\n`SHOW TABLES` lists the views, and `DESCRIBE NAME` their columns."
@@ -37,6 +35,16 @@ def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
             name += "_1"
         names.append(name)
     return table.rename_columns(names)
+
+
+def _answer(connection: duckdb.DuckDBPyConnection, query: str, limit: int | None) -> pa.Table:
+    with connection:
+        answer = connection.sql(query)
+        if answer is None:
+            raise InputError(
+                "That statement returns no rows, and the store cannot be changed in SQL. Use SELECT."
+            )
+        return (answer if limit is None else answer.limit(limit)).to_arrow_table()
 
 
 def _csv_cell(value: Any) -> Any:

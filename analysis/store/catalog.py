@@ -19,6 +19,9 @@ SQL_FOLDER = Path(__file__).parent / "sql"
 # Here a part that holds one run is named run-RUN_ID.*.parquet, and a merged one starts with a digit.
 NAMED_BY_RUN = ("run_starts", "run_ends", "requests", "server_metrics", "preemptions")
 RUN_PREFIX = "run-"
+_ABOUT_THE_CATALOG = re.compile(
+    r"\b(show|describe|pragma|parts|query|information_schema|duckdb_|sqlite_|pg_)", re.IGNORECASE
+)
 _TABLE_COMMENT = re.compile(r'^\s+"?(\w+)"? \w.*?-- (.+)$', re.MULTILINE)  # the name opens the line
 _VIEW_COMMENT = re.compile(r'(\w+)"?,?[ \t]+-- (.+)$', re.MULTILINE)  # the name ends it
 
@@ -56,6 +59,7 @@ def _mentioned(sql: str, names: Iterable[str]) -> set[str]:
     return set(names) & {*sources, *re.findall(r"(\w+)\(", code)}
 
 
+@cache
 def reads(name: str) -> set[str]:
     """The definitions that one reads directly."""
     return _mentioned(definitions()[name].text, definitions()) - {name}
@@ -63,8 +67,18 @@ def reads(name: str) -> set[str]:
 
 def needed_by(sql: str) -> set[str]:
     """The definitions that one of our own queries reads, directly or not."""
+    return _with_sources(_mentioned(sql, definitions()))
+
+
+def named_in(sql: str) -> set[str] | None:
+    """The definitions that any query may read, going by its words. None stands for all, with comments."""
+    if _ABOUT_THE_CATALOG.search(sql):
+        return None
+    return _with_sources(definitions().keys() & re.findall(r"\w+", sql.lower()))
+
+
+def _with_sources(needed: set[str]) -> set[str]:
     known = definitions()
-    needed = _mentioned(sql, known)
     for name in reversed(known):
         if name in needed:
             needed |= reads(name)
@@ -124,7 +138,7 @@ def define(
     connection: duckdb.DuckDBPyConnection, parts: Path, live: Path, only: set[str] | None = None
 ) -> None:
     """Create the views and macros over the parts in `parts`: all of them, with comments, or `only` some."""
-    connection.execute("CREATE SCHEMA parts")
+    connection.execute("BEGIN; CREATE SCHEMA parts")
     connection.execute(f"CREATE VIEW parts.heartbeats AS FROM glob({_pattern(live, '*.beat')})")
     for name, each in definitions().items():
         if only is not None and name not in only:
@@ -135,6 +149,7 @@ def define(
             connection.execute(f"CREATE VIEW {name} AS\n{each.text}" if each.kind == "views" else each.text)
     if only is None:
         add_comments(connection, "VIEW")
+    connection.execute("COMMIT")
 
 
 @cache

@@ -85,15 +85,25 @@ def delete_experiment(store: Store, name: str) -> None:
         delete_runs(store, run_ids, dict.fromkeys(own, pl.col("experiment") == name))
 
 
+def delete_plans(store: Store, plan_ids: Sequence[str]) -> None:
+    """Delete plans, with their candidates."""
+    with store.lock():
+        if unknown := set(plan_ids) - set(store.query("SELECT plan_id FROM plans")["plan_id"]):
+            raise InputError(f"The store has no plan {min(unknown)}. `tracefit list plans` shows them.")
+        _rewrite(store, _where_column("plan_id", pl.col("plan_id").is_in(list(plan_ids))))
+
+
 def delete_trace(store: Store, name: str) -> None:
     """Delete every version of a trace, with its profiles."""
     with store.lock():
         if store.query("SELECT 1 FROM traces WHERE trace = ?", [name]).is_empty():
             raise InputError(f"The store has no trace {name!r}. `tracefit list traces` shows them.")
-        if users := store.query("SELECT run_id FROM runs WHERE trace = ?", [name])["run_id"].to_list():
-            raise InputError(
-                f"{len(users)} runs use {name}, such as {users[0]}. Delete them first; nothing was deleted."
-            )
+        for kind in ("run", "plan"):
+            if users := store.query(f"SELECT {kind}_id FROM {kind}s WHERE trace = ?", [name]).rows():
+                raise InputError(
+                    f"{len(users)} {kind}s use {name}, such as {users[0][0]}. Delete them first; nothing was "
+                    "deleted."
+                )
         drop = dict.fromkeys(_TRACE_TABLES, pl.col("trace") == name)
         drop["profiles"] |= pl.col("trace").str.starts_with(f"{name} [")  # those of its windows
         _rewrite(store, drop)

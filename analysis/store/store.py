@@ -144,11 +144,8 @@ class Store:
                 if (older / table).is_dir():
                     link_or_copy(part, older / table / part.name)
 
-    def connect(self) -> duckdb.DuckDBPyConnection:
-        """A connection with every view and macro. It lives in memory, so it blocks no writer."""
-        return self._connect(None)
-
-    def _connect(self, only: set[str] | None) -> duckdb.DuckDBPyConnection:
+    def connect(self, only: set[str] | None = None) -> duckdb.DuckDBPyConnection:
+        """A connection with every view and macro, or `only` some. It is in memory, so it blocks no writer."""
         while True:
             generation = self.generation()
             with suppress(FileNotFoundError):  # rewritten and removed since the line above
@@ -164,7 +161,7 @@ class Store:
 
     def query(self, sql: str, params: Sequence[Any] = ()) -> pl.DataFrame:
         """The result of one of our own queries. Only the views that follow FROM or JOIN are defined."""
-        with self._connect(catalog.needed_by(sql)) as connection:
+        with self.connect(catalog.needed_by(sql)) as connection:
             rows: pl.DataFrame = connection.sql(sql, params=list(params) or None).pl()
         return rows
 

@@ -15,6 +15,7 @@ _LISTS = {
         "SELECT experiment, execution, started_at, positions_done, positions, varied FROM experiments "
         "ORDER BY started_at"
     ),
+    "plans": "SELECT plan_id, trace, model, slo_ttft_ms, slo_tpot_ms, growth FROM plans ORDER BY made_at",
     "runs": (
         "SELECT run_id, experiment, config, trace, load, source, status, requests, output_tok_s FROM "
         "run_summary ORDER BY started_at"
@@ -24,7 +25,7 @@ _LISTS = {
 
 @app.command(name="list")
 def list_(
-    kind: Literal["traces", "experiments", "runs"] | None = None, /, *, common: Common = COMMON
+    kind: Literal["traces", "experiments", "plans", "runs"] | None = None, /, *, common: Common = COMMON
 ) -> None:
     """List what the store holds.
 
@@ -33,7 +34,7 @@ def list_(
     Parameters
     ----------
     kind
-        Default: all three.
+        Default: all of them.
     """
     store = common.open(create=False)
     tables = {name: store.query(query) for name, query in _LISTS.items() if kind in (None, name)}
@@ -76,15 +77,17 @@ def show(name: str, /, *, common: Common = COMMON) -> None:
 
 
 @app.command
-def delete(kind: Literal["trace", "experiment", "run"], /, *names: str, common: Common = COMMON) -> None:
-    """Delete traces, experiments or runs for good.
+def delete(
+    kind: Literal["trace", "experiment", "plan", "run"], /, *names: str, common: Common = COMMON
+) -> None:
+    """Delete traces, experiments, plans or runs for good.
 
     Example: `tracefit delete experiment batching`
 
     Parameters
     ----------
     kind
-        What the names are. An experiment takes its runs with it; a trace that runs use is refused.
+        What the names are. An experiment takes its runs with it; a trace that is in use is refused.
     names
         Their names or ids.
     """
@@ -93,10 +96,11 @@ def delete(kind: Literal["trace", "experiment", "run"], /, *names: str, common: 
     if not names:
         raise InputError(f"Name the {kind} to delete. `tracefit list {kind}s` shows them.")
     store = common.open(create=False)
-    if kind == "run":
-        rewriting.delete_runs(store, names)
-    for name in () if kind == "run" else names:
-        (rewriting.delete_trace if kind == "trace" else rewriting.delete_experiment)(store, name)
+    if kind in ("run", "plan"):
+        (rewriting.delete_runs if kind == "run" else rewriting.delete_plans)(store, names)
+    else:
+        for name in names:
+            (rewriting.delete_trace if kind == "trace" else rewriting.delete_experiment)(store, name)
     if common.json:
         print_json({"deleted": names})
     else:

@@ -6,7 +6,7 @@ CREATE TABLE run_starts (
     config VARCHAR,  -- The config's name.
     position INTEGER,  -- Which start of a server this was, from 1, in time order.
     block INTEGER,  -- Which measured block of its position this is, from 1.
-    role VARCHAR,  -- measure, or search for a probe of a capacity search.
+    role VARCHAR,  -- measure; search for a probe of a capacity search; prediction for the simulated twin of a run.
     started_at TIMESTAMPTZ,  -- When the run began.
     trace VARCHAR,  -- The trace's name.
     trace_version INTEGER,  -- The version of the trace that the run used.
