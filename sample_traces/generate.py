@@ -32,6 +32,7 @@ class Traffic(NamedTuple):
     sigma: float
     max_tokens: int  # prompt + output stay under this
     tenants: tuple[Tenant, ...]
+    max_output: int | None = None  # replies are cut here, as by an application's max_tokens
 
 
 TABLES = {
@@ -47,6 +48,9 @@ TABLES = {
     ),
     "reasoning": Traffic(
         0.6, 1.5, 0.7, 32768, (Tenant("maths", 1, 350, 5500), Tenant("code", 1, 1400, 3500))
+    ),
+    "support": Traffic(
+        1, 4, 0.4, 4096, (Tenant("helpdesk", 2, 300, 75), Tenant("billing", 1, 500, 55)), max_output=100
     ),
 }
 
@@ -85,7 +89,9 @@ def table(name: str) -> Iterator[str]:
         prompt = output = traffic.max_tokens
         while prompt + output >= traffic.max_tokens:
             prompt = draws.lognormal(tenant.prompt, traffic.sigma)
-            output = draws.lognormal(tenant.output, traffic.sigma)
+            output = min(
+                draws.lognormal(tenant.output, traffic.sigma), traffic.max_output or traffic.max_tokens
+            )
         at = (START + timedelta(seconds=seconds)).isoformat(timespec="milliseconds")
         yield f"{at}Z,{tenant.name},{prompt},{output}"
 
@@ -123,7 +129,7 @@ def agentic() -> Iterator[str]:
 
 
 def write(folder: Path) -> None:
-    """Write all four logs."""
+    """Write every log."""
     logs = {f"{name}.csv": table(name) for name in TABLES} | {"agentic.jsonl": agentic()}
     for name, lines in logs.items():
         (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8", newline="\n")

@@ -13,12 +13,12 @@ _LATEST = (
 _QUESTIONS = {
     "cost": (
         "What does a million output tokens cost?",
-        "SELECT config, source, cost_basis, avg(usd_per_m_output) AS usd_per_m_output FROM cost",
+        "SELECT config, source, cost_basis, avg(usd_per_m_output) AS usd_per_m_output FROM run_summary",
     ),
     "preemption": (
         "Who was preempted, and for how long?",
-        "SELECT config, source, basis, count(*) AS preemptions, max(stall_ms) AS worst_stall_ms FROM "
-        "preemptions",
+        "SELECT config, source, request_id, basis, count(*) AS times, avg(stall_ms) AS stall_ms "
+        "FROM preemptions",
     ),
     "kv_fit": (
         "Does the traffic fit the KV cache?",
