@@ -8,7 +8,7 @@ export TRACEFIT_CACHE ?= $(HOME)/.cache/tracefit
 export TRACEFIT_VLLM_VENV = $(TRACEFIT_CACHE)/vllm-0.35.0
 export DO_NOT_TRACK = 1
 export VLLM_NO_USAGE_STATS = 1
-export UV_NATIVE_TLS = true
+export UV_SYSTEM_CERTS = true
 # Without cached bytecode every command that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 # The editable install links each file, so a new file needs a new install; a folder's date shows one.

@@ -9,16 +9,18 @@ from tracefit.replay.lazy import exports
 
 if TYPE_CHECKING:
     from tracefit.analysis.api import connect
+    from tracefit.analysis.planning.question import Question
     from tracefit.analysis.slo import Slo
     from tracefit.analysis.store import open_store
     from tracefit.analysis.store.traces import ingest, load_trace
     from tracefit.analysis.summary import Summary, summarize
 
-__all__ = ["Slo", "Summary", "connect", "ingest", "load_trace", "open_store", "summarize"]
+__all__ = ["Question", "Slo", "Summary", "connect", "ingest", "load_trace", "open_store", "summarize"]
 __getattr__ = exports(
     __name__,
     {
         "api": "connect",
+        "planning.question": "Question",
         "slo": "Slo",
         "store": "open_store",
         "store.traces": "ingest load_trace",

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tracefit.replay.run import Run
     from tracefit.replay.simulator.deployment import Deployment
     from tracefit.replay.simulator.simulate import simulate
+    from tracefit.replay.traces.options import ReadOptions
     from tracefit.replay.traces.trace import Trace
     from tracefit.replay.workload.fit import fit
     from tracefit.replay.workload.options import Load, Selection
@@ -25,6 +26,7 @@ __all__ = [
     "InputError",
     "Load",
     "Profile",
+    "ReadOptions",
     "Run",
     "RunError",
     "Selection",
@@ -43,6 +45,7 @@ __getattr__ = exports(
         "run": "Run",
         "simulator.deployment": "Deployment",
         "simulator.simulate": "simulate",
+        "traces.options": "ReadOptions",
         "traces.trace": "Trace",
         "workload.fit": "fit",
         "workload.options": "Load Selection",

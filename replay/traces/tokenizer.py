@@ -29,7 +29,7 @@ def load_tokenizer(name: str) -> Any:
         from tokenizers import Tokenizer
     except ImportError:
         raise InputError(
-            "Counting text needs the tokenizer extra: pip install 'tracefit[tokenizer]'."
+            "Counting text needs the tokenizer extra. Add it with: pip install tokenizers"
         ) from None
     path = Path(name).expanduser()
     if path.is_dir():

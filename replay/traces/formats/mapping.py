@@ -137,7 +137,7 @@ def _count_text(record: Record, fields: Fields, side: str, paths: list[str]) -> 
     if not record.options.tokenizer:
         raise InputError(
             f"{record.table.name} has text in {paths[0]} and no count of its tokens. Count it with "
-            "--tokenizer MODEL (pip install 'tracefit[tokenizer]'), or name a count with --map "
+            "--tokenizer MODEL (it needs the tokenizer extra), or name a count with --map "
             f"{side}_tokens=COLUMN."
         )
     counted = plus(*(f"count_tokens({record.raw(path)})" for path in paths))
