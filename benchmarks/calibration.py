@@ -17,7 +17,7 @@ from tracefit.analysis.calibration.points import PointCase, read_points
 from tracefit.analysis.calibration.records import Described, folder_case, observations
 from tracefit.replay.simulator.calibration import built_in
 
-SHOWN_POINTS, SHOWN_REQUESTS, DRAWS = 6, 100, 5
+SHOWN_POINTS, SHOWN_REQUESTS, DRAWS = 6, 100, 20
 RUNS = ("RTX4090_Llama-3.1-8B", "RTXPRO6000_Llama-3.1-8B", "RTXPRO6000_Qwen3-32B")
 TARGETS_PCT = {"tpot": 3, "ttft": 7, "e2e": 3}
 

@@ -64,7 +64,16 @@ def fit_all(points: list[PointCase]) -> Fit:
         for point in points
     ]
     weights = [min(1, POINTS_THAT_COUNT / sizes[each.fold]) for case in cases for each in case.observed]
-    return solve(Problem(cases, np.array(weights), PRIOR, noise=0.1, spread=1.5))
+    return solve(
+        Problem(
+            cases,
+            np.array(weights),
+            PRIOR,
+            noise=0.1,
+            ttft_noise=2,
+            spreads=dict.fromkeys(PRIOR.model_fields_set, 1.5),
+        )
+    )
 
 
 def score_sets(fit: Fit) -> list[SetScore]:

@@ -7,13 +7,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracefit.analysis.calibration.cases import METRICS, Case, Floats
-from tracefit.analysis.calibration.fit import Problem, solve
+from tracefit.analysis.calibration.fit import Problem, solve_from_several_starts
 from tracefit.replay.simulator.calibration import CacheSize, Calibration, Ranges, Tested, built_in
 from tracefit.replay.simulator.step_time import Coefficients
 
 log = logging.getLogger(__name__)
 
-_NOISE, _SPREAD = 0.03, 0.4
+_NOISE, _TTFT_NOISE = 0.03, 4
+# Efficiencies differ little between servers. Overheads depend on drivers, links and hosts, and differ more.
+_SPREADS = {
+    "bandwidth_efficiency": 0.15,
+    "flops_efficiency": 0.2,
+    "flops_falloff": 0.4,
+    "expert_slowdown": 0.4,
+    "layer_us": 0.3,
+    "all_reduce_us": 1.0,
+    "sequence_us": 0.6,
+    "front_end_ms": 0.8,
+    "kv_read_factor": 0.2,
+    "token_factor": 0.3,
+}
 _FEWEST_FOR_A_RANGE = 5
 _NARROWEST = {"tpot": 1.03, "ttft": 1.06}  # two identical real runs differ by about this much
 _POOR_FIT_PCT = {"ttft": 25, "tpot": 10, "e2e": 10}
@@ -55,8 +68,9 @@ def calibrate(cases: Sequence[Case]) -> Calibrated:
     one_kind = len({bool(case.deployment.model.experts) for case in cases}) == 1
     # These two cannot be told from flops_efficiency unless the cases differ in them.
     fixed = ("flops_falloff",) * one_gpu + ("expert_slowdown",) * one_kind
-    problem = Problem(cases, np.ones(count), built_in().coefficients, _NOISE, _SPREAD, fixed)
-    fit = solve(problem)
+    spreads = {name: spread for name, spread in _SPREADS.items() if name not in fixed}
+    problem = Problem(cases, np.ones(count), built_in().coefficients, _NOISE, _TTFT_NOISE, spreads)
+    fit = solve_from_several_starts(problem)
     metrics, folds = problem.column("metric"), problem.column("fold")
     before = np.concatenate([case.errors(problem.prior) for case in cases])
     held_out = np.zeros(count)

@@ -4,7 +4,7 @@ Both the errors and the distance from the prior have Cauchy tails. So a few bad 
 fit, a coefficient that the data does not pin stays put, and one that the data contradicts can go far.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +17,14 @@ from tracefit.replay.simulator.step_time import Coefficients
 _NAMES = tuple(Coefficients.model_fields)
 _PROBE = 0.05  # wide enough to step over the jumps that whole steps and blocks make
 _MOST_ROUNDS = 25
+_FAR = 0.3  # in logs, between the measured latencies and the prior's
+# Ways to be slower, as the power of that gap by which each coefficient moves.
+_EXPLANATIONS = (
+    {"bandwidth_efficiency": -1.0, "flops_efficiency": -1.0, "layer_us": 1.0, "sequence_us": 1.0},
+    {"layer_us": 1.2, "flops_efficiency": -1.2},
+    {"layer_us": 1.2, "token_factor": 1.7},
+)
 _REACH = 3000  # no coefficient goes further than this factor from its prior
-_TTFT_NOISE = 2  # times that of the other latencies
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,14 @@ class Problem:
     weights: Floats
     prior: Coefficients
     noise: float  # the relative error that a good fit still has
-    spread: float  # how far, in logs, a coefficient is expected to be from the prior
-    fixed: tuple[str, ...] = ()  # these keep the prior's value
+    ttft_noise: float  # TTFT has this many times as much
+    spreads: Mapping[
+        str, float
+    ]  # how far, in logs, each may be from the prior; those left out keep its value
+
+    @property
+    def spread(self) -> Floats:
+        return np.array([self.spreads.get(name, 1.0) for name in _NAMES])
 
     def coefficients(self, shift: Floats) -> Coefficients:
         """The prior, moved by the logs in `shift`, within what a calibration file allows."""
@@ -64,7 +76,7 @@ class Fit:
     def at(cls, problem: Problem, shift: Floats, errors: Floats) -> "Fit":
         slopes = np.zeros((len(errors), len(_NAMES)))
         for i, probe in enumerate(_PROBE * np.eye(len(_NAMES))):
-            if _NAMES[i] not in problem.fixed:
+            if _NAMES[i] in problem.spreads:
                 slopes[:, i] = (problem.errors(shift + probe) - errors) / _PROBE
         return cls(problem, shift, errors, slopes)
 
@@ -100,7 +112,7 @@ class Fit:
 
 
 def _scale(problem: Problem, noise: float) -> Floats:
-    return noise * np.where(problem.column("metric") == "ttft", _TTFT_NOISE, 1.0)
+    return noise * np.where(problem.column("metric") == "ttft", problem.ttft_noise, 1.0)
 
 
 def _residuals(errors: Floats, weights: Floats, distances: Floats) -> Floats:
@@ -109,9 +121,30 @@ def _residuals(errors: Floats, weights: Floats, distances: Floats) -> Floats:
     return np.asarray(cauchy * np.sqrt(np.concatenate([weights, np.ones(len(distances))])))
 
 
-def solve(problem: Problem) -> Fit:
+def solve_from_several_starts(problem: Problem) -> Fit:
+    """Far from the prior a slope can hide: arithmetic costs nothing while reading the weights takes longer.
+
+    So a server that is much slower or faster is also explained in a few other ways, and the best fit is kept.
+    """
+    fits = [solve(problem)]
+    gap = -float(np.median(problem.errors(np.zeros(len(_NAMES)))))
+    if abs(gap) > _FAR:
+        limit = np.log(_REACH) - 1
+        for powers in _EXPLANATIONS:
+            start = np.array([powers.get(name, 0.0) * (name in problem.spreads) for name in _NAMES]) * gap
+            fits.append(solve(problem, start.clip(-limit, limit)))
+    scale = _scale(problem, problem.noise)
+    return min(
+        fits,
+        key=lambda fit: np.square(
+            _residuals(fit.errors / scale, problem.weights, fit.shift / problem.spread)
+        ).sum(),
+    )
+
+
+def solve(problem: Problem, start: Floats | None = None) -> Fit:
     """Linearize, step within a trusted radius, and repeat until the steps are small."""
-    start = np.zeros(len(_NAMES))
+    start = np.zeros(len(_NAMES)) if start is None else start
     fit, radius = Fit.at(problem, start, problem.errors(start)), 1.0
     for _ in range(_MOST_ROUNDS):
         # Far from the data everything looks like an outlier, so the tolerance starts wide and narrows. The

@@ -22,6 +22,7 @@ from tracefit.replay.simulator.prediction import ranges_of
 log = logging.getLogger(__name__)
 
 _MIDDLE_SEATS = 128
+_LARGE_PEAK = 50_000
 
 FanOut = Callable[[Task, Sequence[Deployment]], list[Sizing]]
 
@@ -124,6 +125,11 @@ class Sizer:
 def search(space: Space, sizer: Sizer) -> list[Candidate]:
     """Every candidate that could be the cheapest on its GPU, best first; then the setups that cannot fit."""
     found: list[Candidate] = []
+    if (count := sizer.demand.peak.requests.height) > _LARGE_PEAK:
+        log.info(
+            "The peak has %s requests, so this takes long. --gpu, --window or --dask shorten it.",
+            f"{count:,}",
+        )
     for tensor_parallel in space.tensor_parallel_sizes:
         starting = []
         for gpu in space.gpus:

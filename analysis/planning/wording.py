@@ -169,7 +169,8 @@ def _against_today(plan: Row, best: Row) -> Iterator[str]:
     sign = -1 if plan["verdict"] == "dearer" else 1
     amount = f"{dollars(sign * slow)} a month"
     if fast != slow:
-        amount += f" ({dollars(sign * expected)} at the middle of the range, {dollars(sign * fast)} at its fast end)"
+        amount += f" ({dollars(sign * expected)} at the middle of the range, "
+        amount += f"{dollars(sign * fast)} at its fast end)"
     verdict = {
         "cheaper": f"The plan saves {amount}",
         "dearer": f"The plan costs more, by {amount}",

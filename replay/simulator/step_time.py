@@ -40,6 +40,10 @@ class Coefficients(Options):
     """The cost of each request in a step: sampling and bookkeeping."""
     front_end_ms: float = Field(gt=0, le=1e6)
     """The delay of the API server and the network, in and out together."""
+    kv_read_factor: float = Field(default=1, ge=1e-4, le=1e4)
+    """Scales the time to read the KV cache. It is 1 in the built-in fit; only a calibration moves it."""
+    token_factor: float = Field(default=1, ge=1e-4, le=1e4)
+    """Scales the passes over each token's hidden state, likewise."""
 
 
 class StepCost(NamedTuple):
@@ -95,7 +99,7 @@ def step_cost(
     on_the_link = state_bytes * 2 * (gpus - 1) / gpus / gpu.link_gb_s  # one token of a ring all-reduce
     latency = fitted.all_reduce_us * _NS_PER_US * math.log2(gpus)
 
-    layer_kv = model.kv_values_per_gpu(gpus) * kv_bytes * byte
+    layer_kv = model.kv_values_per_gpu(gpus) * kv_bytes * byte * fitted.kv_read_factor
     layer_pair = 4 * model.heads * model.head_dim / gpus * flop
     full_layers = model.layers - model.window_layers
     host_ms = 0 if asynchronous else _SYNCHRONOUS_HOST_MS
@@ -105,7 +109,7 @@ def step_cost(
         expert_weights=expert_bytes / gpus * byte,
         expert_log_miss=math.log(max(1 - routed_share, 1e-9)),
         matrix_token=2 * active_params / gpus * matrix_flop,
-        token=passes * state_bytes / gpu.bandwidth_gb_s + all_reduces * on_the_link,
+        token=fitted.token_factor * passes * state_bytes / gpu.bandwidth_gb_s + all_reduces * on_the_link,
         root_token=all_reduces * math.sqrt(on_the_link * latency),
         sequence=fitted.sequence_us * _NS_PER_US,
         context_token=full_layers * layer_kv,

@@ -80,6 +80,26 @@ def test_stored_runs_calibrate_with_their_real_cache_size(cli, sql, trace_file, 
     assert rows[0]["predicted_high"] == pytest.approx(rows[0]["predicted"] * built_in().ranges.tpot[1])
 
 
+def test_a_server_that_is_nothing_like_its_data_sheet_is_learnt_too(cli, trace_file, tmp_path):
+    seen, other = (
+        trace_file(list(zip(*(c.tolist() for c in traffic(seed)), strict=True)), f"t{seed}")
+        for seed in (1, 9)
+    )
+    tiny, truth = ("--model", "smollm2-135m", "--gpu", "H100"), ("--step-ms", 20, "--token-ms", 0.03)
+    cli(
+        "calibrate",
+        cli("simulate", seen, *tiny, *truth, "--json").json["run_id"],
+        "--out",
+        tmp_path / "fit.json",
+    )
+    real, ours = (
+        cli("simulate", other, *tiny, *more, "--json").json
+        for more in (truth, ("--calibration", tmp_path / "fit.json"))
+    )
+    for metric in ("ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms", "tpot_p95_ms"):
+        assert ours[metric] == pytest.approx(real[metric], rel=0.10)
+
+
 def points_file(path, slower, cases):
     lines = ["gpu,model,concurrency,num_requests,prompt_nominal,output_nominal,ttft_mean_ms,tpot_mean_ms"]
     for slots, prompt in cases:

@@ -23,8 +23,12 @@ pairs AS (
     WHERE m.source <> 'simulated' AND p.source = 'simulated'
         AND json_extract_string(p.prediction, 'of_run') IS NULL
         AND (m.settings[1] IS NULL OR m.quantization = p.quantization)
-        AND (  -- a setting that the server did not report is taken to agree
-            SELECT bool_and(coalesce(m.settings[i] = p.settings[i], true)) FROM range(1, 8) AS setting(i)
+        -- A setting that the server did not report is taken to agree.
+        AND coalesce(
+            m.settings[1] = p.settings[1] AND m.settings[2] = p.settings[2] AND m.settings[3] = p.settings[3]
+            AND m.settings[4] = p.settings[4] AND m.settings[5] = p.settings[5] AND m.settings[6] = p.settings[6]
+            AND m.settings[7] = p.settings[7] AND abs(m.kv_tokens / p.kv_tokens - 1) < 0.25,
+            true
         )
         AND list_contains(json_extract_string(p.prediction, '$.model_names[*]'), lower(m.model))
         AND (m.gpu IS NULL OR p.gpu IS NULL OR list_contains(
