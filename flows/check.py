@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, runtime, task
+from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 
@@ -16,6 +16,7 @@ from tracefit.analysis.store import open_store
 from tracefit.analysis.store.runs import Label
 from tracefit.analysis.store.traces import resolve_trace
 from tracefit.flows.artifacts import artifact_key, logging_to_prefect, publish_table
+from tracefit.flows.clock import scheduled_time
 from tracefit.flows.secrets import read_secret
 from tracefit.replay.errors import RunError
 from tracefit.replay.servers.config import Config
@@ -57,7 +58,7 @@ def check_flow(
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
     """
     with logging_to_prefect():
-        opened, now = open_store(store), runtime.flow_run.scheduled_start_time
+        opened, now = open_store(store), scheduled_time()
         workload = select(resolve_trace(opened, trace), selection or Selection(), now=now)
         key = read_secret(api_key or "VLLM_API_KEY") if api_key or os.environ.get("VLLM_API_KEY") else None
         label = Label(price_per_hour=price_per_hour, slo=slo)

@@ -31,6 +31,7 @@ from tracefit.flows.artifacts import (
     publish_table,
     unless_prefect_is_down,
 )
+from tracefit.flows.clock import scheduled_time
 from tracefit.flows.secrets import read_secret
 from tracefit.replay.errors import RunError
 
@@ -72,7 +73,7 @@ def begun(file: Path, store: Store, resume: bool, *, extra_start: bool = False) 
     name, flow_run_id = read_experiment(file).name, runtime.flow_run.id
     with locked(lock_file(store, f"experiment {name}"), f"another run of the experiment {name}"):
         resumed = to_resume(store, name, resume, flow_run_id)
-        experiment = load_experiment(file, store, runtime.flow_run.scheduled_start_time, resumed)
+        experiment = load_experiment(file, store, scheduled_time(), resumed)
         check_place(experiment)
         check_startable(experiment)
         if not resumed:  # a refusal leaves no empty execution in front of the last good one

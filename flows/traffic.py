@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import polars as pl
-from prefect import flow, runtime
+from prefect import flow
 
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.profiles import fit_trace
 from tracefit.analysis.store.traces import ingest, resolve_trace
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
+from tracefit.flows.clock import scheduled_time
 from tracefit.flows.retries import retried
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.trace import Trace
@@ -70,7 +71,7 @@ def fit_flow(
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
     """
     with logging_to_prefect():
-        opened, now = open_store(store), runtime.flow_run.scheduled_start_time
+        opened, now = open_store(store), scheduled_time()
         whole = resolve_trace(opened, trace)
         row = retried("fit", lambda: fit_trace(opened, period(whole, since, until, now=now))).row
         publish_table([row], "The profile", whole.name, "profile")
