@@ -138,8 +138,8 @@ def define(
     connection: duckdb.DuckDBPyConnection, parts: Path, live: Path, only: set[str] | None = None
 ) -> None:
     """Create the views and macros over the parts in `parts`: all of them, with comments, or `only` some."""
-    connection.execute("BEGIN; CREATE SCHEMA parts")
-    connection.execute(f"CREATE VIEW parts.heartbeats AS FROM glob({_pattern(live, '*.beat')})")
+    connection.execute("BEGIN; CREATE SCHEMA IF NOT EXISTS parts")
+    connection.execute(f"CREATE VIEW IF NOT EXISTS parts.heartbeats AS FROM glob({_pattern(live, '*.beat')})")
     for name, each in definitions().items():
         if only is not None and name not in only:
             continue

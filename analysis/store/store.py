@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import polars as pl
@@ -26,7 +26,7 @@ VIEWS_FILE = "tracefit.duckdb"
 # These have no rows: DuckDB refuses a pattern that matches no file.
 SCHEMA_PARTS = ("0-schema.parquet", f"{catalog.RUN_PREFIX}0.schema.parquet")
 
-_held = threading.local()  # the stores whose lock this thread holds
+_this_thread = threading.local()  # the stores whose lock it holds, and its reader
 
 
 def unique_name() -> str:
@@ -92,7 +92,7 @@ class Store:
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Keep every other writer out. A thread may take it again while it holds it."""
-        roots: set[Path] = vars(_held).setdefault("roots", set())
+        roots: set[Path] = vars(_this_thread).setdefault("roots", set())
         if self.root in roots:
             yield
             return
@@ -144,8 +144,8 @@ class Store:
                 if (older / table).is_dir():
                     link_or_copy(part, older / table / part.name)
 
-    def connect(self, only: set[str] | None = None) -> duckdb.DuckDBPyConnection:
-        """A connection with every view and macro, or `only` some. It is in memory, so it blocks no writer."""
+    def _hold_generation(self) -> tuple[Path, int]:
+        """Today's generation, and a descriptor that keeps it on disk until it is closed."""
         while True:
             generation = self.generation()
             with suppress(FileNotFoundError):  # rewritten and removed since the line above
@@ -153,7 +153,12 @@ class Store:
                 break
             if generation == self.generation():
                 raise FileNotFoundError(generation)
-        fcntl.flock(reading, fcntl.LOCK_SH)  # keeps this generation on disk
+        fcntl.flock(reading, fcntl.LOCK_SH)
+        return generation, reading
+
+    def connect(self, only: set[str] | None = None) -> duckdb.DuckDBPyConnection:
+        """A connection with every view and macro, or `only` some. It is in memory, so it blocks no writer."""
+        generation, reading = self._hold_generation()
         connection = catalog.new_connection()
         weakref.finalize(connection, os.close, reading)
         catalog.define(connection, generation, self.live, only)
@@ -161,9 +166,27 @@ class Store:
 
     def query(self, sql: str, params: Sequence[Any] = ()) -> pl.DataFrame:
         """The result of one of our own queries. Only the views that follow FROM or JOIN are defined."""
-        with self.connect(catalog.needed_by(sql)) as connection:
-            rows: pl.DataFrame = connection.sql(sql, params=list(params) or None).pl()
-        return rows
+        generation, reading = self._hold_generation()
+        try:
+            # Connecting and defining cost more than most queries, so each thread keeps its last connection.
+            kept = vars(_this_thread).pop("reader", None)
+            if not kept or kept.generation != generation:
+                kept = _Reader(generation, catalog.new_connection(), set())
+                kept.connection.execute("SET enable_external_file_cache = false")  # it would hold every part
+            if missing := catalog.needed_by(sql) - kept.defined:
+                catalog.define(kept.connection, generation, self.live, missing)
+                kept.defined.update(missing)
+            rows: pl.DataFrame = kept.connection.sql(sql, params=list(params) or None).pl()
+            _this_thread.reader = kept  # but not after an error
+            return rows
+        finally:
+            os.close(reading)
+
+
+class _Reader(NamedTuple):
+    generation: Path
+    connection: duckdb.DuckDBPyConnection
+    defined: set[str]
 
 
 @contextmanager
