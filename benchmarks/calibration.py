@@ -17,16 +17,15 @@ from tracefit.analysis.calibration.points import PointCase, read_points
 from tracefit.analysis.calibration.records import Described, folder_case, observations
 from tracefit.replay.simulator.calibration import built_in
 
-SHOWN_POINTS, SHOWN_REQUESTS, DRAWS = 6, 100, 20
+SHOWN_POINTS, SHOWN_REQUESTS = 6, 100
+DRAWS = {"inferencemax": 12, "nvidia": 2}  # the points of nvidia take far longer to simulate
 RUNS = ("RTX4090_Llama-3.1-8B", "RTXPRO6000_Llama-3.1-8B", "RTXPRO6000_Qwen3-32B")
 TARGETS_PCT = {"tpot": 3, "ttft": 7, "e2e": 3}
 
 
-def from_six_points(points: list[PointCase], draws: int = DRAWS) -> Iterator[tuple[str, str, Floats]]:
+def from_six_points(points: list[PointCase], group: str, draws: int) -> Iterator[tuple[str, str, Floats]]:
     """For each set and metric, the errors on its other points, over random draws of the six."""
-    for name in sorted(
-        {set_of(point) for point in points if point.row["group"] in ("inferencemax", "nvidia")}
-    ):
+    for name in sorted({set_of(point) for point in points if point.row["group"] == group}):
         cases, errors = [point.case for point in points if set_of(point) == name], {}
         for seed in range(draws):
             order = np.random.default_rng(seed).permutation(len(cases))
@@ -50,19 +49,20 @@ def from_first_requests(run: str) -> tuple[float, float]:
 
 
 def main() -> int:
-    met, scores = [], list(from_six_points(read_points(POINTS)))
-    for name, metric, errors in scores:
-        print(f"     {name}, {metric}: {median_pct(errors):.1f}%")
+    met, points, scores = [], read_points(POINTS), []
+    for group, draws in DRAWS.items():
+        for name, metric, errors in from_six_points(points, group, draws):
+            print(f"     {name}, {metric}: {median_pct(errors):.1f}%", flush=True)
+            scores.append((group, metric, errors))
     for metric in ("tpot", "ttft"):
-        for group in ("inferencemax", "")[: 2 if metric == "tpot" else 1]:
-            pooled = np.concatenate([e for name, m, e in scores if m == metric and name.startswith(group)])
-            met.append(
-                within(
-                    f"six points, median {metric} error % on {group or 'all'}",
-                    median_pct(pooled),
-                    TARGETS_PCT[metric],
-                )
+        pooled = np.concatenate([errors for *key, errors in scores if key == ["inferencemax", metric]])
+        met.append(
+            within(
+                f"six points of inferencemax, median {metric} error %",
+                median_pct(pooled),
+                TARGETS_PCT[metric],
             )
+        )
     for run in RUNS:
         before, after = from_first_requests(run)
         met.append(

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracefit.analysis.planning.candidates import Candidate, Sizer
 from tracefit.analysis.planning.demand import Demand, busiest, span_s
-from tracefit.analysis.planning.sizing import Search, Task
+from tracefit.analysis.planning.sizing import Search, Seen, Task
 from tracefit.analysis.planning.trial import run_trial
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
@@ -30,10 +30,13 @@ def monthly(usd_per_hour: float | None) -> float | None:
 
 def safe_seats(task: Task, best: Candidate) -> Row:
     """The unbroken range of max_num_seqs in which the best fleet meets the SLO at the slow end."""
+    seen: Seen = {}
 
     def safe(seats: int) -> bool:
         deployment = best.deployment.with_flags(max_num_seqs=seats)
-        return not deployment.refusal() and Search(task, deployment).meets(best.sizing.replicas or 1, "slow")
+        return not deployment.refusal() and Search(task, deployment, seen).meets(
+            best.sizing.replicas or 1, "slow"
+        )
 
     own = best.deployment.scheduler.max_num_seqs
     lower = itertools.takewhile(safe, (seats for seats in reversed(_SEATS) if seats < own))

@@ -54,6 +54,7 @@ def test_the_fleet_and_its_costs_are_those_of_a_hand_calculation(cli, sql, stead
     }
 
 
+@pytest.mark.system
 def test_prices_come_from_the_catalogue_unless_the_user_has_their_own(cli, steady, tmp_path, monkeypatch):
     (tmp_path / "ours.toml").write_text("[H100]\nprice_per_hour = 5\n")
     words = ("plan", steady, *SERIAL, "--prices", "runpod", "--gpu-file", tmp_path / "ours.toml", "--json")
@@ -109,6 +110,7 @@ def test_equal_costs_are_shown_as_a_tie(cli, steady, tmp_path):
     assert "It is a tie: the saving is $0 a month" in out
 
 
+@pytest.mark.system
 def test_the_saving_against_today_is_told_apart_from_mere_resizing(cli, steady, prices):
     plan = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--current", "6 x H100", "--json").json
     assert (plan["current_usd_per_month"], plan["current_meets_slo"]) == (6 * 3.5 * 730, True)
@@ -124,6 +126,7 @@ def test_the_saving_against_today_is_told_apart_from_mere_resizing(cli, steady, 
     assert "costs more, by $1,460 a month" in short
 
 
+@pytest.mark.system
 def test_todays_error_against_the_log_is_shown_first(cli, tmp_path):
     log = tmp_path / "prod.csv"
     log.write_text(
@@ -137,6 +140,7 @@ def test_todays_error_against_the_log_is_shown_first(cli, tmp_path):
     assert {round(row["error_pct"]) for row in cli(*words, "--json").json["current_errors"]} == {-50}
 
 
+@pytest.mark.system
 def test_the_peak_decides_and_hours_are_sized_one_by_one(cli, trace_file):
     # Quiet for three hours, but for twenty minutes at 2.5 requests a second in the second.
     times = [*np.arange(0, 4000, 20.0), *np.arange(4000, 5200, 0.4), *np.arange(5220, 10_800, 20.0)]
@@ -151,12 +155,14 @@ def test_the_peak_decides_and_hours_are_sized_one_by_one(cli, trace_file):
     assert plan["hourly_usd_per_month"] == pytest.approx(5 / 3 * 730, rel=0.01)
 
 
+@pytest.mark.system
 def test_bursts_outside_the_busiest_window_count_too(cli, trace_file):
     times = [*np.arange(0, 600, 1.25), *np.repeat(np.arange(1000, 2000, 20.0), 5)]
     plan = cli("plan", trace_file([(t, 100, 10) for t in times]), *SERIAL, "--gpu", "L4", "--json").json
     assert plan["candidates"][0]["replicas"] == 5
 
 
+@pytest.mark.system
 def test_a_row_can_be_simulated_again_from_its_flags(cli, busy_log):
     best = cli("plan", busy_log, *LLAMA, *SLO, *ONE_CONFIG, "--gpu", "L40S", "--json").json["candidates"][0]
     run = cli(
@@ -182,6 +188,7 @@ def test_a_row_can_be_simulated_again_from_its_flags(cli, busy_log):
     assert best["replicas"] >= best["replicas_expected"] >= best["replicas_fast"]
 
 
+@pytest.mark.system
 def test_the_safe_range_of_seats_ends_where_the_slo_does(cli, steady):
     # Steps do not slow with the batch, so one replica needs a seat for each of the 3.5 requests in flight.
     words = ("--step-ms", 100, "--ttft-ms", 350, "--gpu", "L4", "--max-num-batched-tokens", 512)
@@ -190,6 +197,7 @@ def test_the_safe_range_of_seats_ends_where_the_slo_does(cli, steady):
     assert {row["tensor_parallel_size"] for row in plan["candidates"]} == {1}  # more GPUs cannot cost less
 
 
+@pytest.mark.system
 def test_results_are_reused_at_new_prices_but_not_for_other_work(cli, steady, prices):
     def counts(*more):
         plan = cli("plan", steady, *SERIAL, "--gpu", "L40S,H100", *more, "--json").json
@@ -202,6 +210,7 @@ def test_results_are_reused_at_new_prices_but_not_for_other_work(cli, steady, pr
     ]
 
 
+@pytest.mark.system
 def test_lower_precision_is_opt_in_and_marked(cli, busy_log):
     words = ("plan", busy_log, *LLAMA, *SLO, *ONE_CONFIG, "--gpu", "L40S", "--limit", 300)
     assert [row["quality_untested"] for row in cli(*words, "--json").json["candidates"]] == [False]
@@ -210,6 +219,7 @@ def test_lower_precision_is_opt_in_and_marked(cli, busy_log):
     assert "was not tested: evaluate" in result.err
 
 
+@pytest.mark.system
 def test_when_nothing_meets_the_slo_the_closest_is_named_with_the_reason(cli, busy_log):
     words = ("plan", busy_log, *ONE_CONFIG, "--gpu", "L4,L40S", "--limit", 200)
     plan = cli(*words, *LLAMA, "--tpot-ms", 10, "--json").json
@@ -240,6 +250,7 @@ def test_bad_questions_are_refused(cli, steady, words, message):
     assert message in cli("plan", steady, *LLAMA, *words, status=2).err
 
 
+@pytest.mark.system
 def test_verify_writes_what_the_busiest_replica_got(cli, sql, trace_file, tmp_path):
     # Round robin over two replicas gives every long prompt to the second.
     log = trace_file([(i * 0.7, 1000 if i % 2 else 10, 10) for i in range(2000)])

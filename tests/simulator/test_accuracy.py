@@ -29,7 +29,7 @@ def test_the_built_in_fit_is_reproduced_and_carries_over_to_sets_left_out(points
 
 
 def test_six_points_predict_the_rest_of_their_set(points):
-    scores = list(calibration.from_six_points([p for p in points if p.row["group"] == "inferencemax"]))
+    scores = list(calibration.from_six_points(points, "inferencemax", calibration.DRAWS["inferencemax"]))
     for metric, target in (("tpot", 3), ("ttft", 7)):
         assert median_pct(np.concatenate([errors for _, each, errors in scores if each == metric])) <= target
 

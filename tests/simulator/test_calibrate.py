@@ -48,6 +48,7 @@ def assert_predicts_other_traffic(cli, trace_file, slower, calibration):
         assert fitted[metric] == pytest.approx(truth[metric], rel=0.05)
 
 
+@pytest.mark.system
 def test_a_production_log_calibrates(cli, trace_file, slower, tmp_path):
     times, prompts, outputs = traffic(1)
     lines = zip(times, prompts, outputs, *served(slower, workload(times, prompts, outputs)), strict=True)
@@ -62,6 +63,7 @@ def test_a_production_log_calibrates(cli, trace_file, slower, tmp_path):
     assert_predicts_other_traffic(cli, trace_file, slower, out)
 
 
+@pytest.mark.system
 def test_stored_runs_calibrate_with_their_real_cache_size(cli, sql, trace_file, slower, tmp_path):
     trace = trace_file(list(zip(*(column.tolist() for column in traffic(1)), strict=True)))
     run = cli("simulate", trace, *H100, "--gpu-file", slower, "--json").json
@@ -80,6 +82,7 @@ def test_stored_runs_calibrate_with_their_real_cache_size(cli, sql, trace_file, 
     assert rows[0]["predicted_high"] == pytest.approx(rows[0]["predicted"] * built_in().ranges.tpot[1])
 
 
+@pytest.mark.system
 def test_a_server_that_is_nothing_like_its_data_sheet_is_learnt_too(cli, trace_file, tmp_path):
     seen, other = (
         trace_file(list(zip(*(c.tolist() for c in traffic(seed)), strict=True)), f"t{seed}")
