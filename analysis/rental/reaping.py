@@ -4,9 +4,12 @@ import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from pathlib import Path
+from typing import Literal
 
-from tracefit.analysis.locks import locked
+import duckdb
+
+from tracefit.analysis.locks import lock_file, locked
 from tracefit.analysis.rental import leases
 from tracefit.analysis.rental.leases import Lease
 from tracefit.analysis.store import Store, open_store
@@ -28,11 +31,14 @@ class Finding:
     reason: str
 
 
-def store_if_any(path: Any) -> Store | None:
+def store_if_any(path: Path | None) -> Store | None:
     """Reaping must work when the store is gone or broken."""
     try:
-        return open_store(path, create=False)
-    except (TracefitError, OSError):
+        store = open_store(path, create=False)
+        store.query("SELECT 1 FROM leases")
+        with locked(lock_file(store, "reap")):
+            return store
+    except (TracefitError, OSError, duckdb.Error):
         log.info("There is no usable store, so machines are judged by the deadlines in their names alone.")
         return None
 

@@ -258,7 +258,10 @@ class Renter:
 
         def while_away() -> None:
             allowance.check()
-            machine = self.provider.machine(machine_id)
+            try:
+                machine = self.provider.machine(machine_id)
+            except RunError:  # it may be our own network that is down
+                return
             if not machine or machine.state == "dead":
                 raise RunError(f"The provider has stopped {lease.name}. Go on with --resume.")
 

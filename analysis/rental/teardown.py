@@ -5,10 +5,10 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 from tracefit.analysis.rental.leases import Lease
-from tracefit.analysis.store import open_store
-from tracefit.replay.errors import InputError
+from tracefit.analysis.store import Store
 from tracefit.replay.servers.providers import PROVIDERS
 from tracefit.replay.servers.providers.provider import Machine, Provider
 from tracefit.replay.servers.watchdog import watchdog
@@ -46,11 +46,8 @@ def _main() -> None:
     root, name, kind, key, url = json.load(sys.stdin)
     provider = PROVIDERS[kind](key, url)
     found = delete_named(provider, name)  # first, because it needs no disk
-    try:
-        lease = Lease(open_store(root, create=False), name)
-        row = lease.row()
-    except InputError:  # the store is gone
-        row = None
+    lease = Lease(Store(Path(root)), name)  # not opened, because its repairs would fail on a full disk
+    row = lease.row() if lease.store.marker_file.exists() else None
     if not found and not (row and row["machine_id"]):
         found = delete_named(provider, name, expected=True)
     if row and not row["ended_at"]:

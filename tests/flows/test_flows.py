@@ -67,7 +67,7 @@ def test_a_regression_fails_the_check_and_emits_an_event(server, trace_file, api
 def test_an_experiment_that_does_not_succeed_fails_its_flow_run(trial, server):
     server.fault = lambda body: "500" if len(server.bodies) % 2 else None
     state = experiment_flow(trial.write(f'kind = "url"\nurl = "{server.url}"', "", None), return_state=True)
-    assert state.is_failed() and isinstance(state.data, ExperimentFailed)
+    assert state.is_failed() and isinstance(state.result(raise_on_failure=False), ExperimentFailed)
     assert len(server.bodies) == 8  # and it was not measured again
 
 
@@ -108,7 +108,12 @@ def test_nights_replay_their_own_peak_and_check_the_same_pinned_requests(trial, 
     assert first["drift"]["prompt_mean_change_pct"] == pytest.approx(100)
     write_log(logs / "3.csv", hours_ago(1), prompt_tokens=90, requests=12)
     second = nightly_flow(path, [str(logs)], publish=str(trial.folder / "published"))
-    assert (second["ingest"]["added"], second["check"]["findings"][0]["history"]) == (12, 1)
+    assert second["ingest"]["added"] == 12
+    # On a busy machine the client may be late, which keeps a run out of the history.
+    assert second["check"]["findings"][0]["history"] == (0 if first["check"]["client_late"] else 1)
+    assert sql(
+        "SELECT count(DISTINCT (endpoint, workload_digest)) AS n FROM runs WHERE experiment IS NULL"
+    ) == [{"n": 1}]
     runs = sql("SELECT trace, requests, prompt_tokens FROM run_summary ORDER BY started_at")
     assert [tuple(run.values()) for run in runs] == [
         ("trial-reference", 8, 160),

@@ -1,6 +1,7 @@
 """Checks calls, and the stand-in's answers, against RunPod's OpenAPI file."""
 
 import re
+from functools import cache
 
 import jsonschema
 import yaml
@@ -10,9 +11,13 @@ _NEWER_FIELDS = ("entrypoint", "cmd", "ssh")
 _NEWER_PARAMETERS = ("cursor",)
 
 
+@cache
+def _read(path):
+    return yaml.load(path.read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
 def assert_follows_the_spec(calls, shared):
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    spec = yaml.load((shared / "runpod" / "openapi.yaml").read_text(), loader)
+    spec = _read(shared / "runpod" / "openapi.yaml")
 
     def resolved(node):
         return (

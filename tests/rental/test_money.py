@@ -218,6 +218,7 @@ def test_a_dry_run_prices_the_rental_and_asks_nobody(trial, runpod, cli):
     assert "would be refused" in result.err and not runpod.calls
 
 
+@pytest.mark.system
 def test_reap_loads_neither_prefect_nor_numba(runpod):
     code = "import sys,tracefit.flows.cli as c;c.main(['reap']);print({'prefect', 'numba'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("set()\n")

@@ -19,7 +19,7 @@ from tracefit.replay.servers.remote.link import Address, Unreachable, linked
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
 
 
-def test_one_machine_serves_every_position_at_its_real_price(trial, runpod, cli, sql, shared):
+def test_one_machine_serves_every_position_at_its_real_price(trial, runpod, cli, sql, request):
     server = f'{RENTED}\ngpu_count = 2\ndisk_gb = 200\nimage = "vllm/vllm-openai:v1"\nprice_per_hour = 9'
     cli("run", trial.write(server))
     (order,) = runpod.orders
@@ -47,7 +47,7 @@ def test_one_machine_serves_every_position_at_its_real_price(trial, runpod, cli,
         }
     ]
     wait_for(lambda: not trial.processes())
-    assert_follows_the_spec(runpod.calls, shared)
+    assert_follows_the_spec(runpod.calls, request.getfixturevalue("shared"))  # last, because it may skip
 
 
 def test_fallbacks_are_tried_in_order_and_the_gpu_that_served_is_recorded(trial, runpod, cli, sql):
