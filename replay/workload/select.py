@@ -151,7 +151,7 @@ def _against_the_whole(chosen: pl.DataFrame, whole: pl.DataFrame, length_s: floa
     text = f"The chosen {length} carries {mean:.3g}× the trace's mean token work a second"
     if peak < 1.005:
         return [f"{text}, and is its busiest."]
-    text += f"; its busiest {length} carries {peak:,.2f}× as much"
+    text += f", and the busiest {length} carries {peak:,.2f}× as much as the chosen one"
     return [
         f"{text}. Configs can tie on quiet traffic: try --window busiest:{length}."
         if peak > 1.5

@@ -139,6 +139,14 @@ def test_list_show_and_delete(cli, sql, store, trace_file):
     assert sql("FROM trace_requests") == []
 
 
+def test_a_plan_is_deleted_with_its_candidates(cli, released_store, monkeypatch, sql):
+    monkeypatch.setenv("TRACEFIT_STORE", str(released_store))
+    (plan,) = cli("list", "plans", "--json").json
+    assert "no plan nope" in cli("delete", "plan", "nope", status=2).err
+    cli("delete", "plan", plan["plan_id"])
+    assert sql("FROM plans") == sql("FROM parts.plan_candidates") == []
+
+
 def test_every_view_and_column_has_a_comment(store):
     with duckdb.connect(store.root / "tracefit.duckdb", read_only=True) as connection:
         where = "WHERE schema_name = 'main' AND NOT internal"
@@ -185,7 +193,8 @@ def test_an_export_goes_to_s3(cli, store, s3, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("query", "text"), [("SELEC 1", "syntax"), ("FROM nope", "SHOW TABLES"), ("SELECT 'a'::INT", "convert")]
+    ("query", "text"),
+    [("SELEC 1", "syntax"), ("FROM run_sumary", 'mean "run_summary"'), ("SELECT 'a'::INT", "convert")],
 )
 def test_a_bad_query_is_bad_input(cli, store, query, text):
     assert text in cli("sql", query, status=2).err

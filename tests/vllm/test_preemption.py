@@ -19,17 +19,16 @@ def small_cache(start_vllm, tmp_path_factory):
         "max_model_len": 1024,
         "max_num_batched_tokens": 2048,
     }
-    with start_vllm(step_ms=25, token_ms=0.1, step_log=log, **flags) as url:
+    with start_vllm(step_ms=18, token_ms=0.1, step_log=log, **flags) as url:
         yield url, log
 
 
 def true_preemptions(steps):
     """Each as (the victim's prompt length, its tokens so far). The test gives every prompt its own length."""
-    prompts, known, computed, found = {}, {}, Counter(), Counter()
+    prompts, known, found = {}, {}, Counter()
     for step in steps:
         for victim in step["preempted"]:
             found[prompts[victim], known[victim]] += 1
-            computed[victim] = 0
         for request, tokens in step["scheduled"].items():
             prompts.setdefault(request, tokens)  # the budget holds any prompt whole
             known[request] = known.get(request, tokens) + 1  # so each step that runs it gives a token
@@ -41,7 +40,7 @@ def test_victims_are_found_from_token_times(cli, sql, small_cache, trace_file):
     already = len(log.read_text().splitlines())
     rng = random.Random(5)
     prompts = rng.sample(range(8, 158), 150)
-    trace = trace_file([(0, prompt, rng.randint(60, 160)) for prompt in prompts])
+    trace = trace_file([(0, prompt, rng.randint(130, 230)) for prompt in prompts])
     row = cli("replay", trace, "--url", url, "--concurrency", 24, "--json").json
     truth = true_preemptions(map(json.loads, log.read_text().splitlines()[already:]))
     assert row["preemptions"] == truth.total() >= 200
@@ -65,6 +64,6 @@ def test_victims_are_found_from_token_times(cli, sql, small_cache, trace_file):
 def test_long_prefills_stall_the_batch_and_are_no_preemptions(cli, sql, small_cache, trace_file):
     trace = trace_file([(0, 10, 120), (0, 12, 120), *((0.3 + 0.4 * i, 700, 2) for i in range(6))])
     row = cli("replay", trace, "--url", small_cache[0], "--json").json
-    assert row["worst_gap_p99_ms"] > 80  # three times a plain step
+    assert row["worst_gap_p99_ms"] > 80  # four times a plain step
     assert row["preemptions"] == 0
     assert sql("FROM preemptions") == []
