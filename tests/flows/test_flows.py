@@ -132,6 +132,20 @@ def test_nights_replay_their_own_peak_and_check_the_same_pinned_requests(trial, 
     }
 
 
+def test_a_night_that_fails_is_published_all_the_same(trial, server, s3):
+    s3.create_bucket(Bucket="analytics")
+    write_log(trial.folder / "logs" / "1.csv", hours_ago(5))
+    server.fault = lambda body: "500" if len(server.bodies) > 3 + 8 + 4 else None  # after warm-up and check
+    path = trial.write(f'kind = "url"\nurl = "{server.url}"', "", None, NIGHTLY)
+    with pytest.raises(InputError, match="outside the store"):
+        nightly_flow(path, publish=str(trial.folder / "store" / "copy"))
+    with pytest.raises(ExperimentFailed):
+        nightly_flow(path, [str(trial.folder / "logs")], publish="s3://analytics/gpu/")
+    assert [file["Key"] for file in s3.list_objects_v2(Bucket="analytics")["Contents"]] == [
+        "gpu/tracefit.duckdb"
+    ]
+
+
 def test_the_nightly_example_is_valid(tmp_path, cli):
     shutil.copy(files("tracefit.sample_traces") / "nightly.toml", tmp_path)
     write_log(tmp_path / "today.csv", hours_ago(3), requests=600)

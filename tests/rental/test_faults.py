@@ -64,6 +64,21 @@ def test_a_signal(trial, sql, recovers, number, ending):
     assert not any("void" in " ".join(row["reasons"]) for row in rows)
 
 
+def test_kill_9_while_the_provider_is_still_creating(trial, runpod, sql, monkeypatch):
+    create = runpod.create
+
+    def slow_create(order):
+        process.kill()
+        time.sleep(3)  # the watchdog's first look finds nothing
+        return create(order)
+
+    monkeypatch.setattr(runpod, "create", slow_create)
+    process = subprocess.Popen([*TRACEFIT, "run", trial.write()])
+    process.wait()
+    wait_for(lambda: runpod.orders and not runpod.pods and not trial.processes())
+    assert sql("SELECT machine_id, ending FROM leases") == [{"machine_id": "pod1", "ending": "watchdog"}]
+
+
 def test_prefect_cancellation_under_serve(trial, prefect, recovers):
     trial.hold()
     serving = subprocess.Popen([*TRACEFIT, "serve", trial.write(), "--json"], stdout=subprocess.PIPE)

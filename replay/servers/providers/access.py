@@ -4,9 +4,11 @@ Both are derived from the account's key and the machine's name, by a one-way fun
 known before the machine exists, nothing is stored, and a rescheduled run can get back in.
 """
 
+import base64
 import hmac
 import json
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +20,7 @@ from tracefit.replay.servers.providers import boot
 from tracefit.replay.servers.providers.provider import Provider
 
 SILENCE_S = 1200  # a machine that hears nothing from us for this long deletes itself
+_SOURCE_VARIABLE = "TRACEFIT_BOOT_SOURCE"
 
 
 def _pair(provider: Provider, name: str, role: str) -> tuple[str, str]:
@@ -30,8 +33,9 @@ def _pair(provider: Provider, name: str, role: str) -> tuple[str, str]:
 
 
 def boot_command() -> list[str]:
-    """What the machine runs."""
-    return ["python3", "-c", Path(boot.__file__).read_text("utf-8")]
+    """What the machine runs. It is one short line, which any provider's form for a command can hold."""
+    source = f"zlib.decompress(base64.b64decode(os.environ.pop('{_SOURCE_VARIABLE}')))"
+    return ["python3", "-c", f"import base64,os,zlib;exec({source})"]
 
 
 def boot_env(provider: Provider, name: str, deadline: float, *, share_key: bool) -> dict[str, str]:
@@ -45,7 +49,8 @@ def boot_env(provider: Provider, name: str, deadline: float, *, share_key: bool)
         "url": url,
         "key": provider.key if share_key else own_key,
     }
-    return {boot.ORDERS_VARIABLE: json.dumps(orders)}
+    source = base64.b64encode(zlib.compress(Path(boot.__file__).read_bytes())).decode()
+    return {_SOURCE_VARIABLE: source, boot.ORDERS_VARIABLE: json.dumps(orders)}
 
 
 @contextmanager
