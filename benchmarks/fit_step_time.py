@@ -35,6 +35,7 @@ PRIOR = Coefficients(
     front_end_ms=10,
 )
 POINTS_THAT_COUNT = 10  # a larger set weighs as much as this many points
+UNEXPLAINED_PCT = 50
 TARGETS_PCT = {"tpot": 7, "ttft": 15}
 
 
@@ -95,10 +96,13 @@ def pooled(scores: list[SetScore], metric: str, group: str = "") -> Floats:
 
 
 def as_calibration(fit: Fit, scores: list[SetScore]) -> Calibration:
+    # A set that the model does not explain vouches for nothing.
+    unexplained = {score.name for score in scores if median_pct(score.errors) > UNEXPLAINED_PCT}
+    explained = [case for case in fit.problem.cases if case.observed[0].fold not in unexplained]
     return Calibration(
         coefficients=fit.coefficients,
         ranges=Ranges(**{metric: range_of(pooled(scores, metric)) for metric in TARGETS_PCT}),
-        tested=tested_in(fit.problem.cases, fit.coefficients),
+        tested=tested_in(explained, fit.coefficients),
         held_out={metric: round(median_pct(pooled(scores, metric)), 2) for metric in TARGETS_PCT},
     )
 

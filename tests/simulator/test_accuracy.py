@@ -21,6 +21,9 @@ def test_the_built_in_fit_is_reproduced_and_carries_over_to_sets_left_out(points
     scores = fit_step_time.score_sets(fit)
     again = fit_step_time.as_calibration(fit, scores)
     assert again.coefficients.model_dump() == pytest.approx(built_in().coefficients.model_dump(), rel=0.02)
+    assert [(each.model, each.gpu) for each in again.tested] == [
+        (each.model, each.gpu) for each in built_in().tested
+    ]
     for metric, target in (("tpot", 7), ("ttft", 15)):
         assert getattr(again.ranges, metric) == pytest.approx(getattr(built_in().ranges, metric), rel=0.01)
         assert median_pct(fit_step_time.pooled(scores, metric, "inferencemax")) <= target
