@@ -114,7 +114,9 @@ def saving(best: Candidate, current: Deployment, resized: Candidate) -> Row:
     )
     return row | {
         "resized_replicas": (resized.sizing.replicas or 0) + resized.spares,
+        "resized_replicas_fast": (resized.sizing.replicas_fast or 0) + resized.spares,
         "resized_usd_per_month": monthly(stay_slow),
+        "resized_usd_per_month_fast": monthly(stay_fast),
         "resized_break_even_gpu_price": stay_slow / gpus,
         "resized_verdict": _verdict(min(ends), max(ends)),
     }

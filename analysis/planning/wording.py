@@ -126,10 +126,11 @@ def _cheapest(plan: Row, rows: Sequence[Row]) -> Iterator[str]:
         f"The cheapest deployment that meets the SLO{grown} is {_fleet(best, best['replicas'])}{spares}, at "
         f"{dollars(best['usd_per_month'])} a month (${best['usd_per_hour']:,.2f} an hour). {spread}"
     )
-    yield (
-        f"Run it with max_num_seqs {best['max_num_seqs']:,}; it meets the SLO with any from "
-        f"{plan['safe_max_num_seqs_low']:,} to {plan['safe_max_num_seqs_high']:,}."
-    )
+    low, high = plan["safe_max_num_seqs_low"], plan["safe_max_num_seqs_high"]
+    safe = f"it meets the SLO with any from {low:,} to {high:,}"
+    if low == high:
+        safe = "the next values tried on either side miss the SLO, so the margin is thin"
+    yield f"Run it with max_num_seqs {best['max_num_seqs']:,}; {safe}."
     rivals = [row for row in best_of_each_setup(rows)[1:] if row["could_be_cheapest"]]
     if tied := [setup_of(row) for row in rivals if row["rank"] == 1]:
         yield f"It ties with {', '.join(tied)} at the same cost."
@@ -180,18 +181,25 @@ def _against_today(plan: Row, best: Row) -> Iterator[str]:
         f"{verdict[plan['verdict']]}. It breaks even at ${plan['break_even_gpu_price']:,.2f} an hour for "
         f"each {best['gpu']}."
     )
-    if count := plan.get("resized_replicas"):
-        relation = {
-            "cheaper": "is cheaper than that",
-            "dearer": "is dearer than that",
-            "tie": "ties with that, within the range",
-        }
-        yield (
-            f"Today's config needs {count:,} replica{'s' * (count > 1)}, at "
-            f"{dollars(plan['resized_usd_per_month'])} a "
-            f"month. The plan {relation[plan['resized_verdict']]}; the two break even at "
-            f"${plan['resized_break_even_gpu_price']:,.2f} an hour for each {best['gpu']}."
-        )
+    if plan.get("resized_replicas"):
+        yield _against_resizing(plan, best)
+
+
+def _against_resizing(plan: Row, best: Row) -> str:
+    counts = sorted({plan["resized_replicas_fast"], plan["resized_replicas"]})
+    costs = sorted({plan["resized_usd_per_month_fast"], plan["resized_usd_per_month"]})
+    relation = {
+        "cheaper": "The plan is cheaper than that over the whole range",
+        "dearer": "The plan is dearer than that over the whole range",
+        "tie": "The plan's cost overlaps with that, so it is not shown to beat resizing: a tie",
+    }
+    return (
+        f"Merely resized, today's config needs {' to '.join(map(str, counts))} "
+        f"replica{'s' * (counts[-1] > 1)}, "
+        f"at {' to '.join(map(dollars, costs))} a month. {relation[plan['resized_verdict']]}. At the slow "
+        "end "
+        f"they break even at ${plan['resized_break_even_gpu_price']:,.2f} an hour for each {best['gpu']}."
+    )
 
 
 def doubts(plan: Row, rows: Sequence[Row], question: Question, space: Space, demand: Demand) -> Iterator[str]:

@@ -26,9 +26,11 @@ CREATE TABLE plans (
     verdict VARCHAR,  -- cheaper or dearer than today over the whole range, else tie.
     break_even_gpu_price DOUBLE,  -- $ an hour for one GPU at which the best candidate costs as much as today.
     resized_replicas INTEGER,  -- Replicas that today's config needs at the slow end, with spares.
-    resized_usd_per_month DOUBLE,  -- What those cost.
-    resized_verdict VARCHAR,  -- The best candidate against those: cheaper, dearer or tie.
-    resized_break_even_gpu_price DOUBLE,  -- $ an hour for one GPU at which it costs as much as those.
+    resized_replicas_fast INTEGER,  -- The same at the fast end.
+    resized_usd_per_month DOUBLE,  -- What resized_replicas cost.
+    resized_usd_per_month_fast DOUBLE,  -- What resized_replicas_fast cost.
+    resized_verdict VARCHAR,  -- The best candidate against today's config resized: cheaper or dearer over both ranges, else tie.
+    resized_break_even_gpu_price DOUBLE,  -- $ an hour for one GPU at which it costs as much as resized_replicas.
     hourly_replicas INTEGER[],  -- Replicas of the best candidate for each hour from the first request, with spares.
     hourly_usd_per_month DOUBLE,  -- What a fleet that follows them costs.
     api_usd_per_month DOUBLE,  -- What the same tokens cost at the API's prices.
