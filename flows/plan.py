@@ -144,7 +144,7 @@ def _measure(store: Store, plan: Plan, files: Sequence[Verification]) -> dict[st
 
 
 def _calibrate(store: Store, plan: Plan, cases: list[Case], folder: Path) -> Path:
-    result = task(lambda: calibrate(cases), name="calibrate", cache_policy=NO_CACHE)()
+    result = task(name="calibrate", cache_policy=NO_CACHE, persist_result=False)(lambda: calibrate(cases))()
     gpu = cases[0].deployment.gpu
     assert gpu
     for warning in result.warnings:

@@ -113,6 +113,7 @@ def points_file(path, slower, cases):
     return path
 
 
+@pytest.mark.system
 def test_summary_points_calibrate(cli, trace_file, slower, tmp_path):
     points = points_file(
         tmp_path / "points.csv", slower, [(slots, prompt) for slots in (1, 8, 32) for prompt in (200, 3000)]

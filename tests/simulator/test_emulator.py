@@ -95,6 +95,7 @@ def test_hanging_up_aborts_the_request(client, url):
     assert metric(url, "generation_tokens_total") - before < 2000
 
 
+@pytest.mark.system
 def test_a_replay_is_labelled_and_stands_beside_its_simulation(cli, sql, url, trace_file):
     trace = trace_file([(0, 100 + 10 * i, 60) for i in range(12)])
     row = cli("replay", trace, "--url", url, "--concurrency", 6, "--json").json
