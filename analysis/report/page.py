@@ -54,10 +54,11 @@ def render(page: Page) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["cell"] = cell
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    bundle: str = vl_convert.javascript_bundle()  # type: ignore[call-arg]  # its stub omits the default
     return template.render(
         page=page,
         figures=figures,
         specs=json.loads(json.dumps([_spec(figure) for figure in figures], default=str)),
-        script=vl_convert.javascript_bundle().replace("</script", "<\\/script"),
+        script=bundle.replace("</script", "<\\/script"),
         version=version("tracefit"),
     )

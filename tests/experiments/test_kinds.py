@@ -17,7 +17,12 @@ FIXED_STEPS = """
 kind = "simulator"
 model = "llama-3.1-8b"
 price_per_hour = 3.6
-flags = { step_ms = 10, token_ms = 0, num_gpu_blocks_override = 1000, max_model_len = 512, async_scheduling = false }
+[server.flags]
+step_ms = 10
+token_ms = 0
+num_gpu_blocks_override = 1000
+max_model_len = 512
+async_scheduling = false
 """
 
 

@@ -62,7 +62,7 @@ def show(name: str, /, *, common: Common = COMMON) -> None:
         A run's id or a trace's name. `tracefit compare` shows an experiment.
     """
     store = common.open(create=False)
-    row = {}
+    row: dict[str, object] = {}
     for view, key in (("runs", "run_id"), ("run_summary", "run_id"), ("traces", "trace")):
         for found in store.query(f"SELECT * FROM {view} WHERE {key} = ?", [name]).to_dicts():
             row |= found
