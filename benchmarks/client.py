@@ -1,7 +1,7 @@
 """The timed client against a server with known timings, beside vllm-rs: `python -m benchmarks.client`.
 
 The server has one core and each client the other. It needs Linux, a C compiler, and the vLLM that
-`make test-vllm` installs, whose wheel holds vllm-rs. It takes about four minutes.
+`make test-vllm` installs, whose wheel holds vllm-rs. It takes about seven minutes.
 """
 
 import json
@@ -26,6 +26,7 @@ from tracefit.replay.servers.process import free_port
 
 STREAMS, OUTPUT_TOKENS, TTFT_MS, STEP_MS = 256, 256, 50, 10
 FEW, MANY = 768, 7680  # requests; the difference between the two leaves start-up out
+PAIRS = 2
 ON_CLIENT_CORE = ("taskset", "-c", "1")
 
 
@@ -91,13 +92,14 @@ def pacer(*, stamps: bool = False) -> Iterator[Bench]:
 def cost(many: int) -> list[bool]:
     with pacer() as bench:
         bench.replay([128], "--concurrency", 1, output=2)  # makes the store
-        (small, _, _), (large, summary, truth) = (
-            bench.replay([128] * n, "--concurrency", STREAMS) for n in (FEW, many)
-        )
-        peer_small, peer_large = bench.peer(FEW), bench.peer(many)
+        our_s = their_s = 0.0
+        for _ in range(PAIRS):  # in turns, because a shared machine's speed drifts
+            small, peer_small = bench.replay([128] * FEW, "--concurrency", STREAMS)[0], bench.peer(FEW)
+            large, summary, truth = bench.replay([128] * many, "--concurrency", STREAMS)
+            our_s += large.cpu_s - small.cpu_s
+            their_s += bench.peer(many).cpu_s - peer_small.cpu_s
         size = sum(f.stat().st_size for f in (bench.folder / "store").rglob("*") if f.is_file())
-    tokens = (many - FEW) * OUTPUT_TOKENS
-    ours, theirs = ((b.cpu_s - a.cpu_s) / tokens * 1e6 for a, b in ((small, large), (peer_small, peer_large)))
+    ours, theirs = (s / (PAIRS * (many - FEW) * OUTPUT_TOKENS) * 1e6 for s in (our_s, their_s))
     ttft_ms = summary["ttft_mean_ms"] - summary["wait_mean_ms"]
     return [
         within("CPU a token, against vllm-rs", ours / theirs, 1.0, f"{ours:.1f} against {theirs:.1f} µs"),
@@ -113,7 +115,7 @@ def cost(many: int) -> list[bool]:
             1.5,
             f"{large.gb:.2f} against {small.gb:.2f} GB",
         ),
-        within("bytes a token of the whole store", size / ((FEW + many) * OUTPUT_TOKENS), 2.5),
+        within("bytes a token of the whole store", size / (PAIRS * (FEW + many) * OUTPUT_TOKENS), 2.5),
     ]
 
 

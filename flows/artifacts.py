@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import httpx
@@ -14,6 +14,7 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from tracefit.analysis.comparison import wording
 from tracefit.analysis.display import cell
 from tracefit.analysis.experiments.outcome import Outcome, shown_columns
+from tracefit.flows.messages import handled_by
 
 log = logging.getLogger(__name__)
 
@@ -87,25 +88,15 @@ def publish_outcome(outcome: Outcome) -> None:
     )
 
 
-@contextmanager
-def logging_to_prefect() -> Iterator[None]:
-    """Copy tracefit's progress and warnings into the flow run's log."""
-    logger, run_logger = logging.getLogger("tracefit"), get_run_logger()
+class _ToFlowRun(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._run_logger = get_run_logger()
 
-    class Forward(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            run_logger.log(record.levelno, "%s", record.getMessage())
+    def emit(self, record: logging.LogRecord) -> None:
+        self._run_logger.log(record.levelno, "%s", record.getMessage())
 
-    if any(type(handler).__name__ == Forward.__name__ for handler in logger.handlers):  # a parent flow does
-        yield
-        return
-    handler, level, propagate = Forward(), logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate
+
+def logging_to_prefect() -> AbstractContextManager[None]:
+    """Copy tracefit's progress and warnings into the log of the outermost flow run."""
+    return handled_by(_ToFlowRun())

@@ -15,3 +15,8 @@ class InputError(TracefitError):
 
 class RunError(TracefitError):
     """A run could not be made, or what it measured cannot be used."""
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether this stands for a signal. DuckDB swallows one within a query, and raises its own error."""
+    return isinstance(error, KeyboardInterrupt) or error.args == ("Query interrupted",)

@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog
+from tracefit.replay.errors import is_interruption
 
 FORMAT_VERSION = 1
 VIEWS_FILE = "tracefit.duckdb"
@@ -179,6 +180,10 @@ class Store:
             rows: pl.DataFrame = kept.connection.sql(sql, params=list(params) or None).pl()
             _this_thread.reader = kept  # but not after an error
             return rows
+        except RuntimeError as error:
+            if is_interruption(error):
+                raise KeyboardInterrupt from None
+            raise
         finally:
             os.close(reading)
 

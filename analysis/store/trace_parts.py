@@ -40,13 +40,17 @@ def _write(rows: pa.Table, keys: dict[str, Any], schema: pa.Schema, path: Path) 
     options.update(compression="snappy", write_batch_size=_ROW_GROUP)
     options["use_dictionary"] = [*keys, "tenant", "model", "session"]
     options["column_encoding"] |= dict.fromkeys(_COUNTS, "DELTA_BINARY_PACKED")
-    columns = [
-        rows[each.name]
+    columns = {
+        each.name: rows[each.name].cast(each.type)
         if each.name in rows.column_names
-        else pa.repeat(pa.scalar(keys[each.name], each.type), len(rows))
-        if each.name in keys
-        else pa.nulls(len(rows), each.type)
+        else _constant(keys.get(each.name), each.type, len(rows))
         for each in schema
-    ]
-    pq.write_table(pa.table(columns, schema=schema), path, row_group_size=_ROW_GROUP, **options)
+    }
+    pq.write_table(pa.table(columns), path, row_group_size=_ROW_GROUP, **options)
     return path
+
+
+def _constant(value: Any, kind: pa.DataType, length: int) -> pa.Array:
+    if isinstance(value, str):  # the writer would otherwise hash every copy
+        return pa.DictionaryArray.from_arrays(np.zeros(length, np.int8), pa.array([value], kind))
+    return pa.nulls(length, kind) if value is None else pa.repeat(pa.scalar(value, kind), length)

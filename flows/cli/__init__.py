@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from tracefit.flows.cli import commands
     from tracefit.flows.cli.app import app
     from tracefit.flows.cli.output import fail, logging_to_stderr
-    from tracefit.replay.errors import TracefitError
+    from tracefit.replay.errors import TracefitError, is_interruption
     from tracefit.replay.workload.options import explain
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character still gets the rest
@@ -35,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return fail(explain(error), 2)
     except TracefitError as error:
         return fail(str(error), error.exit_status)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, RuntimeError) as error:
+        if not is_interruption(error):
+            raise
         return fail("Interrupted. What had finished is in the store.", 1)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -7,11 +7,12 @@ import logging
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tracefit.analysis.display import cell as cell
+from tracefit.flows.messages import handled_by
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -52,22 +53,12 @@ class _ReadOnce(logging.Filter):
         return new
 
 
-@contextmanager
-def logging_to_stderr() -> Iterator[None]:
+def logging_to_stderr() -> AbstractContextManager[None]:
     """Show what the library logs under `tracefit`."""
-    logger, handler = logging.getLogger("tracefit"), logging.StreamHandler(sys.stderr)
+    handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())
     handler.addFilter(_ReadOnce())
-    level, propagate = logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate
+    return handled_by(handler)
 
 
 def _plain(value: Any) -> Any:

@@ -21,6 +21,7 @@ _NAP_US = 500
 _NAP_FROM_STREAMS = 32
 _PREPARE_US = 300  # of each round, at most
 _CHORES_EVERY_US = 20_000
+_STALLS_EVERY_US = 200_000
 _GIVE_UP_AFTER = 50  # connections in a row that failed
 _READY_WITHIN_US = 3_000_000
 _READ_BYTES = 65_536
@@ -64,7 +65,7 @@ class Client:
         every_us = int(settings.sample_every_s * 1e6)
         # With a lead-in, the counters are read again as it ends.
         sample_us = (0 if settings.first_us else every_us) if self._samples else NEVER
-        self._last_round_us = chores_us = clock.now_us()
+        self._last_round_us = chores_us = stalls_us = clock.now_us()
         while not (pacer.finished and all_done()) and self._failed_connections < _GIVE_UP_AFTER:
             now_us = clock.now_us()
             if now_us >= sample_us:
@@ -75,9 +76,11 @@ class Client:
             if now_us >= chores_us:
                 if stopped():
                     return
-                self._time_out(now_us)
                 self._spare_wanted = pacer.connections_wanted(now_us) if settings.connect_ahead else 0
                 chores_us = now_us + _CHORES_EVERY_US
+            if now_us >= stalls_us:
+                self._time_out(now_us)
+                stalls_us = now_us + _STALLS_EVERY_US
             self._read_round(self._use_slack(min(pacer.next_due_us(), sample_us)))
         if gpus:
             gpus.set()
@@ -136,12 +139,12 @@ class Client:
         wall_zero_ns = self.clock.wall_zero_ns()
         absent = now_us - self._last_round_us > _ABSENT_US
         self._last_round_us = now_us
-        unpack = STAMP.unpack
+        unpack, (zero_s, zero_ns) = STAMP.unpack, divmod(wall_zero_ns or 0, 1_000_000_000)
         for connection, (data, stamps, _, _) in reads:
             t_us, job = now_us, connection.user
             if stamps and wall_zero_ns is not None:
                 seconds, nanoseconds = unpack(stamps[0][2])
-                t_us = (seconds * 1_000_000_000 + nanoseconds - wall_zero_ns) // 1000
+                t_us = (seconds - zero_s) * 1_000_000 + (nanoseconds - zero_ns) // 1000
                 if t_us > now_us:
                     t_us = now_us
             if not data or connection.tls or type(job) is not Job:

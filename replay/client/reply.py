@@ -8,6 +8,7 @@ import msgspec
 
 _LONGEST_BODY = 65_536  # of an error; the rest is dropped
 _LONGEST_EVENT = 8 << 20
+_END_OF_EVENT = b"\n\n\r\n"  # and of its HTTP chunk
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -28,9 +29,12 @@ class _PromptDetails(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct, gc=False):
+class _Counts(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+
+
+class _Usage(_Counts, gc=False):
     prompt_tokens_details: _PromptDetails | None = None
 
 
@@ -42,7 +46,23 @@ class _Event(msgspec.Struct, gc=False):
     message: Any = None
 
 
+class _Unfinished(msgspec.Struct, gc=False):
+    finish_reason: None = None
+
+
+class _OnlyCounts(_Counts, gc=False):
+    prompt_tokens_details: None = None
+
+
+class _PlainEvent(msgspec.Struct, gc=False):
+    """An event that has nothing to tell but its counts. Any other fails to decode as this."""
+
+    choices: tuple[_Unfinished]
+    usage: _OnlyCounts
+
+
 _decode = msgspec.json.Decoder(_Event).decode
+_decode_plain = msgspec.json.Decoder(_PlainEvent).decode
 
 
 class Reply:
@@ -54,12 +74,12 @@ class Reply:
         self.read_us = -(2**62)
         self.events = 0
         self.cached_tokens: int | None = None
-        self.usage: _Usage | None = None
+        self.usage: _Counts | None = None
         self.detail = ""
         self._prompt_tokens, self._output_tokens = prompt_tokens, output_tokens
         self._parser: Any = httptools.HttpResponseParser(self)
         self._status = 0
-        self._streaming = False
+        self._streaming = self._between_events = False
         self._rest = b""
         self._failure: str | None = None
         self._finish_reason: str | None = None
@@ -69,11 +89,29 @@ class Reply:
     def feed(self, data: bytes, t_us: int) -> None:
         # Tokens share a time only if they share a read.
         self.read_us = t_us if t_us > self.read_us else self.read_us + 1
+        if self._between_events:
+            # Nearly every read is one HTTP chunk with one more token, and would leave the parser as it is.
+            size, _, chunk = data.partition(b"\r\ndata:")
+            try:
+                usage, times = _decode_plain(chunk).usage, self.token_us
+                if (
+                    usage.completion_tokens == len(times) + 1 < self._output_tokens
+                    and int(size, 16) == len(chunk) + 3
+                    and chunk.endswith(_END_OF_EVENT)
+                ):
+                    self.usage = usage
+                    times.append(self.read_us)
+                    self.events += 1
+                    return
+            except ValueError:
+                pass
+        self._between_events = False
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             if not self.done:
                 self.fail("bad_reply", "the reply is not HTTP")
+        self._between_events &= data[-4:] == _END_OF_EVENT
 
     def fail(self, reason: str, detail: str = "") -> None:
         """End the request. The first reason stands."""
@@ -93,13 +131,15 @@ class Reply:
         if self._status >= 200:
             self.done = self._closed_properly = True
 
+    def on_chunk_complete(self) -> None:
+        self._between_events = self._streaming and not self._rest and self.usage is not None
+
     def on_body(self, chunk: bytes) -> None:
+        self._between_events = False
         if not self._streaming:
             self._rest = (self._rest + chunk)[:_LONGEST_BODY]
             return
-        if (
-            not self._rest and chunk[-2:] == b"\n\n" and chunk[:5] == b"data:"
-        ):  # nearly always one whole event
+        if not self._rest and chunk[-2:] == b"\n\n" and chunk[:5] == b"data:":  # one whole event
             try:
                 event = _decode(chunk[5:])
             except ValueError:

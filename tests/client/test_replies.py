@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,11 @@ def read(pieces, prompt_tokens, output_tokens):
 def splits(data):
     yield [data]
     yield [data[i : i + 1] for i in range(len(data))]
+    chunks = re.split(rb"(?<=\n\n\r\n)", data)  # as they come on a quiet line
+    yield chunks
+    yield [b"".join(chunks[i : i + 2]) for i in range(0, len(chunks), 2)]
+    for cut in (1, 3, 5, -1, -2, -4):  # one chunk in two reads, among whole ones
+        yield [*chunks[:2], *(p for c in chunks[2:3] for p in (c[:cut], c[cut:])), *chunks[3:]]
     rng = random.Random(len(data))
     for _ in range(30):
         cuts = sorted(rng.sample(range(1, len(data)), rng.randint(1, 12)))

@@ -4,8 +4,10 @@ import csv
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -198,6 +200,15 @@ def test_an_export_goes_to_s3(cli, store, s3, tmp_path):
 )
 def test_a_bad_query_is_bad_input(cli, store, query, text):
     assert text in cli("sql", query, status=2).err
+
+
+def test_ctrl_c_within_a_query_is_an_interruption_and_no_crash(cli, store):
+    endless = "SELECT sum(hash(i)) FROM range(1e13::BIGINT) AS t(i)"
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        store.query(endless)
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    assert "Interrupted" in cli("sql", endless, status=1).err
 
 
 def test_reading_a_store_that_is_not_there_makes_none(cli, store_path):

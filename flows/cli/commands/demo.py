@@ -29,7 +29,7 @@ _QUESTIONS = {
 
 
 @app.command
-def demo(*, common: Common = COMMON) -> int:
+def demo(*, common: Common = COMMON) -> None:
     """Run the whole pipeline on a sample log, with the emulator in place of a GPU.
 
     Example: `tracefit demo`
@@ -55,7 +55,7 @@ def demo(*, common: Common = COMMON) -> int:
         **{key: rows.to_dicts() for key, rows in answers.items()},
     )
     if common.json:
-        return int(not outcome.succeeded)
+        return
     for key, rows in answers.items():
         say(f"\n{_QUESTIONS[key][0]}\n  {_QUESTIONS[key][1]} ...")
         print_table(rows.columns, rows.iter_rows())
@@ -69,4 +69,3 @@ def demo(*, common: Common = COMMON) -> int:
     ):
         say(f"  tracefit {words}{where}")
     say(f"\nReport: {result['report']}")
-    return int(not outcome.succeeded)
