@@ -20,7 +20,7 @@ demo: $(VENV)/installed
 	$(BIN)/tracefit demo
 
 test: $(VENV)/dev-installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # Slower tests, and those that need sshd, Chromium or an older DuckDB.
 test-system: $(VENV)/dev-installed wheel $(OLD_DUCKDB)

@@ -39,7 +39,7 @@ class Client:
         self._poller = Poller()
         self._pool = Pool(settings.url, self._poller, self._kernel_stamps)
         self._pacer = Pacer(settings, process, requests, Bodies(settings, api_key).build)
-        self._samples = process == 0
+        self._samples, self._returned = process == 0, False
         self._page: Connection | None = None
         self._last_round_us = self._spare_wanted = self._failed_connections = 0
 
@@ -137,8 +137,9 @@ class Client:
                 self._closed(connection, self.clock.now_us(), error)
         now_us = self.clock.now_us()
         wall_zero_ns = self.clock.wall_zero_ns()
-        absent = now_us - self._last_round_us > _ABSENT_US
-        self._last_round_us = now_us
+        # An absence that began after the wait leaves its backlog to the next round.
+        returned = now_us - self._last_round_us > _ABSENT_US
+        absent, self._returned, self._last_round_us = returned or self._returned, returned, now_us
         unpack, (zero_s, zero_ns) = STAMP.unpack, divmod(wall_zero_ns or 0, 1_000_000_000)
         for connection, (data, stamps, _, _) in reads:
             t_us, job = now_us, connection.user
@@ -160,9 +161,7 @@ class Client:
                 self._closed(connection, reply.read_us, None)
 
     def _careful_feed(self, job: Job, data: bytes, t_us: int, absent: bool, *, stamped: bool) -> None:
-        """A stamp is that of a read's last packet. So a late read blurs earlier events, or all without
-        one.
-        """
+        """A stamp is that of a read's last packet, so a late read blurs the events before it."""
         reply = job.reply
         events, tokens = reply.events, len(reply.token_us)
         reply.feed(data, max(t_us, (job.sent_us or 0) + 1))

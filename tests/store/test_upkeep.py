@@ -15,11 +15,15 @@ import duckdb
 import polars as pl
 import pytest
 
-from tests.made_runs import request, stored_run
+from tests import made_runs
+from tests.made_runs import stored_run
 from tracefit import analysis
 from tracefit.analysis.store import catalog, open_store
 
-TWO = [request(0, [10, 20, 30], tenant="=cmd|' /c calc'!A1"), request(5, [15, 25], tenant='it\'s "b"')]
+TWO = [
+    made_runs.request(0, [10, 20, 30], tenant="=cmd|' /c calc'!A1"),
+    made_runs.request(5, [15, 25], tenant='it\'s "b"'),
+]
 READER = """
 import duckdb, sys
 connection = duckdb.connect(sys.argv[1], read_only=sys.argv[2] == "True")
@@ -202,12 +206,14 @@ def test_a_bad_query_is_bad_input(cli, store, query, text):
     assert text in cli("sql", query, status=2).err
 
 
-def test_ctrl_c_within_a_query_is_an_interruption_and_no_crash(cli, store):
-    endless = "SELECT sum(hash(i)) FROM range(1e13::BIGINT) AS t(i)"
+def test_ctrl_c_within_a_query_is_an_interruption_and_no_crash(cli, store, request):
+    endless = "SELECT sum(hash(i)) FROM range(2e10::BIGINT) AS t(i)"
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         store.query(endless)
-    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
     assert "Interrupted" in cli("sql", endless, status=1).err
 
 
