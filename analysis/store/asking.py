@@ -12,6 +12,7 @@ from tracefit.analysis.store import catalog
 from tracefit.analysis.store.opening import set_aside_damaged
 from tracefit.analysis.store.store import Store
 from tracefit.replay.errors import InputError
+from tracefit.replay.interruptible import interruptibly
 
 
 def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
@@ -39,12 +40,12 @@ def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
 
 def _answer(connection: duckdb.DuckDBPyConnection, query: str, limit: int | None) -> pa.Table:
     with connection:
-        answer = connection.sql(query)
+        answer = interruptibly(connection, lambda: connection.sql(query))
         if answer is None:
             raise InputError(
                 "That statement returns no rows, and the store cannot be changed in SQL. Use SELECT."
             )
-        return (answer if limit is None else answer.limit(limit)).to_arrow_table()
+        return interruptibly(connection, (answer if limit is None else answer.limit(limit)).to_arrow_table)
 
 
 def _csv_cell(value: Any) -> Any:

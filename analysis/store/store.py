@@ -21,6 +21,7 @@ import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog
 from tracefit.replay.errors import is_interruption
+from tracefit.replay.interruptible import interruptibly
 
 FORMAT_VERSION = 1
 VIEWS_FILE = "tracefit.duckdb"
@@ -177,7 +178,8 @@ class Store:
             if missing := catalog.needed_by(sql) - kept.defined:
                 catalog.define(kept.connection, generation, self.live, missing)
                 kept.defined.update(missing)
-            rows: pl.DataFrame = kept.connection.sql(sql, params=list(params) or None).pl()
+            db = kept.connection
+            rows: pl.DataFrame = interruptibly(db, lambda: db.sql(sql, params=list(params) or None).pl())
             _this_thread.reader = kept  # but not after an error
             return rows
         except RuntimeError as error:

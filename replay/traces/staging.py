@@ -9,6 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from tracefit.replay.errors import InputError
+from tracefit.replay.interruptible import interruptibly
 from tracefit.replay.traces.formats import base
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import MAX_COUNT, NULL, Record
@@ -95,7 +96,7 @@ class Staging:
 
     def one(self, query: str) -> tuple[Any, ...]:
         """The only row of a query."""
-        return self.db.execute(query).fetchall()[0]
+        return interruptibly(self.db, lambda: self.db.execute(query).fetchall()[0])
 
     def require(self, *columns: str) -> None:
         """Make sure that the table has these columns."""

@@ -206,13 +206,15 @@ def test_a_bad_query_is_bad_input(cli, store, query, text):
     assert text in cli("sql", query, status=2).err
 
 
-def test_ctrl_c_within_a_query_is_an_interruption_and_no_crash(cli, store, request):
-    endless = "SELECT sum(hash(i)) FROM range(2e10::BIGINT) AS t(i)"
+@pytest.mark.timeout(120, method="thread")  # a signal could not end the query that this is about
+def test_ctrl_c_stops_a_query_that_would_take_days(cli, store, request):
+    endless = "SELECT sum(hash(i)) FROM range(1e14::BIGINT) AS t(i)"
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        store.query(endless)
+    for _ in range(3):  # it is chance which of DuckDB's threads takes the work
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            store.query(endless)
     threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
     assert "Interrupted" in cli("sql", endless, status=1).err
 
