@@ -2,6 +2,7 @@
 
 A view's file opens with a comment that says what a row is, and each output column's line ends in its
 comment. A column without one takes the comment of the same column in a view that it reads.
+A macro has no WITH clause, because DuckDB 1.4.1 loses those when it reads a macro from a file.
 """
 
 import graphlib

@@ -73,9 +73,11 @@ def _write_database(connection: duckdb.DuckDBPyConnection, views: list[str], pat
             connection.execute(f"INSERT INTO copy.{view} {piece}")
     connection.execute("USE copy")
     catalog.add_comments(connection, "TABLE")
+    copied = set(views)
     for name, each in catalog.definitions().items():
-        if each.kind == "macros" and catalog.reads(name) <= set(views):
+        if each.kind == "macros" and catalog.reads(name) <= copied:
             connection.execute(each.text)
+            copied.add(name)
     connection.execute("USE memory; DETACH copy")
 
 

@@ -239,7 +239,7 @@ def test_duckdb_1_queries_every_view_of_the_store_and_the_export(cli, tmp_path, 
     views = [name for name, each in catalog.definitions().items() if each.kind == "views"]
     queries = [
         f"SELECT count(*) FROM (SELECT DISTINCT * FROM {name})"
-        for name in (*views, "goodput(500, 50)", "cost_at(2)")
+        for name in (*views, "goodput(500, 50)", "cost_at(2)", "trace_drift('support', 'next')")
     ]
     queries.append("SELECT round(sum(t_ms) + sum(gap_ms))::BIGINT FROM tokens")
     with store.connect() as connection:
