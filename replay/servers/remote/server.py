@@ -73,7 +73,10 @@ class RemoteServer:
         if not (config.image and self.uses_docker):
             return self.host.start([_at_home(program, home), *words], env, home)
         container = f"{PurePosixPath(self.host.folder).name}-{port}"
-        volumes = [f"{home}/.cache/{name}:/root/.cache/{name}" for name in ("huggingface", "vllm")]
+        # The host's caches outlive the container, so weights are fetched and graphs compiled only once.
+        caches = {"HF_HOME": f"{home}/.cache/huggingface", "VLLM_CACHE_ROOT": f"{home}/.cache/vllm"}
+        env = caches | env
+        volumes = [f"{folder}:{folder}" for folder in caches.values()]
         volumes += [f"{model}:{model}:ro"] if model.startswith("/") else []
         docker = [
             *("docker", "run", "--rm", f"--name={container}", "--gpus=all", "--ipc=host"),
