@@ -39,13 +39,16 @@ def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
 
 
 def _answer(connection: duckdb.DuckDBPyConnection, query: str, limit: int | None) -> pa.Table:
-    with connection:
-        answer = interruptibly(connection, lambda: connection.sql(query))
+    def fetch() -> pa.Table:
+        answer = connection.sql(query)
         if answer is None:
             raise InputError(
                 "That statement returns no rows, and the store cannot be changed in SQL. Use SELECT."
             )
-        return interruptibly(connection, (answer if limit is None else answer.limit(limit)).to_arrow_table)
+        return (answer if limit is None else answer.limit(limit)).to_arrow_table()
+
+    with connection:
+        return interruptibly(connection, fetch)
 
 
 def _csv_cell(value: Any) -> Any:
