@@ -12,7 +12,7 @@ from typing import IO
 import duckdb
 
 from tracefit.replay.errors import InputError
-from tracefit.replay.traces.decode import WINDOWS_FALLBACK, has_line_over
+from tracefit.replay.traces.decode import has_line_over
 from tracefit.replay.traces.table import (
     MAX_RECORD_BYTES,
     SAMPLE_BYTES,
@@ -139,7 +139,7 @@ def open_delimited(name: str, path: Path, scratch: Path) -> Table:
 
 
 def _text(path: Path) -> IO[str]:
-    return path.open(encoding="utf-8", errors=WINDOWS_FALLBACK)
+    return path.open(encoding="utf-8", errors="replace")
 
 
 def _names(cells: Sequence[str]) -> list[str]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tracefit.replay.errors import InputError
-from tracefit.replay.traces.decode import MAX_DOCUMENT_BYTES, has_line_over
+from tracefit.replay.traces.decode import has_line_over
+from tracefit.replay.traces.sources import MAX_DOCUMENT_BYTES
 from tracefit.replay.traces.table import (
     MAX_RECORD_BYTES,
     SAMPLE_BYTES,

@@ -50,14 +50,14 @@ def column_mark(where: str, values: Sequence[Any], file_mark: str | None, *, who
     if mark := proven_mark(values):
         return mark
     texts = [value.strip() for value in values if isinstance(value, str)]
-    doubtful = [match for text in texts if (match := _EITHER_WAY.fullmatch(text))]
-    if not doubtful:
+    ambiguous = [match for text in texts if (match := _EITHER_WAY.fullmatch(text))]
+    if not ambiguous:
         return file_mark
-    if whole and (len(doubtful) < len(texts) or any(not match[0].endswith("000") for match in doubtful)):
-        return _OTHER[doubtful[0][1]]
+    if whole and (len(ambiguous) < len(texts) or any(not match[0].endswith("000") for match in ambiguous)):
+        return _OTHER[ambiguous[0][1]]
     if file_mark is None:
         raise InputError(
-            f"{where} holds {doubtful[0][0]}, where the mark may be a decimal one or group thousands. "
+            f"{where} holds {ambiguous[0][0]}, where the mark may be a decimal one or group thousands. "
             "Say which is the decimal mark with --decimal point or --decimal comma."
         )
     return file_mark

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import duckdb
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces import clock, formats
-from tracefit.replay.traces.decode import decode, is_parquet
+from tracefit.replay.traces.decode import PARQUET, ZIP, decode, head
 from tracefit.replay.traces.delimited import open_delimited
 from tracefit.replay.traces.documents import open_json
 from tracefit.replay.traces.formats import guessed, mapping
@@ -19,7 +19,7 @@ from tracefit.replay.traces.formats.base import NO_USAGE, Fields, Format
 from tracefit.replay.traces.formats.vllm_log import open_vllm_log
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import NULL, Record
-from tracefit.replay.traces.sources import Source, find_sources
+from tracefit.replay.traces.sources import Log, Source, find_sources
 from tracefit.replay.traces.staging import BAD, BLANK, MALFORMED, Staging
 from tracefit.replay.traces.table import Table, open_parquet
 from tracefit.replay.traces.tokenizer import count_tokens, load_tokenizer
@@ -56,9 +56,15 @@ class Reading:
     warnings: list[str] = field(default_factory=list)  # about the traffic: these follow it into every run
 
 
-def read_logs(logs: Sequence[str | Path], staging: Staging, scratch: Path, reading: Reading) -> None:
+def read_logs(
+    logs: Sequence[Log],
+    staging: Staging,
+    scratch: Path,
+    reading: Reading,
+    earlier: Callable[[Staging], None] | None = None,
+) -> None:
     """Stage every log, then settle what only all of them together can: wrappers, repeats and the clock."""
-    options, earlier = staging.options, staging.rows
+    options, stored = staging.options, staging.rows
     mapping.parse_map(options.map)
     if options.format:
         formats.named(options.format)
@@ -67,6 +73,8 @@ def read_logs(logs: Sequence[str | Path], staging: Staging, scratch: Path, readi
     for source in find_sources(logs):
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             _read_file(source, staging, Path(folder), reading)
+    if earlier:
+        earlier(staging)
     for found in reading.formats.values():
         if found.finish:
             staging.require("node", "parent")
@@ -76,7 +84,7 @@ def read_logs(logs: Sequence[str | Path], staging: Staging, scratch: Path, readi
     for column, wanted in (("model", options.model), ("tenant", options.tenant)):
         if wanted:
             staging.keep_only(column, wanted)
-    if unlike := staging.drop_repeats(several_files=bool(earlier) or len(reading.files) > 1):
+    if unlike := staging.drop_repeats(several_files=bool(stored or earlier) or len(reading.files) > 1):
         reading.warnings.append(
             f"{unlike:,} records were dropped as repeats by their request id, though their times or counts "
             "differ. If the ids are not unique, name a column that is with --map id=COLUMN."
@@ -99,7 +107,9 @@ def _register_tokenizer(db: duckdb.DuckDBPyConnection, name: str) -> None:
 
 def _open(source: Source, scratch: Path) -> Table | None:
     path = decode(source, scratch)
-    if is_parquet(path):
+    if head(path).startswith(ZIP):
+        raise InputError(f"{source.name} is a zip archive or a workbook. Unpack it, or save it as CSV.")
+    if head(path).startswith(PARQUET):
         return open_parquet(source.name, path)
     if path.stat().st_size < 4096 and not path.read_bytes().strip():
         return None

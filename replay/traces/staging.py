@@ -153,12 +153,12 @@ class Staging:
             ).fetchall()
         ]
         if not set(wanted) & set(found):
-            cure = (
+            remedy = (
                 f"It has: {', '.join(found[:20])}."
                 if found
                 else f"Name its column with --map {column}=COLUMN."
             )
-            raise InputError(f"No request in the log has the {column} {' or '.join(wanted)}. {cure}")
+            raise InputError(f"No request in the log has the {column} {' or '.join(wanted)}. {remedy}")
         self.db.execute(
             f"UPDATE staged SET skip = 'other_{column}' "
             f"WHERE {new} AND NOT coalesce({column} IN ({', '.join(map(literal, wanted))}), false)"
@@ -179,11 +179,11 @@ class Staging:
                 "SELECT coalesce(sum(kinds - 1), 0) FROM (SELECT count(DISTINCT content) AS kinds FROM "
                 "suspects GROUP BY key)"
             )[0]
-            self._skip_all_but_first("SELECT position, key, 1 AS copy FROM suspects")
+            self._skip_all_but_first("SELECT position, file, key, 1 AS copy FROM suspects")
         if several_files:
             self._suspects(content, "log_id IS NULL" if "log_id" in self.columns else "true", "0")
             copy = "row_number() OVER (PARTITION BY key, file ORDER BY position)"
-            self._skip_all_but_first(f"SELECT position, key, {copy} AS copy FROM suspects")
+            self._skip_all_but_first(f"SELECT position, file, key, {copy} AS copy FROM suspects")
         return int(unlike)
 
     def _suspects(self, key: str, condition: str, content: str) -> None:
@@ -199,7 +199,7 @@ class Staging:
         self.db.execute(
             f"UPDATE staged SET skip = '{DUPLICATE}' WHERE file >= 0 AND rowid IN (SELECT position FROM "
             f"({copies}) "
-            "QUALIFY row_number() OVER (PARTITION BY key, copy ORDER BY position) > 1)"
+            "QUALIFY row_number() OVER (PARTITION BY key, copy ORDER BY file, position) > 1)"
         )
 
     def requests(self) -> Iterator[pa.Table]:

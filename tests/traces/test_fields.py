@@ -46,7 +46,7 @@ def test_an_arrival_is_an_end_time_minus_a_duration(read):
 
 
 @pytest.mark.parametrize(
-    ("options", "cure"),
+    ("options", "remedy"),
     [
         ({}, "--map prompt_tokens=COLUMN"),
         ({"map": ["prompt_tokens=alpah", "output_tokens=beta"]}, "Did you mean alpha"),
@@ -55,8 +55,8 @@ def test_an_arrival_is_an_end_time_minus_a_duration(read):
         ({"format": "nginx"}, "Choose from"),
     ],
 )
-def test_unknown_columns_name_the_cure(read, options, cure):
-    with pytest.raises(InputError, match=cure):
+def test_unknown_columns_name_the_remedy(read, options, remedy):
+    with pytest.raises(InputError, match=remedy):
         read("alpha,beta\n1,2\n", **options)
 
 

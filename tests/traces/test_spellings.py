@@ -1,7 +1,10 @@
 """Files as people save them give the same requests as a clean one, or a question."""
 
+import bz2
 import gzip
 import json
+import lzma
+from types import SimpleNamespace
 
 import polars as pl
 import pyarrow as pa
@@ -48,6 +51,8 @@ SAVED = {
     "cut off in a quote": CLEAN + '2026-03-14 13:00:09,4,"1',
     "gzip": gzip.compress(CLEAN.encode()),
     "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "bzip2": bz2.compress(CLEAN.encode(), 1),
+    "xz": lzma.compress(CLEAN.encode()),
     "epoch s": with_times("1773493201.5", "1773493203"),
     "epoch s, decimal comma": with_times("1773493201,5", "1773493203"),
     "epoch ms": with_times(1773493201500, 1773493203000),
@@ -168,6 +173,27 @@ def test_what_is_no_log_is_refused_with_the_cause(read, content, cause):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_line_past_the_limit_is_refused(read, monkeypatch, pack):
-    monkeypatch.setattr("tracefit.replay.traces.decode.MAX_DOCUMENT_BYTES", 1 << 20)
+    monkeypatch.setattr("tracefit.replay.traces.sources.MAX_DOCUMENT_BYTES", 1 << 20)
     with pytest.raises(InputError, match="line over the limit of 1 MB"):
         read(pack(CLEAN.encode() + b"x" * (4 << 20)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-32"])
+def test_a_name_keeps_its_letters_however_late_it_comes(read, encoding):
+    log = "tenant,prompt_tokens,output_tokens\n" + "acme,1,1\n" * 9000 + "Müller,2,2\nMöller,3,3\n"
+    assert read(log.encode(encoding))[0]["tenant"][-2:].to_list() == ["Müller", "Möller"]
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lambda log: log.decode().encode("utf-16")])
+def test_unpacking_stops_before_it_fills_the_disk(read, write, tmp_path, monkeypatch, pack):
+    log, least_free = write(pack(CLEAN.encode() + b"2026-03-14 13:00:03,45,2000\n" * 400_000)), [8 << 20]
+
+    def disk_of_8_mb(folder):
+        least_free.append((8 << 20) - sum(file.stat().st_size for file in folder.iterdir()))
+        return SimpleNamespace(free=least_free[-1])
+
+    monkeypatch.setattr("shutil.disk_usage", disk_of_8_mb)
+    with pytest.raises(InputError, match="half of the free space"):
+        read(log)
+    assert min(least_free) >= 2 << 20
+    assert list(tmp_path.iterdir()) == [log]

@@ -1,0 +1,92 @@
+"""Object stores and web servers, through fsspec. A failure is worth another try or the user's to fix."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tenacity
+
+from tracefit.replay.errors import InputError, RunError, TracefitError
+
+T = TypeVar("T")
+
+ATTEMPTS, FIRST_WAIT_S = 3, 1.0
+# Each scheme's extra, and where its library finds credentials.
+_AZURE = ("azure", "AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME and a login")
+_GOOGLE = ("gcs", "GOOGLE_APPLICATION_CREDENTIALS or the gcloud login")
+_WEB = ("https", "the link, which may have expired")
+_SCHEMES = {
+    "s3": ("s3", "the AWS credentials, AWS_REGION and AWS_ENDPOINT_URL"),
+    **dict.fromkeys(("gs", "gcs"), _GOOGLE),
+    **dict.fromkeys(("az", "abfs", "abfss"), _AZURE),
+    **dict.fromkeys(("https", "http"), _WEB),
+}
+_ASK_AGAIN = (408, 429)
+_NO_ACCESS = r"^\w*(Credential|Authentication|ParamValidation|ProfileNotFound)|^OSError: Forbidden"
+
+
+def is_url(location: object) -> bool:
+    """Whether a location is remote."""
+    return bool(re.match(r"[A-Za-z][\w+]+://", str(location)))
+
+
+def is_web(url: str) -> bool:
+    """Whether it is a link to one file, with no listing around it."""
+    return url.startswith(("http://", "https://"))
+
+
+def public_name(text: str) -> str:
+    """Text without the passwords and signatures that a link in it may carry."""
+    return re.sub(r"(https?://)(?:[^/@\s]*@)?([^?#\s]*)\S*", r"\1\2", text)
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path in it. Nothing is cached, as new files keep coming."""
+    import fsspec
+
+    scheme = url.partition("://")[0]
+    if scheme not in _SCHEMES:
+        raise InputError(f"{scheme}:// cannot be read. Use s3://, gs://, az:// or https://, or a local file.")
+    try:
+        # A signed link must go out as it was given, so it is not quoted again.
+        signed = {"encoded": True} if is_web(url) and "?" in url else {}
+        fs, path = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True, **signed)
+    except ImportError:
+        extra = _SCHEMES[scheme][0]
+        raise InputError(
+            f"{scheme}:// needs the {extra} extra. Add it with: pip install 'tracefit[{extra}]'"
+        ) from None
+    return fs, path
+
+
+def remotely(url: str, work: Callable[[], T]) -> T:
+    """Do `work` on a URL, again if it may pass. What still fails so is a RunError, which the flows retry."""
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_transient),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        wait=tenacity.wait_exponential(multiplier=FIRST_WAIT_S),
+        reraise=True,
+    )
+    try:
+        return retrying(work)
+    except TracefitError:
+        raise
+    except Exception as error:  # each cloud's library has errors of its own
+        cause = public_name(f"{url} ({type(error).__name__}: {str(error).strip()[:300]} )").replace(" )", ")")
+        if _is_transient(error):
+            raise RunError(f"Cannot reach {cause}, after {ATTEMPTS} tries. Try again later.") from None
+        access = _SCHEMES[url.partition("://")[0]][1]
+        raise InputError(f"Cannot use {cause}. Check the location, and {access}.") from None
+
+
+def _is_transient(error: BaseException) -> bool:
+    """Anything but an answer that the server would give again, or a fault in the settings."""
+    if not isinstance(error, Exception) or isinstance(error, TracefitError):
+        return False
+    statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    if isinstance(reply := getattr(error.__cause__, "response", None), dict):  # s3fs wraps botocore's error
+        statuses = (each for each in [reply.get("ResponseMetadata", {}).get("HTTPStatusCode")])
+    if status := next((code for code in statuses if isinstance(code, int) and code >= 400), None):
+        return status >= 500 or status in _ASK_AGAIN
+    wrong = isinstance(error, FileNotFoundError | PermissionError | ValueError | TypeError)
+    return not wrong and not re.search(_NO_ACCESS, f"{type(error).__name__}: {error}")
