@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 OLD_DUCKDB = $(TRACEFIT_CACHE)/duckdb-1.1.3 $(TRACEFIT_CACHE)/duckdb-1.4.1
+RELEASE = $(TRACEFIT_CACHE)/release-b2f7ecc
 
 export TRACEFIT_CACHE ?= $(HOME)/.cache/tracefit
 export TRACEFIT_VLLM_VENV = $(TRACEFIT_CACHE)/vllm-0.35.0
@@ -22,8 +23,8 @@ demo: $(VENV)/installed
 test: $(VENV)/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
-# Slower tests, and those that need sshd, Chromium or an older DuckDB.
-test-system: $(VENV)/dev-installed wheel $(OLD_DUCKDB)
+# Slower tests, and those that need sshd, Chromium, an older DuckDB or the last release.
+test-system: $(VENV)/dev-installed wheel $(OLD_DUCKDB) $(RELEASE)/installed
 	TRACEFIT_WHEEL=$$(ls "$(CURDIR)"/dist/*.whl) $(BIN)/pytest -m system
 
 test-vllm: $(VENV)/dev-installed
@@ -62,3 +63,10 @@ $(VENV)/dev-installed: $(VENV)/installed
 $(TRACEFIT_CACHE)/duckdb-%: | $(BIN)/uv
 	$(PYTHON) -m venv --without-pip "$@"
 	$(BIN)/uv pip install -q --python "$@/bin/python" duckdb==$* pytz || { rm -rf "$@"; exit 1; }
+
+# A release, from this repository's history, as its users have it.
+$(TRACEFIT_CACHE)/release-%/installed: | $(BIN)/uv
+	$(PYTHON) -m venv --clear --without-pip "$(@D)"
+	git archive --prefix=source/ -o "$(@D)/source.tar" $* && tar -xf "$(@D)/source.tar" -C "$(@D)"
+	$(BIN)/uv pip install -q --python "$(@D)/bin/python" --compile-bytecode "$(@D)/source"
+	touch "$@"

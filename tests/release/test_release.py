@@ -1,0 +1,93 @@
+"""The two promises to users of release b2f7ecc: their programs keep working, and what they stored opens.
+
+b2f7ecc.txt is what surface.py wrote under that release. It is never edited.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+from tests.release import surface
+from tracefit import analysis, replay
+
+ROOT = Path(__file__).parents[2]
+RELEASE = Path(os.environ.get("TRACEFIT_CACHE", Path.home() / ".cache/tracefit"), "release-b2f7ecc")
+PROMISED = set((Path(__file__).parent / "b2f7ecc.txt").read_text(encoding="utf-8").splitlines())
+# What was wrong in that release, and so differs now.
+CORRECTED = {}
+
+
+def under_release(*words):
+    python = RELEASE / "bin" / "python"
+    return subprocess.run([python, *map(str, words)], cwd=RELEASE, capture_output=True, text=True)
+
+
+def test_commands_flags_file_keys_sql_names_and_signatures_are_all_still_there(store_path):
+    today = surface.declared(ROOT, store_path)
+    kinds = ("command", "python", "file experiment", "entrypoint", "sql")
+    assert sorted(n for n in PROMISED - today if n.startswith(kinds) and " requires " not in n) == []
+    functions = {line.split()[1] for line in PROMISED if line.startswith("python")}
+    assert sorted(n for n in today - PROMISED if " requires " in n and n.split()[1] in functions) == []
+
+
+@pytest.mark.system
+def test_json_keys_written_files_and_routes_are_all_still_there(tmp_path, prefect):
+    today = surface.used(ROOT, tmp_path)
+    kinds = ("json", "file profile", "file calibration", "route")
+    assert sorted(line for line in PROMISED - today if line.startswith(kinds)) == []
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """A folder in which the release itself has worked, with its own answer for every view."""
+    assert RELEASE.exists(), "run this with `make test-system`, which installs the release"
+    folder = tmp_path_factory.mktemp("release")
+    export = ("export", "--out", folder / "views", "--format", "parquet", "--store", folder / "store")
+    for words in ((surface.__file__, RELEASE / "source", folder), ("-m", "tracefit.flows.cli", *export)):
+        done = under_release(*words)
+        assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.fixture
+def upgraded(written, store_path):
+    return analysis.open_store(shutil.copytree(written / "store", store_path))
+
+
+@pytest.mark.system
+def test_the_list_is_the_releases_own(written):
+    assert set((written / "surface.txt").read_text(encoding="utf-8").splitlines()) == PROMISED
+
+
+@pytest.mark.system
+def test_every_view_gives_the_rows_that_the_release_gave(written, upgraded):
+    runs = pl.read_parquet(written / "views" / "runs.parquet")
+    assert set(runs["source"]) == {"simulated", "emulated"}
+    assert set(runs["status"]) == {"complete", "interrupted"}
+    with upgraded.connect() as connection:
+        for file in (written / "views").glob("*.parquet"):
+            then = pl.read_parquet(file).drop(CORRECTED.get(file.stem, ()))
+            now = connection.sql(f"FROM {file.stem}").pl().select(then.columns)
+            order = [name for name, kind in then.schema.items() if not (kind.is_float() or kind.is_nested())]
+            order += [name for name, kind in then.schema.items() if kind.is_float()]
+            assert_frame_equal(now.sort(order), then.sort(order), rel_tol=1e-9)
+    assert [analysis.load_trace(upgraded, "prod", v).requests.height for v in (1, 2, 3)] == [300, 500, 600]
+
+
+@pytest.mark.system
+def test_work_goes_on_with_its_store_profile_and_calibration(written, upgraded, cli):
+    log = ROOT / "sample_traces" / "support.csv"
+    assert cli("ingest", log, "--name", "prod", "--append", "--json").json["added"] == 877 - 600
+    assert replay.synth(replay.Profile.read(written / "profile.json"), requests=50).requests.height == 50
+    calibration = ("--calibration", written / "calibration.json")
+    run = cli("simulate", "prod", *surface.SERVER, *calibration, "--limit", 20, "--json").json
+    assert json.loads(cli("show", run["run_id"], "--json").json["prediction"])["calibrated"]
+    cli("compact")
+    assert cli("compare", "seqs", "--json").json["comparisons"]
+    cli("report", "seqs")
