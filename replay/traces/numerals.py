@@ -1,5 +1,6 @@
 """Numbers as people spell them: which mark is the decimal one, and the SQL that reads them."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -27,8 +28,11 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def to_float(value: Any, mark: str) -> float:
-    """A sampled value for which `is_number` holds."""
+def to_float(value: Any, mark: str | None) -> float:
+    """A sampled value for which `is_number` holds. With no known mark, one before three digits groups."""
+    if not isinstance(value, str):
+        return float(value) if abs(value) < 1e300 else math.inf
+    mark = mark or (_OTHER[match[1]] if (match := _EITHER_WAY.fullmatch(value.strip())) else ".")
     return float(re.sub(f"[{_OTHER[mark]}{_SPACES}]", "", str(value)).replace(mark, "."))
 
 

@@ -19,7 +19,7 @@ class ReadOptions(Options):
     tenant: list[str] = Field(default=[])
     """Keep only this tenant's requests. Repeatable."""
     hash_block_size: int | None = Field(None, gt=0, lt=2**24)
-    """Prompt tokens that one of the log's prefix hashes covers."""
+    """Prompt tokens that one of the log's prefix hashes covers: 1 to 16,777,215."""
     time_unit: Literal["s", "ms", "us", "ns", "excel"] | None = None
     """The unit of times that are plain numbers; excel is a spreadsheet's count of days."""
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
@@ -28,11 +28,17 @@ class ReadOptions(Options):
     """The decimal mark, where a number such as 1,500 could be read both ways."""
     timezone: str = "UTC"
     """The zone of times that state none, such as Europe/Paris."""
+    sheet: str | None = None
+    """The workbook's sheet, where several have different columns."""
+    counts: Literal["own", "running"] | None = None
+    """Whether a record's counts are its own or running totals, if that is not to be detected."""
+    chars_per_token: float | None = Field(None, ge=0.1, le=20)
+    """Estimate tokens from lengths in characters: 0.1 to 20, and about 4 for English."""
     tokenizer: str | None = None
     """Count text with this tokenizer (a Hugging Face id or a tokenizer.json) where the log has no counts."""
     jitter: bool = False
     """Spread arrivals at random within the tick of a coarse clock, keeping their order."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Seed for the jitter."""
+    """Seed for the jitter: 0 to 2^63 - 1."""
     max_bad_share: float = Field(0.05, ge=0, le=1)
-    """Fail, storing nothing, past this share of bad lines. Unless it is 0, a single bad line passes."""
+    """Fail, storing nothing, past this share of bad lines (0 to 1). Above 0, a single bad line passes."""

@@ -33,7 +33,7 @@ def select_fields(
                 f"c{index}.{'.'.join(map(identifier, keys[1:]))} AS {name}" for keys, name in nested.items()
             ]
         else:  # JSON inside text: one call, so that it is parsed once
-            pointers = ", ".join(literal(_pointer(keys[1:])) for keys in nested)
+            pointers = ", ".join(literal(pointer(keys[1:])) for keys in nested)
             parsed.append(f"try(json_extract_string(c{index}::VARCHAR, [{pointers}])) AS j{index}")
             chosen += [f"j{index}[{place}] AS {name}" for place, name in enumerate(nested.values(), 1)]
     return f"SELECT {', '.join(chosen)} FROM (SELECT {', '.join(parsed)} FROM ({table.scan(types)}))"
@@ -61,5 +61,6 @@ def _struct(path: Keys, wanted: list[Keys], sampled: Mapping[Keys, list[Any]]) -
     )
 
 
-def _pointer(keys: Keys) -> str:
+def pointer(keys: Keys) -> str:
+    """The path as a JSON pointer."""
     return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)

@@ -3,25 +3,24 @@
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
 from tracefit.replay.errors import InputError
-from tracefit.replay.traces import clock, formats
-from tracefit.replay.traces.decode import PARQUET, ZIP, decode, head
-from tracefit.replay.traces.delimited import open_delimited
-from tracefit.replay.traces.documents import open_json
-from tracefit.replay.traces.formats import guessed, mapping
+from tracefit.replay.traces import checks, clock, diagnostics, formats, repeats, sums
+from tracefit.replay.traces.containers import open_tables
+from tracefit.replay.traces.formats import bailian, mapping
 from tracefit.replay.traces.formats.base import NO_USAGE, Fields, Format
-from tracefit.replay.traces.formats.vllm_log import open_vllm_log
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.traces.record import NULL, Record
-from tracefit.replay.traces.sources import Log, Source, find_sources
-from tracefit.replay.traces.staging import BAD, BLANK, MALFORMED, Staging
-from tracefit.replay.traces.table import Table, open_parquet
+from tracefit.replay.traces.record import NULL
+from tracefit.replay.traces.sources import Log, find_sources
+from tracefit.replay.traces.staging import BAD, BLANK, DUPLICATE, MALFORMED, Staging
+from tracefit.replay.traces.table import Table
 from tracefit.replay.traces.tokenizer import count_tokens, load_tokenizer
 
 MAX_LISTED = 1000  # bad lines that are listed; all are counted
@@ -54,6 +53,17 @@ class Reading:
     bad_lines: list[BadLine] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # about this reading
     warnings: list[str] = field(default_factory=list)  # about the traffic: these follow it into every run
+    fields: dict[str, str] = field(default_factory=dict)  # where each came from, as --map would say it
+
+
+@dataclass
+class _Staged:
+    """A table whose records are in `staged`, from `first_row` on."""
+
+    table: Table
+    first_row: int
+    format: Format
+    fields: Fields
 
 
 def read_logs(
@@ -63,35 +73,65 @@ def read_logs(
     reading: Reading,
     earlier: Callable[[Staging], None] | None = None,
 ) -> None:
-    """Stage every log, then settle what only all of them together can: wrappers, repeats and the clock."""
+    """Stage every log, then settle what only all of them together can: sums, repeats, physics and the clock.
+
+    `earlier` stages the stored requests that the new ones may repeat, once those are known.
+    """
     options, stored = staging.options, staging.rows
     mapping.parse_map(options.map)
-    if options.format:
-        formats.named(options.format)
+    formats.named(options.format)
     if options.tokenizer:
         _register_tokenizer(staging.db, options.tokenizer)
-    for source in find_sources(logs):
-        with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            _read_file(source, staging, Path(folder), reading)
-    if earlier:
-        earlier(staging)
-    for found in reading.formats.values():
-        if found.finish:
-            staging.require("node", "parent")
-            staging.db.execute(found.finish)
-    counted = "SELECT skip, count(*) FROM staged WHERE file >= 0 GROUP BY skip"
-    _check(reading, reading.skipped + Counter(dict(staging.db.execute(counted).fetchall())), options)
-    for column, wanted in (("model", options.model), ("tenant", options.tenant)):
+    files: dict[int, _Staged] = {}
+    with ExitStack() as folder:  # the last log's working copy stays, to find the line of a warning
+        for source in find_sources(logs):
+            folder.close()
+            path = Path(folder.enter_context(tempfile.TemporaryDirectory(dir=scratch)))
+            for table in list(open_tables(source, path, formats.unpack, options.sheet)) or [
+                Table(source.name, path, [])
+            ]:
+                if staged := _read_table(table, staging, path, reading):
+                    files[len(reading.files) - 1] = staged
+        counted = "SELECT skip, count(*) FROM staged WHERE file >= 0 GROUP BY skip"
+        _check(reading, reading.skipped + Counter(dict(staging.db.execute(counted).fetchall())), options)
+        if earlier:
+            earlier(staging)
+        _count_once(staging, reading, list(files.values()), bool(stored or earlier) or len(files) > 1)
+        counts = Counter(dict(staging.db.execute(counted).fetchall()))
+        reading.skipped.update({reason: n for reason, n in counts.items() if reason not in (None, BLANK)})
+        _judge_uncounted(staging, reading, counts)
+        locate = partial(_locate, staging, files)
+        reading.warnings += checks.impossible(staging, locate)
+        if reading.clock != NO_CLOCK:
+            reading.warnings += checks.stray_arrivals(staging, locate, dated=reading.clock == DATES)
+    _judge_clock(staging, reading)
+
+
+def _count_once(staging: Staging, reading: Reading, files: list[_Staged], several_files: bool) -> None:
+    guessed = all(each.format is formats.TABLE for each in files)
+    if "previous_turn" in staging.columns:
+        staging.run(bailian.NAME_SESSIONS)
+    sums.skip_unmoved(staging)
+    before = diagnostics.RUNNING_TOTALS.among(reading.warnings)
+    reading.warnings += sums.to_differences(staging, files[0].fields, guessed=guessed, before=before)
+    for each in files if "requests" not in mapping.parse_map(staging.options.map) else ():
+        if each.format is formats.TABLE:
+            sums.refuse_buckets(staging, each.table.name, each.first_row)
+    reading.warnings += repeats.drop_wrappers(staging, nested=not guessed)
+    for column, wanted in (("model", staging.options.model), ("tenant", staging.options.tenant)):
         if wanted:
             staging.keep_only(column, wanted)
-    if unlike := staging.drop_repeats(several_files=bool(stored or earlier) or len(reading.files) > 1):
-        reading.warnings.append(
-            f"{unlike:,} records were dropped as repeats by their request id, though their times or counts "
-            "differ. If the ids are not unique, name a column that is with --map id=COLUMN."
-        )
-    counts = staging.db.execute(counted).fetchall()
-    reading.skipped.update({reason: count for reason, count in counts if reason not in (None, BLANK)})
-    _judge_clock(staging, reading)
+    reading.warnings += repeats.drop_repeats(staging, several_files=several_files)
+    if guessed:
+        reading.warnings += repeats.look_alike(staging)
+
+
+def _locate(staging: Staging, files: dict[int, _Staged], row: int) -> str:
+    staged = files[staging.one(f"SELECT file FROM staged WHERE rowid = {row}")[0]]
+    table, ordinal = staged.table, row - staged.first_row
+    with suppress(OSError, IndexError):
+        return f"{table.name}, {table.place} {table.lines([ordinal])[0]}"
+    return f"{table.name}, record {ordinal + 1}"
 
 
 def _register_tokenizer(db: duckdb.DuckDBPyConnection, name: str) -> None:
@@ -105,68 +145,47 @@ def _register_tokenizer(db: duckdb.DuckDBPyConnection, name: str) -> None:
     db.create_function("count_tokens", count, ["VARCHAR"], "BIGINT", type="arrow")  # type: ignore[call-overload]
 
 
-def _open(source: Source, scratch: Path) -> Table | None:
-    path = decode(source, scratch)
-    if head(path).startswith(ZIP):
-        raise InputError(f"{source.name} is a zip archive or a workbook. Unpack it, or save it as CSV.")
-    if head(path).startswith(PARQUET):
-        return open_parquet(source.name, path)
-    if path.stat().st_size < 4096 and not path.read_bytes().strip():
-        return None
-    return (
-        open_json(source.name, path, scratch, formats.unpack)
-        or open_vllm_log(source.name, path, scratch)
-        or open_delimited(source.name, path, scratch)
-    )
-
-
-def _read_file(source: Source, staging: Staging, scratch: Path, reading: Reading) -> None:
-    table, file = _open(source, scratch), len(reading.files)
-    reading.files.append(source.name)
-    if table is not None and not table.sample:
+def _read_table(table: Table, staging: Staging, scratch: Path, reading: Reading) -> _Staged | None:
+    name, file = table.name, len(reading.files)
+    reading.files.append(name)
+    if not table.sample:
         table = table.carefully(scratch) or table
         if lines := getattr(table, "origins", ()):
             reading.skipped[MALFORMED] += len(lines)
-            reading.bad_lines += [BadLine(source.name, n, MALFORMED, table.place) for n in lines[:MAX_LISTED]]
-    if table is None or not table.sample:
-        reading.notes.append(f"{source.name} has no records.")
-        return
+            reading.bad_lines += [BadLine(name, n, MALFORMED, table.place) for n in lines[:MAX_LISTED]]
+    if not table.sample:
+        reading.notes.append(f"{name} has no records.")
+        return None
     dropped = None
     while dropped is None:
         try:
-            found, fields, record = _interpret(table, staging.options)
+            found, record, fields = formats.interpret(table, staging.options)
             rows = staging.add(file, record, fields)
             dropped = table.dropped(staging.db, rows)
         except (duckdb.InvalidInputException, duckdb.IOException, duckdb.ConversionException):
             pass  # DuckDB's message quotes the line, which may hold a prompt
         if dropped is None:
             staging.db.execute(f"DELETE FROM staged WHERE file = {file}")
-            if (table := table.carefully(scratch)) is None:
-                raise InputError(f"{source.name} is damaged, and cannot be read to its end. Export it again.")
-    _agree(reading, source.name, fields)
+            if (slower := table.carefully(scratch)) is None:
+                raise InputError(f"{name} is damaged, and cannot be read to its end. Export it again.")
+            table = slower
+    first_row = staging.one(f"SELECT coalesce(min(rowid), 0) FROM staged WHERE file = {file}")[0]
+    if table.delimiter and rows <= sums.SHEET_ROWS:
+        sums.skip_total_row(staging, file)
+    _agree(reading, name, fields)
     reading.formats[found.name] = found
-    reading.notes += [note for note in fields.notes if note not in reading.notes]
+    reading.fields = mapping.shown(record, fields.columns) | reading.fields
+    reading.notes += [note for note in dict.fromkeys(fields.notes) if note not in reading.notes]
+    reading.warnings += [text for text in dict.fromkeys(fields.warnings) if text not in reading.warnings]
     reading.skipped += Counter({MALFORMED: len(dropped)})
     if (room := MAX_LISTED - len(reading.bad_lines)) > 0:
         bad = staging.bad_rows(file, room)
-        numbers = table.lines([ordinal for ordinal, _ in bad]) if bad else []
+        numbers = table.lines([row - first_row for row, _ in bad]) if bad else []
         listed = [(number, reason) for number, (_, reason) in zip(numbers, bad, strict=False)]
         listed = sorted(listed + [(number, MALFORMED) for number in dropped[:room]])
-        reading.bad_lines += [BadLine(source.name, *entry, table.place) for entry in listed[:room]]
-
-
-def _interpret(table: Table, options: ReadOptions) -> tuple[Format, Fields, Record]:
-    record = Record(table, options)
-    found = formats.named(options.format) if options.format else formats.detect(record)
-    fields = found.fields(record)
-    if found is not guessed.FORMAT:
-        mapping.apply(record, mapping.parse_map(options.map), fields)
-        if not (found.detect(record) or record.has_counts):
-            raise InputError(
-                f"{table.name} lacks the fields of the {found.name} format. Leave out --format, or name its "
-                f"columns with --map. They are: {mapping.column_list(record)}."
-            )
-    return found, fields, record
+        reading.bad_lines += [BadLine(name, *entry, table.place) for entry in listed[:room]]
+    table.sample = []
+    return _Staged(table, first_row, found, fields)
 
 
 def _agree(reading: Reading, name: str, fields: Fields) -> None:
@@ -175,42 +194,50 @@ def _agree(reading: Reading, name: str, fields: Fields) -> None:
     if reading.clock not in (None, kind):
         raise InputError(
             f"{name} has {_CLOCK_WORDS[kind]}, and the requests before it have "
-            f"{_CLOCK_WORDS[reading.clock]}. "
-            "Ingest it under a name of its own."
+            f"{_CLOCK_WORDS[reading.clock]}. Ingest it under a name of its own."
         )
     reading.clock = kind
     if fields.hash_ids != NULL:
         if reading.hash_block_size not in (None, fields.hash_block_size):
             raise InputError(
-                f"{name} has a hash for every {fields.hash_block_size} tokens, and the requests "
-                "before it for "
-                f"every {reading.hash_block_size}. Ingest it under a name of its own."
+                f"{name} has a hash for every {fields.hash_block_size} tokens, and the requests before it "
+                f"for every {reading.hash_block_size}. Ingest it under a name of its own."
             )
         reading.hash_block_size = fields.hash_block_size
 
 
 def _check(reading: Reading, counts: Counter[Any], options: ReadOptions) -> None:
     del counts[BLANK]
+    line = mapping.map_line(dict.fromkeys(("prompt_tokens", "output_tokens"), "COLUMN") | reading.fields)
+    columns = f"\nIf a column is wrong, edit and add:\n  {line}" if reading.formats else ""
     records, bad = counts.total(), sum(counts[reason] for reason in BAD)
     if bad > max(options.max_bad_share * records, 1 if options.max_bad_share and counts[None] else 0):
         listed = "".join(f"\n  {line}" for line in reading.bad_lines[:10])
         raise InputError(
-            f"{bad:,} of {records:,} records are bad, over the limit of {options.max_bad_share:.4g} of "
-            "them, so "
-            f"nothing was stored. Repair them, check the columns (--map), or raise --max-bad-share.{listed}"
+            f"{bad:,} of {records:,} records are bad, over the limit of {options.max_bad_share:.4g} of them, "
+            f"so nothing was stored. Repair them, or raise --max-bad-share.{listed}{columns}"
         )
     if not counts[None]:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
         names = reading.files[0] + (" and the other files" if len(reading.files) > 1 else "")
         raise InputError(
             f"No usable request in {names} ({reasons or 'no records'}). A request needs prompt and output "
-            "token counts above zero: turn on usage logging, or name their columns with --map."
+            f"token counts above zero: turn on usage logging, or name their columns with --map.{columns}"
         )
-    if (uncounted := counts[NO_USAGE] + counts["zero_tokens"]) > 0.05 * (counts[None] + uncounted):
+
+
+def _judge_uncounted(staging: Staging, reading: Reading, counts: Counter[Any]) -> None:
+    """A record with no counts is no lost request if another with its id has them, or a running total does."""
+    uncounted, requests = counts[NO_USAGE] + counts["zero_tokens"], counts[None] + counts[DUPLICATE]
+    if uncounted and "log_id" in staging.columns:
+        (uncounted,) = staging.one(
+            "SELECT count(DISTINCT log_id) + count(*) FILTER (log_id IS NULL) FROM staged AS record "
+            f"WHERE skip IN ('{NO_USAGE}', 'zero_tokens') AND NOT EXISTS "
+            "(FROM staged WHERE log_id = record.log_id AND prompt_tokens > 0 AND output_tokens > 0)"
+        )
+    if "running_total" not in staging.columns and uncounted > 0.05 * (requests + uncounted):
         reading.warnings.append(
-            f"{uncounted:,} of {counts[None] + uncounted:,} requests have no token counts and are "
-            "left out, so "
-            "the real traffic is heavier. Streams often need stream_options.include_usage."
+            diagnostics.NO_TOKEN_COUNTS(uncounted=uncounted, requests=requests + uncounted)
         )
 
 
@@ -228,14 +255,10 @@ def _judge_clock(staging: Staging, reading: Reading) -> None:
     ).fetchnumpy()["t_us"]
     tick = clock.tick_us(times)
     if len(times) > 2 and times.min() == times.max():
-        reading.warnings.append(f"{len(times):,} requests have the very same time. Check the time column.")
+        reading.warnings.append(diagnostics.SAME_TIME(count=len(times)))
     elif staging.options.jitter and tick > 1:
         staging.require("jitter_us")
         staging.db.execute(clock.jitter_sql(tick, staging.options.seed))
         reading.notes.append(f"Arrivals were spread at random within the clock's tick of {tick / 1e6:.3g} s.")
     elif clock.is_coarse(times, tick):
-        reading.warnings.append(
-            f"The log's clock is coarse: it ticks every {tick / 1e6:.5g} s, so the requests of a tick "
-            "arrive as "
-            "one burst, which raises TTFT. Ingest with --jitter to spread them."
-        )
+        reading.warnings.append(diagnostics.COARSE_CLOCK(tick_s=tick / 1e6))

@@ -1,5 +1,6 @@
 """A record's fields by name, as SQL. Formats are written against this, so each reads every kind of file."""
 
+import math
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -11,9 +12,10 @@ import duckdb
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces import numerals, times
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.traces.projection import Keys, select_fields
+from tracefit.replay.traces.projection import Keys, pointer, select_fields
 from tracefit.replay.traces.table import Table, literal, parse_record
 from tracefit.replay.traces.times import Time
+from tracefit.replay.traces.vocabulary import plain
 
 NULL = "NULL"
 MAX_COUNT = 2**31 - 1
@@ -21,11 +23,6 @@ _MAX_DEPTH = 6
 _MAX_PATHS = 5000
 _NO_NAME = ("", "-", "null", "none", "\\n")
 _NOTHING = (*_NO_NAME, "nan", "na", "n/a", "#n/a", "<na>")
-
-
-def plain(name: str) -> str:
-    """A name without its case and punctuation, so that `Prompt Tokens` finds `prompt_tokens`."""
-    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def first_of(*expressions: str) -> str:
@@ -36,7 +33,10 @@ def first_of(*expressions: str) -> str:
 
 def plus(base: str, *extras: str) -> str:
     """SQL for a count plus those of its extras that the record has."""
-    return " + ".join([base, *(f"coalesce({extra}, 0)::BIGINT" for extra in extras if extra != NULL)])
+    added = [
+        f"coalesce(try_cast({extra} AS BIGINT), 0)" for extra in extras if extra != NULL and base != NULL
+    ]
+    return " + ".join([base, *added])
 
 
 def _walk(record: dict[str, Any], above: Keys = ()) -> Iterator[tuple[Keys, Any]]:
@@ -54,7 +54,9 @@ class Record:
     def __init__(self, table: Table, options: ReadOptions) -> None:
         self.table, self.options = table, options
         self.sampled: dict[Keys, list[Any]] = {}
+        self._rows: list[dict[Keys, Any]] = []
         for record in table.sample:
+            self._rows.append(row := {})
             for keys, value in _walk(record):
                 if keys in self.sampled or len(self.sampled) < _MAX_PATHS:
                     values = self.sampled.setdefault(keys, [])
@@ -62,8 +64,12 @@ class Record:
                         isinstance(value, str) and value.lower() in (*_NO_NAME, "nan")
                     ):
                         values.append(value)
-        self._by_name = {plain(".".join(keys)): keys for keys in reversed(self.sampled)}
-        self._by_name.update({".".join(keys): keys for keys in reversed(self.sampled)})
+                        row[keys] = value
+        self.paths = [".".join(keys) for keys in self.sampled]
+        self._names = {plain(".".join(keys)): keys for keys in reversed(self.sampled)}
+        self._names.update({".".join(keys): keys for keys in reversed(self.sampled)})
+        self._root: Keys = ()
+        self._numbers: dict[tuple[Keys | None, ...], list[float | None]] = {}
         self._raw: dict[Keys, str] = {}
         self._steps: dict[str, str] = {}  # SQL -> the name of its value, so that each is computed once
         self._native_numbers: set[str] = set()
@@ -71,8 +77,54 @@ class Record:
         self.has_counts = False  # whether the sample has a field of any count that was asked for
 
     def find(self, path: str) -> Keys | None:
-        """The sampled field of that name."""
-        return self._by_name.get(path) or self._by_name.get(plain(path))
+        """The sampled field of that name. *NAME is the first whose path ends in NAME."""
+        names = [".".join([*self._root, path]), path] if self._root else [path]
+        if path.startswith("*") and path not in self._names:
+            ending = plain(path)
+            names = [name for name in self.paths if plain(name).endswith(ending) and self.values(name)][:1]
+        found = (self._names.get(spelling) for name in names for spelling in (name, plain(name) or name))
+        return next(filter(None, found), None) if path else None
+
+    def name(self, path: str) -> str:
+        """The field's name as the file spells it."""
+        return ".".join(self.find(path) or [path])
+
+    def parents_of(self, path: str) -> list[Keys]:
+        """The objects that have a field of that name."""
+        ending, size = plain(path), path.count(".") + 1
+        split = (".".join(keys).split(".") for keys in self.sampled)
+        return [
+            tuple(keys[:-size])
+            for keys in split
+            if len(keys) > size and plain("".join(keys[-size:])) == ending
+        ]
+
+    def start_at(self, root: Keys) -> None:
+        """Look for every field under this object first."""
+        self._root = root
+        self.paths = [".".join(keys).removeprefix(".".join([*root, ""])) for keys in self.sampled]
+
+    def has_any(self, column: str) -> bool:
+        """Whether the sample has one of the fields in a|b or a+b."""
+        paths = re.split("[|+]", column)  # the sample does not look into lists
+        return any(self.has(path) or self.has(re.sub(r"\.\d+(\..*|$)", "", path)) for path in paths)
+
+    def column(self, path: str) -> list[Any]:
+        """The field's value, or None, in each sampled record."""
+        keys = self.find(path) or ()
+        return [row.get(keys) for row in self._rows]
+
+    def numbers(self, *paths: str) -> list[float | None]:
+        """In each sampled record, the first of these fields that is a number."""
+        if (key := tuple(map(self.find, paths))) not in self._numbers:
+            found: list[float | None] = [None] * len(self._rows)
+            for path in filter(self.values, reversed(paths)):
+                mark = numerals.proven_mark(self.values(path)) or self._told_mark or self._file_mark
+                for row, value in enumerate(self.column(path)):
+                    if numerals.is_number(value) and math.isfinite(number := numerals.to_float(value, mark)):
+                        found[row] = number
+            self._numbers[key] = found
+        return self._numbers[key]
 
     def has(self, *paths: str) -> bool:
         """Whether the sample has all of these fields."""
@@ -89,17 +141,25 @@ class Record:
     def text(self, *paths: str) -> str:
         """A name or an id. The words that stand for nothing are null."""
         columns = [column for column in map(self._trimmed, paths) if column != NULL]
-        return first_of(*(self._once(f"if({_is_among(c, _NO_NAME)}, NULL, {c})") for c in columns))
+        return first_of(*(self.once(f"if({_is_among(c, _NO_NAME)}, NULL, {c})") for c in columns))
 
     def word(self, *paths: str) -> str:
         """Text in lower case, for comparing."""
-        text = f"{self.raw(*paths)}::VARCHAR"
-        usual = mode(map(str, self.values(*paths) or [""]))  # most rows then need no work
-        return f"if({text} = {literal(usual)}, {literal(usual.strip().lower())}, lower(trim({text})))"
+        text, usual = f"{self.raw(*paths)}::VARCHAR", self._usual(*paths)
+        return self.once(
+            f"if({text} = {literal(usual)}, {literal(usual.strip().lower())}, lower(trim({text})))"
+        )
 
-    def number(self, *paths: str) -> str:
+    def matches(self, path: str, pattern: str) -> str:
+        """Whether its text in lower case has the pattern."""
+        if (text := self.raw(path)) == NULL:
+            return NULL
+        usual, test = self._usual(path), f"regexp_matches(lower(trim({text})), {literal(pattern)})"
+        return f"if({text} = {literal(usual)}, {bool(re.search(pattern, usual.strip().lower()))}, {test})"
+
+    def number(self, *paths: str, whole: bool = False) -> str:
         """A finite DOUBLE."""
-        numbers = [number for path in paths if (number := self._number(path, whole=False)) != NULL]
+        numbers = [number for path in paths if (number := self._number(path, whole=whole)) != NULL]
         return first_of(*(f"if(isfinite({number}), {number}, NULL)" for number in numbers))
 
     def count(self, *paths: str) -> str:
@@ -108,7 +168,7 @@ class Record:
         for path in paths:
             if (number := self._number(path, whole=True)) != NULL:
                 valid = f"{number} BETWEEN 0 AND {MAX_COUNT} AND {number} = trunc({number})"
-                counts.append(count := self._once(f"if({valid}, {number}::INTEGER, NULL)"))
+                counts.append(count := self.once(f"if({valid}, {number}::INTEGER, NULL)"))
                 absent = _is_among(self._column(path), _NOTHING)
                 self.has_counts |= self.has(path.split(".")[0]) or self.has(path)
                 self._bad_counts.append(f"if({count} IS NULL, NOT {absent}, false)")
@@ -132,26 +192,30 @@ class Record:
             usual = times.unit_in_name(where.rpartition(", column ")[2]) or unit
             time = times.numeric_time(where, number, sample, self.options.time_unit, usual)
             if time.dated and len(numbers) < len(values):
-                return Time(self._once(first_of(time.sql, self.written_time(text, values, where).sql)))
-            return Time(self._once(time.sql), time.dated)
+                return Time(self.once(first_of(time.sql, self.written_time(text, values, where).sql)))
+            return Time(self.once(time.sql), time.dated)
         return self.written_time(text, values, where)
 
     def written_time(self, text: str, values: list[Any], where: str) -> Time:
         """A moment from SQL text that is a date and time, or now and then a number since 1970."""
         order = self.options.date_order or self._date_order(text, values, where)
-        iso = self._once(times.iso_time(text, self.options.timezone))
+        iso = self.once(times.iso_time(text, self.options.timezone))
         other = first_of(times.epoch_sql(f"try_cast({text} AS DOUBLE)"), times.respelled(text, order))
-        return Time(self._once(f"if({iso} >= 0 OR {text} IS NULL, {iso}, {other})"))
+        return Time(self.once(f"if({iso} >= 0 OR {text} IS NULL, {iso}, {other})"))
 
     @property
     def bad_count(self) -> str:
         """SQL: one of the counts that were asked for cannot be read."""
         return " OR ".join(dict.fromkeys(self._bad_counts)) or "false"
 
-    @property
-    def empty(self) -> str:
-        """SQL: the record has none of the fields that were asked for."""
-        return " AND ".join(f"c{index} IS NULL" for index in range(len(self._columns())))
+    def emptiness(self) -> tuple[str, str]:
+        """SQL: the record is not whole; and it is, but has none of the fields that were asked for."""
+        asked = self._columns()
+        others = (next(iter(row)) for row in self._rows if row and not any((name,) in row for name in asked))
+        for keys in list(dict.fromkeys(others))[:10] if self.table.delimiter is None else ():
+            self._raw.setdefault(keys[:1], f"r{len(self._raw)}")
+        nulls = [f"c{index} IS NULL" for index in range(len(self._columns()))]
+        return " AND ".join(nulls), " AND ".join(nulls[: len(asked)]) if len(nulls) > len(asked) else NULL
 
     def query(self) -> str:
         """The table, with every value that was asked for."""
@@ -169,7 +233,7 @@ class Record:
         if top_level and not self.table.fixed_columns and not any(isinstance(v, str) for v in values):
             self._native_numbers.add(text)
             return f"{text}_number"
-        return self._once(numerals.number_sql(text, mark))
+        return self.once(numerals.number_sql(text, mark))
 
     def _trimmed(self, path: str) -> str:
         """Trimming is slow, so only padded CSV cells get it, and other fields whose sample shows padding."""
@@ -177,35 +241,52 @@ class Record:
         padded = any(isinstance(value, str) and value != value.strip() for value in values)
         if column != NULL and self.table.delimiter and self.table.fixed_columns:
             return f"if(prefix({column}, ' ') OR suffix({column}, ' '), trim({column}), {column})"
+        if values and all(isinstance(value, str) and value[0] == value[-1] == '"' for value in values):
+            return f"""trim({column}, '"')"""  # MLflow writes each attribute as JSON
         return f"trim({column})" if padded else column
 
-    def _once(self, sql: str) -> str:
+    def _usual(self, *paths: str) -> str:
+        """The most common text, for which most rows then need no work."""
+        texts = (str(value).lower() if isinstance(value, bool) else value for value in self.values(*paths))
+        return mode(
+            [str(text) for text in texts if isinstance(text, str | int) and len(str(text)) < 60] or [""]
+        )
+
+    def once(self, sql: str) -> str:
+        """A name for a value, so that it is computed once."""
         return self._steps.setdefault(sql, f"v{len(self._steps)}")
 
     def _where(self, path: str) -> str:
-        return f"{self.table.name}, column {'.'.join(self.find(path) or [path])}"
+        return f"{self.table.name}, column {self.name(path)}"
 
     def _column(self, path: str) -> str:
         keys = self.find(path)
         if keys is None:  # it may still come after the sample
-            top, *rest = path.split(".")
-            known = self.find(top)
-            if known is None and (self.table.fixed_columns or self.table.delimiter):
+            names = [*self._root, *path.split(".")]
+            size = next((n for n in range(len(names) - 1, 0, -1) if self.has(".".join(names[:n]))), 0)
+            if path[:1] in "*" or (not size and (self.table.fixed_columns or self.table.delimiter)):
                 return NULL
-            taken = (column for column in self._columns() if column.lower() == top.lower())
-            keys = (*(known or [next(taken, top)]), *rest)
+            taken = (column for column in self._columns() if column.lower() == names[0].lower())
+            known = self.find(".".join(names[:size])) or (next(taken, names[0]),)
+            keys = (*known, *names[size or 1 :])
+        for size in range(len(keys) - 1, 1, -1):  # JSON inside the text of a nested field
+            if any(isinstance(value, str) and value[0] == "{" for value in self.sampled.get(keys[:size], [])):
+                text = self._column(".".join(keys[:size]))
+                return self.once(f"try(json_extract_string({text}, {literal(pointer(keys[size:]))}))")
         return self._raw.setdefault(keys, f"r{len(self._raw)}")
 
     def _number(self, path: str, *, whole: bool) -> str:
         if (text := self._column(path)) == NULL:
             return NULL
         mark = self._mark(self._where(path), self.values(path), whole=whole)
-        return self._once(numerals.number_sql(text, mark if whole else mark or "."))
+        return self.once(numerals.number_sql(text, mark if whole else mark or "."))
 
     def _mark(self, where: str, values: list[Any], *, whole: bool) -> str | None:
-        if self.options.decimal:
-            return "." if self.options.decimal == "point" else ","
-        return numerals.column_mark(where, values, self._file_mark, whole=whole)
+        return self._told_mark or numerals.column_mark(where, values, self._file_mark, whole=whole)
+
+    @property
+    def _told_mark(self) -> str | None:
+        return {"point": ".", "comma": ",", None: None}[self.options.decimal]
 
     @cached_property
     def _file_mark(self) -> str | None:

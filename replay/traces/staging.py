@@ -31,13 +31,15 @@ COLUMNS = {
     "logged_e2e_ms": "DOUBLE",
     "think_s": "DOUBLE",
 }
-_TYPES = COLUMNS | {"node": "VARCHAR", "parent": "VARCHAR"}
+_TYPES = COLUMNS | dict.fromkeys(("node", "parent", "previous_turn"), "VARCHAR")
+_TYPES |= {"lineage": "VARCHAR[]", "total_differs": "BOOLEAN", "running_total": "DOUBLE"}
 _ALWAYS = ("t_us", "prompt_tokens", "output_tokens")
 _MEMORY_LIMIT = "850MB"
 _SLICE_ROWS, _MARK_EVERY = 400_000, 997
 
+NEW = "skip IS NULL AND file >= 0"  # the usable rows of the logs that are being read
 EARLIER = -1  # the `file` of rows that the trace already had
-BLANK, DUPLICATE, MALFORMED = "blank", "duplicate", "malformed"
+BLANK, DUPLICATE, MALFORMED, TOTAL_ROW = "blank", "duplicate", "malformed", "total_row"
 BAD = {
     MALFORMED: "not a whole record",
     "bad_count": "a token count is not a whole number from 0 to 2,147,483,647",
@@ -47,7 +49,7 @@ BAD = {
 _REASONS = (
     *BAD,
     *(base.FAILED, base.NOT_GENERATION, base.NO_USAGE, base.CACHE_HIT, base.WRAPPER),
-    *(BLANK, DUPLICATE, "zero_tokens", "other_model", "other_tenant"),
+    *(BLANK, DUPLICATE, TOTAL_ROW, "zero_tokens", "other_model", "other_tenant"),
 )
 
 
@@ -98,6 +100,10 @@ class Staging:
         """The only row of a query."""
         return interruptibly(self.db, lambda: self.db.execute(query).fetchall()[0])
 
+    def run(self, statements: str) -> None:
+        """Statements that may take long."""
+        interruptibly(self.db, lambda: self.db.execute(statements))
+
     def require(self, *columns: str) -> None:
         """Make sure that the table has these columns."""
         for name in columns:
@@ -118,37 +124,36 @@ class Staging:
         """Stage a file's records, and give their number."""
         values = {name: getattr(fields, name, NULL) for name in _TYPES}
         values["t_us"] = fields.arrival.sql if fields.arrival else NULL
-        values = {
-            name: sql for name, sql in values.items() if name in _ALWAYS or sql not in (NULL, f"{NULL} * 1e3")
-        }
+        values["total_differs"] = fields.stated_total
+        values = {name: sql for name, sql in values.items() if name in _ALWAYS or sql != NULL}
         if "hash_ids" in values:
             values["hash_ids"] = _hashes(values["hash_ids"])
         self.require(*values)
-        named = ", ".join(f"{sql} AS {name}" for name, sql in values.items())
+        named = ", ".join(f"{sql} AS {name}" for name, sql in ({"model": NULL} | values).items())
+        skip = _skip(record, fields)
         stored = ", ".join(f"{_checked(name)} AS {name}" for name in values)
         self.db.execute("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
         rows: int = self.one(
-            f"INSERT INTO staged BY NAME SELECT {file} AS file, {_skip(record, fields)} AS skip, {stored} "
+            f"INSERT INTO staged BY NAME SELECT {file} AS file, {skip} AS skip, {stored} "
             f"FROM (SELECT *, {named} FROM ({record.query()}))"
         )[0]
         self.rows += rows
         return rows
 
     def bad_rows(self, file: int, limit: int) -> list[tuple[int, str]]:
-        """The first bad rows of a file: each one's position among the file's rows, and its reason."""
+        """The first bad rows of a file: each one's rowid, and its reason."""
         return self.db.execute(
-            f"SELECT rowid - (SELECT min(rowid) FROM staged WHERE file = {file}), skip FROM staged "
+            "SELECT rowid, skip FROM staged "
             f"WHERE file = {file} AND skip IN {tuple(BAD)} ORDER BY rowid LIMIT {limit}"
         ).fetchall()
 
     def keep_only(self, column: str, wanted: list[str]) -> None:
         """Skip the requests of other models or tenants. A name that no request has is an error."""
         self.require(column)
-        new = "skip IS NULL AND file >= 0"
         found = [
             row[0]
             for row in self.db.execute(
-                f"SELECT {column} FROM staged WHERE {new} AND {column} IS NOT NULL GROUP BY 1 ORDER BY "
+                f"SELECT {column} FROM staged WHERE {NEW} AND {column} IS NOT NULL GROUP BY 1 ORDER BY "
                 "count(*) DESC, 1"
             ).fetchall()
         ]
@@ -161,45 +166,7 @@ class Staging:
             raise InputError(f"No request in the log has the {column} {' or '.join(wanted)}. {remedy}")
         self.db.execute(
             f"UPDATE staged SET skip = 'other_{column}' "
-            f"WHERE {new} AND NOT coalesce({column} IN ({', '.join(map(literal, wanted))}), false)"
-        )
-
-    def drop_repeats(self, *, several_files: bool) -> int:
-        """Skip requests that came before. Gives how many of them shared only their id with the first."""
-        logged = "t_us - coalesce(jitter_us, 0)" if "jitter_us" in self.columns else "t_us"
-        names = [name for name in ("tenant", "model", "session", "hash_ids") if name in self.columns]
-        content = ", ".join([logged, "prompt_tokens", "output_tokens", *names])
-        unlike = 0
-        if "log_id" in self.columns:
-            # An id of a few digits is a row number, which starts again in each file.
-            numbered = "strlen(log_id) < 10 AND try_cast(log_id AS BIGINT) IS NOT NULL"
-            key = f"log_id, if({numbered}, hash({content}), 0)"
-            self._suspects(key, "log_id IS NOT NULL", f"hash({logged}, prompt_tokens, output_tokens)")
-            unlike = self.one(
-                "SELECT coalesce(sum(kinds - 1), 0) FROM (SELECT count(DISTINCT content) AS kinds FROM "
-                "suspects GROUP BY key)"
-            )[0]
-            self._skip_all_but_first("SELECT position, file, key, 1 AS copy FROM suspects")
-        if several_files:
-            self._suspects(content, "log_id IS NULL" if "log_id" in self.columns else "true", "0")
-            copy = "row_number() OVER (PARTITION BY key, file ORDER BY position)"
-            self._skip_all_but_first(f"SELECT position, file, key, {copy} AS copy FROM suspects")
-        return int(unlike)
-
-    def _suspects(self, key: str, condition: str, content: str) -> None:
-        """Rows whose key may repeat. Hashes find them cheaply, and the key itself then decides."""
-        usable = f"FROM staged WHERE skip IS NULL AND {condition}"
-        self.db.execute(
-            f"CREATE OR REPLACE TABLE suspects AS SELECT rowid AS position, file, [{content}][1] AS content, "
-            f"to_json(row({key}))::VARCHAR AS key {usable} AND hash({key}) IN "
-            f"(SELECT hash({key}) {usable} GROUP BY 1 HAVING count(*) > 1)"
-        )
-
-    def _skip_all_but_first(self, copies: str) -> None:
-        self.db.execute(
-            f"UPDATE staged SET skip = '{DUPLICATE}' WHERE file >= 0 AND rowid IN (SELECT position FROM "
-            f"({copies}) "
-            "QUALIFY row_number() OVER (PARTITION BY key, copy ORDER BY file, position) > 1)"
+            f"WHERE {NEW} AND NOT coalesce({column} IN ({', '.join(map(literal, wanted))}), false)"
         )
 
     def requests(self) -> Iterator[pa.Table]:
@@ -239,7 +206,7 @@ class Staging:
     def unmoved_rows(self) -> int:
         """How many of the stored trace's requests come before every new one, and so keep their ids."""
         first_new = "SELECT min(t_us) FROM staged WHERE skip IS NULL AND file >= 0"
-        unmoved = f"file = {EARLIER} AND (t_us IS NULL OR t_us <= ({first_new}))"
+        unmoved = f"file = {EARLIER} AND skip IS NULL AND (t_us IS NULL OR t_us <= ({first_new}))"
         return int(self.one(f"SELECT count(*) FROM staged WHERE {unmoved}")[0])
 
 
@@ -251,7 +218,11 @@ def _hashes(text: str) -> str:
 
 def _checked(name: str) -> str:
     if name == "cached_tokens":
-        return f"if({name} >= 0, try_cast(least({name}, prompt_tokens) AS INTEGER), NULL)"
+        return f"if({name} >= 0, try_cast({name} AS INTEGER), NULL)"
+    if name == "total_differs":
+        return f"{name} > 0 AND {name} - prompt_tokens <> output_tokens"
+    if name.startswith("logged_"):  # logs write 0 for what they did not time
+        return f"if({name} > 0, {name}, NULL)"
     return (
         f"if({name} >= 0, {name}, NULL)"
         if _TYPES[name] == "DOUBLE"
@@ -261,13 +232,16 @@ def _checked(name: str) -> str:
 
 def _skip(record: Record, fields: base.Fields) -> str:
     delimited = record.table.delimiter is not None and record.table.fixed_columns
+    broken, unrelated = record.emptiness()
     conditions = [
-        (BLANK if delimited else MALFORMED, record.empty),
-        *fields.skip.items(),
+        (BLANK if delimited else MALFORMED, broken),
+        (base.NOT_GENERATION, unrelated),
+        *fields.skip,
         (
             "bad_count",
             f"{record.bad_count} OR greatest(prompt_tokens, output_tokens) NOT BETWEEN 0 AND {MAX_COUNT}",
         ),
+        (base.NOT_GENERATION, fields.other_records),
         (base.NO_USAGE, "prompt_tokens IS NULL OR output_tokens IS NULL"),
         ("zero_tokens", "prompt_tokens <= 0 OR output_tokens <= 0"),
     ]
@@ -275,5 +249,7 @@ def _skip(record: Record, fields: base.Fields) -> str:
         conditions.append(("bad_time", "t_us IS NULL"))
     if fields.hash_ids != NULL:
         conditions.append(("bad_hashes", f"hash_ids IS NULL AND {fields.hash_ids} IS NOT NULL"))
-    cases = (f"WHEN {condition} THEN '{reason}'::reason" for reason, condition in conditions)
+    cases = (
+        f"WHEN {condition} THEN '{reason}'::reason" for reason, condition in conditions if condition != NULL
+    )
     return f"CASE {' '.join(cases)} END"

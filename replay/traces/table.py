@@ -1,6 +1,7 @@
 """A log as a table of text columns that DuckDB scans, whatever kind of file it came in."""
 
 import json
+import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ import duckdb
 import msgspec
 
 from tracefit.replay.errors import InputError
+from tracefit.replay.traces.sources import save
 
 SAMPLE_RECORDS = 2000
 SAMPLE_BYTES = 8 << 20
 MAX_RECORD_BYTES = 32 << 20
 
-Numbered = Iterable[tuple[int, dict[str, Any] | None]]  # a line number, and None if that line is bad
+Numbered = Iterable[tuple[int, Any]]  # a line number and its value, which is None if the line is bad
 
 
 def literal(text: object) -> str:
@@ -48,6 +50,10 @@ class Table:
         """
         raise NotImplementedError
 
+    def records(self) -> Numbered:
+        """Every record, by way of Python."""
+        raise NotImplementedError
+
     def lines(self, ordinals: Sequence[int]) -> list[int]:
         """Where the rows at these ascending 0-based positions are in the file."""
         return [ordinal + 1 for ordinal in ordinals]
@@ -74,6 +80,20 @@ class ParquetTable(Table):
         )
         return f"SELECT {', '.join(f'{text}::VARCHAR AS c{i}' for i, text in enumerate(texts))} FROM {source}"
 
+    def records(self) -> Numbered:
+        with duckdb.connect() as db:
+            try:
+                db.execute(
+                    "SELECT to_json(log_row) FROM read_parquet(?, hive_partitioning=false) log_row",
+                    [str(self.path)],
+                )
+                rows = (row for batch in iter(lambda: db.fetchmany(100), []) for row in batch)
+                yield from enumerate((parse_record(text) for (text,) in rows), 1)
+            except duckdb.Error:
+                raise InputError(
+                    f"{self.name} is not a whole Parquet file. Copy or export it again."
+                ) from None
+
 
 def _is_nested(sql_type: str) -> bool:
     return sql_type.endswith("]") or sql_type.startswith(("STRUCT", "MAP", "VARIANT"))
@@ -81,16 +101,9 @@ def _is_nested(sql_type: str) -> bool:
 
 def open_parquet(name: str, path: Path) -> Table:
     """A Parquet file, with its sample in the shape that JSON would give."""
-    try:
-        with duckdb.connect() as db:
-            rows = db.execute(
-                "SELECT to_json(log_row) FROM (FROM read_parquet(?, hive_partitioning=false) LIMIT "
-                "?) log_row",
-                [str(path), SAMPLE_RECORDS],
-            ).fetchall()
-    except duckdb.Error:
-        raise InputError(f"{name} is not a whole Parquet file. Copy or export it again.") from None
-    return ParquetTable(name, path, [parse_record(row[0]) or {} for row in rows], "row")
+    table = ParquetTable(name, path, [], "row")
+    table.sample = [record or {} for _, record in islice(table.records(), SAMPLE_RECORDS)]
+    return table
 
 
 def parse_record(text: str | bytes) -> dict[str, Any] | None:
@@ -118,6 +131,10 @@ class LinesTable(Table):
             f"hive_partitioning=false) AS log({', '.join(f'c{i}' for i in range(len(columns)))})"
         )
 
+    def records(self) -> Numbered:
+        with self.path.open("rb") as file:
+            yield from ((n, parse_record(line)) for n, line in enumerate(file, 1) if not line.isspace())
+
     def lines(self, ordinals: Sequence[int]) -> list[int]:
         with self.path.open("rb") as file:
             numbers = (number for number, line in enumerate(file, 1) if not line.isspace())
@@ -142,18 +159,23 @@ class SpooledTable(LinesTable):
 
 
 def spool(name: str, records: Numbered, scratch: Path, place: str = "line") -> SpooledTable:
-    """Write records to a file that DuckDB can scan."""
-    table = SpooledTable(name, scratch / "records", [], place)
-    origins, written = array("q"), 0
-    with table.path.open("wb") as file:
+    """Write records to a file that DuckDB can scan. A late record joins the sample if it has a new field."""
+    origins = array("q")
+    table = SpooledTable(name, Path(tempfile.mkdtemp(dir=scratch), "records"), [], place, origins=origins)
+
+    def texts() -> Iterator[bytes]:
+        sampled, seen = 0, set[Any]()
         for line, record in records:
-            text = _encoded(record)
-            file.write(text + b"\n")
+            yield (text := _encoded(record)) + b"\n"
             origins.append(line)
-            if record and text != b"null" and len(table.sample) < SAMPLE_RECORDS and written < SAMPLE_BYTES:
-                table.sample.append(record)
-                written += len(text)
-    table.origins = origins
+            if record and text != b"null":
+                fields = {*record}.union(*(value for value in record.values() if isinstance(value, dict)))
+                share = 1 if fields <= seen else 2
+                if len(table.sample) < share * SAMPLE_RECORDS and sampled < share * SAMPLE_BYTES:
+                    table.sample.append(record)
+                    sampled, seen = sampled + len(text), seen | fields
+
+    save(name, texts(), table.path)
     return table
 
 

@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import polars as pl
 import pytest
@@ -8,6 +9,20 @@ from tracefit.analysis.store.traces import ingest, load_trace
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import Reading, read_logs
 from tracefit.replay.traces.staging import Staging
+
+START = 1_773_493_200  # date -u -d '2026-03-14 13:00' +%s
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def counts(frame):
+    return frame.select("prompt_tokens", "output_tokens").rows()
+
+
+def codes(reading):
+    return [warning.code.removeprefix("trace_") for warning in reading.warnings]
 
 
 @pytest.fixture

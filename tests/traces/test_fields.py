@@ -5,13 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.traces.conftest import lines
 from tracefit.replay.errors import InputError
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
-
-
-def lines(*records):
-    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def test_guesses_are_said(read):

@@ -5,6 +5,7 @@ import pytest
 
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_trace
+from tracefit.replay.errors import InputError
 from tracefit.replay.workload.prefixes import ideal_reuse
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
@@ -45,3 +46,41 @@ def test_each_public_trace_gives_its_reference_figures(shared):
         assert trace.hash_block_size == want["block_size"], name
         reuse = ideal_reuse(rows, trace.hash_block_size)
         assert reuse == pytest.approx(want["ideal_prefix_reuse"] or 0, abs=1e-4), name
+
+
+FIELD = json.loads((LOGS / "field" / "expected.json").read_text())["files"]
+REFUSALS = {
+    "openai_usage_buckets.json": r"sum of many requests.*num_model_requests.*a row for each request",
+    "openai_usage_export.csv": r"sum of many requests.*num_model_requests.*a row for each request",
+    "app_character_lengths.jsonl": r"prompt_length and response_length count characters.*--tokenizer",
+    "tgi_router.log": "TGI log, which has times but no token counts",
+    "mooncake_seconds.jsonl": "--time-unit s",
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_what_has_no_request_s_counts_or_no_unit_is_refused_with_the_cause(read, name):
+    assert "refuse" in FIELD[name] or "or_refuse" in FIELD[name]
+    with pytest.raises(InputError, match=REFUSALS[name]):
+        read(LOGS / "field" / name)
+
+
+@pytest.mark.parametrize("name", [name for name in FIELD if "refuse" not in FIELD[name]])
+def test_each_producer_s_layout_gives_its_known_figures(read, name):
+    want = FIELD[name]
+    frame, reading = read(LOGS / "field" / name, **{"time_unit": "s"} if "or_refuse" in want else {})
+    assert frame.height == want["usable_requests"]
+    assert frame.select("prompt_tokens", "output_tokens").sum().row(0) == (
+        want["prompt_tokens"],
+        want["output_tokens"],
+    )
+    times = frame["t_us"].drop_nulls()
+    assert ((times[-1] - times[0]) / 1e6 if len(times) else None) == pytest.approx(want["span_s"], abs=1e-5)
+    assert reading.skipped == want["skipped"]
+    assert {warning.code for warning in reading.warnings} <= {"trace_coarse_clock"}
+    kept = {
+        "cached_tokens": lambda: frame["cached_tokens"].sum(),
+        "ttft_s": lambda: round(frame["logged_ttft_ms"].sum() / 1e3, 3),
+        "models": lambda: sorted(set(frame["model"])),
+    }
+    assert {key: kept[key]() for key in want.get("also", {})} == want.get("also", {})

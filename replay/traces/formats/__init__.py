@@ -1,68 +1,137 @@
-"""The log formats, one module each. To add one, write its `Format` and list it here."""
+"""From records to requests. A format is a table in formats.toml, and a module only if it needs code."""
 
+import re
+import tomllib
+from collections.abc import Callable
+from importlib.resources import files
 from typing import Any
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.formats import (
-    anthropic,
-    azure,
     bailian,
-    bedrock,
-    burstgpt,
-    envoy,
     guessed,
-    helicone,
-    kong,
     langfuse,
-    litellm,
+    mapping,
     mooncake,
-    openai,
-    otel,
+    outcomes,
+    usage,
     vllm_bench,
-    vllm_log,
     weka,
 )
-from tracefit.replay.traces.formats.base import Format
+from tracefit.replay.traces.formats.base import Fields, Format
+from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import Record
+from tracefit.replay.traces.table import Table
 
-# In order of detection: Bailian has all of Mooncake's keys, and any table is the last resort.
-_MODULES = (
-    otel,
-    weka,
-    vllm_log,
-    vllm_bench,
-    litellm,
-    langfuse,
-    helicone,
-    envoy,
-    kong,
-    bedrock,
-    anthropic,
-    openai,
-    azure,
-    burstgpt,
-    bailian,
-    mooncake,
-    guessed,
-)
-FORMATS: dict[str, Format] = {module.FORMAT.name: module.FORMAT for module in _MODULES}
+_CONTAINERS = ("csv", "tsv", "json", "jsonl", "parquet", "xlsx")  # these are seen from a file's bytes
 
 
-def named(name: str) -> Format:
-    """The format that the user asked for."""
-    if name.lower() in ("csv", "tsv", "json", "jsonl", "parquet"):  # the kind of file is seen from its bytes
-        return guessed.FORMAT
-    if name.lower() not in FORMATS:
-        raise InputError(f"There is no format {name!r}. Choose from: {', '.join(sorted(FORMATS))}.")
-    return FORMATS[name.lower()]
+def _load() -> list[Format]:
+    rows: dict[str, dict[str, Any]] = tomllib.loads(
+        files(__name__).joinpath("formats.toml").read_text("utf-8")
+    )
+    for key, row in rows.items():
+        like = rows.get(row.pop("like", ""), {})
+        columns = mapping.parse_map([f"{field}={column}" for field, column in row.get("map", {}).items()])
+        row |= like | {"name": key} | row | {"map": like.get("map", {}) | columns}
+    return [Format(**row) for row in rows.values()]
 
 
-def detect(record: Record) -> Format:
-    """The format that the record's fields show."""
-    return next(candidate for candidate in FORMATS.values() if candidate.detect(record))
+def _cut_prompts(record: Record, fields: Fields) -> None:
+    prompts = record.values("prompt")
+    if len(prompts) >= 10 and prompts.count(max(prompts)) > len(prompts) / 5:
+        fields.notes.append(
+            f"Many prompts have exactly {max(prompts)} tokens: --max-log-len may have cut them."
+        )
+
+
+FORMATS = _load()
+TABLE = FORMATS[-1]
+_ADJUST: dict[str, Callable[[Record, Fields], None]] = {
+    "bailian": bailian.adjust,
+    "langfuse": langfuse.adjust,
+    "mooncake": mooncake.adjust,
+    "vllm-log": _cut_prompts,
+    "weka": weka.adjust,
+}
+
+
+def named(name: str | None) -> list[Format]:
+    """The layouts of the format that the user asked for, or all."""
+    wanted = TABLE.name if name and name.lower() in _CONTAINERS else name
+    if found := [each for each in FORMATS if not wanted or each.name == wanted.lower()]:
+        return found
+    names = sorted({each.name for each in FORMATS})
+    raise InputError(f"There is no format {name!r}. Choose from: {', '.join(names)}.")
 
 
 def unpack(document: dict[str, Any]) -> list[dict[str, Any]] | None:
     """The records of a JSON document, if some format knows it."""
-    unpacked = (candidate.unpack(document) for candidate in FORMATS.values() if candidate.unpack)
-    return next((records for records in unpacked if records is not None), None)
+    records = weka.unpack(document)
+    return vllm_bench.unpack(document) if records is None else records
+
+
+def interpret(table: Table, options: ReadOptions) -> tuple[Format, Record, Fields]:
+    """The table's format, and the SQL that makes requests of its records."""
+    record, candidates = Record(table, options), named(options.format)
+    detected = _detect(record, candidates)
+    found, told = detected or candidates[-1], mapping.parse_map(options.map)
+    fields = Fields(hash_block_size=found.hash_block_size, notes=[found.note] if found.note else [])
+    known = dict(found.map)
+    if "end" in told:
+        known.pop("arrival", None)
+    if found.guess or not record.has_any(known.get("arrival", "")):
+        known = {
+            field: column
+            for field, column in known.items()
+            if record.has_any(known.get(field.removesuffix("_unit"), ""))
+            or not (found.guess or field.startswith("arrival"))
+        }
+    told = mapping.checked(record, told)
+    known = {field: column for field, column in known.items() if field.removesuffix("_unit") not in told}
+    columns = usage.find(record, found, known | told, fields) | known | told
+    columns = guessed.complete(record, found, columns, told, fields)
+    columns |= outcomes.find(record, columns, told, everywhere=found.guess)
+    fields.columns = {field: column for field, column in columns.items() if column != mapping.NONE}
+    fields.skip[:0] = [
+        (reason, re.sub(r"\{(.+?)\}", lambda match: record.word(match[1]), condition))
+        for reason, condition in found.skip.items()
+    ]
+    mapping.apply(record, fields, told)
+    if adjust := _ADJUST.get(found.name):
+        adjust(record, fields)
+    outcomes.apply(record, fields)
+    if not (detected or record.has_counts):
+        raise InputError(
+            f"{table.name} lacks the fields of the {found.name} format. Leave out --format, or name its "
+            f"columns with --map. They are: {mapping.column_list(record)}."
+        )
+    if found.guess:
+        guessed.say(record, found, told, fields)
+    return found, record, fields
+
+
+def _detect(record: Record, candidates: list[Format]) -> Format | None:
+    """A format's fields may also stand under one key, where a shipper or a warehouse put them."""
+
+    def holds(condition: str) -> bool:
+        path, _, value = condition.partition("=")
+        if path == "JSON":
+            return record.table.delimiter is None
+        return value in record.values(path) if value else record.has(path)
+
+    for nested in (False, True):
+        for found in candidates:
+            for conditions in map(str.split, found.detect):
+                if not conditions:
+                    roots: list[tuple[str, ...]] = [()] if nested else []
+                elif nested:
+                    roots = [] if found.reply else record.parents_of(conditions[0].partition("=")[0])
+                else:
+                    roots = [()]
+                for root in roots:
+                    record.start_at(root)
+                    if all(map(holds, conditions)):
+                        return found
+    record.start_at(())
+    return None

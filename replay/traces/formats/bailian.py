@@ -1,36 +1,22 @@
-"""The Qwen-Bailian traces: seconds, 16-token blocks, and turns that name their parent."""
+"""The Qwen-Bailian traces, whose turns name the turn before them."""
 
-from tracefit.replay.traces.formats.base import Fields, Format
-from tracefit.replay.traces.formats.hashes import block_size
+from tracefit.replay.traces.formats.base import Fields
 from tracefit.replay.traces.record import Record
 
-# A session is named after its first turn, or after the parent of the first one that the log has.
-_NAME_SESSIONS = """
+# A session is named after its first turn, or after the one before the first that the log has.
+NAME_SESSIONS = """
 UPDATE staged SET session = turns.root FROM (
-    WITH RECURSIVE turns(node, root) AS (
-        SELECT node, coalesce(parent, node) FROM staged AS turn
-        WHERE NOT EXISTS (FROM staged WHERE node = turn.parent)
+    WITH RECURSIVE logged AS (SELECT session, previous_turn FROM staged WHERE previous_turn IS NOT NULL),
+    turns(turn, root) AS (
+        SELECT session, coalesce(nullif(previous_turn, '-1'), session) FROM logged
+        WHERE previous_turn NOT IN (SELECT session FROM logged WHERE session IS NOT NULL)
         UNION
-        SELECT staged.node, root FROM staged JOIN turns ON staged.parent = turns.node
-    ) SELECT node, min(root) AS root FROM turns GROUP BY node
-) AS turns WHERE staged.node = turns.node"""
+        SELECT session, root FROM logged JOIN turns ON previous_turn = turn
+    ) SELECT turn, min(root) AS root FROM turns GROUP BY turn
+) AS turns WHERE session = turn AND previous_turn IS NOT NULL"""
 
 
-def _fields(record: Record) -> Fields:
-    return Fields(
-        arrival=record.time("timestamp", unit="s"),
-        prompt_tokens=record.count("input_length"),
-        output_tokens=record.count("output_length"),
-        session=record.text("chat_id"),
-        node=record.text("chat_id"),
-        parent=f"nullif({record.text('parent_chat_id')}, '-1')",
-        hash_ids=record.raw("hash_ids"),
-        hash_block_size=block_size(record, "input_length", "hash_ids", 16),
-    )
-
-
-def _detect(record: Record) -> bool:
-    return record.has("chat_id", "parent_chat_id", "input_length")
-
-
-FORMAT = Format("bailian", _detect, _fields, finish=_NAME_SESSIONS)
+def adjust(record: Record, fields: Fields) -> None:
+    """Until every file is staged, a turn's session is its own id."""
+    if fields.columns.get("session") == "chat_id":
+        fields.previous_turn = f"coalesce({record.text('parent_chat_id')}, '-1')"

@@ -1,19 +1,35 @@
-"""What a format module provides."""
+"""What a format is, and what it gives for a file."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tracefit.replay.traces.documents import Unpack
-from tracefit.replay.traces.record import NULL, Record
+from tracefit.replay.traces.record import NULL
 from tracefit.replay.traces.times import Time
 
 FAILED, NOT_GENERATION, NO_USAGE = "failed", "not_generation", "no_usage"
 CACHE_HIT, WRAPPER = "response_cache_hit", "wrapper_of_another_span"
 
+# FIELD -> COLUMN as --map takes them. A time's unit is kept apart, as the field `duration_unit` and so on.
+Columns = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Format:
+    """One layout of log. formats.toml describes the fields."""
+
+    name: str
+    detect: list[str]
+    usage: list[str] = field(default_factory=list)
+    map: dict[str, str] = field(default_factory=dict)
+    skip: dict[str, str] = field(default_factory=dict)
+    note: str | None = None
+    hash_block_size: int | None = None
+    guess: bool = False
+    reply: bool = False
+
 
 @dataclass
 class Fields:
-    """SQL for each column of a trace. The prompt includes cached tokens, and the output reasoning."""
+    """SQL for each staged column. The prompt includes cached tokens, and the output reasoning."""
 
     prompt_tokens: str = NULL
     output_tokens: str = NULL
@@ -27,35 +43,14 @@ class Fields:
     logged_ttft_ms: str = NULL
     logged_e2e_ms: str = NULL
     think_s: str = NULL
-    node: str = NULL  # where records form a tree, for `Format.finish`
-    parent: str = NULL
-    skip: dict[str, str] = field(default_factory=dict)  # reason -> condition; the first that holds counts
+    node: str = NULL  # a span's id, and
+    parent: str = NULL  # that of the span that it ran in
+    previous_turn: str = NULL
+    stated_total: str = NULL
+    running_total: str = NULL  # of tokens so far, where the log has that beside each request's own
+    skip: list[tuple[str, str]] = field(default_factory=list)  # the first condition that holds counts
+    other_records: str = NULL  # holds for a record that has no counts because it is no request
     hash_block_size: int | None = None
+    columns: Columns = field(default_factory=dict)  # what all this was taken from
     notes: list[str] = field(default_factory=list)  # what the user must know about this reading
-
-
-@dataclass(frozen=True)
-class Format:
-    """One layout of log."""
-
-    name: str
-    detect: Callable[[Record], bool]
-    fields: Callable[[Record], Fields]
-    unpack: Unpack | None = None  # for a format whose JSON documents hold many records
-    finish: str | None = None  # SQL on the table `staged`, once every file is in it
-
-
-def elapsed_ms(start: Time | None, end: Time | None) -> str:
-    """SQL for the time between two moments."""
-    return f"({end.sql} - {start.sql}) / 1e3" if start and end else NULL
-
-
-def http_error(record: Record, *paths: str) -> str:
-    """SQL: the status is there, and is not a success."""
-    return f"try_cast({record.raw(*paths)} AS DOUBLE) NOT BETWEEN 200 AND 299"
-
-
-def other_endpoint(record: Record, *paths: str) -> str:
-    """SQL: the request's path is one that generates no text."""
-    endpoints = "models|embeddings|rerank|score|moderations|images|audio|files|tokenize|count_tokens|health"
-    return f"regexp_matches({record.word(*paths)}, '/({endpoints})(/?$|\\?|/(generations|speech|trans))')"
+    warnings: list[str] = field(default_factory=list)  # and about every run of the trace

@@ -1,149 +1,327 @@
-"""Any other table: columns are guessed from common names, and the guesses are said."""
+"""Fields that no format names are guessed from their names and values, and the guesses are said."""
 
 import re
+from statistics import median
+from typing import Any
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces import numerals
+from tracefit.replay.traces.containers.envelopes import ENVELOPE
 from tracefit.replay.traces.formats import mapping
-from tracefit.replay.traces.formats.base import Fields, Format
-from tracefit.replay.traces.record import Record, plain
-from tracefit.replay.traces.times import unit_in_name
+from tracefit.replay.traces.formats.base import Columns, Fields, Format
+from tracefit.replay.traces.record import NULL, Record
+from tracefit.replay.traces.table import literal
+from tracefit.replay.traces.times import MICROSECONDS, unit_in_name
+from tracefit.replay.traces.vocabulary import OUTPUT, PROMPT, plain
 
-_UNIT = "(utc|iso|unix|epoch)?(s|secs?|seconds|ms|millis|milliseconds|us|ns|nanos?)?"
-_PROMPT, _OUTPUT = (
-    "(prompt|input|in|context|prefill|request|req)",
-    "(output|completion|out|generated|generation|gen|decode|response|resp)",
-)
-
-
-def _count_names(side: str, short: str) -> list[str]:
-    return [
-        f"(num|n|total)?{side}(tokens?|toks?)(count|used)?",
-        f"(tokens?|toks?)(count)?{side}|{short}",
-        f"{side}(len|length)",
-        side,
-    ]
-
-
+_UNIT = r"(utc|iso|unix|epoch)?(in)?(s|secs?|seconds|ms|msec|millis|milliseconds|us|micros|ns|nanos?)?"
+_AT = f"(at|time|timestamp|ts)?{_UNIT}"
+_OF = "(llm|ai|genai|api|request|req|call)?"
 # For each field, patterns for a column's plain name, the surest first.
 _NAMES = {
-    "prompt_tokens": _count_names(_PROMPT, "isl"),
-    "output_tokens": _count_names(_OUTPUT, "osl|candidatestokencount"),
-    "cached_tokens": ["(num)?cached(prompt|input)?tokens|cacheread(input)?tokens|cachedcontenttokencount"],
     "arrival": [
-        f"(request)?(arrival|arrived|start|started|received|sent)(at|time|timestamp|ts)?{_UNIT}",
-        f"(request|event)?(timestamp|ts|datetime|created|createdat){_UNIT}",
+        f"{_OF}(arrival|arrived|start|started|starting|received|sent|submit|submitted|requested){_AT}",
+        f"(request|event)?(timestamp|ts|datetime){_UNIT}",
+        f"(request|event)?(created?(at|time|on)?|timegenerated){_UNIT}",
         f"(request|event)?(time|t|date|offset|epoch|unixtime){_UNIT}",
     ],
-    "end": [f"(request)?(end|ended|finish|finished|completed)(at|time|timestamp|ts)?{_UNIT}"],
-    "duration": [f"(request|total)?(duration|latency|e2e|e2elatency|elapsed|elapsedtime){_UNIT}"],
-    "ttft": [f"(ttft|timetofirsttoken){_UNIT}"],
+    "end": [f"{_OF}(end|ended|ending|finish|finished|completed|lastchunk|lasttoken){_AT}"],
+    "first_token": [f"(firsttoken|firstchunk|completionstart){_AT}"],
+    "duration": [
+        f"{_OF}(total|e2e|endtoend)?(duration|latency|elapsed(time)?){_UNIT}|e2el?{_UNIT}",
+        f"(response|total|generation|processing)time{_UNIT}",
+    ],
+    "ttft": [f"(ttft|timetofirst(token|chunk)|firsttokenlatency){_UNIT}"],
     "think": [f"think(time)?{_UNIT}"],
+    "streamed": ["(is)?stream(ed|ing|completion)?"],
     "tenant": ["tenant(id|name)?", "(team|customer|org|organization|account)(id|name)?", "user(id)?"],
-    "model": ["model(name|id)?"],
+    "model": [f"{_OF}model(name|id)?", "(response)?model(version|slug|permaslug|used)?"],
     "session": ["(session|conversation|thread)(id)?"],
-    "id": ["x?(request|req)id"],
-    "status": ["(http|response)?status(code)?"],
+    "id": ["(response|generation|completion|message)id", "x?(request|req)id", "id|rid|(correlation|call)id"],
+    "parent": ["parent(span|run|observation|call|event)?id"],
+    "span": ["(span|run|observation|call|event)id", "id"],
+    "endpoint": ["(request)?(path|endpoint|url|uri|route)"],
     "hash_ids": ["hashids|blockhashes"],
-    "prompt_text": ["messages|prompt(text)?|input(text)?|question"],
+    "prompt_text": ["messages|prompt(text)?|input(text)?|question|query"],
     "output_text": ["(completion|response|output|generated|answer|reply)(text)?|choices"],
+    "requests": [
+        "(num|n|numberof|total|successful)?(model|api|llm|completed)?"
+        "(requests|calls|invocations|generations|(request|call|invocation)s?count)(total)?|(doc)?count|completed|numprompts"
+    ],
 }
+_DURATIONS = ("duration", "ttft", "think")
+_KINDS = (
+    "(event|run|span|record|log|call)?(type|kind|name)|event|role|msg|message|object|operation(name)?|action"
+)
+_LIKE_A_REQUEST = "stream|chat|complet|generat|llm|assistant|infer"
+_NAME = re.compile(
+    r"[^\s\[{]\S{0,199}( \S{1,40}){0,2}|[^\Wa-z]\S*( ([^\sa-z]\S*|[a-z']{1,4})){0,6} [^\sa-z][^\s?!]*"
+)
+_MS_A_TOKEN = (2.0, 200.0)  # less than the factor of 1,000 between two units
 
 
-def _guess(record: Record, field: str) -> str | None:
-    columns = sorted(record.sampled, key=len)
-    for pattern in _NAMES[field]:
-        for keys in columns:
-            path, values = ".".join(keys), record.sampled[keys]
-            named = any(re.fullmatch(pattern, plain(name)) for name in (path, path.rpartition(".")[2]))
-            if named and values and _suits(field, values):
-                return path
-    return None
+class _Guesser:
+    """Judges each field on the sampled records that have counts."""
 
-
-def _suits(field: str, values: list[object]) -> bool:
-    numeric = 2 * sum(map(numerals.is_number, values[:200])) >= len(values[:200])
-    if field in (*mapping.COUNTS, "duration", "ttft", "think"):
-        return numeric
-    if field.endswith("_text"):
-        return not numeric
-    if field in mapping.NAMES:  # a column such as `user` may hold a prompt, which must not be stored
-        return all(re.fullmatch(r"[^\s\[{]\S{0,199}( \S{1,40}){0,2}", str(value).strip()) for value in values)
-    return field == "hash_ids" or not isinstance(values[0], dict | list)
-
-
-def _dates_column(record: Record) -> str | None:
-    """The only column that holds dates and times, whatever its name."""
-    dated = [
-        ".".join(keys)
-        for keys, values in record.sampled.items()
-        if values and re.match(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[ T]\d\d?:\d\d", str(values[0]))
-    ]
-    return dated[0] if len(dated) == 1 else None
-
-
-def _add_parts_outside(record: Record, found: dict[str, str]) -> None:
-    """Anthropic's names leave cached tokens out. Elsewhere, only a total can show that a part is outside."""
-    prompt, output = found.get("prompt_tokens"), found.get("output_tokens")
-    if not prompt or not output:
-        return
-
-    def sibling(*names: str) -> list[str]:
-        parent = prompt[: prompt.rfind(".") + 1]
-        return [parent + name for name in names if record.has(parent + name)]
-
-    def total(*paths: str) -> float:
-        return sum(numerals.to_float(v, ".") for v in record.values(*paths) if numerals.is_number(v))
-
-    totals = sibling("total_tokens", "totalTokenCount")
-    cached = sibling("cache_read_input_tokens", "cache_creation_input_tokens")
-    other_cached = [found["cached_tokens"]] if "cached_tokens" in found and not cached else []
-    reasoning = sibling("reasoning_tokens", "thoughtsTokenCount")
-    choices = [([], []), (cached + other_cached, []), ([], reasoning), (cached + other_cached, reasoning)]
-    matching = [(a, b) for a, b in choices if totals and total(prompt, output, *a, *b) == total(*totals)]
-    outside = cached if plain(prompt).endswith("inputtokens") else []
-    to_prompt, to_output = matching[0] if matching else (outside, [])
-    found["prompt_tokens"] = "+".join([prompt, *(outside or to_prompt)])
-    found["output_tokens"] = "+".join([output, *to_output])
-
-
-def _fields(record: Record) -> Fields:
-    told = mapping.parse_map(record.options.map)
-    taken = {record.find(column) for column, _ in told.values()}
-    guesses = {field: _guess(record, field) for field in _NAMES if field not in told}
-    found = {field: path for field, path in guesses.items() if path and record.find(path) not in taken}
-    for side in ("prompt", "output"):
-        if f"{side}_tokens" in found | told:
-            found.pop(f"{side}_text", None)
-        elif f"{side}_text" not in found | told:
-            raise InputError(
-                f"Cannot tell which column of {record.table.name} holds the {side} tokens. Name it with "
-                f"--map {side}_tokens=COLUMN. The columns are: {mapping.column_list(record)}."
-            )
-    if "end" in told:
-        found.pop("arrival", None)
-    elif not {"arrival", "end"} & {*found, *told} and (dates := _dates_column(record)):
-        found["arrival"] = dates
-    if record.has("date", "time") and plain(found.get("arrival", "")) in ("date", "time"):
-        found["arrival"] = (
-            "date+time" if re.match(r"\d\d?:\d\d", str(record.values("time")[:1])[2:]) else found["arrival"]
+    def __init__(self, record: Record, columns: Columns, fields: Fields) -> None:
+        self.record, self.fields = record, fields
+        self.prompt, self.output = (
+            record.numbers(*(first for first, *_ in mapping.parts(record, columns.get(side, ""))))
+            for side in (PROMPT, OUTPUT)
         )
-    needs_duration = "arrival" not in found | told and "end" in found | told
-    notes = []
-    for field in ("duration", "ttft", "think"):
-        if field in found and not unit_in_name(found[field]) and not (field == "duration" and needs_duration):
-            column = found.pop(field)
-            notes.append(
+        counted = [row for row, tokens in enumerate(self.prompt) if tokens and self.output[row]]
+        self.rows = counted or list(range(len(self.prompt)))
+        self.near = mapping.parts(record, columns.get(PROMPT, ""))[0][0].split(".")[:-1]
+        self.taken = {record.find(path) for column in columns.values() for path in re.split("[|+]", column)}
+        self.names = {path: _names(path) for path in record.paths if len(path) < 200}
+
+    def values(self, path: str) -> list[Any]:
+        column = self.record.column(path)
+        return [column[row] for row in self.rows if column[row] is not None]
+
+    def best(self, field: str) -> str | None:
+        """A field that few requests have gives way to one that most have, and the envelope's to their own."""
+        found = {
+            path: rank
+            for rank, pattern in reversed(list(enumerate(map(re.compile, _NAMES[field]))))
+            for path, names in self.names.items()
+            if any(map(pattern.fullmatch, names))
+            and (field == "span" or self.record.find(path) not in self.taken)
+            and self._suits(field, path)
+        }
+        most = max((len(self.values(path)) for path in found), default=0)
+
+        def order(path: str) -> tuple[int, ...]:
+            values, parents = self.values(path), path.split(".")[:-1]
+            rare = len(values) < (0.9 if field in mapping.TIMED else 0.5) * most
+            constant = field == "arrival" and len(values) > 2 and len(set(values)) == 1
+            shared = sum(a == b for a, b in zip(parents, self.near, strict=False))
+            return rare, constant, path.startswith((ENVELOPE, "@")), found[path], -shared, len(parents)
+
+        best, *others = [*sorted(found, key=order), ""]
+        # Records of two APIs in one log each have their own name for it.
+        for other in others[:-1] if field == "arrival" and not best.startswith(ENVELOPE) else ():
+            columns = [self.record.column(path) for path in (*best.split("|"), other)]
+            if all(sum(column[row] is not None for column in columns) <= 1 for row in self.rows):
+                best += f"|{other}"
+        return best or None
+
+    def _suits(self, field: str, path: str) -> bool:
+        if field == "parent" or not (values := self.values(path)):
+            return field == "parent"
+        numeric = 2 * sum(map(numerals.is_number, values[:200])) >= len(values[:200])
+        if field.endswith("_text") or field == "hash_ids":
+            return not numeric
+        if any(isinstance(value, dict | list) for value in values):
+            return False
+        if field == "requests":
+            return numeric and self._counts_requests(path)
+        if field in mapping.NAMES and not self._is_name(field, path, values):
+            return False
+        if field == "id":
+            return self._identifies(path)
+        if field in mapping.TIMED and path.startswith(ENVELOPE) and len(values) > 1 and len(set(values)) == 1:
+            return False  # the time of the export
+        if (
+            plain(path) == "completed"
+            and numeric
+            and max(filter(None, self.record.numbers(path)), default=0) < 1e9
+        ):
+            return False
+        if field in mapping.TIMED and not numeric:
+            return field not in _DURATIONS and bool(re.search(r"\d", str(values[0])))
+        return True
+
+    def _is_name(self, field: str, path: str, values: list[Any]) -> bool:
+        """A column such as `user` may hold a prompt, which must not be stored. `tenant` holds none."""
+        texts = {str(value).strip() for value in values}
+        named = sum(bool(_NAME.fullmatch(text)) for text in texts)
+        plain_word = plain(path.rpartition(".")[2]) in (
+            "user",
+            "conversation",
+            "thread",
+            "session",
+            "customer",
+        )
+        if named == len(texts) or (
+            not plain_word and all(len(t) <= 200 and t[:1] not in "[{" for t in texts)
+        ):
+            return True
+        self.fields.notes.append(
+            f"{path} is left out, as it may hold text. Keep it with --map {field}={path}."
+        )
+        return False
+
+    def _identifies(self, path: str) -> bool:
+        """One request has one prompt. An id that several prompts share is of something larger."""
+        parents, column = path.split(".")[:-1], self.record.column(path)
+        if plain(path.rpartition(".")[2]) == "id" and parents not in (self.near[: len(parents)], ["request"]):
+            return False
+        first: dict[Any, int] = {}
+        repeats = [
+            self.prompt[row] == self.prompt[earlier]
+            for row in self.rows
+            if column[row] is not None and (earlier := first.setdefault(column[row], row)) != row
+        ]
+        return 2 * sum(repeats) >= len(repeats) and (len(first) > 1 or len(repeats) < 50)
+
+    def _counts_requests(self, path: str) -> bool:
+        """Whether it is more than 1 somewhere, and does not merely number the records."""
+        numbers = [number for number in self.record.numbers(path) if number is not None]
+        numbered = len(numbers) > 2 and numbers == [numbers[0] + row for row in range(len(numbers))]
+        parents = path.split(".")[:-1]
+        if plain(path) in ("completed", "numprompts") and len(numbers) > 1:  # a setting, on every row
+            return False
+        return (
+            max(numbers, default=0) > 1
+            and not numbered
+            and parents[: len(self.near)] == self.near[: len(parents)]
+            and len(parents) <= len(self.near)
+        )
+
+    def dates(self) -> str | None:
+        """The only column that holds dates and times, whatever its name."""
+        dated = [
+            path
+            for path in self.names
+            if re.match(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[ T]\d\d?:\d\d", str((self.values(path) or [""])[0]))
+            and not path.startswith(ENVELOPE)
+        ]
+        return dated[0] if len(dated) == 1 else None
+
+    def unit(self, field: str, columns: Columns) -> str | None:
+        """From its name, a unit beside it, or the only unit in which a model could have been that fast."""
+        path = columns[field]
+        stated = self.record.values(path.removesuffix("value") + "unit") if path.endswith(".value") else []
+        if unit := unit_in_name(str(stated[0]) if stated else path):
+            return unit
+        if field == "duration":
+            per, (low, high) = self.output, _MS_A_TOKEN
+        elif field == "ttft" and "duration_unit" in columns:  # as a share of the duration
+            scale = MICROSECONDS[columns["duration_unit"]] / 1e3
+            per, low, high = self.record.numbers(columns["duration"]), scale / 500, scale * 1.01
+        else:
+            return None
+        ratios = [a / b for a, b in zip(self.record.numbers(path), per, strict=True) if a and b]
+        fitting = (unit for unit, us in MICROSECONDS.items() if low <= median(ratios) * us / 1e3 <= high)
+        return next(fitting, None) if len(ratios) >= 3 else None
+
+    def other_records(self, columns: Columns) -> str:
+        """SQL: a record with no counts is no request, but a tool call, a user's turn or the like."""
+        record, tests = self.record, []
+        kinds = [
+            path
+            for path, names in self.names.items()
+            if re.fullmatch(_KINDS, names[0]) and path.count(".") < 2
+        ]
+        for path in kinds[:6]:
+            seen = {str(value).strip().lower() for value in self.values(path)}
+            if len(seen) <= 10 and not any(isinstance(value, dict | list) for value in record.values(path)):
+                kind, known = record.word(path), ", ".join(map(literal, {*seen, ""}))
+                tests.append(
+                    f"({kind} NOT IN ({known}) AND NOT regexp_matches({kind}::VARCHAR, '{_LIKE_A_REQUEST}'))"
+                )
+        marks = [columns[field] for field in ("model", "id") if field in columns]
+        if (
+            marks
+            and record.table.delimiter is None
+            and all(len(self.values(m)) == len(self.rows) for m in marks)
+        ):
+            tests.append(f"{record.text(*marks)} IS NULL")
+        return (
+            f"if(greatest(prompt_tokens, output_tokens) > 0, false, {' OR '.join(tests)})" if tests else NULL
+        )
+
+
+def _names(path: str) -> list[str]:
+    """The plain names of its last part, its last two, and so on."""
+    parts = path.removesuffix(".value").split(".")
+    return [plain("".join(parts[-count:])) for count in range(1, len(parts) + 1)]
+
+
+def complete(record: Record, found: Format, known: Columns, told: Columns, fields: Fields) -> Columns:
+    """The known columns and the guessed ones. A format that guesses nothing else may still lack a time."""
+    if not found.guess and {"arrival", "end"} & known.keys():
+        return known
+    guesser, columns = _Guesser(record, known, fields), dict(known)
+    for field in _NAMES if found.guess else ["arrival"]:
+        wanted = {
+            "arrival": "end" not in told,
+            "span": "parent" in columns,
+            "id": "span" not in known,
+            "prompt_text": PROMPT not in known,
+            "output_text": OUTPUT not in known,
+        }.get(field, not (field in mapping.NAMES and "span" in known))
+        if field not in known and wanted and (path := guesser.best(field)):
+            columns[field] = path
+    if found.guess:
+        _settle_times(guesser, columns, known)
+        if "span" not in columns and "parent" not in known:
+            columns.pop("parent", None)
+        _refuse_what_has_no_counts(record, columns)
+        fields.other_records = guesser.other_records(columns)
+    return columns
+
+
+def _settle_times(guesser: _Guesser, columns: Columns, known: Columns) -> None:
+    record = guesser.record
+    if not {"arrival", "end"} & columns.keys() and (dates := guesser.dates()):
+        columns["arrival"] = dates
+    apart = record.has("date", "time") and re.match(r"\d\d?:\d\d", str((record.values("time") or [""])[0]))
+    if "arrival" not in known and apart and plain(columns.get("arrival", "")) in ("date", "time"):
+        columns["arrival"] = "date+time"
+    for field in _DURATIONS:
+        if field not in columns or f"{field}_unit" in columns or columns[field] == mapping.NONE:
+            continue
+        if unit := guesser.unit(field, columns):
+            columns[f"{field}_unit"] = unit
+        elif field not in known and not (
+            field == "duration" and "end" in columns and "arrival" not in columns
+        ):
+            column = columns.pop(field)
+            guesser.fields.notes.append(
                 f"{column} is left out, as its unit is unknown. Keep it with --map {field}_ms={column} or "
                 f"{field}_s."
             )
-    _add_parts_outside(record, found)
-    if found:
-        said = ", ".join(f"{field}={column}" for field, column in found.items())
-        notes.insert(0, f"Guessed {said}. Correct any with --map FIELD=COLUMN.")
-    fields = Fields(notes=notes)
-    mapping.apply(record, {field: (column, None) for field, column in found.items()} | told, fields)
-    return fields
+    if (
+        "arrival" not in known
+        and {"end", "duration"} <= columns.keys()
+        and columns.get("arrival", "").startswith((ENVELOPE, "@"))
+    ):
+        del columns["arrival"]  # when it was shipped
+    if "first_token" in columns and "first_token" not in known:  # by that name it may be a duration too
+        pairs = zip(
+            record.numbers(columns["first_token"]), record.numbers(columns.get("arrival", "")), strict=True
+        )
+        early = [first < start for first, start in pairs if first and start]
+        numeric = [any(record.numbers(columns.get(field, ""))) for field in ("first_token", "arrival")]
+        if "ttft" in columns or any(early) or numeric[0] != numeric[1] or "arrival" not in columns:
+            del columns["first_token"]
 
 
-FORMAT = Format("table", lambda record: True, _fields)
+def _refuse_what_has_no_counts(record: Record, columns: Columns) -> None:
+    if columns.get("requests", mapping.NONE) != mapping.NONE:
+        raise mapping.sums_refused(record.table.name, f"{columns['requests']} counts them")
+    missing = [
+        side
+        for side in ("prompt", "output")
+        if not {f"{side}_{k}" for k in ("tokens", "text", "chars")} & columns.keys()
+    ]
+    if missing:
+        line = mapping.map_line(
+            mapping.shown(record, columns) | {f"{side}_tokens": "COLUMN" for side in missing}
+        )
+        raise InputError(
+            f"Cannot tell which column of {record.table.name} holds the {' and the '.join(missing)} tokens. "
+            f"The columns are: {mapping.column_list(record)}. Put one in place of COLUMN, and add:\n  {line}"
+        )
+
+
+def say(record: Record, found: Format, told: Columns, fields: Fields) -> None:
+    """Note the guesses."""
+    shown = mapping.shown(
+        record, {f: c for f, c in fields.columns.items() if f not in told and c != found.map.get(f)}
+    )
+    if shown and "span" not in found.map:
+        said = ", ".join(f"{field}={column}" for field, column in shown.items())
+        fields.notes.insert(0, f"Guessed {said}. Correct any with --map FIELD=COLUMN.")

@@ -1,7 +1,5 @@
 """How many tokens a log's prefix hashes cover. A wrong size would give a wrong reuse that looks right."""
 
-from typing import Any
-
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.record import Record
 
@@ -12,10 +10,8 @@ def block_size(record: Record, prompt: str, hashes: str, usual: int | None) -> i
     """The user's size; else the format's `usual` one, unless the counts of hashes show another."""
     pairs = [
         (int(tokens), len(ids) if isinstance(ids, list) else ids.count(",") + 1)
-        for row in record.table.sample
-        if str(tokens := _get(record, row, prompt)).isdecimal()
-        and isinstance(ids := _get(record, row, hashes), list | str)
-        and ids not in ([], "[]", "")
+        for tokens, ids in zip(record.numbers(prompt), record.column(hashes), strict=True)
+        if tokens is not None and isinstance(ids, list | str) and ids not in ([], "[]")
     ]
     stated = record.options.hash_block_size
 
@@ -31,13 +27,6 @@ def block_size(record: Record, prompt: str, hashes: str, usual: int | None) -> i
     if usual and share(usual, exact=False) > 0.9:
         return usual
     raise InputError(
-        f"{record.table.name} has {pairs[0][1]} hashes for a prompt of {pairs[0][0]} tokens, and does "
-        "not show "
-        "how many tokens a hash covers. Say it with --hash-block-size."
+        f"{record.table.name} has {pairs[0][1]} hashes for a prompt of {pairs[0][0]} tokens, and does not "
+        "show how many tokens a hash covers. Say it with --hash-block-size."
     )
-
-
-def _get(record: Record, row: Any, path: str) -> Any:
-    for key in record.find(path) or [""]:
-        row = row.get(key) if isinstance(row, dict) else None
-    return row

@@ -1,19 +1,29 @@
-"""Fields from named columns: what `--map` says, and what is guessed for a table of unknown layout."""
+"""From named columns to SQL. Formats, guesses and `--map` all name them the same way."""
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 
 from tracefit.replay.errors import InputError
-from tracefit.replay.traces.formats.base import FAILED, Fields, elapsed_ms
+from tracefit.replay.traces import diagnostics
+from tracefit.replay.traces.containers.envelopes import ENVELOPE
+from tracefit.replay.traces.formats.base import Columns, Fields
 from tracefit.replay.traces.formats.hashes import block_size
 from tracefit.replay.traces.record import NULL, Record, first_of, plus
 from tracefit.replay.traces.times import MICROSECONDS, Time, unit_in_name
+from tracefit.replay.traces.vocabulary import CACHED, OUTPUT, PROMPT, REASONING, TOTAL, WRITTEN, plain
 
-COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens")
+NONE = "none"  # as a column, it turns a guess off
 NAMES = {"tenant": "tenant", "model": "model", "session": "session", "id": "log_id"}
-TIMED = ("arrival", "end", "duration", "ttft", "think")  # each may carry a unit, as in duration_ms
-FIELDS = (*TIMED, *COUNTS, *NAMES, "hash_ids", "status", "prompt_text", "output_text")
+TIMED = ("arrival", "end", "first_token", "duration", "ttft", "think")  # each may carry a unit: duration_ms
+FIELDS = (
+    *TIMED,
+    *(PROMPT, OUTPUT, CACHED, WRITTEN, REASONING, TOTAL, "running_total", "requests"),
+    *("prompt_text", "output_text", "prompt_chars", "output_chars"),
+    *(*NAMES, "trace", "span", "parent", "hash_ids"),
+    *("status", "error", "success", "cache_hit", "endpoint", "streamed"),
+)
 _ALIASES = {
     "time": "arrival",
     "timestamp": "arrival",
@@ -21,15 +31,13 @@ _ALIASES = {
     "end_time": "end",
     "e2e": "duration",
     "latency": "duration",
-    "prompt": "prompt_tokens",
-    "input_tokens": "prompt_tokens",
-    "output": "output_tokens",
-    "completion_tokens": "output_tokens",
+    "prompt": PROMPT,
+    "input_tokens": PROMPT,
+    "output": OUTPUT,
+    "completion_tokens": OUTPUT,
     "request_id": "id",
 }
-_FAILURES = "^([45]\\d\\d(\\D|$)|err|fail|time_?d?_?out|cancel|abort|rate_?limit|throttl)"
-
-Columns = dict[str, tuple[str, str | None]]  # field -> its column, and the unit that the field's name gave
+_LONG_ID = 16  # some servers draw a reply's id from a thousand
 
 
 def parse_map(pairs: Sequence[str]) -> Columns:
@@ -44,105 +52,202 @@ def parse_map(pairs: Sequence[str]) -> Columns:
         name = stem if timed else field.lower()
         if (name := _ALIASES.get(name, name)) not in FIELDS:
             raise InputError(f"--map has no field {field!r}. The fields are: {', '.join(FIELDS)}.")
-        columns[name] = column, unit if timed else None
+        columns |= {name: column} | ({f"{name}_unit": unit} if timed else {})
     return columns
+
+
+def parts(record: Record, column: str) -> list[list[str]]:
+    """A column's alternatives (a|b), each as the paths that it adds up (a+b)."""
+    whole = [column] if (column,) in record.sampled else re.split(r"\s*\|\s*", column)
+    return [[each] if (each,) in record.sampled else re.split(r"\s*\+\s*", each) for each in whole]
+
+
+def checked(record: Record, told: Columns) -> Columns:
+    """The user's columns, which must exist. A path may be as the file has it, container and all."""
+
+    def located(field: str, path: str) -> str:
+        if record.has_any(path):
+            return path
+        if found := next(filter(record.has, (path, f"{ENVELOPE}.{path}", path.partition(".")[2])), None):
+            return found
+        near = get_close_matches(path, record.paths, 1)
+        hint = f"Did you mean {near[0]}?" if near else f"It has: {column_list(record)}."
+        raise InputError(f"--map {field}: {record.table.name} has no column {path}. {hint}")
+
+    return {
+        field: column
+        if column == NONE or field not in FIELDS
+        else "|".join("+".join(located(field, path) for path in each) for each in parts(record, column))
+        for field, column in told.items()
+    }
+
+
+def shown(record: Record, columns: Mapping[str, str]) -> dict[str, str]:
+    """The columns that the sample has, as --map would name them."""
+    found = {}
+    for field in (field for field in FIELDS if columns.get(field, NONE) != NONE):
+        sums = (
+            "+".join(map(record.name, filter(record.has_any, each)))
+            for each in parts(record, columns[field])
+            if record.has_any(each[0])
+        )
+        if column := "|".join(dict.fromkeys(sums)):
+            unit = columns.get(f"{field}_unit")
+            found[f"{field}_{unit}" if unit and unit != unit_in_name(column) else field] = column
+    return found
+
+
+def map_line(columns: Mapping[str, str]) -> str:
+    """Flags to paste and edit."""
+    return " ".join(f"--map {shlex.quote(f'{field}={column}')}" for field, column in columns.items())
 
 
 def column_list(record: Record) -> str:
     """The file's columns, for a message. Long names are left out, since they may be the text of a prompt."""
-    names = [name for keys in record.sampled if len(name := ".".join(keys)) < 60]
+    names = [name for name in record.paths if len(name) < 60]
     return ", ".join(names[:40]) + (", ..." if len(names) > 40 else "")
 
 
-def apply(record: Record, columns: Columns, fields: Fields) -> None:
-    """Take these fields from these columns, in place of what the format gave."""
-    paths = {field: _paths(record, field, column) for field, (column, _) in columns.items()}
-    for field in COUNTS:
-        if field in paths:
-            setattr(fields, field, plus(*map(record.count, paths[field])))
-    for field, attribute in NAMES.items():
-        if field in paths:
-            setattr(fields, attribute, record.text(*paths[field]))
+def sums_refused(name: str, evidence: str) -> InputError:
+    """The refusal of a usage report."""
+    return InputError(
+        f"Each record of {name} is the sum of many requests, not one request ({evidence}), so it shows "
+        "neither their lengths nor their arrivals. Use an export with a row for each request: your "
+        "gateway's log, OpenTelemetry spans, or the API's own responses. If each record is one request after "
+        f"all, add:\n  {map_line({'requests': NONE})}"
+    )
+
+
+def apply(record: Record, fields: Fields, told: Columns) -> None:
+    """Fill in the SQL for `fields.columns`."""
+    paths = {field: parts(record, column) for field, column in fields.columns.items() if field in FIELDS}
+    either = {field: [path for each in found for path in each] for field, found in paths.items()}
+    for field in (PROMPT, OUTPUT, CACHED):
+        setattr(fields, field, first_of(*(plus(*map(record.count, each)) for each in paths.get(field, []))))
+    _add_parts(record, fields, either, told)
     for side in ("prompt", "output"):
-        if f"{side}_text" in paths:
-            _count_text(record, fields, side, paths[f"{side}_text"])
-    if "status" in paths:
-        fields.skip[FAILED] = f"regexp_matches({record.word(*paths['status'])}, '{_FAILURES}')"
+        _count_text(record, fields, side, either)
+    for field, attribute in NAMES.items():
+        setattr(fields, attribute, record.text(*either.get(field, [])))
+    if "span" in paths:
+        trace = f"coalesce({record.text(*either['trace'])} || '/', '') || " if "trace" in paths else ""
+        fields.node, fields.parent = (
+            trace + record.text(*either.get(field, [])) for field in ("span", "parent")
+        )
+        if "trace" in paths and "id" in paths and "id" not in told:
+            fields.log_id = f"if(strlen({fields.log_id}) >= {_LONG_ID}, {fields.log_id}, NULL)"
+        fields.log_id = first_of(fields.log_id, fields.node)
     if "hash_ids" in paths:
-        prompt = paths.get("prompt_tokens", ["prompt_tokens"])[0]
-        fields.hash_ids = record.raw(*paths["hash_ids"])
-        fields.hash_block_size = block_size(record, prompt, paths["hash_ids"][0], fields.hash_block_size)
+        fields.hash_ids = record.raw(*either["hash_ids"])
+        prompt = either.get(PROMPT, [PROMPT])[0]
+        fields.hash_block_size = block_size(record, prompt, either["hash_ids"][0], fields.hash_block_size)
         if fields.hash_block_size is None:
             raise InputError(
                 f"Say how many tokens a hash of {record.table.name} covers, with --hash-block-size."
             )
-    _apply_times(record, columns, paths, fields)
+    _apply_times(record, fields, paths, either)
 
 
-def _apply_times(record: Record, columns: Columns, paths: dict[str, list[str]], fields: Fields) -> None:
-    def milliseconds(field: str) -> str:
-        column, unit = columns[field]
-        if not (unit := unit or unit_in_name(column)):
-            raise InputError(
-                f"{record.table.name}: {column} may be seconds or milliseconds. "
-                f"Say which with --map {field}_s={column} or --map {field}_ms={column}."
-            )
-        return f"({record.number(*paths[field])} * {MICROSECONDS[unit] / 1e3:e})"
+def _add_parts(record: Record, fields: Fields, paths: dict[str, list[str]], told: Columns) -> None:
+    """A gateway logs each provider's counts as they came. A record's total shows what they leave out."""
+    total, written, reasoning, fields.running_total = (
+        record.number(*paths.get(field, []), whole=True)
+        for field in (TOTAL, WRITTEN, REASONING, "running_total")
+    )
+    fields.stated_total = total
+    prompt, output = fields.prompt_tokens, fields.output_tokens
+    cache = plus("0", fields.cached_tokens, written)
+    if PROMPT not in told and cache != "0":
+        gap = f"{total} - ({prompt}) - ({output})"
+        shown = [] if total == NULL else [f"{gap} IN ({cache}, {plus(cache, reasoning)})"]
+        if any("cached" not in plain(path) for field in (CACHED, WRITTEN) for path in paths.get(field, [])):
+            shown.append(f"{cache} > {prompt}")  # only OpenAI's word promises that they are inside
+        if shown:
+            fields.prompt_tokens = record.once(f"{prompt} + if({' OR '.join(shown)}, {cache}, 0)")
+    if OUTPUT not in told and NULL not in (total, reasoning):
+        gap = f"{total} - ({fields.prompt_tokens}) - coalesce({output}, 0)"
+        fields.output_tokens = (
+            f"if({gap} = {reasoning} AND {reasoning} > 0, coalesce({output}, 0) + {reasoning}, {output})"
+        )
 
-    def moment(field: str) -> Time | None:
-        if len(paths[field]) == 1:
-            return record.time(*paths[field], unit=columns[field][1])
-        text = " || ' ' || ".join(map(record.raw, paths[field]))  # a date and a time of day
-        where = f"{record.table.name}, column {columns[field][0]}"
-        return record.written_time(f"({text})", record.values(paths[field][0]), where)
 
-    if "duration" in paths:
-        fields.logged_e2e_ms = milliseconds("duration")
-    if "ttft" in paths:
-        fields.logged_ttft_ms = milliseconds("ttft")
-    if "think" in paths:
-        fields.think_s = f"{milliseconds('think')} / 1e3"
-    if "arrival" in paths:
-        fields.arrival = moment("arrival")
-    if "end" not in paths or (end := moment("end")) is None:
-        return
-    if "arrival" in paths:
-        fields.logged_e2e_ms = first_of(fields.logged_e2e_ms, elapsed_ms(fields.arrival, end))
-    elif fields.logged_e2e_ms != NULL:
-        duration = fields.logged_e2e_ms
-        fields.arrival = Time(
-            f"({end.sql} - if({duration} BETWEEN 0 AND 1e12, {duration} * 1e3, NULL)::BIGINT)", end.dated
+def _count_text(record: Record, fields: Fields, side: str, paths: dict[str, list[str]]) -> None:
+    options, name = record.options, record.table.name
+    texts, lengths = paths.get(f"{side}_text"), paths.get(f"{side}_chars")
+    if texts and options.tokenizer:
+        counted = plus(*(f"count_tokens({record.raw(path)})" for path in texts))
+        fields.columns.pop(f"{side}_chars", None)
+        fields.notes.append(
+            f"Text was counted with {options.tokenizer}. The counts leave out the chat template, "
+            "and any images, tool definitions and reasoning that the text does not hold."
+        )
+    elif lengths and options.chars_per_token:
+        characters = plus(*map(record.count, lengths))
+        counted = f"greatest(round(({characters}) / {options.chars_per_token:e}), sign({characters}))"
+        fields.columns.pop(f"{side}_text", None)
+        fields.warnings.append(diagnostics.TOKENS_ESTIMATED(ratio=options.chars_per_token))
+    elif lengths:
+        both = paths.get("prompt_chars", []) + paths.get("output_chars", [])
+        raise InputError(
+            f"In {name}, {' and '.join(both)} count characters, not tokens. Count the text with --tokenizer "
+            "MODEL if the log has it, or give --chars-per-token (about 4 for English) for an estimate. If "
+            f"it has counts of tokens, name them:\n  {map_line({PROMPT: 'COLUMN', OUTPUT: 'COLUMN'})}"
+        )
+    elif texts:
+        raise InputError(
+            f"{name} has text in {texts[0]} and no count of its tokens. Count it with --tokenizer MODEL (it "
+            f"needs the tokenizer extra), or name a count:\n  {map_line({f'{side}_tokens': 'COLUMN'})}"
         )
     else:
-        raise InputError(
-            f"{record.table.name} has end times ({columns['end'][0]}) but no arrivals. Name the "
-            "duration with "
-            "--map duration_ms=COLUMN or duration_s=COLUMN, or accept them with --map "
-            f"arrival={columns['end'][0]}."
-        )
-
-
-def _paths(record: Record, field: str, column: str) -> list[str]:
-    paths = [column] if "+" not in column or (column,) in record.sampled else re.split(r"\s*\+\s*", column)
-    for path in paths:
-        in_list = re.match(r"(.+?)\.\d+(\.|$)", path)  # the sample does not look into lists
-        if not record.has(path) and not (in_list and record.has(in_list[1])):
-            near = get_close_matches(path, [".".join(keys) for keys in record.sampled], 1)
-            hint = f"Did you mean {near[0]}?" if near else f"It has: {column_list(record)}."
-            raise InputError(f"--map {field}: {record.table.name} has no column {path}. {hint}")
-    return paths
-
-
-def _count_text(record: Record, fields: Fields, side: str, paths: list[str]) -> None:
-    if not record.options.tokenizer:
-        raise InputError(
-            f"{record.table.name} has text in {paths[0]} and no count of its tokens. Count it with "
-            "--tokenizer MODEL (it needs the tokenizer extra), or name a count with --map "
-            f"{side}_tokens=COLUMN."
-        )
-    counted = plus(*(f"count_tokens({record.raw(path)})" for path in paths))
+        return
     setattr(fields, f"{side}_tokens", first_of(getattr(fields, f"{side}_tokens"), counted))
-    fields.notes.append(
-        f"Text was counted with {record.options.tokenizer}. The counts leave out the chat template, "
-        "and any images, tool definitions and reasoning that the text does not hold."
-    )
+
+
+def _apply_times(
+    record: Record, fields: Fields, paths: dict[str, list[list[str]]], either: dict[str, list[str]]
+) -> None:
+    columns = fields.columns
+
+    def milliseconds(field: str) -> str:
+        if field not in paths or (number := record.number(*either[field])) == NULL:
+            return NULL
+        if not (unit := columns.get(f"{field}_unit") or unit_in_name(columns[field])):
+            raise InputError(
+                f"{record.table.name}: {columns[field]} may be seconds or milliseconds. Say which with "
+                f"{map_line({f'{field}_s': columns[field]})} or {map_line({f'{field}_ms': columns[field]})}."
+            )
+        return f"({number} * {MICROSECONDS[unit] / 1e3:e})"
+
+    def moment(field: str) -> Time | None:
+        if field not in paths:
+            return None
+        if len(paths[field][0]) == 1:
+            present = [path for path in either[field] if record.has(path)] or either[field][:1]
+            return record.time(*present, unit=columns.get(f"{field}_unit", columns.get("arrival_unit")))
+        text = " || ' ' || ".join(map(record.raw, either[field]))  # a date and a time of day
+        where = f"{record.table.name}, column {columns[field]}"
+        return record.written_time(f"({text})", record.values(either[field][0]), where)
+
+    def since(start: Time | None, end: Time | None) -> str:
+        return f"({end.sql} - {start.sql}) / 1e3" if start and end and start.dated == end.dated else NULL
+
+    start, end, duration = moment("arrival"), moment("end"), milliseconds("duration")
+    if start is None and end is not None:
+        if duration == NULL:
+            raise InputError(
+                f"{record.table.name} has end times ({columns['end']}) but no arrivals. Name the duration "
+                "with --map duration_ms=COLUMN or duration_s=COLUMN, or accept them with "
+                f"{map_line({'arrival': columns['end']})}."
+            )
+        start = Time(
+            f"({end.sql} - if({duration} BETWEEN 0 AND 1e12, {duration} * 1e3, NULL)::BIGINT)", end.dated
+        )
+    fields.arrival = start
+    fields.logged_e2e_ms = first_of(duration, since(start, end))
+    fields.logged_ttft_ms = first_of(milliseconds("ttft"), since(start, moment("first_token")))
+    if "streamed" in paths and NULL not in (fields.logged_ttft_ms, fields.logged_e2e_ms):
+        streamed = record.matches(either["streamed"][0], "^(true|t|yes|1)$")
+        ttft = record.once(fields.logged_ttft_ms)  # a reply that comes whole has no first token
+        fields.logged_ttft_ms = f"if({streamed} OR {ttft} < 0.99 * {fields.logged_e2e_ms}, {ttft}, NULL)"
+    if (think := milliseconds("think")) != NULL:
+        fields.think_s = f"{think} / 1e3"

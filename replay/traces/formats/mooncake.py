@@ -1,30 +1,31 @@
-"""Mooncake traces: milliseconds, and a hash for every 512 prompt tokens."""
+"""Mooncake's times are whole milliseconds. Other programs write its layout with seconds."""
 
-from tracefit.replay.traces.formats.base import Fields, Format
-from tracefit.replay.traces.formats.hashes import block_size
-from tracefit.replay.traces.record import NULL, Record
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces import diagnostics
+from tracefit.replay.traces.formats.base import Fields
+from tracefit.replay.traces.record import Record
 
+_SHORT_GAP = 20  # 50 requests a second as milliseconds, and 3 a minute as seconds: both are common
 _UNIT_NOTE = "Times that are not dates are taken as milliseconds, as in Mooncake. If not, give --time-unit."
 
 
-def _fields(record: Record) -> Fields:
-    return Fields(
-        arrival=record.time("timestamp", unit="ms") if record.has("timestamp") else None,
-        prompt_tokens=record.count("input_length"),
-        output_tokens=record.count("output_length"),
-        tenant=record.text("tenant"),
-        model=record.text("model"),
-        session=record.text("session_id", "session"),
-        think_s=record.number("think_s") if record.has("think_s") else NULL,
-        hash_ids=record.raw("hash_ids") if record.has("hash_ids") else NULL,
-        hash_block_size=block_size(record, "input_length", "hash_ids", 512),
-        notes=[] if record.has("hash_ids") or record.options.time_unit else [_UNIT_NOTE],
+def adjust(record: Record, fields: Fields) -> None:
+    """Ask, or warn, where the times look like seconds."""
+    told = record.options.time_unit or any(
+        pair.startswith(("arriv", "time", "end")) for pair in record.options.map
     )
-
-
-def _detect(record: Record) -> bool:
-    known = record.has("hash_ids") or record.table.delimiter is None
-    return known and record.has("timestamp", "input_length", "output_length")
-
-
-FORMAT = Format("mooncake", _detect, _fields)
+    times = [time for time in record.numbers("timestamp") if time is not None]
+    if told or not fields.arrival or fields.arrival.dated or len(set(times)) < 2:
+        return
+    gap = (max(times) - min(times)) / (len(times) - 1)
+    fractions = 2 * sum(time % 1 > 0 for time in times) > len(times)
+    if gap < _SHORT_GAP and fractions:
+        raise InputError(
+            f"{record.table.name} has times with fractions, where Mooncake has whole milliseconds. They "
+            f"give {1 / gap:.3g} requests a second as seconds, and {1e3 / gap:,.0f} as milliseconds. Say "
+            "which with --time-unit s or --time-unit ms."
+        )
+    if gap < _SHORT_GAP and len(times) >= 8:
+        fields.warnings.append(diagnostics.TIME_UNIT_ASSUMED(rate=1e3 / gap))
+    elif fractions or not record.has("hash_ids"):
+        fields.notes.append(_UNIT_NOTE)

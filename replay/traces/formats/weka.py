@@ -4,11 +4,12 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-from tracefit.replay.traces.formats.base import Fields, Format
+from tracefit.replay.traces.formats.base import Fields
 from tracefit.replay.traces.record import Record
 
 
-def _unpack(document: dict[str, Any]) -> list[dict[str, Any]] | None:
+def unpack(document: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The requests of a session."""
     if not {"block_size", "requests"} <= document.keys():
         return None
     session = str(document.get("id") or hashlib.sha256(repr(document).encode()).hexdigest()[:12])
@@ -33,20 +34,9 @@ def _requests(entries: list[Any], session: str, start_s: float, offset: int) -> 
             yield entry | {"weka_session": session, "t": start_s + entry["t"], "hash_ids": hashes}
 
 
-def _fields(record: Record) -> Fields:
+def adjust(record: Record, fields: Fields) -> None:
+    """The file states its block size."""
     sizes = [size for size in record.values("block_size") if isinstance(size, int) and 0 < size < 2**24]
-    return Fields(
-        arrival=record.time("t", unit="s"),
-        prompt_tokens=record.count("in"),
-        output_tokens=record.count("out"),
-        model=record.text("model"),
-        session=record.text("weka_session"),
-        hash_ids=record.raw("hash_ids"),
-        logged_ttft_ms=f"{record.number('ttft')} * 1e3",
-        logged_e2e_ms=f"{record.number('api_time')} * 1e3",
-        think_s=record.number("think_time"),
-        hash_block_size=record.options.hash_block_size or (sizes[0] if sizes else 64),
-    )
-
-
-FORMAT = Format("weka", lambda record: record.has("weka_session"), _fields, _unpack)
+    if "hash_ids" not in fields.columns:
+        fields.columns["hash_ids"], fields.hash_ids = "hash_ids", record.raw("hash_ids")
+        fields.hash_block_size = record.options.hash_block_size or (sizes[0] if sizes else 64)

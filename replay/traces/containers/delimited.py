@@ -74,7 +74,7 @@ class DelimitedTable(Table):
         return numbers
 
     def carefully(self, scratch: Path) -> Table:
-        table = spool(self.name, self.records(), scratch)
+        table = spool(self.name, self.records(), scratch, self.place)
         table.delimiter = self.delimiter
         return table
 
@@ -106,11 +106,20 @@ class DelimitedTable(Table):
             return file.read().rstrip().rpartition(b"\n")[2].count(b'"') % 2 == 1
 
 
-def open_delimited(name: str, path: Path, scratch: Path) -> Table:
+def has_header(path: Path) -> bool:
+    """Whether its first line is a row of names, over rows of as many cells."""
+    with _text(path) as file:
+        head = [file.readline(1 << 20) for _ in range(20)]
+    if re.search(r"\d\d:\d\d|[{=]", head[0]) or not _FIELD_WORDS.search(head[0]):
+        return False
+    widths = ([len(cells) for _, cells in _rows(iter(head), each) if cells] for each in _DELIMITERS)
+    return any(row and row[0] > 1 and 2 * row.count(row[0]) > len(row) for row in widths)
+
+
+def open_delimited(name: str, path: Path, scratch: Path, place: str = "line") -> Table:
     """Find the delimiter and the header, which may stand under title rows."""
     if has_line_over(path, MAX_RECORD_BYTES):
         raise InputError(f"{name} has a line over the limit of {MAX_RECORD_BYTES >> 20} MB. Is it a log?")
-    csv.field_size_limit(MAX_RECORD_BYTES)
     with _text(path) as file:
         head = list(islice(file, 4 * _TITLE_ROWS))
     candidates = [
@@ -121,14 +130,13 @@ def open_delimited(name: str, path: Path, scratch: Path) -> Table:
     ]
     if not candidates or (best := max(candidates))[0][1] < 2:
         raise InputError(
-            f"{name} is not a log that tracefit can read: it is not JSON or Parquet, and has no row "
-            "of column "
+            f"{name} is not a log that tracefit can read: it has no records in JSON, and no row of column "
             "names. A table needs a header such as timestamp,prompt_tokens,output_tokens."
         )
     _, line, delimiter, cells = best
     while not cells[-1].strip() and not _is_common_width(head[-line:], delimiter, len(cells)):
         cells.pop()
-    table = DelimitedTable(name, path, [], delimiter=delimiter, header=_names(cells), header_line=-line)
+    table = DelimitedTable(name, path, [], place, delimiter, header=_names(cells), header_line=-line)
     size = 0
     for _, record in islice(table.records(), SAMPLE_RECORDS):
         if record and (size := size + sum(len(cell or "") for cell in record.values())) > 0:
@@ -153,6 +161,8 @@ def _names(cells: Sequence[str]) -> list[str]:
 
 
 def _header_score(cells: Sequence[str]) -> tuple[int, int]:
+    if any(cell.lstrip().startswith(("{", '"{')) for cell in cells):
+        return 0, 0
     words = [cell for cell in map(str.strip, cells) if 0 < len(cell) < 80 and not _VALUE.fullmatch(cell)]
     values = sum(bool(_VALUE.fullmatch(cell.strip())) for cell in cells)
     familiar = sum(bool(_FIELD_WORDS.search(word)) for word in words)
@@ -166,6 +176,7 @@ def _is_common_width(lines: list[str], delimiter: str, width: int) -> bool:
 
 def _rows(lines: Iterator[str], delimiter: str, skip: int = 0) -> Iterator[tuple[int, list[str] | None]]:
     """Each row with its first line's number. Broken quoting costs that one line, given as None."""
+    csv.field_size_limit(MAX_RECORD_BYTES)
     again: list[str] = []
     taken: list[str] = []
     lines = islice(lines, skip, None)

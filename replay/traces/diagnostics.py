@@ -1,0 +1,121 @@
+"""What a log may show about its traffic. These follow the trace into every run, plan and report."""
+
+from tracefit.replay.diagnostic import Rule
+
+# Counts
+
+NO_TOKEN_COUNTS = Rule(
+    "trace_no_token_counts",
+    "warning",
+    "{uncounted:,} of {requests:,} requests have no token counts and are left out, so the real traffic is "
+    "heavier.",
+    "Streams often need stream_options.include_usage.",
+)
+TOKENS_ESTIMATED = Rule(
+    "trace_tokens_estimated",
+    "warning",
+    "The trace's token counts are an estimate, from lengths in characters at {ratio:g} a token, and so is "
+    "every figure that rests on them.",
+    "Log the API's usage, or count the text with --tokenizer.",
+)
+TOTAL_DIFFERS = Rule(
+    "trace_total_differs",
+    "warning",
+    "{count:,} requests state a total that their prompt and output do not add up to (first: {where}), so "
+    "part of a count may be missing or counted twice.",
+    "See the fields with --dry-run, and name the parts with --map prompt_tokens=A+B or output_tokens=A+B.",
+)
+PARTS_ADDED = Rule(
+    "trace_parts_added",
+    "warning",
+    "The log often has more {part} than {count}, which therefore cannot include them, so they were added.",
+    "If that is wrong, name the whole count with --map prompt_tokens=COLUMN or output_tokens=COLUMN.",
+)
+CACHED_OVER_PROMPT = Rule(
+    "trace_cached_over_prompt",
+    "warning",
+    "{count:,} requests have more cached than prompt tokens (first: {where}), which is impossible. Their "
+    "cached tokens were cut to the prompt.",
+    "If the log's prompt count leaves them out, add them with --map prompt_tokens=PROMPT+CACHED.",
+)
+OTHER_COUNTS = Rule(
+    "trace_other_counts",
+    "warning",
+    "Some records have counts in {other} and none in {used}, and are left out.",
+    "If they are requests of their own, name both: --map 'prompt_tokens={used}|{other}', and the output too.",
+)
+RUNNING_TOTALS = Rule(
+    "trace_running_totals",
+    "warning",
+    "The log's counts are running totals, so each request is the difference from the record before it.",
+    "If each record has its own counts, ingest with --counts own.",
+)
+
+# Requests that are reported more than once
+
+IDS_NOT_UNIQUE = Rule(
+    "trace_ids_not_unique",
+    "warning",
+    "{count:,} records were dropped as repeats by their request id, though their times or counts differ.",
+    "If the ids are not unique, name a column that is with --map id=COLUMN.",
+)
+LOOKS_REPEATED = Rule(
+    "trace_looks_repeated",
+    "warning",
+    "{share:.0%} of the log's first requests have the very counts of the one before, though lengths vary, so "
+    "one request may be counted several times.",
+    "Name what ties its records together: --map id=COLUMN, or --map span=COLUMN --map parent=COLUMN.",
+)
+NESTED_CALLS = Rule(
+    "trace_nested_calls",
+    "warning",
+    "{count:,} calls ran around other calls whose counts differ from theirs, and all were kept.",
+    "If the outer ones only add up the inner ones, leave them out of the export.",
+)
+
+# Times
+
+COARSE_CLOCK = Rule(
+    "trace_coarse_clock",
+    "warning",
+    "The log's clock is coarse: it ticks every {tick_s:.5g} s, so the requests of a tick arrive as one "
+    "burst, which raises TTFT.",
+    "Ingest with --jitter to spread them.",
+)
+SAME_TIME = Rule(
+    "trace_same_time", "warning", "{count:,} requests have the very same time.", "Check the time column."
+)
+TIME_UNIT_ASSUMED = Rule(
+    "trace_time_unit_assumed",
+    "warning",
+    "The log's times were taken as milliseconds, which gives {rate:,.0f} requests a second.",
+    "If they are seconds, ingest with --time-unit s. --time-unit ms confirms them.",
+)
+STRAY_ARRIVAL = Rule(
+    "trace_stray_arrival",
+    "warning",
+    "The trace has {count:,} stray arrival(s), up to {gap} from the rest (the farthest: {where}, at {time}). "
+    "Its span is then mostly idle, so rates come out far too low, and costs a token far too high.",
+    "Correct or delete that record, and ingest again with --replace{selection}.",
+)
+TTFT_TOO_SHORT = Rule(
+    "trace_ttft_too_short",
+    "warning",
+    "{count:,} requests have a logged TTFT under {limit_ms:g} ms (first: {where}), which is impossible. It "
+    "was left out, so calibration does not use it.",
+    "Check the column and its unit with --dry-run, and correct them with --map ttft_s=COLUMN.",
+)
+TTFT_IS_DURATION = Rule(
+    "trace_ttft_is_duration",
+    "warning",
+    "{count:,} requests have a logged TTFT as long as their whole duration (first: {where}), which is "
+    "impossible for a stream. It was left out, so calibration does not use it.",
+    "Check for a proxy that buffers replies, or name another column with --map ttft_ms=COLUMN.",
+)
+OUTPUT_TOO_FAST = Rule(
+    "trace_output_too_fast",
+    "warning",
+    "{count:,} requests show over {limit:,} output tokens a second in one stream (first: {where}), which is "
+    "impossible. Those latencies were left out, so calibration does not use them.",
+    "Check the duration's unit (--map duration_s=COLUMN), and whether a cache or a buffering proxy answered.",
+)
