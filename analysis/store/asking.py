@@ -8,8 +8,7 @@ from typing import Any, TextIO
 import duckdb
 import pyarrow as pa
 
-from tracefit.analysis.store import catalog
-from tracefit.analysis.store.opening import set_aside_damaged
+from tracefit.analysis.store import catalog, damage
 from tracefit.analysis.store.store import Store
 from tracefit.replay.errors import InputError
 from tracefit.replay.interruptible import interruptibly
@@ -17,6 +16,7 @@ from tracefit.replay.interruptible import interruptibly
 
 def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
     """The answer to `query`, with distinct column names."""
+    damage.fetch_all(store)
     try:
         try:  # defining every view takes half a second, which most queries can do without
             table = _answer(store.connect(catalog.named_in(query)), query, limit)
@@ -27,8 +27,13 @@ def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
             f"{error}\n`SHOW TABLES` lists the views, and `DESCRIBE NAME` their columns."
         ) from None
     except duckdb.Error as error:
-        if set_aside_damaged(store, thorough=True):
-            return ask(store, query, limit=limit)
+        if (
+            isinstance(error, duckdb.IOException | duckdb.InvalidInputException)
+            or type(error) is duckdb.Error
+        ):
+            with store.reading() as generation:
+                if lost := damage.lost(store, store.parts(), generation, thorough=True):
+                    raise damage.DamageError(damage.explain(store, lost[0])) from None
         raise InputError(str(error)) from None
     names: list[str] = []
     for name in table.column_names:

@@ -3,23 +3,31 @@
 A view's file opens with a comment that says what a row is, and each output column's line ends in its
 comment. A column without one takes the comment of the same column in a view that it reads.
 A macro has no WITH clause, because DuckDB 1.4.1 loses those when it reads a macro from a file.
+
+A table has a folder of parts for each set of columns that it has had. An older folder is read by column
+name, with NULL or the column's DEFAULT for what it lacks, so a new column rewrites nothing.
 """
 
 import graphlib
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 SQL_FOLDER = Path(__file__).parent / "sql"
 # Here a part that holds one run is named run-RUN_ID.*.parquet, and a merged one starts with a digit.
 NAMED_BY_RUN = ("run_starts", "run_ends", "requests", "server_metrics", "preemptions")
 RUN_PREFIX = "run-"
+# These have no rows: DuckDB refuses a pattern that matches no file.
+SCHEMA_PARTS = ("0-schema.parquet", f"{RUN_PREFIX}0.schema.parquet")
 _ABOUT_THE_CATALOG = re.compile(
     r"\b(show|describe|pragma|parts|query|information_schema|duckdb_|sqlite_|pg_)", re.IGNORECASE
 )
@@ -96,12 +104,47 @@ def table_names() -> list[str]:
     return [name.removeprefix("parts.") for name, each in definitions().items() if each.kind == "tables"]
 
 
+class Column(NamedTuple):
+    name: str
+    type: str
+    default: str  # SQL for its value in parts that lack it
+
+
+@cache
+def columns() -> dict[str, list[Column]]:
+    """Every table's columns."""
+    found: dict[str, list[Column]] = {}
+    with new_connection() as connection:
+        connection.execute("\n;".join(definitions()[f"parts.{table}"].text for table in table_names()))
+        for table, *column in connection.execute(
+            "SELECT table_name, column_name, data_type, coalesce(column_default, 'NULL') "
+            "FROM duckdb_columns() WHERE NOT internal ORDER BY table_name, column_index"
+        ).fetchall():
+            found.setdefault(table, []).append(Column(*column))
+    return found
+
+
+def column_names() -> dict[str, list[str]]:
+    """What a store or a remote records, so that a release that lacks any of them refuses it."""
+    return {table: [column.name for column in each] for table, each in columns().items()}
+
+
 @cache
 def table_schema(table: str) -> pa.Schema:
-    """The columns of a table's parts."""
+    """The columns of a table's new parts."""
     with new_connection() as connection:
-        connection.execute(definitions()[f"parts.{table}"].text)
-        return connection.table(table).to_arrow_table().schema
+        return connection.sql(f"SELECT {_selection(table, ())} LIMIT 0").to_arrow_table().schema
+
+
+def folder_of(table: str) -> str:
+    """The folder of a table's new parts."""
+    layout = ",".join(f"{column.name} {column.type}" for column in columns()[table])
+    return f"{table}.{hashlib.sha256(layout.encode()).hexdigest()[:8]}"
+
+
+def schema_parts(table: str) -> tuple[str, ...]:
+    """The empty parts that each of a table's folders has."""
+    return SCHEMA_PARTS if table in NAMED_BY_RUN else SCHEMA_PARTS[:1]
 
 
 def new_connection() -> duckdb.DuckDBPyConnection:
@@ -120,19 +163,56 @@ def _pattern(folder: Path, files: str) -> str:
     return literal(re.sub(r"([*?\[])", r"[\1]", folder.as_posix()) + "/" + files)
 
 
-def _parts_query(parts: Path, table: str) -> str:
-    def files(names: str, options: str = "") -> str:
-        return f"read_parquet({_pattern(parts / table, names)}, hive_partitioning = false{options})"
-
-    if table not in NAMED_BY_RUN:
-        return f"FROM {files('*.parquet')}"
-    # DuckDB skips a file unopened when a filter on its name fails, so one run costs the same among many.
-    run_id = rf"regexp_extract(filename, '{RUN_PREFIX}([^./]*)\.[^/]*$', 1)"
-    return (
-        f"SELECT * EXCLUDE (filename) REPLACE ({run_id} AS run_id) "
-        f"FROM {files(f'{RUN_PREFIX}*.parquet', ', filename = true')} "
-        f"UNION ALL FROM {files('[0-9]*.parquet')}"
+def _selection(table: str, present: Collection[str]) -> str:
+    return ", ".join(
+        f'"{name}"' if name in present else f'({default})::{kind} AS "{name}"'
+        for name, kind, default in columns()[table]
     )
+
+
+def _union(table: str, sources: Iterable[tuple[Path, str]]) -> str:
+    """Today's columns from several sources, each given with a file that has its columns."""
+    selects = []
+    for file, source in sources:
+        old = file.parent.name != folder_of(table)
+        selection = _selection(table, pq.read_schema(file).names) if old else "*"
+        selects.append(f"SELECT {selection} FROM {source}")
+    return " UNION ALL ".join(selects) or f"SELECT {_selection(table, ())} WHERE false"
+
+
+def file_rows(file: Path) -> str:
+    """One Parquet file, as something to select from."""
+    return f"read_parquet({_pattern(file.parent, file.name)}, hive_partitioning = false)"
+
+
+def rows_of(table: str, files: Iterable[Path]) -> str:
+    """A subquery for the rows of these parts, in their order."""
+    sources = []
+    for folder, group in groupby(files, lambda file: file.parent):
+        names = [file.name for file in group]
+        listed = ", ".join(_pattern(folder, name) for name in names)
+        sources.append((folder / names[0], f"read_parquet([{listed}], hive_partitioning = false)"))
+    return f"({_union(table, sources)})"
+
+
+def _parts_query(parts: Path, table: str) -> str:
+    def source(folder: Path) -> str:
+        def files(names: str, options: str = "") -> str:
+            return f"read_parquet({_pattern(folder, names)}, hive_partitioning = false{options})"
+
+        if table not in NAMED_BY_RUN:
+            return files("*.parquet")
+        # DuckDB skips a file unopened when a filter on its name fails, so one run costs the same among many.
+        run_id = rf"regexp_extract(filename, '{RUN_PREFIX}([^./]*)\.[^/]*$', 1)"
+        return (
+            f"(SELECT * EXCLUDE (filename) REPLACE ({run_id} AS run_id) "
+            f"FROM {files(f'{RUN_PREFIX}*.parquet', ', filename = true')} "
+            f"UNION ALL FROM {files('[0-9]*.parquet')})"
+        )
+
+    folders = (folder for folder in sorted(parts.iterdir()) if folder.name.partition(".")[0] == table)
+    schemas = (folder / SCHEMA_PARTS[0] for folder in folders)
+    return _union(table, ((file, source(file.parent)) for file in schemas if file.exists()))
 
 
 def define(
@@ -167,14 +247,14 @@ def column_comments(name: str) -> dict[str, str]:
 def add_comments(connection: duckdb.DuckDBPyConnection, kind: str) -> None:
     """Comment the views of the current database, or its tables that are copies of them."""
     views = {name: each for name, each in definitions().items() if each.kind == "views"}
-    columns = connection.execute(
+    found = connection.execute(
         "SELECT table_name, column_name FROM duckdb_columns() "
         "WHERE database_name = current_database() AND schema_name = 'main' AND NOT internal"
     ).fetchall()
     statements = [
-        f"COMMENT ON {kind} {name} IS {literal(views[name].about)}" for name in views.keys() & dict(columns)
+        f"COMMENT ON {kind} {name} IS {literal(views[name].about)}" for name in views.keys() & dict(found)
     ]
-    for view, column in columns:
+    for view, column in found:
         if view in views and (comment := column_comments(view).get(column)):
             statements.append(f'COMMENT ON COLUMN {view}."{column}" IS {literal(comment)}')
     connection.execute(";".join(statements))

@@ -9,10 +9,11 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracefit.analysis.store import catalog
+from tracefit.analysis.store import catalog, damage
 from tracefit.analysis.store.asking import write_csv
 from tracefit.analysis.store.store import Store
-from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces.remote import filesystem, is_url, is_web, remotely
 
 Format = Literal["duckdb", "parquet", "csv"]
 
@@ -22,21 +23,25 @@ def export(
 ) -> list[str]:
     """Write every view as a real table, and return their names. A file appears whole or not at all.
 
-    `out` is a file for DuckDB, which may be `s3://BUCKET/KEY`, and a folder for the other formats.
+    `out` is a file for DuckDB, which may be an fsspec URL, and a folder for the other formats.
     """
     views = [
         name
         for name, each in catalog.definitions().items()
         if each.kind == "views" and (tokens or name != "tokens")
     ]
-    remote = str(out).startswith("s3://")
-    if remote and file_format != "duckdb":
-        raise InputError("Only a .duckdb file can go to s3://. Export to a folder, and copy that.")
+    remote = is_url(out)
+    if remote and (file_format != "duckdb" or is_web(str(out))):
+        raise InputError(
+            "Only a .duckdb file can go to s3://, gs:// or az://. Export to a folder, and copy that."
+        )
     target = Path(out).expanduser().resolve()
     if target.is_relative_to(store.root) and not remote:
         raise InputError(
             f"{out} is inside the store, whose own files it could replace. Choose a path outside it."
         )
+    if lost := damage.fetch_all(store):  # the copy would look whole
+        raise damage.DamageError(damage.explain(store, lost[0]))
     folder = store.root / "tmp" if remote else target.parent if file_format == "duckdb" else target
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as scratch, store.connect() as connection:
@@ -48,7 +53,8 @@ def export(
         else:
             _write_database(connection, views, Path(scratch, "export.duckdb"))
             if remote:
-                _upload(Path(scratch, "export.duckdb"), str(out))
+                fs, path = filesystem(str(out))
+                remotely(str(out), lambda: fs.put_file(f"{scratch}/export.duckdb", path))
             else:
                 Path(scratch, "export.duckdb").replace(target)
     return views
@@ -97,14 +103,3 @@ def _write_file(connection: duckdb.DuckDBPyConnection, view: str, path: Path) ->
         with pq.ParquetWriter(path, schema, compression="zstd") as writer:
             for batch in batches():
                 writer.write_batch(batch)
-
-
-def _upload(path: Path, url: str) -> None:
-    from pyarrow import fs
-
-    from tracefit.replay.traces.sources import s3_filesystem
-
-    try:
-        fs.copy_files(str(path), url.removeprefix("s3://"), destination_filesystem=s3_filesystem())
-    except OSError as error:
-        raise RunError(f"Cannot write {url}: {error}. Check the bucket and the AWS credentials.") from None

@@ -1,31 +1,31 @@
-"""Opening a store: make it, check its format, and repair what a move, a crash or a bad disk did to it."""
+"""Opening a store: create it, check its format, and repair what a move, a crash or a bad disk did to it."""
 
+import errno
 import json
 import logging
 import os
-import shutil
-import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+import duckdb
 
-from tracefit.analysis.store import catalog
+from tracefit.analysis.store import catalog, damage, diagnostics, manifest
+from tracefit.analysis.store.manifest import Part
 from tracefit.analysis.store.store import (
     FORMAT_VERSION,
-    SCHEMA_PARTS,
     VIEWS_FILE,
     Store,
     in_use,
     link_or_copy,
-    schema_parts,
     unique_name,
+    write_atomically,
 )
 from tracefit.replay.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_STALE_SCRATCH_S = 60  # a scratch folder is locked just after it is made
+_NAMED_PARTS = 5
 
 
 def open_store(path: str | Path | None = None, *, create: bool = True) -> Store:
@@ -33,19 +33,24 @@ def open_store(path: str | Path | None = None, *, create: bool = True) -> Store:
     store = Store(Path(path or os.environ.get("TRACEFIT_STORE") or "tracefit-store").expanduser().resolve())
     if not store.marker_file.exists():
         _create(store, create)
-    marker = _checked_marker(store)
-    fresh = (marker.get("root"), marker.get("views")) == (str(store.root), catalog.digest())
-    if not os.access(store.root, os.W_OK):
-        return store  # our own connections need no repair to read it
-    set_aside_damaged(store)
-    if not fresh or not (store.root / VIEWS_FILE).exists() or _lacks_schema_part(store):
-        with store.lock():
-            publish(store, store.generation())
-    _clear_scratch(store)
-    if any(folder.is_dir() and not in_use(folder) for folder in store.live.glob("*")):
-        from tracefit.analysis.store.runs import recover_interrupted
-
-        recover_interrupted(store)
+    _checked_marker(store)
+    store.clear_scratch()
+    with store.reading() as generation:
+        lost = damage.lost(store, manifest.read(generation).values(), generation)
+    try:
+        if os.access(store.root, os.W_OK):
+            _bring_up_to_date(store)
+    except (OSError, duckdb.IOException) as error:  # our own connections read it as it is
+        if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None):
+            raise
+        log.warning("The store can be read, but not written (%s). Free some disk space.", error)
+    for part in lost[:_NAMED_PARTS]:
+        if not (store.generation() / part.name).exists() or part.crc is not None:
+            log.warning("%s Until then, those rows are missing from SQL.", damage.explain(store, part))
+    if len(lost) > _NAMED_PARTS:
+        log.warning(
+            "%s more parts are damaged or missing. `tracefit doctor` lists them.", len(lost) - _NAMED_PARTS
+        )
     return store
 
 
@@ -54,7 +59,9 @@ def _create(store: Store, create: bool) -> None:
         raise InputError(
             f"The store must be a folder, and {store.root} is a file. Name its folder in --store."
         )
-    if not create:
+    # Only the marker may have been lost: then go on with the newest parts.
+    numbers = [int(p.name) for p in store.root.glob("parts/*") if p.name.isdigit()]
+    if not create and not numbers:
         raise InputError(
             f"There is no store at {store.root}. Name yours with --store or $TRACEFIT_STORE, "
             "or start one with `tracefit ingest LOG` or `tracefit demo`."
@@ -62,49 +69,97 @@ def _create(store: Store, create: bool) -> None:
     store.root.mkdir(parents=True, exist_ok=True)
     with store.lock():
         if not store.marker_file.exists():
-            # Only the marker may have been lost: go on with the newest parts, if there are any.
-            numbers = [int(p.name) for p in store.root.glob("parts/*") if p.name.isdigit()]
-            publish(store, store.root / "parts" / str(max(numbers, default=1)))
+            generation = store.root / "parts" / str(max(numbers, default=1))
+            generation.mkdir(parents=True, exist_ok=True)
+            write_atomically(store.marker_file, json.dumps(_marker(generation)).encode())
 
 
-def _checked_marker(store: Store) -> dict[str, object]:
+def _marker(generation: Path) -> dict[str, Any]:
+    return {"format": FORMAT_VERSION, "generation": int(generation.name), "columns": catalog.column_names()}
+
+
+def _checked_marker(store: Store) -> None:
     try:
         marker = store.marker()
-        found, _ = int(marker["format"]), int(marker["generation"])
-    except (ValueError, KeyError, TypeError):
+        found, _ = int(marker["format"]), store.generation().stat()
+        refuse_newer(f"The store at {store.root}", found, marker.get("columns", {}))
+    except (ValueError, KeyError, TypeError, AttributeError, FileNotFoundError):
         raise InputError(
-            f"{store.marker_file} is damaged. Restore it, or delete it and run `tracefit compact` to "
+            f"{store.marker_file} is damaged. Restore it, or delete it and run `tracefit doctor` to "
             "rebuild it."
         ) from None
-    if found > FORMAT_VERSION:
+
+
+def refuse_newer(what: str, found: int, columns: Mapping[str, list[str]]) -> None:
+    """A rewrite here would drop the columns that this release does not know."""
+    known = catalog.column_names()
+    unknown = [
+        f"{table}.{name}" for table in columns for name in columns[table] if name not in known.get(table, ())
+    ]
+    if found > FORMAT_VERSION or unknown:
+        newer = f"format {found}" if found > FORMAT_VERSION else f"the column {unknown[0]}"
         raise InputError(
-            f"The store at {store.root} has format {found}, and this tracefit reads up to format "
-            f"{FORMAT_VERSION}. Upgrade tracefit to open it; nothing was changed."
+            f"{what} has {newer}, which this tracefit does not know. Upgrade tracefit to open it; nothing "
+            "was changed."
         )
-    return marker
 
 
-def _lacks_schema_part(store: Store) -> bool:
-    generation = store.generation()
-    return not all(
-        (generation / table / name).exists()
-        for table in catalog.table_names()
-        for name in schema_parts(table)
+def _bring_up_to_date(store: Store) -> None:
+    def is_stale() -> bool:
+        marker = store.marker()
+        with store.reading() as generation:
+            return bool(
+                (marker.get("root"), marker.get("views")) != (str(store.root), catalog.digest())
+                or not (store.root / VIEWS_FILE).exists()
+                or damage.stale_schema_parts(generation)
+                or damage.unlisted(generation)
+            )
+
+    if is_stale():
+        with store.lock():
+            if is_stale():
+                _migrate(store)
+    if any(folder.is_dir() and not in_use(folder) for folder in store.live.glob("*")):
+        from tracefit.analysis.store.runs import recover_interrupted
+
+        recover_interrupted(store)
+
+
+def _migrate(store: Store) -> None:
+    """From format 1, or from a kill. Each step only adds, and can be done again; no part is rewritten."""
+    generation, marker = store.generation(), store.marker()
+    if "views" in marker and marker["format"] > 1 and not (generation / manifest.FILE).exists():
+        log.warning("The store's manifest was lost, and is written again from the parts that are there.")
+    if marker["format"] == 1:
+        set_aside = (file.name.replace("-", "/", 1) for file in store.root.glob("damaged/*.parquet"))
+        listed = manifest.read(generation)
+        manifest.extend(generation, (Part(name, 0, 0, None, 0) for name in set_aside if name not in listed))
+    # From here on, an older release keeps out. Without `views`, the next command carries on after a kill.
+    write_atomically(store.marker_file, json.dumps(_marker(generation)).encode())
+    damage.list_parts(store)
+    damage.write_schema_parts(store, generation)
+    only_text = store.query(
+        "SELECT run_id, unnest(coalesce(e.warnings, s.warnings)) FROM parts.run_starts AS s "
+        "LEFT JOIN parts.run_ends AS e USING (run_id) WHERE s.diagnostics IS NULL AND e.diagnostics IS NULL "
+        "AND run_id NOT IN (SELECT run_id FROM parts.diagnostics)"
     )
+    diagnostics.add(store, (row for row in only_text.rows() if not (store.live / row[0]).is_dir()))
+    publish(store, generation)
 
 
 def publish(store: Store, generation: Path) -> None:
     """Point the views file and the marker at `generation`. The caller holds the lock."""
     store.live.mkdir(exist_ok=True)
+    damage.write_schema_parts(store, generation)
+    if not store.private:
+        _write_views(store, generation)
+    marker = _marker(generation) | {"root": str(store.root), "views": catalog.digest()}
+    write_atomically(store.marker_file, json.dumps(marker).encode())
+
+
+def _write_views(store: Store, generation: Path) -> None:
     views = store.root / VIEWS_FILE
     with store.scratch() as scratch:
-        for table in catalog.table_names():
-            (generation / table).mkdir(parents=True, exist_ok=True)
-            for part in (generation / table / name for name in schema_parts(table)):
-                if not part.exists():
-                    empty = catalog.table_schema(table).empty_table()
-                    pq.write_table(empty, scratch / table, store_schema=False)
-                    (scratch / table).rename(part)
         with catalog.new_connection() as connection:
             # DuckDB 1.x must be able to open the file.
             connection.execute(
@@ -112,72 +167,10 @@ def publish(store: Store, generation: Path) -> None:
                 "USE tracefit"
             )
             catalog.define(connection, generation, store.live)
-        if views.exists() and store.marker_file.exists() and store.generation() != generation:
+        if views.exists():
             # Analysts who have this file open still read the old generation; their locks on it show who does.
-            link_or_copy(views, store.generation() / f"{unique_name()}.duckdb")
+            if store.generation() != generation:
+                link_or_copy(views, store.generation() / f"{unique_name()}.duckdb")
+            # After a kill between the next two steps, the next command writes the views again.
+            write_atomically(store.marker_file, json.dumps(_marker(store.generation())).encode())
         (scratch / VIEWS_FILE).replace(views)
-        marker = {
-            "format": FORMAT_VERSION,
-            "generation": int(generation.name),
-            "root": str(store.root),
-            "views": catalog.digest(),
-        }
-        with (scratch / "marker").open("w", encoding="utf-8") as file:
-            json.dump(marker, file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
-        (scratch / "marker").replace(store.marker_file)
-
-
-def _is_whole(part: Path, thorough: bool) -> bool:
-    try:
-        if thorough:
-            for _ in pq.ParquetFile(part).iter_batches(batch_size=4096):
-                pass
-            return True
-        with part.open("rb") as file:
-            head = file.read(4)
-            file.seek(max(part.stat().st_size - 4, 0))
-            return head == file.read(4) == b"PAR1"
-    except FileNotFoundError:  # rewritten meanwhile
-        return True
-    except PermissionError:
-        raise
-    except (OSError, pa.ArrowException):
-        return False
-
-
-def set_aside_damaged(store: Store, *, thorough: bool = False) -> bool:
-    """Move unreadable parts to `damaged/`, so that they hide no others, and name all that lie there.
-
-    The quick check reads each file's ends; the thorough one reads it all. Returns whether any moved.
-    """
-    damaged = store.root / "damaged"
-    found = [part for part in store.generation().glob("*/*.parquet") if not _is_whole(part, thorough)]
-    if found:
-        with store.lock():
-            damaged.mkdir(exist_ok=True)
-            for part in filter(Path.exists, found):
-                if part.name in SCHEMA_PARTS:
-                    part.unlink()
-                else:
-                    part.replace(damaged / f"{part.parent.name}-{part.name}")
-            publish(store, store.generation())
-    for part in sorted(damaged.glob("*.parquet")) if found or not thorough else ():
-        log.warning(
-            "The part %s is damaged, so its rows are missing from every answer. Put a good copy back "
-            "under %s, then delete this one.",
-            part,
-            store.generation(),
-        )
-    return bool(found)
-
-
-def _clear_scratch(store: Store) -> None:
-    for folder in store.root.glob("tmp/tmp*"):
-        try:
-            stale = time.time() - folder.stat().st_mtime > _STALE_SCRATCH_S
-        except FileNotFoundError:
-            continue
-        if stale and not in_use(folder):
-            shutil.rmtree(folder, ignore_errors=True)

@@ -1,32 +1,33 @@
-"""Compacting and deleting, while readers are open.
+"""Changing what is stored, while readers are open.
 
 A reader lists a folder and then opens its files, so nothing in a folder that may be read is ever removed
 or merged. Instead the parts are linked or rewritten into a new generation, and the views are replaced.
 The old generation keeps getting new parts, and is removed once its last reader has gone.
 """
 
-import os
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-import polars as pl
+import msgspec
 import pyarrow.parquet as pq
 
-from tracefit.analysis.store import catalog
-from tracefit.analysis.store.opening import publish, set_aside_damaged
+from tracefit.analysis.store import catalog, damage, manifest
+from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store.opening import publish
+from tracefit.analysis.store.remote import Edit, SyncState
 from tracefit.analysis.store.store import (
-    SCHEMA_PARTS,
     Store,
+    copy_of,
     in_use,
     link_or_copy,
     parquet_options,
-    unique_name,
+    part_name,
+    place,
 )
-from tracefit.replay.errors import InputError
 
 _SMALL_BYTES = 4 << 20
 _MERGED_BYTES = 16 << 20
@@ -37,105 +38,81 @@ _IS_LOCKED = (
     "import fcntl, sys\nfor name in sys.argv[1:]: fcntl.lockf(open(name, 'r+b'), fcntl.LOCK_EX | "
     "fcntl.LOCK_NB)"
 )
-_TRACE_TABLES = ("traces", "trace_requests", "profiles")
 
 
-def compact(store: Store) -> tuple[int, int]:
-    """Merge small parts, and return the number of parts before and after."""
-    set_aside_damaged(store, thorough=True)
-    with store.lock():
-        before = _count(store)
-        _rewrite(store, {}, merge=True)
-        return before, _count(store)
+def among(column: str, values: Iterable[object]) -> str:
+    """An SQL condition."""
+    return f"{column} IN ({', '.join(map(catalog.literal, values)) or 'NULL'})"
 
 
-def delete_runs(store: Store, run_ids: Sequence[str], also: Mapping[str, pl.Expr] | None = None) -> None:
-    """Delete runs. Their positions count as not done, and their experiments' comparisons go with them."""
-    ids = pl.Series(run_ids, dtype=pl.String).implode()
-    with store.lock():
-        runs = store.query("SELECT run_id, experiment, execution, status FROM runs").filter(
-            pl.col("run_id").is_in(ids)
-        )
-        if unknown := set(run_ids) - set(runs["run_id"]):
-            raise InputError(f"The store has no run {min(unknown)}. `tracefit list runs` shows them.")
-        if running := runs.filter(status="running")["run_id"].to_list():
-            raise InputError(f"Run {running[0]} is still running. Stop it first.")
-        drop = _where_column("run_id", pl.col("run_id").is_in(ids))
-        drop["capacities"] |= pl.col("failed_run_id").is_in(ids)
-        drop["positions"] = pl.col("run_ids").list.eval(pl.element().is_in(ids)).list.any()
-        executions = runs.drop_nulls("experiment").select("experiment", "execution").unique().iter_rows()
-        drop["comparisons"] = pl.any_horizontal(
-            False,
-            *(
-                (pl.col("experiment") == name) & (pl.col("execution") == number)
-                for name, number in executions
-            ),
-        )
-        _rewrite(store, drop | dict(also or {}))
+def rewrite(
+    store: Store,
+    edits: Sequence[Edit] = (),
+    *,
+    merge: bool = False,
+    only: Callable[[Part], bool] = lambda part: True,
+    forget: Collection[Part] = (),
+    add: Sequence[tuple[Path, Part]] = (),
+    deletion: bool = False,
+) -> None:
+    """Make all of these changes or none. The caller holds the lock.
 
-
-def delete_experiment(store: Store, name: str) -> None:
-    """Delete every execution of an experiment, with its runs."""
-    with store.lock():
-        if store.query("SELECT 1 FROM experiments WHERE experiment = ?", [name]).is_empty():
-            raise InputError(f"The store has no experiment {name!r}. `tracefit list experiments` shows them.")
-        run_ids = store.query("SELECT run_id FROM runs WHERE experiment = ?", [name])["run_id"].to_list()
-        # A lease is the record of money spent and of a machine to tear down, so it stays.
-        own = ("experiments", "positions", "shapes", "capacities", "comparisons")
-        delete_runs(store, run_ids, dict.fromkeys(own, pl.col("experiment") == name))
-
-
-def delete_plans(store: Store, plan_ids: Sequence[str]) -> None:
-    """Delete plans, with their candidates."""
-    with store.lock():
-        if unknown := set(plan_ids) - set(store.query("SELECT plan_id FROM plans")["plan_id"]):
-            raise InputError(f"The store has no plan {min(unknown)}. `tracefit list plans` shows them.")
-        _rewrite(store, _where_column("plan_id", pl.col("plan_id").is_in(list(plan_ids))))
-
-
-def delete_trace(store: Store, name: str) -> None:
-    """Delete every version of a trace, with its profiles."""
-    with store.lock():
-        if store.query("SELECT 1 FROM traces WHERE trace = ?", [name]).is_empty():
-            raise InputError(f"The store has no trace {name!r}. `tracefit list traces` shows them.")
-        for kind in ("run", "plan"):
-            if users := store.query(f"SELECT {kind}_id FROM {kind}s WHERE trace = ?", [name]).rows():
-                raise InputError(
-                    f"{len(users)} {kind}s use {name}, such as {users[0][0]}. Delete them first; nothing was "
-                    "deleted."
-                )
-        drop = dict.fromkeys(_TRACE_TABLES, pl.col("trace") == name)
-        drop["profiles"] |= pl.col("trace").str.starts_with(f"{name} [")  # those of its windows
-        _rewrite(store, drop)
-
-
-def _where_column(column: str, condition: pl.Expr) -> dict[str, pl.Expr]:
-    return {
-        table: condition for table in catalog.table_names() if column in catalog.table_schema(table).names
-    }
-
-
-def _count(store: Store) -> int:
-    return sum(part.name not in SCHEMA_PARTS for part in store.generation().glob("*/*.parquet"))
-
-
-def _rewrite(store: Store, drop: Mapping[str, pl.Expr], *, merge: bool = False) -> None:
+    `edits` and `merge` apply to the parts that `only` accepts. Parts in `forget` leave the manifest, and the
+    files in `add` join it. A `deletion` also holds for rows that the remote has gained meanwhile.
+    """
     old = store.generation()
-    new = old.with_name(str(int(old.name) + 1))
+    parts = {part.name: part for part in store.parts() if part not in forget}
     with store.scratch() as scratch:
-        for folder in filter(Path.is_dir, old.iterdir()):
-            table, target = folder.name, scratch / "next" / folder.name
-            target.mkdir(parents=True)
-            parts = store.parts(table)
-            known = table in catalog.table_names()  # a table of a later tracefit is kept as it is
-            for group in _small_groups(parts) if merge and known else ([part] for part in parts):
-                if len(group) > 1 or (table in drop and _has_any(group[0], drop[table])):
-                    _write(group, table, drop.get(table), target / f"{unique_name()}.parquet")
-                else:
-                    link_or_copy(group[0], target / group[0].name)
-        shutil.rmtree(new, ignore_errors=True)  # of a rewrite that died before it was published
-        (scratch / "next").rename(new)
-    publish(store, new)
+        new, written, deletions = scratch / "next", [], []
+        new.mkdir()
+        for table in catalog.table_names():
+            own = [edit for edit in edits if edit.table == table]
+            candidates = [part for part in parts.values() if part.table == table and only(part)]
+            edited = [p for p in candidates if any(e.owners is None or p.owners & {*e.owners} for e in own)]
+            small = _groups(candidates, SyncState.read(old)) if merge else []
+            touched = sorted({*edited, *(part for group in small for part in group)}, key=lambda p: p.name)
+            lost = damage.unavailable(store, touched, old)  # or a rewrite would give damage a new checksum
+            for part in lost:
+                _trim(parts, part, {owner for e in own if not e.replace for owner in e.owners or ()})
+            if deletion:  # of rows that only this store has, the remote need not hear
+                state = SyncState.read(old)
+                shared = [part for part in edited if part not in lost and state.standing(part) != "own"]
+                deletions += [edit for edit in own if any(_matching(old, shared, [edit]))]
+            groups = [[part for part in group if part not in lost] for group in small]
+            alone = set(edited) - set(lost) - {part for group in groups for part in group}
+            for group in filter(None, [*groups, *([part] for part in _matching(old, alone, own))]):
+                written.append((group, _write(old, group, own, new)))
+        state = SyncState.read(old)
+        for group, result in written:
+            for source in group:
+                del parts[source.name]
+            if result and (standing := state.standing(group[0])) != "own":
+                (state.derived if standing == "synced" else state.pushed).add(result.name)
+        for file, part in add:
+            place(file, new, part)
+        link_parts(parts.values(), old, new)
+        manifest.extend(new, [*parts.values(), *(p for _, p in written if p), *(p for _, p in add)])
+        state.unfetched &= parts.keys()
+        state.deletions += deletions
+        state.write(new)
+        switch_to(store, new)
+
+
+def link_parts(parts: Iterable[Part], old: Path, new: Path) -> None:
+    """Give parts and their copies a name in another generation."""
+    for part in parts:
+        for source, target in ((old / part.name, new / part.name), (copy_of(old, part), copy_of(new, part))):
+            if source.exists():
+                link_or_copy(source, target)
+
+
+def switch_to(store: Store, folder: Path) -> None:
+    """Make a finished folder the next generation, and remove those that nobody reads."""
+    new = store.generation().with_name(str(store.marker()["generation"] + 1))
+    shutil.rmtree(new, ignore_errors=True)  # of a rewrite that died before it was published
+    publish(store, folder.rename(new))
+    if store.private:
+        return
     time.sleep(_OPENING_S)
     for generation in store.older_generations():
         probe = [sys.executable, "-I", "-S", "-c", _IS_LOCKED, *map(str, generation.glob("*.duckdb"))]
@@ -143,35 +120,65 @@ def _rewrite(store: Store, drop: Mapping[str, pl.Expr], *, merge: bool = False) 
             shutil.rmtree(generation)
 
 
-def _small_groups(parts: list[Path]) -> Iterator[list[Path]]:
-    group: list[Path] = []
-    held = 0
-    for part in parts:
-        size = part.stat().st_size
-        if size >= _SMALL_BYTES:
-            yield [part]
-            continue
-        if held + size > _MERGED_BYTES:
-            yield group
-            group, held = [], 0
-        group.append(part)
-        held += size
-    if group:
-        yield group
+def _trim(parts: dict[str, Part], lost: Part, dropped: set[str]) -> None:
+    """A lost part is no longer missed for the rows that are dropped."""
+    if lost.owners & dropped:
+        del parts[lost.name]
+        if spans := tuple(span for span in lost.spans if span.owner not in dropped):
+            rows = sum(span.rows for span in spans)
+            parts[lost.name] = msgspec.structs.replace(lost, spans=spans, rows=rows, crc=None)
 
 
-def _has_any(part: Path, condition: pl.Expr) -> bool:
-    return not pl.scan_parquet(part, glob=False).filter(condition).select(pl.len() == 0).collect().item()
+def _groups(parts: list[Part], state: SyncState) -> list[list[Part]]:
+    """Small parts to merge. Rows that the remote has stay apart from those that it lacks."""
+    groups: list[list[Part]] = []
+    for standing in ("synced", "pushed", "own"):
+        groups.append([])
+        held = 0
+        for part in (p for p in parts if p.size < _SMALL_BYTES and state.standing(p) == standing):
+            if (held := held + part.size) > _MERGED_BYTES:
+                groups.append([])
+                held = part.size
+            groups[-1].append(part)
+    return [group for group in groups if len(group) > 1]
 
 
-def _write(parts: list[Path], table: str, drop: pl.Expr | None, target: Path) -> None:
-    schema = catalog.table_schema(table)
-    rows = pl.scan_parquet(parts, glob=False).select(schema.names)
-    if drop is not None:
-        rows = rows.filter(~drop.fill_null(False))
-    size = _ROWS_A_GROUP.get(table, 100_000)
-    with pq.ParquetWriter(target, schema, **parquet_options(schema)) as writer:
-        for batch in rows.collect_batches(chunk_size=size):
-            writer.write_table(batch.to_arrow().cast(schema), row_group_size=size)
-    with target.open("rb") as written:
-        os.fsync(written.fileno())
+def _matching(generation: Path, parts: Collection[Part], edits: Sequence[Edit]) -> Iterator[Part]:
+    if not parts:
+        return
+    condition = " OR ".join(f"({edit.where})" for edit in edits)
+    with catalog.new_connection() as db:
+        for part in parts:
+            rows = catalog.rows_of(part.table, [generation / part.name])
+            if db.execute(f"SELECT 1 FROM {rows} WHERE {condition} LIMIT 1").fetchall():
+                yield part
+
+
+def _write(old: Path, parts: list[Part], edits: Sequence[Edit], new: Path) -> Part | None:
+    table, file = parts[0].table, new / "part"
+    schema, size = catalog.table_schema(table), _ROWS_A_GROUP.get(table, 100_000)
+    query = catalog.rows_of(table, [old / part.name for part in parts])
+    for edit in edits:
+        if edit.replace:
+            query = f"(SELECT * REPLACE ({edit.replace}) FROM {query})"
+        else:
+            query = f"(FROM {query} WHERE NOT coalesce({edit.where}, false))"
+    with catalog.new_connection() as db, pq.ParquetWriter(file, schema, **parquet_options(schema)) as writer:
+        for batch in db.sql(f"FROM {query}").to_arrow_reader(size):
+            writer.write_batch(batch.cast(schema), row_group_size=size)
+    part = manifest.describe(file, part_name(table))
+    if not part.rows:
+        file.unlink()
+        return None
+    if table in catalog.NAMED_BY_RUN and len(part.spans) == 1:
+        part = msgspec.structs.replace(part, name=part_name(table, part.spans[0].owner))
+    place(file, new, part)
+    return part
+
+
+def changing(table: str, where: str, values: dict[str, str], owners: list[str] | None = None) -> Edit:
+    """The edit that sets columns to SQL values in the rows that meet `where`."""
+    cases = (
+        f'CASE WHEN {where} THEN {value} ELSE "{name}" END AS "{name}"' for name, value in values.items()
+    )
+    return Edit(table, where, ", ".join(cases), owners)

@@ -23,6 +23,7 @@ import polars as pl
 from tracefit.analysis.doubts import client_lateness, doubts, status_of
 from tracefit.analysis.preemption import infer_preemptions
 from tracefit.analysis.slo import Slo
+from tracefit.analysis.store import diagnostics
 from tracefit.analysis.store.store import Store, in_use, unique_name
 from tracefit.analysis.summary import Summary, summarize_tables
 from tracefit.analysis.token_gaps import with_gaps
@@ -177,7 +178,7 @@ def _start_record(run_id: str, run: Run, label: Label) -> dict[str, Any]:
         "speed": None if run.load.concurrency else run.load.speed,
         "concurrency": run.load.concurrency,
         "gate": run.load.gate,
-        "warnings": [*workload.warnings, *run.info.warnings],
+        **diagnostics.as_columns([*workload.warnings, *run.info.warnings]),
     }
 
 
@@ -249,7 +250,7 @@ def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clo
         store.append("preemptions", victims.with_columns(run_id=pl.lit(run_id)))
     failures = dict(tables.requests.filter(pl.col("status") != OK)["status"].value_counts().iter_rows())
     found = [
-        *start["warnings"],
+        *diagnostics.from_columns(start),
         *notes,
         *doubts(summary, failures, timed=timed, lead_in=start["lead_in_requests"] > 0),
     ]
@@ -265,6 +266,6 @@ def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clo
         "status": status or status_of(summary),
         "clock": clock,
         "client_late": bool(client_lateness(summary)),
-        "warnings": list(dict.fromkeys(found)),
+        **diagnostics.as_columns(found),
     }
     store.append_row("run_ends", ending | asdict(summary))

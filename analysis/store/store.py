@@ -19,14 +19,16 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracefit.analysis.store import catalog
+from tracefit.analysis.store import catalog, manifest
+from tracefit.analysis.store.manifest import Part
 from tracefit.replay.errors import is_interruption
 from tracefit.replay.interruptible import interruptibly
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VIEWS_FILE = "tracefit.duckdb"
-# These have no rows: DuckDB refuses a pattern that matches no file.
-SCHEMA_PARTS = ("0-schema.parquet", f"{catalog.RUN_PREFIX}0.schema.parquet")
+# These grow with the traffic. The others are small: they are kept twice, and every worker fetches them.
+LARGE_TABLES = ("trace_requests", "requests", "server_metrics", "preemptions")
+COPIES = "copies"
 
 _this_thread = threading.local()  # the stores whose lock it holds, and its reader
 
@@ -36,13 +38,15 @@ def unique_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:10]}"
 
 
-def schema_parts(table: str) -> tuple[str, ...]:
-    """The empty parts that a table's folder always has."""
-    return SCHEMA_PARTS if table in catalog.NAMED_BY_RUN else SCHEMA_PARTS[:1]
+def part_name(table: str, run_id: str | None = None) -> str:
+    """The name of a new part, which may hold only the run `run_id`."""
+    prefix = f"{catalog.RUN_PREFIX}{run_id}." if run_id else ""
+    return f"{catalog.folder_of(table)}/{prefix}{unique_name()}.parquet"
 
 
 def link_or_copy(source: Path, target: Path) -> None:
     """Give a file a second name; where the disk has no hard links, copy it into place atomically."""
+    target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source, target)
     except OSError:
@@ -50,9 +54,35 @@ def link_or_copy(source: Path, target: Path) -> None:
         target.with_suffix(".copy").rename(target)
 
 
+def copy_of(generation: Path, part: Part) -> Path:
+    """Where a small table's part is kept a second time."""
+    return generation / COPIES / part.name.replace("/", "-").replace(".parquet", ".copy")
+
+
+def place(file: Path, generation: Path, part: Part) -> None:
+    """Rename a finished file into a generation."""
+    os.utime(file, (part.stamp, part.stamp))
+    with file.open("rb") as written:
+        os.fsync(written.fileno())
+    (generation / part.folder).mkdir(parents=True, exist_ok=True)
+    if part.table not in LARGE_TABLES:
+        (generation / COPIES).mkdir(exist_ok=True)
+        Path(shutil.copy2(file, f"{file}.copy")).replace(copy_of(generation, part))
+    file.replace(generation / part.name)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace a small file. The caller holds the lock."""
+    with path.with_suffix(".new").open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    path.with_suffix(".new").replace(path)
+
+
 def parquet_options(schema: pa.Schema) -> dict[str, Any]:
     """How parts are written. Statistics are kept only where queries skip by them, to keep footers small."""
-    keys = [name for name in ("run_id", "trace", "version") if name in schema.names]
+    keys = [name for name in ("run_id", "trace", "version", "batch") if name in schema.names]
     rising = [f.name for f in schema if f.name in ("request_id", "t_us") or f.name.endswith("_us")]
     rising = [name for name in rising if pa.types.is_integer(schema.field(name).type)]
     repeated = [f"{f.name}.list.element" if pa.types.is_list(f.type) else f.name for f in schema]
@@ -68,8 +98,9 @@ def parquet_options(schema: pa.Schema) -> dict[str, Any]:
 class Store:
     """A store's folder. Get one from `open_store`."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, private: bool = False) -> None:
         self.root = root
+        self.private = private  # a draft of a generation, which has no readers and so no views file
         self.live = root / "live"
         self.marker_file = root / "store.json"
 
@@ -87,9 +118,10 @@ class Store:
         current = int(self.marker()["generation"])
         return [p for p in (self.root / "parts").iterdir() if p.name.isdigit() and int(p.name) < current]
 
-    def parts(self, table: str) -> list[Path]:
-        """The files that hold a table's rows."""
-        return sorted(p for p in (self.generation() / table).glob("*.parquet") if p.name not in SCHEMA_PARTS)
+    def parts(self, *tables: str) -> list[Part]:
+        """The parts that these tables, or all, should have."""
+        listed = manifest.read(self.generation())
+        return [listed[name] for name in sorted(listed) if not tables or listed[name].table in tables]
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -98,7 +130,7 @@ class Store:
         if self.root in roots:
             yield
             return
-        with (self.root / "lock").open("a") as file:
+        with (self.root / "lock").open("a" if os.access(self.root, os.W_OK) else "r") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             roots.add(self.root)
             try:
@@ -110,8 +142,24 @@ class Store:
     def scratch(self) -> Iterator[Path]:
         """A temporary folder from which files can be renamed into the store."""
         (self.root / "tmp").mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.root / "tmp") as folder, _locked_folder(Path(folder)):
-            yield Path(folder)
+        while True:
+            folder = Path(tempfile.mkdtemp(dir=self.root / "tmp"))
+            with suppress(FileNotFoundError):  # another command took it for a dead one's before it was locked
+                held = _hold(folder)
+                break
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            os.close(held)
+
+    def clear_scratch(self) -> None:
+        """Remove what killed commands were working on."""
+        for folder in self.root.glob("tmp/tmp*"):
+            with suppress(OSError):
+                held = _hold(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder, ignore_errors=True)
+                os.close(held)
 
     def append(self, table: str, frame: pl.DataFrame) -> None:
         """Commit `frame` as one part. Columns that it lacks are null."""
@@ -128,35 +176,40 @@ class Store:
         with self.scratch() as folder:
             pq.write_table(pa.table(columns, schema=schema), folder / "part", **parquet_options(schema))
             one_run = table in catalog.NAMED_BY_RUN and frame["run_id"].n_unique() == 1
-            self.adopt(
-                table, folder / "part", f"{catalog.RUN_PREFIX}{frame['run_id'][0]}." if one_run else ""
-            )
+            name = part_name(table, frame["run_id"][0] if one_run else None)
+            self.commit(folder / "part", manifest.describe(folder / "part", name))
 
     def append_row(self, table: str, row: dict[str, Any]) -> None:
         """Commit one row."""
         self.append(table, pl.DataFrame([row]))
 
-    def adopt(self, table: str, file: Path, prefix: str = "") -> None:
-        """Commit a finished Parquet file, made in a `scratch` folder, by renaming it."""
-        with file.open("rb") as written:
-            os.fsync(written.fileno())
+    def commit(self, file: Path, part: Part) -> None:
+        """Add a finished Parquet file, written in a `scratch` folder, by renaming it."""
         with self.lock():
-            part = file.rename(self.generation() / table / f"{prefix}{unique_name()}.parquet")
+            generation = self.generation()
+            place(file, generation, part)
+            manifest.extend(generation, [part])
             for older in self.older_generations():
-                if (older / table).is_dir():
-                    link_or_copy(part, older / table / part.name)
+                if (older / part.folder).is_dir():
+                    link_or_copy(generation / part.name, older / part.name)
 
     def _hold_generation(self) -> tuple[Path, int]:
         """Today's generation, and a descriptor that keeps it on disk until it is closed."""
         while True:
             generation = self.generation()
             with suppress(FileNotFoundError):  # rewritten and removed since the line above
-                reading = os.open(generation, os.O_RDONLY)
-                break
+                return generation, _hold(generation)
             if generation == self.generation():
                 raise FileNotFoundError(generation)
-        fcntl.flock(reading, fcntl.LOCK_SH)
-        return generation, reading
+
+    @contextmanager
+    def reading(self) -> Iterator[Path]:
+        """Today's generation, which stays on disk meanwhile."""
+        generation, held = self._hold_generation()
+        try:
+            yield generation
+        finally:
+            os.close(held)
 
     def connect(self, only: set[str] | None = None) -> duckdb.DuckDBPyConnection:
         """A connection with every view and macro, or `only` some. It is in memory, so it blocks no writer."""
@@ -172,8 +225,9 @@ class Store:
         try:
             # Connecting and defining cost more than most queries, so each thread keeps its last connection.
             kept = vars(_this_thread).pop("reader", None)
-            if not kept or kept.generation != generation:
-                kept = _Reader(generation, catalog.new_connection(), set())
+            folders = {*generation.glob(f"*/{catalog.SCHEMA_PARTS[0]}")}
+            if not kept or kept.folders != folders:
+                kept = _Reader(folders, catalog.new_connection(), set())
                 kept.connection.execute("SET enable_external_file_cache = false")  # it would hold every part
             if missing := catalog.needed_by(sql) - kept.defined:
                 catalog.define(kept.connection, generation, self.live, missing)
@@ -191,31 +245,27 @@ class Store:
 
 
 class _Reader(NamedTuple):
-    generation: Path
+    folders: set[Path]
     connection: duckdb.DuckDBPyConnection
     defined: set[str]
 
 
-@contextmanager
-def _locked_folder(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _hold(path: Path, how: int = fcntl.LOCK_SH) -> int:
+    """A descriptor that locks a file or folder that is still there."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-        yield
-    finally:
+        fcntl.flock(descriptor, how)
+        path.stat()
+    except OSError:
         os.close(descriptor)
+        raise
+    return descriptor
 
 
 def in_use(path: Path) -> bool:
     """Whether a living process holds a lock on this file or folder."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    finally:
-        os.close(descriptor)
+        os.close(_hold(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
     return False

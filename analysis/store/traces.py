@@ -1,30 +1,41 @@
-"""Traces in the store: ingesting, appending, and loading a version."""
+"""Ingesting traces: each ingest makes a version, finds that the store has it, or repairs it."""
 
 import glob
 import json
 import logging
 import re
 import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from difflib import get_close_matches
+from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import polars as pl
 
+from tracefit.analysis.store import appending
+from tracefit.analysis.store.appending import Draft
+from tracefit.analysis.store.damage import DamageError
+from tracefit.analysis.store.loading import load_trace as load_trace
+from tracefit.analysis.store.loading import load_workload, unknown_trace
+from tracefit.analysis.store.remote import Edit
+from tracefit.analysis.store.rewriting import rewrite
 from tracefit.analysis.store.store import Store
-from tracefit.analysis.store.trace_parts import write_parts
+from tracefit.analysis.store.versions import History, Version
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import DATES, NO_CLOCK, OWN_CLOCK, BadLine, Reading, read_logs
-from tracefit.replay.traces.sources import STDIN, default_name
+from tracefit.replay.traces.remote import is_url
+from tracefit.replay.traces.sources import STDIN, Log, default_name, find_sources
 from tracefit.replay.traces.staging import COLUMNS, Staging
-from tracefit.replay.traces.table import literal
-from tracefit.replay.traces.trace import TRACE_SCHEMA, Trace
+from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.options import Selection
+from tracefit.replay.workload.workload import Workload
 
+# Stages requests, as `read_logs` does once it has its logs.
+Reader = Callable[[Staging, Path, Reading, Callable[[Staging], None] | None], None]
 IfExists = Literal["refuse", "append", "replace", "rename"]
 
 _DEFAULTS = ReadOptions()
@@ -49,12 +60,12 @@ class Ingested:
     skipped: dict[str, int] = field(default_factory=dict)
     bad_lines: list[BadLine] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what was guessed or assumed in reading
-    warnings: list[str] = field(default_factory=list)  # doubts about the traffic, which its runs repeat
+    warnings: list[str] = field(default_factory=list)  # about the traffic, which its runs repeat
 
 
 def ingest(
     store: Store,
-    logs: Sequence[str | Path],
+    logs: Sequence[Log],
     name: str | None = None,
     options: ReadOptions = _DEFAULTS,
     *,
@@ -66,14 +77,20 @@ def ingest(
     version, and `rename` stores the logs under the name plus their digest.
     """
     name = _checked(default_name(logs[0]) if name is None and logs else name or "")
-    with _staging(store, options, exclusive=if_exists == "append") as (staging, scratch):
-        reading = Reading()
-        earlier = _versions(store, name)[-1:] if if_exists == "append" else []
-        for version in earlier:
-            reading = Reading(version["clock"], version["hash_block_size"], warnings=version["warnings"])
-            _stage_stored(store, staging, version)
-        read_logs(logs, staging, scratch, reading)
-        result = _commit(store, staging, scratch, reading, name, if_exists)
+
+    def readers(broken: Version) -> Iterator[Reader]:
+        """The logs that were this version's, if they are among others; then all of them."""
+        if all(
+            isinstance(each, str | Path) and str(each) != STDIN for each in logs
+        ):  # they can be read again
+            names, found = {Path(source).name for source in broken.sources}, find_sources(logs)
+            own = [source.name for source in found if Path(source.name).name in names]
+            if 0 < len(own) < len(found):
+                yield partial(read_logs, own)
+            yield partial(read_logs, logs)
+
+    repaired = _repair(store, name, options, readers, thorough=if_exists != "append")
+    result = _store(store, name, options, partial(read_logs, logs), if_exists, repaired)
     for line in result.bad_lines[:_LOGGED_BAD_LINES]:
         log.warning("%s", line)
     if (unlisted := len(result.bad_lines) - _LOGGED_BAD_LINES) > 0:
@@ -91,45 +108,71 @@ def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "repl
     )
     rows = trace.requests.with_columns(t_us=times, jitter_us=pl.lit(None, pl.Int64)).select(*COLUMNS)
     clock = DATES if dated else OWN_CLOCK if trace.timed else NO_CLOCK
-    reading = Reading(clock, trace.hash_block_size, warnings=list(trace.warnings))
-    with _staging(store, _DEFAULTS, exclusive=False) as (staging, scratch):
-        staging.db.register("made", rows.to_arrow())
-        staging.add_rows("FROM made", file=0)
-        return _commit(store, staging, scratch, reading, _checked(trace.name), if_exists)
+
+    def read(staging: Staging, _scratch: Path, reading: Reading, _earlier: object) -> None:
+        reading.clock, reading.hash_block_size = clock, trace.hash_block_size
+        reading.warnings += trace.warnings
+        staging.db.register("given", rows.to_arrow())
+        staging.add_rows("FROM given", file=0)
+
+    repaired = _repair(store, _checked(trace.name), _DEFAULTS, lambda _: iter([read]))
+    return _store(store, trace.name, _DEFAULTS, read, if_exists, repaired)
 
 
-def load_trace(store: Store, name: str, version: int | None = None) -> Trace:
-    """A stored trace: its latest version, unless one is named."""
-    versions = [row for row in _versions(store, name) if version in (None, row["version"])]
-    if not versions:
-        raise _unknown(store, name if version is None else f"{name} in version {version}")
-    stored = versions[-1]
-    requests = store.query(
-        f"SELECT {', '.join(TRACE_SCHEMA)} FROM trace_version_requests "
-        "WHERE trace = ? AND version = ? ORDER BY request_id",
-        [name, stored["version"]],
-    ).cast(TRACE_SCHEMA)
-    return Trace(name, requests, stored["hash_block_size"], stored["version"], tuple(stored["warnings"]))
+def append_again(store: Store, version: Version, rows: str) -> None:
+    """Append the requests that `version` added in another store, which the query `rows` gives in order."""
+
+    def read(
+        staging: Staging, _scratch: Path, reading: Reading, earlier: Callable[[Staging], None] | None
+    ) -> None:
+        blocks = {reading.hash_block_size, version.hash_block_size} - {None}
+        if reading.clock not in (None, version.clock) or len(blocks) > 1:
+            raise InputError(
+                f"The remote's trace {version.trace} has another kind of clock or of hashes than this "
+                "store's. Delete it here, ingest its logs under a name of their own, and sync again."
+            )
+        reading.clock, reading.hash_block_size = version.clock, next(iter(blocks), None)
+        reading.files += version.sources
+        reading.warnings += version.warnings
+        staging.add_rows(rows, file=0)
+        if earlier:
+            earlier(staging)
+            staging.drop_repeats(several_files=True)
+
+    _store(store, version.trace, _DEFAULTS, read, "append", [], version.format)
 
 
-def resolve_trace(store: Store, name_or_path: str | Path) -> Trace:
-    """A stored trace's latest version, or a log, which is ingested under its stem.
+def resolve_version(store: Store, name_or_path: str | Path) -> tuple[str, int | None]:
+    """The name and version of a stored trace, or of a log, which is ingested under its stem.
 
     A `Path` that exists is always a log. Text is a stored name first, and otherwise a location.
     """
     text = str(name_or_path)
     on_disk = _exists(text)
-    if not (on_disk and isinstance(name_or_path, Path)) and _versions(store, text):
+    stored_names = {span.trace for part in store.parts("traces") for span in part.spans}
+    if not (on_disk and isinstance(name_or_path, Path)) and text in stored_names:
         if on_disk and Path(text).is_file():
             log.warning("Using the stored trace %s. For the file of that name, write ./%s.", text, text)
-        return load_trace(store, text)
-    if not (on_disk or text == STDIN or text.startswith("s3://") or glob.has_magic(text)):
-        raise _unknown(store, text)
+        return text, None
+    if not (on_disk or text == STDIN or is_url(text) or glob.has_magic(text)):
+        raise unknown_trace(store, text)
     stored = ingest(store, [text], if_exists="rename")
     if stored.skipped:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in stored.skipped.items())
         log.info("%s has %s requests; skipped: %s.", text, f"{stored.requests:,}", counts)
-    return load_trace(store, stored.trace, stored.version)
+    return stored.trace, stored.version
+
+
+def resolve_trace(store: Store, name_or_path: str | Path) -> Trace:
+    """All of a stored trace or of a log."""
+    return load_trace(store, *resolve_version(store, name_or_path))
+
+
+def resolve_workload(
+    store: Store, name_or_path: str | Path, selection: Selection, *, now: datetime | None = None
+) -> Workload:
+    """The chosen requests of a stored trace or of a log. The others are not loaded."""
+    return load_workload(store, *resolve_version(store, name_or_path), selection, now=now)
 
 
 def _exists(path: str) -> bool:
@@ -139,94 +182,146 @@ def _exists(path: str) -> bool:
         return False
 
 
-def _unknown(store: Store, name: str) -> InputError:
-    names = store.query("SELECT trace FROM traces ORDER BY trace")["trace"].to_list()
-    shown = get_close_matches(name, names, 3) or names[:10]
-    hint = f"The store has: {', '.join(shown)}." if shown else "The store has no trace yet: ingest a log."
-    return InputError(f"{name} is neither a stored trace nor a log file. {hint}")
-
-
 def _checked(name: str) -> str:
     if not name.strip() or len(name) > _MAX_NAME or not name.isprintable():
         raise InputError(f"A trace's name is 1 to {_MAX_NAME} printable characters. Choose one with --name.")
     return name
 
 
-def _versions(store: Store, name: str) -> list[dict[str, Any]]:
-    return store.query("SELECT * FROM parts.traces WHERE trace = ? ORDER BY version", [name]).to_dicts()
-
-
 @contextmanager
-def _staging(store: Store, options: ReadOptions, *, exclusive: bool) -> Iterator[tuple[Staging, Path]]:
-    """An append holds the lock throughout, so that two of them cannot start from the same version."""
-    with store.lock() if exclusive else nullcontext(), store.scratch() as scratch:
+def _drafted(
+    store: Store, options: ReadOptions, read: Reader, history: History, parent: Version | None
+) -> Iterator[tuple[Draft, Reading, Path]]:
+    """What `read` stages, added to `parent`; what it found; and a scratch folder."""
+    reading, earlier = Reading(), None
+    if parent:
+        history.require(parent)
+        reading = Reading(parent.clock, parent.hash_block_size, warnings=[*parent.warnings])
+        earlier = partial(appending.stage_earlier, history, parent)
+    with store.scratch() as scratch:
         staging = Staging(scratch, options)
         with staging.db:
-            yield staging, scratch
+            read(staging, scratch, reading, earlier)
+            yield appending.draft(history, parent, staging, scratch), reading, scratch
 
 
-def _stage_stored(store: Store, staging: Staging, version: dict[str, Any]) -> None:
-    batches = store.query(
-        "SELECT batch, until_id FROM trace_batches() WHERE trace = ? AND version = ?",
-        [version["trace"], version["version"]],
-    )
-    staging.db.register("batches", batches.to_arrow())
-    files = literal(glob.escape(str(store.generation() / "trace_requests")) + "/*.parquet")
-    staging.add_rows(
-        f"FROM read_parquet({files}, hive_partitioning = false) JOIN batches USING (batch) "
-        f"WHERE trace = {literal(version['trace'])} AND request_id < until_id ORDER BY request_id"
-    )
-
-
-def _commit(
-    store: Store, staging: Staging, scratch: Path, reading: Reading, name: str, if_exists: IfExists
-) -> Ingested:
-    totals = staging.totals()
-    digest = f"{totals.digest}/{reading.clock}/{reading.hash_block_size or 0}"
+def _repair(
+    store: Store,
+    name: str,
+    options: ReadOptions,
+    readers: Callable[[Version], Iterator[Reader]],
+    *,
+    thorough: bool = True,
+) -> list[int]:
+    """Make each damaged version again, if what is read gives the very requests that its record states."""
+    with store.reading() as generation:
+        history = History(store, name, generation)
+        broken = history.broken(history.versions, thorough=thorough)
+    if not broken:
+        return []
     with store.lock():
-        versions = _versions(store, name)
-        if if_exists == "rename" and versions and digest not in (old["digest"] for old in versions):
-            name, taken = f"{name}-{totals.digest[:8]}", name
-            reading.notes.append(f"The store has another trace named {taken}, so this log is {name}.")
-            versions = _versions(store, name)
-        # A log that is only being run may be any version. One that is being ingested must become the latest.
-        candidates = versions if if_exists == "rename" else versions[-1:]
-        same = [old["version"] for old in candidates if old["digest"] == digest or not totals.added]
-        if versions and not same and if_exists == "refuse":
-            raise InputError(
-                f"The store already has a trace named {name}, with other requests. Choose another --name, or "
-                "make its next version with --replace (or, for logs, --append)."
+        return [v.version for v in broken if any(_remake(store, v, options, read) for read in readers(v))]
+
+
+def _remake(store: Store, version: Version, options: ReadOptions, read: Reader) -> bool:
+    history = History(store, version.trace)
+    # Format 1 does not say whether a version that shares nothing was appended.
+    for appended in [True] if version.shared_requests else [version.appended, not version.appended]:
+        with suppress(InputError, DamageError):
+            parent = history.find(version.version - 1) if appended else None
+            with _drafted(store, options, read, history, parent) as (draft, _, scratch):
+                stated = ("requests", "prompt_tokens", "output_tokens", "first_us", "span_s")
+                if draft.shared == version.shared_requests and all(
+                    getattr(draft.totals, name) == getattr(version, name) for name in stated
+                ):
+                    parts = appending.write_batch(
+                        draft, version.trace, version.version, version.batch, scratch
+                    )
+                    left = Edit("trace_requests", f"batch = {version.batch}", owners=[str(version.batch)])
+                    rewrite(store, [left], add=parts)
+                    log.warning("%s version %s was damaged, and is repaired.", version.trace, version.version)
+                    return True
+    return False
+
+
+def _store(
+    store: Store,
+    name: str,
+    options: ReadOptions,
+    read: Reader,
+    if_exists: IfExists,
+    repaired: list[int],
+    found_format: str | None = None,
+) -> Ingested:
+    append = if_exists == "append"
+    with store.lock() if append else nullcontext():  # so that two appends cannot start from one version
+        history = History(store, name)
+        parent = history.find() if append else None
+        with _drafted(store, options, read, history, parent) as (draft, reading, scratch), store.lock():
+            totals = draft.totals
+            digest = f"{totals.digest}/{reading.clock}/{reading.hash_block_size or 0}"
+            history = History(store, name)
+            if if_exists == "rename" and history.last_number and not _same(history, digest, latest=False):
+                name, taken = f"{name}-{totals.digest[:8]}", name
+                reading.notes.append(f"The store has another trace named {taken}, so this log is {name}.")
+                history = History(store, name)
+            # A log that is only being run may be any version. One that is ingested must become the latest.
+            same = _same(history, digest, latest=if_exists != "rename") if totals.added else parent
+            if history.last_number and not same and if_exists == "refuse":
+                if not repaired:
+                    raise InputError(
+                        f"The store already has a trace named {name}, with other requests. Choose another "
+                        "--name, or make its next version with --replace (or, for logs, --append)."
+                    )
+                same = history.find()
+                reading.notes.append("The logs only repaired the trace. To add to it too, use --append.")
+            version = same or Version(
+                trace=name,
+                version=history.last_number + 1,
+                batch=secrets.randbits(63),
+                shared_requests=draft.shared,
+                digest=digest,
+                format=found_format or "+".join(reading.formats) or "synthetic",
+                sources=reading.files,
+                clock=reading.clock or NO_CLOCK,
+                first_us=totals.first_us,
+                span_s=totals.span_s,
+                requests=totals.requests,
+                prompt_tokens=totals.prompt_tokens,
+                output_tokens=totals.output_tokens,
+                hash_block_size=reading.hash_block_size,
+                skipped=json.dumps(dict(reading.skipped.most_common())),
+                warnings=_one_of_each(reading.warnings),
+                appended=append,
             )
-        result = Ingested(  # of warnings that differ only in their figures, the latest stands
-            trace=name,
-            version=same[-1] if same else len(versions) + 1,
-            format="+".join(reading.formats) or "synthetic",
-            requests=totals.requests,
-            prompt_tokens=totals.prompt_tokens,
-            output_tokens=totals.output_tokens,
-            span_s=totals.span_s,
-            added=0 if same else totals.added,
-            skipped=dict(reading.skipped.most_common()),
-            bad_lines=reading.bad_lines,
-            notes=reading.notes,
-            warnings=list({re.sub(r"[\d,.]", "", text): text for text in reading.warnings}.values()),
-        )
-        if not same:
-            about = {"digest": digest, "first_us": totals.first_us, "sources": reading.files}
-            about |= {"clock": reading.clock, "hash_block_size": reading.hash_block_size}
-            _write_version(store, staging, scratch, result, about)
-    return result
+            if not same:
+                appending.write_version(store, version, draft, scratch)
+    return Ingested(
+        trace=name,
+        version=version.version,
+        format="+".join(reading.formats) or "synthetic",
+        requests=version.requests,
+        prompt_tokens=version.prompt_tokens,
+        output_tokens=version.output_tokens,
+        span_s=version.span_s,
+        added=0 if same else totals.added,
+        skipped=dict(reading.skipped.most_common()),
+        bad_lines=reading.bad_lines,
+        notes=reading.notes,
+        warnings=_one_of_each(reading.warnings),
+    )
 
 
-def _write_version(
-    store: Store, staging: Staging, scratch: Path, result: Ingested, about: dict[str, Any]
-) -> None:
-    """The requests go first. No view shows them until the version's row names their batch."""
-    batch, shared = secrets.randbits(63), staging.unmoved_rows()
-    keys = {"trace": result.trace, "version": result.version, "batch": batch}
-    for part in write_parts(staging.requests(), scratch, keys, shared):
-        store.adopt("trace_requests", part)
-    kept = ("trace", "version", "format", "requests", "prompt_tokens", "output_tokens", "span_s", "warnings")
-    row = {name: getattr(result, name) for name in kept} | about
-    row |= {"batch": batch, "shared_requests": shared, "skipped": json.dumps(result.skipped)}
-    store.append_row("traces", row | {"stored_at": datetime.now(UTC)})
+def _one_of_each(warnings: Sequence[str]) -> list[str]:
+    """Of warnings that differ only in their figures, the latest stands."""
+    return list({re.sub(r"[\d,.]", "", text): text for text in warnings}.values())
+
+
+def _same(history: History, digest: str, *, latest: bool) -> Version | None:
+    """The last whole version with this content."""
+    for version in reversed(history.versions):
+        if version.digest == digest and (version.version == history.last_number or not latest):
+            with suppress(DamageError):
+                history.require(version)
+                return version
+    return None

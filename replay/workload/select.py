@@ -1,14 +1,14 @@
 """Choosing the requests of a trace that are run."""
 
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import polars as pl
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload import prefixes
+from tracefit.replay.workload import diagnostics, prefixes
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.spans import duration_text, parse_duration, parse_moment, parse_share
 from tracefit.replay.workload.workload import Workload
@@ -20,21 +20,32 @@ _WORK = pl.col("prompt_tokens").cast(pl.Int64) + OUTPUT_WEIGHT * pl.col("output_
 
 def select(trace: Trace, selection: Selection, *, now: datetime | None = None) -> Workload:
     """Apply, in this order: fraction, since and until, window, limit. Ages count back from `now`."""
+    return as_workload(trace, selection, *choose(trace, selection, now or datetime.now(UTC)))
+
+
+def choose(
+    trace: Trace, selection: Selection, now: datetime, coverage: str | None = None
+) -> tuple[pl.DataFrame, list[str]]:
+    """The chosen rows, with the flag `lead_in`, and what to know of the choice.
+
+    It reads only ids, times, lengths and, for a fraction, sessions. Where `trace` is only the part of one
+    that can be chosen from, `coverage` describes the whole.
+    """
     if not trace.timed and (selection.window or selection.lead_in):
         raise InputError(f"{trace.name} has no arrival times, so it has no windows. Use --limit instead.")
     pool = trace.requests
     if selection.fraction is not None:
         pool = _fraction(pool, parse_share(selection.fraction, "fraction"), selection.seed)
-    chosen = whole = _period(trace, pool, selection, now or datetime.now(UTC))
+    chosen = whole = _period(trace, pool, selection, now)
     length_s = None
     if selection.window and whole.height:
         chosen, length_s = _window(whole, selection.window, _origin_s(trace, selection, whole))
     if chosen.is_empty():
-        raise _nothing_matches(trace, selection)
+        raise nothing_matches(selection, coverage or _coverage(trace))
     if selection.limit and selection.limit < chosen.height:
         chosen, length_s = chosen.head(selection.limit), None
 
-    warnings = list(trace.warnings)
+    warnings = []
     if trace.timed and chosen.height < whole.height:
         warnings += _against_the_whole(chosen, whole, length_s)
     first_s, first_id = chosen["arrival_s"][0], chosen["request_id"][0]
@@ -44,7 +55,13 @@ def select(trace: Trace, selection: Selection, *, now: datetime | None = None) -
         before = pool.filter(since_s <= _ARRIVAL, pl.col("request_id") < first_id)
         requests = pl.concat([before.with_columns(lead_in=True), requests])
         if before.is_empty():
-            warnings.append("No traffic comes in the lead-in, so the run starts on an empty server.")
+            warnings.append(diagnostics.EMPTY_LEAD_IN())
+    return requests, warnings
+
+
+def as_workload(trace: Trace, selection: Selection, requests: pl.DataFrame, warnings: list[str]) -> Workload:
+    """What `choose` gave, with every column."""
+    first_s = requests.filter(~pl.col("lead_in"))["arrival_s"][0]
     requests = with_think_times(requests.with_columns(_ARRIVAL - (first_s or 0.0)))
     requests, block_size, notes = _with_hashes(requests, trace.hash_block_size, selection.prefix_reuse)
     return Workload(
@@ -54,7 +71,7 @@ def select(trace: Trace, selection: Selection, *, now: datetime | None = None) -
         block_size,
         trace.version,
         selection.seed,
-        (*warnings, *notes),
+        (*trace.warnings, *warnings, *notes),
     )
 
 
@@ -65,12 +82,16 @@ def period(
     selection = Selection(since=since, until=until)
     requests = _period(trace, trace.requests, selection, now or datetime.now(UTC))
     if requests.is_empty():
-        raise _nothing_matches(trace, selection)
+        raise nothing_matches(selection, _coverage(trace))
     return replace(trace, requests=requests)
 
 
-def _nothing_matches(trace: Trace, selection: Selection) -> InputError:
-    return InputError(f"No request matches {_label(selection)}. {_coverage(trace)} Choose more of it.")
+def no_dates(name: str) -> InputError:
+    return InputError(f"{name} has no dates for since and until. Use --window START:LENGTH instead.")
+
+
+def nothing_matches(selection: Selection, coverage: str) -> InputError:
+    return InputError(f"No request matches {_label(selection)}. {coverage} Choose more of it.")
 
 
 def with_think_times(requests: pl.DataFrame) -> pl.DataFrame:
@@ -89,13 +110,19 @@ def _label(selection: Selection) -> str:
     return " ".join(f"{key}={value}" for key, value in chosen.items()) or "all"
 
 
-def _coverage(trace: Trace) -> str:
-    text = f"{trace.name} has {trace.requests.height:,} requests"
-    if trace.timed and trace.requests.height:
-        text += f" over {duration_text(trace.requests['arrival_s'][-1])}"
-    if len(dates := trace.requests["arrived_at"].drop_nulls()):
-        text += f", from {dates[0]:%Y-%m-%d %H:%M:%S} to {dates[-1]:%Y-%m-%d %H:%M:%S} UTC"
+def coverage_text(name: str, requests: int, span_s: float | None, first_at: datetime | None) -> str:
+    text = f"{name} has {requests:,} requests"
+    if span_s is not None:
+        text += f" over {duration_text(span_s)}"
+    if first_at:
+        last_at = first_at + timedelta(seconds=span_s or 0)
+        text += f", from {first_at:%Y-%m-%d %H:%M:%S} to {last_at:%Y-%m-%d %H:%M:%S} UTC"
     return text + "."
+
+
+def _coverage(trace: Trace) -> str:
+    span_s, first_at = trace.requests.select(_ARRIVAL.max() - _ARRIVAL.min(), pl.first("arrived_at")).row(0)
+    return coverage_text(trace.name, trace.requests.height, span_s, first_at)
 
 
 def _fraction(requests: pl.DataFrame, share: float, seed: int) -> pl.DataFrame:
@@ -107,7 +134,7 @@ def _fraction(requests: pl.DataFrame, share: float, seed: int) -> pl.DataFrame:
 
 def _period(trace: Trace, requests: pl.DataFrame, selection: Selection, now: datetime) -> pl.DataFrame:
     if (selection.since or selection.until) and trace.requests["arrived_at"].null_count():
-        raise InputError(f"{trace.name} has no dates for since and until. Use --window START:LENGTH instead.")
+        raise no_dates(trace.name)
     if selection.since:
         requests = requests.filter(pl.col("arrived_at") >= parse_moment(selection.since, "since", now))
     if selection.until:
@@ -148,15 +175,27 @@ def _against_the_whole(chosen: pl.DataFrame, whole: pl.DataFrame, length_s: floa
     mean = work / length_s / (whole.select(_WORK.sum()).item() / span_s)
     peak = max(1.0, _busiest(whole, length_s)[1] / work)
     length = duration_text(length_s)
-    text = f"The chosen {length} carries {mean:.3g}× the trace's mean token work a second"
     if peak < 1.005:
-        return [f"{text}, and is its busiest."]
-    text += f", and the busiest {length} carries {peak:,.2f}× as much as the chosen one"
+        return [diagnostics.BUSIEST_WINDOW(length=length, mean=mean)]
     return [
-        f"{text}. Configs can tie on quiet traffic: try --window busiest:{length}."
-        if peak > 1.5
-        else f"{text}."
+        (diagnostics.QUIET_WINDOW if peak > 1.5 else diagnostics.BUSY_WINDOW)(
+            length=length, mean=mean, peak=peak
+        )
     ]
+
+
+def against_the_mean(
+    chosen: pl.DataFrame, prompt_tokens: int, output_tokens: int, span_s: float
+) -> list[str]:
+    """All that a trace's totals can say of its first requests."""
+    if not (length_s := chosen["arrival_s"][-1] - chosen["arrival_s"][0]):
+        return []
+    mean = (
+        chosen.select(_WORK.sum()).item()
+        / length_s
+        / ((prompt_tokens + OUTPUT_WEIGHT * output_tokens) / span_s)
+    )
+    return [diagnostics.PEAK_NOT_SOUGHT(length=duration_text(length_s), mean=mean)]
 
 
 def _with_hashes(
@@ -167,30 +206,29 @@ def _with_hashes(
     shared = logged and bool(requests["hash_ids"].list.len().sum())
     prompts = requests["prompt_tokens"].cast(pl.Int64).to_numpy()
     if prefix_reuse is not None:
-        notes = ["prefix_reuse replaces the prefix hashes that the trace has."] if shared else []
+        notes: list[str] = [diagnostics.HASHES_REPLACED()] if shared else []
         if not prefix_reuse:
             return unshared, None, notes
         requests = requests.with_columns(prefixes.common_prefix(prompts, prefix_reuse))
         if abs((reached := prefixes.ideal_reuse(requests, prefixes.BLOCK)) - prefix_reuse) > 0.02:
             notes.append(
-                f"Prefix reuse comes to {reached:.0%}, not {prefix_reuse:.0%}: the first request finds "
-                f"nothing cached, and prompts share whole blocks of {prefixes.BLOCK} tokens."
+                diagnostics.REUSE_NOT_REACHED(reached=reached, asked=prefix_reuse, block=prefixes.BLOCK)
             )
         return requests, prefixes.BLOCK, notes
     if logged:
         return (requests, block_size, []) if shared else (unshared, None, [])
     if (implied := prefixes.implied_reuse(requests)) is None:
-        unknown = (
-            "Prefix reuse is unknown, so no prompt shares a prefix. Real reuse lowers the GPU count: "
-            "state it with --prefix-reuse (0 for none)."
-        )
-        return unshared, None, [unknown]
+        return unshared, None, [diagnostics.REUSE_UNKNOWN()]
     reused, basis = implied
     requests = requests.with_columns(
         prefixes.link_prefixes(prompts, reused, prefixes.previous_turns(requests))
     )
-    note = (
-        f"Prefix reuse of {prefixes.ideal_reuse(requests, prefixes.BLOCK):.0%} is rebuilt from {basis} "
-        f"(which give {reused.sum() / prompts.sum():.0%}); the log does not say which prompts were alike."
+    rebuilt, implied_share = (
+        prefixes.ideal_reuse(requests, prefixes.BLOCK),
+        float(reused.sum() / prompts.sum()),
     )
-    return requests, prefixes.BLOCK, [note]
+    return (
+        requests,
+        prefixes.BLOCK,
+        [diagnostics.REUSE_REBUILT(rebuilt=rebuilt, basis=basis, implied=implied_share)],
+    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from tracefit.replay.errors import InputError
+from tracefit.replay.workload import diagnostics
 from tracefit.replay.workload.options import Load
 
 
@@ -56,6 +57,7 @@ class Workload:
         if over.is_empty():
             return self
         seen = f"{over.height:,} of {self.requests.height:,} requests exceed max_model_len {max_model_len:,}"
+        counts = {"over": over.height, "requests": self.requests.height, "max_model_len": max_model_len}
         count = over.filter(~pl.col("lead_in")).height
         if too_long == "refuse":
             raise InputError(
@@ -72,7 +74,10 @@ class Workload:
             output = pl.min_horizontal("output_tokens", max_model_len - prompt).cast(pl.Int32)
             requests = self.requests.with_columns(prompt_tokens=prompt, output_tokens=output)
             return replace(
-                self, requests=requests, clipped=count, warnings=(*self.warnings, f"{seen}: clipped.")
+                self,
+                requests=requests,
+                clipped=count,
+                warnings=(*self.warnings, diagnostics.REQUESTS_CLIPPED(**counts)),
             )
         kept = self.requests.filter(total <= max_model_len)
         if kept["lead_in"].all():
@@ -81,4 +86,9 @@ class Workload:
             )
         first_s = pl.col("arrival_s").filter(~pl.col("lead_in")).min()
         requests = kept.with_columns(pl.col("arrival_s") - first_s)
-        return replace(self, requests=requests, skipped=count, warnings=(*self.warnings, f"{seen}: skipped."))
+        return replace(
+            self,
+            requests=requests,
+            skipped=count,
+            warnings=(*self.warnings, diagnostics.REQUESTS_SKIPPED(**counts)),
+        )

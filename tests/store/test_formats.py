@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.made_runs import request, stored_run
-from tracefit.analysis.store import catalog, open_store
+from tracefit.analysis.store import open_store
 
 KEPT = Path(__file__).parents[1] / "data" / "format-1"
 EXPECTED = json.loads((KEPT / "expected.json").read_text())
@@ -21,16 +21,6 @@ def test_every_name_of_the_store_still_answers_with_all_of_its_rows(released_ori
             assert rows.height == kept["rows"], view
         total = connection.sql("SELECT sum(t_ms) FROM tokens").pl().item()
     assert total == pytest.approx(EXPECTED["sum_of_t_ms"], abs=0.01)
-
-
-def test_its_parts_have_the_columns_that_are_written_today(released_original):
-    """All of a table's parts are read with one schema, so a new column needs a migration."""
-    import pyarrow.parquet as pq
-
-    parts = list(released_original.glob("parts/*/*/*.parquet"))
-    assert parts
-    for part in parts:
-        assert pq.read_schema(part).names == catalog.table_schema(part.parent.name).names, part
 
 
 def test_the_store_can_be_written_compared_and_compacted(cli, released_store):

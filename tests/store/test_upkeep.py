@@ -99,8 +99,9 @@ def test_a_moved_or_copied_store_is_repaired_by_any_command(cli, store, tmp_path
         assert ask("SELECT count(*) FROM tokens") == "5"
 
 
-def test_a_store_from_a_newer_version_is_refused_untouched(cli, store):
-    store.marker_file.write_text(newer := json.dumps(store.marker() | {"format": 2}))
+@pytest.mark.parametrize("later", [{"format": 3}, {"columns": {"requests": ["run_id", "new"]}}])
+def test_a_store_from_a_newer_version_is_refused_untouched(cli, store, later):
+    store.marker_file.write_text(newer := json.dumps(store.marker() | later))
     assert "Upgrade tracefit" in cli("sql", "FROM runs", status=2).err
     assert store.marker_file.read_text() == newer
 
@@ -110,7 +111,7 @@ def test_a_store_from_a_newer_version_is_refused_untouched(cli, store):
 )
 def test_a_damaged_part_is_named_and_hides_no_other(cli, store, damage):
     stored_run(store, TWO)
-    part = store.parts("requests")[-1]
+    part = store.generation() / store.parts("requests")[-1].name
     stored_run(store, TWO)
     part.write_bytes(damage(part.read_bytes()))
     for _ in range(2):
@@ -121,7 +122,7 @@ def test_a_damaged_part_is_named_and_hides_no_other(cli, store, damage):
 
 def test_a_query_for_one_run_opens_no_part_of_another(store):
     stored_run(store, TWO)
-    others = [part for table in ("run_starts", "run_ends", "requests") for part in store.parts(table)]
+    others = [store.generation() / part.name for part in store.parts("run_starts", "run_ends", "requests")]
     wanted = stored_run(store, TWO)
     for part in others:
         part.write_bytes(b"unreadable")
@@ -190,7 +191,7 @@ def test_exports_stand_alone_and_text_stays_text(cli, store, tmp_path):
 @pytest.mark.system
 def test_an_export_goes_to_s3(cli, store, s3, tmp_path):
     stored_run(store, TWO)
-    assert "Check the bucket" in cli("export", "--out", "s3://results/all.duckdb", status=1).err
+    assert "Check the location" in cli("export", "--out", "s3://results/all.duckdb", status=2).err
     s3.create_bucket(Bucket="results")
     cli("export", "--out", "s3://results/all.duckdb")
     s3.download_file("results", "all.duckdb", tmp_path / "all.duckdb")

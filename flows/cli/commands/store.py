@@ -1,10 +1,12 @@
 """`tracefit list`, `show`, `delete` and `compact`: looking after the store."""
 
+from datetime import UTC, datetime
 from typing import Literal
 
 from tracefit.flows.cli.app import COMMON, Common, app
-from tracefit.flows.cli.output import cell, print_json, print_table, say
+from tracefit.flows.cli.output import cell, fail, print_json, print_table, say
 from tracefit.replay.errors import InputError
+from tracefit.replay.workload.spans import parse_moment
 
 _LISTS = {
     "traces": (
@@ -91,16 +93,16 @@ def delete(
     names
         Their names or ids.
     """
-    from tracefit.analysis.store import rewriting
+    from tracefit.analysis.store import upkeep
 
     if not names:
         raise InputError(f"Name the {kind} to delete. `tracefit list {kind}s` shows them.")
     store = common.open(create=False)
     if kind in ("run", "plan"):
-        (rewriting.delete_runs if kind == "run" else rewriting.delete_plans)(store, names)
+        (upkeep.delete_runs if kind == "run" else upkeep.delete_plans)(store, names)
     else:
         for name in names:
-            (rewriting.delete_trace if kind == "trace" else rewriting.delete_experiment)(store, name)
+            (upkeep.delete_trace if kind == "trace" else upkeep.delete_experiment)(store, name)
     if common.json:
         print_json({"deleted": names})
     else:
@@ -108,15 +110,28 @@ def delete(
 
 
 @app.command
-def compact(*, common: Common = COMMON) -> None:
-    """Merge the store's small parts, and check every part. Readers and writers may stay open.
+def compact(*, drop_tokens_before: str | None = None, common: Common = COMMON) -> int:
+    """Check every part, merge the small ones, and remove what killed commands left. Exits 1 on damage.
 
-    Example: `tracefit compact`
+    Readers and writers may stay open.
+
+    Example: `tracefit compact --drop-tokens-before 90d`
+
+    Parameters
+    ----------
+    drop_tokens_before
+        Drop the token times of runs that ended before this date or age. Requests and summaries stay.
     """
-    from tracefit.analysis.store import rewriting
+    from tracefit.analysis.store import examining, upkeep
 
-    before, after = rewriting.compact(common.open(create=False))
+    cutoff = drop_tokens_before and parse_moment(
+        drop_tokens_before, "--drop-tokens-before", datetime.now(UTC)
+    )
+    store = common.open(create=False)
+    problems = examining.examine(store)
+    before, after = upkeep.compact(store, cutoff or None)
     if common.json:
         print_json({"parts_before": before, "parts_after": after})
     else:
         say(f"{before:,} parts became {after:,}.")
+    return fail(f"{problems[0]} `tracefit doctor` lists all damage.", 1) if problems else 0

@@ -1,4 +1,4 @@
--- How a run ended, and its figures as analysis/summary.py computed them.
+-- How a run ended, and its figures as analysis/metrics computed them.
 CREATE TABLE run_ends (
     run_id VARCHAR,
     ended_at TIMESTAMPTZ,  -- When the end record was written.
@@ -6,6 +6,7 @@ CREATE TABLE run_ends (
     clock VARCHAR,
     client_late BOOLEAN,  -- Whether the client fell behind by enough to move the figures.
     warnings VARCHAR[],
+    diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[],
     requests BIGINT,  -- Requests that ended, failed ones included.
     failed BIGINT,  -- Requests whose status is not ok.
     prompt_tokens BIGINT,  -- Prompt tokens of ok requests.
@@ -46,5 +47,6 @@ CREATE TABLE run_ends (
     peak_waiting INTEGER,  -- The longest sampled queue in the server, in requests.
     peak_in_flight INTEGER,  -- The most requests that were sent and unfinished at once.
     peak_prefill_tokens BIGINT,  -- The most prompt tokens that were sent and still without a first token at once.
-    prefix_hit_rate DOUBLE  -- The share of prompt tokens found in the prefix cache.
+    prefix_hit_rate DOUBLE,  -- The share of prompt tokens found in the prefix cache.
+    acceptance_rate DOUBLE  -- The share of draft tokens that the server accepted; null without speculative decoding.
 )

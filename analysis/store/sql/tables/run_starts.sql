@@ -45,5 +45,7 @@ CREATE TABLE run_starts (
     slo_target DOUBLE,  -- The attainment that the SLO asks for, 0 to 1.
     prediction VARCHAR,  -- JSON: a simulated run's range, and what it rests on.
     clock VARCHAR,  -- What stamped the tokens: kernel, monotonic or simulated.
-    warnings VARCHAR[]  -- Each doubt about the run, with its cure.
+    warnings VARCHAR[],  -- The message of each of the run's diagnostics.
+    diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[],
+    prompts VARCHAR  -- What the prompts were made of: random tokens, or text from a corpus; null if not known.
 )

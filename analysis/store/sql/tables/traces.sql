@@ -16,5 +16,7 @@ CREATE TABLE traces (
     output_tokens BIGINT, -- their sum, reasoning included
     hash_block_size INTEGER, -- prompt tokens that one prefix hash covers
     skipped VARCHAR, -- JSON: records of the added logs that were left out, by reason
-    warnings VARCHAR[] -- doubts about the traffic
+    warnings VARCHAR[], -- what may mislead in this traffic
+    diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[],
+    appended BOOLEAN -- whether it adds to the version before, and does not replace it
 );

@@ -19,13 +19,14 @@ SELECT
     r.status,
     r.skipped,
     r.clipped,
-    e.* EXCLUDE (run_id, ended_at, status, clock, warnings),
+    e.* EXCLUDE (run_id, ended_at, status, clock, warnings, diagnostics),
     r.price_per_hour,
     r.price_per_hour / 3600 * coalesce(c.offered_s, e.duration_s) / nullif(e.output_tokens, 0) * 1e6
         AS usd_per_m_output,  -- $ per million output tokens: price_per_hour / (3600 * output tokens a second) * 1e6.
     CASE WHEN c.run_id IS NULL THEN 'window' ELSE 'capacity' END
         AS cost_basis,  -- window (first arrival to last token), or capacity for the run that a capacity search settled on.
-    r.warnings
+    r.warnings,
+    r.prompts
 FROM runs AS r
 LEFT JOIN parts.run_ends AS e USING (run_id)
 LEFT JOIN parts.capacities AS c USING (run_id)

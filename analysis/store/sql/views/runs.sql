@@ -5,7 +5,7 @@ WITH beating AS (
     WHERE try_cast(regexp_extract(file, '(\d+)\.beat$', 1) AS BIGINT) > epoch_ms(now()) / 1000 - 60
 )
 SELECT
-    s.* EXCLUDE (clock, warnings),
+    s.* EXCLUDE (clock, warnings, diagnostics),
     e.ended_at,
     coalesce(
         e.status, CASE WHEN s.run_id IN (SELECT run_id FROM beating) THEN 'running' ELSE 'interrupted' END

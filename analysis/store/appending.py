@@ -1,0 +1,186 @@
+"""From staged requests to a version's batch. An append reads only the stored requests near the new ones."""
+
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tracefit.analysis.store import catalog, diagnostics, manifest
+from tracefit.analysis.store.manifest import Part, Span
+from tracefit.analysis.store.store import Store, parquet_options, part_name
+from tracefit.analysis.store.versions import History, Version, overlapping
+from tracefit.replay.traces.reading import DATES
+from tracefit.replay.traces.staging import COLUMNS, EARLIER, Staging, Totals
+
+# In a dated trace, a request id that comes again after longer than this is another request.
+REPEAT_WINDOW_US = 7 * 86_400 * 10**6
+_NEW = "FROM staged WHERE skip IS NULL AND file >= 0"
+_WRITERS = 2
+_ROW_GROUP, _PART_ROWS = 150_000, 400_000
+_COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A version that is not stored yet: its first `shared` requests are its parent's, and `rows` follow."""
+
+    totals: Totals
+    shared: int
+    rows: Iterable[pa.Table]
+
+
+def stage_earlier(history: History, parent: Version, staging: Staging) -> None:
+    """Stage the stored requests that new ones may repeat: those with their time, or with their id."""
+    first_us, last_us = staging.one(f"SELECT min(t_us), max(t_us) {_NEW}")
+    reach = REPEAT_WINDOW_US if parent.clock == DATES and first_us is not None else math.inf
+    stored = history.rows(parent, overlapping((first_us or 0) - reach, (last_us or 0) + reach))
+    logged = "coalesce(t_us - coalesce(jitter_us, 0), 0)"
+    own = logged if "jitter_us" in staging.columns else "coalesce(t_us, 0)"
+    counts = "prompt_tokens, output_tokens"
+    alike = f"hash({logged}, {counts}) IN (SELECT hash({own}, {counts}) {_NEW})"
+    if "log_id" in staging.columns:
+        near = "true" if reach == math.inf else f"t_us BETWEEN {first_us - reach} AND {last_us + reach}"
+        alike += f" OR ({near} AND hash(log_id) IN (SELECT hash(log_id) {_NEW} AND log_id IS NOT NULL))"
+    # Finding the ids first reads only these few columns of all the other rows.
+    staging.db.execute(f"CREATE OR REPLACE TABLE earlier AS SELECT request_id FROM {stored} WHERE {alike}")
+    low, high = staging.one("SELECT min(request_id), max(request_id) FROM earlier")
+    if low is not None:
+        chosen = f"request_id BETWEEN {low} AND {high} AND request_id IN (FROM earlier)"
+        staging.add_rows(f"FROM {stored} WHERE {chosen} ORDER BY request_id")
+
+
+def draft(history: History, parent: Version | None, staging: Staging, scratch: Path) -> Draft:
+    """The staged requests, added to `parent`. A stored one that now has a reason to be skipped leaves."""
+    if parent is None:
+        return Draft(staging.totals(), 0, staging.requests())
+    db, identity = staging.db, ["t_us", "prompt_tokens", "output_tokens", *{"log_id"} & {*staging.columns}]
+    db.execute(f"DELETE FROM staged WHERE file = {EARLIER} AND skip IS NULL")
+    new = staging.totals()
+    db.execute(
+        f"CREATE OR REPLACE TABLE gone AS SELECT {', '.join(identity)} FROM staged WHERE file = {EARLIER}"
+    )
+    leaving, earliest_gone = staging.one("SELECT count(*), min(t_us) FROM gone")
+    db.execute(f"UPDATE staged SET skip = NULL WHERE file = {EARLIER}")
+    both = staging.totals() if leaving else new
+    db.execute(f"DELETE FROM staged WHERE file = {EARLIER}")
+
+    def total(name: str) -> int:
+        """The parent's, plus the new requests', less those that leave: `both` has the last two."""
+        return int(getattr(parent, name) + 2 * (getattr(new, name) or 0) - (getattr(both, name) or 0))
+
+    # The stored requests that come after a new one get other ids, so they are stored again.
+    if new.first_us is not None or earliest_gone is not None:
+        from_us = min(
+            math.inf if new.first_us is None else new.first_us + 1, earliest_gone if leaving else math.inf
+        )
+        tail = f"FROM {history.rows(parent, overlapping(from_us, math.inf))} WHERE t_us >= {from_us}"
+    else:
+        tail = f"FROM {history.rows(parent, lambda span: bool(leaving))}"
+    count = staging.one(f"SELECT count(*) {tail}")[0]
+    same = " AND ".join(f"stored.{name} IS NOT DISTINCT FROM gone.{name}" for name in identity)
+    kept = f"SELECT {', '.join(COLUMNS)}, request_id FROM ({tail}) AS stored ANTI JOIN gone ON {same}"
+    times = [parent.first_us, parent.last_us]
+    if new.first_us is not None:
+        times += [new.first_us, new.first_us + round((new.span_s or 0) * 1e6)]
+    known = [time for time in times if time is not None]
+    digest = int(parent.digest.partition("/")[0], 16) + 2 * int(new.digest, 16) - int(both.digest, 16)
+    totals = new._replace(
+        requests=total("requests"),
+        prompt_tokens=total("prompt_tokens"),
+        output_tokens=total("output_tokens"),
+        first_us=min(known, default=None),
+        span_s=(max(known) - min(known)) / 1e6 if known else None,
+        digest=f"{digest % 2**64:016x}",
+    )
+    rows = _merged(staging, kept, parent.requests, scratch) if count else staging.requests()
+    return Draft(totals, parent.requests - count, rows)
+
+
+def _merged(staging: Staging, stored: str, first_id: int, scratch: Path) -> Iterator[pa.Table]:
+    """Stored and new requests in arrival order, the stored ones first in a tie."""
+    queries = [stored]
+    for rows in staging.requests():
+        file = scratch / f"new-{first_id}"
+        pq.write_table(rows.append_column("request_id", pa.array(np.arange(len(rows)) + first_id)), file)
+        queries.append(f"FROM {catalog.file_rows(file)}")
+        first_id += len(rows) or 1
+    union = " UNION ALL BY NAME ".join(f"({query})" for query in queries)
+    yield from slices(
+        staging.db.sql(f"SELECT * EXCLUDE (request_id) FROM ({union}) ORDER BY t_us, request_id")
+    )
+
+
+def slices(relation: Any) -> Iterator[pa.Table]:
+    """A DuckDB relation, a part's worth at a time."""
+    return (pa.table(batch) for batch in relation.to_arrow_reader(_PART_ROWS))
+
+
+def write_version(store: Store, version: Version, drafted: Draft, scratch: Path) -> None:
+    """The requests go first. No view shows them until the version's record names their batch."""
+    for file, part in write_batch(drafted, version.trace, version.version, version.batch, scratch):
+        store.commit(file, part)
+    record = vars(version) | diagnostics.as_columns(version.warnings)
+    store.append_row("traces", record | {"stored_at": datetime.now(UTC)})
+
+
+def write_rows(store: Store, version: Version, rows: str) -> None:
+    """Store a version whose own requests are those of the query `rows`."""
+    totals = Totals(version.requests, 0, 0, 0, None, None, "")
+    with store.scratch() as scratch, catalog.new_connection() as db:
+        db.execute(f"SET temp_directory = {catalog.literal(scratch / 'spill')}; SET memory_limit = '1GB'")
+        own = slices(db.sql(f"SELECT {', '.join(COLUMNS)} FROM ({rows}) ORDER BY request_id"))
+        write_version(store, version, Draft(totals, version.shared_requests, own), scratch)
+
+
+def write_batch(
+    drafted: Draft, trace: str, version: int, batch: int, folder: Path
+) -> list[tuple[Path, Part]]:
+    """Number a draft's requests and write them as parts, two at a time and in bounded memory."""
+    keys = {"trace": trace, "version": version, "batch": batch}
+    schema, next_id = catalog.table_schema("trace_requests"), drafted.shared
+    parts: list[Future[tuple[Path, Part]]] = []
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        for rows in filter(len, drafted.rows):
+            first_us, last_us = rows["t_us"][0].as_py(), rows["t_us"][-1].as_py()
+            span = Span(
+                str(batch), len(rows), trace, version, next_id, next_id + len(rows) - 1, first_us, last_us
+            )
+            numbered = rows.append_column("request_id", pa.array(np.arange(next_id, next_id + len(rows))))
+            next_id += len(rows)
+            if len(parts) >= _WRITERS:
+                parts[-_WRITERS].result()
+            parts.append(pool.submit(_write, numbered, keys, schema, span, folder / f"{batch}-{next_id}"))
+    if next_id != drafted.totals.requests:
+        raise RuntimeError(f"{trace} would have {next_id} requests and state {drafted.totals.requests}.")
+    return [part.result() for part in parts]
+
+
+def _write(
+    rows: pa.Table, keys: dict[str, Any], schema: pa.Schema, span: Span, path: Path
+) -> tuple[Path, Part]:
+    """Arrow writes the columns that a log leaves empty almost for free, which DuckDB does not."""
+    options = parquet_options(schema)
+    options.update(compression="snappy", write_batch_size=_ROW_GROUP)
+    options["use_dictionary"] = [*keys, "tenant", "model", "session"]
+    options["column_encoding"] |= dict.fromkeys(_COUNTS, "DELTA_BINARY_PACKED")
+    columns = {
+        each.name: rows[each.name].cast(each.type)
+        if each.name in rows.column_names
+        else _constant(keys.get(each.name), each.type, len(rows))
+        for each in schema
+    }
+    pq.write_table(pa.table(columns), path, row_group_size=_ROW_GROUP, **options)
+    return path, manifest.describe(path, part_name("trace_requests"), [span])
+
+
+def _constant(value: Any, kind: pa.DataType, length: int) -> pa.Array:
+    if isinstance(value, str):  # the writer would otherwise hash every copy
+        return pa.DictionaryArray.from_arrays(np.zeros(length, np.int8), pa.array([value], kind))
+    return pa.nulls(length, kind) if value is None else pa.repeat(pa.scalar(value, kind), length)

@@ -1,0 +1,70 @@
+"""The store's own diagnostics, and how any diagnostic is kept."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import polars as pl
+
+from tracefit.analysis.store.store import Store
+from tracefit.replay.diagnostic import Diagnostic, Rule, as_diagnostic
+from tracefit.replay.workload import diagnostics  # noqa: F401  # format 1 has its rules as text
+
+TOKEN_TIMES_DROPPED = Rule(
+    "token_times_dropped",
+    "info",
+    "The run's token times were dropped to save space, so `tokens` has none of its rows.",
+    "Its requests and its summary are whole.",
+)
+RUN_ROWS_LOST = Rule(
+    "run_rows_lost",
+    "error",
+    "Some of the run's stored rows were lost to damage, so only its summary is whole.",
+    "Run it again, or delete it.",
+)
+TRACE_ROWS_LOST = Rule(
+    "trace_rows_lost",
+    "warning",
+    "{lost:,} of the trace's {requests:,} requests were lost to damage, so the real traffic was heavier.",
+    "If you find their logs, append them.",
+)
+
+
+def _record(message: str) -> dict[str, str]:
+    found = as_diagnostic(message)
+    kept = {"code": found.code, "severity": found.severity, "message": str(found), "remedy": found.remedy}
+    return kept | {"values": json.dumps(found.values, default=str)}
+
+
+def as_columns(warnings: Iterable[str]) -> dict[str, list[Any]]:
+    """The columns `warnings` and `diagnostics` of a record. Each message is kept once."""
+    records = [_record(message) for message in dict.fromkeys(warnings)]
+    return {"warnings": [record["message"] for record in records], "diagnostics": records}
+
+
+def from_record(record: Mapping[str, str]) -> Diagnostic:
+    """A row of the view `diagnostics`, or an item of such a column."""
+    severity: Any = record["severity"]
+    return Diagnostic(
+        record["message"], record["code"], severity, record["remedy"], json.loads(record["values"])
+    )
+
+
+def from_columns(row: Mapping[str, Any]) -> list[Diagnostic]:
+    """The reverse of `as_columns`. Format 1 kept only the messages."""
+    if row["diagnostics"] is None:
+        return [as_diagnostic(message) for message in row["warnings"] or ()]
+    return [from_record(record) for record in row["diagnostics"]]
+
+
+def of_runs(store: Store, run_ids: Iterable[str]) -> dict[str, list[Diagnostic]]:
+    """Each run's diagnostics."""
+    found: dict[str, list[Diagnostic]] = {run_id: [] for run_id in run_ids}
+    for row in store.query("FROM diagnostics WHERE list_contains(?, run_id)", [[*found]]).to_dicts():
+        found[row["run_id"]].append(from_record(row))
+    return found
+
+
+def add(store: Store, found: Iterable[tuple[str, str]]) -> None:
+    """Give runs that are already stored more diagnostics: pairs of a run's id and a message."""
+    store.append("diagnostics", pl.DataFrame([{"run_id": run_id} | _record(text) for run_id, text in found]))

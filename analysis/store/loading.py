@@ -1,0 +1,157 @@
+"""Loading a stored trace: all of it, a period of it, or only the requests that a selection chooses."""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from difflib import get_close_matches
+
+import polars as pl
+
+from tracefit.analysis.store import catalog
+from tracefit.analysis.store.store import Store
+from tracefit.analysis.store.versions import History, Version, overlapping
+from tracefit.replay.errors import InputError
+from tracefit.replay.interruptible import interruptibly
+from tracefit.replay.traces.reading import DATES
+from tracefit.replay.traces.trace import TRACE_SCHEMA, Trace
+from tracefit.replay.workload import select
+from tracefit.replay.workload.options import Selection
+from tracefit.replay.workload.spans import parse_duration, parse_moment
+from tracefit.replay.workload.workload import Workload
+
+TIMES_AND_LENGTHS = ("request_id", "arrival_s", "arrived_at", "prompt_tokens", "output_tokens")
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_CHEAP_ROWS = 500_000  # up to here, a limit still reads every arrival, to say how the chosen ones compare
+
+
+@dataclass(frozen=True)
+class _Stored:
+    history: History
+    version: Version
+
+    def read(
+        self,
+        columns: Collection[str],
+        times_us: tuple[float, float] = (-math.inf, math.inf),
+        ids: tuple[float, float] = (0, math.inf),
+    ) -> Trace:
+        """The requests from the first of each pair up to the second. Other columns are null."""
+        version, in_time = self.version, overlapping(*times_us)
+        rows = self.history.rows(
+            version, lambda s: in_time(s) and ids[0] <= s.last_id and s.first_id < ids[1]
+        )
+        bounds = zip(("t_us >=", "t_us <", "request_id >=", "request_id <"), (*times_us, *ids), strict=True)
+        within = " AND ".join(f"{test} {int(bound)}" for test, bound in bounds if math.isfinite(bound))
+        derived = {
+            "arrival_s": f"(t_us - {version.first_us or 0})::DOUBLE / 1e6",
+            "arrived_at": "make_timestamptz(t_us)" if version.clock == DATES else "NULL",
+        }
+        with catalog.new_connection() as db:
+            db.execute("SET enable_external_file_cache = false")
+            source, values = (
+                f"FROM {rows} WHERE {within}",
+                {name: derived.get(name, name) for name in columns},
+            )
+            counts = f"SELECT {', '.join(f'count({value})' for value in values.values())} {source}"
+            # A column of nulls costs nothing as a constant, and as much as any other when it is read.
+            filled = [name for name, n in zip(values, db.sql(counts).fetchall()[0], strict=True) if n]
+            query = f"SELECT {', '.join(f'{values[name]} AS {name}' for name in filled or values)} {source}"
+            frame = interruptibly(db, lambda: pl.DataFrame(db.sql(query).to_arrow_table(100_000)))
+        requests = frame.select(
+            pl.col(name).cast(kind) if name in frame.columns else pl.lit(None, kind).alias(name)
+            for name, kind in TRACE_SCHEMA.items()
+        )
+        if not requests["request_id"].is_sorted():
+            requests = requests.sort("request_id")
+        return Trace(
+            version.trace, requests, version.hash_block_size, version.version, tuple(version.warnings)
+        )
+
+    def period_us(self, selection: Selection, now: datetime) -> tuple[float, float]:
+        """The times between which a selection chooses."""
+        if (selection.since or selection.until) and self.version.clock != DATES:
+            raise select.no_dates(self.version.trace)
+
+        def moment_us(text: str | None, option: str, otherwise: float) -> float:
+            return (
+                (parse_moment(text, option, now) - _EPOCH) // timedelta(microseconds=1) if text else otherwise
+            )
+
+        return moment_us(selection.since, "since", -math.inf), moment_us(selection.until, "until", math.inf)
+
+    @property
+    def coverage(self) -> str:
+        version = self.version
+        first_at = _EPOCH + timedelta(microseconds=version.first_us or 0) if version.clock == DATES else None
+        return select.coverage_text(version.trace, version.requests, version.span_s, first_at)
+
+
+@contextmanager
+def _opened(store: Store, name: str, number: int | None) -> Iterator[_Stored]:
+    with store.reading() as generation:
+        history = History(store, name, generation)
+        if not (version := history.find(number)):
+            raise unknown_trace(store, name if number is None else f"{name} in version {number}")
+        yield _Stored(history, version)
+
+
+def load_trace(store: Store, name: str, version: int | None = None) -> Trace:
+    """A stored trace: its latest version, unless one is named."""
+    return load_period(store, name, version)
+
+
+def load_period(
+    store: Store,
+    name: str,
+    version: int | None,
+    since: str | None = None,
+    until: str | None = None,
+    *,
+    now: datetime | None = None,
+    columns: Collection[str] = tuple(TRACE_SCHEMA),
+    may_be_empty: bool = False,
+) -> Trace:
+    """The part of a stored trace between two times, with only `columns` filled."""
+    selection = Selection(since=since, until=until)
+    with _opened(store, name, version) as stored:
+        trace = stored.read(columns, stored.period_us(selection, now or datetime.now(UTC)))
+        if trace.requests.is_empty() and not may_be_empty:
+            raise select.nothing_matches(selection, stored.coverage)
+        return trace
+
+
+def load_workload(
+    store: Store, name: str, version: int | None, selection: Selection, *, now: datetime | None = None
+) -> Workload:
+    """As `select` on the whole trace. It chooses by times and lengths, and then reads what it chose."""
+    now = now or datetime.now(UTC)
+    with _opened(store, name, version) as stored:
+        totals, (since_us, until_us) = stored.version, stored.period_us(selection, now)
+        only_limit = not (selection.since or selection.until or selection.window or selection.fraction)
+        first = selection.limit if only_limit and totals.requests > _CHEAP_ROWS else None
+        if selection.fraction is not None:  # a request's draw depends on all that came before it
+            outline = stored.read((*TIMES_AND_LENGTHS, "session"), (-math.inf, until_us))
+        else:
+            lead_in_us = 1e6 * parse_duration(selection.lead_in, "lead_in") + 1 if selection.lead_in else 0
+            outline = stored.read(
+                TIMES_AND_LENGTHS, (since_us - lead_in_us, until_us), (0, first or math.inf)
+            )
+        chosen, warnings = select.choose(outline, selection, now, stored.coverage)
+        if first and first < totals.requests and totals.span_s:
+            warnings += select.against_the_mean(
+                chosen, totals.prompt_tokens, totals.output_tokens, totals.span_s
+            )
+        flags = chosen.select("request_id", "lead_in")
+        del outline, chosen
+        trace = stored.read(TRACE_SCHEMA, ids=(flags[0, 0], flags[-1, 0] + 1))
+        requests = trace.requests.join(flags, on="request_id", maintain_order="left")
+        return select.as_workload(trace, selection, requests, warnings)
+
+
+def unknown_trace(store: Store, name: str) -> InputError:
+    names = store.query("SELECT trace FROM traces ORDER BY trace")["trace"].to_list()
+    shown = get_close_matches(name, names, 3) or names[:10]
+    hint = f"The store has: {', '.join(shown)}." if shown else "The store has no trace yet: ingest a log."
+    return InputError(f"{name} is neither a stored trace nor a log file. {hint}")

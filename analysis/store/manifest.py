@@ -1,0 +1,122 @@
+"""The list of a generation's parts: whose rows each holds, how many, and its checksum.
+
+It is a file of lines, which only grows. A part is renamed into place before its line is written, so a kill
+leaves at worst a part that is not listed yet. Each line has a checksum too, and a bad one counts as absent.
+"""
+
+import os
+import time
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import polars as pl
+
+FILE = "manifest"
+
+
+class Span(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """The rows that a part holds of one run, or of one version of a trace."""
+
+    owner: str  # the run's id, or the version's batch
+    rows: int
+    trace: str | None = None
+    version: int = 0
+    first_id: int = 0
+    last_id: int = 0
+    first_us: int | None = None
+    last_us: int | None = None
+    token_times: bool = False
+
+
+class Part(msgspec.Struct, frozen=True, array_like=True):
+    """One Parquet file. Its name may come from a remote store, so it can only be a path in a generation."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"^[a-z_]+(\.\w+)?/\w[\w.-]*\.parquet\Z")]
+    rows: int
+    size: int
+    crc: int | None  # None if the part was damaged before it was listed
+    stamp: int  # its modification time once it has been checked, so that any later write shows
+    spans: tuple[Span, ...] = ()
+
+    @property
+    def folder(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def table(self) -> str:
+        return self.folder.partition(".")[0]
+
+    @property
+    def owners(self) -> set[str]:
+        return {span.owner for span in self.spans}
+
+
+_decode = msgspec.json.Decoder(Part).decode
+
+
+def checksum(file: Path) -> int:
+    crc = 0
+    with file.open("rb") as opened:
+        while block := opened.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def describe(file: Path, name: str, spans: Iterable[Span] | None = None) -> Part:
+    """The entry of a finished file."""
+    rows = pl.scan_parquet(file, glob=False, hive_partitioning=False)
+    columns, count = rows.collect_schema().names(), pl.len().alias("rows")
+    if spans is None and "batch" in columns:
+        extent = [
+            pl.min("request_id").alias("a"),
+            pl.max("request_id"),
+            pl.min("t_us").alias("b"),
+            pl.max("t_us"),
+        ]
+        about = [count, pl.first("trace", "version"), *(extent if "t_us" in columns else ())]
+        spans = (
+            Span(str(batch), *rest) for batch, *rest in rows.group_by("batch").agg(about).collect().rows()
+        )
+    elif spans is None and "run_id" in columns:
+        timed = pl.col("gap_low").count() > 0 if "gap_low" in columns else pl.lit(False)
+        runs = rows.drop_nulls("run_id").group_by("run_id").agg(count, timed=timed).collect()
+        spans = (Span(run_id, held, token_times=times) for run_id, held, times in runs.rows())
+    height = rows.select(count).collect().item()
+    listed = tuple(sorted(spans or (), key=lambda span: span.owner))
+    return Part(name, height, file.stat().st_size, checksum(file), int(time.time()) - 1, listed)
+
+
+def is_sound(file: Path, part: Part, *, thorough: bool) -> bool:
+    """Whether a file is the part. Unless `thorough`, one that nothing has written to is taken to be."""
+    try:
+        found = file.stat()
+        untouched = found.st_mtime_ns == part.stamp * 10**9
+        if found.st_size != part.size or ((thorough or not untouched) and checksum(file) != part.crc):
+            return False
+    except PermissionError:
+        raise
+    except OSError:  # it is gone, or the disk cannot read it
+        return False
+    if not untouched and os.access(file, os.W_OK) and found.st_uid == os.geteuid():
+        os.utime(file, (part.stamp, part.stamp))
+    return True
+
+
+def read(generation: Path) -> dict[str, Part]:
+    """The parts by name."""
+    path = generation / FILE
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    parts = (_decode(line[9:]) for line in lines if line[:8] == b"%08x" % zlib.crc32(line[9:]) and line[9:])
+    return {part.name: part for part in parts}
+
+
+def extend(generation: Path, parts: Iterable[Part]) -> None:
+    """List more parts. The caller holds the lock."""
+    lines = (b"\n%08x %s" % (zlib.crc32(line), line) for line in map(msgspec.json.encode, parts))
+    with (generation / FILE).open("ab") as file:
+        file.write(b"".join(lines))
+        file.flush()
+        os.fsync(file.fileno())

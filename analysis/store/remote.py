@@ -1,0 +1,166 @@
+"""A store's copy on object storage, and what a local store knows of it.
+
+A remote has `parts/`, whose files never change, and `snapshots/N.json.gz`, each a list of all its parts. A
+writer uploads its parts and then creates the next snapshot, which only one writer can do.
+"""
+
+import gzip
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import fsspec
+import msgspec
+
+from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store.store import FORMAT_VERSION, unique_name, write_atomically
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces.remote import filesystem, is_url, is_web, remotely
+
+T = TypeVar("T")
+
+_STATE_FILE = "remote.json"
+_TRANSFERS = 8
+
+
+class Edit(msgspec.Struct, frozen=True):
+    """Drop the rows of a table that meet the SQL condition `where`, or with `replace` change them."""
+
+    table: str
+    where: str
+    replace: str | None = None  # as in SELECT * REPLACE (...)
+    owners: list[str] | None = None  # the runs or batches whose rows these are, which spares other parts
+
+
+class SyncState(msgspec.Struct):
+    """It is kept in the generation, so that it changes together with the parts."""
+
+    url: str | None = None
+    origin: str = ""  # tells the remote from another that took its place
+    number: int = 0  # of the snapshot that this store last saw
+    base: set[str] = set()  # that snapshot's parts
+    unfetched: set[str] = set()  # those that are only there
+    derived: set[str] = set()  # local parts that were rewritten from them
+    deletions: list[Edit] = []  # since then, to do again if the remote has moved on
+    # A push whose end was not seen: its snapshot's `writer`, its new rows' parts, and how many deletions.
+    writer: str = ""
+    pushed: set[str] = set()
+    pushed_deletions: int = 0
+
+    @classmethod
+    def read(cls, generation: Path) -> "SyncState":
+        """That of a store that never synced, if the file is lost."""
+        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):
+            return msgspec.json.decode((generation / _STATE_FILE).read_bytes(), type=cls)
+        return cls()
+
+    def write(self, generation: Path) -> None:
+        if self.url:
+            write_atomically(generation / _STATE_FILE, msgspec.json.encode(self))
+
+    def standing(self, part: Part) -> Literal["synced", "pushed", "own"]:
+        """Whether the remote has this part's rows, may have them, or has not."""
+        if part.name in self.base or part.name in self.derived:
+            return "synced"
+        return "pushed" if part.name in self.pushed else "own"
+
+
+class Snapshot(msgspec.Struct):
+    format: int = FORMAT_VERSION
+    columns: dict[str, list[str]] = {}
+    parts: list[Part] = []
+    retired: dict[str, int] = {}  # parts that were replaced, and when: a worker may still fetch them
+    origin: str = ""
+    writer: str = ""
+
+
+class Remote:
+    """An fsspec URL, or a folder on a shared disk."""
+
+    def __init__(self, location: str) -> None:
+        if is_web(location) or not location.strip():
+            raise InputError(
+                "A remote must be writable: give s3://, gs:// or az://BUCKET/PREFIX, or a folder."
+            )
+        if is_url(location) and not location.startswith("file://"):
+            self.url = location.rstrip("/")
+            self._fs, self._root = filesystem(self.url)
+        else:
+            self.url = self._root = str(Path(location.removeprefix("file://")).expanduser().resolve())
+            self._fs = fsspec.filesystem("file", auto_mkdir=True)
+
+    def _do(self, work: Callable[[], T]) -> T:
+        return remotely(self.url, work) if is_url(self.url) else work()
+
+    def _each(self, work: Callable[[Part], T], parts: Sequence[Part]) -> list[T]:
+        with ThreadPoolExecutor(_TRANSFERS) as pool:
+            return list(pool.map(lambda part: self._do(lambda: work(part)), parts))
+
+    def _snapshot_path(self, number: int) -> str:
+        return f"{self._root}/snapshots/{number:09d}.json.gz"
+
+    def latest(self) -> int:
+        """The number of the newest snapshot, or 0."""
+        names = (Path(path).name for path in self._do(lambda: self._fs.find(f"{self._root}/snapshots")))
+        return max(
+            (int(name[:9]) for name in names if name[:9].isdigit() and name[9:] == ".json.gz"), default=0
+        )
+
+    def snapshot(self, number: int) -> Snapshot:
+        if not number:
+            return Snapshot()
+        try:
+            data = gzip.decompress(self._do(lambda: self._fs.cat_file(self._snapshot_path(number))))
+            found = msgspec.json.decode(data)["format"]
+            return msgspec.json.decode(data, type=Snapshot) if found <= FORMAT_VERSION else Snapshot(found)
+        except (gzip.BadGzipFile, zlib.error, EOFError, msgspec.DecodeError, KeyError, TypeError):
+            raise InputError(
+                f"{self.url}/snapshots/{number:09d}.json.gz is damaged. Restore it, or sync a store that has "
+                "every part to a new remote."
+            ) from None
+
+    def commit(self, number: int, snapshot: Snapshot) -> bool:
+        """Create a snapshot, unless another writer has taken its number."""
+        path, data = self._snapshot_path(number), gzip.compress(msgspec.json.encode(snapshot))
+
+        def create() -> None:
+            with suppress(FileExistsError):
+                if is_url(self.url):
+                    self._fs.pipe_file(path, data, mode="create")
+                else:  # a link appears whole, and only where nothing is
+                    self._fs.pipe_file(draft := f"{self._root}/tmp/{unique_name()}", data)
+                    Path(path).parent.mkdir(exist_ok=True)
+                    try:
+                        self._fs.link(draft, path)
+                    finally:
+                        self._fs.rm_file(draft)
+
+        self._do(create)
+        return self.snapshot(number).writer == snapshot.writer  # a retry may have met our own first try
+
+    def upload(self, generation: Path, parts: Sequence[Part]) -> None:
+        self._each(
+            lambda p: self._fs.put_file(str(generation / p.name), f"{self._root}/parts/{p.name}"), parts
+        )
+
+    def download(self, parts: Sequence[Part], folder: Path) -> list[Path]:
+        """A file for each part, which is not there if the remote lacks it."""
+
+        def get(part: Part) -> Path:
+            file = folder / part.name.replace("/", "-")
+            with suppress(FileNotFoundError):
+                self._fs.get_file(f"{self._root}/parts/{part.name}", str(file))
+            return file
+
+        return self._each(get, parts)
+
+    def remove(self, names: Iterable[str]) -> None:
+        def remove() -> None:
+            for name in names:
+                with suppress(FileNotFoundError):
+                    self._fs.rm_file(f"{self._root}/parts/{name}")
+
+        self._do(remove)

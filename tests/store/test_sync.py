@@ -1,0 +1,138 @@
+"""Stores that share a remote."""
+
+import shutil
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.made_runs import made_run, request, stored_run
+from tests.store.conftest import DAY_S, flip_a_bit, prompt_at, write_log
+from tracefit.analysis.store import open_store, remote, syncing, upkeep
+from tracefit.analysis.store.remote import SyncState
+from tracefit.analysis.store.runs import Label, save_run
+from tracefit.analysis.store.syncing import sync
+from tracefit.analysis.store.traces import ingest, load_trace
+from tracefit.replay.errors import InputError
+
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_readers")]
+ONE = [request(0, [1, 2])]
+
+
+@pytest.fixture
+def url(tmp_path):
+    return str(tmp_path / "remote")
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    return lambda name: open_store(tmp_path / name)
+
+
+def prompts(store, version=None):
+    return load_trace(store, "prod", version).requests["prompt_tokens"].to_list()
+
+
+def run_ids(store):
+    return sorted(store.query("SELECT run_id FROM requests")["run_id"])
+
+
+def test_clashing_versions_and_executions_follow_the_remotes_and_runs_keep_their_requests(
+    url, fresh, tmp_path
+):
+    a, b = fresh("a"), fresh("b")
+    ingest(a, [write_log(tmp_path / "0.csv", [10, 20, 30])], "prod", if_exists="append")
+    sync(a, url), sync(b, url)
+    runs = {}
+    for store, seconds in ((a, [25, 40, 50]), (b, [15, 40, 60])):
+        ingest(store, [write_log(tmp_path / "1.csv", seconds)], "prod", if_exists="append")
+        store.append_row("experiments", {"experiment": "e", "execution": 1, "started_at": datetime.now(UTC)})
+        run = made_run(ONE)
+        (
+            object.__setattr__(run.workload, "trace", "prod"),
+            object.__setattr__(run.workload, "trace_version", 2),
+        )
+        runs[save_run(store, run, Label(experiment="e", execution=1))] = prompts(store)
+    sync(a, url), sync(b, url), sync(a, url)
+    for store in (a, b):
+        assert prompts(store) == [prompt_at(s) for s in (10, 15, 20, 25, 30, 40, 50, 60)]
+        stored = store.query("SELECT run_id, execution, trace_version FROM runs ORDER BY started_at").rows()
+        assert [(execution, prompts(store, version)) for _, execution, version in stored] == list(
+            enumerate(runs.values(), 1)
+        )
+        assert sorted(store.query("FROM experiments")["execution"]) == [1, 2]
+
+
+def test_two_compactions_and_a_delete_leave_each_run_once(url, fresh):
+    a, b = fresh("a"), fresh("b")
+    gone, *kept = (stored_run(a, ONE) for _ in range(3))
+    sync(a, url), sync(b, url)
+    kept += [stored_run(a, ONE), stored_run(b, ONE)]
+    upkeep.delete_runs(b, [gone])
+    for store in (a, b):
+        upkeep.compact(store)
+    sync(a, url), sync(b, url), sync(a, url)
+    assert run_ids(a) == run_ids(b) == sorted(kept)
+
+
+def test_a_kill_just_after_the_snapshot_was_created_sends_nothing_twice(url, fresh, monkeypatch):
+    a, b = fresh("a"), fresh("b")
+    runs = [stored_run(a, ONE) for _ in range(2)]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(syncing, "_accepted", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        sync(a, url)
+    runs.append(stored_run(a, ONE))
+    sync(b, url), upkeep.compact(b), sync(b, url), upkeep.compact(a), sync(a, url), sync(b, url)
+    assert run_ids(a) == run_ids(b) == sorted(runs)
+
+
+def test_of_two_writers_at_one_moment_the_second_starts_again(fresh, s3, monkeypatch):
+    s3.create_bucket(Bucket="stores")
+    a, b, url, upload = fresh("a"), fresh("b"), "s3://stores/prod", remote.Remote.upload
+    runs = [stored_run(a, ONE), stored_run(b, ONE)]
+
+    def overtaken(*args):
+        monkeypatch.setattr(remote.Remote, "upload", upload)
+        sync(b, url), upload(*args)
+
+    monkeypatch.setattr(remote.Remote, "upload", overtaken)
+    assert sync(a, url).snapshot == 2
+    sync(b)
+    assert run_ids(a) == run_ids(b) == sorted(runs)
+
+
+def test_a_worker_fetches_the_last_week_of_a_trace_and_no_run(url, fresh, day):
+    a, worker = fresh("a"), fresh("worker")
+    for n in (1, 20):
+        ingest(a, [day(n)], "prod", if_exists="append")
+    stored_run(a, ONE)
+    sync(a, url), sync(worker, url, everything=False)
+    assert ingest(worker, [day(20), day(21)], "prod", if_exists="append").added == 30
+    left = [part for part in worker.parts() if part.name in SyncState.read(worker.generation()).unfetched]
+    assert [(part.table, part.spans[0].version) for part in left] == [("requests", 0), ("trace_requests", 1)]
+    assert prompts(worker)[0] == prompt_at(DAY_S)
+
+
+def test_the_remote_repairs_a_part_and_a_bad_one_there_is_not_taken(cli, url, store, day, tmp_path):
+    ingest(store, [day(1)], "prod")
+    cli("sync", url)
+    name = store.parts("trace_requests")[0].name
+    flip_a_bit(store.generation() / name)
+    cli("doctor")
+    flip_a_bit(tmp_path / "remote" / "parts" / name)
+    assert "no good copy" in cli("sync", url, "--pull", "--store", tmp_path / "analyst", status=1).err
+
+
+def test_a_remote_that_was_emptied_is_filled_again_and_deletes_nothing(url, fresh):
+    a, b = fresh("a"), fresh("b")
+    runs = [stored_run(a, ONE), stored_run(b, ONE)]
+    sync(a, url), shutil.rmtree(url), sync(b, url), sync(a, url)
+    assert run_ids(a) == sorted(runs)
+
+
+def test_a_compacted_copy_is_refused_and_not_counted_twice(url, fresh, tmp_path):
+    a = fresh("a")
+    stored_run(a, ONE), stored_run(a, ONE)
+    b = open_store(shutil.copytree(a.root, tmp_path / "b"))
+    sync(a, url), upkeep.compact(b)
+    with pytest.raises(InputError, match="count them twice"):
+        sync(b, url)
