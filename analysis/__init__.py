@@ -9,11 +9,11 @@ from tracefit.replay.lazy import exports
 
 if TYPE_CHECKING:
     from tracefit.analysis.api import connect
+    from tracefit.analysis.metrics.summary import Summary, summarize
     from tracefit.analysis.planning.question import Question
     from tracefit.analysis.slo import Slo
     from tracefit.analysis.store import open_store
     from tracefit.analysis.store.traces import ingest, load_trace
-    from tracefit.analysis.summary import Summary, summarize
 
 __all__ = ["Question", "Slo", "Summary", "connect", "ingest", "load_trace", "open_store", "summarize"]
 __getattr__ = exports(
@@ -24,6 +24,6 @@ __getattr__ = exports(
         "slo": "Slo",
         "store": "open_store",
         "store.traces": "ingest load_trace",
-        "summary": "Summary summarize",
+        "metrics.summary": "Summary summarize",
     },
 )

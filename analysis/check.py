@@ -11,8 +11,8 @@ from scipy.special import stdtrit
 from tracefit.analysis.comparison.metrics import RATES
 from tracefit.analysis.experiments.targets import Target
 from tracefit.analysis.store import Store
+from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.runs import Label
-from tracefit.replay.live import OTHER_TRAFFIC
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 
@@ -37,7 +37,8 @@ _SHARED = (
 )
 
 _ALIKE = """
-SELECT s.*, o.engine, o.engine_version, v.verdicts
+SELECT s.*, o.engine, o.engine_version, v.verdicts,
+    s.client_late OR s.run_id IN (SELECT run_id FROM diagnostics WHERE code = 'other_traffic') AS doubtful
 FROM runs AS r
 JOIN runs AS o ON o.endpoint = r.endpoint AND o.workload_digest = r.workload_digest AND o.load = r.load
     AND o.cache = r.cache AND o.source = r.source AND o.model = r.model AND o.experiment IS NULL
@@ -90,10 +91,8 @@ def run_check(
 
 def judge_run(store: Store, run_id: str, *, reset: bool = False) -> Check:
     """Judge a finished run and store the findings. With `reset`, a new history starts at this run."""
-    alike = store.query(_ALIKE, [run_id]).with_columns(
-        doubtful=pl.col("client_late")
-        | pl.col("warnings").list.eval(pl.element().str.starts_with(OTHER_TRAFFIC)).list.any()
-    )
+    require_runs(store, ())  # or a history that has lost runs would pass for the whole of it
+    alike = store.query(_ALIKE, [run_id])
     run = alike.filter(run_id=run_id).drop("verdicts").row(0, named=True)
     doubtful = run.pop("doubtful")
     earlier = alike.filter(pl.col("run_id") != run_id).with_columns(pl.col("verdicts").fill_null([]))

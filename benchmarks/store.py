@@ -34,9 +34,9 @@ def fill(path: str, runs: int) -> None:
     import numpy as np
     import polars as pl
 
+    from tracefit.analysis.metrics.token_gaps import as_lists, flatten
     from tracefit.analysis.store import open_store
     from tracefit.analysis.store.runs import save_run
-    from tracefit.analysis.token_gaps import as_lists, flatten
     from tracefit.replay.run import Tables
     from tracefit.replay.simulator.deployment import Deployment
     from tracefit.replay.simulator.simulate import simulate

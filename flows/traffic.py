@@ -9,8 +9,8 @@ from typing import Any, Literal
 import polars as pl
 from prefect import flow
 
+from tracefit.analysis.fitting import fit_trace
 from tracefit.analysis.store import open_store
-from tracefit.analysis.store.profiles import fit_trace
 from tracefit.analysis.store.traces import ingest, resolve_trace
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
 from tracefit.flows.clock import scheduled_time

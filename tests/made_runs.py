@@ -3,7 +3,15 @@
 import polars as pl
 
 from tracefit.analysis.store.runs import Label, save_run
-from tracefit.replay.run import METRIC_SCHEMA, REQUEST_SCHEMA, Run, RunInfo, Tables, conform
+from tracefit.replay.run import (
+    METRIC_SCHEMA,
+    PREEMPTION_SCHEMA,
+    REQUEST_SCHEMA,
+    Run,
+    RunInfo,
+    Tables,
+    conform,
+)
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
@@ -27,11 +35,15 @@ def request(arrival_ms, token_ms, **more):
     } | more
 
 
-def made_run(requests, load=None, metrics=None, **info):
+def made_run(requests, load=None, metrics=None, preemptions=None, **info):
     rows = pl.DataFrame(requests, infer_schema_length=None).with_row_index("request_id")
     asked = rows.select("prompt_tokens", "output_tokens", "tenant", arrival_s=pl.col("arrival_us") / 1e6)
     workload = Workload("made", "all", Trace.from_frame("made", asked).requests.with_columns(lead_in=False))
-    tables = Tables(conform(rows, REQUEST_SCHEMA), conform(pl.DataFrame(metrics or []), METRIC_SCHEMA))
+    tables = Tables(
+        conform(rows, REQUEST_SCHEMA),
+        conform(pl.DataFrame(metrics or []), METRIC_SCHEMA),
+        conform(pl.DataFrame(preemptions or []), PREEMPTION_SCHEMA),
+    )
     return Run(RunInfo(**{"source": "measured"} | info), workload, load or Load(), [tables])
 
 

@@ -9,11 +9,17 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.comparison import eligibility
+from tracefit.analysis.comparison import diagnostics, eligibility
 from tracefit.analysis.comparison.estimates import Change, drift_regression, phase_contrast
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST, LATENCIES, METRICS, RATES, deciding_metric
+from tracefit.analysis.metrics.summary import latency_figures
 from tracefit.analysis.store import Store
+from tracefit.analysis.store.catalog import among
+from tracefit.analysis.store.damage import require_runs
+from tracefit.analysis.store.diagnostics import of_runs
+from tracefit.replay.diagnostic import Diagnostic
 from tracefit.replay.errors import InputError
+from tracefit.replay.prices import usd
 
 Row = dict[str, Any]
 
@@ -28,14 +34,15 @@ LEFT JOIN parts.capacities AS c USING (run_id)
 WHERE s.experiment = ? AND s.execution = ?
 ORDER BY s.position, s.started_at
 """
+_OK_REQUESTS = "SELECT * EXCLUDE (gap_high, gap_low) FROM parts.requests WHERE status = 'ok' AND {}"
 
 
 @dataclass(frozen=True)
-class _Doubts:
+class _Reasons:
     """Of one config against the baseline."""
 
-    void: list[str] = field(default_factory=list)
-    general: list[str] = field(default_factory=list)
+    void: list[Diagnostic] = field(default_factory=list)
+    general: list[Diagnostic] = field(default_factory=list)
     runs: pl.DataFrame | None = None
 
 
@@ -53,6 +60,9 @@ def find_execution(store: Store, experiment: str, execution: int | None = None) 
 def compare_experiment(store: Store, record: Row, price_per_hour: float | None = None) -> list[Row]:
     """Compare each config with the baseline in every cell. `price_per_hour` replaces the stored prices."""
     key = [record["experiment"], record["execution"]]
+    run_ids = store.query("SELECT run_id FROM runs WHERE experiment = ? AND execution = ?", key)["run_id"]
+    require_runs(store, set(run_ids))
+    stored = of_runs(store, run_ids)
     runs = store.query(_RUNS, key).with_columns(
         load=pl.when("at_capacity").then(pl.lit(AT_CAPACITY)).otherwise("load")
     )
@@ -63,8 +73,10 @@ def compare_experiment(store: Store, record: Row, price_per_hour: float | None =
         "AND run_id IN (SELECT run_id FROM parts.run_starts WHERE experiment = ? AND execution = ?)",
         key,
     )["run_id"].to_list()
-    done = store.query("SELECT 1 FROM parts.positions WHERE experiment = ? AND execution = ?", key).height
-    unfinished = f"Only {done} of {record['positions']} positions are done. Finish them with --resume."
+    done = store.query(
+        "SELECT DISTINCT position FROM parts.positions WHERE experiment = ? AND execution = ?", key
+    ).height
+    unfinished = diagnostics.UNFINISHED(done=done, positions=record["positions"])
     cells = runs.partition_by("workload", "load", as_dict=True)
     varied = record["varied"]
     rows: list[Row] = []
@@ -73,19 +85,17 @@ def compare_experiment(store: Store, record: Row, price_per_hour: float | None =
         present = [name for name in record["configs"] if name in measured]
         if len(present) < 2:
             continue
-        baseline, doubts = present[0], {}
+        baseline, against = present[0], {}
         for config in present[1:]:
             pair = cell.filter(pl.col("config").is_in([baseline, config]))
             general = [
-                *eligibility.reasons(pair, varied, load),
+                *eligibility.reasons(pair, varied, load, stored),
                 *([unfinished] if done < record["positions"] else []),
             ]
             if baseline != record["configs"][0]:
-                general.append(
-                    f"The baseline {record['configs'][0]} has no result here, so {baseline} stands in."
-                )
-            doubts[config] = _Doubts([*eligibility.voiding_reasons(pair, varied, unforced)], general, pair)
-        positions = _by_position(cell)
+                general.append(diagnostics.OTHER_BASELINE(baseline=record["configs"][0], other=baseline))
+            against[config] = _Reasons([*eligibility.voiding_reasons(pair, varied, unforced)], general, pair)
+        positions = _by_position(store, cell)
         shared = {
             "experiment": key[0],
             "execution": key[1],
@@ -96,7 +106,7 @@ def compare_experiment(store: Store, record: Row, price_per_hour: float | None =
         rows += _compare_cell(
             positions,
             baseline,
-            doubts,
+            against,
             shared,
             deciding=deciding_metric(record["metric"], load, priced=not positions[COST].null_count()),
             comparisons=(len(present) - 1) * len(cells),
@@ -111,15 +121,15 @@ def compare_figures(
 ) -> list[Row]:
     """Compare throughputs that were measured elsewhere, one a position. The first config is the baseline."""
     positions = pl.DataFrame({"config": configs, "output_tok_s": output_tok_s}).with_columns(
-        (pl.lit(price_per_hour, pl.Float64) / 3600 / pl.col("output_tok_s") * 1e6).alias(COST),
+        usd(pl.lit(price_per_hour, pl.Float64), 1e6 / pl.col("output_tok_s")).alias(COST),
         position=pl.int_range(pl.len()),
         machine=None,
     )
-    doubt = _Doubts(general=["The file has only figures, so configs, work and failures are unverified."])
-    doubts = {config: doubt for config in configs if config != configs[0]}
+    own = _Reasons(general=[diagnostics.ONLY_FIGURES()])
+    against = {config: own for config in configs if config != configs[0]}
     shared = {"experiment": name, "execution": None, "workload": None, "load": None, "source": None}
     return list(
-        _compare_cell(positions, configs[0], doubts, shared, deciding=RATES[0], comparisons=len(doubts))
+        _compare_cell(positions, configs[0], against, shared, deciding=RATES[0], comparisons=len(against))
     )
 
 
@@ -130,22 +140,29 @@ def save_comparisons(store: Store, rows: list[Row]) -> None:
         store.append("comparisons", frame.with_columns(computed_at=datetime.datetime.now(datetime.UTC)))
 
 
-def _by_position(cell: pl.DataFrame) -> pl.DataFrame:
-    """Pool each position's blocks: rates over their summed time, and the mean of their latencies."""
+def _by_position(store: Store, cell: pl.DataFrame) -> pl.DataFrame:
+    """Pool each position's blocks: rates over their summed time, and latencies over all of their requests."""
     seconds, output = pl.col("seconds").sum(), pl.col("output_tokens").sum()
-    return cell.group_by("position", maintain_order=True).agg(
-        pl.col("config", "machine").first(),
-        pl.col(LATENCIES).mean(),
-        (pl.col("price_per_hour").first() / 3600 * seconds / output * 1e6).alias(COST),
+    positions = cell.group_by("position", maintain_order=True).agg(
+        "run_id",
+        pl.col("config", "machine", *LATENCIES).first(),
+        (usd(pl.col("price_per_hour").first(), seconds) / output * 1e6).alias(COST),
         output_tok_s=output / seconds,
         input_tok_s=pl.col("prompt_tokens").sum() / seconds,
     )
+    for position, run_ids in positions.filter(pl.col("run_id").list.len() > 1)["position", "run_id"].rows():
+        pooled = latency_figures(store.query(_OK_REQUESTS.format(among("run_id", run_ids))))
+        positions = positions.with_columns(
+            pl.when(position=position).then(pooled.get(name)).otherwise(name).alias(name)
+            for name in LATENCIES
+        )
+    return positions
 
 
 def _compare_cell(
     positions: pl.DataFrame,
     baseline: str,
-    doubts: dict[str, _Doubts],
+    against: dict[str, _Reasons],
     shared: Row,
     *,
     deciding: str,
@@ -155,7 +172,7 @@ def _compare_cell(
 ) -> Iterator[Row]:
     for metric in (name for name in METRICS if name in positions.columns):
         usable = positions.filter(
-            pl.col(metric).is_finite(), pl.col(metric) > 0, pl.col("config").is_in([baseline, *doubts])
+            pl.col(metric).is_finite(), pl.col(metric) > 0, pl.col("config").is_in([baseline, *against])
         )
         configs, values = usable["config"].to_list(), usable[metric].to_list()
         if baseline not in configs:
@@ -171,17 +188,17 @@ def _compare_cell(
             drift=interleaved,
             resolution=resolution,
         )
-        for config in (name for name in doubts if name in changes):
-            methods, doubt = {"drift_regression": changes[config]}, doubts[config]
+        for config in (name for name in against if name in changes):
+            methods, own = {"drift_regression": changes[config]}, against[config]
             if configs == [baseline, config] * 3 and usable["machine"].n_unique() == 1:
                 methods["phase_contrast"] = phase_contrast(
                     values, comparisons=comparisons, resolution=resolution
                 )
-            reasons = [*doubt.void, *doubt.general]
-            if doubt.runs is not None:
-                reasons += eligibility.metric_reasons(doubt.runs, shared["load"], metric)
+            reasons = [*own.void, *own.general]
+            if own.runs is not None:
+                reasons += eligibility.metric_reasons(own.runs, shared["load"], metric)
             if changes[config].low_pct is None and not reasons:
-                reasons.append("Too few positions have this metric to tell a change from noise. Add rounds.")
+                reasons.append(diagnostics.FEW_POSITIONS())
             for method, change in methods.items():
                 yield (
                     shared
@@ -194,9 +211,10 @@ def _compare_cell(
                         "method": method,
                         "baseline_value": means[baseline],
                         "value": means[config],
-                        "verdict": "inconclusive" if doubt.void else verdict(change, metric),
+                        "verdict": "inconclusive" if own.void else verdict(change, metric),
                         "decision_eligible": not reasons,
                         "reasons": reasons,
+                        "reason_codes": [reason.code for reason in reasons],
                     }
                 )
 

@@ -8,6 +8,7 @@ import polars as pl
 
 from tracefit.analysis.comparison.estimates import MOST_ROUNDS
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST
+from tracefit.replay.diagnostic import as_diagnostic
 
 Row = dict[str, Any]
 
@@ -81,7 +82,7 @@ def _answer(row: Row, cost: Row | None) -> str:
     if metric == COST:
         figures += " per million output tokens"
     change = f"{metric_name(metric)} {row['change_pct']:+.1f}%"
-    void = any(reason.startswith("The verdict is void") for reason in row["reasons"])
+    void = any(as_diagnostic(reason).severity == "error" for reason in row["reasons"])
     if row["low_pct"] is None or void:
         text = (
             f"{config} against {baseline}: {change} ({figures}), "

@@ -159,6 +159,11 @@ def literal(text: object) -> str:
     return "'" + str(text).replace("'", "''") + "'"
 
 
+def among(column: str, values: Iterable[object]) -> str:
+    """An SQL condition."""
+    return f"{column} IN ({', '.join(map(literal, values)) or 'NULL'})"
+
+
 def _pattern(folder: Path, files: str) -> str:
     return literal(re.sub(r"([*?\[])", r"[\1]", folder.as_posix()) + "/" + files)
 

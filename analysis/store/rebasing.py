@@ -9,10 +9,10 @@ import secrets
 from dataclasses import replace
 
 from tracefit.analysis.store import appending, catalog, damage
-from tracefit.analysis.store.catalog import literal
+from tracefit.analysis.store.catalog import among, literal
 from tracefit.analysis.store.manifest import Part
 from tracefit.analysis.store.remote import Edit, SyncState
-from tracefit.analysis.store.rewriting import among, changing, rewrite
+from tracefit.analysis.store.rewriting import changing, rewrite
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.traces import append_again
 from tracefit.analysis.store.upkeep import tables_with

@@ -40,11 +40,6 @@ _IS_LOCKED = (
 )
 
 
-def among(column: str, values: Iterable[object]) -> str:
-    """An SQL condition."""
-    return f"{column} IN ({', '.join(map(catalog.literal, values)) or 'NULL'})"
-
-
 def rewrite(
     store: Store,
     edits: Sequence[Edit] = (),

@@ -20,15 +20,16 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.doubts import client_lateness, doubts, status_of
-from tracefit.analysis.preemption import infer_preemptions
+from tracefit.analysis.metrics.preemption import infer_preemptions
+from tracefit.analysis.metrics.summary import Summary, summarize_tables
+from tracefit.analysis.metrics.token_gaps import with_gaps
+from tracefit.analysis.metrics.validity import client_lateness, diagnose, status_of
 from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import diagnostics
 from tracefit.analysis.store.store import Store, in_use, unique_name
-from tracefit.analysis.summary import Summary, summarize_tables
-from tracefit.analysis.token_gaps import with_gaps
+from tracefit.replay.diagnostics import RUN_FAILED
 from tracefit.replay.errors import TracefitError
-from tracefit.replay.run import OK, Run, Tables
+from tracefit.replay.run import Run, Tables
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ class Recording:
             if close := getattr(run.batches, "close", None):
                 close()  # stops the client, so that its journal is final
             failed = isinstance(error, TracefitError)
-            notes = [*run.info.warnings, *([str(error)] if failed else [])]
+            notes = [*run.info.warnings, *([RUN_FAILED(error=str(error))] if failed else [])]
             with suppress(OSError):  # on a full disk the journal stays, for the next command
                 _salvage(self.store, self.run_id, "failed" if failed else "interrupted", notes)
                 self.unfinished = False
@@ -155,11 +156,11 @@ def _clear(store: Store, run_id: str) -> None:
 
 
 def _start_record(run_id: str, run: Run, label: Label) -> dict[str, Any]:
-    record = asdict(run.info) | vars(label)
+    record = vars(run.info) | vars(label)
     slo, workload = record.pop("slo"), run.workload
-    for name in ("requested_config", "effective_config", "prediction"):
-        if record[name] is not None:
-            record[name] = json.dumps(record[name], sort_keys=True, default=str)
+    for name, value in record.items():
+        if isinstance(value, dict):
+            record[name] = json.dumps(value, sort_keys=True, default=str)
     if slo:
         record |= {"slo_ttft_ms": slo.ttft_ms, "slo_tpot_ms": slo.tpot_ms, "slo_target": slo.attainment}
     return record | {
@@ -248,24 +249,18 @@ def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clo
     if summary.preemptions and start["source"] != "simulated" and tables.preemptions.is_empty():
         victims = infer_preemptions(_stored(store, "requests", run_id), tables.metrics)
         store.append("preemptions", victims.with_columns(run_id=pl.lit(run_id)))
-    failures = dict(tables.requests.filter(pl.col("status") != OK)["status"].value_counts().iter_rows())
+    asked = {"lead_in": start["lead_in_requests"] > 0, "planned": start["planned_requests"]}
     found = [
         *diagnostics.from_columns(start),
         *notes,
-        *doubts(summary, failures, timed=timed, lead_in=start["lead_in_requests"] > 0),
+        *diagnose(summary, tables.requests["status"], timed=timed, **asked),
     ]
-    if status and 0 < summary.requests < start["planned_requests"]:
-        found.append(
-            f"The run broke off after {summary.requests:,} of {start['planned_requests']:,} requests. "
-            "Those in "
-            "flight are missing, which flatters its figures. Run it again before you rely on them."
-        )
     ending = {
         "run_id": run_id,
         "ended_at": datetime.datetime.now(datetime.UTC),
         "status": status or status_of(summary),
         "clock": clock,
-        "client_late": bool(client_lateness(summary)),
+        "client_late": any(client_lateness(summary)),
         **diagnostics.as_columns(found),
     }
     store.append_row("run_ends", ending | asdict(summary))

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from tracefit.analysis.store import catalog, diagnostics
-from tracefit.analysis.store.catalog import literal
+from tracefit.analysis.store.catalog import among, literal
 from tracefit.analysis.store.remote import Edit
-from tracefit.analysis.store.rewriting import among, changing, rewrite
+from tracefit.analysis.store.rewriting import changing, rewrite
 from tracefit.analysis.store.store import Store
 from tracefit.replay.errors import InputError
 

@@ -4,6 +4,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+MAX_IN_FLIGHT = 1_000_000
+MAX_SEED = 2**63 - 1
+_WEEK_S = 604_800
+
 
 class Options(BaseModel):
     """Settings that refuse unknown keys, NaN and infinity."""
@@ -31,28 +35,28 @@ class Selection(Options):
     """busiest:10m for the ten minutes with the most token work, or START:LENGTH such as 30m:10m."""
     fraction: str | float | None = None
     """A seeded share of whole sessions at their recorded times, such as 1/12 for one replica of twelve."""
-    limit: int | None = Field(None, gt=0)
+    limit: int | None = Field(None, gt=0, le=10**12)
     """Keep only the first K of the chosen requests."""
     lead_in: str | None = None
     """Traffic before the window, such as 60s, that is sent to fill the server and is not measured."""
     prefix_reuse: float | None = Field(None, ge=0, lt=1)
     """The share of prompt tokens that repeat an earlier prefix, for a log that does not say."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(0, ge=0, le=MAX_SEED)
     """Seed for the fraction and for the prompts' token ids."""
 
 
 class Load(Options):
     """How the chosen requests are offered. The default is their recorded timing."""
 
-    speed: float = Field(1.0, gt=0)
+    speed: float = Field(1.0, ge=1e-6, le=1e9)
     """Compress the recorded timing by this factor."""
-    concurrency: int | None = Field(None, gt=0)
+    concurrency: int | None = Field(None, gt=0, le=MAX_IN_FLIGHT)
     """A closed loop: keep this many requests in flight and ignore the recorded times."""
-    max_in_flight: int | None = Field(None, gt=0)
+    max_in_flight: int | None = Field(None, gt=0, le=MAX_IN_FLIGHT)
     """With recorded timing, hold requests in the client beyond this many. The wait counts in TTFT."""
-    gate: int | None = Field(None, gt=0)
+    gate: int | None = Field(None, gt=0, le=MAX_IN_FLIGHT)
     """Static batches: hold requests until this many wait, and until the previous batch has finished."""
-    gate_timeout_s: float = Field(5.0, gt=0)
+    gate_timeout_s: float = Field(5.0, gt=0, le=_WEEK_S)
     """Release a batch that is not full once its oldest request has waited this long."""
     wait_for_turns: bool = False
     """A session's turn arrives when the previous reply has ended and the logged think time has passed."""
@@ -93,5 +97,5 @@ class ClientOptions(Options):
     beforehand. disabled: the server must run without one."""
     processes: int = Field(1, ge=1, le=256)
     """Spread the load over this many processes, when one core cannot keep up."""
-    stall_timeout_s: float = Field(300, gt=0)
+    stall_timeout_s: float = Field(300, gt=0, le=_WEEK_S)
     """Fail a request that gets no token for this long. It is long, because a queue may be."""

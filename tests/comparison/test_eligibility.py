@@ -8,10 +8,11 @@ from tests.made_runs import made_run, request
 from tracefit.analysis.comparison.compare import compare_experiment, find_execution
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.runs import Label, save_run
+from tracefit.replay.diagnostic import Diagnostic
 from tracefit.replay.workload.options import Load
 
 
-def verdicts(store_path, change=None, seats=(1, 8), load=None):
+def verdicts(store_path, change=None, limits=(1, 8), load=None):
     """The regression's rows by metric. `change(position, requests, info)` spoils a position in place."""
     store, key = open_store(store_path), {"experiment": "e", "execution": 1}
     now = datetime.datetime.now(datetime.UTC)
@@ -20,7 +21,7 @@ def verdicts(store_path, change=None, seats=(1, 8), load=None):
         key | {"started_at": now, "configs": ["b", "c"], "positions": 6, "varied": ["max_num_seqs"]},
     )
     for position in range(1, 7):
-        config, flags = "cb"[position % 2], {"max_num_seqs": seats[1 - position % 2]}
+        config, flags = "cb"[position % 2], {"max_num_seqs": limits[1 - position % 2]}
         pace = (2 if config == "b" else 1) + position**2 / 1000
         requests = [request(0, [100 * pace, 200 * pace]) for _ in range(4)]
         info = {
@@ -62,6 +63,8 @@ def test_clean_positions_are_eligible(store_path):
         ({"late_us": 90_000}, {}, "client fell behind", False),
         ({}, {"unverified": ["max_num_seqs"]}, "Unverified config", False),
         ({}, {"source": "emulated"}, "emulated, not measured", False),
+        ({}, {"warnings": [Diagnostic("Any words.", "other_traffic")]}, "had other traffic", False),
+        ({}, {"warnings": [Diagnostic("Any words.", "any", "error")]}, "c cannot be used: Any words.", False),
         ({"status": "short_output"}, {}, "cannot force the length", True),
         ({}, {"engine_version": "0.36.0"}, "engine_version changed", True),
         ({}, {"gpu_uuid": "GPU-2"}, "gpu_uuid changed", True),
@@ -82,7 +85,7 @@ def test_one_spoilt_position_gives_its_reason(store_path, in_request, in_info, r
 
 
 def test_a_load_below_both_settings_does_not_exercise_the_flag(store_path):
-    (reason,) = verdicts(store_path, seats=(4, 8))["output_tok_s"]["reasons"]
+    (reason,) = verdicts(store_path, limits=(4, 8))["output_tok_s"]["reasons"]
     assert "too low to exercise max_num_seqs" in reason
 
 
@@ -90,3 +93,28 @@ def test_with_recorded_timing_latency_decides_and_cost_is_not_to_be_trusted(stor
     rows = verdicts(store_path, load=Load())
     assert rows["ttft_p95_ms"]["deciding"] and rows["ttft_p95_ms"]["decision_eligible"]
     assert "same tokens in the same time" in rows["usd_per_m_output"]["reasons"][0]
+
+
+def test_a_positions_percentile_is_that_of_all_its_blocks_requests(store_path):
+    """Both configs have the same 100 waits. Only in one do the ten long ones fall into one block."""
+    store, key = open_store(store_path), {"experiment": "e", "execution": 1}
+    about = {"started_at": datetime.datetime.now(datetime.UTC), "configs": ["b", "c"], "positions": 2}
+    store.append_row("experiments", key | about | {"varied": ["max_num_seqs"]})
+    for position, (config, long_ones) in enumerate((("b", (10, 0)), ("c", (5, 5))), 1):
+        blocks = ([request(0, [1000 if i < count else 100]) for i in range(50)] for count in long_ones)
+        ids = [
+            save_run(store, made_run(rows), Label("e", 1, config, position, n))
+            for n, rows in enumerate(blocks, 1)
+        ]
+        store.append_row(
+            "positions", key | {"position": position, "config": config, "started": True, "run_ids": ids}
+        )
+    (row,) = (row for row in compare_experiment(store, find_execution(store, "e")) if row["deciding"])
+    assert (row["metric"], row["baseline_value"], row["value"]) == (
+        "ttft_p95_ms",
+        pytest.approx(1000),
+        pytest.approx(1000),
+    )
+    assert (
+        store.query("SELECT ttft_p50_ms, ttft_p95_ms, requests FROM cells").rows() == [(100, 1000, 100)] * 2
+    )

@@ -19,8 +19,8 @@ from tracefit import analysis, replay
 ROOT = Path(__file__).parents[2]
 RELEASE = Path(os.environ.get("TRACEFIT_CACHE", Path.home() / ".cache/tracefit"), "release-b2f7ecc")
 PROMISED = set((Path(__file__).parent / "b2f7ecc.txt").read_text(encoding="utf-8").splitlines())
-# What was wrong in that release, and so differs now.
-CORRECTED = {}
+# That release gave these for an interrupted run as if it were whole.
+NULL_IF_BROKEN = ("overloaded", "fits", "usd_per_m_output", "split_usd_per_m_input", "split_usd_per_m_output")
 
 
 def under_release(*words):
@@ -72,7 +72,12 @@ def test_every_view_gives_the_rows_that_the_release_gave(written, upgraded):
     assert set(runs["status"]) == {"complete", "interrupted"}
     with upgraded.connect() as connection:
         for file in (written / "views").glob("*.parquet"):
-            then = pl.read_parquet(file).drop(CORRECTED.get(file.stem, ()))
+            then = pl.read_parquet(file)
+            if "status" in then.columns:
+                corrected = [name for name in NULL_IF_BROKEN if name in then.columns]
+                then = then.with_columns(
+                    pl.when(pl.col("status") != "interrupted").then(c) for c in corrected
+                )
             now = connection.sql(f"FROM {file.stem}").pl().select(then.columns)
             order = [name for name, kind in then.schema.items() if not (kind.is_float() or kind.is_nested())]
             order += [name for name, kind in then.schema.items() if kind.is_float()]

@@ -3,15 +3,18 @@
 import itertools
 
 import numpy as np
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.made_runs import made_run, request, stored_run
+from tracefit.analysis.metrics import definitions
+from tracefit.analysis.metrics.summary import summarize
+from tracefit.analysis.metrics.token_gaps import token_times, with_gaps
 from tracefit.analysis.slo import Slo
-from tracefit.analysis.store.runs import save_run
-from tracefit.analysis.summary import summarize
-from tracefit.analysis.token_gaps import token_times, with_gaps
+from tracefit.analysis.store.runs import Label, save_run
+from tracefit.replay.prices import usd
 from tracefit.replay.workload.options import Load
 
 THREE = [
@@ -21,7 +24,13 @@ THREE = [
 ]
 
 
-def test_the_views_follow_the_definitions(store, sql):
+@pytest.fixture
+def complete(monkeypatch):
+    """One failure in three leaves a run complete, so that the figures can be worked out by hand."""
+    monkeypatch.setattr("tracefit.analysis.metrics.validity.INVALID_FAILED_SHARE", 0.5)
+
+
+def test_the_views_follow_the_definitions(store, sql, complete):
     stored_run(store, THREE, price_per_hour=7.2, slo=Slo(ttft_ms=500, tpot_ms=19))
     first = sql("SELECT wait_ms, ttft_ms, tpot_ms, worst_gap_ms, e2e_ms FROM requests WHERE request_id = 0")
     assert first == [{"wait_ms": 30, "ttft_ms": 100, "tpot_ms": 20, "worst_gap_ms": 50, "e2e_ms": 160}]
@@ -39,7 +48,7 @@ def test_the_views_follow_the_definitions(store, sql):
     assert (row["usd_per_m_output"], row["cost_basis"]) == (pytest.approx(800), "window")
 
 
-def test_macros_take_the_analysts_own_limits_and_price(store, sql):
+def test_macros_take_the_analysts_own_limits_and_price(store, sql, complete):
     stored_run(store, THREE)
     assert sql("SELECT good_requests, good_output_tok_s FROM goodput(200, 25)") == [
         {"good_requests": 1, "good_output_tok_s": 2}
@@ -52,7 +61,7 @@ def test_macros_take_the_analysts_own_limits_and_price(store, sql):
     ]
 
 
-def test_the_split_prices_and_the_tenants_each_sum_to_the_bill(store, sql):
+def test_the_split_prices_and_the_tenants_each_sum_to_the_bill(store, sql, complete):
     stored_run(store, THREE, price_per_hour=7.2)
     row = sql("FROM cost WHERE cost_basis = 'window'")[0]
     # Busy for 130 + 400 ms, of which the two gaps at the steady 10 ms are output.
@@ -131,3 +140,45 @@ def test_neither_a_prefill_stall_nor_a_merged_event_is_taken_for_a_victim(store,
     merged = steps([1, 2, 5, 5, 5, *range(6, 20)], 1, stall_after=10)
     requests = [request(0, steps(range(1, 20), 0, stall_after=10)), request(0, merged)]
     assert preemptions(store, sql, requests, 1) == [("unattributed", None, None, None)]
+
+
+def test_sql_and_python_have_the_same_definitions(store):
+    rng, slo = np.random.default_rng(3), Slo(ttft_ms=30, tpot_ms=10)
+    requests = [  # on a grid of 10 ms, so that many lie exactly on a limit
+        request(
+            i,
+            i + 10 * rng.integers(1, 5) + 10 * np.cumsum(rng.integers(0, 3, rng.integers(1, 70))),
+            status=status,
+        )
+        for i, status in enumerate(rng.choice(["ok", "aborted"], 300, p=[0.95, 0.05]).tolist())
+    ]
+    summary = summarize(made_run(requests), slo)
+    save_run(store, made_run(requests), Label(slo=slo, price_per_hour=2.5))
+    arrival, first, last, tokens = (
+        np.array([each[name] for each in requests])
+        for name in ("arrival_us", "first_us", "last_us", "output_tokens")
+    )
+    rows = store.query("FROM requests ORDER BY request_id")
+    for column, microseconds in (
+        ("ttft_ms", definitions.latency(arrival, first)),
+        ("e2e_ms", definitions.latency(arrival, last)),
+        ("tpot_ms", definitions.tpot(first, last, tokens)),
+    ):
+        np.testing.assert_array_equal(rows[column].to_numpy(), microseconds / 1000)
+    ok = rows.filter(status="ok")
+    assert summary.tpot_p95_ms == pytest.approx(ok.select(pl.col("tpot_ms").quantile(0.95, "linear")).item())
+    assert (
+        0.1 < summary.slo_attainment == store.query("SELECT slo_attainment FROM goodput(30, 10)").item() < 0.9
+    )
+    assert store.query("SELECT usd FROM cost WHERE cost_basis = 'window'").item() == usd(
+        2.5, summary.duration_s
+    )
+    times = store.query("SELECT t_ms FROM tokens ORDER BY request_id, token_index")["t_ms"]
+    assert times.to_list() == [t / 1000 for each in requests for t in each["token_us"]]
+    for usage, counted in itertools.product([None, 0.949, 0.95], [None, 0, 1]):
+        in_sql = store.query("SELECT cache_full(?::DOUBLE, ?::INTEGER)", [usage, counted]).item()
+        assert in_sql is definitions.cache_full(usage, counted)
+    for attained in (0.949, 0.1 + 0.85, 0.95 - 1e-12):
+        assert store.query("SELECT reaches_target(?, 0.95)", [attained]).item() is definitions.reaches(
+            attained, 0.95
+        )

@@ -9,7 +9,7 @@ from tracefit.flows.cli.app import COMMON, Common, app
 from tracefit.flows.cli.output import cell, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from tracefit.analysis.store.profiles import Fitted
+    from tracefit.analysis.fitting import Fitted
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def fit(
     until
         Fit only requests before this time.
     """
-    from tracefit.analysis.store.profiles import fit_trace
+    from tracefit.analysis.fitting import fit_trace
     from tracefit.analysis.store.traces import resolve_trace
     from tracefit.replay.workload.select import period
 

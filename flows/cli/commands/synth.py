@@ -98,7 +98,7 @@ def synth(
 
 
 def _part(store: "Store", text: str, *, labelled: bool) -> "Part":
-    from tracefit.analysis.store.profiles import resolve_profile
+    from tracefit.analysis.fitting import resolve_profile
     from tracefit.replay.workload.synth import Part
 
     weighted = None if Path(text).exists() else re.fullmatch(r"(.+)[:=](-?\d*\.?\d+)", text)

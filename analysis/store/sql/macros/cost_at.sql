@@ -1,10 +1,10 @@
 -- cost_at(price): the rows of `cost`, at your own $ an hour for the whole deployment.
 CREATE MACRO cost_at(price) AS TABLE
-SELECT * REPLACE (
+SELECT * EXCLUDE (for_tokens) REPLACE (
     price::DOUBLE AS price_per_hour,
-    price / 3600 * seconds AS usd,
-    price / 3600 * seconds / nullif(output_tokens, 0) * 1e6 AS usd_per_m_output,
-    price / 3600 * seconds * input_share / nullif(prompt_tokens, 0) * 1e6 AS split_usd_per_m_input,
-    price / 3600 * seconds * (1 - input_share) / nullif(output_tokens, 0) * 1e6 AS split_usd_per_m_output
+    usd_for(price, seconds) AS usd,
+    per_million(for_tokens, output_tokens) AS usd_per_m_output,
+    per_million(for_tokens * input_share, prompt_tokens) AS split_usd_per_m_input,
+    per_million(for_tokens * (1 - input_share), output_tokens) AS split_usd_per_m_output
 )
-FROM cost
+FROM (SELECT *, CASE WHEN status = 'complete' THEN usd_for(price, seconds) END AS for_tokens FROM cost)

@@ -19,5 +19,6 @@ CREATE TABLE comparisons (
     verdict VARCHAR,
     more_rounds INTEGER,
     decision_eligible BOOLEAN,
-    reasons VARCHAR[]
+    reasons VARCHAR[],
+    reason_codes VARCHAR[]
 )

@@ -1,13 +1,13 @@
 -- A request and its tokens. Times are microseconds from the run's first arrival.
 CREATE TABLE requests (
-    run_id VARCHAR,
-    request_id BIGINT,
-    tenant VARCHAR,
-    status VARCHAR,
-    prompt_tokens INTEGER,
-    output_tokens INTEGER,
-    cached_tokens INTEGER,
-    replica INTEGER,
+    run_id VARCHAR,  -- The run.
+    request_id BIGINT,  -- The request's id in the trace.
+    tenant VARCHAR,  -- The tenant, from the trace.
+    status VARCHAR,  -- ok, or the reason for the failure.
+    prompt_tokens INTEGER,  -- Prompt tokens sent.
+    output_tokens INTEGER,  -- Output tokens that came.
+    cached_tokens INTEGER,  -- Prompt tokens found in the prefix cache, where the server says.
+    replica INTEGER,  -- The replica that served it, from 0.
     arrival_us BIGINT,
     sent_us BIGINT,
     late_us BIGINT,
@@ -18,5 +18,6 @@ CREATE TABLE requests (
     merged_tokens INTEGER,
     steady_us BIGINT,  -- How long the reply would have streamed at the lower quartile of its gaps.
     gap_high INTEGER[],  -- Each token's gap is gap_high * 256 + gap_low; the first token's is 0.
-    gap_low UTINYINT[]
+    gap_low UTINYINT[],
+    ended_us BIGINT  -- When the client saw a failed request end.
 )

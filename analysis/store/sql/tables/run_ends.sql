@@ -45,7 +45,7 @@ CREATE TABLE run_ends (
     recomputed_tokens BIGINT,  -- Tokens computed again after preemption; only a simulation knows them.
     peak_kv_usage DOUBLE,  -- The highest sampled use of the KV cache, 0 to 1.
     peak_waiting INTEGER,  -- The longest sampled queue in the server, in requests.
-    peak_in_flight INTEGER,  -- The most requests that were sent and unfinished at once.
+    peak_in_flight INTEGER,  -- The most requests that were sent and unfinished at once, failed ones included.
     peak_prefill_tokens BIGINT,  -- The most prompt tokens that were sent and still without a first token at once.
     prefix_hit_rate DOUBLE,  -- The share of prompt tokens found in the prefix cache.
     acceptance_rate DOUBLE  -- The share of draft tokens that the server accepted; null without speculative decoding.

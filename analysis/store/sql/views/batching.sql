@@ -17,6 +17,8 @@ SELECT
     worst_gap_p99_ms,
     output_tok_s,
     preemptions,
-    overloaded
+    overloaded,
+    failed,
+    broken_runs
 FROM cells
 ORDER BY experiment, execution, workload, first_position, gate NULLS FIRST

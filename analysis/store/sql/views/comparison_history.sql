@@ -17,7 +17,8 @@ SELECT
     high_pct,  -- Its high end.
     verdict,  -- better, worse or inconclusive.
     more_rounds,  -- After an inconclusive verdict, the further rounds that would settle it; null if 100 would not.
-    decision_eligible,  -- Whether there is no reason to doubt the row.
-    reasons  -- Each such reason, with its cure.
+    decision_eligible,  -- Whether there is no reason not to act on the row.
+    reasons,  -- Each such reason, with its remedy.
+    reason_codes  -- The code of each; null in rows from before there were codes.
 FROM parts.comparisons
 QUALIFY computed_at = max(computed_at) OVER (PARTITION BY experiment, execution)

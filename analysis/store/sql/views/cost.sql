@@ -8,7 +8,8 @@ WITH seconds AS (
     UNION ALL
     SELECT run_id, 'capacity', offered_s FROM parts.capacities
 ), priced AS (
-    SELECT s.* EXCLUDE (cost_basis), seconds.cost_basis, seconds, s.price_per_hour / 3600 * seconds AS usd
+    SELECT s.* EXCLUDE (cost_basis), seconds.cost_basis, seconds, usd_for(s.price_per_hour, seconds) AS usd,
+        CASE WHEN s.status = 'complete' THEN usd_for(s.price_per_hour, seconds) END AS for_tokens
     FROM run_summary AS s JOIN seconds USING (run_id)
     WHERE seconds IS NOT NULL
 )
@@ -27,10 +28,10 @@ SELECT
     usd,  -- price_per_hour * seconds / 3600; null with no price.
     prompt_tokens,
     output_tokens,
-    usd / nullif(output_tokens, 0) * 1e6 AS usd_per_m_output,  -- The whole of usd per million output tokens.
+    per_million(for_tokens, output_tokens) AS usd_per_m_output,  -- The whole of usd per million output tokens; null unless the run is complete.
     input_share,
-    usd * input_share / nullif(prompt_tokens, 0) * 1e6
+    per_million(for_tokens * input_share, prompt_tokens)
         AS split_usd_per_m_input,  -- The input_share of usd, per million prompt tokens.
-    usd * (1 - input_share) / nullif(output_tokens, 0) * 1e6
+    per_million(for_tokens * (1 - input_share), output_tokens)
         AS split_usd_per_m_output  -- The rest of usd, per million output tokens. The two parts sum to usd.
 FROM priced

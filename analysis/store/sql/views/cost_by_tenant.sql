@@ -22,6 +22,7 @@ SELECT
     u.prompt_tokens,  -- Their prompt tokens.
     u.output_tokens,  -- Their output tokens.
     (u.prompt_tokens * c.split_usd_per_m_input + u.output_tokens * c.split_usd_per_m_output) / 1e6
-        AS usd  -- Its tokens at split_usd_per_m_input and split_usd_per_m_output, $.
+        AS usd,  -- Its tokens at split_usd_per_m_input and split_usd_per_m_output, $; null unless the run is complete.
+    c.status
 FROM cost AS c
 JOIN used AS u USING (run_id)

@@ -1,8 +1,11 @@
 -- A row is a run's KV cache against its traffic.
 WITH sizes AS (
-    SELECT run_id, avg(prompt_tokens + output_tokens) AS mean_tokens, max(prompt_tokens + output_tokens) AS longest
+    SELECT
+        run_id,
+        avg(prompt_tokens + output_tokens) FILTER (status = 'ok') AS mean_tokens,
+        max(prompt_tokens + output_tokens) FILTER (status = 'ok') AS longest,
+        count(*) FILTER (status = 'never_fits') AS never_fit
     FROM parts.requests
-    WHERE status = 'ok'
     GROUP BY ALL
 )
 SELECT
@@ -24,8 +27,12 @@ SELECT
     s.peak_waiting,
     s.preemptions,
     s.skipped + s.clipped AS over_max_model_len,  -- Requests that were skipped or clipped to fit.
-    s.preemptions = 0 AND s.peak_kv_usage < 0.95 AND s.skipped + s.clipped = 0
-        AS fits  -- No preemption, peak use under 95% and no request over max_model_len; null if not known.
+    CASE
+        WHEN z.never_fit > 0 OR s.skipped + s.clipped > 0 THEN false
+        WHEN s.status <> 'complete' THEN NULL
+        WHEN cache_full(s.peak_kv_usage, s.preemptions) THEN false
+        WHEN s.failed = 0 THEN NOT cache_full(s.peak_kv_usage, s.preemptions)
+    END AS fits  -- Every request ran, with no preemption and peak use under 95%. False if one is too long for the cache or for max_model_len; null if the run broke or requests failed.
 FROM run_summary AS s
 JOIN runs AS r USING (run_id)
 LEFT JOIN sizes AS z USING (run_id)

@@ -5,14 +5,10 @@ WITH victims AS (
     SELECT run_id FROM parts.run_ends WHERE preemptions IS NOT NULL
 )
 SELECT
-    q.run_id,  -- The run.
-    q.request_id,  -- The request's id in the trace.
-    q.tenant,  -- The tenant, from the trace.
-    q.status,  -- ok, or the reason for the failure.
-    q.prompt_tokens,  -- Prompt tokens sent.
-    q.output_tokens,  -- Output tokens that came.
-    q.cached_tokens,  -- Prompt tokens found in the prefix cache, where the server says.
-    q.replica,  -- The replica that served it, from 0.
+    q.* EXCLUDE (
+        arrival_us, sent_us, late_us, late_tokens, first_us, last_us, worst_gap_us, merged_tokens, steady_us,
+        gap_high, gap_low, ended_us
+    ),
     q.arrival_us / 1000 AS arrival_ms,  -- When it arrived, ms from the run's first arrival.
     (q.sent_us - q.arrival_us) / 1000 AS wait_ms,  -- From arrival to send, ms: a gate, a cap or the client's lateness.
     q.late_us / 1000 AS late_ms,  -- The part of wait_ms that was the client's own lateness, ms.

@@ -19,10 +19,15 @@ SELECT
     r.status,
     r.skipped,
     r.clipped,
-    e.* EXCLUDE (run_id, ended_at, status, clock, warnings, diagnostics),
+    e.* EXCLUDE (run_id, ended_at, status, clock, warnings, diagnostics) REPLACE (
+        CASE WHEN e.overloaded OR e.requests >= r.planned_requests THEN e.overloaded END
+            AS overloaded,  -- Whether the backlog kept growing, so that latency only reflects the run's length; null if the run broke off before it could tell.
+        CASE WHEN e.requests >= r.planned_requests THEN e.slo_attainment END
+            AS slo_attainment  -- The share of all requests that were ok and met every limit; null with no SLO, or if the run broke off.
+    ),
     r.price_per_hour,
-    r.price_per_hour / 3600 * coalesce(c.offered_s, e.duration_s) / nullif(e.output_tokens, 0) * 1e6
-        AS usd_per_m_output,  -- $ per million output tokens: price_per_hour / (3600 * output tokens a second) * 1e6.
+    CASE WHEN r.status = 'complete' THEN per_million(usd_for(r.price_per_hour, coalesce(c.offered_s, e.duration_s)), e.output_tokens) END
+        AS usd_per_m_output,  -- $ per million output tokens: price_per_hour / (3600 * output tokens a second) * 1e6; null unless the run is complete.
     CASE WHEN c.run_id IS NULL THEN 'window' ELSE 'capacity' END
         AS cost_basis,  -- window (first arrival to last token), or capacity for the run that a capacity search settled on.
     r.warnings,

@@ -9,7 +9,7 @@ leaves no mark, and is reported as unattributed.
 import numpy as np
 import polars as pl
 
-from tracefit.analysis.token_gaps import Ints, token_times
+from tracefit.analysis.metrics.token_gaps import Ints, token_times
 from tracefit.replay.run import PREEMPTION_SCHEMA, conform
 
 # The counter and the tokens reach us by different paths, and the counter only at each sample.

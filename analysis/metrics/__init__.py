@@ -1,0 +1,1 @@
+"""From a run's timings to its figures and its diagnostics. Each figure is defined here once."""

@@ -1,0 +1,53 @@
+"""The figures that several modules need, for NumPy arrays and Polars expressions alike.
+
+Times are in any one unit. A missing value is NaN in an array and null in an expression. Each has one twin in
+the store's SQL, and tests/store/test_figures.py holds the two equal.
+"""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+Values = TypeVar("Values", pl.Expr, NDArray[Any])
+
+FULL_CACHE = 0.95  # of its blocks: use is sampled, and a step may need more than the last sample left
+_ROUNDING = 1e-9
+
+
+def latency(arrival: Values, token: Values) -> Values:
+    """TTFT for the first token, and the end-to-end time for the last."""
+    elapsed: Values = token - arrival
+    return elapsed
+
+
+def tpot(first: Values, last: Values, tokens: Values) -> Values:
+    """The mean time between a reply's tokens. A reply of one token has none."""
+    if isinstance(tokens, pl.Expr):
+        return pl.when(tokens > 1).then((last - first) / (tokens - 1))
+    each: Values = (last - first) / np.where(tokens > 1, tokens - 1, np.nan)
+    return each
+
+
+def exceeds(value: Values, limit: float | None) -> Values:
+    """Whether a latency misses its limit. With no limit or no latency, it does not."""
+    missed = value > (np.inf if limit is None else limit)
+    return missed.fill_null(False) if isinstance(missed, pl.Expr) else missed
+
+
+def attainment(misses: int, requests: int) -> float:
+    """The share of all requests that met the SLO. A failed request is a miss."""
+    return (requests - misses) / requests
+
+
+def reaches(attained: float | None, target: float) -> bool:
+    """Whether an attainment keeps the SLO's target."""
+    return attained is not None and attained >= target - _ROUNDING
+
+
+def cache_full(peak_usage: float | None, preemptions: int | None) -> bool | None:
+    """Whether the KV cache held a run back. None if the server does not say."""
+    if preemptions or (peak_usage or 0) >= FULL_CACHE:
+        return True
+    return None if peak_usage is None or preemptions is None else False
