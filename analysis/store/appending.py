@@ -16,6 +16,7 @@ from tracefit.analysis.store import catalog, diagnostics, manifest
 from tracefit.analysis.store.manifest import Part, Span
 from tracefit.analysis.store.store import Store, parquet_options, part_name
 from tracefit.analysis.store.versions import History, Version, overlapping
+from tracefit.replay.traces.diagnostics import RUNNING_TOTALS
 from tracefit.replay.traces.reading import DATES
 from tracefit.replay.traces.staging import COLUMNS, EARLIER, Staging, Totals
 
@@ -37,7 +38,7 @@ class Draft:
 
 
 def stage_earlier(history: History, parent: Version, staging: Staging) -> None:
-    """Stage the stored requests that new ones may repeat: those with their time, or with their id."""
+    """Stage the stored requests that new ones may repeat: by their time, id, span or session."""
     first_us, last_us = staging.one(f"SELECT min(t_us), max(t_us) {_NEW}")
     reach = REPEAT_WINDOW_US if parent.clock == DATES and first_us is not None else math.inf
     stored = history.rows(parent, overlapping((first_us or 0) - reach, (last_us or 0) + reach))
@@ -48,6 +49,14 @@ def stage_earlier(history: History, parent: Version, staging: Staging) -> None:
     if "log_id" in staging.columns:
         near = "true" if reach == math.inf else f"t_us BETWEEN {first_us - reach} AND {last_us + reach}"
         alike += f" OR ({near} AND hash(log_id) IN (SELECT hash(log_id) {_NEW} AND log_id IS NOT NULL))"
+    if "node" in staging.columns:  # the spans around the new ones, and the calls in them
+        ids = f"SELECT request_id, unnest(coalesce(lineage, [log_id])) AS id FROM {stored}"
+        named = "SELECT unnest([node, parent]) FROM staged WHERE file >= 0"
+        staging.require("parent")
+        alike += f" OR request_id IN (SELECT request_id FROM ({ids}) WHERE id IN ({named}))"
+    if staging.options.counts == "running" or RUNNING_TOTALS.among(parent.warnings):  # what they add up
+        sessions = "session" in staging.columns
+        alike += f" OR session IN (SELECT session {_NEW}) OR session IS NULL" if sessions else " OR true"
     # Finding the ids first reads only these few columns of all the other rows.
     staging.db.execute(f"CREATE OR REPLACE TABLE earlier AS SELECT request_id FROM {stored} WHERE {alike}")
     low, high = staging.one("SELECT min(request_id), max(request_id) FROM earlier")

@@ -3,7 +3,6 @@
 import glob
 import json
 import logging
-import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -24,11 +23,13 @@ from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import rewrite
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.versions import History, Version
+from tracefit.replay.diagnostic import as_diagnostic
 from tracefit.replay.errors import InputError
+from tracefit.replay.traces import repeats
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import DATES, NO_CLOCK, OWN_CLOCK, BadLine, Reading, read_logs
 from tracefit.replay.traces.remote import is_url
-from tracefit.replay.traces.sources import STDIN, Log, default_name, find_sources
+from tracefit.replay.traces.sources import STDIN, Frame, Log, default_name, find_sources
 from tracefit.replay.traces.staging import COLUMNS, Staging
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Selection
@@ -65,17 +66,18 @@ class Ingested:
 
 def ingest(
     store: Store,
-    logs: Sequence[Log],
+    logs: Sequence[Log] | Log,
     name: str | None = None,
     options: ReadOptions = _DEFAULTS,
     *,
     if_exists: IfExists = "refuse",
 ) -> Ingested:
-    """Read logs into a trace, named by default after the first.
+    """Read logs into a trace, named by default after the first. A log may be an Arrow table or a frame.
 
     `if_exists` decides when the name already has other content: `append` and `replace` make its next
     version, and `rename` stores the logs under the name plus their digest.
     """
+    logs = [logs] if isinstance(logs, str | Path | Frame) else logs
     name = _checked(default_name(logs[0]) if name is None and logs else name or "")
 
     def readers(broken: Version) -> Iterator[Reader]:
@@ -106,7 +108,7 @@ def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "repl
     times = (
         pl.col("arrived_at").dt.epoch("us") if dated else (pl.col("arrival_s") * 1e6).round().cast(pl.Int64)
     )
-    rows = trace.requests.with_columns(t_us=times, jitter_us=pl.lit(None, pl.Int64)).select(*COLUMNS)
+    rows = trace.requests.with_columns(t_us=times, jitter_us=None, lineage=None).select(*COLUMNS)
     clock = DATES if dated else OWN_CLOCK if trace.timed else NO_CLOCK
 
     def read(staging: Staging, _scratch: Path, reading: Reading, _earlier: object) -> None:
@@ -136,8 +138,10 @@ def append_again(store: Store, version: Version, rows: str) -> None:
         reading.warnings += version.warnings
         staging.add_rows(rows, file=0)
         if earlier:
+            repeats.name_spans(staging)
             earlier(staging)
-            staging.drop_repeats(several_files=True)
+            repeats.drop_wrappers(staging, nested=version.format != "table")
+            repeats.drop_repeats(staging, several_files=True)
 
     _store(store, version.trace, _DEFAULTS, read, "append", [], version.format)
 
@@ -197,6 +201,8 @@ def _drafted(
     if parent:
         history.require(parent)
         reading = Reading(parent.clock, parent.hash_block_size, warnings=[*parent.warnings])
+        if parent.first_us is not None and parent.last_us is not None:
+            reading.stored_us = parent.first_us, parent.last_us
         earlier = partial(appending.stage_earlier, history, parent)
     with store.scratch() as scratch:
         staging = Staging(scratch, options)
@@ -230,10 +236,7 @@ def _remake(store: Store, version: Version, options: ReadOptions, read: Reader) 
         with suppress(InputError, DamageError):
             parent = history.find(version.version - 1) if appended else None
             with _drafted(store, options, read, history, parent) as (draft, _, scratch):
-                stated = ("requests", "prompt_tokens", "output_tokens", "first_us", "span_s")
-                if draft.shared == version.shared_requests and all(
-                    getattr(draft.totals, name) == getattr(version, name) for name in stated
-                ):
+                if draft.shared == version.shared_requests and _adds_up(draft, version):
                     parts = appending.write_batch(
                         draft, version.trace, version.version, version.batch, scratch
                     )
@@ -267,6 +270,8 @@ def _store(
                 history = History(store, name)
             # A log that is only being run may be any version. One that is ingested must become the latest.
             same = _same(history, digest, latest=if_exists != "rename") if totals.added else parent
+            if not same and if_exists == "refuse" and options == _DEFAULTS:
+                same = _read_before(history, draft, reading)
             if history.last_number and not same and if_exists == "refuse":
                 if not repaired:
                     raise InputError(
@@ -312,9 +317,26 @@ def _store(
     )
 
 
+def _adds_up(draft: Draft, version: Version) -> bool:
+    stated = ("requests", "prompt_tokens", "output_tokens", "first_us", "span_s")
+    return all(getattr(draft.totals, name) == getattr(version, name) for name in stated)
+
+
+def _read_before(history: History, draft: Draft, reading: Reading) -> Version | None:
+    """The latest version, if it is these very logs, read by an earlier release or with other options."""
+    for version in history.versions[-1:]:
+        if version.sources == reading.files != [] and _adds_up(draft, version):
+            reading.notes.append(
+                "The trace has these requests already. --replace takes their other fields anew."
+            )
+            return _same(history, version.digest, latest=True)
+    return None
+
+
 def _one_of_each(warnings: Sequence[str]) -> list[str]:
-    """Of warnings that differ only in their figures, the latest stands."""
-    return list({re.sub(r"[\d,.]", "", text): text for text in warnings}.values())
+    """Of the warnings of one kind, the latest stands."""
+    found = map(as_diagnostic, warnings)
+    return list({each if each.code == "other" else each.code: each for each in found}.values())
 
 
 def _same(history: History, digest: str, *, latest: bool) -> Version | None:

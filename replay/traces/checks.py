@@ -1,10 +1,9 @@
 """The staged requests against physics, and against the clock that timed them."""
 
+import math
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
-
-import numpy as np
 
 from tracefit.replay.diagnostic import Diagnostic
 from tracefit.replay.traces import diagnostics
@@ -67,39 +66,47 @@ def impossible(staging: Staging, locate: Locate) -> list[Diagnostic]:
     return found
 
 
-def stray_arrivals(staging: Staging, locate: Locate, *, dated: bool) -> list[Diagnostic]:
-    """Arrivals far outside the time in which nine tenths of the requests came."""
+def stray_arrivals(
+    staging: Staging, locate: Locate, stored_us: tuple[int, int] | None, *, dated: bool
+) -> list[Diagnostic]:
+    """Arrivals far outside the time of the stored trace and of nine tenths of the new requests."""
     stride = staging.rows // _SAMPLE_ROWS + 1
-    sample = f"SELECT t_us FROM staged WHERE rowid % {stride} = 0 AND skip IS NULL ORDER BY 1"
-    times = staging.db.execute(sample).fetchnumpy()["t_us"]
-    if len(times) < 5:
+    sample = f"SELECT t_us FROM staged WHERE rowid % {stride} = 0 AND {NEW} ORDER BY 1"
+    times = staging.db.execute(sample).fetchnumpy()["t_us"].tolist()
+    trimmed = math.ceil(len(times) / 20)
+    usual = [times[trimmed], times[-1 - trimmed]] if len(times) >= 5 else []
+    least = 6 * _HOUR_US
+    if stored_us:  # appends may be weeks apart, but not years
+        if not usual or max(usual[0] - stored_us[1], stored_us[0] - usual[1]) > _YEAR_US:
+            usual, least = [], _YEAR_US
+        usual += stored_us
+    if not usual:
         return []
-    trimmed = int(np.ceil(len(times) / 20))
-    low, high = int(times[trimmed]), int(times[-1 - trimmed])
-    reach = max(min(10 * (high - low), max(high - low, _YEAR_US)), 6 * _HOUR_US)
-    gap = f"greatest({low} - t_us, t_us - {high})"
-    count, gap_us, row, time_us = staging.one(
-        f"SELECT count(*), max({gap}), arg_max(rowid, {gap}), arg_max(t_us, {gap}) FROM staged "
-        f"WHERE (t_us < {low - reach} OR t_us > {high + reach}) AND {NEW}"
+    low, high = min(usual), max(usual)
+    reach = max(min(10 * (high - low), max(high - low, _YEAR_US)), least)
+    far, gap = f"(t_us < {low - reach} OR t_us > {high + reach})", f"greatest({low} - t_us, t_us - {high})"
+    count, gap_us, row, time_us, earliest, latest = staging.one(
+        f"SELECT count(*), max({gap}), arg_max(rowid, {gap}), arg_max(t_us, {gap}), min(t_us), max(t_us) "
+        f"FROM staged WHERE {far} AND {NEW}"
     )
     if not count:
         return []
-    time, selection = f"{time_us / 1e6:,.0f} s", ", or choose the rest with --window"
+    time, flags = f"{time_us / 1e6:,.0f} s", ["--window"]
     if dated:
         first, last = staging.one(
-            f"SELECT min(t_us), max(t_us) FROM staged WHERE skip IS NULL AND {gap} <= {reach}"
+            f"SELECT least(min(t_us), {low}), greatest(max(t_us), {high}) FROM staged "
+            f"WHERE {NEW} AND NOT {far}"
         )
-        margin = max(last - first, _HOUR_US)  # later appends must not fall outside it
-        early, late = staging.one(f"SELECT min(t_us) < {first}, max(t_us) > {last} FROM staged WHERE {NEW}")
-        flags = [f"--since {_moment(first)}"] * early + [
-            f"--until {_moment(last + min(margin, reach))}"
-        ] * late
-        time, selection = _moment(time_us), f", or choose the rest with {' '.join(flags)}"
+        time, flags = _moment(time_us), [f"--since {_moment(first)}"] * (earliest < low)
+        flags += [f"--until {_moment(last + 1_000_000)}"] * (latest > high)
     size, unit = (_YEAR_US, "years") if gap_us >= _YEAR_US else (24 * _HOUR_US, "days")
-    distance = f"{gap_us / size:.1f} {unit}"
     return [
         diagnostics.STRAY_ARRIVAL(
-            count=count, gap=distance, where=locate(row), time=time, selection=selection
+            count=count,
+            gap=f"{gap_us / size:.1f} {unit}",
+            where=locate(row),
+            time=time,
+            flags=" ".join(flags),
         )
     ]
 

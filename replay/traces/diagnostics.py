@@ -96,7 +96,7 @@ STRAY_ARRIVAL = Rule(
     "warning",
     "The trace has {count:,} stray arrival(s), up to {gap} from the rest (the farthest: {where}, at {time}). "
     "Its span is then mostly idle, so rates come out far too low, and costs a token far too high.",
-    "Correct or delete that record, and ingest again with --replace{selection}.",
+    "Correct or delete that record, and ingest again with --replace, or choose the rest with {flags}.",
 )
 TTFT_TOO_SHORT = Rule(
     "trace_ttft_too_short",

@@ -47,6 +47,7 @@ class Reading:
 
     clock: str | None = None
     hash_block_size: int | None = None
+    stored_us: tuple[int, int] | None = None  # the first and last arrival of the trace that is appended to
     formats: dict[str, Format] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
@@ -103,7 +104,9 @@ def read_logs(
         locate = partial(_locate, staging, files)
         reading.warnings += checks.impossible(staging, locate)
         if reading.clock != NO_CLOCK:
-            reading.warnings += checks.stray_arrivals(staging, locate, dated=reading.clock == DATES)
+            reading.warnings += checks.stray_arrivals(
+                staging, locate, reading.stored_us, dated=reading.clock == DATES
+            )
     _judge_clock(staging, reading)
 
 

@@ -10,7 +10,7 @@ from tracefit.replay.traces.table import SAMPLE_RECORDS
 
 _MAX_DEPTH = 32
 _SHORT_ID = 12  # such an id may start again in each file, so the prompts must match too
-LONGEST_REPLY_US = 600_000_000
+_LONGEST_REPLY_US = 600_000_000
 
 # Each request, under the id of its span, and every span that it ran in. A stored one brings its own.
 _ABOVE = f"""
@@ -70,7 +70,7 @@ FROM (
     WINDOW same AS (PARTITION BY key)
 ) WHERE staged.rowid = position"""
 _UNLIKE = f"""
-SELECT coalesce(sum(greatest(prompts - 1, (span_us > {LONGEST_REPLY_US})::INTEGER)), 0) FROM (
+SELECT coalesce(sum(greatest(prompts - 1, (span_us > {_LONGEST_REPLY_US})::INTEGER)), 0) FROM (
     SELECT count(DISTINCT prompt_tokens) AS prompts, max(logged_us) - min(logged_us) AS span_us
     FROM suspects GROUP BY key)"""
 
@@ -80,6 +80,13 @@ UPDATE staged SET skip = '{DUPLICATE}' WHERE file >= 0 AND rowid IN (
     SELECT position
     FROM (SELECT *, row_number() OVER (PARTITION BY key, side ORDER BY file, position) AS copy FROM suspects)
     QUALIFY row_number() OVER (PARTITION BY key, copy ORDER BY file, position) > 1)"""
+
+
+def name_spans(staging: Staging) -> None:
+    """Make spans again of requests that another store has ingested."""
+    if "lineage" in staging.columns:
+        staging.require("node", "parent")
+        staging.run("UPDATE staged SET node = lineage[1], parent = lineage[2]")
 
 
 def drop_wrappers(staging: Staging, *, nested: bool) -> list[Diagnostic]:

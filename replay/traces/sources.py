@@ -195,11 +195,3 @@ def _download(url: str, fs: Any, key: str, path: Path) -> None:
         check_room(public_name(url), path, written or 0)
 
     remotely(url, lambda: fs.get_file(key, str(path), callback=Callback(hooks={"room": watch})))
-
-
-def s3_filesystem() -> Any:
-    """S3, or the server that AWS_ENDPOINT_URL names, with the usual AWS credentials."""
-    from pyarrow import fs
-
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    return fs.S3FileSystem(endpoint_override=endpoint, connect_timeout=10)

@@ -30,9 +30,10 @@ COLUMNS = {
     "logged_ttft_ms": "DOUBLE",
     "logged_e2e_ms": "DOUBLE",
     "think_s": "DOUBLE",
+    "lineage": "VARCHAR[]",
 }
 _TYPES = COLUMNS | dict.fromkeys(("node", "parent", "previous_turn"), "VARCHAR")
-_TYPES |= {"lineage": "VARCHAR[]", "total_differs": "BOOLEAN", "running_total": "DOUBLE"}
+_TYPES |= {"total_differs": "BOOLEAN", "running_total": "DOUBLE"}
 _ALWAYS = ("t_us", "prompt_tokens", "output_tokens")
 _MEMORY_LIMIT = "850MB"
 _SLICE_ROWS, _MARK_EVERY = 400_000, 997
@@ -194,7 +195,7 @@ class Staging:
         """Sums over the usable rows. Without times, the order of the rows counts in the digest."""
         row = "hash(coalesce(t_us, rowid), prompt_tokens, output_tokens)"
         for name in self.columns[len(_ALWAYS) :]:
-            if name in COLUMNS:  # an empty column and an absent one must give the same digest
+            if name in COLUMNS and name != "lineage":  # an empty column must hash as an absent one
                 row = f"xor({row}, if({name} IS NULL, 0::UBIGINT, hash('{name}', {name})))"
         *sums, digest = self.one(
             "SELECT count(*), count(*) FILTER (file >= 0), sum(prompt_tokens), sum(output_tokens), "
@@ -202,12 +203,6 @@ class Staging:
             f"(max(t_us) - min(t_us))::DOUBLE / 1e6, sum(hash({row})) FROM staged WHERE skip IS NULL"
         )
         return Totals._make([*sums, f"{(digest or 0) % 2**64:016x}"])
-
-    def unmoved_rows(self) -> int:
-        """How many of the stored trace's requests come before every new one, and so keep their ids."""
-        first_new = "SELECT min(t_us) FROM staged WHERE skip IS NULL AND file >= 0"
-        unmoved = f"file = {EARLIER} AND skip IS NULL AND (t_us IS NULL OR t_us <= ({first_new}))"
-        return int(self.one(f"SELECT count(*) FROM staged WHERE {unmoved}")[0])
 
 
 def _hashes(text: str) -> str:

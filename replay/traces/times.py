@@ -16,6 +16,8 @@ _UNIT_WORDS = {
     "us": "us|µs|micros|microseconds?",
     "ns": "ns|nanos?|nanoseconds?",
 }
+_WRITTEN_MS = {"m": 6e4, "s": 1e3, "ms": 1.0, "[µu]s": 1e-3, "ns": 1e-6}
+_WRITTEN = "".join(rf"(?:([\d.]+) ?{unit})?" for unit in _WRITTEN_MS)
 NUMERIC_DATE = r"^\W*(?:[A-Za-z]+,? )?(\d{1,2})([./-])(\d{1,2})[./-](\d{4}|\d\d)(?:\D|$)"
 COMPACT_TIME = r"^(20\d\d)([01]\d)([0-3]\d)[T_ -]?([0-2]\d)([0-5]\d)([0-5]\d)"
 _PARTS = (
@@ -40,6 +42,20 @@ def unit_in_name(column: str) -> str | None:
     words = re.findall(r"[a-zµ]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower())
     last = words[-1] if words else ""
     return next((unit for unit, pattern in _UNIT_WORDS.items() if re.fullmatch(pattern, last)), None)
+
+
+def has_unit(value: object) -> bool:
+    """Whether a duration is written with its unit, as in `250ms` or `1m4.5s`."""
+    return isinstance(value, str) and bool(value and re.fullmatch(_WRITTEN, value))
+
+
+def written_ms(text: str) -> str:
+    """SQL for the milliseconds of such a duration."""
+    parts = (
+        f"coalesce(try_cast(regexp_extract({text}, '^{_WRITTEN}$', {group}) AS DOUBLE) * {scale:e}, 0)"
+        for group, scale in enumerate(_WRITTEN_MS.values(), 1)
+    )
+    return f"nullif({' + '.join(parts)}, 0)"
 
 
 def _is_epoch(value: float, unit: str) -> bool:

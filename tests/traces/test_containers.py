@@ -21,7 +21,7 @@ from tracefit.replay.errors import InputError
 LOGS = Path(__file__).parents[1] / "data" / "logs"
 EXPECTED = {
     folder / name: want
-    for folder in (LOGS, LOGS / "field")
+    for folder in (LOGS, LOGS / "field", LOGS / "more")
     for name, want in json.loads((folder / "expected.json").read_text())["files"].items()
     if want.get("usable_requests") and "or_refuse" not in want and not name.endswith(".xlsx")
 }

@@ -48,7 +48,12 @@ def test_each_public_trace_gives_its_reference_figures(shared):
         assert reuse == pytest.approx(want["ideal_prefix_reuse"] or 0, abs=1e-4), name
 
 
-FIELD = json.loads((LOGS / "field" / "expected.json").read_text())["files"]
+FOLDERS = {path.name: path.parent for folder in ("field", "more") for path in (LOGS / folder).iterdir()}
+FIELD = {
+    name: want
+    for folder in ("field", "more")
+    for name, want in json.loads((LOGS / folder / "expected.json").read_text())["files"].items()
+}
 REFUSALS = {
     "openai_usage_buckets.json": r"sum of many requests.*num_model_requests.*a row for each request",
     "openai_usage_export.csv": r"sum of many requests.*num_model_requests.*a row for each request",
@@ -62,13 +67,13 @@ REFUSALS = {
 def test_what_has_no_request_s_counts_or_no_unit_is_refused_with_the_cause(read, name):
     assert "refuse" in FIELD[name] or "or_refuse" in FIELD[name]
     with pytest.raises(InputError, match=REFUSALS[name]):
-        read(LOGS / "field" / name)
+        read(FOLDERS[name] / name)
 
 
 @pytest.mark.parametrize("name", [name for name in FIELD if "refuse" not in FIELD[name]])
 def test_each_producer_s_layout_gives_its_known_figures(read, name):
     want = FIELD[name]
-    frame, reading = read(LOGS / "field" / name, **{"time_unit": "s"} if "or_refuse" in want else {})
+    frame, reading = read(FOLDERS[name] / name, **{"time_unit": "s"} if "or_refuse" in want else {})
     assert frame.height == want["usable_requests"]
     assert frame.select("prompt_tokens", "output_tokens").sum().row(0) == (
         want["prompt_tokens"],

@@ -34,7 +34,7 @@ def test_the_impossible_is_named_by_its_line_and_not_kept(read, figures, code, k
     ("time", "remedy"),
     [
         ("2016-03-14 13:00:00", "--since 2026-03-14T13:00:00Z"),
-        ("2062-03-14 13:00:00", "--until 2026-03-14T14:00:29Z"),
+        ("2062-03-14 13:00:00", "--until 2026-03-14T13:00:30Z"),
     ],
 )
 def test_a_stray_arrival_is_named_with_the_flag_that_leaves_it_out(read, time, remedy):

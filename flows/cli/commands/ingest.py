@@ -55,6 +55,8 @@ def ingest(
     if dry_run:
         from tracefit.replay.traces.preview import preview
 
+        if append:
+            log.info("A dry run reads the logs alone, so its totals include what the trace may already have.")
         _show_preview(preview(logs, options), common.json)
         return
     from tracefit.analysis.store import traces

@@ -88,7 +88,7 @@ def has_counts(value: Any, parent: str = "", *, in_lists: bool = False, depth: i
     """Whether a prompt's or an output's count stands in it."""
     if isinstance(value, list):
         return in_lists and any(has_counts(each, in_lists=True, depth=depth - 1) for each in value[:1000])
-    if not isinstance(value, dict) or depth <= 0 or (not in_lists and _by_id(value)):
+    if not isinstance(value, dict) or depth <= 0 or (not in_lists and _by_id(value, parent)):
         return False
     for key, each in value.items():
         if isinstance(each, dict | list):
@@ -143,7 +143,7 @@ def _is_request(document: dict[str, Any]) -> bool:
 
 
 def _lists(document: dict[str, Any], above: Path = ()) -> Iterator[tuple[Path, list[Any]]]:
-    if _by_id(document):
+    if _by_id(document, above[-1] if above else ""):
         yield above or ("",), list(document.values())
         return
     for key, value in document.items():
@@ -153,8 +153,10 @@ def _lists(document: dict[str, Any], above: Path = ()) -> Iterator[tuple[Path, l
             yield from _lists(value, (*above, _plain(key)))
 
 
-def _by_id(document: dict[str, Any]) -> bool:
-    """Whether its values are records, each under an id that has a digit."""
+def _by_id(document: dict[str, Any], name: str) -> bool:
+    """Whether its values are records, each under an id that has a digit. Usage by model is not."""
+    if name and _plain(name) not in _PAGES | _PARTS:
+        return False
     keyed = all(isinstance(value, dict) and re.search(r"\d", key) for key, value in document.items())
     return keyed and len(document) > 1 and any(map(has_counts, document.values()))
 

@@ -27,6 +27,7 @@ _OBJECT = re.compile(r"""\{\s*["']""")
 _PAIR = re.compile(
     r"""(?<![\w.-])([A-Za-z][\w.-]{0,80})(?:=|(?<=tokens): ?)("[^"]*"|'[^']*'|[^\s,;()]+(?![^\s,;)]))"""
 )
+_OUTCOME = re.compile(r"(status(_code)?|error)$")
 _MAX_LITERAL = 1 << 16
 
 
@@ -102,7 +103,7 @@ def record_in(line: str) -> dict[str, Any] | None:
     pairs = {key: value.strip("\"'") for key, value in _PAIR.findall(before[:_MAX_LITERAL])}
     if isinstance(found, dict):
         return pairs | found
-    if has_counts(pairs):
+    if has_counts(pairs) or (len(pairs) > 2 and any(map(_OUTCOME.search, pairs))):
         return pairs
     return None if start or line.lstrip().startswith("{") else NO_RECORD
 

@@ -90,7 +90,7 @@ def interpret(table: Table, options: ReadOptions) -> tuple[Format, Record, Field
     told = mapping.checked(record, told)
     known = {field: column for field, column in known.items() if field.removesuffix("_unit") not in told}
     columns = usage.find(record, found, known | told, fields) | known | told
-    columns = guessed.complete(record, found, columns, told, fields)
+    columns = guessed.complete(record, found, columns, fields)
     columns |= outcomes.find(record, columns, told, everywhere=found.guess)
     fields.columns = {field: column for field, column in columns.items() if column != mapping.NONE}
     fields.skip[:0] = [

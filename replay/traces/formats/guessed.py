@@ -1,17 +1,16 @@
 """Fields that no format names are guessed from their names and values, and the guesses are said."""
 
 import re
-from statistics import median
 from typing import Any
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces import numerals
 from tracefit.replay.traces.containers.envelopes import ENVELOPE
-from tracefit.replay.traces.formats import mapping
-from tracefit.replay.traces.formats.base import Columns, Fields, Format
+from tracefit.replay.traces.formats import mapping, timing
+from tracefit.replay.traces.formats.base import WRAPPER, Columns, Fields, Format
 from tracefit.replay.traces.record import NULL, Record
 from tracefit.replay.traces.table import literal
-from tracefit.replay.traces.times import MICROSECONDS, unit_in_name
+from tracefit.replay.traces.times import has_unit
 from tracefit.replay.traces.vocabulary import OUTPUT, PROMPT, plain
 
 _UNIT = r"(utc|iso|unix|epoch)?(in)?(s|secs?|seconds|ms|msec|millis|milliseconds|us|micros|ns|nanos?)?"
@@ -31,7 +30,7 @@ _NAMES = {
         f"{_OF}(total|e2e|endtoend)?(duration|latency|elapsed(time)?){_UNIT}|e2el?{_UNIT}",
         f"(response|total|generation|processing)time{_UNIT}",
     ],
-    "ttft": [f"(ttft|timetofirst(token|chunk)|firsttokenlatency){_UNIT}"],
+    "ttft": [f"(ttft|timetofirst(token|chunk)|(llm)?firsttoken(latency|duration)){_UNIT}"],
     "think": [f"think(time)?{_UNIT}"],
     "streamed": ["(is)?stream(ed|ing|completion)?"],
     "tenant": ["tenant(id|name)?", "(team|customer|org|organization|account)(id|name)?", "user(id)?"],
@@ -40,16 +39,16 @@ _NAMES = {
     "id": ["(response|generation|completion|message)id", "x?(request|req)id", "id|rid|(correlation|call)id"],
     "parent": ["parent(span|run|observation|call|event)?id"],
     "span": ["(span|run|observation|call|event)id", "id"],
-    "endpoint": ["(request)?(path|endpoint|url|uri|route)"],
+    "endpoint": ["(request|http)?(path|url|uri)", "endpoint|route"],
     "hash_ids": ["hashids|blockhashes"],
     "prompt_text": ["messages|prompt(text)?|input(text)?|question|query"],
     "output_text": ["(completion|response|output|generated|answer|reply)(text)?|choices"],
     "requests": [
         "(num|n|numberof|total|successful)?(model|api|llm|completed)?"
-        "(requests|calls|invocations|generations|(request|call|invocation)s?count)(total)?|(doc)?count|completed|numprompts"
+        "(requests|calls|invocations|generations|(request|call|invocation)s?count)(total)?"
+        "|(doc)?count|completed|numprompts"
     ],
 }
-_DURATIONS = ("duration", "ttft", "think")
 _KINDS = (
     "(event|run|span|record|log|call)?(type|kind|name)|event|role|msg|message|object|operation(name)?|action"
 )
@@ -57,7 +56,6 @@ _LIKE_A_REQUEST = "stream|chat|complet|generat|llm|assistant|infer"
 _NAME = re.compile(
     r"[^\s\[{]\S{0,199}( \S{1,40}){0,2}|[^\Wa-z]\S*( ([^\sa-z]\S*|[a-z']{1,4})){0,6} [^\sa-z][^\s?!]*"
 )
-_MS_A_TOKEN = (2.0, 200.0)  # less than the factor of 1,000 between two units
 
 
 class _Guesser:
@@ -79,13 +77,14 @@ class _Guesser:
         column = self.record.column(path)
         return [column[row] for row in self.rows if column[row] is not None]
 
-    def best(self, field: str) -> str | None:
+    def best(self, field: str, under: str | None = None) -> str | None:
         """A field that few requests have gives way to one that most have, and the envelope's to their own."""
         found = {
             path: rank
             for rank, pattern in reversed(list(enumerate(map(re.compile, _NAMES[field]))))
             for path, names in self.names.items()
             if any(map(pattern.fullmatch, names))
+            and under in (None, path.rpartition(".")[0])
             and (field == "span" or self.record.find(path) not in self.taken)
             and self._suits(field, path)
         }
@@ -129,20 +128,15 @@ class _Guesser:
         ):
             return False
         if field in mapping.TIMED and not numeric:
-            return field not in _DURATIONS and bool(re.search(r"\d", str(values[0])))
+            text = str(values[0])
+            return has_unit(text) if field in timing.DURATIONS else bool(re.search(r"\d", text))
         return True
 
     def _is_name(self, field: str, path: str, values: list[Any]) -> bool:
         """A column such as `user` may hold a prompt, which must not be stored. `tenant` holds none."""
         texts = {str(value).strip() for value in values}
         named = sum(bool(_NAME.fullmatch(text)) for text in texts)
-        plain_word = plain(path.rpartition(".")[2]) in (
-            "user",
-            "conversation",
-            "thread",
-            "session",
-            "customer",
-        )
+        plain_word = re.fullmatch("user|conversation|thread|session|customer", self.names[path][0])
         if named == len(texts) or (
             not plain_word and all(len(t) <= 200 and t[:1] not in "[{" for t in texts)
         ):
@@ -172,39 +166,8 @@ class _Guesser:
         parents = path.split(".")[:-1]
         if plain(path) in ("completed", "numprompts") and len(numbers) > 1:  # a setting, on every row
             return False
-        return (
-            max(numbers, default=0) > 1
-            and not numbered
-            and parents[: len(self.near)] == self.near[: len(parents)]
-            and len(parents) <= len(self.near)
-        )
-
-    def dates(self) -> str | None:
-        """The only column that holds dates and times, whatever its name."""
-        dated = [
-            path
-            for path in self.names
-            if re.match(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[ T]\d\d?:\d\d", str((self.values(path) or [""])[0]))
-            and not path.startswith(ENVELOPE)
-        ]
-        return dated[0] if len(dated) == 1 else None
-
-    def unit(self, field: str, columns: Columns) -> str | None:
-        """From its name, a unit beside it, or the only unit in which a model could have been that fast."""
-        path = columns[field]
-        stated = self.record.values(path.removesuffix("value") + "unit") if path.endswith(".value") else []
-        if unit := unit_in_name(str(stated[0]) if stated else path):
-            return unit
-        if field == "duration":
-            per, (low, high) = self.output, _MS_A_TOKEN
-        elif field == "ttft" and "duration_unit" in columns:  # as a share of the duration
-            scale = MICROSECONDS[columns["duration_unit"]] / 1e3
-            per, low, high = self.record.numbers(columns["duration"]), scale / 500, scale * 1.01
-        else:
-            return None
-        ratios = [a / b for a, b in zip(self.record.numbers(path), per, strict=True) if a and b]
-        fitting = (unit for unit, us in MICROSECONDS.items() if low <= median(ratios) * us / 1e3 <= high)
-        return next(fitting, None) if len(ratios) >= 3 else None
+        beside = parents == self.near[: len(parents)] or parents[-1:] in (["metrics"], ["usage"])
+        return max(numbers, default=0) > 1 and not numbered and beside
 
     def other_records(self, columns: Columns) -> str:
         """SQL: a record with no counts is no request, but a tool call, a user's turn or the like."""
@@ -239,64 +202,31 @@ def _names(path: str) -> list[str]:
     return [plain("".join(parts[-count:])) for count in range(1, len(parts) + 1)]
 
 
-def complete(record: Record, found: Format, known: Columns, told: Columns, fields: Fields) -> Columns:
+def complete(record: Record, found: Format, known: Columns, fields: Fields) -> Columns:
     """The known columns and the guessed ones. A format that guesses nothing else may still lack a time."""
     if not found.guess and {"arrival", "end"} & known.keys():
         return known
     guesser, columns = _Guesser(record, known, fields), dict(known)
     for field in _NAMES if found.guess else ["arrival"]:
         wanted = {
-            "arrival": "end" not in told,
+            "arrival": "end" not in known,
             "span": "parent" in columns,
             "id": "span" not in known,
             "prompt_text": PROMPT not in known,
             "output_text": OUTPUT not in known,
         }.get(field, not (field in mapping.NAMES and "span" in known))
-        if field not in known and wanted and (path := guesser.best(field)):
+        under = columns.get("parent", "").rpartition(".")[0] if field == "span" else None
+        if field not in known and wanted and (path := guesser.best(field, under) or guesser.best(field)):
             columns[field] = path
     if found.guess:
-        _settle_times(guesser, columns, known)
+        timing.settle(record, columns, known, guesser.output, fields.notes)
         if "span" not in columns and "parent" not in known:
             columns.pop("parent", None)
+        if "parent" in columns and columns.get("requests", mapping.NONE) != mapping.NONE:
+            fields.skip.append((WRAPPER, f"{record.number(columns.pop('requests'))} > 1"))
         _refuse_what_has_no_counts(record, columns)
         fields.other_records = guesser.other_records(columns)
     return columns
-
-
-def _settle_times(guesser: _Guesser, columns: Columns, known: Columns) -> None:
-    record = guesser.record
-    if not {"arrival", "end"} & columns.keys() and (dates := guesser.dates()):
-        columns["arrival"] = dates
-    apart = record.has("date", "time") and re.match(r"\d\d?:\d\d", str((record.values("time") or [""])[0]))
-    if "arrival" not in known and apart and plain(columns.get("arrival", "")) in ("date", "time"):
-        columns["arrival"] = "date+time"
-    for field in _DURATIONS:
-        if field not in columns or f"{field}_unit" in columns or columns[field] == mapping.NONE:
-            continue
-        if unit := guesser.unit(field, columns):
-            columns[f"{field}_unit"] = unit
-        elif field not in known and not (
-            field == "duration" and "end" in columns and "arrival" not in columns
-        ):
-            column = columns.pop(field)
-            guesser.fields.notes.append(
-                f"{column} is left out, as its unit is unknown. Keep it with --map {field}_ms={column} or "
-                f"{field}_s."
-            )
-    if (
-        "arrival" not in known
-        and {"end", "duration"} <= columns.keys()
-        and columns.get("arrival", "").startswith((ENVELOPE, "@"))
-    ):
-        del columns["arrival"]  # when it was shipped
-    if "first_token" in columns and "first_token" not in known:  # by that name it may be a duration too
-        pairs = zip(
-            record.numbers(columns["first_token"]), record.numbers(columns.get("arrival", "")), strict=True
-        )
-        early = [first < start for first, start in pairs if first and start]
-        numeric = [any(record.numbers(columns.get(field, ""))) for field in ("first_token", "arrival")]
-        if "ttft" in columns or any(early) or numeric[0] != numeric[1] or "arrival" not in columns:
-            del columns["first_token"]
 
 
 def _refuse_what_has_no_counts(record: Record, columns: Columns) -> None:

@@ -11,7 +11,7 @@ from tracefit.replay.traces.containers.envelopes import ENVELOPE
 from tracefit.replay.traces.formats.base import Columns, Fields
 from tracefit.replay.traces.formats.hashes import block_size
 from tracefit.replay.traces.record import NULL, Record, first_of, plus
-from tracefit.replay.traces.times import MICROSECONDS, Time, unit_in_name
+from tracefit.replay.traces.times import MICROSECONDS, Time, has_unit, unit_in_name, written_ms
 from tracefit.replay.traces.vocabulary import CACHED, OUTPUT, PROMPT, REASONING, TOTAL, WRITTEN, plain
 
 NONE = "none"  # as a column, it turns a guess off
@@ -150,9 +150,10 @@ def apply(record: Record, fields: Fields, told: Columns) -> None:
 
 def _add_parts(record: Record, fields: Fields, paths: dict[str, list[str]], told: Columns) -> None:
     """A gateway logs each provider's counts as they came. A record's total shows what they leave out."""
-    total, written, reasoning, fields.running_total = (
-        record.number(*paths.get(field, []), whole=True)
-        for field in (TOTAL, WRITTEN, REASONING, "running_total")
+    sums = parts(record, fields.columns[TOTAL]) if TOTAL in paths else []
+    total = first_of(*(plus(*(record.number(path, whole=True) for path in each)) for each in sums))
+    written, reasoning, fields.running_total = (
+        record.number(*paths.get(field, []), whole=True) for field in (WRITTEN, REASONING, "running_total")
     )
     fields.stated_total = total
     prompt, output = fields.prompt_tokens, fields.output_tokens
@@ -209,6 +210,8 @@ def _apply_times(
     columns = fields.columns
 
     def milliseconds(field: str) -> str:
+        if field in paths and any(map(has_unit, record.values(*either[field])[:1])):
+            return record.once(written_ms(record.raw(*either[field])))
         if field not in paths or (number := record.number(*either[field])) == NULL:
             return NULL
         if not (unit := columns.get(f"{field}_unit") or unit_in_name(columns[field])):

@@ -27,6 +27,7 @@ class _Group:
     name: vocabulary.Name
     beside: dict[str, list[str]]
     rows: set[int]  # the sampled records that have it
+    model_in: tuple[str, ...]  # the object that has such a group under each model's name, if any
 
     @property
     def summed(self) -> bool:
@@ -52,6 +53,10 @@ def find(record: Record, found: Format, known: Columns, fields: Fields) -> Colum
     for group in groups:
         for role, each in _whole(record, group, fields, by_row=spans).items():
             alternatives[role] += each
+    if groups[0].model_in and found.guess:  # a record has the sum of its models
+        for role in (PROMPT, OUTPUT, TOTAL):
+            sums = [each for each in alternatives[role] if record.has(each.partition("+")[0])]
+            alternatives[role] = ["+".join(sums[start:]) for start in range(len(sums))]
     columns = {role: "|".join(dict.fromkeys(each)) for role, each in alternatives.items() if each}
     if found.guess and PROMPT not in known:
         columns |= _running_total(record, groups[0], counts)
@@ -110,7 +115,8 @@ def _group(record: Record, prompt: str, counts: list[str]) -> _Group:
     if outputs := beside[OUTPUT]:  # a count of tokens is never filled in with a length
         rank = max(vocabulary.readings(outputs[0])[0].rank, vocabulary.TOKENS)
         beside[OUTPUT] = [path for path in outputs if vocabulary.readings(path)[0].rank <= rank]
-    return _Group(prompt, name, beside, _rows(record, prompt))
+    *above, key, _ = ("", "", *(record.find(prompt) or ()))
+    return _Group(prompt, name, beside, _rows(record, prompt), tuple(above) if re.search(r"\d", key) else ())
 
 
 def _guess(record: Record, counts: list[str], fields: Fields, *, spans: bool) -> list[_Group]:
@@ -120,6 +126,8 @@ def _guess(record: Record, counts: list[str], fields: Fields, *, spans: bool) ->
         return []
     first, *others = (_group(record, path, counts) for path in prompts)
     groups, covered = [first], set(first.rows)
+    parents = {str(value) for value in record.values("parent_id", "parent_span_id", "parent_run_id")}
+    sums = {row for row, own in enumerate(record.column("id")) if str(own) in parents}
     for group in others:
         extra = group.rows - covered
         if not extra or group.name.rank > max(first.name.rank, vocabulary.TOKENS) or group.summed:
@@ -127,10 +135,10 @@ def _guess(record: Record, counts: list[str], fields: Fields, *, spans: bool) ->
         ours, theirs = record.numbers(first.prompt), record.numbers(group.prompt)
         agree = all(ours[row] == theirs[row] for row in group.rows & first.rows)
         depths = [len(record.find(each.prompt) or ()) for each in (first, group)]
-        if agree and (depths[0] == depths[1] or spans):
+        if (agree and (depths[0] == depths[1] or spans)) or first.model_in == group.model_in != ():
             groups.append(group)
             covered |= group.rows
-        elif record.values(*group.beside[OUTPUT]):
+        elif extra - sums and record.values(*group.beside[OUTPUT]):
             fields.warnings.append(diagnostics.OTHER_COUNTS(used=first.prompt, other=group.prompt))
     return groups
 

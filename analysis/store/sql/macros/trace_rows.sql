@@ -6,6 +6,6 @@ SELECT
     r.request_id,
     (r.t_us - b.first_us)::DOUBLE / 1e6 AS arrival_s, -- seconds from the first request; null if the log has no times
     CASE WHEN b.clock = 'dates' THEN to_timestamp(r.t_us::DOUBLE / 1e6) END AS arrived_at, -- UTC; null if the log has no dates
-    r.* EXCLUDE (trace, version, batch, request_id, t_us, jitter_us)
+    r.* EXCLUDE (trace, version, batch, request_id, t_us, jitter_us, lineage)
 FROM parts.trace_requests AS r
 JOIN trace_batches(latest) AS b ON r.trace = b.trace AND r.batch = b.batch AND r.request_id < b.until_id;

@@ -16,5 +16,6 @@ CREATE TABLE trace_requests (
     cached_tokens INTEGER, -- prompt tokens that the logged server found in its prefix cache
     logged_ttft_ms DOUBLE, -- time to first token as logged, milliseconds
     logged_e2e_ms DOUBLE, -- time to last token as logged, milliseconds
-    think_s DOUBLE -- from the end of the session's previous reply to this request as logged, seconds
+    think_s DOUBLE, -- from the end of the session's previous reply to this request as logged, seconds
+    lineage VARCHAR[] -- the id of its span, and those of the spans that it ran in
 );
