@@ -125,12 +125,12 @@ def _guess(record: Record, counts: list[str], fields: Fields, *, spans: bool) ->
     if not prompts:
         return []
     first, *others = (_group(record, path, counts) for path in prompts)
-    groups, covered = [first], set(first.rows)
+    groups, covered, rank = [first], set(first.rows), max(first.name.rank, vocabulary.TOKENS)
     parents = {str(value) for value in record.values("parent_id", "parent_span_id", "parent_run_id")}
     sums = {row for row, own in enumerate(record.column("id")) if str(own) in parents}
     for group in others:
         extra = group.rows - covered
-        if not extra or group.name.rank > max(first.name.rank, vocabulary.TOKENS) or group.summed:
+        if not extra or group.name.rank > rank or group.summed:
             continue
         ours, theirs = record.numbers(first.prompt), record.numbers(group.prompt)
         agree = all(ours[row] == theirs[row] for row in group.rows & first.rows)
@@ -138,8 +138,9 @@ def _guess(record: Record, counts: list[str], fields: Fields, *, spans: bool) ->
         if (agree and (depths[0] == depths[1] or spans)) or first.model_in == group.model_in != ():
             groups.append(group)
             covered |= group.rows
-        elif extra - sums and record.values(*group.beside[OUTPUT]):
-            fields.warnings.append(diagnostics.OTHER_COUNTS(used=first.prompt, other=group.prompt))
+    left = (each for each in others if each.rows - covered - sums and record.values(*each.beside[OUTPUT]))
+    if other := next((each for each in left if each.name.rank <= rank and not each.summed), None):
+        fields.warnings.append(diagnostics.OTHER_COUNTS(used=first.prompt, other=other.prompt))
     return groups
 
 
