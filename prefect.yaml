@@ -15,7 +15,7 @@ deployments:
     schedules:
       - cron: "0 2 * * *"
         timezone: UTC
-    concurrency_limit: 1
+    # No concurrency_limit: runs of one experiment wait for each other by themselves.
     parameters:
       file: nightly.toml
       logs: [logs/]

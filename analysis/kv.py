@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 import numpy as np
 import polars as pl
 
+from tracefit.replay import diagnostics
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.options import Load
@@ -55,8 +56,8 @@ class KvFit:
     tensor_parallel_size: int
     memory_gib: dict[str, float] | None  # of each GPU
     kv_bytes_per_token: int  # over all GPUs
-    kv_tokens: int  # as vLLM logs it
-    context_tokens: int  # what requests can hold; more than kv_tokens with sliding windows
+    kv_tokens: int  # as vLLM states it
+    context_tokens: int  # what a full batch of requests can hold
     max_model_len: int
     max_num_seqs: int
     weights_fit: bool
@@ -76,15 +77,14 @@ def kv_fit(deployment: Deployment, shape: tuple[int, int] | None = None) -> KvFi
     config, budget, refusal = deployment.scheduler, deployment.memory, deployment.refusal()
     possible = deployment.weights_fit and deployment.model.splits_over(deployment.tensor_parallel)
     count = _how_many(deployment, sum(shape)) if shape and possible else 0
-    warnings = [warning for warning in deployment.warnings if warning != refusal and possible]
+    warnings: list[str] = [warning for warning in deployment.warnings if warning != refusal and possible]
     if shape and sum(shape) > config.max_model_len:
-        warnings.append(
-            f"The shape is longer than max_model_len {config.max_model_len:,}, so vLLM rejects it."
-        )
+        warnings.append(diagnostics.SHAPE_TOO_LONG(max_model_len=config.max_model_len))
     memory_gib = None
     if budget:
-        cache = deployment.kv_tokens * deployment.kv_bytes_per_token / deployment.tensor_parallel
-        memory_gib = {name: size / GIB for name, size in (asdict(budget) | {"cache": cache}).items()}
+        memory_gib = {
+            name: size / GIB for name, size in (asdict(budget) | {"cache": deployment.kv_bytes}).items()
+        }
     return KvFit(
         model=deployment.model.name,
         gpu=deployment.gpu.name if deployment.gpu else None,
@@ -121,7 +121,7 @@ def trace_fit(deployment: Deployment, workload: Workload, load: Load) -> KvFit:
     from tracefit.replay.simulator.simulate import simulate
 
     load = load.model_copy(update={"too_long": "skip"}) if load.too_long == "refuse" else load
-    # Enough for the longest requests to fill every seat.
+    # Enough for the longest requests to fill a batch.
     blocks = int((lengths.top_k(config.max_num_seqs) // config.block_size + 1).sum()) + config.num_gpu_blocks
     unlimited = deployment.with_flags(
         num_gpu_blocks_override=min(

@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
+from prefect.exceptions import MissingContextError
 
 from tracefit.analysis.comparison import wording
 from tracefit.analysis.display import cell
@@ -94,9 +95,13 @@ class _ToFlowRun(logging.Handler):
         self._run_logger = get_run_logger()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._run_logger.log(record.levelno, "%s", record.getMessage())
+        try:
+            run_logger = get_run_logger()  # the task's, within one
+        except MissingContextError:
+            run_logger = self._run_logger
+        run_logger.log(record.levelno, "%s", record.getMessage())
 
 
 def logging_to_prefect() -> AbstractContextManager[None]:
-    """Copy tracefit's progress and warnings into the log of the outermost flow run."""
+    """Copy tracefit's progress and warnings into the log of the task or flow that is running."""
     return handled_by(_ToFlowRun())

@@ -1,7 +1,6 @@
 """The check flow, and the event by which automations hear of a regression."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +8,42 @@ from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 
-from tracefit.analysis.check import Check, run_check
+from tracefit.analysis.check import run_check
 from tracefit.analysis.experiments.targets import url_target
 from tracefit.analysis.slo import Slo
-from tracefit.analysis.store import open_store
+from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.runs import Label
 from tracefit.analysis.store.traces import resolve_trace
 from tracefit.flows.artifacts import artifact_key, logging_to_prefect, publish_table
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.secrets import read_secret
+from tracefit.flows.tasks import paid_work
+from tracefit.replay.backends.kinds.url import UrlSettings
 from tracefit.replay.errors import RunError
 from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.workload.options import ClientOptions, Load, Selection
 from tracefit.replay.workload.select import select
+from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
 
 REGRESSION_EVENT = "tracefit.check.regression"
+
+
+@task(name="check", task_run_name="check {workload.trace}", cache_policy=NO_CACHE, retries=0)
+def check_task(
+    store: Store,
+    endpoint: Endpoint,
+    config: Config,
+    client: ClientOptions,
+    workload: Workload,
+    load: Load,
+    label: Label,
+    reset: bool,
+) -> dict[str, Any]:
+    with url_target(store, endpoint, config, client) as target:
+        return run_check(store, target, workload, load, label, reset=reset).as_json()
 
 
 @flow(name="tracefit-check")
@@ -41,6 +59,11 @@ def check_flow(
     slo: Slo | None = None,
     reset: bool = False,
     store: Path | None = None,
+    header: list[str] | None = None,
+    header_env: list[str] | None = None,
+    metrics_url: list[str] | None = None,
+    tokenizer: str | None = None,
+    prompts: Path | None = None,
 ) -> dict[str, Any]:
     """Replay a trace on a running vLLM and judge it against earlier runs. A regression fails the run.
 
@@ -56,19 +79,29 @@ def check_flow(
         slo: The limits by which attainment is counted.
         reset: Start a new history at this run, after a change that was meant.
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
+        header: More headers, each as NAME=VALUE. Prefect stores these, so they are not for secrets.
+        header_env: Secret headers, each as NAME=VARIABLE or NAME=prefect:BLOCK.
+        metrics_url: The /metrics of each replica behind a router.
+        tokenizer: A Hugging Face id or tokenizer.json, for prompts of text. Default: the model's.
+        prompts: A text or JSON Lines file to cut the prompts from.
     """
     with logging_to_prefect():
         opened, now = open_store(store), scheduled_time()
         workload = select(resolve_trace(opened, trace), selection or Selection(), now=now)
-        key = read_secret(api_key or "VLLM_API_KEY") if api_key or os.environ.get("VLLM_API_KEY") else None
-        label = Label(price_per_hour=price_per_hour, slo=slo)
-
-        @task(name="check", cache_policy=NO_CACHE, retries=0)
-        def measure() -> Check:
-            with url_target(opened, url, key, Config(model=model), client or ClientOptions()) as target:
-                return run_check(opened, target, workload, load or Load(), label, reset=reset)
-
-        result = measure().as_json()
+        front = UrlSettings(
+            url=url, header=header or [], header_env=header_env or [], metrics_url=metrics_url or []
+        )
+        with paid_work():
+            result = check_task(
+                opened,
+                front.endpoint(api_key, read_secret),
+                Config(model=model, tokenizer=tokenizer, prompts=prompts),
+                client or ClientOptions(),
+                workload,
+                load or Load(),
+                Label(price_per_hour=price_per_hour, slo=slo),
+                reset,
+            )
         announce(result)
         fail_unless_passed(result)
         return result

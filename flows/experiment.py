@@ -8,21 +8,16 @@ from typing import Any
 
 from prefect import flow, runtime, task
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.assets import materialize
 from prefect.cache_policies import NO_CACHE
 
+from tracefit.analysis.experiments.booking import booking_of
+from tracefit.analysis.experiments.estimate import power_of
 from tracefit.analysis.experiments.execution import Execution, next_number, to_resume
 from tracefit.analysis.experiments.file import read_experiment
-from tracefit.analysis.experiments.outcome import outcome_of
-from tracefit.analysis.experiments.places import (
-    Place,
-    check_affordable,
-    check_place,
-    check_startable,
-    open_place,
-)
-from tracefit.analysis.experiments.schedule import fit_traffic, load_experiment
-from tracefit.analysis.locks import lock_file, locked
-from tracefit.analysis.rental.money import BudgetReached
+from tracefit.analysis.experiments.outcome import Outcome, outcome_of
+from tracefit.analysis.experiments.schedule import Experiment, Position, fit_traffic, load_experiment
+from tracefit.analysis.locks import lock_file
 from tracefit.analysis.report.writing import write_report
 from tracefit.analysis.store import Store, open_store
 from tracefit.flows.artifacts import (
@@ -31,9 +26,15 @@ from tracefit.flows.artifacts import (
     publish_table,
     unless_prefect_is_down,
 )
+from tracefit.flows.assets import asset
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.secrets import read_secret
+from tracefit.flows.tasks import paid_work, retrying
+from tracefit.replay.backends.backend import Session
+from tracefit.replay.checks import refuse_failures
 from tracefit.replay.errors import RunError
+from tracefit.replay.locks import locked
+from tracefit.replay.rental.budget import BudgetReached
 
 log = logging.getLogger(__name__)
 
@@ -74,35 +75,67 @@ def begun(file: Path, store: Store, resume: bool, *, extra_start: bool = False) 
     with locked(lock_file(store, f"experiment {name}"), f"another run of the experiment {name}"):
         resumed = to_resume(store, name, resume, flow_run_id)
         experiment = load_experiment(file, store, scheduled_time(), resumed)
-        check_place(experiment)
-        check_startable(experiment)
-        if not resumed:  # a refusal leaves no empty execution in front of the last good one
-            starts = [*experiment.configs[:extra_start], *(p.config for p in experiment.positions())]
-            check_affordable(store, experiment, next_number(store, name), starts, read_secret)
-        yield Execution.begin(store, experiment, resume=resume, flow_run_id=flow_run_id)
+        backend = experiment.backend
+        backend.check_this_machine(experiment.configs)
+        number = resumed["execution"] if resumed else next_number(store, name)
+        starts = [
+            *experiment.configs[:extra_start],
+            *(p.config for p in Execution(store, experiment, number).remaining()),
+        ]
+        booking = booking_of(store, experiment, number, starts, read_secret, resumed=bool(resumed))
+        # A refusal leaves no empty execution in front of the last good one.
+        checks = [*backend.preflight(booking, thorough=backend.rents)]
+        refuse_failures(checks)
+        if backend.rents:
+            for check in checks:
+                log.info("Checked %s: %s. %s", check.name, check.status, check.detail)
+            log.info("%s", power_of(experiment))
+        with paid_work():
+            yield Execution.begin(store, experiment, resume=resume, flow_run_id=flow_run_id)
 
 
-def carry_out(execution: Execution, first: Callable[[Place], None] | None = None) -> dict[str, Any]:
+@task(name="fit", task_run_name="fit {experiment.traffic.trace}", cache_policy=NO_CACHE)
+def fit_task(store: Store, experiment: Experiment) -> None:
+    fit_traffic(store, experiment)
+
+
+# A measurement is never retried or cached: it would be another observation under the same name.
+@task(
+    name="position",
+    task_run_name="position {position.number}: {position.config.name}",
+    cache_policy=NO_CACHE,
+    retries=0,
+)
+def position_task(execution: Execution, session: Session, position: Position) -> list[str]:
+    log.info(
+        "Position %s of %s: %s", position.number, len(execution.experiment.positions()), position.config.name
+    )
+    return execution.run_position(session, position)
+
+
+def verdict(store: Store, experiment: str, execution: int) -> tuple[Outcome, Path]:
+    outcome = outcome_of(store, experiment, execution)
+    report = write_report(store, experiment, kind="experiment", execution=execution)
+    publish_outcome(outcome)
+    return outcome, report
+
+
+def carry_out(execution: Execution, first: Callable[[Session], None] | None = None) -> dict[str, Any]:
     """Run the remaining positions, and publish. `first` may use the baseline on the same machine."""
-    store, experiment = execution.store, execution.experiment
-    positions = {position.number: position for position in execution.remaining()}
-    starts = [*experiment.configs[: bool(first)], *(position.config for position in positions.values())]
-    total, problem = len(experiment.positions()), None
-    if experiment.traffic:
-        task(name="fit", cache_policy=NO_CACHE)(lambda: fit_traffic(store, experiment))()
+    store, experiment, positions = execution.store, execution.experiment, execution.remaining()
+    starts = [*experiment.configs[: bool(first)], *(position.config for position in positions)]
+    total, problem, traffic = len(experiment.positions()), None, experiment.traffic
+    if traffic:
+        retrying(fit_task)(store, experiment)
     progress: Any = create_progress_artifact(100 * (1 - len(positions) / total), description="Positions done")
     try:
-        with open_place(store, experiment, execution.number, starts, read_secret) as place:
-            # A measurement is never retried or cached: it would be another observation under the same name.
-            @task(name="position", task_run_name="position {number}", cache_policy=NO_CACHE, retries=0)
-            def run_position(number: int) -> list[str]:
-                log.info("Position %s of %s: %s", number, total, positions[number].config.name)
-                return execution.run_position(place, positions[number])
-
+        with experiment.backend.acquire(
+            booking_of(store, experiment, execution.number, starts, read_secret)
+        ) as session:
             if first:
-                first(place)
-            for done, number in enumerate(positions, total - len(positions) + 1):
-                run_position(number)
+                first(session)
+            for done, position in enumerate(positions, total - len(positions) + 1):
+                position_task(execution, session, position)
                 with unless_prefect_is_down():
                     update_progress_artifact(progress, 100 * done / total)
     except BudgetReached as error:
@@ -116,9 +149,12 @@ def carry_out(execution: Execution, first: Callable[[Place], None] | None = None
                 f"Rented for {billed_s / 60:.1f} minutes, {measured_s / 60:.1f} of them measured: ${usd:.2f}."
             )
             publish_table(leases.to_dicts(), "Rented machines", experiment.file.name, "leases")
-    outcome = outcome_of(store, experiment.file.name, execution.number)
-    report = write_report(store, outcome.experiment, kind="experiment", execution=execution.number)
-    publish_outcome(outcome)
+    outcome, report = materialize(
+        asset(store.root, "experiment", experiment.file.name),
+        asset_deps=[asset(store.root, "trace", traffic.trace)] if traffic else [],
+        name="verdict",
+        cache_policy=NO_CACHE,
+    )(verdict)(store, experiment.file.name, execution.number)
     result = outcome.as_json() | {"report": str(report)}
     if problem or not outcome.succeeded:
         problem = problem or f"{outcome.experiment} did not succeed. Its warnings and its report say why."

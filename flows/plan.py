@@ -1,7 +1,9 @@
 """The planning flows: a plan, on local cores or on Dask; and the loop that measures it and plans again."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,15 +11,15 @@ from typing import Any
 from prefect import flow, task
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.task_runners import ThreadPoolTaskRunner
 
 from tracefit.analysis.calibration.calibrate import calibrate
 from tracefit.analysis.calibration.cases import Case
 from tracefit.analysis.calibration.predictions import save_predictions
 from tracefit.analysis.calibration.records import Described, cases_of
-from tracefit.analysis.experiments.places import check_place, check_startable
 from tracefit.analysis.experiments.schedule import load_experiment
 from tracefit.analysis.planning import wording
-from tracefit.analysis.planning.candidates import FanOut, on_local_cores
+from tracefit.analysis.planning.candidates import CORES, FanOut, sizing_key
 from tracefit.analysis.planning.plan import Plan, make_plan, read_problem, stored_plan
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.sizing import Sizing, Task, families, size_family
@@ -27,6 +29,7 @@ from tracefit.analysis.store import Store, open_store
 from tracefit.flows.artifacts import artifact_key, escaped, logging_to_prefect, markdown_table
 from tracefit.flows.experiment import experiment_flow
 from tracefit.flows.secrets import read_secret
+from tracefit.flows.tasks import paid_work
 from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.workload.options import Selection
@@ -36,10 +39,35 @@ log = logging.getLogger(__name__)
 _CONNECT_S = 15
 
 
-@task(name="size-candidates", cache_policy=NO_CACHE, persist_result=False)
-def _size_some(work: Callable[[], list[Sizing]]) -> list[Sizing]:
+def _batch_key(_context: object, inputs: dict[str, Any]) -> str:
+    return hashlib.sha256("".join(inputs["keys"]).encode()).hexdigest()
+
+
+# It is pure, so a worker that has lost its store, or a plan that was cut short, need not simulate again.
+@task(
+    name="size-candidates",
+    task_run_name="size {setup}",
+    cache_key_fn=_batch_key,
+    persist_result=True,
+    cache_expiration=timedelta(days=30),
+)
+def size_task(setup: str, keys: list[str], work: Callable[[], list[Sizing]]) -> list[Sizing]:
     """The work comes as a function, which Prefect and Dask pass on without searching it for futures."""
     return work()
+
+
+def as_tasks(sized_for: Task, deployments: Sequence[Deployment]) -> list[Sizing]:
+    """A task run for each batch of candidates that differ only in max_num_seqs."""
+    futures = [
+        size_task.submit(
+            f"{family[0].parallel.gpus} × {family[0].gpu and family[0].gpu.name}, token budget "
+            f"{family[0].flags.max_num_batched_tokens}",
+            [sizing_key(sized_for, each) for each in family],
+            partial(size_family, sized_for, family),
+        )
+        for family in families(deployments)
+    ]
+    return [each for future in futures for each in future.result()]
 
 
 def on_dask(address: str) -> FanOut:
@@ -62,17 +90,14 @@ def on_dask(address: str) -> FanOut:
 
         @flow(name="tracefit-size-on-dask", task_runner=DaskTaskRunner(address=address), persist_result=False)
         def sizing() -> list[Sizing]:
-            futures = [
-                _size_some.submit(partial(size_family, sized_for, family)) for family in families(deployments)
-            ]
-            return [each for future in futures for each in future.result()]
+            return as_tasks(sized_for, deployments)
 
         return sizing()
 
     return fan_out
 
 
-@flow(name="tracefit-plan")
+@flow(name="tracefit-plan", task_runner=ThreadPoolTaskRunner[Any](CORES))
 def plan_flow(
     question: Question,
     store: Path | None = None,
@@ -98,7 +123,7 @@ def plan_flow(
     if loop and not server:
         raise InputError("The loop starts servers and may spend money. Say where, with --server FILE.toml.")
     with logging_to_prefect():
-        opened, fan_out = open_store(store), on_dask(dask) if dask else on_local_cores
+        opened, fan_out = open_store(store), on_dask(dask) if dask else as_tasks
         problem, folder = read_problem(opened, question, read_secret), out or opened.root / "plans"
         tables = read_server(server, problem.space)
         plan = make_plan(opened, problem, fan_out)
@@ -106,7 +131,8 @@ def plan_flow(
         extra: dict[str, Any] = {"verify": [str(each.file) for each in files]}
         if loop:
             log.info("Before measuring: %s", stored_plan(opened, plan.plan_id)["answers"][0])
-            measured = _measure(opened, plan, files)
+            with paid_work():
+                measured = _measure(opened, plan, files)
             fits = [_calibrate(opened, plan, cases, folder) for cases in measured.values()]
             extra |= {"first_plan_id": plan.plan_id, "calibrations": [*map(str, fits)]}
             run_ids = [case.run_id or "" for cases in measured.values() for case in cases]
@@ -124,13 +150,14 @@ def _measure(store: Store, plan: Plan, files: Sequence[Verification]) -> dict[st
         )
     for each in files:  # before anything is spent
         experiment = load_experiment(each.file, store)
-        check_place(experiment)
-        check_startable(experiment)
+        experiment.backend.check_this_machine(experiment.configs)
     question, measured = plan.problem.question, dict[str, list[Case]]()
     for each in files:
         try:
             experiment_flow(each.file.absolute(), store.root)
-            described = Described(question.model, each.gpu, gpu_file=question.gpu_file)
+            described = Described(
+                question.model or plan.problem.space.model.serve_as, each.gpu, gpu_file=question.gpu_file
+            )
             cases = cases_of(store, each.experiment, described, Selection())
         except (InputError, RunError) as error:
             log.warning("%s gave nothing to calibrate on: %s", each.experiment, error)
@@ -143,8 +170,11 @@ def _measure(store: Store, plan: Plan, files: Sequence[Verification]) -> dict[st
     return measured
 
 
+calibrate_task = task(name="calibrate", cache_policy=NO_CACHE, persist_result=False)(calibrate)
+
+
 def _calibrate(store: Store, plan: Plan, cases: list[Case], folder: Path) -> Path:
-    result = task(name="calibrate", cache_policy=NO_CACHE, persist_result=False)(lambda: calibrate(cases))()
+    result = calibrate_task(cases)
     gpu = cases[0].deployment.gpu
     assert gpu
     for warning in result.warnings:
@@ -152,7 +182,7 @@ def _calibrate(store: Store, plan: Plan, cases: list[Case], folder: Path) -> Pat
     path = folder / f"{artifact_key(plan.plan_id, gpu.name).removeprefix('tracefit-')}.json"
     result.calibration.write(path)
     space = plan.problem.space
-    save_predictions(store, cases, result.calibration, space.deployment(gpu, space.pinned).calibration)
+    save_predictions(store, cases, result.calibration, space.deployment(gpu).calibration)
     return path
 
 

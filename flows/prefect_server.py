@@ -3,13 +3,14 @@
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import httpx
 
 from tracefit.replay.errors import RunError
-from tracefit.replay.servers.process import free_port, guarded
+from tracefit.replay.servers.process import free_port, guarded, last_lines
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +41,13 @@ def temporary_server(*, schedules: bool = False) -> Iterator[str]:
     }
     api = f"http://127.0.0.1:{port}/api"
     with guarded([sys.executable, "-P", "-m", "uvicorn", *app, "--log-level", "error"], env) as server:
-        if problem := server.wait_until(lambda: _answers(api), _STARTUP_S):
-            raise RunError(
-                f"Set PREFECT_API_URL to a running Prefect server, because the temporary one {problem}"
-            )
+        deadline = time.monotonic() + _STARTUP_S
+        while not _answers(api):
+            if server.wait(0.2) is not None or time.monotonic() > deadline:
+                raise RunError(
+                    "Set PREFECT_API_URL to a running Prefect server, because the temporary one did not come "
+                    f"up. Its last lines:\n{last_lines(server.output())}"
+                )
         yield api
 
 

@@ -1,19 +1,39 @@
 """The reap flow. Schedule it wherever machines are rented."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from prefect import flow
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
 
-from tracefit.analysis.rental.reaping import Finding, reap, store_if_any
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
-from tracefit.flows.retries import retried
-from tracefit.flows.secrets import open_provider
+from tracefit.flows.reaping import reap_everywhere
+from tracefit.flows.tasks import retrying
 from tracefit.replay.errors import RunError
+from tracefit.replay.rental.reaping import Finding
 
 log = logging.getLogger(__name__)
+
+
+@task(name="reap", task_run_name="reap {provider}", cache_policy=NO_CACHE)
+def reap_task(
+    provider: str,
+    key_name: str | None,
+    owner: str | None,
+    dry_run: bool,
+    store: Path | None,
+    keep: Callable[[dict[str, Finding]], None],
+) -> None:
+    """`keep` gets the findings of each attempt, since a later one no longer sees what was deleted."""
+    findings = reap_everywhere(provider, key_name, owner, store, dry_run=dry_run)
+    keep({finding.machine: finding for finding in findings})
+    for finding in findings:
+        log.info("%s: %s; %s", finding.machine, finding.action, finding.reason)
+    if failed := [finding.machine for finding in findings if finding.action == "failed"]:
+        raise RunError(f"Could not delete {', '.join(failed)}. Do it in the provider's console.")
 
 
 @flow(name="tracefit-reap")
@@ -27,25 +47,15 @@ def reap_flow(
     """Delete the machines that tracefit leased and whose lease is over. It needs no store.
 
     Args:
-        provider: Where the machines are rented.
+        provider: Where the machines are rented. Those of a provision command are always reaped too.
         provider_key: The NAME of the account's key: an environment variable, or prefect:BLOCK.
         owner: Whose machines. Default: $TRACEFIT_OWNER, else the user's name.
         dry_run: Only list them.
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
     """
     with logging_to_prefect():
-        account = open_provider(provider, provider_key)
-        found: dict[str, Finding] = {}  # over all attempts
-
-        def attempt() -> None:
-            findings = reap(account, store_if_any(store), owner, dry_run=dry_run)
-            for finding in findings:
-                found[finding.machine] = finding
-                log.info("%s: %s; %s", finding.machine, finding.action, finding.reason)
-            if failed := [finding.machine for finding in findings if finding.action == "failed"]:
-                raise RunError(f"Could not delete {', '.join(failed)}. Do it in {provider}'s console.")
-
-        retried("reap", attempt)
+        found: dict[str, Finding] = {}
+        retrying(reap_task)(provider, provider_key, owner, dry_run, store, found.update)
         rows = [asdict(finding) for finding in found.values()]
         publish_table(rows, "Machines that tracefit leased", "reap")
         return rows

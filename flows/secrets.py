@@ -2,11 +2,9 @@
 
 import os
 
-from tracefit.analysis.experiments.file import SECRET_NAME
+from tracefit.replay.backends.settings import SECRET_NAME
 from tracefit.replay.errors import InputError
 from tracefit.replay.servers.endpoint import checked_key
-from tracefit.replay.servers.providers import PROVIDERS
-from tracefit.replay.servers.providers.provider import Provider
 
 
 def read_secret(name: str) -> str:
@@ -24,10 +22,3 @@ def read_secret(name: str) -> str:
             f"Prefect has no Secret block for {name}. Create it, or name an environment variable."
         ) from None
     return checked_key(str(block.get()), name)  # type: ignore[union-attr]
-
-
-def open_provider(name: str, key_name: str | None = None) -> Provider:
-    """The account whose key has this name; by default, the provider's usual variable."""
-    if name not in PROVIDERS:
-        raise InputError(f"There is no provider {name!r}. Choose from {', '.join(PROVIDERS)}.")
-    return PROVIDERS[name](read_secret(key_name or PROVIDERS[name].key_variable))

@@ -62,7 +62,8 @@ def as_diagnostic(message: str) -> Diagnostic:
     """A warning that was kept as text only, as format 1 did, under the code whose wording it has."""
     if isinstance(message, Diagnostic):
         return message
-    from tracefit.replay import diagnostics  # noqa: F401  # it fills RULES, and imports this module
+    import tracefit.replay.diagnostics  # these fill RULES, and import this module
+    import tracefit.replay.traces.diagnostics  # noqa: F401
 
     for rule in RULES.values():
         parts = list(Formatter().parse(rule.seen))

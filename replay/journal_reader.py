@@ -26,10 +26,11 @@ class JournalReader:
         self.endings: list[Ended] = []
         self.first_errors: dict[str, str] = {}  # by status
         self.uncounted = 0  # ok replies without the server's own counts
-        self.counters: dict[str, float] = {}  # since the first measured arrival
+        self.buffered = 0  # ok replies whose events came in bursts
+        self._counters: dict[tuple[int, str], float] = {}  # by replica, since the first measured arrival
         self.restarted = False
         self._path, self._offset = path, 0
-        self._previous: dict[str, float] = {}
+        self._previous: dict[tuple[int, str], float] = {}
         self._gpus: dict[str, float] = {}
         self._has_metrics = False
 
@@ -37,7 +38,15 @@ class JournalReader:
         while records := self._read():
             results = [record for record in records if isinstance(record, Result)]
             rows = [row for record in records if (row := self._note(record))]
-            yield Tables(_requests(results), pl.DataFrame(rows, schema=METRIC_SCHEMA, strict=False))
+            # Behind a router, nothing says which replica served a request.
+            yield Tables(
+                _requests(results, None if any(each for each, _ in self._counters) else 0),
+                pl.DataFrame(rows, schema=METRIC_SCHEMA, strict=False),
+            )
+
+    def total(self, counter: str) -> float:
+        """Over all replicas."""
+        return sum(value for (_, name), value in self._counters.items() if name == counter)
 
     def _read(self) -> list[Record]:
         """Whole records. What follows them is still being written, or was cut off."""
@@ -63,6 +72,7 @@ class JournalReader:
                 self.endings.append(record)
             case Result():
                 self.uncounted += record.status == OK and not record.counted
+                self.buffered += record.status == OK and record.buffered
                 if record.status != OK and record.detail:
                     self.first_errors.setdefault(record.status, record.detail)
             case GpuSample():
@@ -77,17 +87,18 @@ class JournalReader:
         figures = parse_metrics(record.text)
         self._has_metrics |= bool(figures)
         for name in [name for name in figures if name.endswith("_total")]:
-            rise = figures[name] - self._previous.get(name, figures[name])
+            key = record.replica, name
+            rise = figures[name] - self._previous.get(key, figures[name])
             self.restarted |= rise < 0
-            self._previous[name] = figures[name]
-            self.counters[name] = self.counters.get(name, 0) + (max(rise, 0) if record.t_us > 0 else 0)
-            figures[name] = int(self.counters[name])
+            self._previous[key] = figures[name]
+            self._counters[key] = self._counters.get(key, 0) + (max(rise, 0) if record.t_us > 0 else 0)
+            figures[name] = int(self._counters[key])
         if not figures or record.t_us < 0:
             return None
-        return {"t_us": record.t_us, "replica": 0, **figures, **self._gpus}
+        return {"t_us": record.t_us, "replica": record.replica, **figures, **self._gpus}
 
 
-def _requests(results: list[Result]) -> pl.DataFrame:
+def _requests(results: list[Result], replica: int | None) -> pl.DataFrame:
     if not results:
         return Tables().requests
     times = np.frombuffer(b"".join(result.token_us for result in results), dtype=np.int64)
@@ -95,7 +106,7 @@ def _requests(results: list[Result]) -> pl.DataFrame:
     columns = {name: [getattr(result, name) for result in results] for name in _RESULT_COLUMNS}
     tokens = pl.col("token_us").list
     rows = pl.DataFrame(columns, schema={name: REQUEST_SCHEMA[name] for name in columns}).with_columns(
-        token_us=pl.Series(pa.LargeListArray.from_arrays(offsets, times)), replica=0
+        token_us=pl.Series(pa.LargeListArray.from_arrays(offsets, times)), replica=replica
     )
     return conform(
         rows.with_columns(

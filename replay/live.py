@@ -8,20 +8,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 
-from tracefit.replay.client.messages import Settings
+from tracefit.replay import diagnostics
 from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.journal_reader import JOURNAL, JournalReader
 from tracefit.replay.run import OK, REQUEST_SCHEMA, Run, RunInfo, Tables, conform
 from tracefit.replay.schedule import check_processes, write_schedule
-from tracefit.replay.server_metrics import GPU_COMMAND, METRIC_NAMES
+from tracefit.replay.servers.checked import CheckedServer
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
-from tracefit.replay.servers.probe import is_healthy, read_facts
-from tracefit.replay.servers.text_prompts import one_token_words, template_tokens
-from tracefit.replay.servers.verify import effective_config, mismatches, unverified
+from tracefit.replay.servers.probe import is_healthy
 from tracefit.replay.workload.options import ClientOptions, Load
 from tracefit.replay.workload.workload import Workload
 
@@ -36,99 +33,19 @@ _DYING_S = 20
 
 
 class LiveServer:
-    """A server that has been checked against a config, and on which runs can be made."""
+    """A server that has been checked against a config, and that runs workloads."""
 
     def __init__(self, endpoint: Endpoint, config: Config, options: ClientOptions) -> None:
-        self.endpoint, self.config, self.options = endpoint, config, options
-        self.facts = read_facts(endpoint, config)
-        if wrong := mismatches(config.flags, self.facts.settings):
-            raise RunError(
-                f"The server is not running {config.name or 'the config that was asked for'}: "
-                f"{'; '.join(wrong)}. "
-                "Nothing was measured on it. Restart it with these flags."
-            )
-        self.max_model_len: int | None = self.facts.settings.get("max_model_len")
-        self.warnings: list[str] = []  # for every run on it
-        self._settings = self._client_settings()
-
-    def _client_settings(self) -> Settings:
-        engine, endpoint, facts = self.config.engine, self.endpoint, self.facts
-        base = endpoint.url
-        route = "/v1/chat/completions" if engine.api == "chat" else "/v1/completions"
-        words = None
-        if engine.api == "chat" or not engine.takes_token_ids:
-            words = one_token_words(self.config.tokenizer or facts.weights)
-        body = {
-            "model": facts.model,
-            "temperature": 0,
-            "stream": True,
-            "stream_options": engine.stream_options,
-        }
-        return Settings(
-            url=base + route,
-            body=body | engine.force,
-            length_fields=list(engine.length_fields),
-            chat=engine.api == "chat",
-            words=words,
-            template_tokens=template_tokens(endpoint, route, facts.model, words) if words else 0,
-            processes=self.options.processes,
-            stall_timeout_s=self.options.stall_timeout_s,
-            connect_ahead=engine.connect_ahead,
-            metrics_url=f"{base}/metrics" if facts.has_metrics else None,
-            metric_names=METRIC_NAMES,
-            gpu_command=[*GPU_COMMAND, *self._gpus_in_use()] if endpoint.samples_gpus else [],
-        )
-
-    def _ranks(self) -> int | None:
-        """How many GPUs the server says that it uses."""
-        ranks = [self.facts.settings.get(f"{kind}_parallel_size") for kind in ("tensor", "pipeline", "data")]
-        return int(np.prod([rank or 1 for rank in ranks])) if ranks[0] else None
-
-    def _gpus_in_use(self) -> list[str]:
-        """The option that keeps a machine's other GPUs out of the samples."""
-        every = (self.endpoint.gpu_uuid or "").split(",")
-        visible = self.config.env.get("CUDA_VISIBLE_DEVICES")
-        used = (visible.split(",") if visible else every)[: self._ranks()]
-        return [f"--id={','.join(used)}"] if len(used) < len(every) else []
-
-    def info(self) -> RunInfo:
-        """What a run on this server records of it."""
-        facts, config, endpoint = self.facts, self.config, self.endpoint
-        effective = effective_config(config.flags, facts.settings)
-        blocks, block_size = effective.get("num_gpu_blocks"), effective.get("block_size")
-        info = RunInfo(
-            source="emulated" if facts.emulated else "measured",
-            model=facts.weights,
-            model_revision=effective.get("revision"),
-            gpu=config.gpu or facts.emulated_gpu or endpoint.gpu,
-            gpu_count=config.gpu_count or self._ranks() or endpoint.gpu_count,
-            gpu_uuid=endpoint.gpu_uuid,
-            endpoint=endpoint.name,
-            engine=config.engine.name,
-            engine_version=facts.version,
-            requested_config=dict(config.flags),
-            effective_config=effective,
-            unverified=[]
-            if facts.emulated and endpoint.name == "emulator"
-            else unverified(config.flags, facts.settings),
-            kv_tokens=(blocks - 1) * block_size if blocks and block_size else None,  # block 0 is never used
-            max_model_len=self.max_model_len,
-            warnings=list(self.warnings),
-        )
-        if info.unverified:
-            info.warnings.append(
-                f"The server does not report {', '.join(info.unverified)}, so this may be another config. "
-                "vLLM reports most flags when started with VLLM_SERVER_DEV_MODE=1."
-            )
-        if not facts.has_metrics:
-            info.warnings.append("The server has no vLLM /metrics, so KV use and preemptions are not known.")
-        return info
+        self.endpoint, self.options = endpoint, options
+        self.machine, self.cache = endpoint.machine, options.cache
+        self.price_per_hour = endpoint.price_per_hour or config.price_per_hour
+        self.checked = CheckedServer(endpoint, config, options)
 
     def prepare(self, workload: Workload, load: Load) -> Workload:
         """The requests that this server will get; or an error, before any load."""
         check_processes(load, self.options.processes)
-        workload = workload.prepare(load, self.max_model_len)
-        added = self._settings.template_tokens
+        workload = workload.prepare(load, self.checked.max_model_len)
+        added = self.checked.settings.template_tokens
         if short := workload.requests.filter(pl.col("prompt_tokens") <= added).height:
             raise InputError(
                 f"{short:,} prompts are no longer than the {added} tokens that the server adds to "
@@ -154,7 +71,10 @@ class LiveServer:
         """A run of a prepared workload. It starts when its batches are read, and keeps its journal in
         `folder`.
         """
-        salt, info = secrets.token_hex(8), self.info()
+        salt, info = secrets.token_hex(8), self.checked.info()
+        corpus, longest = self.checked.settings.corpus, max(workload.requests["prompt_tokens"])
+        if corpus and corpus.starts[-1] < longest:
+            info.warnings.append(diagnostics.SHORT_CORPUS(tokens=corpus.starts[-1], longest=longest))
         if self.options.cache == "warm":
             prompts = replace(
                 workload, requests=workload.requests.with_columns(output_tokens=pl.lit(1, pl.Int32))
@@ -177,10 +97,12 @@ class LiveServer:
     def _batches(
         self, workload: Workload, load: Load, folder: Path, salt: str, info: RunInfo
     ) -> Iterator[Tables]:
-        self._settings.salt = salt
-        write_schedule(folder / "schedule", workload, load, self._settings)
+        self.checked.settings.salt = salt
         reader, ended = JournalReader(folder / JOURNAL), []
-        client = self.endpoint.start_client(folder / "schedule", folder / JOURNAL, self.endpoint.api_key)
+        # The schedule may hold the user's text, so it stays out of `folder`, which is in the store.
+        schedule = Path((private := tempfile.TemporaryDirectory(prefix="tracefit-")).name, "schedule")
+        write_schedule(schedule, workload, load, self.checked.settings)
+        client = self.endpoint.start_client(schedule, folder / JOURNAL, self.endpoint.headers)
         progress = _Progress(workload.measured.height)
         try:
             over = False
@@ -194,6 +116,7 @@ class LiveServer:
                 self.endpoint.check()
         finally:
             output = client.stop()
+            private.cleanup()
         info.clock = reader.clock
         if not reader.endings:
             raise RunError(f"The load generator stopped before the end. {output[-1500:] or 'It was killed.'}")
@@ -206,17 +129,16 @@ class LiveServer:
                 REQUEST_SCHEMA,
             )
         )
-        info.warnings += _journal_doubts(
-            reader, progress.tokens if not workload.requests["lead_in"].any() else None
-        )
-        if progress.failed and not is_healthy(
-            self.endpoint.url, self.endpoint.api_key, self.endpoint.transport
-        ):
+        info.warnings += _diagnose(reader, progress, lead_in=workload.requests["lead_in"].any())
+        speculates = reader.total("draft_tokens_total") or self.checked.speculates
+        if speculates and not self.checked.settings.corpus:
+            info.warnings.append(diagnostics.SPECULATION_ON_RANDOM_TOKENS())
+        if progress.failed and not is_healthy(self.endpoint):
             self._report_death()
 
     def _report_death(self) -> None:
         """A dying server fails its requests first, and exits a little later, with the cause in its log."""
-        for _ in range(0 if self.endpoint.name == self.endpoint.url else _DYING_S * 5):
+        for _ in range(_DYING_S * 5 * self.endpoint.ours):
             self.endpoint.check()
             time.sleep(0.2)
         raise RunError(
@@ -224,30 +146,22 @@ class LiveServer:
         )
 
 
-def _journal_doubts(reader: JournalReader, our_tokens: int | None) -> Iterator[str]:
+def _diagnose(reader: JournalReader, progress: "_Progress", *, lead_in: bool) -> Iterator[str]:
     for status, detail in reader.first_errors.items():
-        yield f"The first {status}: {detail}"
+        yield diagnostics.FIRST_FAILURE(status=status, detail=detail)
     if any(ending.gave_up for ending in reader.endings):
-        yield "The server stopped taking connections, so the remaining requests were not sent."
+        yield diagnostics.GAVE_UP()
     if any(ending.clock_steps for ending in reader.endings):
-        yield (
-            "The wall clock stepped during the run. Reads around the step were timed on the monotonic clock."
-        )
+        yield diagnostics.CLOCK_STEPPED()
     if reader.uncounted:
-        yield (
-            f"{reader.uncounted:,} replies had no usage, so their tokens were counted by events and their "
-            "prompts not at all."
-        )
+        yield diagnostics.NO_USAGE(replies=reader.uncounted)
+    if reader.buffered > (progress.done - progress.failed) / 2:
+        yield diagnostics.STREAM_BUFFERED(replies=reader.buffered)
     if reader.restarted:
-        yield (
-            "The server's counters went down: it restarted, or the URL spreads requests over several servers."
-        )
-    generated = reader.counters.get("generated_total", 0)
-    if our_tokens and generated > 1.05 * our_tokens + 50:
-        yield (
-            f"{OTHER_TRAFFIC}: it generated {generated:,.0f} tokens, and {our_tokens:,} were ours. Measure "
-            "on an idle server."
-        )
+        yield diagnostics.COUNTERS_FELL()
+    generated = reader.total("generated_total")
+    if progress.tokens and not lead_in and generated > 1.05 * progress.tokens + 50:
+        yield diagnostics.OTHER_TRAFFIC(generated=generated, ours=progress.tokens)
 
 
 class _Progress:

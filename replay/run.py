@@ -43,6 +43,8 @@ METRIC_SCHEMA = pl.Schema(
         "preemptions_total": pl.Int64(),  # this and the next two count from the first measured arrival
         "prefix_queries_total": pl.Int64(),
         "prefix_hits_total": pl.Int64(),
+        "draft_tokens_total": pl.Int64(),  # of speculative decoding, likewise
+        "accepted_tokens_total": pl.Int64(),
         "gpu_utilization": pl.Float64(),  # 0 to 1
         "gpu_memory_mib": pl.Float64(),
         "gpu_temperature_c": pl.Float64(),
@@ -107,11 +109,12 @@ class RunInfo:
     requested_config: dict[str, Any] = field(default_factory=dict)  # vLLM's flags, as in max_num_seqs
     effective_config: dict[str, Any] = field(default_factory=dict)
     unverified: list[str] = field(default_factory=list)  # requested flags that could not be read back
-    kv_tokens: int | None = None  # of one replica
+    kv_tokens: int | None = None  # of one replica, as vLLM states it
     max_model_len: int | None = None
     clock: str | None = None  # kernel, monotonic or simulated
     prediction: dict[str, Any] | None = None  # of a simulated run: its range, and what it rests on
     warnings: list[str] = field(default_factory=list)
+    prompts: str | None = None  # of a live run: random or corpus
 
 
 @dataclass

@@ -12,6 +12,8 @@ _NAMES = {
     "preemptions_total": ("vllm:num_preemptions_total",),
     "prefix_queries_total": ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
     "prefix_hits_total": ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"),
+    "draft_tokens_total": ("vllm:spec_decode_num_draft_tokens_total",),
+    "accepted_tokens_total": ("vllm:spec_decode_num_accepted_tokens_total",),
     "generated_total": ("vllm:generation_tokens_total",),
 }
 METRIC_NAMES = [name for names in _NAMES.values() for name in names]

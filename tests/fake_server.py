@@ -26,10 +26,14 @@ class FakeServer(ThreadingHTTPServer):
         self.model, self.max_model_len, self.version, self.api_key = "fake", 4096, "0.35.0", None
         self.step_s, self.idle_s = 0.002, None
         self.settings = {"max_num_seqs": 256}  # None: no /server_info
-        self.seats = threading.Semaphore(10_000)
+        self.slots = threading.Semaphore(10_000)
         self.metrics = lambda: "vllm:num_requests_running 0\nvllm:num_preemptions_total 0\n"  # or None
         self.fault = lambda body: None  # the name of a way to fail this request
-        self.bodies, self.arrivals = [], []
+        self.refusal = lambda path, body: None  # a status and a message, for the trial request too
+        self.card, self.pages = {}, {}  # more of its entry in /v1/models, and more routes
+        self.count = len  # the tokens of a prompt
+        self.events = None  # a function from a body to the pauses and events of its reply
+        self.bodies, self.arrivals, self.trials, self.asked = [], [], [], []
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -69,11 +73,14 @@ class Handler(BaseHTTPRequestHandler):
         pages = {
             "/health": "",
             "/version": {"version": server.version},
-            "/v1/models": {"data": [{"id": server.model, "max_model_len": server.max_model_len}]},
+            "/v1/models": {
+                "data": [{"id": server.model, "max_model_len": server.max_model_len} | server.card]
+            },
             "/server_info": server.settings and {"vllm_config": {"scheduler_config": server.settings}},
             "/metrics": server.metrics() if self.path == "/metrics" else None,
         }
-        page = pages.get(self.path.partition("?")[0])
+        server.asked.append((self.path, self.headers))
+        page = (pages | server.pages).get(self.path.partition("?")[0])
         if not self.refused():
             self.reply(*((404, {"detail": "Not Found"}) if page is None else (200, page)))
 
@@ -85,10 +92,17 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.refused():
             return
-        self.server.arrivals.append(time.monotonic())
-        self.server.bodies.append(body)
-        fault = self.server.fault(body)
-        if fault == "500":
+        self.server.asked.append((self.path, self.headers))
+        fault = None
+        if self.headers["User-Agent"] == "tracefit-trial":
+            self.server.trials.append(body)
+        else:
+            self.server.arrivals.append(time.monotonic())
+            self.server.bodies.append(body)
+            fault = self.server.fault(body)
+        if refusal := self.server.refusal(self.path, body):
+            self.reply(refusal[0], {"error": {"message": refusal[1]}})
+        elif fault == "500":
             self.reply(500, {"error": {"message": f"broke for {self.headers['Authorization']}"}})
         elif fault == "error_body":
             self.reply(200, {"error": {"message": "not really fine"}})
@@ -96,11 +110,16 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(
                 b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
             )
-            with self.server.seats, suppress(OSError):
+            with self.server.slots, suppress(OSError):
                 self.stream(body, fault)
 
     def stream(self, body, fault):
-        prompt = len(body["prompt"]) - (fault == "prompt")
+        if self.server.events:
+            for each in (*self.server.events(body), "[DONE]"):
+                time.sleep(each) if isinstance(each, float) else self.event(each)
+            self.wfile.write(b"0\r\n\r\n")
+            return
+        prompt = self.server.count(body.get("prompt") or body["messages"][0]["content"]) - (fault == "prompt")
         total = body["max_tokens"] - (fault == "short")
         started = time.monotonic()
         for count in range(1, total + 1):
@@ -130,7 +149,7 @@ def main():
     server = FakeServer(args.port)
     server.model = args.model
     server.settings = {"max_num_seqs": 256 if args.ignore_max_num_seqs else args.max_num_seqs}
-    server.seats = threading.Semaphore(args.max_num_seqs)
+    server.slots = threading.Semaphore(args.max_num_seqs)
 
     def die(_):
         if len(server.bodies) >= int(os.environ.get("FAKE_DIES_AT", 10**9)):

@@ -8,6 +8,7 @@ import numpy as np
 
 from tracefit.analysis.calibration.cases import METRICS, Case, Floats
 from tracefit.analysis.calibration.fit import Problem, solve_from_several_starts
+from tracefit.replay import diagnostics
 from tracefit.replay.simulator.calibration import CacheSize, Calibration, Ranges, Tested, built_in
 from tracefit.replay.simulator.step_time import Coefficients
 
@@ -78,7 +79,7 @@ def calibrate(cases: Sequence[Case]) -> Calibrated:
         for fold in set(folds):
             held_out[folds == fold] = fit.held_out_errors(fold)
 
-    rows, ranges, warnings = [], built_in().ranges.model_dump(), []
+    rows, ranges, warnings = [], built_in().ranges.model_dump(), list[str]()
     for metric in (metric for metric in METRICS if metric in metrics):
         chosen = metrics == metric
         blind = median_pct(held_out[chosen]) if can_hold_out else None
@@ -88,20 +89,14 @@ def calibrate(cases: Sequence[Case]) -> Calibrated:
             )
         )
         if (blind or rows[-1].fitted_pct) > _POOR_FIT_PCT[metric]:
-            warnings.append(
-                f"The fit is poor for {metric.upper()}. Check the model, the GPU, the flags and the "
-                "replicas, and "
-                "whether the server uses something that is not modelled, such as speculative decoding."
-            )
+            warnings.append(diagnostics.POOR_FIT(metric=metric.upper()))
     for metric, narrowest in _NARROWEST.items():
         chosen = metrics == (metric if metric in metrics or metric == "ttft" else "e2e")
         if can_hold_out and chosen.sum() >= _FEWEST_FOR_A_RANGE:
             low, high = range_of(held_out[chosen])
             ranges[metric] = (min(low, round(1 / narrowest, 3)), max(high, narrowest))
         else:
-            warnings.append(
-                f"Too little was measured to judge {metric.upper()}, so it keeps the built-in range."
-            )
+            warnings.append(diagnostics.RANGE_NOT_FITTED(metric=metric.upper()))
     calibration = Calibration(
         coefficients=fit.coefficients,
         ranges=Ranges(**ranges),
@@ -111,9 +106,7 @@ def calibrate(cases: Sequence[Case]) -> Calibrated:
         measured=all(case.source == "measured" for case in cases),
     )
     if not calibration.measured:
-        warnings.append(
-            "Some of these runs were simulated or emulated, so the fit says nothing of a real GPU."
-        )
+        warnings.append(diagnostics.FITTED_TO_SIMULATIONS())
     return Calibrated(calibration, rows, warnings)
 
 
@@ -145,7 +138,8 @@ def _cache_sizes(cases: Sequence[Case]) -> tuple[CacheSize, ...]:
     for case in cases:
         deployment = case.deployment
         if case.kv_tokens and deployment.memory:
-            real = (case.kv_tokens + 0.5) * deployment.kv_bytes_per_token / deployment.tensor_parallel
+            half_a_token = deployment.kv_bytes_per_token / deployment.parallel.gpus / 2
+            real = deployment.with_cache(case.kv_tokens).kv_bytes + half_a_token
             key = (*_model_and_gpu(case), deployment.tensor_parallel)
             extras.setdefault(key, []).append(real - deployment.memory.cache)
     return tuple(

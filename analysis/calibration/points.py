@@ -15,15 +15,16 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 
 from tracefit.analysis.calibration.cases import METRICS, Case, Observation
 from tracefit.analysis.calibration.records import MOST_REQUESTS, read_requests
+from tracefit.replay.config.flags import table
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.text import MIB, read_text
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load, explain
 from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
 
-_LARGEST_BYTES = 16 << 20
 _REQUESTS_FOR_EACH_SLOT = 10
 _FLAGS = {
     "tp": "tensor_parallel_size",
@@ -49,7 +50,6 @@ class Point(BaseModel):
     model_key: str | None = None
     model: str | None = None
     weight_dtype: str = "auto"
-    dp: PositiveInt = 1
     config_quality: str = "full"
     kv_cache_tokens: PositiveInt | None = None
     load_kind: Literal["closed", "poisson", "open", "trace"] | None = None
@@ -86,8 +86,8 @@ def read_points(path: Path, gpu_file: Path | None = None) -> list[PointCase]:
         name = row.get("point_id", f"line {line}")
         try:
             point = Point.model_validate(row)
-            if point.dp > 1:
-                log.warning("%s, line %d: skipped, because data parallelism is not modelled.", path, line)
+            if unmodelled := _unmodelled(row):
+                log.warning("%s, line %d: skipped, because %s is not modelled.", path, line, unmodelled)
             else:
                 points.append(PointCase(row, _case(name, point, row, path.parent, gpu_file)))
         except ValidationError as error:
@@ -99,26 +99,31 @@ def read_points(path: Path, gpu_file: Path | None = None) -> list[PointCase]:
     return points
 
 
+def _unmodelled(row: dict[str, str]) -> str | None:
+    """A column that names such a flag, in full or as dp or pp do, and does not have its default."""
+    for each in (each for each in table().values() if each.effect == "not_simulated"):
+        value = row.get(each.name) or row.get((each.also or "")[1:] if len(each.also or "") > 2 else "")
+        if value and each.canonical(value) not in (each.canonical(each.default), str(each.default).lower()):
+            return each.name
+    return None
+
+
 def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
     """The filled cells of each row, with its line. The header is the first line that names `gpu`."""
     try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_BYTES + 1)
-        if len(data) > _LARGEST_BYTES:
-            raise InputError(f"{path} is over 16 MiB. Pass a log as a source, and not as --points.")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        text = read_text(path, 16 * MIB, "a CSV file of points, and a log as a source", errors="replace")
         for delimiter in ",;\t|":
             reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-            for place, (_, cells) in enumerate(rows):
+            for index, (_, cells) in enumerate(rows):
                 if "gpu" in (header := [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]):
                     _check_header(path, header)
                     return [
                         (line, _filled(path, line, header, row))
-                        for line, row in rows[place + 1 :]
+                        for line, row in rows[index + 1 :]
                         if any(row) and row != cells
                     ]
-    except (OSError, csv.Error) as error:
+    except csv.Error as error:
         raise InputError(f"Cannot read {path}: {error}. Points are a CSV file.") from None
     raise InputError(
         f"{path} has no point to calibrate on: no line names a gpu column. See docs/planning.md."

@@ -12,9 +12,11 @@ import polars as pl
 from tracefit.analysis.calibration.cases import Case, Observation
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import load_trace, resolve_trace
+from tracefit.replay.config.flags import flag
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.flags import EngineFlags
+from tracefit.replay.traces.checks import POSSIBLE
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import select
@@ -114,7 +116,8 @@ def cases_of(store: Store, source: str, described: Described, selection: Selecti
 
 def log_case(workload: Workload, deployment: Deployment) -> Case:
     """A production log with its own latencies, on the fleet that served it."""
-    return _case(workload.trace, deployment, workload, Load(too_long="skip"))
+    possible = workload.requests.with_columns(pl.sql_expr(sql).alias(name) for name, sql in POSSIBLE.items())
+    return _case(workload.trace, deployment, replace(workload, requests=possible), Load(too_long="skip"))
 
 
 def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case:
@@ -123,12 +126,19 @@ def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case
     if run["status"] != "complete" or run["engine"] != "vllm":
         raise InputError(f"{name} is a {run['status']} run of {run['engine']}. Use a complete run of vLLM.")
     requested, effective = (json.loads(run[key] or "{}") for key in ("requested_config", "effective_config"))
+    # What the server reported goes through the table too, so that a run is never taken for a plainer one.
     flags = requested | {
-        k: v for k, v in effective.items() if k in EngineFlags.model_fields and v is not None
+        name: value
+        for name, value in effective.items()
+        if value is not None and (name in EngineFlags.model_fields or flag(name).effect == "not_simulated")
     }
+    flags |= {"replicas": run["replicas"]}
     flags = {key: value for key, value in flags.items() if key not in _NOT_THE_SERVERS}
     flags |= {"vllm_version": run["engine_version"], "max_model_len": run["max_model_len"] or "auto"}
-    deployment = described.deployment(name, run["model"], run["gpu"], flags)
+    try:
+        deployment = described.deployment(name, run["model"], run["gpu"], flags)
+    except InputError as error:
+        raise InputError(f"{name} cannot be calibrated on. {error}") from None
     # A cache that was fixed by hand says nothing of the GPU's memory, and a hybrid's blocks count otherwise.
     fixed = deployment.flags.num_gpu_blocks_override or deployment.flags.kv_cache_memory_bytes
     kv_tokens = None if fixed or deployment.model.window_layers else run["kv_tokens"]

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,20 +9,37 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tracefit.analysis.experiments.file import ConfigKeys, ExperimentFile
+from tracefit.analysis.experiments.file import ExperimentFile, ServerSection
+from tracefit.replay.backends import backends
+from tracefit.replay.backends.backend import Backend
+from tracefit.replay.backends.settings import ConfigKeys
+from tracefit.replay.config import shell
+from tracefit.replay.config.flags import Flags, flag, normal_flags
+from tracefit.replay.config.serve_line import SECRET, ServeLine, read_line
 from tracefit.replay.errors import InputError
-from tracefit.replay.servers.config import Config, normal_flags
+from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.engines import ENGINES
-from tracefit.replay.servers.providers import PROVIDERS
 from tracefit.replay.workload.options import explain
 
 MOST_CONFIGS = 1000
-_OWN_KEYS = set(ConfigKeys.model_fields)
-_SECRET_VARIABLE = re.compile(r".*(_TOKEN|_KEY|SECRET|PASSWORD)", re.IGNORECASE)
+ADDRESS_FLAGS = (
+    "host",
+    "port",
+    "uds",
+    "root_path",
+    "ssl_keyfile",
+    "ssl_certfile",
+    "ssl_ca_certs",
+    "ssl_cert_reqs",
+)
 
 
-def configs_of(file: ExperimentFile, folder: Path) -> list[Config]:
-    """The baseline first. `folder` holds the file, and is where its relative paths start."""
+def backend_of(file: ExperimentFile, folder: Path) -> Backend[Any]:
+    return backends()[file.server.kind](file.server, folder)
+
+
+def configs_of(file: ExperimentFile, backend: Backend[Any]) -> list[Config]:
+    """The baseline first."""
     listed = file.configs or {"" if file.grid else "default": {}}
     if (count := len(listed) * math.prod(map(len, file.grid.values()))) > MOST_CONFIGS:
         raise InputError(
@@ -32,96 +48,136 @@ def configs_of(file: ExperimentFile, folder: Path) -> list[Config]:
     configs: dict[str, Config] = {}
     for (name, own), values in itertools.product(listed.items(), itertools.product(*file.grid.values())):
         point = dict(zip(file.grid, values, strict=True))
-        words = (
-            f"{flag}={str(value).lower() if isinstance(value, bool) else value}"
-            for flag, value in point.items()
-        )
-        full_name = " ".join(filter(None, (name, *words)))
+        full_name = " ".join(filter(None, (name, *(_label(*each, backend.folder) for each in point.items()))))
         own = dict(own)
         nested = own.pop("flags") if isinstance(own.get("flags"), dict) else {}
-        own |= point
-        host = {"host": own.pop("host")} if "host" in own else {}  # our key, and not vLLM's flag
-        configs[full_name] = _config(file, folder, full_name, normal_flags(nested | own) | host)
-    return list(configs.values())
+        try:
+            configs[full_name] = _config(file, backend, full_name, nested | own | point)
+        except (InputError, ValidationError) as error:
+            problem = explain(error) if isinstance(error, ValidationError) else error
+            raise InputError(f"Config {full_name}: {problem}") from None
+    backend.check([*configs.values()], file.protocol, file.budget.max_usd if file.budget else None)
+    return [*configs.values()]
 
 
-def _config(file: ExperimentFile, folder: Path, name: str, own: Mapping[str, Any]) -> Config:
-    server = file.server
-    shared = server.model_dump(include=_OWN_KEYS)
-    shared_flags = normal_flags(server.flags)
+def _label(key: str, value: Any, folder: Path) -> str:
+    value = read_line(str(value), folder) if key == "serve" else value  # without its secrets
+    return f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+
+
+def _config(file: ExperimentFile, backend: Backend[Any], name: str, written: Flags) -> Config:
+    """Later ones override earlier ones: the line of `[server]`, its keys, the config's line, and its keys."""
+    server, folder = file.server, backend.folder
+    settable = {
+        *ConfigKeys.model_fields,
+        *(key for each in backends().values() for key in each.Settings.per_config),
+    }
+    own = {
+        key.replace("-", "_"): value for key, value in written.items() if key.replace("-", "_") in settable
+    }
+    own_flags = {key: value for key, value in written.items() if key.replace("-", "_") not in settable}
+    shared = server.model_dump()
     if own.get("engine", server.engine) != server.engine:  # they are written for the other engine
-        shared |= dict.fromkeys(("command", "api", "force"))
-        shared_flags = {}
+        shared |= dict.fromkeys(("command", "api", "force", "serve")) | {"flags": {}}
     if "gpu" in own:  # it is there to be compared, so the server's fallbacks could make it the baseline's
-        shared["gpu_fallbacks"] = []
-    try:
-        keys = ConfigKeys(**shared | {key: value for key, value in own.items() if key in _OWN_KEYS})
-    except ValidationError as error:
-        raise InputError(f"Config {name}: {explain(error)}") from None
-    if not (keys.url if server.kind == "url" else keys.model):
-        raise InputError(
-            f'kind = "{server.kind}" needs {"url" if server.kind == "url" else "model"} under [server].'
-        )
-    _check_kind(server.kind, keys)
-    if secret := next(filter(_SECRET_VARIABLE.fullmatch, keys.env), None):
+        shared.pop("gpu_fallbacks")
+    keys = ServerSection(**shared | own)
+    line = _line(keys.serve, folder)
+    if "serve" in own and line.model and "model" not in own:
+        keys = keys.model_copy(update={"model": line.model})
+    values = {**dict(keys), "model": keys.model or line.model}
+    _check_keys(backend, values)
+
+    is_vllm = keys.engine == "vllm"
+    layers = [
+        line.flags,
+        _flags(keys.flags, is_vllm) | ({"revision": keys.revision} if keys.revision and is_vllm else {}),
+    ]
+    layers = [*(layers[::-1] if "serve" in own else layers), _flags(own_flags, is_vllm)]
+    flags = {key: value for layer in layers for key, value in layer.items()}
+    if is_vllm and "revision" in own:
+        flags["revision"] = keys.revision
+    if is_vllm and file.protocol.cache == "disabled":
+        flags["enable_prefix_caching"] = False
+
+    engine = ENGINES[keys.engine]
+    command, env = _command(keys.command or (line.command if keys.serve else engine.command))
+    env |= {**line.env, **server.env, **(line.env if "serve" in own else {}), **own.get("env", {})}
+    if secret := next(filter(SECRET.fullmatch, env), None):
         raise InputError(
             f"Remove {secret} from env. Secrets are named in api_key or hf_token, never written here."
         )
-    flags = shared_flags | {key: value for key, value in own.items() if key not in _OWN_KEYS}
-    engine, model = ENGINES[keys.engine], keys.model
-    if keys.revision and keys.engine == "vllm":
-        flags["revision"] = keys.revision
-    if file.protocol.cache == "disabled" and keys.engine == "vllm":
-        flags["enable_prefix_caching"] = False
-    gpu_count = keys.gpu_count
-    if server.kind in ("ssh", *PROVIDERS) and keys.engine == "vllm":
-        gpu_count = _gpu_count(name, gpu_count, flags, rented=server.kind != "ssh")
-    command = keys.command or engine.command
-    if server.kind in ("local", "emulator", "simulator"):
+    model = values["model"]
+    if backend.runs_here:
         model = _beside(folder, model)
         command = [_beside(folder, command[0]) or "", *command[1:]] if "/" in command[0] else command
     force = engine.force if keys.force is None else keys.force
     if file.protocol.cache == "disabled" and keys.engine == "llama.cpp":
         force = force | {"cache_prompt": False}
-    return Config(
+    model_flag = ("--model",) if command[-1].startswith("vllm.entrypoints.") else engine.model_flag
+    config = Config(
         name=name,
         model=model,
         flags=flags,
-        engine=replace(engine, command=tuple(command), api=keys.api or engine.api, force=force),
-        env=server.env | keys.env,
-        tokenizer=_beside(folder, keys.tokenizer),
-        gpu_count=gpu_count,
-        **keys.model_dump(
-            include={"gpu", "gpu_fallbacks", "price_per_hour", "url", "switch_command", "host", "image"}
+        engine=replace(
+            engine, command=tuple(command), model_flag=model_flag, api=keys.api or engine.api, force=force
         ),
+        env=env,
+        tokenizer=_beside(folder, keys.tokenizer),
+        prompts=backend.path(file.workload.prompts),
+        settings=backend.Settings(**{key: values[key] for key in backend.Settings.model_fields}),
+        **{key: values[key] for key in ("gpu", "gpu_count", "price_per_hour", "url", "host", "image")},
+    )
+    config.parallel  # noqa: B018  # it refuses a size that is no count
+    return backend.configure(config)
+
+
+def _line(text: str | None, folder: Path) -> ServeLine:
+    """tracefit chooses where a server listens."""
+    line = read_line(text or "", folder)
+    return replace(
+        line, flags={name: value for name, value in line.flags.items() if name not in ADDRESS_FLAGS}
     )
 
 
-def _check_kind(kind: str, keys: ConfigKeys) -> None:
-    needed = "host" if kind == "ssh" else "gpu" if kind in PROVIDERS else None
-    if needed and not getattr(keys, needed):
-        raise InputError(f'kind = "{kind}" needs {needed} under [server].')
-    # The simulator and the emulator ignore these, so that a file can be tried on them as it is.
-    homes = {"host": ["ssh"], "image": ["ssh", *PROVIDERS], "gpu_fallbacks": list(PROVIDERS)}
-    for key, kinds in homes.items():
-        if getattr(keys, key) and kind not in (*kinds, "simulator", "emulator"):
+def _flags(written: Flags, is_vllm: bool) -> dict[str, Any]:
+    plain = {key.removeprefix("--").replace("-", "_"): value for key, value in written.items()}
+    flags = normal_flags(written) if is_vllm else plain
+    for name in flags:
+        if flag(name).secret:
             raise InputError(
-                f'{key} has no effect with kind = "{kind}". Remove it, or use {" or ".join(kinds)}.'
+                f"Remove the flag {name}: secrets are named under [server], never written in the file."
             )
+        if name in ("host", "port"):
+            raise InputError(f"Remove the flag {name}: tracefit chooses the address.")
+    return flags
 
 
-def _gpu_count(name: str, given: int | None, flags: dict[str, Any], *, rented: bool) -> int | None:
-    """The machine's GPUs. `flags` is made to use them all, unless it says how many to use."""
-    sizes = [
-        flags[flag] for kind in ("tensor", "pipeline", "data") if (flag := f"{kind}_parallel_size") in flags
-    ]
-    if not all(isinstance(size, int) for size in sizes):
-        raise InputError(f"Config {name}: a parallel size is a whole number, as in tensor_parallel_size = 2.")
-    if given and given < math.prod(sizes):
-        raise InputError(f"Config {name} needs {math.prod(sizes)} GPUs, and gpu_count is {given}. Raise it.")
-    if given and given > 1 and not sizes:
-        flags["tensor_parallel_size"] = given
-    return given or (math.prod(sizes) if rented else None)
+def _command(command: str | Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Its words, and the variables in front of them."""
+    if not isinstance(command, str):
+        return list(command), {}
+    words, env = [shell.expand(word, {}) for word in shell.split(command)], {}
+    while words and (assignment := shell.ASSIGNMENT.fullmatch(words[0])):
+        env[assignment[1]], words = assignment[2], words[1:]
+    if not words or shell.END in words:
+        raise InputError(
+            "command is one program and its first words, with no shell. Put anything more in a script."
+        )
+    return words, env
+
+
+def _check_keys(backend: Backend[Any], values: Mapping[str, Any]) -> None:
+    if missing := [key for key in backend.needs if not values[key]]:
+        raise InputError(f'kind = "{backend.kind}" needs {missing[0]} under [server].')
+    # The simulator and the emulator ignore the others' keys, so that a file can be tried on them as it is.
+    for key in values.keys() - backend.Settings.model_fields.keys() if backend.source == "measured" else ():
+        if values[key] and (
+            kinds := [kind for kind, each in backends().items() if key in each.Settings.exclusive]
+        ):
+            raise InputError(
+                f'{key} has no effect with kind = "{backend.kind}". Remove it, or use {" or ".join(kinds)}.'
+            )
 
 
 def _beside(folder: Path, name: str | None) -> str | None:

@@ -3,21 +3,19 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
-from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, hardware_of
+from tracefit.analysis.experiments.schedule import Cell, Experiment, Position
 from tracefit.replay.live import WARM_UP_OUTPUT_TOKENS
+from tracefit.replay.prices import usd
 from tracefit.replay.servers.config import Config
-from tracefit.replay.servers.providers import PROVIDERS
-from tracefit.replay.servers.providers.catalogue import built_in_name
-from tracefit.replay.simulator.gpus import find_gpu
+from tracefit.replay.simulator.gpus import built_in_name, find_gpu
 
 # A rough server, for when nothing has been measured: a mid-sized model on a current GPU.
 _STEP_S = 0.02
 _PROMPT_TOKENS_A_SECOND = 10_000
-_START_S = {"url": 60.0, "emulator": 3.0, "simulator": 0.0}
-_MODEL_START_S = 120.0
-BOOT_S = 300.0  # of a rented machine, most of it to pull the image
+NOISE_PCT = 1.0  # between positions of one config, on a quiet machine
 # A search makes at most 3 probes downwards or about 10 upwards, and then halves its bracket.
 _MOST_STEPS = 14
 
@@ -33,6 +31,7 @@ class Estimate:
     output_tokens: int
     seconds: float
     usd: float | None
+    detectable_pct: float | None
     assumption: str
 
 
@@ -49,13 +48,13 @@ def estimate(experiment: Experiment, positions: list[Position] | None = None) ->
     warmups = 0 if experiment.simulated else protocol.warmup
     seconds = [position_seconds(experiment, position.config) for position in positions]
     prices = [position.config.price_per_hour for position in positions]
-    renting = ""
-    if experiment.file.server.kind in PROVIDERS:
-        machines = {hardware_of(position.config): position.config for position in positions}.values()
-        seconds += [BOOT_S] * len(machines)
+    backend, renting = experiment.backend, ""
+    if backend.rents:
+        machines = {position.config.hardware: position.config for position in positions}.values()
+        seconds += [backend.boot_s] * len(machines)
         prices = [_rough_price(config) for config in (*(p.config for p in positions), *machines)]
-        renting = f"a machine boots in {BOOT_S:g} s and costs price_per_hour or an example price, "
-    free = experiment.file.server.kind in ("emulator", "simulator")
+        renting = f"a machine boots in {backend.boot_s:g} s and costs price_per_hour or an example price, "
+    spend = sum(usd(p or 0, s) for s, p in zip(seconds, prices, strict=True)) if all(prices) else None
     return Estimate(
         order=[str(position.config.name) for position in positions],
         cells=[f"{cell.workload.label} at {cell.load.label}" for cell in experiment.cells],
@@ -65,17 +64,14 @@ def estimate(experiment: Experiment, positions: list[Position] | None = None) ->
         output_tokens=len(positions)
         * (passes * (output + primed * sent.height) + warmups * WARM_UP_OUTPUT_TOKENS),
         seconds=sum(seconds),
-        usd=0.0
-        if free
-        else sum(s * (p or 0) / 3600 for s, p in zip(seconds, prices, strict=True))
-        if all(prices)
-        else None,
+        usd=spend if backend.source == "measured" else 0.0,
+        detectable_pct=detectable_pct(experiment),
         assumption=(
             "the simulator needs no server"
             if experiment.simulated
             else (
-                f"{renting}a start takes {_start_s(experiment):g} s, a step {_STEP_S * 1000:g} ms, and "
-                f"{_PROMPT_TOKENS_A_SECOND:,} prompt tokens 1 s"
+                f"{renting}a start takes {backend.start_s(experiment.configs):g} s, a step "
+                f"{_STEP_S * 1000:g} ms, and {_PROMPT_TOKENS_A_SECOND:,} prompt tokens 1 s"
             )
         ),
     )
@@ -92,11 +88,44 @@ def _halvings(experiment: Experiment) -> int:
     return math.ceil(math.log2(math.log(2) / math.log1p(experiment.file.protocol.capacity_tolerance)))
 
 
-def _start_s(experiment: Experiment) -> float:
-    kind = experiment.file.server.kind
-    if kind == "url" and not any(config.switch_command for config in experiment.configs):
-        return _START_S[kind] * (len({config.url for config in experiment.configs}) < len(experiment.configs))
-    return _START_S.get(kind, _MODEL_START_S)
+def detectable_pct(experiment: Experiment, noise_pct: float = NOISE_PCT) -> float | None:
+    """The change that the rounds show four times in five, under the verdict's own regression and interval.
+
+    None where nothing is compared, or no interval can be had.
+    """
+    from scipy.special import nctdtrinc, stdtrit
+
+    from tracefit.analysis.comparison.estimates import ALPHA
+
+    order, others = [each.config for each in experiment.positions()], experiment.configs[1:]
+    drift = [] if experiment.compares_hardware else [range(len(order))]
+    design = np.column_stack(
+        [np.ones(len(order)), *([each.name == other.name for each in order] for other in others), *drift]
+    )
+    freedom = len(order) - design.shape[1]
+    if not others or freedom < 1 or experiment.simulated:
+        return None
+    critical = stdtrit(freedom, 1 - ALPHA / (len(others) * len(experiment.cells)) / 2)
+    spread = math.sqrt(np.linalg.inv(design.T @ design).diagonal()[1 : len(others) + 1].max())
+    resolution = math.log1p(experiment.file.protocol.capacity_tolerance) * experiment.at_capacity
+    return 100 * math.expm1(float(nctdtrinc(freedom, 0.2, critical)) * spread * noise_pct / 100 + resolution)
+
+
+def power_of(experiment: Experiment) -> str:
+    """`detectable_pct` in words."""
+    rounds, change = experiment.file.protocol.rounds, detectable_pct(experiment)
+    if len(experiment.configs) < 2 or experiment.simulated:
+        return (
+            "There is no noise to tell a change from."
+            if experiment.simulated
+            else "One config is compared with none."
+        )
+    if change is None:
+        return "One round cannot tell a change from noise. Set rounds to 3."
+    return (
+        f"{rounds} rounds detect a change of {change:.1f}% four times in five, if positions vary by "
+        f"{NOISE_PCT:g}%.{' Two rounds find almost nothing: set rounds to 3.' * (rounds == 2)}"
+    )
 
 
 def position_seconds(experiment: Experiment, config: Config) -> float:
@@ -105,7 +134,9 @@ def position_seconds(experiment: Experiment, config: Config) -> float:
         return float(len(experiment.cells) * (8 if experiment.at_capacity else 1))
     # The probes at 1, 2, 4, ... times the speed take twice the first, and each later one under half of it.
     probes = 2 + _halvings(experiment) / 2 if experiment.at_capacity else 1
-    return _start_s(experiment) + probes * sum(_cell_seconds(cell, config) for cell in experiment.cells)
+    return experiment.backend.start_s(experiment.configs) + probes * sum(
+        _cell_seconds(cell, config) for cell in experiment.cells
+    )
 
 
 def _cell_seconds(cell: Cell, config: Config) -> float:

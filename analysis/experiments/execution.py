@@ -3,22 +3,23 @@
 import datetime
 import logging
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import polars as pl
 
 from tracefit.analysis.capacity import find_capacity
 from tracefit.analysis.experiments.configs import varied
-from tracefit.analysis.experiments.places import Place
 from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, blocks_of, shape_shares
-from tracefit.analysis.experiments.targets import Target
+from tracefit.analysis.experiments.targets import Target, on_a_good_machine
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label, save_run, stored_summary
 from tracefit.analysis.summary import Summary
+from tracefit.replay import diagnostics
+from tracefit.replay.backends.backend import Session
 from tracefit.replay.errors import InputError
 from tracefit.replay.run import Run, RunInfo
-from tracefit.replay.servers.endpoint import CannotStart
+from tracefit.replay.servers.startup import CannotStart
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Execution:
     store: Store
     experiment: Experiment
     number: int
+    _cannot_start: set[str | None] = field(default_factory=set)
 
     @classmethod
     def begin(
@@ -91,30 +93,30 @@ class Execution:
         return [self.experiment.file.name, self.number]
 
     def remaining(self) -> list[Position]:
-        """The positions that have not been seen through."""
-        done = set(self.store.query(f"SELECT position FROM parts.positions {_OURS}", self.key)["position"])
+        """The positions that have not been seen through. One whose config could not start is among them."""
+        done = set(
+            self.store.query(f"SELECT position FROM parts.positions {_OURS} AND started", self.key)[
+                "position"
+            ]
+        )
         return [position for position in self.experiment.positions() if position.number not in done]
 
-    def run_position(self, place: Place, position: Position) -> list[str]:
+    def run_position(self, session: Session, position: Position) -> list[str]:
         """Start the config, warm it up, run every cell, and return the runs' ids."""
-        config = position.config
-        history = f"SELECT started FROM parts.positions {_OURS} AND config = ?"
-        started_before = self.store.query(history, [*self.key, config.name])["started"]
+        config, clock = position.config, _SetUpClock()
         run_ids: list[str] = []
-        started = False
-        if (
-            started_before.is_empty() or started_before.any()
-        ):  # a config that could not start is not tried again
-            clock = _SetUpClock()
+        if started := config.name not in self._cannot_start:  # it is tried again only by a resume
             try:
-                with place(config) as target:
-                    started = True
-                    run_ids = self._run_cells(target, position, clock)
+                run_ids = on_a_good_machine(
+                    session, config, lambda target: self._run_cells(target, position, clock)
+                )
             except CannotStart as error:
-                if started or started_before.any():  # it has started before, so the fault is not the config's
+                history = f"SELECT 1 FROM parts.positions {_OURS} AND config = ? AND started"
+                if self.store.query(history, [*self.key, config.name]).height:  # so the fault is not its own
                     raise
                 log.warning("%s", error)
-                run_ids = [self._save_failed_start(position, str(error), clock)]
+                self._cannot_start.add(config.name)
+                started, run_ids = False, [self._save_failed_start(position, str(error), clock)]
         record = {"position": position.number, "config": config.name, "started": started, "run_ids": run_ids}
         self.store.append_row("positions", {"experiment": self.key[0], "execution": self.number, **record})
         return run_ids
@@ -200,14 +202,13 @@ class Execution:
 
     def _save_failed_start(self, position: Position, problem: str, clock: "_SetUpClock") -> str:
         config, cell = position.config, self.experiment.cells[0]
-        kind = self.experiment.file.server.kind
         info = RunInfo(
-            source="simulated" if kind == "simulator" else "emulated" if kind == "emulator" else "measured",
+            source=self.experiment.backend.source,
             model=config.model,
             gpu=config.gpu,
             engine=config.engine.name,
             requested_config=dict(config.flags),
-            warnings=[problem],
+            warnings=[diagnostics.CANNOT_START(error=problem)],
         )
         label = replace(self._label(position), setup_s=clock.elapsed_s())
         return save_run(self.store, Run(info, cell.workload, cell.load, []), label)

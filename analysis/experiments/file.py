@@ -1,36 +1,26 @@
 """The experiment file. docs/experiments.md shows it in use."""
 
 import difflib
-import re
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     Field,
     PositiveInt,
     ValidationError,
+    create_model,
     field_validator,
     model_validator,
 )
 
 from tracefit.analysis.comparison.metrics import METRICS
 from tracefit.analysis.slo import Slo
+from tracefit.replay.backends import backends
+from tracefit.replay.backends.settings import OneOrMore, ServerKeys
 from tracefit.replay.errors import InputError
-from tracefit.replay.servers.engines import Api, EngineName
+from tracefit.replay.text import read_toml
 from tracefit.replay.workload.options import ClientOptions, Load, Options, Selection, explain
-
-_LARGEST_BYTES = 1 << 20
-SECRET_NAME = re.compile(r"(env:)?[A-Z_][A-Z0-9_]*|env:[A-Za-z_]\w*|prefect:[a-z0-9-]+")
-
-
-def _listed(value: object) -> object:
-    return value if isinstance(value, list) else [value]
-
-
-OneOrMore = BeforeValidator(_listed)
 
 
 class WorkloadSection(Selection):
@@ -38,11 +28,13 @@ class WorkloadSection(Selection):
 
     trace: str | None = None
     """A log file, relative to the experiment file, or a stored trace."""
+    prompts: str | None = None
+    """A text or JSON Lines file to cut the prompts from, instead of random tokens. It is never stored."""
     shapes: Annotated[list[str], OneOrMore] = []
     """Workloads of forced lengths, such as "chat" or "8000/1000". Each is run and reported by itself."""
     spread: float = Field(0.2, ge=0, lt=1)
     """A shape's lengths vary by this share either way, so that its requests do not move in lockstep."""
-    requests: int | None = Field(None, gt=0)
+    requests: int | None = Field(None, gt=0, le=10_000_000)
     """Requests of each shape. Default: five for each slot of a closed loop, else 200."""
     rate: float | None = Field(None, gt=0)
     """Requests a second for shapes that run with timing."""
@@ -92,83 +84,19 @@ class WorkloadSection(Selection):
         return list(dict.fromkeys(loads))
 
 
-class ConfigKeys(Options):
-    """Keys of `[server]` that a config may set for itself. A config's other keys are the engine's flags."""
-
-    model: str | None = None
-    """A Hugging Face id or a path. With a URL it may be left out."""
-    revision: str | None = None
-    """The model's commit. Pin it, or a new upload may change the model between positions."""
-    engine: EngineName = "vllm"
-    """vllm, transformers or llama.cpp: it sets the default command and how lengths are forced."""
-    command: list[str] | None = Field(None, min_length=1)
-    """What starts the engine; the model, the address and the flags follow. Default: the engine's own."""
-    api: Api | None = None
-    """completions or chat. Chat needs the tokenizer extra."""
-    force: dict[str, Any] | None = None
-    """Request fields that keep the model from ending early, in place of the engine's own."""
-    tokenizer: str | None = None
-    """A Hugging Face id or tokenizer.json, for an engine that takes only text. Default: the model's."""
-    env: dict[str, str] = {}
-    """Environment variables for the server. Not for secrets."""
-    gpu: str | None = None
-    """The kind of GPU, such as H100-SXM."""
-    gpu_count: int | None = Field(None, gt=0)
-    """How many GPUs the server has. On ssh and runpod, vLLM's tensor_parallel_size follows it unless set."""
-    gpu_fallbacks: list[str] = []
-    """For kind = "runpod": the kinds of GPU to take, in order, when gpu cannot be had."""
-    price_per_hour: float | None = Field(None, gt=0)
-    """$ an hour for the whole server. A rented machine's real price replaces it."""
-    host: str | None = Field(None, pattern=r"^(ssh://)?([\w.+][\w.+-]*@)?[\w.:\[][\w.:%\[\]-]*$")
-    """For kind = "ssh": a name from your ssh config, user@host, or ssh://user@host:port."""
-    image: str | None = Field(None, pattern=r"^\w[\w./:@-]*$")
-    """A container image. With ssh, the engine then runs in Docker. Default on runpod: vLLM's own, 0.35.0."""
-    url: str | None = None
-    """For kind = "url": the server's base URL."""
-    switch_command: str | Annotated[list[str], Field(min_length=1)] | None = None
-    """For kind = "url": brings up a config and returns. {config} and {flags} are filled in."""
-
-
-class ServerSection(ConfigKeys):
-    """`[server]`: where the configs run."""
-
-    kind: Literal["url", "local", "ssh", "runpod", "emulator", "simulator"]
-    """url, local, ssh, runpod, emulator or simulator."""
-    flags: dict[str, Any] = {}
-    """Flags for every config."""
-    api_key: str | None = None
-    """The name of the server's API key: an environment variable, or prefect:BLOCK for a Secret block."""
-    hf_token: str | None = None
-    """The name of a Hugging Face token for a gated model, written like api_key."""
-    startup_timeout: float = Field(900, gt=0)
-    """Seconds to wait for a server. A large model takes minutes to download and load."""
-    ssh_config: str | None = None
-    """For ssh and runpod: a config file for ssh, in place of your own."""
-    python: str = "python3"
-    """For ssh and runpod: the Python 3.10 or later on the machine that runs the load generator."""
-    provider_key: str | None = None
-    """For runpod: the name of the account's API key, written like api_key. Default: RUNPOD_API_KEY."""
-    share_provider_key: bool = False
-    """For runpod: give the machine that key, so that it can surely delete itself at its deadline."""
-    disk_gb: int = Field(100, gt=0)
-    """For runpod: the disk, which must hold the model. 70B parameters at 16 bits need 200."""
-    boot_timeout: float = Field(900, gt=0)
-    """For runpod: seconds after which a machine that has not come up is deleted."""
-    min_cuda_version: str | None = Field(None, pattern=r"^\d+\.\d+$")
-    """For runpod: the oldest CUDA, such as "12.9", that the machine's driver may have."""
-    calibration: str | None = None
-    """For the simulator and the emulator: a file from `tracefit calibrate`."""
-    gpu_file: str | None = None
-    """For the simulator and the emulator: your own GPUs and prices."""
-
-    @field_validator("api_key", "hf_token", "provider_key")
-    @classmethod
-    def _is_only_a_name(cls, value: str | None) -> str | None:
-        if value is not None and not SECRET_NAME.fullmatch(value):
-            raise ValueError(
-                'write the name of the secret, never its value: "MY_VARIABLE" or "prefect:my-block"'
-            )
-        return value
+if TYPE_CHECKING:
+    ServerSection = ServerKeys
+else:
+    _keys = {
+        n: (f.annotation, f) for each in backends().values() for n, f in each.Settings.model_fields.items()
+    }
+    _keys["kind"] = (
+        Literal[tuple(backends())],
+        Field(description=ServerKeys.model_fields["kind"].description),
+    )
+    ServerSection = create_model(
+        "ServerSection", __base__=ServerKeys, __doc__="`[server]`, with every backend's keys.", **_keys
+    )
 
 
 class ProtocolSection(ClientOptions):
@@ -198,7 +126,7 @@ class ProtocolSection(ClientOptions):
 class BudgetSection(Options):
     """`[budget]`."""
 
-    max_usd: float = Field(gt=0)
+    max_usd: float = Field(gt=0, le=1e9)
     """The most that one execution may cost, over all of its resumes. Renting needs it."""
 
 
@@ -218,20 +146,7 @@ class ExperimentFile(Options):
 
 def read_experiment(path: Path) -> ExperimentFile:
     """The file, checked. A key that is not known is an error that suggests the nearest one."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_BYTES + 1)
-        if len(data) > _LARGEST_BYTES:
-            raise InputError(f"{path} is over 1 MiB, so it is no experiment file.")
-        content = tomllib.loads(
-            data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Give the path of an experiment file."
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
+    content = read_toml(path, "an experiment file")
     try:
         return ExperimentFile.model_validate({"name": path.stem} | content)
     except ValidationError as error:

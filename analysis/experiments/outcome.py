@@ -58,7 +58,11 @@ def outcome_of(
         f"{_OURS} ORDER BY started_at",
         key,
     )
-    done = store.query(f"SELECT config, started FROM parts.positions {_OURS}", key)
+    done = store.query(
+        f"SELECT position, config, bool_or(started) AS started FROM parts.positions {_OURS} "
+        "GROUP BY ALL ORDER BY position",
+        key,
+    )
     unstarted = done.filter(~pl.col("started"))["config"].unique(maintain_order=True)
     notes = store.query(
         f"SELECT DISTINCT config || ': ' || note AS note FROM parts.capacities {_OURS} AND note IS NOT NULL",

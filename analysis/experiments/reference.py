@@ -5,9 +5,10 @@ from typing import Any
 
 from tracefit.analysis.check import Check, Finding, run_check
 from tracefit.analysis.experiments.execution import Execution
-from tracefit.analysis.experiments.places import Place
+from tracefit.analysis.experiments.targets import on_a_good_machine
 from tracefit.analysis.store.runs import Label
 from tracefit.analysis.store.traces import load_trace, save_trace
+from tracefit.replay.backends.backend import Session
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.select import select
@@ -21,7 +22,7 @@ ORDER BY started_at
 """
 
 
-def check_baseline(execution: Execution, place: Place, reference: str, *, reset: bool) -> dict[str, Any]:
+def check_baseline(execution: Execution, session: Session, reference: str, *, reset: bool) -> dict[str, Any]:
     """Replay the stored trace `reference` at the experiment's first load, and judge the run."""
     store, experiment = execution.store, execution.experiment
     if store.query("SELECT 1 FROM traces WHERE trace = ?", [reference]).is_empty():
@@ -32,8 +33,12 @@ def check_baseline(execution: Execution, place: Place, reference: str, *, reset:
     workload, baseline = select(load_trace(store, reference), Selection()), experiment.configs[0]
     label = Label(config=baseline.name, price_per_hour=baseline.price_per_hour, slo=experiment.file.slo)
     log.info("Checking %s on %s", baseline.name, reference)
-    with place(baseline) as target:
-        return run_check(store, target, workload, experiment.cells[0].load, label, reset=reset).as_json()
+    load = experiment.cells[0].load
+    return on_a_good_machine(
+        session,
+        baseline,
+        lambda target: run_check(store, target, workload, load, label, reset=reset).as_json(),
+    )
 
 
 def finished_check(execution: Execution, reference: str) -> dict[str, Any] | None:

@@ -15,11 +15,12 @@ import polars as pl
 from tracefit.analysis.capacity import with_lead_in
 from tracefit.analysis.comparison.eligibility import HARDWARE
 from tracefit.analysis.comparison.metrics import COST
-from tracefit.analysis.experiments.configs import configs_of, varied
+from tracefit.analysis.experiments.configs import backend_of, configs_of, varied
 from tracefit.analysis.experiments.file import ExperimentFile, WorkloadSection, read_experiment
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.profiles import fit_trace
 from tracefit.analysis.store.traces import load_trace, resolve_trace
+from tracefit.replay.backends.backend import Backend
 from tracefit.replay.errors import InputError
 from tracefit.replay.schedule import check_processes
 from tracefit.replay.servers.config import Config
@@ -55,7 +56,7 @@ class Position:
 @dataclass(frozen=True)
 class Experiment:
     file: ExperimentFile
-    folder: Path
+    backend: Backend[Any]
     configs: list[Config]
     cells: list[Cell]
     traffic: Workload | None  # the chosen requests of the user's trace
@@ -63,7 +64,7 @@ class Experiment:
 
     @property
     def simulated(self) -> bool:
-        return self.file.server.kind == "simulator"
+        return self.backend.source == "simulated"
 
     @property
     def compares_hardware(self) -> bool:
@@ -84,8 +85,8 @@ class Experiment:
             for i in round_order(len(self.configs), number)
         ]
         if self.compares_hardware:
-            kinds = [hardware_of(config) for config in self.configs]
-            order.sort(key=lambda each: kinds.index(hardware_of(each[1])))
+            kinds = [config.hardware for config in self.configs]
+            order.sort(key=lambda each: kinds.index(each[1].hardware))
         return [Position(number, *each) for number, each in enumerate(order, 1)]
 
     def cells_at(self, position: Position) -> list[Cell]:
@@ -100,13 +101,9 @@ class Experiment:
             for c in self.configs
         ]
         cells = [(cell.workload.digest(), cell.load.label) for cell in self.cells]
+        cells += [(self.file.workload.prompts, "")] if self.file.workload.prompts else []
         text = json.dumps([self.file.server.kind, protocol, configs, cells, str(self.file.slo)], default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def hardware_of(config: Config) -> object:
-    """Equal for configs that share a machine."""
-    return config.gpu, config.gpu_count, config.host
 
 
 def round_order(configs: int, number: int) -> list[int]:
@@ -140,7 +137,8 @@ def load_experiment(
     """
     now = (resumed or {}).get("as_of") or now or datetime.now(UTC)
     file, folder = read_experiment(path), path.absolute().parent
-    configs, section = configs_of(file, folder), file.workload
+    backend = backend_of(file, folder)
+    configs, section = configs_of(file, backend), file.workload
     traffic = None
     if resumed and resumed["trace"] and resumed["trace_source"] == section.trace:
         traffic = select(
@@ -161,7 +159,7 @@ def load_experiment(
     ]
     if traffic and not (section.shapes and section.overlay_only):
         cells += [Cell(traffic, load) for load in section.loads()]
-    experiment = Experiment(file, folder, configs, cells, traffic, now)
+    experiment = Experiment(file, backend, configs, cells, traffic, now)
     if experiment.at_capacity:
         _check_capacity(experiment)
         experiment = replace(
@@ -197,9 +195,11 @@ def _check(experiment: Experiment) -> None:
     if (
         file.protocol.metric == COST
         and not all(config.price_per_hour for config in experiment.configs)
-        and file.server.kind in ("url", "local", "ssh")
+        and not experiment.backend.states_prices
     ):
         raise InputError(f"metric = {COST} needs price_per_hour under [server].")
+    if (prompts := experiment.configs[0].prompts) and not prompts.is_file():
+        raise InputError(f"There is no file {prompts}. Correct prompts under [workload].")
     for cell in experiment.cells:
         check_processes(cell.load, file.protocol.processes)
         if cell.workload.measured.height < file.protocol.blocks:

@@ -8,29 +8,30 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, partial
-from importlib.metadata import version
+from functools import cache, cached_property, partial
+from pathlib import Path
 
 from tracefit.analysis.planning.demand import Demand
 from tracefit.analysis.planning.sizing import Sizing, Task, families, size_family
 from tracefit.analysis.planning.space import Space
 from tracefit.analysis.store import Store
+from tracefit.replay import simulator
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.simulator.prediction import ranges_of
 
 log = logging.getLogger(__name__)
 
-_MIDDLE_SEATS = 128
+_MIDDLE_MAX_NUM_SEQS = 128
 _LARGE_PEAK = 50_000
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 FanOut = Callable[[Task, Sequence[Deployment]], list[Sizing]]
 
 
 def on_local_cores(task: Task, deployments: Sequence[Deployment]) -> list[Sizing]:
     """The compiled loop frees the GIL, so threads are enough."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    pool = ThreadPoolExecutor(cores)
+    pool = ThreadPoolExecutor(CORES)
     try:
         return [each for some in pool.map(partial(size_family, task), families(deployments)) for each in some]
     finally:
@@ -60,7 +61,7 @@ class Candidate:
         if replicas is None:
             return None
         return round(
-            (replicas + self.spares) * self.deployment.tensor_parallel * (self.gpu.price_per_hour or 0), 6
+            (replicas + self.spares) * self.deployment.parallel.gpus * (self.gpu.price_per_hour or 0), 6
         )
 
     @cached_property
@@ -73,7 +74,9 @@ class Candidate:
             -self.deployment.weights.bits - self.deployment.kv_value_bytes,
             -(sizing.headroom or 0),
             -round(sizing.slo_attainment_slow or 0, 2),
-            abs(math.log2(self.deployment.scheduler.max_num_seqs / _MIDDLE_SEATS)),  # far from either edge
+            abs(
+                math.log2(self.deployment.scheduler.max_num_seqs / _MIDDLE_MAX_NUM_SEQS)
+            ),  # far from either edge
             -(sizing.slo_attainment_slow or 0),
             -(sizing.slo_attainment or 0),
             sizing.tpot_p95_ms or never,
@@ -94,7 +97,7 @@ class Sizer:
     reused: int = field(default=0, init=False)
 
     def size(self, deployments: Sequence[Deployment]) -> list[Candidate]:
-        keys = [self._key(deployment) for deployment in deployments]
+        keys = [sizing_key(self.task, deployment) for deployment in deployments]
         stored = self.store.query(
             "SELECT reuse_key, sizing FROM parts.plan_candidates WHERE list_contains(?, reuse_key)",
             [keys or [""]],
@@ -108,18 +111,23 @@ class Sizer:
             for key, each in zip(keys, deployments, strict=True)
         ]
 
-    @cached_property
-    def _work(self) -> str:
-        workloads = [
-            (each.digest(), each.hash_block_size) for each in (self.demand.peak, self.demand.around) if each
-        ]
-        return repr((version("tracefit"), workloads, self.task.slo, self.task.growth, self.task.max_replicas))
 
-    def _key(self, deployment: Deployment) -> str:
-        assert deployment.gpu
-        engine = (deployment.model, deployment.gpu.name, deployment.flags, asdict(deployment.scheduler))
-        timing = (deployment.step_cost, ranges_of(deployment), deployment.fit.tested)
-        return hashlib.sha256(repr((self._work, engine, timing)).encode()).hexdigest()[:32]
+def sizing_key(task: Task, deployment: Deployment) -> str:
+    """Stands for all that a sizing depends on."""
+    assert deployment.gpu
+    engine = (deployment.model, deployment.gpu.name, deployment.flags, asdict(deployment.scheduler))
+    timing = (deployment.step_cost, ranges_of(deployment), deployment.fit.tested)
+    work = (_code_digest(), task.traffic_digest, task.slo, task.growth, task.max_replicas)
+    return hashlib.sha256(repr((work, engine, timing)).encode()).hexdigest()[:32]
+
+
+@cache
+def _code_digest() -> str:
+    """The code may change while the version's number does not."""
+    folders = (Path(__file__).parent, Path(simulator.__file__).parent)
+    return hashlib.sha256(
+        b"".join(p.read_bytes() for f in folders for p in sorted(f.rglob("*.py")))
+    ).hexdigest()
 
 
 def search(space: Space, sizer: Sizer) -> list[Candidate]:
@@ -134,9 +142,8 @@ def search(space: Space, sizer: Sizer) -> list[Candidate]:
         starting = []
         for gpu in space.gpus:
             costs = [each.usd_per_hour(each.sizing.replicas) for each in found if each.gpu == gpu]
-            least = (
-                ((space.pinned.replicas or 1) + sizer.spares) * tensor_parallel * (gpu.price_per_hour or 0)
-            )
+            parallel = space.base.with_flags(tensor_parallel_size=tensor_parallel).parallel
+            least = (parallel.replicas + sizer.spares) * parallel.gpus * (gpu.price_per_hour or 0)
             if any(cost and cost < least - 1e-5 for cost in costs):
                 continue
             tried = [*space.candidates(gpu, tensor_parallel, sizer.demand.longest_request)]

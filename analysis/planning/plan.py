@@ -12,15 +12,16 @@ import polars as pl
 from tracefit.analysis.planning import what_ifs, wording
 from tracefit.analysis.planning.candidates import Candidate, FanOut, Sizer, on_local_cores, search
 from tracefit.analysis.planning.demand import Demand, demand_of
+from tracefit.analysis.planning.diagnose import diagnose
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.sizing import Task
-from tracefit.analysis.planning.space import Space, serve_command, space_of
+from tracefit.analysis.planning.space import Space, space_of
 from tracefit.analysis.planning.what_ifs import Row, monthly
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.store import unique_name
 from tracefit.analysis.store.traces import resolve_trace
+from tracefit.replay.config.serve_line import to_words
 from tracefit.replay.errors import InputError
-from tracefit.replay.simulator.flags import to_words
 from tracefit.replay.simulator.gpus import Gpu, known_gpus
 from tracefit.replay.simulator.prediction import ranges_of
 
@@ -59,19 +60,19 @@ def read_problem(store: Store, question: Question, read_secret: Callable[[str], 
 
 def _catalogue(name: str, read_secret: Callable[[str], str]) -> dict[str, Gpu]:
     """The built-in GPUs that a provider rents, at today's prices."""
-    from tracefit.replay.servers.providers import PROVIDERS
-    from tracefit.replay.servers.providers.catalogue import price_catalogue
+    from tracefit.replay.backends import backends
 
-    provider, known = PROVIDERS[name], known_gpus()
+    backend, known = backends()[name], known_gpus()
     source = f"{name} catalogue, {datetime.datetime.now(datetime.UTC):%Y-%m-%d}"
     return {
-        gpu: known[gpu].model_copy(
+        offer.name: known[offer.name].model_copy(
             update={
                 "price_per_hour": offer.price_per_hour,
                 "price_source": source + ", out of stock" * (not offer.in_stock),
             }
         )
-        for gpu, offer in price_catalogue(provider(read_secret(provider.key_variable))).items()
+        for offer in backend.catalogue(read_secret(str(backend.key_variable)))
+        if offer.name in known
     }
 
 
@@ -88,7 +89,7 @@ def make_plan(
     record |= {"simulated": sizer.simulated, "reused": sizer.reused}
     best = candidates[0] if candidates[0].sizing.replicas else None
     if best:
-        record |= what_ifs.safe_seats(sizer.task, best)
+        record |= what_ifs.safe_max_num_seqs(sizer.task, best)
     if best and space.current:
         (resized,) = sizer.size([space.current.with_flags(replicas=None)])
         record |= what_ifs.saving(best, space.current, resized)
@@ -115,7 +116,7 @@ def make_plan(
     }
     record |= {
         "answers": wording.answers(record, rows),
-        "warnings": [*wording.doubts(record, rows, question, space, demand)],
+        "warnings": [*diagnose(record, rows, question, space, demand)],
     }
     # The plan's own row comes last, so that no reader finds a plan without its candidates.
     store.append(
@@ -150,12 +151,13 @@ def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
                 "max_num_seqs": deployment.flags.max_num_seqs,
                 "max_num_batched_tokens": deployment.flags.max_num_batched_tokens,
                 "quantization": deployment.weights.name,
-                "kv_cache_dtype": deployment.flags.kv_cache_dtype or "auto",
+                "kv_cache_dtype": deployment.kv_cache_dtype,
                 "quality_untested": problem.space.lowers_precision(deployment),
                 "flags": to_words(deployment.with_flags(replicas=None).flags.given),
-                "serve_command": serve_command(deployment),
+                "serve_command": str(deployment.serve_line),
+                "changed_flags": problem.space.changed_flags(deployment),
                 "spares": spares,
-                "gpu_count": counts["replicas"] and counts["replicas"] * deployment.tensor_parallel,
+                "gpu_count": counts["replicas"] and counts["replicas"] * deployment.parallel.gpus,
                 "gpu_price_per_hour": candidate.gpu.price_per_hour,
                 "price_source": candidate.gpu.price_source,
                 "usd_per_hour": usd,

@@ -7,16 +7,32 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from tracefit.analysis.slo import Slo
+from tracefit.replay.config.flags import normal_flags
+from tracefit.replay.config.serve_line import ServeLine, read_line, without_secrets
+from tracefit.replay.errors import InputError
 from tracefit.replay.workload.options import Options, Selection
 
 _PRICES = re.compile(r"\$?(\d{1,6}(?:\.\d*)?|\.\d+)\s*/\s*\$?(\d{1,6}(?:\.\d*)?|\.\d+)")
+_FLEET = re.compile(
+    r"\s*(\d{1,4})\s*[xX×]\s*(\S.*?):?(\s+(?:[-\\]|\w+=|\S*/|(?:vllm|export|env|uv|python[\d.]*)\s).*)?\s*",
+    re.DOTALL,
+)
+
+
+def read_fleet(text: str) -> tuple[int, str, ServeLine]:
+    """The replicas, the GPU and the serve line of --current."""
+    if not (match := _FLEET.fullmatch(text)) or not int(match[1]):
+        raise InputError('Write --current as REPLICASxGPU and its flags, such as "12xH100 -tp 4".')
+    return int(match[1]), match[2].strip(), read_line(match[3] or "")
 
 
 class PlanOptions(Options):
     """The SLO, the search and the what-ifs."""
 
-    model: str
+    model: str | None = None
     """A built-in name such as llama-3.3-70b, a Hugging Face id, or a config.json."""
+    serve: str | None = None
+    """Your own "vllm serve MODEL ..." line, for the model and the flags. Each flag pins its value."""
     ttft_ms: float | None = Field(None, gt=0)
     """The SLO's limit on the time to the first token."""
     tpot_ms: float | None = Field(None, gt=0)
@@ -38,7 +54,7 @@ class PlanOptions(Options):
     too_long: Literal["refuse", "skip", "clip"] = "refuse"
     """What to do with requests that exceed max_model_len."""
     current: str | None = None
-    """Today's fleet, as REPLICASxGPU and its flags: "12xH100 --tensor-parallel-size 4"."""
+    """Today's fleet, as REPLICASxGPU and its flags or its whole serve line: "12xH100 -tp 4"."""
     growth: float = Field(1.0, ge=0.001, le=1000)
     """Plan for this many times the logged traffic."""
     spares: int = Field(0, ge=0, le=4096)
@@ -52,6 +68,18 @@ class PlanOptions(Options):
     @classmethod
     def _commas_part_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name.strip() for text in names for name in text.split(","))
+
+    # A question is a flow's parameter, which Prefect stores. So its lines lose their secrets at once, and
+    # take in what their variables and --config files hold.
+    @field_validator("serve")
+    @classmethod
+    def _as_it_is_printed(cls, text: str | None) -> str | None:
+        return text and str(read_line(text))
+
+    @field_validator("current")
+    @classmethod
+    def _fleet_as_it_is_printed(cls, text: str | None) -> str | None:
+        return None if text is None else "{}x{} {}".format(*read_fleet(text))
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -81,3 +109,8 @@ class Question(PlanOptions):
     """Which of its requests."""
     flags: dict[str, Any] = {}
     """vLLM's flags, named as in an experiment file. Each pins its value for every candidate."""
+
+    @field_validator("flags")
+    @classmethod
+    def _keeps_no_secret(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        return dict(without_secrets(normal_flags(flags)))

@@ -32,11 +32,15 @@ class Task:
     slo: Slo
     growth: float
     max_replicas: int
+    traffic_digest: str = ""
 
     @classmethod
     def of(cls, demand: Demand, slo: Slo, max_replicas: int) -> "Task":
         around = Traffic.of(demand.around) if demand.around else None
-        return cls(Traffic.of(demand.peak), around, slo, demand.growth, max_replicas)
+        digest = repr(
+            [(each.digest(), each.hash_block_size) for each in (demand.peak, demand.around) if each]
+        )
+        return cls(Traffic.of(demand.peak), around, slo, demand.growth, max_replicas, digest)
 
 
 @dataclass(frozen=True)

@@ -1,43 +1,48 @@
 """The candidates of a plan: GPU × tensor parallelism × precision × max_num_seqs × token budget."""
 
 import itertools
-import re
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-from tracefit.analysis.planning.question import Question
+from tracefit.analysis.planning.question import Question, read_fleet
+from tracefit.replay.config.flags import Flags, flag
+from tracefit.replay.config.serve_line import ServeLine, changes, read_line
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.architecture import SIXTEEN_BIT, Model
 from tracefit.replay.simulator.calibration import Calibration, read_calibration
 from tracefit.replay.simulator.deployment import TENSOR_PARALLEL_SIZES, Deployment
-from tracefit.replay.simulator.flags import EngineFlags, from_words, to_words
+from tracefit.replay.simulator.flags import EngineFlags
 from tracefit.replay.simulator.gpus import EXAMPLE_PRICE, Gpu, gpu_named, known_gpus
-from tracefit.replay.simulator.models import find_model
+from tracefit.replay.simulator.models import served_model
 
-SEATS = (32, 64, 128, 256, 512)
+MAX_NUM_SEQS = (32, 64, 128, 256, 512)
 BUDGETS = (1024, 2048, 8192, 16_384)
 _SHORTEST_MAX_MODEL_LEN = 4096
-_SIMULATOR_ONLY = ("vllm_version", "step_ms", "token_ms", "replicas", "routing")
 # Candidates take today's other flags, so that only the search tells them from today's fleet.
 _NOT_INHERITED = (
     "replicas", "tensor_parallel_size", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override",
     "kv_cache_memory_bytes",
 )  # fmt: skip
-_FLEET = re.compile(r"\s*(\d{1,4})\s*[xX×]\s*(\S.*?)(\s+-.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Space:
     """What a question leaves open, with its names looked up."""
 
-    model: Model
     gpus: list[Gpu]
-    pinned: EngineFlags
+    base: Deployment  # what every candidate shares
     calibrations: list[Calibration]
     lower_precision: bool
+    given: Flags  # as the user has them today
     current: Deployment | None = None
+
+    @property
+    def model(self) -> Model:
+        return self.base.model
+
+    @property
+    def pinned(self) -> EngineFlags:
+        return self.base.flags
 
     @property
     def max_model_len(self) -> int:
@@ -51,13 +56,13 @@ class Space:
             (self.pinned.tensor_parallel_size,) if self.pinned.tensor_parallel_size else TENSOR_PARALLEL_SIZES
         )
 
-    def deployment(self, gpu: Gpu, flags: EngineFlags) -> Deployment:
+    def deployment(self, gpu: Gpu) -> Deployment:
         own = next((each for each in self.calibrations if each.covers(self.model.name, gpu.name)), None)
-        return Deployment(self.model, gpu, flags, own)
+        return replace(self.base, gpu=gpu, calibration=own)
 
     def candidates(self, gpu: Gpu, tensor_parallel: int, longest_request: int) -> Iterator[Deployment]:
         """Whether or not vLLM would start them."""
-        pinned, base = self.pinned, self.deployment(gpu, self.pinned)
+        pinned, base = self.pinned, self.deployment(gpu)
         # The next power of two leaves room for a longer request than any in the trace.
         roomy = min(max(_SHORTEST_MAX_MODEL_LEN, 1 << (longest_request - 1).bit_length()), self.model.max_len)
         length = pinned.max_model_len if isinstance(pinned.max_model_len, int) else roomy
@@ -68,14 +73,14 @@ class Space:
             else sorted({max(budget, least_budget) for budget in BUDGETS})
         )
         for precision, budget in itertools.product(self._precisions(), budgets):
-            for seats in (
+            for seqs in (
                 [pinned.max_num_seqs]
                 if pinned.max_num_seqs
-                else sorted({min(seats, budget) for seats in SEATS})
+                else sorted({min(seqs, budget) for seqs in MAX_NUM_SEQS})
             ):
                 candidate = base.with_flags(
                     tensor_parallel_size=tensor_parallel,
-                    max_num_seqs=seats,
+                    max_num_seqs=seqs,
                     max_num_batched_tokens=budget,
                     max_model_len=length,
                     **precision,
@@ -85,7 +90,7 @@ class Space:
 
     def _precisions(self) -> list[dict[str, str]]:
         options: list[dict[str, str]] = [{}]
-        if self.lower_precision and self.pinned.kv_cache_dtype is None:
+        if self.lower_precision and self.pinned.kv_cache_dtype is None and self.base.kv_value_bytes > 1:
             options.append({"kv_cache_dtype": "fp8"})
         if (
             self.lower_precision
@@ -94,6 +99,11 @@ class Space:
         ):
             options += [option | {"quantization": "fp8"} for option in options]
         return options
+
+    def changed_flags(self, candidate: Deployment) -> list[str]:
+        """How its serve line differs from the user's own."""
+        real = {name: value for name, value in self.given.items() if flag(name).effect != "unknown"}
+        return changes(real, candidate.serve_line.flags)
 
     def lowers_precision(self, candidate: Deployment) -> bool:
         """Against today's fleet, or else the checkpoint as it is."""
@@ -107,46 +117,38 @@ def space_of(question: Question, catalogue: Mapping[str, Gpu] | None = None) -> 
     gpus = [*{gpu.name: gpu for gpu in (gpu_named(name, known) for name in question.gpu)}.values()]
     # An example price would compete with real ones, so it does so only where the user asks for that GPU.
     gpus = gpus or [gpu for gpu in known.values() if gpu.price_source != EXAMPLE_PRICE] or [*known.values()]
-    pinned = EngineFlags.read(question.flags)
-    calibrations = [*map(read_calibration, question.calibration)]
-    space = Space(
-        find_model(question.model, pinned.revision), gpus, pinned, calibrations, question.lower_precision
+    asked = read_line(question.serve or "")
+    asked = replace(asked, flags={**asked.flags, **question.flags})
+    fleet = None if question.current is None else read_fleet(question.current)
+    today = fleet[2] if fleet else ServeLine()
+    if asked.model and today.model and asked.model != today.model:
+        raise InputError(f"--serve has {asked.model}, and --current {today.model}. A plan is for one model.")
+    revision = EngineFlags.read({**today.flags, **asked.flags}).revision
+    model = served_model(question.model, asked.model or today.model, revision)
+    inherited = {name: value for name, value in today.flags.items() if name not in _NOT_INHERITED}
+    line = replace(
+        asked if question.serve else today, flags={**inherited, **asked.flags}, env={**today.env, **asked.env}
     )
-    if question.current is not None:
-        current = _current(question.current, space, known)
-        inherited = {name: value for name, value in current.flags.given.items() if name not in _NOT_INHERITED}
-        space = replace(space, current=current, pinned=EngineFlags.read(inherited | pinned.given))
+    calibrations = [*map(read_calibration, question.calibration)]
+    space = Space(gpus, Deployment.of(model, None, line), calibrations, question.lower_precision, line.flags)
+    if fleet:
+        flags = {**asked.flags, **today.flags}
+        current = _current(
+            space, gpu_named(fleet[1], known), replace(today, flags=flags | {"replicas": fleet[0]})
+        )
+        space = replace(space, current=current, given=flags)
     for gpu in (*gpus, space.current.gpu if space.current else None):
         if gpu and not gpu.price_per_hour:
             raise InputError(f"{gpu.name} has no price. Give it a price_per_hour in the GPU file.")
-    space.deployment(gpus[0], space.pinned).check_complete()
+    space.deployment(gpus[0]).check_complete()
     return space
 
 
-def _current(text: str, space: Space, known: Mapping[str, Gpu]) -> Deployment:
-    try:
-        match = _FLEET.fullmatch(text)
-        words = shlex.split(match[3] or "") if match else []
-    except ValueError:
-        match = None
-    if not match or not int(match[1]):
-        raise InputError(
-            f'Write --current as REPLICASxGPU and its flags, such as "12xH100 -tp 4", not {text!r}.'
-        )
-    flags = EngineFlags.read(space.pinned.given | from_words(words) | {"replicas": int(match[1])})
-    current = space.deployment(gpu_named(match[2].strip(), known), flags)
+def _current(space: Space, gpu: Gpu, line: ServeLine) -> Deployment:
+    current = Deployment.of(space.model, gpu, line, space.deployment(gpu).calibration)
     current.check_complete()
-    if not flags.max_model_len and current.refusal():  # it does run, so its limit is one that fits
+    if not current.flags.max_model_len and current.refusal():  # it does run, so its limit is one that fits
         current = current.with_flags(max_model_len="auto")
     if refusal := current.refusal():
         raise InputError(f"Today's fleet, as --current describes it, would not start. {refusal}")
     return current
-
-
-def vllm_flags(deployment: Deployment) -> dict[str, Any]:
-    """The flags that a real server takes."""
-    return {name: value for name, value in deployment.flags.given.items() if name not in _SIMULATOR_ONLY}
-
-
-def serve_command(deployment: Deployment) -> str:
-    return shlex.join(["vllm", "serve", deployment.model.serve_as, *to_words(vllm_flags(deployment))])

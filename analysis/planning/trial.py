@@ -34,7 +34,7 @@ class Trial:
     )
 
     def under(self, config: SchedulerConfig) -> "Trial | None":
-        """The same for a config that differs only in seats and cache size, if neither limit was felt."""
+        """The same for a config with another max_num_seqs or cache size, if neither limit was felt."""
         ours, theirs = self.config.num_gpu_blocks, config.num_gpu_blocks
         if self.largest_batch >= min(self.config.max_num_seqs, config.max_num_seqs):
             return None

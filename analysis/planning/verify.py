@@ -1,35 +1,42 @@
 """Experiment files that put a plan's finalists to the test."""
 
-import json
+import logging
 import math
 import re
-import tomllib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
+import tomli_w
+from pydantic import ValidationError
 
+from tracefit.analysis.experiments.configs import ADDRESS_FLAGS
+from tracefit.analysis.experiments.file import ServerSection
 from tracefit.analysis.planning.candidates import Candidate, finalists
 from tracefit.analysis.planning.demand import span_s
 from tracefit.analysis.planning.plan import Plan
-from tracefit.analysis.planning.space import Space, vllm_flags
+from tracefit.analysis.planning.space import Space
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import save_trace
+from tracefit.replay.backends import backends
+from tracefit.replay.backends.backend import Backend
 from tracefit.replay.errors import InputError
+from tracefit.replay.prices import usd
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.gpus import gpu_named
+from tracefit.replay.text import read_toml
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.options import Load, explain
 from tracefit.replay.workload.select import OUTPUT_WEIGHT
+
+log = logging.getLogger(__name__)
 
 Tables = dict[str, dict[str, Any]]
 
 _TABLES = ("server", "protocol", "budget")
 _RENTED: Tables = {"server": {"kind": "runpod"}}
-_SPARE_DISK_GB = 60
 _START_S = 1800  # to rent, download and load; it sets only the ceiling of the spend
 
 
@@ -46,57 +53,65 @@ def read_server(path: Path | None, space: Space) -> Tables:
     """Where finalists are measured: the `[server]`, `[protocol]` and `[budget]` of an experiment file."""
     if path is None:
         return _RENTED
-    try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"Cannot read {path}: {error}. It is TOML with an experiment's [server] table."
-        ) from None
+    tables = read_toml(path, "a TOML file with an experiment's [server] table")
     tables = {name: table for name, table in tables.items() if name in _TABLES}
     if "server" not in tables or not all(isinstance(table, dict) for table in tables.values()):
         raise InputError(f"{path} has no [server] table. Write one as in an experiment file.")
     server = tables["server"]
     if "gpu_fallbacks" in server:
         raise InputError(f"A finalist is verified on its own GPU. Drop gpu_fallbacks from {path}.")
+    backend = _backend(server, path.absolute().parent)
     if "gpu" in server:
         server["gpu"] = gpu_named(str(server["gpu"]), {gpu.name: gpu for gpu in space.gpus}).name
-    elif server.get("kind") in ("url", "local", "ssh") and len(space.gpus) > 1:
+    elif backend.source == "measured" and not backend.rents and len(space.gpus) > 1:
         raise InputError(f'Say which GPU that machine has, as in gpu = "H100-SXM" under [server] in {path}.')
-    if not isinstance(server.get("flags", {}), dict) or not isinstance(
-        tables.get("budget", {}).get("max_usd", 1), int | float
-    ):
-        raise InputError(f"In {path}, flags must be a table and max_usd a number.")
+    if not isinstance(tables.get("budget", {}).get("max_usd", 1), int | float):
+        raise InputError(f"In {path}, max_usd must be a number.")
     # The files are written elsewhere, so what lies beside this one gets its full path.
     for key in ("calibration", "gpu_file", "ssh_config"):
         if key in server:
             server[key] = str(path.absolute().parent / Path(str(server[key])).expanduser())
-    if isinstance(command := server.get("command"), list) and command and "/" in str(command[0]):
-        command[0] = str(path.absolute().parent / command[0])
+    for command in (server.get(key) for key in ("command", "exec", "provision", "release")):
+        if isinstance(command, list) and "/" in command[0]:
+            command[0] = str(path.absolute().parent / command[0])
     return tables
+
+
+def _backend(server: dict[str, Any], folder: Path) -> Backend[Any]:
+    try:
+        keys = ServerSection(**server)
+    except ValidationError as error:
+        raise InputError(f"Under [server], {explain(error)}.") from None
+    return backends()[keys.kind](keys, folder)
 
 
 def write_verifications(
     store: Store, plan: Plan, folder: Path, tables: Tables, count: int
 ) -> list[Verification]:
     """One file for each finalist, since each has hardware and a share of the traffic of its own."""
-    gpu = tables["server"].get("gpu")
-    chosen = finalists([each for each in plan.candidates if gpu in (None, each.gpu.name)], count)
+    gpu, backend = tables["server"].get("gpu"), _backend(tables["server"], folder)
+    candidates = [each for each in plan.candidates if gpu in (None, each.gpu.name)]
+    for name in sorted({each.gpu.name for each in finalists(candidates, count)} & set(backend.lacks_gpus)):
+        log.warning(
+            "%s has no %s, so that finalist is passed over. Name a host in --server.", backend.kind, name
+        )
+    chosen = finalists([each for each in candidates if each.gpu.name not in backend.lacks_gpus], count)
     written = []
     for number, finalist in enumerate(chosen, 1):
         setup = re.sub(
             r"[^a-z0-9]+", "-", f"{finalist.gpu.name} tp{finalist.deployment.tensor_parallel}".lower()
         )
         name = f"{plan.plan_id}-{number}-{setup}"
-        content = _experiment(plan, finalist, _save_share(store, plan, finalist, name), tables, len(chosen))
+        content = _experiment(
+            plan, finalist, _save_share(store, plan, finalist, name), tables, backend, len(chosen)
+        )
         file = folder / f"{name}.toml"
         folder.mkdir(parents=True, exist_ok=True)
         head = (
             f"# One replica of finalist {number}, with the requests of the busiest one in the simulated "
             "fleet.\n"
         )
-        file.write_text(
-            f"{head}name = {_toml(name)}\n{''.join(map(_table, content.items()))}", encoding="utf-8"
-        )
+        file.write_text(head + tomli_w.dumps({"name": name} | content), encoding="utf-8")
         written.append(Verification(finalist.gpu.name, name, file))
     return written
 
@@ -126,43 +141,34 @@ def _save_share(store: Store, plan: Plan, finalist: Candidate, name: str) -> dic
 
 
 def _experiment(
-    plan: Plan, finalist: Candidate, workload: dict[str, Any], tables: Tables, shares: int
+    plan: Plan,
+    finalist: Candidate,
+    workload: dict[str, Any],
+    tables: Tables,
+    backend: Backend[Any],
+    shares: int,
 ) -> Tables:
     demand, deployment = plan.problem.demand, finalist.deployment
-    price = round((finalist.gpu.price_per_hour or 0) * deployment.tensor_parallel, 4)
+    price = round((finalist.gpu.price_per_hour or 0) * deployment.parallel.gpus, 4)
     server = {"model": deployment.model.serve_as} | tables["server"]
-    server |= {"gpu": finalist.gpu.name, "gpu_count": deployment.tensor_parallel}
-    if server.get("kind") != "runpod":  # a rented machine says what it costs
+    server |= {"gpu": finalist.gpu.name, "gpu_count": deployment.parallel.gpus}
+    if not (backend.rents and backend.states_prices):  # such a machine says what it costs
         server.setdefault("price_per_hour", price)
-    else:
-        checkpoint_gb = deployment.model.weight_bytes(deployment.model.checkpoint_format) / 1e9
-        server.setdefault("disk_gb", math.ceil(checkpoint_gb) + _SPARE_DISK_GB)
+    server = (
+        backend.for_a_plan(deployment.model.weight_bytes(deployment.model.checkpoint_format) / 1e9) | server
+    )
     seconds = (span_s(demand.peak) - demand.peak.requests["arrival_s"][0]) / demand.growth
-    ceiling = math.ceil(1.5 * price * (seconds + _START_S) / 3600)
+    ceiling = math.ceil(1.5 * usd(price, seconds + _START_S))
     budget = dict(tables.get("budget", {"max_usd": ceiling * shares} if tables is _RENTED else {}))
     if "max_usd" in budget:
         budget["max_usd"] = math.floor(budget["max_usd"] / shares * 100) / 100
+    line = deployment.serve_line
+    flags = {name: value for name, value in line.flags.items() if name not in ADDRESS_FLAGS}
     return {
         "workload": workload,
         "server": server,
-        "configs.finalist": vllm_flags(deployment),
+        "configs": {"finalist": flags | ({"env": dict(line.env)} if line.env else {})},
         "protocol": {"rounds": 1} | tables.get("protocol", {}),
         "slo": plan.problem.question.slo.model_dump(exclude_none=True),
         **({"budget": budget} if budget else {}),
     }
-
-
-def _table(item: tuple[str, Mapping[str, Any]]) -> str:
-    return f"\n[{item[0]}]\n" + "".join(f"{_pair(key, value)}\n" for key, value in item[1].items())
-
-
-def _pair(key: str, value: Any) -> str:
-    return f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{{ {', '.join(_pair(key, item) for key, item in value.items())} }}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")

@@ -12,15 +12,15 @@ from tracefit.analysis.planning.demand import Demand, busiest, span_s
 from tracefit.analysis.planning.sizing import Search, Seen, Task
 from tracefit.analysis.planning.trial import run_trial
 from tracefit.replay.errors import InputError
+from tracefit.replay.prices import HOURS_A_MONTH
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.workload.options import Load
 
 Row = dict[str, Any]  # some columns of the `plans` view
 
-HOURS_A_MONTH = 730
 _MOST_HOURS = 24 * 92
-_SEATS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_MAX_NUM_SEQS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _FEWEST_LOGGED = 20
 
 
@@ -28,19 +28,19 @@ def monthly(usd_per_hour: float | None) -> float | None:
     return None if usd_per_hour is None else round(usd_per_hour * HOURS_A_MONTH, 2)
 
 
-def safe_seats(task: Task, best: Candidate) -> Row:
+def safe_max_num_seqs(task: Task, best: Candidate) -> Row:
     """The unbroken range of max_num_seqs in which the best fleet meets the SLO at the slow end."""
     seen: Seen = {}
 
-    def safe(seats: int) -> bool:
-        deployment = best.deployment.with_flags(max_num_seqs=seats)
+    def safe(seqs: int) -> bool:
+        deployment = best.deployment.with_flags(max_num_seqs=seqs)
         return not deployment.refusal() and Search(task, deployment, seen).meets(
             best.sizing.replicas or 1, "slow"
         )
 
     own = best.deployment.scheduler.max_num_seqs
-    lower = itertools.takewhile(safe, (seats for seats in reversed(_SEATS) if seats < own))
-    higher = itertools.takewhile(safe, (seats for seats in _SEATS if seats > own))
+    lower = itertools.takewhile(safe, (seqs for seqs in reversed(_MAX_NUM_SEQS) if seqs < own))
+    higher = itertools.takewhile(safe, (seqs for seqs in _MAX_NUM_SEQS if seqs > own))
     return {
         "safe_max_num_seqs_low": min(lower, default=own),
         "safe_max_num_seqs_high": max(higher, default=own),
@@ -95,7 +95,7 @@ def saving(best: Candidate, current: Deployment, resized: Candidate) -> Row:
     slow, expected, fast = (
         best.usd_per_hour(n) or 0 for n in (sizing.replicas, sizing.replicas_expected, sizing.replicas_fast)
     )
-    gpus = ((sizing.replicas or 0) + best.spares) * best.deployment.tensor_parallel
+    gpus = ((sizing.replicas or 0) + best.spares) * best.deployment.parallel.gpus
     row = {
         "saving_usd_per_month": monthly(bill - slow),
         "saving_usd_per_month_expected": monthly(bill - expected),
@@ -123,7 +123,7 @@ def saving(best: Candidate, current: Deployment, resized: Candidate) -> Row:
 
 
 def _verdict(low: float, high: float) -> str:
-    """A saving counts only if it is one over its whole range."""
+    """A saving counts only if it is one over its whole range. These three words are public, in SQL."""
     return "cheaper" if round(low, 4) > 0 else "dearer" if round(high, 4) < 0 else "tie"
 
 

@@ -4,14 +4,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracefit.analysis.doubts import DRAIN_SHARE
-from tracefit.analysis.planning.demand import Demand, span_s
-from tracefit.analysis.planning.question import Question
-from tracefit.analysis.planning.space import Space
+from tracefit.replay.config.serve_line import to_words
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.flags import to_words
-from tracefit.replay.simulator.gpus import EXAMPLE_PRICE
-from tracefit.replay.simulator.prediction import ranges_of
 
 Row = dict[str, Any]
 
@@ -24,7 +18,6 @@ TABLE_KEY = (
     "simulator's range, "
     "and expected at its middle. = marks a tie, and ~ a setup that could be the cheapest within the range."
 )
-_FEWEST_REQUESTS = 200
 
 
 def dollars(amount: float) -> str:
@@ -34,9 +27,8 @@ def dollars(amount: float) -> str:
 def fleet_words(fleet: Deployment) -> str:
     """As --current takes it."""
     assert fleet.gpu
-    return shlex.join(
-        [f"{fleet.replicas}x{fleet.gpu.name}", *to_words(fleet.with_flags(replicas=None).flags.given)]
-    )
+    flags = {**fleet.with_flags(replicas=None).flags.given, **fleet.line.flags}
+    return shlex.join([f"{fleet.replicas}x{fleet.gpu.name}", *to_words(flags)])
 
 
 def setup_of(row: Row) -> str:
@@ -145,7 +137,7 @@ def _closest(row: Row) -> Iterator[str]:
     if row["limited_by"] == "start-up":
         yield f"Nothing meets the SLO, because vLLM would start no candidate. {row['reason']}"
         return
-    count, cure = row["replicas_expected"], "Loosen the SLO, or try other GPUs or --lower-precision."
+    count, remedy = row["replicas_expected"], "Loosen the SLO, or try other GPUs or --lower-precision."
     what = (
         f"{_fleet(row, count)}, at {dollars(row['usd_per_month_expected'])} a month"
         if count
@@ -155,7 +147,7 @@ def _closest(row: Row) -> Iterator[str]:
         f"Nothing {'is sure to meet' if count else 'meets'} the SLO. Closest is {what}, limited by "
         f"{row['limited_by']}. {row['reason']}"
     )
-    yield from [] if count else [cure]
+    yield from [] if count else [remedy]
 
 
 def _against_today(plan: Row, best: Row) -> Iterator[str]:
@@ -190,7 +182,7 @@ def _against_resizing(plan: Row, best: Row) -> str:
     costs = sorted({plan["resized_usd_per_month_fast"], plan["resized_usd_per_month"]})
     relation = {
         "cheaper": "The plan is cheaper than that over the whole range",
-        "dearer": "The plan is dearer than that over the whole range",
+        "dearer": "The plan costs more than that over the whole range",
         "tie": "The plan's cost overlaps with that, so it is not shown to beat resizing: a tie",
     }
     return (
@@ -200,83 +192,6 @@ def _against_resizing(plan: Row, best: Row) -> str:
         "end "
         f"they break even at ${plan['resized_break_even_gpu_price']:,.2f} an hour for each {best['gpu']}."
     )
-
-
-def doubts(plan: Row, rows: Sequence[Row], question: Question, space: Space, demand: Demand) -> Iterator[str]:
-    """What a reader must know before spending money on it."""
-    yield from demand.whole.warnings
-    best, gpus = rows[0], [*space.gpus, *([space.current.gpu] if space.current and space.current.gpu else [])]
-    if examples := [*dict.fromkeys(gpu.name for gpu in gpus if gpu.price_source == EXAMPLE_PRICE)]:
-        which = "every GPU" if len(examples) == len({gpu.name for gpu in gpus}) else ", ".join(examples)
-        yield (
-            f"The price of {which} is built in, and no quote ({EXAMPLE_PRICE}). Give yours with --gpu-file, "
-            "or use --prices runpod."
-        )
-    if best["outside_tested"]:
-        yield (
-            f"The step-time model was not tested with {', '.join(best['outside_tested'])}, so the range of "
-            f"{setup_of(best)} may not hold. Measure it with --verify."
-        )
-    if best["price_source"].endswith("out of stock"):
-        yield f"The provider has no {best['gpu']} in stock just now."
-    if not best["calibrated"] and any(row["calibrated"] for row in rows):
-        yield f"{best['gpu']} leads, but only other GPUs are calibrated. Measure it too before you choose it."
-    if any(row["quality_untested"] for row in rows):
-        yield (
-            "Setups marked * lower the precision. Whether answers stay as good was not tested: evaluate "
-            "them first."
-        )
-    yield from (
-        doubt for doubt in space.deployment(space.gpus[0], space.pinned).warnings if "quantiz" in doubt
-    )
-    for path, calibration in zip(question.calibration, space.calibrations, strict=True):
-        if not any(calibration.covers(space.model.name, gpu.name) for gpu in gpus):
-            yield f"{path} is for another model or GPU, so it was not used."
-        elif not calibration.measured:
-            yield f"{path} was fitted to simulated or emulated runs, not to a real GPU."
-    if question.selection.fraction is not None:
-        yield (
-            f"The fleet is sized for a fraction {question.selection.fraction} of the traffic. Drop "
-            "--fraction to size it all."
-        )
-    if plan["requests"] < _FEWEST_REQUESTS:
-        yield (
-            f"The peak has only {plan['requests']:,} requests, so a few of them decide the plan. Use a "
-            "longer log."
-        )
-    drain_s = (best["tpot_p95_ms"] or 0) / 1000 * (demand.peak.measured["output_tokens"].quantile(0.95) or 0)
-    if not demand.peak.requests["lead_in"].any() and drain_s > DRAIN_SHARE * (
-        window_s := span_s(demand.peak) / demand.growth
-    ):
-        yield (
-            f"Long replies take about {drain_s:,.0f} s, against a peak of {window_s:,.0f} s that starts on "
-            "empty "
-            "servers, so a lasting load may need more replicas. Use a longer log, or a --window with a "
-            "--lead-in."
-        )
-    if (most := max(plan.get("hourly_replicas", [0]))) > (best["replicas"] or most):
-        yield (
-            f"One hour needs {most:,} replicas, more than the busiest window does. Plan for it with --window."
-        )
-    if space.current:
-        yield from _doubts_of_today(plan["current_errors"], space.current)
-
-
-def _doubts_of_today(errors: Sequence[Row], current: Deployment) -> Iterator[str]:
-    if not errors:
-        yield "The log has no latencies, so the simulator could not be checked against today's fleet."
-    ranges = ranges_of(current)
-    for row in errors:
-        low, high = ranges.ttft if row["metric"].startswith("ttft") else ranges.tpot
-        if "p50" in row["metric"] and not min(low, 0.95) <= row["logged"] / row["predicted"] <= max(
-            high, 1.05
-        ):
-            yield (
-                f"The simulator is off by {row['error_pct']:+.0f}% on today's {row['metric']}, which is "
-                "outside its "
-                "range, so do not rely on this plan. Check --current, then `tracefit calibrate` on the log."
-            )
-            return
 
 
 def ruled_out(plan: Row) -> list[tuple[str, str]]:

@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 @Parameter(name="*", group="The model and the GPU")
 @dataclass(frozen=True)
 class Hardware:
-    model: str
+    model: str | None = None
     """A built-in name such as llama-3.1-8b, a Hugging Face id, or a config.json."""
+    serve: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    """Your own "vllm serve MODEL ..." line, for the model and the flags. A flag beside it overrides it."""
     gpu: str | None = None
     """A built-in name such as H100-SXM, or an entry of the GPU file."""
     gpu_file: Path | None = None
@@ -25,10 +27,17 @@ class Hardware:
     """A file from `tracefit calibrate`."""
 
     def deployment(self, flags: dict[str, Any], *, check: bool = True) -> "Deployment":
+        from tracefit.replay.config.serve_line import read_line
         from tracefit.replay.simulator.deployment import Deployment
 
         return Deployment.from_flags(
-            self.model, self.gpu, flags, calibration=self.calibration, gpu_file=self.gpu_file, check=check
+            self.model,
+            self.gpu,
+            flags,
+            calibration=self.calibration,
+            gpu_file=self.gpu_file,
+            check=check,
+            serve=read_line(self.serve or ""),
         )
 
 
@@ -36,4 +45,4 @@ EngineOptions = Annotated[
     EngineFlags,
     Parameter(name="*", group="vLLM's flags", negative=None, negative_none=(), negative_iterable=()),
 ]
-VLLM_DEFAULTS = EngineFlags()
+VLLM_DEFAULTS, NO_HARDWARE = EngineFlags(), Hardware()

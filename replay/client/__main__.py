@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 
 from .loop import Client
-from .messages import API_KEY_VARIABLE, Request, Settings
+from .messages import HEADERS_VARIABLE, Request, Settings
 
 _START_DELAY_NS = 20_000_000  # for every process to get from the barrier into its loop
 _OPEN_FILES = 65_536
@@ -56,9 +56,8 @@ def main(schedule: Path, journal: Path, detached: bool) -> int:
 
     def work(process: int) -> None:
         descriptor = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-        client = Client(
-            settings, process, _requests(schedule, process), descriptor, os.environ.get(API_KEY_VARIABLE)
-        )
+        headers = msgspec.json.decode(os.environ.get(HEADERS_VARIABLE, "{}"))
+        client = Client(settings, process, _requests(schedule, process), descriptor, headers)
         client.get_ready()
         gc.freeze()  # a full collection would stall the loop
         ready[process] = 1

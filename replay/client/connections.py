@@ -139,29 +139,37 @@ class Connection:
             return False
 
 
+class Origin:
+    """Where connections go. Its name is looked up once, before the run."""
+
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        self.host = parts.hostname or ""
+        self.tls = ssl.create_default_context() if parts.scheme == "https" else None
+        self.family, self.address = _reachable(self.host, parts.port or (443 if self.tls else 80))
+
+
 class Pool:
     """Every open connection by descriptor, and the spare ones."""
 
     def __init__(self, url: str, poller: Poller, kernel_stamps: bool) -> None:
-        parts = urlsplit(url)
+        self._origin = Origin(url)
         self.open: dict[int, Connection] = {}
         self._spare: deque[Connection] = deque()
         self._poller, self._kernel_stamps = poller, kernel_stamps
-        self._host = parts.hostname or ""
-        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._family, self._address = _reachable(self._host, parts.port or (443 if self._tls else 80))
         self._not_before = 0.0
 
-    def connect(self) -> Connection:
-        sock = socket.socket(self._family, socket.SOCK_STREAM)
+    def connect(self, origin: Origin | None = None) -> Connection:
+        origin = origin or self._origin
+        sock = socket.socket(origin.family, socket.SOCK_STREAM)
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._kernel_stamps:
             sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
-        if (code := sock.connect_ex(self._address)) not in (0, errno.EINPROGRESS):
+        if (code := sock.connect_ex(origin.address)) not in (0, errno.EINPROGRESS):
             sock.close()
             raise OSError(code, errno.errorcode.get(code, "cannot connect"))
-        connection = self.open[sock.fileno()] = Connection(sock, self._poller, self._tls, self._host)
+        connection = self.open[sock.fileno()] = Connection(sock, self._poller, origin.tls, origin.host)
         return connection
 
     def take(self) -> Connection:

@@ -2,14 +2,15 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from .clock import KERNEL_STAMPS, STAMP, STAMP_SPACE, Clock
-from .connections import WRITE, Connection, Poller, Pool
+from .connections import WRITE, Connection, Origin, Poller, Pool
 from .messages import Ended, Metrics, Record, Request, Result, Settings, Started, framed
 from .pacing import NEVER, Job, Pacer
-from .prompts import Bodies, request_head
+from .prompts import Bodies, headers_for, redacted, request_head
 from .reply import Reply
 from .sampling import MetricsPage, sample_gpus
 
@@ -31,16 +32,25 @@ class Client:
     """One process's share of a run."""
 
     def __init__(
-        self, settings: Settings, process: int, requests: Iterator[Request], journal: int, api_key: str | None
+        self,
+        settings: Settings,
+        process: int,
+        requests: Iterator[Request],
+        journal: int,
+        headers: Mapping[str, str],
     ) -> None:
         self.clock = Clock()
-        self._settings, self._journal, self._api_key = settings, journal, api_key
+        self._settings, self._journal, self._headers = settings, journal, headers
         self._kernel_stamps = KERNEL_STAMPS and settings.kernel_stamps
         self._poller = Poller()
         self._pool = Pool(settings.url, self._poller, self._kernel_stamps)
-        self._pacer = Pacer(settings, process, requests, Bodies(settings, api_key).build)
+        self._pacer = Pacer(settings, process, requests, Bodies(settings, headers).build)
         self._samples, self._returned = process == 0, False
-        self._page: Connection | None = None
+        self._pages: dict[int, Connection] = {}  # those being read, by replica
+        self._metrics = [
+            (Origin(url), request_head("GET", url, headers_for(url, settings.url, headers)) + b"\r\n")
+            for url in (settings.metrics_urls if self._samples else ())
+        ]
         self._last_round_us = self._spare_wanted = self._failed_connections = 0
 
     def get_ready(self) -> None:
@@ -201,13 +211,13 @@ class Client:
             return
         self._pool.close(connection)
         if isinstance(user, MetricsPage):
-            self._page = None
+            del self._pages[user.replica]
             if (
                 text := user.lines(self._settings.metric_names)
                 if user.whole or not (error or user.done)
                 else ""
             ):
-                self._write(Metrics(user.asked_us, text))
+                self._write(Metrics(user.asked_us, text, user.replica))
             return
         if not connection.ready:
             user.reply.fail("connect_failed", str(error or "closed during the handshake"))
@@ -221,8 +231,9 @@ class Client:
         if request.lead_in:
             return
         assert job.sent_us is not None and job.due_us is not None
-        # A gateway may quote the key in its error.
-        detail = reply.detail.replace(self._api_key, "***") if self._api_key else reply.detail
+        # An error may quote the prompt, and that of a corpus is the user's own text.
+        quoted = self._settings.corpus and status.startswith(("http_", "error_"))
+        detail = "" if quoted else redacted(reply.detail, self._headers)
         self._write(
             Result(
                 request_id=request.request_id,
@@ -236,6 +247,7 @@ class Client:
                 token_us=reply.token_us.tobytes(),
                 counted=reply.usage is not None,
                 detail=detail[:200],
+                buffered=not job.late_tokens and reply.came_in_bursts(),
             )
         )
 
@@ -252,13 +264,12 @@ class Client:
                 self._closed(connection, now_us, TimeoutError())
 
     def _sample(self, t_us: int) -> None:
-        if self._samples and self._settings.metrics_url and not self._page:
-            try:
-                self._page = self._pool.connect()
-            except OSError:
-                return
-            self._page.user = MetricsPage(t_us)
-            self._page.send(request_head("GET", self._settings.metrics_url, self._api_key) + b"\r\n")
+        for replica, (origin, head) in enumerate(self._metrics):
+            if replica not in self._pages:
+                with suppress(OSError):
+                    page = self._pages[replica] = self._pool.connect(origin)
+                    page.user = MetricsPage(t_us, replica)
+                    page.send(head)
 
     def _sample_and_wait(self, t_us: int | None) -> None:
         """Take a sample of its own: one that is under way may be from before the last token."""
@@ -266,10 +277,10 @@ class Client:
         for last in (False, True):
             if last:
                 self._sample(self.clock.now_us() if t_us is None else t_us)
-            while self._page and self.clock.now_us() < deadline_us:
+            while self._pages and self.clock.now_us() < deadline_us:
                 self._read_round(_ROUND_US)
-        if self._page:
-            self._closed(self._page, 0, TimeoutError())
+        for page in list(self._pages.values()):
+            self._closed(page, 0, TimeoutError())
 
     def _write(self, record: Record) -> None:
         data = framed(record)

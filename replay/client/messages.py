@@ -9,7 +9,14 @@ from typing import Any
 
 import msgspec
 
-API_KEY_VARIABLE = "TRACEFIT_CLIENT_API_KEY"
+HEADERS_VARIABLE = "TRACEFIT_CLIENT_HEADERS"  # as JSON; they hold keys, so they are in no file
+
+
+class Corpus(msgspec.Struct):
+    """The user's text, in pieces that can be joined in any order: token ids, or words as in JSON."""
+
+    pieces: list[str]
+    starts: list[int]  # the tokens before each piece, and last their total
 
 
 class Settings(msgspec.Struct, kw_only=True):
@@ -18,6 +25,7 @@ class Settings(msgspec.Struct, kw_only=True):
     length_fields: list[str]  # those that are set to the output length
     chat: bool = False
     words: list[str] | None = None  # 256 one-token words, for a server that takes only text
+    corpus: Corpus | None = None
     template_tokens: int = 0  # what the server adds to such a text
     seed: int = 0
     salt: str = ""  # changes the start of every prompt, so that no earlier run is in the prefix cache
@@ -31,7 +39,7 @@ class Settings(msgspec.Struct, kw_only=True):
     stall_timeout_s: float = 300.0
     connect_ahead: bool = True
     kernel_stamps: bool = True
-    metrics_url: str | None = None
+    metrics_urls: list[str] = []  # one for each replica
     metric_names: list[str] = []
     sample_every_s: float = 1.0
     gpu_command: list[str] = []  # prints a sample of the GPUs
@@ -65,11 +73,13 @@ class Result(msgspec.Struct, tag=True, array_like=True):
     token_us: bytes  # 64-bit integers
     counted: bool  # whether the server gave its own token counts
     detail: str
+    buffered: bool = False  # its events came in bursts
 
 
 class Metrics(msgspec.Struct, tag=True, array_like=True):
     t_us: int
     text: str
+    replica: int = 0
 
 
 class GpuSample(msgspec.Struct, tag=True, array_like=True):

@@ -1,6 +1,7 @@
 """Reading one streamed reply, however its bytes are split, into token times and an outcome."""
 
 from array import array
+from itertools import accumulate, pairwise
 from typing import Any
 
 import httptools
@@ -9,6 +10,7 @@ import msgspec
 _LONGEST_BODY = 65_536  # of an error; the rest is dropped
 _LONGEST_EVENT = 8 << 20
 _END_OF_EVENT = b"\n\n\r\n"  # and of its HTTP chunk
+_BURST_US, _EVENTS_A_BURST = 300, 4  # no engine takes a step in less
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -77,12 +79,14 @@ class Reply:
         self.usage: _Counts | None = None
         self.detail = ""
         self._prompt_tokens, self._output_tokens = prompt_tokens, output_tokens
+        self._most_tokens = 2 * output_tokens + 16
         self._parser: Any = httptools.HttpResponseParser(self)
         self._status = 0
         self._streaming = self._between_events = False
         self._rest = b""
         self._failure: str | None = None
         self._finish_reason: str | None = None
+        self._uncounted: list[int] = []  # the characters of each of the last events, if they had no count
         self._ends_empty = False
         self._closed_properly = False
 
@@ -132,7 +136,9 @@ class Reply:
             self.done = self._closed_properly = True
 
     def on_chunk_complete(self) -> None:
-        self._between_events = self._streaming and not self._rest and self.usage is not None
+        self._between_events = (
+            self._streaming and not (self._rest or self._uncounted) and self.usage is not None
+        )
 
     def on_body(self, chunk: bytes) -> None:
         self._between_events = False
@@ -175,33 +181,61 @@ class Reply:
             if event.error is not None or event.object == "error":
                 self.fail("error_in_stream", _message(event))
             return
-        choice, times = event.choices[0], self.token_us
+        choice, times, was_finished = event.choices[0], self.token_us, self._finish_reason
         if choice.finish_reason:
             self._finish_reason = choice.finish_reason
-        if usage is not None and usage.completion_tokens is not None:
-            new = usage.completion_tokens - len(times)
-        else:
-            new = self._tokens_in(choice)
-        if len(times) + new > 2 * self._output_tokens + 16:  # it would never end, or fill the memory
+        count = usage.completion_tokens if usage else None
+        if count is None and choice.token_ids is not None:
+            count = len(times) - len(self._uncounted) + len(choice.token_ids)
+        if max(count or 0, len(times)) > self._most_tokens:  # it would never end, or fill the memory
             self.fail("long_output", f"over twice the {self._output_tokens} tokens that were asked for")
-        elif new == 1:
-            times.append(self.read_us)
-            self.events += 1
-        elif new > 1:
-            times.extend([self.read_us] * new)
+        elif count and not self._uncounted:
+            self.events += count > len(times)
+            times.extend([self.read_us] * (count - len(times)))
+        else:
+            if not was_finished:
+                self._note_uncounted(choice, may_be_empty=count != 0)
+            if count:
+                self._settle(count)
+
+    def _note_uncounted(self, choice: _Choice, *, may_be_empty: bool) -> None:
+        """Take the event for one token, until a count says otherwise. A token may have no text."""
+        delta = choice.delta or _Delta()
+        size = len(choice.text or delta.content or delta.reasoning or delta.reasoning_content or "")
+        if choice.finish_reason and not size:  # a token with no text, or only the end
+            self._ends_empty = True
+            may_be_empty &= choice.finish_reason == "length" and len(self.token_us) < self._output_tokens
+        if size or (may_be_empty and not delta.role):
+            self.token_us.append(self.read_us)
+            self._uncounted.append(size)
             self.events += 1
 
-    def _tokens_in(self, choice: _Choice) -> int:
-        """For an event with no count. vLLM sends one for each token, even a token that has no text."""
-        if choice.token_ids is not None:
-            return len(choice.token_ids)
-        delta = choice.delta
-        if choice.text or (delta and (delta.content or delta.reasoning or delta.reasoning_content)):
-            return 1
-        if choice.finish_reason:  # a token with no text, or only the end: the final count will tell
-            self._ends_empty = True
-            return int(choice.finish_reason == "length" and len(self.token_us) < self._output_tokens)
-        return 0 if delta and delta.role else 1
+    def _settle(self, count: int) -> None:
+        """Make the uncounted events hold the tokens that the server has counted."""
+        times, counted = self.token_us, len(self.token_us) - len(self._uncounted)
+        events, wanted = list(zip(times[counted:], self._uncounted, strict=True)), count - counted
+        self._uncounted = []
+        if wanted == len(events):
+            return
+        # Only a count that fits shows that empty events were tokens. With too many, the earliest were none.
+        empty = [index for index, (_, size) in enumerate(events) if not size]
+        leading = [index for rank, index in enumerate(empty) if index == rank < len(events) - 1]
+        dropped = set(empty[: len(events) - wanted] if wanted < len(events) else leading)
+        events = [event for index, event in enumerate(events) if index not in dropped][: max(wanted, 0)]
+        del times[min(counted, count) :]
+        if not events and (times or self._ends_empty):
+            times.extend([times[-1] if times else self.read_us] * (count - len(times)))
+        # Each event has one token. The rest, as from speculative decoding, go by the length of its text.
+        ends = list(accumulate(size or 1 for _, size in events))
+        for rank, ((t_us, _), end) in enumerate(zip(events, ends, strict=True), 1):
+            times.extend([t_us] * (counted + rank + (wanted - len(events)) * end // ends[-1] - len(times)))
+
+    def came_in_bursts(self) -> bool:
+        """Whether separate events came together, as from a proxy that buffers the stream."""
+        times = self.token_us[:48]  # the start tells, and costs the client little
+        bursts = 1 + sum(after - before > _BURST_US for before, after in pairwise(times))
+        events = self.events * len(times) / max(len(self.token_us), 1)
+        return events >= max(2 * _EVENTS_A_BURST, _EVENTS_A_BURST * bursts)
 
     def outcome(self) -> str:
         """`ok`, or the reason. Call it once, when the reply is done or its connection has closed."""
@@ -226,16 +260,15 @@ class Reply:
         return "ok"
 
     def _match_final_count(self) -> None:
-        """Tokens that only the final count reveals are put with the last event, and so marked as merged."""
-        times = self.token_us
         counted = self.usage.completion_tokens if self.usage else None
-        if counted is None or not 0 <= counted <= 2 * self._output_tokens + 16:
-            if counted is not None:
-                self.fail("long_output", f"the server counted {counted} tokens")
-        elif counted < len(times):
-            del times[counted:]
-        elif times or self._ends_empty:
-            times.extend([times[-1] if times else self.read_us] * (counted - len(times)))
+        if counted is None:  # with no count at all, a reply that ran to its length had what was asked for
+            spare = len(self.token_us) - self._output_tokens
+            if self._finish_reason == "length" and 0 < spare <= self._uncounted.count(0):
+                self._settle(self._output_tokens)
+        elif 0 <= counted <= self._most_tokens:
+            self._settle(counted)
+        else:
+            self.fail("long_output", f"the server counted {counted} tokens")
 
     def _outcome_of_plain_body(self) -> str:
         try:

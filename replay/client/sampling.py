@@ -17,8 +17,8 @@ _LONGEST_PAGE = 32 << 20
 class MetricsPage:
     """One reply of `/metrics`, read on the same loop as the streams."""
 
-    def __init__(self, asked_us: int) -> None:
-        self.asked_us = asked_us
+    def __init__(self, asked_us: int, replica: int) -> None:
+        self.asked_us, self.replica = asked_us, replica
         self.done = self.whole = False
         self._body = bytearray(b"\n")
         self._parser: Any = httptools.HttpResponseParser(self)

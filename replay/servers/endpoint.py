@@ -1,25 +1,21 @@
-"""A server that is up, and the seams behind which every kind of server hides."""
+"""A server that is up, and how the timed client reaches it."""
 
+import json
 import os
+import re
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 from urllib.parse import urlsplit
 
-from tracefit.replay.client.messages import API_KEY_VARIABLE
-from tracefit.replay.errors import InputError, RunError
-from tracefit.replay.servers.config import Config
+from tracefit.replay.client.messages import HEADERS_VARIABLE
+from tracefit.replay.errors import InputError
 
 if TYPE_CHECKING:
     import httpx
-
-
-class CannotStart(RunError):
-    """A config did not come up. That is a result, and an experiment goes on with its other configs."""
 
 
 class ClientProcess(Protocol):
@@ -37,7 +33,7 @@ class ClientProcess(Protocol):
 class LocalClient:
     """The client as a child process. It ends when this process does, however that happens."""
 
-    def __init__(self, schedule: Path, journal: Path, api_key: str | None) -> None:
+    def __init__(self, schedule: Path, journal: Path, headers: Mapping[str, str]) -> None:
         self._log = journal.with_suffix(".log")
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -45,7 +41,7 @@ class LocalClient:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=os.environ | {API_KEY_VARIABLE: api_key or ""},
+                env=os.environ | {HEADERS_VARIABLE: json.dumps(dict(headers))},
                 start_new_session=True,  # Ctrl-C comes to us, and we stop it in good order
             )
 
@@ -71,23 +67,18 @@ class Endpoint:
 
     url: str  # as the client reaches it, without /v1
     name: str  # the `endpoint` column of the store
-    api_key: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # the API key among them
+    metrics_urls: Sequence[str] = ()  # of the engines behind a router
+    ours: bool = False  # we started it, so it is the engine itself, on loopback
     transport: "httpx.BaseTransport | None" = None  # carries our own calls there, if that is another machine
-    start_client: Callable[[Path, Path, str | None], ClientProcess] = LocalClient
+    start_client: Callable[[Path, Path, Mapping[str, str]], ClientProcess] = LocalClient
     check: Callable[[], None] = lambda: None  # raises RunError if the server has died or the run must stop
     samples_gpus: bool = False  # whether nvidia-smi, beside the client, shows this server's GPUs
     gpu: str | None = None
-    gpu_count: int | None = None
     gpu_uuid: str | None = None
+    visible_gpus: str | None = None  # its CUDA_VISIBLE_DEVICES
     machine: str | None = None
     price_per_hour: float | None = None  # the real one, which overrides the config's
-
-
-class Server(Protocol):
-    """A place where configs run, one at a time."""
-
-    def serve(self, config: Config) -> AbstractContextManager[Endpoint]:
-        """Bring `config` up, or raise CannotStart."""
 
 
 def base_url(url: str) -> str:
@@ -116,3 +107,42 @@ def checked_key(key: str | None, name: str) -> str:
             f"The secret {name} holds a line break or another character that no header may hold."
         )
     return key.strip()
+
+
+def metrics_url(url: str) -> str:
+    """That of an engine, given it or the engine's base URL."""
+    base = base_url(url)
+    return base if urlsplit(base).path else f"{base}/metrics"
+
+
+def bearer(api_key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+
+def read_headers(
+    api_key: str | None, plain: Sequence[str], secret: Sequence[str], read_secret: Callable[[str], str]
+) -> dict[str, str]:
+    """From NAME=VALUE and NAME=VARIABLE. One that is named Authorization replaces the API key."""
+    headers = bearer(api_key)
+    for text, is_secret in (*((text, False) for text in plain), *((text, True) for text in secret)):
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not (
+            equals
+            and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)
+            and value.isprintable()
+            and value.isascii()
+        ):
+            raise InputError(
+                "Write a header as NAME=VALUE, or a secret one as NAME=VARIABLE, in plain ASCII."
+            )
+        if name.lower() in (
+            "content-length",
+            "content-type",
+            "connection",
+            "transfer-encoding",
+            "accept-encoding",
+        ):
+            raise InputError(f"tracefit sets the header {name} itself. Drop it.")
+        headers = {other: each for other, each in headers.items() if other.lower() != name.lower()}
+        headers[name] = read_secret(value) if is_secret else value
+    return headers

@@ -1,9 +1,9 @@
-"""The serving engines that tracefit can start, and how each is made to give an exact number of tokens."""
+"""The serving engines that tracefit knows, and how each is forced to give an exact number of tokens."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-EngineName = Literal["vllm", "transformers", "llama.cpp"]
+EngineName = Literal["vllm", "transformers", "llama.cpp", "sglang", "tensorrt-llm"]
 Api = Literal["completions", "chat"]
 
 
@@ -18,6 +18,7 @@ class Engine:
     api: Api = "completions"
     takes_token_ids: bool = True
     connect_ahead: bool = True
+    owner: str | None = None  # the owned_by of its /v1/models
 
 
 ENGINES: dict[str, Engine] = {
@@ -28,6 +29,7 @@ ENGINES: dict[str, Engine] = {
         # With min_tokens, a request that is too long is refused where it would be shortened in silence.
         length_fields=("max_tokens", "min_tokens"),
         stream_options={"include_usage": True, "continuous_usage_stats": True},
+        owner="vllm",
     ),
     "transformers": Engine(
         "transformers",
@@ -42,5 +44,22 @@ ENGINES: dict[str, Engine] = {
         force={"ignore_eos": True},
         model_flag=("--model",),
         connect_ahead=False,  # an idle connection holds one of its few threads
+        owner="llamacpp",
+    ),
+    "sglang": Engine(
+        "sglang",
+        ("python3", "-m", "sglang.launch_server"),
+        force={"ignore_eos": True},
+        stream_options={"include_usage": True, "continuous_usage_stats": True},
+        model_flag=("--model-path",),
+        owner="sglang",
+    ),
+    "tensorrt-llm": Engine(
+        "tensorrt-llm",
+        ("trtllm-serve",),
+        force={"ignore_eos": True},
+        length_fields=("max_tokens", "min_tokens"),
+        stream_options={"include_usage": True, "continuous_usage_stats": True},
+        owner="tensorrt_llm",
     ),
 }

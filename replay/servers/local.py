@@ -4,13 +4,13 @@ import os
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tracefit.replay.errors import RunError
 from tracefit.replay.servers.config import Config
-from tracefit.replay.servers.endpoint import CannotStart, Endpoint
-from tracefit.replay.servers.probe import is_healthy
+from tracefit.replay.servers.endpoint import Endpoint, bearer
 from tracefit.replay.servers.process import free_port, guarded
+from tracefit.replay.servers.remote.agent import downloaded
+from tracefit.replay.servers.startup import Watch
 
 GPU_IDENTITY_COMMAND = ["nvidia-smi", "--query-gpu=name,uuid", "--format=csv,noheader"]
 
@@ -32,26 +32,29 @@ def _local_gpus() -> tuple[str | None, str | None]:
 class LocalServer:
     """Starts each config afresh on 127.0.0.1."""
 
-    kind: str = "local"
+    name: str = "local"
     startup_timeout_s: float = 900
     secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    uses_gpus: bool = True
 
     @contextmanager
     def serve(self, config: Config) -> Iterator[Endpoint]:
-        port = free_port()
-        url = f"http://127.0.0.1:{port}"
+        port, env = free_port(), {**os.environ, **config.environment(), **self.secret_env}
         # vLLM takes its key from the environment, so a server that we start asks for the one in ours.
-        api_key = self.secret_env.get("VLLM_API_KEY") or os.environ.get("VLLM_API_KEY")
-        secrets = [*self.secret_env.values(), api_key or "", os.environ.get("HF_TOKEN", "")]
-        with guarded(config.command(port), {**config.environment(), **self.secret_env}, secrets) as server:
-            if problem := server.wait_until(lambda: is_healthy(url, api_key), self.startup_timeout_s):
-                raise CannotStart(f"The server for {config.name} {problem}")
-
-            def check() -> None:
-                if death := server.death():
-                    raise RunError(f"The server for {config.name} {death}")
-
-            gpu, uuid = _local_gpus() if self.kind == "local" else (None, None)
-            yield Endpoint(
-                url, self.kind, api_key, check=check, samples_gpus=bool(gpu), gpu=gpu, gpu_uuid=uuid
+        api_key = env.get("VLLM_API_KEY")
+        with guarded(config.command(port), env) as process:
+            watch = Watch(
+                config, process, [*self.secret_env.values(), api_key or "", env.get("HF_TOKEN", "")]
+            )
+            endpoint = Endpoint(
+                f"http://127.0.0.1:{port}", self.name, bearer(api_key), ours=True, check=watch.check
+            )
+            watch.until_ready(endpoint, lambda: downloaded(str(config.model), env), self.startup_timeout_s)
+            gpu, uuid = _local_gpus() if self.uses_gpus else (None, None)
+            yield replace(
+                endpoint,
+                samples_gpus=bool(gpu),
+                gpu=gpu,
+                gpu_uuid=uuid,
+                visible_gpus=env.get("CUDA_VISIBLE_DEVICES"),
             )

@@ -1,31 +1,56 @@
 """What a running server says of itself. These calls are not timed, so they use httpx."""
 
 import ssl
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import httpx
 
+from tracefit.replay.client.prompts import headers_for
+from tracefit.replay.config.flags import Flags
 from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.server_metrics import parse_metrics, samples
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
+from tracefit.replay.servers.engines import ENGINES, Engine
 
 EMULATOR_OWNER = "tracefit-emulator"
+_GATEWAY_OWNER = "openai"  # as LiteLLM has it for every model
 # Where a name stands in several sections of vLLM's config, the flag sets the first of these.
 _SECTIONS = ("scheduler_config", "cache_config", "model_config", "parallel_config")
+
+Card = dict[str, Any]  # an entry of /v1/models
+
+
+@dataclass(frozen=True)
+class Replica:
+    """What one engine says."""
+
+    card: Card
+    settings: Flags = field(default_factory=dict)  # by flag name; may hold secrets, so few are stored
+    version: str | None = None
+    metrics_url: str | None = None  # where it has vLLM's metrics
+    emulated_gpu: str | None = None
 
 
 @dataclass(frozen=True)
 class Facts:
     model: str  # the name to put in requests
     weights: str  # the model behind that name
-    settings: dict[str, Any]  # by flag name; it may hold secrets, so only chosen ones are stored
-    version: str | None
-    has_metrics: bool
-    emulated: bool
-    emulated_gpu: str | None
+    engine: Engine
+    replicas: Sequence[Replica]  # never empty; behind a router that hides them, one that tells little
+    hidden: bool  # a router or gateway answers, and no engine behind it was read
+
+    @property
+    def settings(self) -> Flags:
+        return self.replicas[0].settings
+
+    @property
+    def emulated(self) -> bool:
+        return self.replicas[0].card.get("owned_by") == EMULATOR_OWNER
 
 
 @cache
@@ -33,28 +58,114 @@ def _plain_context() -> ssl.SSLContext:
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def session(
-    url: str, api_key: str | None, timeout_s: float = 20, transport: httpx.BaseTransport | None = None
-) -> httpx.Client:
+def session(endpoint: Endpoint, timeout_s: float = 20, url: str | None = None) -> httpx.Client:
     """Reaches the server as the timed client does: with the system's certificates, and through no proxy."""
+    url = url or endpoint.url
     return httpx.Client(
         base_url=url,
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        headers=dict(headers_for(url, endpoint.url, endpoint.headers)),
         verify=ssl.create_default_context() if url.startswith("https") else _plain_context(),
         trust_env=False,
         timeout=timeout_s,
-        transport=transport,
+        transport=endpoint.transport,
     )
 
 
-def is_healthy(url: str, api_key: str | None, transport: httpx.BaseTransport | None = None) -> bool:
-    """Whether the server is ready. Behind a gateway that hides /health, /v1/models tells."""
+def is_healthy(endpoint: Endpoint) -> bool:
+    """Whether the server is ready. Only an engine is asked for /health: LiteLLM's bills every model."""
     try:
-        with session(url, api_key, 5, transport) as http:
-            status = http.get("/health").status_code
-            return status == 200 or (status < 500 and http.get("/v1/models").status_code < 500)
+        with session(endpoint, 5) as http:
+            if endpoint.ours and (status := http.get("/health").status_code) != 404:
+                return status == 200
+            models = http.get("/v1/models")
+            is_engine = any(card.get("owned_by") == "vllm" for card in _cards(models))
+            return (http.get("/health") if is_engine else models).status_code < 500
     except httpx.HTTPError:
         return False
+
+
+def read_facts(endpoint: Endpoint, config: Config) -> Facts:
+    """Check that the server can be used, and read its model, limits and settings."""
+    with _reaching(endpoint, endpoint.url) as http:
+        card = _model_card(http.get("/v1/models"), endpoint, config)
+        gateway = card.get("owned_by") == _GATEWAY_OWNER
+        # vllm-router hands every other route to a replica of its choice, so no two answers need agree.
+        routed = gateway or (not endpoint.ours and "workers" in _object(http.get("/workers")))
+        alone = None if routed or endpoint.metrics_urls else _replica(http, f"{endpoint.url}/metrics", card)
+        behind = _behind_litellm(http, card["id"]) if gateway else None
+    replicas = [alone] if alone else [_named_replica(endpoint, url) for url in endpoint.metrics_urls]
+    first = replicas[0].card if replicas else card
+    owners = {engine.owner: engine for engine in ENGINES.values() if engine.owner}
+    found = owners.get(first.get("owned_by", ""), config.engine)
+    return Facts(
+        model=card["id"],
+        weights=str(card.get("root") or first.get("root") or behind or card["id"]),
+        engine=found if config.engine.name == "vllm" != found.name else config.engine,
+        replicas=replicas or [Replica(card, _limits(card))],
+        hidden=not replicas,
+    )
+
+
+@contextmanager
+def _reaching(endpoint: Endpoint, url: str) -> Iterator[httpx.Client]:
+    try:
+        with session(endpoint, url=url) as http:
+            yield http
+    except httpx.HTTPError as error:
+        raise RunError(
+            f"Cannot reach {url}: {error or type(error).__name__}. Check the URL and that the server is up. "
+            "For a private certificate authority, set SSL_CERT_FILE."
+        ) from None
+
+
+def _named_replica(endpoint: Endpoint, metrics_url: str) -> Replica:
+    with _reaching(endpoint, metrics_url.removesuffix("/metrics")) as http:
+        card = next(iter(_cards(http.get("/v1/models"))), {})
+        found = None if "workers" in _object(http.get("/workers")) else _replica(http, metrics_url, card)
+    if not found or not (found.metrics_url or card.get("owned_by") not in (None, "vllm", _GATEWAY_OWNER)):
+        raise InputError(
+            f"{metrics_url} does not have the metrics of one engine. Give each replica's own address, and "
+            "start it without --disable-log-stats."
+        )
+    return found
+
+
+def _replica(http: httpx.Client, metrics_url: str, card: Card) -> Replica | None:
+    """None for the production-stack router, which uses vLLM's names and stalls on every scrape."""
+    page = http.get(metrics_url)
+    text = page.text if page.status_code == 200 else ""
+    if any(name.startswith("router_") or "server" in labels for name, labels, _ in samples(text)):
+        return None
+    info = _object(http.get("/server_info", params={"config_format": "json"}))
+    props = _object(http.get("/props")) if card.get("owned_by") == ENGINES["llama.cpp"].owner else {}
+    slots = {"parallel": props["total_slots"]} if "total_slots" in props else {}
+    version = _object(http.get("/version")).get("version") or props.get("build_info")
+    return Replica(
+        card,
+        _cache_labels(text) | _flatten(info.get("vllm_config")) | _limits(card) | slots,
+        str(version) if version else None,
+        metrics_url if parse_metrics(text) else None,
+        (info.get("tracefit_emulator") or {}).get("gpu"),
+    )
+
+
+def _limits(card: Card) -> dict[str, Any]:
+    length = card.get("max_model_len")
+    if length is None and card.get("max_input_tokens") == card.get("max_output_tokens"):
+        length = card.get("max_input_tokens")  # LiteLLM gives vLLM's one limit as both
+    found = {
+        "max_model_len": length if isinstance(length, int) else None,
+        "served_model_name": card.get("id"),
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def _behind_litellm(http: httpx.Client, alias: str) -> str | None:
+    """The model that an alias stands for, without its provider's prefix."""
+    for entry in _listed(http.get("/model/info")):
+        if entry.get("model_name") == alias and isinstance(params := entry.get("litellm_params"), dict):
+            return str(params.get("model", "")).partition("/")[2] or None
+    return None
 
 
 def _object(response: httpx.Response) -> dict[str, Any]:
@@ -65,53 +176,28 @@ def _object(response: httpx.Response) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def read_facts(endpoint: Endpoint, config: Config) -> Facts:
-    """Check that the server can be used, and read its model, limits and settings."""
-    try:
-        with session(endpoint.url, endpoint.api_key, transport=endpoint.transport) as http:
-            card = _model_card(http.get("/v1/models"), endpoint, config)
-            info = _object(http.get("/server_info", params={"config_format": "json"}))
-            version = _object(http.get("/version")).get("version")
-            page = http.get("/metrics")
-            props = _object(http.get("/props")) if config.engine.name == "llama.cpp" else {}
-    except httpx.HTTPError as error:
-        raise RunError(
-            f"Cannot reach {endpoint.url}: {error or type(error).__name__}. Check the URL and that "
-            "the server "
-            "is up. For a private certificate authority, set SSL_CERT_FILE."
-        ) from None
-    text = page.text if page.status_code == 200 else ""
-    gauges = parse_metrics(text)
-    settings = _cache_labels(text) | _flatten(info.get("vllm_config"))
-    if isinstance(card.get("max_model_len"), int):
-        settings["max_model_len"] = card["max_model_len"]
-    if "total_slots" in props:
-        settings["parallel"] = props["total_slots"]
-    version = version or props.get("build_info")
-    return Facts(
-        model=card["id"],
-        weights=str(card.get("root") or card["id"]),
-        settings=settings | {"served_model_name": card["id"]},
-        version=str(version) if version else None,
-        has_metrics=bool(gauges),
-        emulated=card.get("owned_by") == EMULATOR_OWNER,
-        emulated_gpu=(info.get("tracefit_emulator") or {}).get("gpu"),
-    )
+def _listed(response: httpx.Response) -> list[dict[str, Any]]:
+    listed = _object(response).get("data")
+    return [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
 
 
-def _model_card(response: httpx.Response, endpoint: Endpoint, config: Config) -> dict[str, Any]:
+def _cards(response: httpx.Response) -> list[Card]:
+    return [card for card in _listed(response) if isinstance(card.get("id"), str)]
+
+
+def check_authorized(response: httpx.Response, endpoint: Endpoint) -> None:
     if response.status_code in (401, 403):
-        problem = "refused the API key" if endpoint.api_key else "needs an API key"
+        problem = "refused the API key" if endpoint.headers else "needs an API key"
         raise InputError(
             f"{endpoint.url} {problem} (HTTP {response.status_code}). Put the key in an environment variable "
-            "and name it in --api-key-env, or in api_key under [server]."
+            "and name it in --api-key-env or --header-env, or in api_key or header_env under [server]."
         )
-    listed = _object(response).get("data")
-    cards = (
-        [c for c in listed if isinstance(c, dict) and isinstance(c.get("id"), str)]
-        if isinstance(listed, list)
-        else []
-    )
+
+
+def _model_card(response: httpx.Response, endpoint: Endpoint, config: Config) -> Card:
+    check_authorized(response, endpoint)
+    cards = _cards(response)
+    names = ", ".join(card["id"] for card in cards[:20])
     if config.model is None:
         if not cards:
             raise RunError(
@@ -119,19 +205,15 @@ def _model_card(response: httpx.Response, endpoint: Endpoint, config: Config) ->
                 "name the model with --model."
             )
         if len({card.get("root") or card["id"] for card in cards if not card.get("parent")}) > 1:
-            raise InputError(
-                f"The server has {', '.join(c['id'] for c in cards[:20])}. Choose one with --model."
-            )
+            raise InputError(f"The server has {names}. Choose one with --model.")
         return cards[0]
-    for key in ("id", "root"):
-        if card := next((card for card in cards if card.get(key) == config.model), None):
+    alias = config.flags.get("served_model_name")
+    for key, wanted in (("id", config.model), ("root", config.model), ("id", alias)):
+        if card := next((card for card in cards if wanted and card.get(key) == wanted), None):
             return card
     if cards and config.engine.name == "vllm":
-        raise InputError(
-            f"The server has {', '.join(c['id'] for c in cards[:20])}, and not {config.model}. Correct the "
-            "model's name."
-        )
-    return {"id": config.model}
+        raise InputError(f"The server has {names}, and not {config.model}. Correct the model's name.")
+    return {"id": config.model, "owned_by": cards[0].get("owned_by") if cards else None}
 
 
 def _cache_labels(text: str) -> dict[str, Any]:
@@ -144,8 +226,8 @@ def _cache_labels(text: str) -> dict[str, Any]:
 def _flatten(vllm_config: object) -> dict[str, Any]:
     if not isinstance(vllm_config, dict):  # older versions give one string
         return {}
-    settings = dict(vllm_config)
+    settings: dict[str, Any] = {}
     for name in (*(name for name in vllm_config if name not in _SECTIONS), *reversed(_SECTIONS)):
         if isinstance(section := vllm_config.get(name), dict):
             settings |= section
-    return settings
+    return settings | vllm_config

@@ -1,19 +1,21 @@
 """A server process on this machine that cannot outlive us."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 from tracefit.replay.servers import guardian
 
 _LAST_LINES = 25
+_PROMPT = re.compile(r"\bprompt(_token_ids)?[:=] ?['\"\[]")  # as vLLM logs a request
 
 
 def free_port() -> int:
@@ -27,7 +29,7 @@ def last_lines(log: str, secrets: Sequence[str] = ()) -> str:
     """The end of a server's log, fit to show. vLLM prints the cause far above the last traceback."""
     for secret in filter(None, secrets):
         log = log.replace(secret, "***")
-    lines = [line[:300] for line in log.splitlines() if line.strip()]
+    lines = [line[:300] for line in log.splitlines() if line.strip() and not _PROMPT.search(line)]
     causes = [line for line in lines[:-_LAST_LINES] if "Error: " in line][-2:]
     return "\n".join(f"    {line}" for line in (*causes, *lines[-_LAST_LINES:]))
 
@@ -38,35 +40,24 @@ class Guarded:
 
     process: subprocess.Popen[bytes]
     log: IO[bytes]
-    secrets: Sequence[str]
 
-    def last_lines(self) -> str:
+    def wait(self, seconds: float = 0) -> int | None:
+        """Its exit status, or None if it is still running by then."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        return self.process.poll()
+
+    def output(self) -> str:
+        """The end of what it printed."""
         size = os.fstat(self.log.fileno()).st_size
-        return last_lines(
-            os.pread(self.log.fileno(), 65_536, max(size - 65_536, 0)).decode(errors="replace"), self.secrets
-        )
-
-    def death(self) -> str | None:
-        """What to tell the user, if the command has ended."""
-        if self.process.poll() is None:
-            return None
-        return f"exited with status {self.process.returncode}. Its last lines:\n{self.last_lines()}"
-
-    def wait_until(self, ready: Callable[[], bool], timeout_s: float) -> str | None:
-        """Wait for `ready`, and return None; or say why it did not come."""
-        deadline = time.monotonic() + timeout_s
-        while not (death := self.death()):
-            if ready():
-                return None
-            if time.monotonic() > deadline:
-                return f"was not ready within {timeout_s:g} s. Its last lines:\n{self.last_lines()}"
-            time.sleep(0.2)
-        return death
+        return os.pread(self.log.fileno(), 65_536, max(size - 65_536, 0)).decode(errors="replace")
 
 
 @contextmanager
-def guarded(command: Sequence[str], env: Mapping[str, str], secrets: Sequence[str] = ()) -> Iterator[Guarded]:
-    """Run `command`, with `env` added, for the length of the block."""
+def guarded(
+    command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None, locks: Sequence[int] = ()
+) -> Iterator[Guarded]:
+    """Run `command`, with `env` added, for the length of the block. It holds the `locks`."""
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             [sys.executable, "-I", "-S", guardian.__file__, *command],
@@ -74,10 +65,12 @@ def guarded(command: Sequence[str], env: Mapping[str, str], secrets: Sequence[st
             stdout=log,
             stderr=log,
             env={**os.environ, **env},
+            cwd=cwd,
+            pass_fds=locks,
             start_new_session=True,
         )
         try:
-            yield Guarded(process, log, secrets)
+            yield Guarded(process, log)
         finally:
             assert process.stdin
             process.stdin.close()

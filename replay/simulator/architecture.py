@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
+from tracefit.replay.config.flags import flag
 from tracefit.replay.errors import InputError
 from tracefit.replay.workload.options import explain
 
@@ -32,9 +33,10 @@ _FORMATS = {
     **{name: WeightFormat(name, 8, True) for name in ("fp8", "fbgemm_fp8", "modelopt", "int8", "w8a8")},
     **{
         name: WeightFormat(name, 4.25)
-        for name in ("awq", "awq_marlin", "gptq", "gptq_marlin", "bitsandbytes", "int4", "w4a16")
+        for name in ("awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq")
     },
-    "mxfp4": WeightFormat("mxfp4", 4.25, experts_only=True),
+    **{name: WeightFormat(name, 4.25) for name in ("bitsandbytes", "int4", "w4a16")},
+    **{name: WeightFormat(name, 4.25, experts_only=True) for name in ("mxfp4", "gpt_oss_mxfp4")},
     "none": SIXTEEN_BIT,
 }
 
@@ -98,6 +100,7 @@ class Model:
     window: int
     window_layers: int
     checkpoint_format: WeightFormat
+    kv_cache_dtype: str = "auto"  # what the checkpoint makes of auto
 
     @property
     def head_params(self) -> int:
@@ -130,19 +133,21 @@ class Model:
     def weight_format(self, quantization: str | None) -> WeightFormat:
         """The format under vLLM's --quantization flag."""
         stored = self.checkpoint_format
-        if quantization is None or quantization.removesuffix("_marlin") == stored.name:
+        same = flag("quantization").canonical
+        if quantization is None or (stored.name and same(quantization) == same(stored.name)):
             return stored
-        if quantization.lower() not in _FORMATS:
+        quantization = quantization.lower().replace("-", "_")
+        if quantization not in _FORMATS:
             raise InputError(
                 f"The size of {quantization} weights is not known for {self.name}. Name the quantized "
                 f"checkpoint or its config.json as the model, or choose one of {', '.join(_FORMATS)}."
             )
-        if stored != SIXTEEN_BIT and stored.bits != _FORMATS[quantization.lower()].bits:
+        if stored != SIXTEEN_BIT and stored.bits != _FORMATS[quantization].bits:
             raise InputError(
                 f"{self.name} is already quantized as {stored.name}, so vLLM refuses {quantization}. "
                 "Drop --quantization."
             )
-        return _FORMATS[quantization.lower()]
+        return _FORMATS[quantization]
 
 
 def read_config(name: str, serve_as: str, raw: Mapping[str, Any]) -> Model:
@@ -193,6 +198,7 @@ def read_config(name: str, serve_as: str, raw: Mapping[str, Any]) -> Model:
         window=(c.sliding_window or 0) if window_layers else 0,
         window_layers=window_layers,
         checkpoint_format=_checkpoint_format(name, c.quantization_config),
+        kv_cache_dtype=_kv_cache_dtype(name, c.quantization_config or {}),
     )
 
 
@@ -240,3 +246,12 @@ def _checkpoint_format(name: str, config: dict[str, Any] | None) -> WeightFormat
         f"{name} is quantized with {method} in a way that is not modelled. Name the 16-bit model, "
         "with --quantization fp8 or awq for a format of the same size."
     )
+
+
+def _kv_cache_dtype(name: str, config: dict[str, Any]) -> str:
+    scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
+    if not scheme:
+        return "auto"
+    if str(scheme).upper() == "FP8" or (isinstance(scheme, dict) and scheme.get("num_bits") == 8):
+        return "fp8"
+    raise InputError(f"{name} has a KV cache format that is not modelled. Measure it on a real server.")

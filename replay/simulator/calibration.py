@@ -71,12 +71,12 @@ def built_in() -> Calibration:
 
 def read_calibration(path: Path) -> Calibration:
     """Read and check a calibration file."""
-    cure = "Write one with `tracefit calibrate`."
+    remedy = "Write one with `tracefit calibrate`."
     try:
         with path.open("rb") as file:
             content = json.loads(file.read(_LARGEST_BYTES))
     except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read the calibration file {path}: {error}. {cure}") from None
+        raise InputError(f"Cannot read the calibration file {path}: {error}. {remedy}") from None
     found = content.get("format") if isinstance(content, dict) else None
     if isinstance(found, int) and found > FORMAT_VERSION:
         raise InputError(
@@ -86,4 +86,4 @@ def read_calibration(path: Path) -> Calibration:
     try:
         return Calibration.model_validate(content)
     except ValidationError as error:
-        raise InputError(f"{path} is not a calibration file ({explain(error)}). {cure}") from None
+        raise InputError(f"{path} is not a calibration file ({explain(error)}). {remedy}") from None

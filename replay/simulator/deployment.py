@@ -1,22 +1,31 @@
 """The Deployment: a model on GPUs under vLLM's flags, with every default filled in."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tracefit.replay import diagnostics
+from tracefit.replay.config.flags import NEWEST_VLLM, flag, normal_flags
+from tracefit.replay.config.serve_line import ServeLine, without_secrets
+from tracefit.replay.config.topology import ParallelConfig
+from tracefit.replay.diagnostic import Diagnostic
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator import memory
 from tracefit.replay.simulator.architecture import Model, WeightFormat
 from tracefit.replay.simulator.calibration import Calibration, built_in, read_calibration
-from tracefit.replay.simulator.flags import NEWEST_VLLM, EngineFlags, Routing, Version
+from tracefit.replay.simulator.flags import EngineFlags, Routing, Version
 from tracefit.replay.simulator.gpus import Gpu, find_gpu
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
-from tracefit.replay.simulator.models import find_model, looks_quantized
+from tracefit.replay.simulator.models import looks_quantized, served_model
 from tracefit.replay.simulator.step_time import Coefficients, StepCost, linear_cost, step_cost
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
+_TUNING_VARIABLE = re.compile(
+    r"(?!VLLM_(LOG|NO_USAGE|SERVER_DEV|CACHE|HOST_IP|ENGINE_READY))(VLLM|NCCL|PYTORCH)_"
+)
 
 
 @dataclass(frozen=True)
@@ -50,24 +59,30 @@ class Deployment:
     gpu: Gpu | None
     flags: EngineFlags
     calibration: Calibration | None = None  # the user's; it applies only to what it covers
+    line: ServeLine = field(default_factory=ServeLine)  # its flags are those that are only carried along
 
     @classmethod
     def from_flags(
         cls,
-        model: str,
+        model: str | None,
         gpu: str | None,
         flags: Mapping[str, Any],
         *,
         calibration: Path | None = None,
         gpu_file: Path | None = None,
         check: bool = True,
+        serve: ServeLine | None = None,
     ) -> "Deployment":
-        """Look up the names. With `check`, a config that vLLM would refuse to start is an `InputError`."""
-        engine = EngineFlags.read(flags)
-        deployment = cls(
-            find_model(model, engine.revision),
+        """Look up the names. With `check`, a config that vLLM would refuse to start is an `InputError`.
+
+        `flags` override those of `serve`.
+        """
+        serve = serve or ServeLine()
+        line = replace(serve, flags={**serve.flags, **normal_flags(flags)})
+        deployment = cls.of(
+            served_model(model, line.model, EngineFlags.read(line.flags).revision),
             find_gpu(gpu, gpu_file) if gpu else None,
-            engine,
+            line,
             read_calibration(calibration) if calibration else None,
         )
         deployment.check_complete()
@@ -75,43 +90,54 @@ class Deployment:
             raise InputError(refusal)
         return deployment
 
+    @classmethod
+    def of(
+        cls, model: Model, gpu: Gpu | None, line: ServeLine, fit: Calibration | None = None
+    ) -> "Deployment":
+        """Part the flags of `line` into those that are simulated and those that are carried along."""
+        carried = {name: value for name, value in line.flags.items() if name not in EngineFlags.model_fields}
+        return cls(
+            model, gpu, EngineFlags.read(line.flags), fit, replace(line, flags=without_secrets(carried))
+        )
+
+    @property
+    def serve_line(self) -> ServeLine:
+        """What starts one replica on a real server."""
+        real = {name: value for name, value in self.flags.given.items() if flag(name).effect == "simulated"}
+        return replace(self.line, model=self.model.serve_as, flags={**real, **self.line.flags})
+
     def with_flags(self, **changes: Any) -> "Deployment":
         """The same with other flags, unchecked."""
         return replace(self, flags=self.flags.model_copy(update=changes))
 
     def with_cache(self, kv_tokens: int | None) -> "Deployment":
         """The same with the cache size that a real server reported, if any."""
-        return (
-            self.with_flags(num_gpu_blocks_override=max(2, kv_tokens // self.block_size))
-            if kv_tokens
-            else self
-        )
+        if not kv_tokens:
+            return self
+        return self.with_flags(num_gpu_blocks_override=max(2, int((kv_tokens + 1) / self._tokens_a_block)))
 
     @property
     def vllm_version(self) -> str:
         return (self.flags.vllm_version or NEWEST_VLLM).removeprefix("v")
 
-    @property
-    def tensor_parallel(self) -> int:
-        return self.flags.tensor_parallel_size or 1
-
-    @property
-    def replicas(self) -> int:
-        return self.flags.replicas or 1
+    @cached_property
+    def parallel(self) -> ParallelConfig:
+        return ParallelConfig.of(self.flags.given)
 
     @property
     def routing(self) -> Routing:
         return self.flags.routing or "least-loaded"
 
-    @property
-    def gpu_count(self) -> int:
-        """Over all replicas."""
-        return self.tensor_parallel * self.replicas
+    # These three are public.
+    tensor_parallel = property(lambda self: self.parallel.tensor)
+    replicas = property(lambda self: self.parallel.replicas)
+    gpu_count = property(lambda self: self.parallel.total_gpus)
 
     @property
     def price_per_hour(self) -> float | None:
         """Of all replicas, where the GPU has a price; `gpu.price_source` says whose it is."""
-        return self.gpu.price_per_hour * self.gpu_count if self.gpu and self.gpu.price_per_hour else None
+        price = self.gpu.price_per_hour if self.gpu else None
+        return price and price * self.parallel.total_gpus
 
     @property
     def weights(self) -> WeightFormat:
@@ -119,22 +145,33 @@ class Deployment:
 
     @property
     def kv_value_bytes(self) -> int:
-        return 1 if (self.flags.kv_cache_dtype or "").startswith("fp8") else 2
+        return 1 if self.kv_cache_dtype.startswith("fp8") else 2
+
+    @property
+    def kv_cache_dtype(self) -> str:
+        """Under auto, a checkpoint may bring a format of its own."""
+        asked = self.flags.kv_cache_dtype or "auto"
+        return self.model.kv_cache_dtype if asked == "auto" else asked
 
     @property
     def kv_bytes_per_token(self) -> int:
         """Over all GPUs of a replica."""
-        per_gpu = self.model.layers * self.model.kv_values_per_gpu(self.tensor_parallel) * self.kv_value_bytes
-        return per_gpu * self.tensor_parallel
+        per_gpu = self.model.layers * self.model.kv_values_per_gpu(self.parallel.tensor) * self.kv_value_bytes
+        return per_gpu * self.parallel.gpus
 
     @property
     def block_size(self) -> int:
-        return self.flags.block_size or self._version.block_size
+        return int(self._setting("block_size"))
 
     @property
     def kv_tokens(self) -> int:
-        """The cache size of one replica, as vLLM logs it at start-up."""
-        return self._blocks * self.block_size
+        """The cache size of one replica, as this version of vLLM states it at start-up."""
+        return int(self._blocks * self._tokens_a_block)
+
+    @property
+    def kv_bytes(self) -> float:
+        """What the cache takes of each GPU."""
+        return self._blocks * self.block_size * self.kv_bytes_per_token / self.parallel.gpus
 
     @property
     def fixed_step_time(self) -> bool:
@@ -156,21 +193,21 @@ class Deployment:
         """Of each GPU; None without one."""
         if self.gpu is None:
             return None
-        budget, seats = self._batch_limits
+        budget, seqs = self._batch_limits
         total = self.gpu.memory_gib * GIB
-        allowed = total * self._utilization
+        allowed = total * self._setting("gpu_memory_utilization")
         measured = (
             size.extra_bytes
             for size in self.fit.cache_sizes
             if (size.model, size.gpu, size.tensor_parallel)
-            == (self.model.name, self.gpu.name, self.tensor_parallel)
+            == (self.model.name, self.gpu.name, self.parallel.tensor)
         )
-        overhead = memory.overhead_bytes(total, allowed, self.tensor_parallel, self._version.keeps_margin)
+        overhead = memory.overhead_bytes(total, allowed, self.parallel.tensor, self._version.keeps_margin)
         return MemoryBudget(
             total=total,
             allowed=allowed,
-            weights=self.model.weight_bytes(self.weights) / self.tensor_parallel,
-            activations=memory.activation_bytes(self.model, self.tensor_parallel, seats, budget),
+            weights=self.model.weight_bytes(self.weights) / self.parallel.gpus,
+            activations=memory.activation_bytes(self.model, self.parallel.tensor, seqs, budget),
             overhead=overhead - next(measured, 0.0),
         )
 
@@ -178,25 +215,22 @@ class Deployment:
     def scheduler(self) -> SchedulerConfig:
         """The effective config of each replica."""
         flags, version = self.flags, self._version
-        budget, seats = self._batch_limits
-        blocks = memory.window_adjusted_blocks(self.model, self._blocks, self.block_size, seats, budget)
+        budget, seqs = self._batch_limits
+        blocks = memory.window_adjusted_blocks(self.model, self._blocks, self.block_size, seqs, budget)
         longest = flags.max_model_len or self.model.max_len
         if longest == "auto":
             longest = max(1, min(self.model.max_len, (blocks - 1) * self.block_size))
-        asynchronous, whole_prompt = flags.async_scheduling, flags.scheduler_reserve_full_isl
         return SchedulerConfig(
             block_size=self.block_size,
             num_gpu_blocks=blocks,
             max_model_len=longest,
-            max_num_seqs=seats,
+            max_num_seqs=seqs,
             max_num_batched_tokens=budget,
-            enable_chunked_prefill=flags.enable_chunked_prefill is not False,
-            enable_prefix_caching=flags.enable_prefix_caching is not False,
-            async_scheduling=version.async_scheduling if asynchronous is None else asynchronous,
-            long_prefill_token_threshold=flags.long_prefill_token_threshold or 0,
-            scheduler_reserve_full_isl=version.scheduler_reserve_full_isl
-            if whole_prompt is None
-            else whole_prompt,
+            enable_chunked_prefill=self._setting("enable_chunked_prefill"),
+            enable_prefix_caching=self._setting("enable_prefix_caching"),
+            async_scheduling=self._setting("async_scheduling"),
+            long_prefill_token_threshold=self._setting("long_prefill_token_threshold"),
+            scheduler_reserve_full_isl=self._setting("scheduler_reserve_full_isl"),
             watermark=flags.watermark or 0.0,
             reuses_uncached_first=version.reuses_uncached_first,
         )
@@ -215,7 +249,7 @@ class Deployment:
             self.weights,
             self.kv_value_bytes,
             self.gpu,
-            self.tensor_parallel,
+            self.parallel.tensor,
             self.scheduler.async_scheduling,
             coefficients,
         )
@@ -228,20 +262,20 @@ class Deployment:
         return {
             **self.flags.given,
             **scheduler,
-            "gpu_memory_utilization": self._utilization,
-            "tensor_parallel_size": self.tensor_parallel,
+            "gpu_memory_utilization": self._setting("gpu_memory_utilization"),
+            "tensor_parallel_size": self.parallel.tensor,
             "quantization": self.weights.name,
-            "kv_cache_dtype": self.flags.kv_cache_dtype or "auto",
-            **({"routing": self.routing} if self.replicas > 1 else {}),
+            "kv_cache_dtype": self.kv_cache_dtype,
+            **({"routing": self.routing} if self.parallel.replicas > 1 else {}),
         }
 
     def refusal(self) -> str | None:
-        """Why vLLM would not start, with the cure; None if it would."""
+        """Why vLLM would not start, with the remedy; None if it would."""
         model, config = self.model, self.scheduler
-        if not model.splits_over(self.tensor_parallel):
+        if not model.splits_over(self.parallel.tensor):
             sizes = ", ".join(str(size) for size in range(1, 17) if model.splits_over(size))
             return (
-                f"The {model.heads} heads of {model.name} cannot be split over {self.tensor_parallel} GPUs. "
+                f"The {model.heads} heads of {model.name} cannot be split over {self.parallel.tensor} GPUs. "
                 f"Set --tensor-parallel-size to one of {sizes}."
             )
         if not self.weights_fit:
@@ -261,7 +295,7 @@ class Deployment:
                 f"be at least max_model_len ({config.max_model_len:,}). Raise the first or lower "
                 "--max-model-len."
             )
-        if config.watermark and not self._version.has_watermark:
+        if config.watermark and self._version.default("watermark") is None:
             return (
                 f"vLLM {self.vllm_version} has no watermark. Drop the flag or choose a newer --vllm-version."
             )
@@ -269,19 +303,19 @@ class Deployment:
         return None if only_the_cache_is_fixed else self._length_refusal()
 
     @property
-    def warnings(self) -> list[str]:
-        """Doubts about the description itself."""
+    def warnings(self) -> list[Diagnostic]:
+        """What to know of the description itself."""
         found = [self._length_refusal()]
         if self.calibration and not self.calibrated and not self.fixed_step_time:
             pairs = ", ".join(f"{tested.model} on {tested.gpu}" for tested in self.calibration.tested)
-            found.append(f"The calibration is for {pairs}, so the built-in coefficients are used here.")
+            found.append(diagnostics.CALIBRATION_FOR_OTHERS(covered=pairs))
         if self.calibrated and not self.fit.measured:
-            found.append("The calibration was fitted to simulated or emulated runs, not to a real GPU.")
+            found.append(diagnostics.CALIBRATION_NOT_MEASURED(calibration="The calibration"))
         if looks_quantized(self.model) and not self.flags.quantization:
-            found.append(
-                f"The config.json of {self.model.name} names no quantization, so 16-bit weights are assumed. "
-                "Pass --quantization if that is wrong."
-            )
+            found.append(diagnostics.QUANTIZATION_ASSUMED(model=self.model.name))
+        tuning = [f"--{n.replace('_', '-')}" for n in self.line.flags if flag(n).effect == "kernel_tuning"]
+        if tuning := tuning + [name for name in self.line.env if _TUNING_VARIABLE.match(name)]:
+            found.append(diagnostics.KERNEL_TUNING(flags=", ".join(tuning)))
         return [warning for warning in found if warning]
 
     @property
@@ -309,51 +343,58 @@ class Deployment:
         if self.gpu is None or self.memory is None or self.memory.cache > 0:
             return "The KV cache is smaller than two blocks. Give it more memory."
         smallest = self.smallest_tensor_parallel()
-        cure = (
+        remedy = (
             f"The smallest tensor-parallel size that fits is {smallest} (--tensor-parallel-size {smallest})."
             if smallest
             else "No tensor-parallel size fits: choose a larger GPU, smaller weights or a smaller batch."
         )
         return (
-            f"The weights of {self.model.name} do not fit {self.tensor_parallel} × {self.gpu.name}: each "
+            f"The weights of {self.model.name} do not fit {self.parallel.gpus} × {self.gpu.name}: each "
             f"GPU needs {self.memory.weights / GIB:.1f} GiB for them and "
             f"{(self.memory.activations + self.memory.overhead) / GIB:.1f} GiB to run, and may use "
-            f"{self.memory.allowed / GIB:.1f} GiB. {cure}"
+            f"{self.memory.allowed / GIB:.1f} GiB. {remedy}"
         )
 
-    def _length_refusal(self) -> str | None:
+    def _length_refusal(self) -> Diagnostic | None:
         config = self.scheduler
         if config.max_model_len <= config.num_gpu_blocks * config.block_size:
             return None
         room = max(0, config.longest_request - 1)
-        return (
-            f"vLLM starts only if one request of max_model_len ({config.max_model_len:,} tokens) fits the KV "
-            f"cache, which holds {room:,}. Set --max-model-len to {room:,} or less, or to auto."
-        )
+        return diagnostics.CONTEXT_OVER_CACHE(max_model_len=config.max_model_len, room=room)
 
-    @property
+    @cached_property
     def _version(self) -> Version:
         return Version.named(self.vllm_version)
 
+    def _setting(self, name: str) -> Any:
+        given = getattr(self.flags, name)
+        return self._version.default(name, self.gpu) if given is None else given
+
     @property
-    def _utilization(self) -> float:
-        return self.flags.gpu_memory_utilization or self._version.gpu_memory_utilization
+    def _tokens_a_block(self) -> float:
+        """vLLM states the requests of max_model_len that fit, times that length."""
+        config = self.scheduler
+        if not self._version.states_size_by_group:
+            return config.block_size
+        in_flight = config.max_num_batched_tokens * (1 + config.async_scheduling)
+        blocks = memory.blocks_a_request(self.model, config.max_model_len, config.block_size, in_flight)
+        return config.max_model_len / blocks
 
     @property
     def _batch_limits(self) -> tuple[int, int]:
-        budget, seats = self._version.batch_limits(self.gpu)
+        budget, seqs = (
+            self._version.default(n, self.gpu) for n in ("max_num_batched_tokens", "max_num_seqs")
+        )
         asked = self.flags.max_model_len
         longest = asked if isinstance(asked, int) else self.model.max_len
         if self.flags.enable_chunked_prefill is False:
             budget = max(budget, longest)
-        budget = self.flags.max_num_batched_tokens or min(
-            budget, (self.flags.max_num_seqs or seats) * longest
-        )
-        return budget, self.flags.max_num_seqs or min(seats, budget)
+        budget = self.flags.max_num_batched_tokens or min(budget, (self.flags.max_num_seqs or seqs) * longest)
+        return budget, self.flags.max_num_seqs or min(seqs, budget)
 
     @cached_property
     def _blocks(self) -> int:
         if self.flags.num_gpu_blocks_override:
             return self.flags.num_gpu_blocks_override
         cache = self.flags.kv_cache_memory_bytes or (self.memory.cache if self.memory else 0)
-        return max(0, int(cache * self.tensor_parallel // (self.kv_bytes_per_token * self.block_size)))
+        return max(0, int(cache * self.parallel.gpus // (self.kv_bytes_per_token * self.block_size)))

@@ -6,14 +6,15 @@ import tomllib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from pydantic import Field, ValidationError
 
 from tracefit.replay.errors import InputError
+from tracefit.replay.text import read_toml
 from tracefit.replay.workload.options import Options, explain
 
 EXAMPLE_PRICE = "example price, December 2026"
+_GPU_FILE = "a TOML file with a table for each GPU, such as [H100-SXM] and price_per_hour = 2.49"
 
 
 class Gpu(Options):
@@ -55,20 +56,10 @@ def _built_in() -> dict[str, Gpu]:
     return {name: Gpu(name=name, price_source=EXAMPLE_PRICE, **entry) for name, entry in entries.items()}
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"Cannot read the GPU file {path}: {error}. It is TOML with a table for each GPU, such as "
-            "[H100-SXM] followed by price_per_hour = 2.49."
-        ) from None
-
-
 def known_gpus(gpu_file: Path | None = None, repriced: Mapping[str, Gpu] | None = None) -> dict[str, Gpu]:
     """The built-in GPUs by name. An entry of `gpu_file` changes the one of its name, or adds a new one."""
     gpus = {**_built_in(), **(repriced or {})}
-    for name, entry in _read(gpu_file).items() if gpu_file else ():
+    for name, entry in read_toml(gpu_file, _GPU_FILE).items() if gpu_file else ():
         if not isinstance(entry, dict):
             raise InputError(f"{gpu_file}: {name} must be a table. Write [{name}], then its figures.")
         base = _match(name, gpus)
@@ -86,6 +77,16 @@ def known_gpus(gpu_file: Path | None = None, repriced: Mapping[str, Gpu] | None 
 def find_gpu(name: str, gpu_file: Path | None = None) -> Gpu:
     """The GPU of this name or alias, in any letter case."""
     return gpu_named(name, known_gpus(gpu_file))
+
+
+def built_in_name(gpu: str | None) -> str | None:
+    """Our name for a GPU, given an alias or the driver's name, if we know it."""
+    found = _match(gpu or "", _built_in())
+    return found.name if found else None
+
+
+def is_amd(gpu: str | None) -> bool:
+    return bool(re.search(r"\b(AMD|MI\d{3})", gpu or "", re.IGNORECASE))
 
 
 def gpu_named(name: str, gpus: Mapping[str, Gpu]) -> Gpu:

@@ -3,6 +3,7 @@
 The constants were read off the start-up logs of vLLM 0.19 on H100s.
 """
 
+import math
 from dataclasses import dataclass
 
 from tracefit.replay.simulator.architecture import Model
@@ -60,5 +61,12 @@ def window_adjusted_blocks(model: Model, blocks: int, block_size: int, max_num_s
     if spare <= 0:
         return blocks
     full_layers = model.layers - model.window_layers
-    every_seat_full = max_num_seqs * (model.max_len // block_size + 1) + 1
-    return max(blocks, spare // full_layers if full_layers else min(every_seat_full, 2**22))
+    full_batch = max_num_seqs * (model.max_len // block_size + 1) + 1
+    return max(blocks, spare // full_layers if full_layers else min(full_batch, 2**22))
+
+
+def blocks_a_request(model: Model, length: int, block_size: int, in_flight_tokens: int) -> float:
+    """The most blocks that a request of this length holds at once, on average over the layers."""
+    full = math.ceil(length / block_size)
+    window = math.ceil(min(model.window - 1 + in_flight_tokens, length) / block_size) + 1
+    return full + (window - full) * model.window_layers / model.layers

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from tracefit.replay import diagnostics
 from tracefit.replay.run import (
     METRIC_SCHEMA,
     OK,
@@ -43,27 +44,23 @@ def simulate(workload: Workload, load: Load, deployment: Deployment, *, token_ti
         model=deployment.model.name,
         model_revision=deployment.flags.revision,
         gpu=deployment.gpu.name if deployment.gpu else None,
-        gpu_count=deployment.gpu_count,
+        gpu_count=deployment.parallel.total_gpus,
         replicas=deployment.replicas,
         engine_version=deployment.vllm_version,
-        requested_config=deployment.flags.given,
+        requested_config={**deployment.flags.given, **deployment.line.flags},
         effective_config=deployment.effective_config,
-        kv_tokens=config.num_gpu_blocks * config.block_size,
+        kv_tokens=deployment.kv_tokens,
         max_model_len=config.max_model_len,
         clock="simulated",
         prediction=describe(
             deployment, int(traffic.prompt.max()), (load.concurrency or 0) // deployment.replicas
         ),
-        warnings=deployment.warnings,
+        warnings=[*deployment.warnings],
     )
     if too_large := int(
         (traffic.measured & (traffic.prompt + traffic.output > config.longest_request)).sum()
     ):
-        info.warnings.append(
-            f"{too_large:,} requests can never fit the KV cache of {config.longest_request - 1:,} tokens, "
-            f"and failed as {NEVER_FITS}. Give the cache more memory, or lower --max-model-len and clip "
-            "them."
-        )
+        info.warnings.append(diagnostics.NEVER_FITS(requests=too_large, room=config.longest_request - 1))
     return Run(info, workload, load, _batches(simulation, workload.requests["request_id"], deployment, info))
 
 
@@ -103,10 +100,7 @@ def _batches(
         largest_batch = max(largest_batch, int(samples["running"].max(initial=0)))
         yield Tables(_request_rows(simulation, ids, done), _metric_rows(samples, deployment), preemptions)
     if outside := outside_tested(deployment, int(simulation.requests["prompt"].max()), largest_batch):
-        info.warnings.append(
-            f"The step-time model was not tested with {', '.join(outside)}, so its range may not hold. "
-            "Measure a run like this one, and `tracefit calibrate` on it."
-        )
+        info.warnings.append(diagnostics.OUTSIDE_TESTED(conditions=", ".join(outside)))
 
 
 def _request_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.DataFrame:

@@ -22,7 +22,7 @@ def settings(**changes):
 
 
 def prompt(request_id, tokens, hashes=None, **changes):
-    data = Bodies(settings(hash_block_size=16, **changes), None).build(
+    data = Bodies(settings(hash_block_size=16, **changes), {}).build(
         Request(request_id, tokens, 1, hash_ids=hashes)
     )
     return json.loads(data.partition(b"\r\n\r\n")[2])["prompt"]

@@ -151,7 +151,7 @@ def _client():
     )
 
 
-def test_a_client_that_fell_behind_says_so_and_names_the_cure(cli, server, trace_file):
+def test_a_client_that_fell_behind_says_so_and_names_the_remedy(cli, server, trace_file):
     def freeze():
         wait_for(lambda: len(server.bodies) > 3)
         client = _client()

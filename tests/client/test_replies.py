@@ -132,3 +132,43 @@ def test_comments_and_crlf_are_read_as_the_standard_allows():
         for piece in events(chat("length", content="a"), "[DONE]")
     ]
     assert read(stream, 5, 1) == ("ok", [1])
+
+
+def text(piece, count=None):
+    usage = {"usage": {"prompt_tokens": 5, "completion_tokens": count}} if count is not None else {}
+    return {"choices": [{"text": piece}]} | usage
+
+
+END = {"choices": [{"finish_reason": "length"}]}
+
+
+def counted(tokens):
+    """As LiteLLM sends it: after the end, and with a choice."""
+    return {"choices": [{"index": 0}], "usage": {"prompt_tokens": 5, "completion_tokens": tokens}}
+
+
+@pytest.mark.parametrize(
+    ("stream", "times"),
+    [
+        ([text(""), text("a"), text("b"), END, counted(2)], [2, 3]),
+        ([text(""), text("a"), text("b"), END, counted(3)], [1, 2, 3]),  # half of a character is a token
+        ([text(""), text(""), text("é"), END, counted(2)], [2, 3]),
+        ([text(""), text("a"), text("b"), END], [2, 3]),  # with no count, but what was asked for
+        ([text(""), text("a", 1), text("b", 2), END], [2, 3]),
+        ([text("", 0), text("a", 1), text("b", 2), END], [2, 3]),
+        ([text("a", 0), text("b", 0), END, counted(2)], [1, 2]),  # a gateway that counts only at the end
+        ([text("a", 1), text("bcd", 4), text("ef", 6), END], [1, 2, 2, 2, 3, 3]),
+        (
+            [
+                text(""),
+                text("a"),
+                text("bcdefg"),
+                {"choices": [{"text": "hijk", "finish_reason": "length"}]},
+                counted(8),
+            ],
+            [2, 3, 3, 3, 3, 4, 4, 4],
+        ),
+    ],
+)
+def test_the_replys_own_count_says_which_events_were_tokens(stream, times):
+    assert read(events(*stream, "[DONE]"), 5, len(times)) == ("ok", times)

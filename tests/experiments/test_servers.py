@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import sys
 import httpx
 import pytest
 
+from tests.experiments.conftest import FAKE_VLLM
 from tests.waiting import TRACEFIT, alive, wait_for
 
 pytestmark = pytest.mark.usefixtures("prefect")
@@ -91,6 +93,9 @@ def test_six_interleaved_positions_give_a_verdict_tasks_and_an_artifact(cli, sql
         return httpx.post(f"{prefect}/{kind}/filter", json={"flow_runs": {"id": {"any_": [flow_run]}}}).json()
 
     wait_for(lambda: sum(task["name"].startswith("position") for task in listed("task_runs")) == 6)
+    (second,) = [task for task in listed("task_runs") if task["name"] == "position 2: four | <b>"]
+    its_logs = {"logs": {"task_run_id": {"any_": [second["id"]]}}}
+    wait_for(lambda: "Position 2 of 6" in httpx.post(f"{prefect}/logs/filter", json=its_logs).text)
     assert any(
         "four \\| &lt;b&gt; is better than one" in str(artifact["data"]) for artifact in listed("artifacts")
     )
@@ -101,6 +106,19 @@ def test_a_config_that_cannot_start_is_a_result_and_the_rest_go_on(cli, sql, exp
     assert "unrecognized arguments: --max-num-seq-s" in result.err
     assert [r["status"] for r in sql("FROM runs ORDER BY position")] == ["complete", "complete", "failed"]
     assert {r["config"] for r in result.json["comparisons"]} == {"four | <b>"}
+
+
+def test_resume_tries_a_config_that_could_not_start_again(cli, sql, experiment, tmp_path):
+    script = tmp_path / "later.sh"
+    script.write_text("#!/bin/sh\necho not yet; exit 1")
+    script.chmod(0o755)
+    path = experiment(LOCAL + f'command = "A=1 {script} --host 127.0.0.1"\n' + ONE_ROUND)
+    assert "not yet" in cli("run", path, status=1).err
+    script.write_text(f'#!/bin/sh\n[ "$A" = 1 ] && exec {shlex.join(json.loads(FAKE_VLLM))} "$@"')
+    assert cli("run", path, "--resume", "--json").json["succeeded"]
+    counted = sql("SELECT runs.position, status FROM runs JOIN counted_runs USING (run_id) ORDER BY 1")
+    assert [tuple(run.values()) for run in counted] == [(1, "complete"), (2, "complete")]
+    assert sql("SELECT positions_done FROM experiments") == [{"positions_done": 2}]
 
 
 def test_a_server_that_ignores_its_flags_is_not_measured(cli, sql, experiment, pids):
@@ -175,13 +193,13 @@ def test_the_operator_is_told_which_config_to_bring_up(server, experiment):
     process = subprocess.Popen(
         [*TRACEFIT, "run", experiment(url_experiment(server))], stdin=other_end, stderr=subprocess.PIPE
     )
-    for seats in (1, 2):
+    for seqs in (1, 2):
         asked = b""
         while not asked.endswith(b"press Enter: "):
             asked += (byte := process.stderr.read(1))
             assert byte, asked
-        assert f"--max-num-seqs {seats}".encode() in asked
-        server.settings = {"max_num_seqs": seats}
+        assert f"--max-num-seqs {seqs}".encode() in asked
+        server.settings = {"max_num_seqs": seqs}
         os.write(terminal, b"\n")
     process.communicate()
     assert (process.returncode, len(server.bodies)) == (0, 16)

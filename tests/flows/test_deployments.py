@@ -53,7 +53,8 @@ def api(tmp_path_factory, monkeypatch):
 
     env = {"PREFECT_HOME": str(home), "PREFECT_UI_ENABLED": "0", "TRACEFIT_STORE": ""}
     with guarded(command, env) as server:
-        assert server.wait_until(healthy, 300) is None
+        wait_for(lambda: healthy() or server.wait(0.2) is not None, 300)
+        assert healthy(), server.output()
         monkeypatch.setenv("PREFECT_API_URL", url)
         yield (
             lambda path, **body: httpx.post(f"{url}/{path}", json=body, timeout=60).raise_for_status().json()

@@ -12,7 +12,6 @@ from tests.flows.conftest import NIGHTLY, hours_ago, table, write_log
 from tests.rental.conftest import RENTED
 from tests.waiting import TRACEFIT, wait_for
 from tracefit.analysis.locks import server_of, sole_load
-from tracefit.analysis.rental import leases
 from tracefit.analysis.store import open_store
 from tracefit.flows import retries, traffic
 from tracefit.flows.check import check_flow
@@ -21,6 +20,7 @@ from tracefit.flows.nightly import nightly_flow
 from tracefit.flows.reap import reap_flow
 from tracefit.flows.traffic import fit_flow, ingest_flow
 from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.rental import leases
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
 

@@ -40,12 +40,12 @@ class Trial:
 
     folder: Path
 
-    def write(self, server=RENTED, configs=CONFIGS, max_usd=5, workload="concurrency = 1"):
+    def write(self, server=RENTED, configs=CONFIGS, max_usd=5, workload="concurrency = 1", model="fake"):
         (self.folder / "trial.toml").write_text(f"""
 [workload]
 {workload if "trace =" in workload else f'trace = "trace.jsonl"{chr(10)}{workload}'}
 [server]
-model = "fake"
+model = "{model}"
 command = {json.dumps(FAKE_VLLM)}
 env = {{ FAKE_FOLDER = "{self.folder}/" }}
 {server}

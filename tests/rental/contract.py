@@ -29,8 +29,8 @@ def assert_follows_the_spec(calls, shared):
     def validate(value, schema):
         jsonschema.Draft202012Validator(schema | {"components": spec["components"]}).validate(value)
 
-    for call in calls:
-        operation = spec["paths"][re.sub(r"(?<=/pods/).*", "{id}", call.path)][call.method.lower()]
+    for call in (call for call in calls if call.path != "/graphql"):
+        operation = spec["paths"][re.sub(r"(?<=/pods/)[^/]*", "{id}", call.path)][call.method.lower()]
         parameters = {p["name"]: p["schema"] for p in map(resolved, operation.get("parameters", ()))}
         for name in call.query.keys() - _NEWER_PARAMETERS:
             parse = {"array": lambda text: text.split(","), "integer": int}.get(
@@ -40,7 +40,7 @@ def assert_follows_the_spec(calls, shared):
         if call.body:
             older = {name: value for name, value in call.body.items() if name not in _NEWER_FIELDS}
             validate(older, operation["requestBody"]["content"]["application/json"]["schema"])
-        if call.status < 300 and call.answer:
+        if call.status < 300 and isinstance(call.answer, dict):
             validate(
                 call.answer, operation["responses"][str(call.status)]["content"]["application/json"]["schema"]
             )

@@ -12,9 +12,9 @@ from prefect.client.orchestration import get_client
 from prefect.states import Cancelling, Scheduled
 
 from tests.rental.conftest import RENTED, assert_counted_once
-from tests.rental.runpod import H100, H100_PCIE
+from tests.rental.runpod import H100, H100_PCIE, OLD_DRIVER
 from tests.waiting import TRACEFIT, wait_for
-from tracefit.analysis.rental import leases
+from tracefit.replay.rental import leases
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
 
@@ -116,20 +116,58 @@ def test_vllm_dying(trial, cli, sql, recovers):
     recovers(done=1, endings=["failed", "finished"])
 
 
-def test_the_provider_taking_the_machine_away(trial, runpod, recovers):
+def test_the_provider_taking_the_machine_away_costs_only_that_position(trial, runpod, sql):
     process = trial.start_held(trial.write())
     runpod.remove("pod1")
-    assert "The provider has stopped" in process.communicate()[1]
-    recovers(done=1, endings=["failed", "finished"])
+    trial.release()
+    errors = process.communicate()[1]
+    assert process.returncode == 0 and "The provider has stopped" in errors, errors
+    assert_counted_once(sql)
+    assert [lease["ending"] for lease in sql("FROM leases")] == ["failed", "finished"]
+    assert len(trial.starts()) == 3 and not runpod.pods
 
 
-def test_a_machine_that_never_boots(trial, runpod, cli, sql, recovers):
+def test_machines_that_never_boot(trial, runpod, cli, sql, recovers):
     runpod.never_boots = {H100}
     assert "did not come up" in cli("run", trial.write(f"{RENTED}\nboot_timeout = 1"), status=1).err
-    (lease,) = sql("FROM leases")
-    assert lease["billed_s"] >= 1 and (lease["ready_at"], lease["measured_s"]) == (None, 0)
+    for lease in sql("FROM leases"):
+        assert lease["billed_s"] >= 1 and (lease["ready_at"], lease["measured_s"]) == (None, 0)
     runpod.never_boots = set()
-    recovers(done=0, endings=["never_booted", "finished"])
+    recovers(done=0, endings=[*["never_booted"] * 3, "finished"])
+
+
+def test_old_drivers_are_the_machines_fault_whether_the_pod_or_vllm_finds_out(trial, runpod, cli, sql):
+    runpod.bad_pods = {"pod1"}
+    (trial.folder / "log-pod2").write_text(
+        "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."
+    )
+    errors = cli("run", trial.write()).err
+    assert OLD_DRIVER in errors and errors.count("driver is too old for this build") == 2
+    assert [lease["ending"] for lease in sql("FROM leases")] == ["never_booted", "failed", "finished"]
+    assert [run["status"] for run in sql("FROM runs")] == ["complete"] * 2 and runpod.most_at_once == 1
+
+
+def test_a_refused_token_blames_no_config_and_rents_no_other_machine(trial, runpod, cli, sql, recovers):
+    (trial.folder / "log").write_text("huggingface_hub.errors.GatedRepoError: 403 Client Error.")
+    assert "refused the token" in cli("run", trial.write(), status=1).err
+    assert sql("FROM runs") == []
+    (trial.folder / "log").unlink()
+    recovers(done=0, endings=["failed", "finished"])
+
+
+def test_a_download_is_waited_for_while_it_grows_and_a_stalled_one_loses_its_machine(trial, runpod, cli, sql):
+    (trial.folder / "download").write_text("-0.5")
+    process = subprocess.Popen(
+        [*TRACEFIT, "run", trial.write(f"{RENTED}\nstartup_timeout = 4", "")],
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    wait_for(lambda: len(runpod.orders) == 2 or process.poll() is not None)
+    (trial.folder / "download").write_text("7")
+    errors = process.communicate()[1]
+    assert process.returncode == 0 and "the download stalled" in errors, errors
+    assert [lease["ending"] for lease in sql("FROM leases")] == ["failed", "finished"]
+    assert int(trial.starts()[0]["env"]["VLLM_ENGINE_READY_TIMEOUT_S"]) > 3600
 
 
 def test_a_lost_create_reply_and_429_and_500_on_delete(trial, runpod, cli, recovers):
@@ -143,7 +181,7 @@ def test_a_lost_create_reply_and_429_and_500_on_delete(trial, runpod, cli, recov
 
 
 def test_the_watchdog_takes_over_a_delete_that_keeps_failing(trial, runpod, cli, recovers, monkeypatch):
-    monkeypatch.setattr("tracefit.replay.servers.providers.provider._PATIENCE_S", 0)
+    monkeypatch.setattr("tracefit.replay.rental.api._PATIENCE_S", 0)
     runpod.faults["DELETE"] = [500] * 5
     assert "may still be running" in cli("run", trial.write(), status=1).err
     recovers(done=2, endings=["watchdog"])

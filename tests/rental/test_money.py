@@ -1,5 +1,6 @@
 """Providers, budgets, leases and reaping, as far as they need no machine that boots."""
 
+import shutil
 import subprocess
 import sys
 import time
@@ -11,27 +12,26 @@ from tests.rental.conftest import RENTED
 from tests.rental.contract import assert_follows_the_spec
 from tests.rental.runpod import H100, H100_PCIE, H200
 from tests.waiting import wait_for
-from tracefit.analysis.locks import locked
-from tracefit.analysis.rental import leases, teardown
-from tracefit.analysis.rental.leases import Lease
-from tracefit.analysis.rental.money import Allowance, BudgetReached
-from tracefit.analysis.rental.renting import Need, Renter, Terms
+from tracefit.analysis.experiments.ledger import StoreLedger
 from tracefit.analysis.store import open_store
 from tracefit.replay.errors import InputError, RunError
-from tracefit.replay.servers.providers import provider
-from tracefit.replay.servers.providers.catalogue import price_catalogue
-from tracefit.replay.servers.providers.runpod import RunPod
+from tracefit.replay.locks import locked
+from tracefit.replay.rental import api, leases, provider, renting
+from tracefit.replay.rental.budget import Allowance, BudgetReached
+from tracefit.replay.rental.leases import Lease
+from tracefit.replay.rental.provider import Need
+from tracefit.replay.rental.renting import Renter
+from tracefit.replay.rental.runpod import RunPod
 from tracefit.replay.servers.watchdog import watchdog
 
 HOUR = 3600
+PROVISIONED = 'kind = "exec"\nexec = ["env"]\nprovision = "true"\nrelease = '
 
 
 def rent(runpod, *needs, max_usd=5):
     """Try to rent machines that never come up, and return the error."""
     runpod.never_boots = set(runpod.prices)
-    renter = Renter(
-        open_store(), RunPod(runpod.key), Terms("trial", 1, max_usd, 10, 0.01, None, False, None, "python3")
-    )
+    renter = Renter(StoreLedger(open_store()), RunPod(runpod.key, boot_timeout_s=0.01), "trial", 1, max_usd)
     with pytest.raises((InputError, RunError)) as error, ExitStack() as stack:
         renter.rent([Need(gpus.split(), 1, "image", HOUR) for gpus in needs or ["H100"]], stack)
     assert not runpod.pods
@@ -44,11 +44,12 @@ def methods(runpod):
 
 def test_the_catalogue_goes_by_built_in_names(runpod, shared):
     runpod.sold_out = {H200}
-    offers = price_catalogue(RunPod(runpod.key))
+    offers = {offer.name: offer for offer in RunPod(runpod.key).catalogue()}
     assert {name: (offer.price_per_hour, offer.in_stock) for name, offer in offers.items()} == {
         "H100-SXM": (2.69, True),
         "H100-PCIe": (2.19, True),
         "H200-SXM": (3.59, False),
+        "A40": (0.40, True),
     }
     rent(runpod)
     assert_follows_the_spec(runpod.calls, shared)
@@ -74,7 +75,7 @@ def test_a_plan_that_cannot_work_is_refused_before_anything_is_rented(runpod, ne
 
 def test_a_fallback_that_the_budget_cannot_pay_for_is_passed_over(runpod):
     rent(runpod, "H100 H200 A40", max_usd=3)
-    assert [order["gpu"]["id"] for order in runpod.orders] == [H100, "NVIDIA A40"]
+    assert [order["gpu"]["id"] for order in runpod.orders] == [H100, "NVIDIA A40", H100]
 
 
 def test_the_name_holds_the_owner_and_the_time_that_the_budget_buys(runpod):
@@ -87,12 +88,12 @@ def test_the_lease_is_in_the_store_before_the_provider_is_asked(runpod, monkeypa
     create, seen = runpod.create, []
 
     def spy(order):
-        seen.append(Lease(open_store(), order["name"]).row())
+        seen.append(Lease(StoreLedger(open_store()), order["name"]).row())
         return create(order)
 
     monkeypatch.setattr(runpod, "create", spy)
     rent(runpod)
-    assert [(row["gpu"], row["machine_id"], row["ended_at"]) for row in seen] == [(H100, None, None)]
+    assert [(row.gpu, row.machine_id, row.ended_at) for row in seen] == [(H100, None, None)] * 3
 
 
 def test_no_credit_ends_the_search_and_costs_nothing(runpod, sql):
@@ -106,14 +107,16 @@ def test_no_credit_ends_the_search_and_costs_nothing(runpod, sql):
     [(["lost"], "POST GET GET"), ([503], "POST GET POST GET"), ([429], "POST POST")],
 )
 def test_a_create_is_repeated_only_once_it_is_known_to_have_made_nothing(runpod, monkeypatch, faults, calls):
-    monkeypatch.setattr(teardown, "_LATE_S", 0)
+    monkeypatch.setattr(provider, "_LATE_S", 0)
+    monkeypatch.setattr(renting, "MOST_BAD_MACHINES", 1)
     runpod.faults["POST"] = list(faults)
     rent(runpod)
     assert (methods(runpod), len(runpod.orders)) == (calls.split(), 1)
 
 
 def test_a_machine_that_shows_up_after_its_create_was_repeated_is_deleted_too(runpod, monkeypatch):
-    monkeypatch.setattr(teardown, "_LATE_S", 0)
+    monkeypatch.setattr(provider, "_LATE_S", 0)
+    monkeypatch.setattr(renting, "MOST_BAD_MACHINES", 1)
     create = runpod.create
     monkeypatch.setattr(runpod, "create", lambda order: runpod.add(order["name"]) and create(order))
     runpod.faults["POST"] = [503]
@@ -145,10 +148,11 @@ def test_reap_deletes_only_machines_whose_lease_is_over(runpod, cli, sql, monkey
     store, now = open_store(), int(time.time())
 
     def leased(deadline, *, stored=True, running=True):
-        lease = Lease(store, leases.new_name(deadline))
+        lease = Lease(StoreLedger(store), leases.new_name(deadline))
         if stored:
             facts = {"provider": "runpod", "price_per_hour": 2.0, "deadline": leases.moment(deadline)}
-            lease.note("requested", now - 2 * HOUR, **facts)
+            with locked(lease.lock_file):
+                lease.note("requested", now - 2 * HOUR, holder=lease.holder, **facts)
         if running:
             runpod.add(lease.name)
         return lease
@@ -161,7 +165,7 @@ def test_reap_deletes_only_machines_whose_lease_is_over(runpod, cli, sql, monkey
     with locked(live.lock_file), locked(overdue.lock_file):
         assert cli("reap", "--dry-run").out.count("would delete") == 3 and len(runpod.pods) == 7
         with monkeypatch.context() as patch:
-            patch.setattr(provider, "_PATIENCE_S", 0)
+            patch.setattr(api, "_PATIENCE_S", 0)
             runpod.faults["DELETE"] = [500]
             assert [row["action"] for row in cli("reap", "--json", status=1).json].count("deleted") == 2
         cli("reap")
@@ -195,6 +199,14 @@ def test_the_watchdog_acts_at_its_deadline_and_not_once_it_is_dismissed(tmp_path
         ({"server": 'kind = "local"\nimage = "vllm"'}, "image has no effect"),
         ({"server": f'{RENTED}\nprovider_key = "rpa_value"'}, "never its value"),
         ({"server": f"{RENTED}\ngpu_count = 2\nflags = {{ tensor_parallel_size = 4 }}"}, "needs 4 GPUs"),
+        ({"server": 'kind = "exec"'}, "needs exec"),
+        ({"server": 'kind = "exec"\nexec = ["env"]\nprovision = "true"'}, "go together"),
+        ({"server": f"{PROVISIONED}'true'", "max_usd": None}, "Renting needs a limit"),
+        ({"server": f"{PROVISIONED}'true'"}, "cannot be kept without a price"),
+        ({"server": f"{PROVISIONED}'API_TOKEN=abcdef0123456789 down'"}, "seems to hold a secret"),
+        ({"server": 'kind = "local"\nprovision = "true"'}, "provision has no effect"),
+        ({"server": 'kind = "simulator"\ngpu_count = 3\nflags = { replicas = 2 }'}, "cannot share 3 GPUs"),
+        ({"server": 'kind = "simulator"\ngpu_count = 3\nflags = { replicas = 0 }'}, "replicas is a whole"),
         ({"configs": '[configs.a]\n[configs.b]\nimage = "other"'}, "one image"),
         (
             {
@@ -206,16 +218,31 @@ def test_the_watchdog_acts_at_its_deadline_and_not_once_it_is_dismissed(tmp_path
         ),
     ],
 )
-def test_a_bad_file_is_refused_with_its_cure(trial, runpod, cli, changes, message):
+def test_a_bad_file_is_refused_with_its_remedy(trial, runpod, cli, changes, message):
     assert message in cli("run", trial.write(**changes), status=2).err
     assert not runpod.calls
 
 
-def test_a_dry_run_prices_the_rental_and_asks_nobody(trial, runpod, cli):
+def test_a_dry_run_with_no_key_prices_the_rental_and_asks_nobody(trial, runpod, cli, monkeypatch):
+    monkeypatch.delenv("RUNPOD_API_KEY")
     result = cli("run", trial.write(f"{RENTED}\nprice_per_hour = 3.6", max_usd=0.5), "--dry-run", "--json")
     # A boot, two starts, and twice 80 steps of 20 ms and 160 prompt tokens, at a tenth of a cent a second.
     assert result.json["usd"] == pytest.approx((300 + 2 * 120 + 2 * 1.616) / 1000)
     assert "would be refused" in result.err and not runpod.calls
+
+
+def test_reap_on_a_copy_of_a_live_store_deletes_no_machine_in_use(runpod, cli, store_path, tmp_path):
+    ledger, deadline = StoreLedger(open_store()), time.time() + HOUR
+    running, asked_for = (Lease(ledger, leases.new_name(deadline)) for _ in range(2))
+    with locked(running.lock_file), locked(asked_for.lock_file):
+        for lease in (running, asked_for):
+            lease.note("requested", provider="runpod", deadline=leases.moment(deadline), holder=lease.holder)
+        runpod.add(running.name)
+        copy = shutil.copytree(store_path, tmp_path / "copy")
+        assert [row["action"] for row in cli("reap", "--store", copy, "--json").json] == ["kept"]
+        runpod.add(asked_for.name)
+        assert [row["action"] for row in cli("reap", "--store", copy, "--json").json] == ["kept"] * 2
+    assert [row["action"] for row in cli("reap", "--json").json] == ["deleted"] * 2
 
 
 @pytest.mark.system

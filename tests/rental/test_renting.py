@@ -11,10 +11,11 @@ from tests.rental.conftest import RENTED, assert_counted_once
 from tests.rental.contract import assert_follows_the_spec
 from tests.rental.runpod import H100, H100_PCIE, H200
 from tests.waiting import wait_for
-from tracefit.replay.servers.providers import access
-from tracefit.replay.servers.providers.provider import Order
-from tracefit.replay.servers.providers.runpod import RunPod
-from tracefit.replay.servers.remote.link import Address, Unreachable, linked
+from tracefit.replay.rental import access
+from tracefit.replay.rental.provider import Offer
+from tracefit.replay.rental.runpod import RunPod
+from tracefit.replay.servers.remote.link import Unreachable, linked
+from tracefit.replay.servers.remote.transport import over_ssh
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
 
@@ -105,15 +106,16 @@ def test_planted_keys_appear_nowhere(trial, runpod, prefect, sql, monkeypatch, s
     assert [(where, secret) for where, text in seen.items() for secret in secrets if secret in text] == []
 
 
-def boot(runpod, deadline, share_key=False):
-    provider = RunPod(runpod.key)
-    env = access.boot_env(provider, "pod", deadline, share_key=share_key)
-    return provider.create(Order("pod", H100, 1, "image", 10, None, access.boot_command(), env))
+def boot(runpod, deadline, **settings):
+    offer = Offer(H100, "H100", 1, image="image")
+    return RunPod(runpod.key, **settings).create("pod", offer, deadline, lambda: None)
 
 
-@pytest.mark.parametrize("case", ["deadline", "silence", "shared key"])
-def test_a_machine_deletes_itself(runpod, monkeypatch, case):
-    runpod.pod_keys_work = case != "shared key"
+@pytest.mark.parametrize(
+    ("case", "may"), [("deadline", {"podTerminate"}), ("silence", {"DELETE"}), ("shared key", set())]
+)
+def test_a_machine_deletes_itself_by_whichever_route_its_key_may_use(runpod, monkeypatch, case, may):
+    runpod.pod_key_may = may
     monkeypatch.setattr(access, "SILENCE_S", 2 if case == "silence" else 1000)
     started = time.time()
     boot(runpod, started + (1000 if case == "silence" else 2), share_key=case == "shared key")
@@ -122,14 +124,33 @@ def test_a_machine_deletes_itself(runpod, monkeypatch, case):
     assert (runpod.key in json.dumps(runpod.orders)) == (case == "shared key")
 
 
+@pytest.mark.parametrize("may", ["podStop", "POST"])
+def test_a_machine_that_may_not_delete_itself_stops_itself(runpod, shared, may):
+    runpod.pod_key_may = {may}
+    boot(runpod, time.time())
+    wait_for(lambda: runpod.pods["pod1"]["status"] == "EXITED")
+    assert_follows_the_spec(runpod.calls, shared)
+
+
+def test_a_container_that_keeps_restarting_still_deletes_itself(runpod, monkeypatch):
+    monkeypatch.setattr(access, "SILENCE_S", 3)
+    boot(runpod, time.time() + 1000, boot_timeout_s=1)
+    for _ in range(10):  # each restart comes sooner than the silence would end
+        time.sleep(1.5)
+        if not runpod.pods:
+            return
+        runpod.restart("pod1")
+    pytest.fail("it is still billing")
+
+
 def test_a_machine_with_another_host_key_is_refused(runpod):
     machine = boot(runpod, time.time() + 1000)
 
     def refusal():
-        with pytest.raises(Unreachable) as error, linked(address, "lease", lambda: None, tidy=False):
+        with pytest.raises(Unreachable) as error, linked(transport, "lease", lambda: None, tidy=False):
             pass
         return "Connection refused" not in str(error.value) and str(error.value)
 
-    with access.ssh_options(RunPod(runpod.key), "another pod") as options:
-        address = Address(machine.ssh, ["-F", "/dev/null", *options])
+    with access.ssh_options(runpod.key, "another pod") as options:
+        transport = over_ssh(machine.address, ["-F", "/dev/null", *options])
         assert "Host key verification failed" in wait_for(refusal)

@@ -13,7 +13,8 @@ from tests.waiting import TRACEFIT, wait_for
 from tracefit.replay.errors import RunError
 from tracefit.replay.servers.remote import link
 from tracefit.replay.servers.remote.host import Host
-from tracefit.replay.servers.remote.link import Address, linked
+from tracefit.replay.servers.remote.link import linked
+from tracefit.replay.servers.remote.transport import over_ssh
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
 
@@ -30,7 +31,7 @@ def assert_tidy(trial, sshd):
 
 
 def address_of(sshd):
-    return Address("gpu-box", ["-F", str(sshd.config)])
+    return over_ssh("gpu-box", ["-F", str(sshd.config)])
 
 
 def test_a_position_outlives_its_connection_and_flags_arrive_as_typed(trial, sshd, sql):
@@ -74,6 +75,12 @@ def test_docker_gets_the_image_and_secrets_by_name_only(trial, sshd, cli, sql, m
     assert "The GPU is NVIDIA H100 80GB HBM3, and not H200" in result.err
     assert_counted_once(sql, positions=1)
     assert_tidy(trial, sshd)
+
+
+def test_docker_gives_an_amd_gpu_its_devices(trial, sshd, cli):
+    cli("run", trial.write(on(sshd, 'image = "vllm/vllm-openai-rocm:v0.35.0"\ngpu = "MI300X"'), ""))
+    run = sshd.docker_calls()[0]
+    assert {"--device=/dev/kfd", "--device=/dev/dri"} <= set(run) and "--gpus=all" not in run
 
 
 def test_kill_9_of_the_flow_stops_everything_on_the_host(trial, sshd, cli, sql):

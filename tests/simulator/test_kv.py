@@ -108,8 +108,29 @@ def test_demand_includes_growth_during_decoding(cli, trace_file):
 
 
 def test_sliding_windows_hold_more_context_than_full_attention_would(cli):
-    fit = cli("kv", "--model", "gpt-oss-20b", "--gpu", "H100", "--max-num-seqs", 8, "--json").json
+    words = ("--model", "gpt-oss-20b", "--gpu", "H100", "--max-num-seqs", 8, "--vllm-version", "0.19")
+    fit = cli("kv", *words, "--json").json
     assert fit["context_tokens"] == pytest.approx(2 * fit["kv_tokens"], rel=0.01)  # half of its layers forget
+
+
+def test_kv_and_simulate_give_the_cache_size_that_vllm_states(cli, sql, trace_file):
+    words = ("--model", "gpt-oss-20b", "--gpu", "H100", "--num-gpu-blocks-override", 10_000)
+    # In 0.35 a request of 131,072 tokens takes 2,048 blocks of 64 in a full layer. In a sliding one it takes
+    # 259: 127 tokens and two batches of 8,192, and one block more.
+    stated = int(10_000 / ((2048 + 259) / 2) * 131_072)
+    assert cli("kv", *words, "--json").json["kv_tokens"] == stated
+    cli("simulate", trace_file([(0, 9, 9)]), *words)
+    assert sql("SELECT kv_tokens FROM runs") == [{"kv_tokens": stated}]
+
+
+def test_a_checkpoints_own_cache_format_holds_under_auto(cli, config_file):
+    scheme = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    path = config_file(quantization_config={"quant_method": "fp8", "kv_cache_scheme": scheme})
+    sizes = [
+        cli("kv", "--model", path, "--gpu", "H100", *more, "--json").json["kv_bytes_per_token"]
+        for more in ((), ("--kv-cache-dtype", "bfloat16"))
+    ]
+    assert sizes == [65_536, 131_072]
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def test_victims_are_found_from_token_times(cli, sql, small_cache, trace_file):
     truth = true_preemptions(map(json.loads, log.read_text().splitlines()[already:]))
     assert row["preemptions"] == truth.total() >= 200
     fit = sql("FROM kv_fit")[0]
-    assert (fit["kv_tokens"], fit["fits"]) == (1024, False)
+    assert (fit["kv_tokens"], fit["fits"]) == (65 * 16, False)
     assert fit["peak_kv_usage"] > 0.95
 
     rows = sql(

@@ -30,7 +30,7 @@ _QUESTIONS = {
 
 @app.command
 def demo(*, common: Common = COMMON) -> None:
-    """Run the whole pipeline on a sample log, with the emulator in place of a GPU.
+    """Run the whole pipeline on a sample log, with the emulator instead of a GPU.
 
     Example: `tracefit demo`
     """

@@ -5,13 +5,12 @@ import os
 import sys
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from tracefit.flows.cli.app import COMMON, Common, app
-from tracefit.flows.cli.engine import VLLM_DEFAULTS, EngineOptions, Hardware
+from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.output import print_json, say
 from tracefit.replay.errors import InputError
-from tracefit.replay.simulator.flags import from_words
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +18,8 @@ log = logging.getLogger(__name__)
 @app.command
 def emulate(
     *other_flags: Annotated[str, Parameter(allow_leading_hyphen=True, show=False)],
-    hardware: Hardware,
-    port: int = 8000,
+    hardware: Hardware = NO_HARDWARE,
+    port: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=65_535))] = None,
     served_model_name: str | None = None,
     engine: EngineOptions = VLLM_DEFAULTS,
     common: Common = COMMON,
@@ -34,13 +33,17 @@ def emulate(
     Parameters
     ----------
     port
-        The port, or 0 for any free one.
+        The port, or 0 for any free one. Default: 8000.
     served_model_name
         The name that clients ask for. Default: the model, as you wrote it.
     """
     import asyncio
 
+    from tracefit.replay.config.serve_line import from_words
+
     flags = from_words(other_flags) | engine.given
+    if "model" in flags:
+        raise InputError("A word follows no flag. Write flags as in --max-num-seqs 256.")
     if flags.get("host", "127.0.0.1") not in ("127.0.0.1", "localhost"):
         raise InputError("The emulator listens on 127.0.0.1 only. Drop --host.")
     deployment = hardware.deployment(flags)
@@ -49,7 +52,12 @@ def emulate(
 
     from tracefit.replay.simulator.emulator.server import Emulator, serve
 
-    name = served_model_name or hardware.model
+    carried = deployment.line.flags
+    names = served_model_name or carried.get("served_model_name") or deployment.line.model or hardware.model
+    name = str(names[0] if isinstance(names, list) else names)
+    port = carried.get("port", 8000) if port is None else port
+    if not isinstance(port, int) or not 0 <= port < 65_536:
+        raise InputError("The port of the serve line is none from 0 to 65535. Give one with --port.")
 
     def ready(url: str) -> None:
         if common.json:

@@ -13,7 +13,7 @@ from tracefit.flows.cli.app import (
     SelectionOptions,
     app,
 )
-from tracefit.flows.cli.engine import VLLM_DEFAULTS, EngineOptions, Hardware
+from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.output import print_json, print_table, say
 from tracefit.replay.errors import InputError
 
@@ -29,7 +29,7 @@ def kv(
     trace: str | None = None,
     /,
     *,
-    hardware: Hardware,
+    hardware: Hardware = NO_HARDWARE,
     shape: str | None = None,
     engine: EngineOptions = VLLM_DEFAULTS,
     selection: SelectionOptions = EVERY_REQUEST,
@@ -78,7 +78,7 @@ def _show(fit: "KvFit") -> None:
         print_table(("each GPU", "GiB"), ((name, round(size, 2)) for name, size in fit.memory_gib.items()))
         say()
     say(f"A token takes {fit.kv_bytes_per_token:,} bytes, and the cache holds {fit.kv_tokens:,} tokens.")
-    if fit.context_tokens > fit.kv_tokens:
+    if fit.context_tokens > 1.05 * fit.kv_tokens:
         say(f"Sliding-window layers forget, so that is room for {fit.context_tokens:,} tokens of context.")
     if fit.requests_that_fit is not None:
         say(

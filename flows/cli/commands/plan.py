@@ -41,7 +41,9 @@ def plan(
     trace: str,
     /,
     *,
-    options: Annotated[PlanOptions, Parameter(name="*", group="The SLO, the search and what-ifs")],
+    options: Annotated[
+        PlanOptions | None, Parameter(name="*", group="The SLO, the search and what-ifs")
+    ] = None,
     checking: Checking = _UNCHECKED,
     dask: str | None = None,
     engine: EngineOptions = VLLM_DEFAULTS,
@@ -72,7 +74,7 @@ def plan(
     from tracefit.flows.secrets import read_secret
 
     store = common.open()
-    question = Question(**dict(options), trace=trace, selection=selection, flags=engine.given)
+    question = Question(**dict(options or {}), trace=trace, selection=selection, flags=engine.given)
     problem = read_problem(store, question, read_secret)  # bad input is refused before the wait for Prefect
     tables = read_server(checking.server, problem.space)
     if dask or checking.loop:
@@ -84,11 +86,11 @@ def plan(
             stored = question.model_copy(update={"trace": problem.demand.whole.trace})
             result = plan_flow(stored, store.root, dask, **vars(checking))
     else:
-        made, folder = make_plan(store, problem), checking.out or store.root / "plans"
+        planned, folder = make_plan(store, problem), checking.out or store.root / "plans"
         files = (
-            write_verifications(store, made, folder, tables, checking.finalists) if checking.verify else []
+            write_verifications(store, planned, folder, tables, checking.finalists) if checking.verify else []
         )
-        result = stored_plan(store, made.plan_id) | {"verify": [str(each.file) for each in files]}
+        result = stored_plan(store, planned.plan_id) | {"verify": [str(each.file) for each in files]}
     for warning in result["warnings"]:
         log.warning("%s", warning)
     if checking.verify and not result["verify"]:
@@ -128,6 +130,7 @@ def _show(plan: dict[str, Any]) -> None:
                 else "not calibrated"
             )
             say(f"{wording.setup_of(row)} ({basis}; {row['price_source']}):\n  {row['serve_command']}")
+            say(f"  Changed: {', '.join(row['changed_flags']) or 'nothing'}")
     elif out := wording.ruled_out(plan)[1:_SHOWN]:
         say()
         print_table(("next closest", "why not"), out)

@@ -1,15 +1,20 @@
 """`tracefit run`."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracefit.flows.cli.app import COMMON, Common, app
-from tracefit.flows.cli.output import fail, print_json, say
+from tracefit.flows.cli.output import fail, print_json, print_table, say
+from tracefit.replay.checks import NotKnown, refuse_failures
+from tracefit.replay.errors import InputError
 
 if TYPE_CHECKING:
-    from tracefit.analysis.experiments.schedule import Experiment, Position
+    from tracefit.analysis.experiments.estimate import Estimate
+    from tracefit.analysis.experiments.schedule import Experiment
+    from tracefit.analysis.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +30,14 @@ def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: C
     file
         The experiment file, in TOML.
     dry_run
-        Print the order, the ceilings, and the expected time and spend. Nothing is sent and no key is read.
+        Print the order, the expected time and spend, and what the rounds can detect, and check all that can
+        be known for free. Nothing is started or rented.
     resume
         Keep the finished positions of this experiment's latest execution, and run the rest.
     """
-    from tracefit.analysis.experiments.execution import Execution, to_resume
+    from tracefit.analysis.experiments.execution import to_resume
     from tracefit.analysis.experiments.file import read_experiment
     from tracefit.analysis.experiments.outcome import outcome_of
-    from tracefit.analysis.experiments.places import check_place, check_startable
     from tracefit.analysis.experiments.schedule import load_experiment
     from tracefit.flows.cli.verdict import show_outcome
     from tracefit.flows.prefect_server import prefect_api
@@ -41,12 +46,10 @@ def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: C
     # Bad input is refused here, before the wait for Prefect.
     resumed = to_resume(store, read_experiment(file).name, resume)
     experiment = load_experiment(file, store, resumed=resumed)
-    check_place(experiment)
     if dry_run:
-        left = Execution(store, experiment, resumed["execution"]).remaining() if resumed else None
-        _show_estimate(experiment, left, common.json)
+        _dry_run(store, experiment, resumed["execution"] if resumed else None, common.json)
         return 0
-    check_startable(experiment)
+    experiment.backend.check_this_machine(experiment.configs)
     with prefect_api():
         from tracefit.flows.experiment import ExperimentFailed, experiment_flow
 
@@ -62,20 +65,58 @@ def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: C
     return fail(str(failure), 1) if failure else 0
 
 
-def _show_estimate(experiment: "Experiment", positions: "list[Position] | None", as_json: bool) -> None:
-    from tracefit.analysis.experiments.estimate import estimate
+def _secret_if_set(name: str) -> str:
+    """A file may be tried on a laptop, and run where its secrets are."""
+    from tracefit.flows.secrets import read_secret
 
-    expected = estimate(experiment, positions)
+    try:
+        return read_secret(name)
+    except InputError as error:
+        raise NotKnown(str(error)) from None
+
+
+def _dry_run(store: "Store", experiment: "Experiment", resumed: int | None, as_json: bool) -> None:
+    from tracefit.analysis.experiments.booking import booking_of
+    from tracefit.analysis.experiments.estimate import estimate
+    from tracefit.analysis.experiments.execution import Execution, next_number
+    from tracefit.flows.prefect_server import prefect_api
+
+    number, backend = resumed or next_number(store, experiment.file.name), experiment.backend
+    left = Execution(store, experiment, number).remaining()
+    booking = booking_of(
+        store, experiment, number, [p.config for p in left], _secret_if_set, resumed=bool(resumed)
+    )
+    with (
+        prefect_api()
+        if any(name.startswith("prefect:") for name in backend.secret_names())
+        else nullcontext()
+    ):
+        checks = [*backend.preflight(booking, thorough=True)]
+    expected, budget = estimate(experiment, left), experiment.file.budget
     for warning in experiment.traffic.warnings if experiment.traffic else ():
         log.warning("%s", warning)
-    budget = experiment.file.budget
-    if budget and (expected.usd or 0) > budget.max_usd:
+    priced = any(check.name == "budget" and check.status != "not checked" for check in checks)
+    if budget and not priced and (expected.usd or 0) > budget.max_usd:
         log.warning(
             "At these prices the plan does not fit max_usd = %g, and would be refused.", budget.max_usd
         )
+    rows = [{"check": check.name, "status": check.status, "detail": check.detail} for check in checks]
     if as_json:
-        print_json({"experiment": experiment.file.name, "comparisons": [], **asdict(expected)})
-        return
+        print_json(
+            {"experiment": experiment.file.name, "comparisons": [], **asdict(expected), "checks": rows}
+        )
+    else:
+        _show_estimate(experiment, expected)
+        if rows:
+            say()
+            print_table([*rows[0]], ([*row.values()] for row in rows))
+    refuse_failures(checks)
+
+
+def _show_estimate(experiment: "Experiment", expected: "Estimate") -> None:
+    from tracefit.analysis.experiments.estimate import power_of
+
+    budget = experiment.file.budget
     spend = "unknown without price_per_hour" if expected.usd is None else f"${expected.usd:,.2f}"
     say(f"Experiment {experiment.file.name}, on kind = {experiment.file.server.kind}")
     say(f"Order:     {', '.join(expected.order)}")
@@ -86,3 +127,4 @@ def _show_estimate(experiment: "Experiment", positions: "list[Position] | None",
     )
     say(f"Time:      about {expected.seconds / 60:,.1f} minutes, assuming that {expected.assumption}")
     say(f"Spend:     {spend}" + (f", and at most ${budget.max_usd:,.2f}" if budget else ""))
+    say(f"Rounds:    {power_of(experiment)}")

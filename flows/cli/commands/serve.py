@@ -44,16 +44,15 @@ def serve(
     publish
         A folder or s3://BUCKET/PREFIX that gets a copy of the store after each run.
     """
-    from tracefit.analysis.experiments.configs import configs_of
+    from tracefit.analysis.experiments.configs import backend_of, configs_of
     from tracefit.analysis.experiments.file import read_experiment
-    from tracefit.analysis.experiments.places import check_rules
     from tracefit.flows.prefect_server import prefect_api
-    from tracefit.replay.servers.providers import PROVIDERS
 
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "INFO")  # the runs' logs are its output
     os.environ.setdefault("DO_NOT_TRACK", "1")
     store, described = common.open(), read_experiment(file)
-    check_rules(described, configs_of(described, file.absolute().parent))
+    backend = backend_of(described, file.absolute().parent)
+    configs_of(described, backend)
 
     import prefect
     from prefect.client.schemas.schedules import CronSchedule
@@ -71,28 +70,21 @@ def serve(
         raise InputError(
             f"{cron!r} in {timezone!r} is no schedule. Write one such as --cron '0 2 * * *' --timezone UTC."
         ) from None
-    name, section = artifact_key(described.name).removeprefix("tracefit-"), described.server
+    name = artifact_key(described.name).removeprefix("tracefit-")
     # By module, because the flows are installed and not in the working folder.
     common_to_all: dict[str, Any] = {"name": name, "entrypoint_type": EntrypointType.MODULE_PATH}
     parameters = {"file": str(file.absolute()), "logs": logs, "publish": publish, "store": str(store.root)}
     deployments: list[Any] = [
-        nightly_flow.to_deployment(
-            schedules=[schedule], parameters=parameters, concurrency_limit=1, **common_to_all
-        )
+        nightly_flow.to_deployment(schedules=[schedule], parameters=parameters, **common_to_all)
     ]
-    secrets = [section.api_key, section.hf_token]
-    if section.kind in PROVIDERS:
-        secrets.append(section.provider_key or PROVIDERS[section.kind].key_variable)
-        parameters = {
-            "provider": section.kind,
-            "provider_key": section.provider_key,
-            "store": str(store.root),
-        }
+    if backend.rents:
+        key_name = dict(backend.settings).get("provider_key")
+        parameters = {"provider": backend.kind, "provider_key": key_name, "store": str(store.root)}
         deployments.append(
             reap_flow.to_deployment(interval=_REAP_EVERY_S, parameters=parameters, **common_to_all)
         )
     with prefect_api(schedules=True):
-        for secret in filter(None, secrets):  # now, and not at two in the morning
+        for secret in backend.secret_names():  # now, and not at two in the morning
             read_secret(secret)
         names = [f"{deployment.flow_name}/{name}" for deployment in deployments]
         if common.json:

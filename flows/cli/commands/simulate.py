@@ -11,7 +11,7 @@ from tracefit.flows.cli.app import (
     SelectionOptions,
     app,
 )
-from tracefit.flows.cli.engine import VLLM_DEFAULTS, EngineOptions, Hardware
+from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.live import UNJUDGED, JudgingParameters
 from tracefit.flows.cli.output import say
 
@@ -24,7 +24,7 @@ def simulate(
     trace: str,
     /,
     *,
-    hardware: Hardware,
+    hardware: Hardware = NO_HARDWARE,
     engine: EngineOptions = VLLM_DEFAULTS,
     selection: SelectionOptions = EVERY_REQUEST,
     load: LoadOptions = RECORDED_TIMING,
@@ -43,6 +43,7 @@ def simulate(
     from tracefit.analysis.store.runs import Label, save_run
     from tracefit.analysis.store.traces import resolve_trace
     from tracefit.flows.cli.results import show_run
+    from tracefit.replay import diagnostics
     from tracefit.replay.simulator import simulate as simulator
     from tracefit.replay.simulator.gpus import EXAMPLE_PRICE
     from tracefit.replay.workload.select import select
@@ -52,9 +53,7 @@ def simulate(
     run = simulator.simulate(select(resolve_trace(store, trace), selection), load, deployment)
     price = judging.price or deployment.price_per_hour
     if not judging.price and deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:
-        run.info.warnings.append(
-            f"Costs use ${price:.2f} an hour ({EXAMPLE_PRICE}). Give yours with --price."
-        )
+        run.info.warnings.append(diagnostics.PRICE_ASSUMED(price_per_hour=price, source=EXAMPLE_PRICE))
     cache = "cold" if deployment.scheduler.enable_prefix_caching else "disabled"
     run_id = save_run(store, run, Label(price_per_hour=price, slo=judging.slo, cache=cache))
     status = show_run(store, run_id, common.json)

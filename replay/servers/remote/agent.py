@@ -1,4 +1,4 @@
-"""What runs on the GPU host. Its source is sent over ssh, and it needs only the standard library.
+"""What runs on the GPU host. Its source is sent over the connection, and it needs only the standard library.
 
 A keeper, detached from the connection, owns the jobs, so that a dropped connection disturbs none of them.
 Each connection relays calls to it, a JSON line each way, and every call can safely be repeated. The keeper
@@ -27,6 +27,20 @@ from typing import Any
 GREETING = "tracefit-agent "  # a login script may print anything before it
 CHUNK_BYTES = 1 << 20
 _SOCKET = "socket"  # relative, because the length of a socket's path is limited
+
+
+def downloaded(model: str, env: dict[str, str]) -> list[int]:
+    """The bytes of a model in the Hugging Face cache, and how many of its files are still incomplete."""
+    home = env.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
+    folder = Path(
+        env.get("HF_HUB_CACHE") or Path(home, "hub"), "models--" + model.replace("/", "--"), "blobs"
+    )
+    size = incomplete = 0
+    for path in folder.glob("*"):
+        with suppress(OSError):  # it may be renamed meanwhile
+            size += path.stat().st_blocks * 512  # chunks arrive out of order, in a file that has holes
+            incomplete += path.suffix == ".incomplete"
+    return [size, incomplete]
 
 
 class Job:
@@ -80,7 +94,11 @@ class Keeper:
             "machine_id": machine_id.read_text() if machine_id.exists() else "",
             "home": os.path.expanduser("~"),
             "folder": os.getcwd(),
+            "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
         }
+
+    def downloaded(self, model: str, env: dict[str, str]) -> list[int]:
+        return downloaded(model, {**os.environ, **env})
 
     def claim(self) -> bool:
         """Take the host's one lock, which every user and every worker of tracefit shares."""
@@ -207,14 +225,14 @@ def _detach_keeper(folder: Path, silence_s: float) -> None:
 
 
 def attach(purpose: str, session: str, token: str, silence_s: float) -> None:
-    """`begin` a keeper, in place of any that an earlier try at `session` left; `rejoin` it; or `end` it."""
+    """`begin` a keeper, instead of any that an earlier try at `session` left; `rejoin` it; or `end` it."""
     folder = Path(tempfile.gettempdir(), f"tracefit-{session}-{token}")
     if purpose == "end":
-        _end(folder)
+        for each in folder.parent.glob(folder.name):  # the token may be *
+            _end(each)
         return
     if purpose == "begin":
-        for earlier in folder.parent.glob(f"tracefit-{session}-*"):
-            _end(earlier)
+        attach("end", session, "*", silence_s)
         _detach_keeper(folder, silence_s)
     connection = _connect(folder)
     print(f"\n{GREETING}{'ready' if connection else 'gone'}", flush=True)

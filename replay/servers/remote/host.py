@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import itertools
+import json
 import logging
 import sysconfig
 import time
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import httpx
 
-from tracefit.replay.client.messages import API_KEY_VARIABLE
+from tracefit.replay.client.messages import HEADERS_VARIABLE
 from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.servers import guardian
 from tracefit.replay.servers.local import GPU_IDENTITY_COMMAND, gpu_identity
@@ -61,6 +62,7 @@ class Host:
         self.link, self.check, self._numbers = link, check, itertools.count(1)
         facts = link.call("facts")
         self.python, self.home, self.folder = (str(facts[key]) for key in ("python", "home", "folder"))
+        self.visible_gpus: str | None = facts["visible_gpus"]
         if facts["version"] < _OLDEST_PYTHON:
             raise InputError(
                 f"{self.python} on {link.name} is older than Python 3.10. Name another in python under "
@@ -101,11 +103,11 @@ class Host:
         job.stop()
         return status, job.output()
 
-    def start_client(self, schedule: Path, journal: Path, api_key: str | None) -> "RemoteClient":
+    def start_client(self, schedule: Path, journal: Path, headers: Mapping[str, str]) -> "RemoteClient":
         folder = f"run-{next(self._numbers)}"
         self.put(schedule, f"{folder}/schedule")
         command = [self.python, "-m", _CLIENT, f"{folder}/schedule", f"{folder}/journal", "--detached"]
-        env = {"PYTHONPATH": f"{self.folder}/lib", API_KEY_VARIABLE: api_key or ""}
+        env = {"PYTHONPATH": f"{self.folder}/lib", HEADERS_VARIABLE: json.dumps(dict(headers))}
         return RemoteClient(self.start(command, env, self.folder), folder, journal)
 
     def _install_client(self, abi: str) -> None:

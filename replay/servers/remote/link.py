@@ -1,24 +1,23 @@
-"""Calls to the agent on a host, over the system's ssh. A connection that drops is made again."""
+"""Calls to the agent on a host, over any transport. A connection that drops is made again."""
 
 import json
 import logging
 import os
 import secrets
 import select
-import shlex
 import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tracefit.replay.errors import RunError
 from tracefit.replay.servers.process import last_lines
 from tracefit.replay.servers.remote import agent
+from tracefit.replay.servers.remote.transport import Transport, opening
+from tracefit.replay.servers.startup import MachineFault
 from tracefit.replay.servers.watchdog import watchdog
 
 log = logging.getLogger(__name__)
@@ -28,53 +27,19 @@ SILENCE_S = 2 * RECONNECT_S  # after which the host stops our jobs by itself
 _HURRIED_S = 5  # for reconnecting while cleaning up
 _REPLY_S = 120
 _PING_S = 30
-_OPTIONS = {
-    "BatchMode": "yes",  # nobody is there to answer, so a host key that is not known is refused
-    "ConnectTimeout": "20",
-    "ServerAliveInterval": "5",
-    "ServerAliveCountMax": "4",
-    "ControlMaster": "no",
-    "ForwardAgent": "no",
-    "ClearAllForwardings": "yes",
-    "RemoteCommand": "none",
-}
-# The only words that the host's shell sees. All else goes as JSON on standard input.
-_BOOTSTRAP = (
-    "import json,sys;source,words=json.loads(sys.stdin.buffer.readline());exec(source);attach(*words)"
-)
 
 
 class Unreachable(RunError):
-    """ssh did not get through to the agent."""
-
-
-@dataclass(frozen=True)
-class Address:
-    """How ssh reaches a host."""
-
-    destination: str  # as ssh takes it
-    options: Sequence[str] = ()
-    python: str = "python3"
-
-    def ssh(self, *more: str) -> list[str]:
-        fixed = [f"-o{name}={value}" for name, value in _OPTIONS.items()]
-        return ["ssh", "-T", *fixed, *self.options, *more, "--", self.destination]
-
-    def checks_host_key(self) -> bool:
-        """The user's config has the last word, and those that SkyPilot and dstack write turn it off."""
-        settings = subprocess.run(self.ssh("-G"), capture_output=True, text=True, stdin=subprocess.DEVNULL)
-        return "stricthostkeychecking false" not in settings.stdout
+    """The transport did not get through to the agent."""
 
 
 class Link:
     """`while_away` is called between attempts to reconnect, and may raise to give up."""
 
-    def __init__(self, address: Address, session: str, while_away: Callable[[], None]) -> None:
-        self.name, self._while_away = address.destination, while_away
-        python = address.python.removeprefix("~/")  # ssh starts in the home folder
-        self.command = [*address.ssh(), shlex.join([python, "-I", "-c", _BOOTSTRAP])]
-        self._identity = [session, secrets.token_hex(4), SILENCE_S]
-        self._ssh: subprocess.Popen[bytes] | None = None
+    def __init__(self, transport: Transport, session: str, while_away: Callable[[], None]) -> None:
+        self.name, self.command, self._while_away = transport.name, transport.command, while_away
+        self._identity = (session, secrets.token_hex(4), SILENCE_S)
+        self._process: subprocess.Popen[bytes] | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the link
         self._unread = bytearray()
         self._turn = threading.Lock()
@@ -82,12 +47,12 @@ class Link:
 
     def opening(self, purpose: str) -> str:
         """The first line of a connection."""
-        return json.dumps([Path(agent.__file__).read_text("utf-8"), [purpose, *self._identity]]) + "\n"
+        return opening(purpose, *self._identity)
 
     def connect(self, purpose: str) -> None:
         self._errors.seek(0)
         self._errors.truncate()
-        self._ssh = subprocess.Popen(
+        self._process = subprocess.Popen(
             self.command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -100,8 +65,8 @@ class Link:
                 pass
         if line.endswith("gone"):
             self.hang_up()
-            self._lost = f"{self.name} has restarted, or has ended our jobs. Go on with --resume."
-            raise RunError(self._lost)
+            self._lost = f"{self.name} has restarted, or has ended our jobs."
+            raise MachineFault(self._lost)
 
     def call(self, method: str, /, *, hurried: bool = False, **arguments: Any) -> Any:
         """The result of a method of the keeper. A `hurried` call does not wait long for a lost host."""
@@ -115,7 +80,7 @@ class Link:
                     log.warning("The connection to %s dropped. Its jobs go on; reconnecting.", self.name)
                     continue
                 if time.monotonic() - away_since > (_HURRIED_S if hurried else RECONNECT_S):
-                    self._lost = f"Lost {self.name}. Go on with --resume when it is back. {error}"
+                    self._lost = f"Lost {self.name}. {error}"
                     break
                 if not hurried:
                     self._while_away()
@@ -124,7 +89,7 @@ class Link:
                 if "error" in reply:
                     raise RunError(f"On {self.name}: {reply['error']}. Check its free disk space.")
                 return reply["result"]
-        raise RunError(self._lost)
+        raise MachineFault(self._lost)
 
     def keep_alive(self, over: threading.Event) -> None:
         """Let the host hear from us while we are busy with something else."""
@@ -133,15 +98,15 @@ class Link:
                 self._exchange("facts", {})
 
     def hang_up(self) -> None:
-        if ssh := self._ssh:
-            self._ssh = None
+        if process := self._process:
+            self._process = None
             self._unread.clear()
-            with suppress(OSError), ssh:
-                ssh.kill()
+            with suppress(OSError), process:
+                process.kill()
 
     def _exchange(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
         with self._turn, self._or_hang_up():
-            if not self._ssh:
+            if not self._process:
                 self.connect("rejoin")
             self._send(json.dumps([method, arguments]) + "\n")
             reply: dict[str, Any] = json.loads(self._line(_REPLY_S + arguments.get("seconds", 0)))
@@ -157,22 +122,25 @@ class Link:
             raise
 
     def _send(self, line: str) -> None:
-        assert self._ssh and self._ssh.stdin
+        assert self._process and self._process.stdin
         with suppress(BrokenPipeError):  # the read that follows tells why
-            self._ssh.stdin.write(line.encode())
-            self._ssh.stdin.flush()
+            self._process.stdin.write(line.encode())
+            self._process.stdin.flush()
 
     def _line(self, timeout_s: float) -> str:
-        assert self._ssh and self._ssh.stdout
+        assert self._process and self._process.stdout
         output = select.poll()
-        output.register(self._ssh.stdout, select.POLLIN)
+        output.register(self._process.stdout, select.POLLIN)
         while (end := self._unread.find(b"\n")) < 0:
-            data = output.poll(timeout_s * 1000) and os.read(self._ssh.stdout.fileno(), 1 << 16)
+            data = output.poll(timeout_s * 1000) and os.read(self._process.stdout.fileno(), 1 << 16)
             if not data:
                 with suppress(subprocess.TimeoutExpired):
-                    self._ssh.wait(1)
+                    self._process.wait(1)
                 said = os.pread(self._errors.fileno(), 65_536, 0).decode(errors="replace")
-                raise Unreachable(f"ssh said:\n{last_lines(said)}" if said else "ssh gave no answer.")
+                program = os.path.basename(self.command[0])
+                raise Unreachable(
+                    f"{program} said:\n{last_lines(said)}" if said else f"{program} gave no answer."
+                )
             self._unread += data
         line = self._unread[:end].decode(errors="replace")
         del self._unread[: end + 1]
@@ -180,9 +148,11 @@ class Link:
 
 
 @contextmanager
-def linked(address: Address, session: str, while_away: Callable[[], None], *, tidy: bool) -> Iterator[Link]:
+def linked(
+    transport: Transport, session: str, while_away: Callable[[], None], *, tidy: bool
+) -> Iterator[Link]:
     """A keeper on the host, for the length of the block. `tidy` is off for a machine that is then deleted."""
-    link, over = Link(address, session, while_away), threading.Event()
+    link, over = Link(transport, session, while_away), threading.Event()
     with watchdog(link.command, link.opening("end"), patience_s=SILENCE_S) as dismiss:
         try:
             link.connect("begin")

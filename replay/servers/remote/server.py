@@ -1,17 +1,22 @@
 """Servers that tracefit starts and stops on a host, as a process or in Docker."""
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from tracefit.replay.errors import RunError
 from tracefit.replay.servers.config import Config
-from tracefit.replay.servers.endpoint import CannotStart, Endpoint
-from tracefit.replay.servers.probe import is_healthy
-from tracefit.replay.servers.process import last_lines
+from tracefit.replay.servers.endpoint import Endpoint, bearer
 from tracefit.replay.servers.remote.host import Host, Job, Loopback
+from tracefit.replay.servers.startup import Watch
+from tracefit.replay.simulator.gpus import is_amd
+
+_AMD_DEVICES = (
+    "--device=/dev/kfd",
+    "--device=/dev/dri",
+    "--group-add=video",
+    "--security-opt=seccomp=unconfined",
+)
 
 
 @dataclass(frozen=True)
@@ -27,51 +32,41 @@ class RemoteServer:
 
     @contextmanager
     def serve(self, config: Config) -> Iterator[Endpoint]:
-        host, api_key = self.host, self.secret_env.get("VLLM_API_KEY")
-        port = host.link.call("free_port")
-        url, transport = f"http://127.0.0.1:{port}", Loopback(host.link)
-        job = self._start(config, port)
-
-        def last_words() -> str:
-            return f"Its last lines:\n{last_lines(job.output(), list(self.secret_env.values()))}"
-
-        def check(failure: type[RunError] = RunError) -> None:
-            host.check()
-            if (status := job.wait()) is not None:
-                raise failure(f"The server for {config.name} exited with status {status}. {last_words()}")
-
+        host, port = self.host, self.host.link.call("free_port")
+        image = config.image if self.uses_docker else None
+        job, env = self._start(config, port, image)
+        watch = Watch(config, job, [*self.secret_env.values()], host.check)
+        endpoint = Endpoint(
+            f"http://127.0.0.1:{port}",
+            self.name,
+            bearer(self.secret_env.get("VLLM_API_KEY")),
+            ours=True,
+            transport=Loopback(host.link),
+            start_client=host.start_client,
+            check=watch.check,
+            samples_gpus=bool(host.gpu),
+            gpu=host.gpu,
+            gpu_uuid=host.gpu_uuid,
+            visible_gpus=env.get("CUDA_VISIBLE_DEVICES", None if image else host.visible_gpus),
+            machine=host.machine,
+            price_per_hour=self.price_per_hour,
+        )
         try:
-            deadline = time.monotonic() + self.startup_timeout_s
-            while not is_healthy(url, api_key, transport):
-                check(CannotStart)
-                if time.monotonic() > deadline:
-                    raise CannotStart(
-                        f"The server for {config.name} was not ready within startup_timeout "
-                        f"({self.startup_timeout_s:g} s). {last_words()}"
-                    )
-                time.sleep(0.25)
-            yield Endpoint(
-                url,
-                self.name,
-                api_key,
-                transport=transport,
-                start_client=host.start_client,
-                check=check,
-                samples_gpus=bool(host.gpu),
-                gpu=host.gpu,
-                gpu_uuid=host.gpu_uuid,
-                machine=host.machine,
-                price_per_hour=self.price_per_hour,
+            watch.until_ready(
+                endpoint,
+                lambda: host.link.call("downloaded", model=str(config.model), env=env),
+                self.startup_timeout_s,
             )
+            yield endpoint
         finally:
             job.stop()
 
-    def _start(self, config: Config, port: int) -> Job:
+    def _start(self, config: Config, port: int, image: str | None) -> tuple[Job, dict[str, str]]:
         home, env = self.host.home, {**config.environment(), **self.secret_env}
         model = _at_home(str(config.model), home)
         program, *words = (model if word == config.model else word for word in config.command(port))
-        if not (config.image and self.uses_docker):
-            return self.host.start([_at_home(program, home), *words], env, home)
+        if not image:
+            return self.host.start([_at_home(program, home), *words], env, home), env
         container = f"{PurePosixPath(self.host.folder).name}-{port}"
         # The host's caches outlive the container, so weights are fetched and graphs compiled only once.
         caches = {"HF_HOME": f"{home}/.cache/huggingface", "VLLM_CACHE_ROOT": f"{home}/.cache/vllm"}
@@ -79,13 +74,16 @@ class RemoteServer:
         volumes = [f"{folder}:{folder}" for folder in caches.values()]
         volumes += [f"{model}:{model}:ro"] if model.startswith("/") else []
         docker = [
-            *("docker", "run", "--rm", f"--name={container}", "--gpus=all", "--ipc=host"),
+            *("docker", "run", "--rm", f"--name={container}", "--ipc=host"),
+            *(_AMD_DEVICES if is_amd(config.gpu) or "rocm" in image else ("--gpus=all",)),
             "--network=host",  # Docker's port proxy would be in every timing
             *(f"--volume={volume}" for volume in volumes),
             *(f"--env={name}" if name in self.secret_env else f"--env={name}={env[name]}" for name in env),
-            *(f"--entrypoint={program}", config.image, *words),
+            *(f"--entrypoint={program}", image, *words),
         ]
-        return self.host.start(docker, self.secret_env, home, after=["docker", "rm", "--force", container])
+        return self.host.start(
+            docker, self.secret_env, home, after=["docker", "rm", "--force", container]
+        ), env
 
 
 def _at_home(path: str, home: str) -> str:

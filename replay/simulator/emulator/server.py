@@ -44,6 +44,7 @@ class Emulator:
         effective = deployment.effective_config
         self._config = {part: {key: effective.get(key) for key in keys} for part, keys in _SECTIONS.items()}
         self._config["cache_config"]["cache_dtype"] = effective["kv_cache_dtype"]
+        self._config["cache_config"]["kv_cache_size_tokens"] = deployment.kv_tokens
         self._config["model_config"] |= {"model": name, "served_model_name": name}
 
     def handle(self, connection: Connection, request: HttpRequest) -> None:

@@ -1,7 +1,7 @@
 -- One event in the life of a lease. A column is null where the event says nothing new of it.
 CREATE TABLE leases (
     lease VARCHAR,
-    event VARCHAR,  -- requested (written before the provider is asked), created, ready or ended.
+    event VARCHAR,  -- requested (written before the provider is asked), created, ready, taken over or ended.
     happened_at TIMESTAMPTZ,
     experiment VARCHAR,
     execution INTEGER,
@@ -12,5 +12,7 @@ CREATE TABLE leases (
     image VARCHAR,
     price_per_hour DOUBLE,
     deadline TIMESTAMPTZ,
-    ending VARCHAR
+    ending VARCHAR,
+    holder VARCHAR,  -- Stands for the lock file of whoever looks after the machine.
+    provider_arguments VARCHAR  -- JSON: the user's commands, for a machine that only they can release.
 )

@@ -38,5 +38,6 @@ CREATE TABLE plan_candidates (
     flags VARCHAR[],  -- Its ENGINE words, for `tracefit simulate`.
     serve_command VARCHAR,  -- The command that starts one replica.
     sizing VARCHAR,  -- JSON: the result of its search, for later plans.
+    changed_flags VARCHAR[],  -- How serve_command differs from the flags that were given.
     reuse_key VARCHAR  -- Equal for candidates whose search is the same.
 )

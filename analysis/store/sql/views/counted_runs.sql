@@ -1,6 +1,10 @@
 -- A row is a run that counts in its experiment: its position was seen through, and it is no mere probe of a search.
-WITH done AS (
-    SELECT unnest(run_ids) AS run_id FROM parts.positions
+WITH latest AS (
+    -- A resume tries a failed start again, and only the last try counts.
+    FROM parts.positions
+    QUALIFY row_number() OVER (PARTITION BY experiment, execution, position ORDER BY started DESC, run_ids DESC) = 1
+), done AS (
+    SELECT unnest(run_ids) AS run_id FROM latest
 )
 SELECT
     run_id,

@@ -1,6 +1,6 @@
 -- A row is one execution of an experiment.
 WITH done AS (
-    SELECT experiment, execution, count(*) AS positions_done FROM parts.positions GROUP BY ALL
+    SELECT experiment, execution, count(DISTINCT position) AS positions_done FROM parts.positions GROUP BY ALL
 )
 SELECT
     e.experiment,  -- The experiment's name.

@@ -1,0 +1,62 @@
+"""The store as the ledger of leases. Run as a module, this is what a lease's watchdog does."""
+
+import logging
+import sys
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from tracefit.analysis.locks import lock_file
+from tracefit.analysis.store import Store, open_store
+from tracefit.replay.errors import TracefitError
+from tracefit.replay.locks import locked
+from tracefit.replay.rental.leases import LeaseRow
+from tracefit.replay.rental.teardown import tear_down
+
+log = logging.getLogger(__name__)
+
+_ROWS = f"""
+SELECT {", ".join(field.name for field in fields(LeaseRow))}
+FROM leases JOIN (
+    SELECT lease, arg_max(holder, happened_at) AS holder, max(provider_arguments) AS provider_arguments
+    FROM parts.leases GROUP BY lease
+) USING (lease)
+ORDER BY requested_at
+"""
+
+
+@dataclass(frozen=True)
+class StoreLedger:
+    store: Store
+
+    def lock_file(self, subject: str) -> Path:
+        return lock_file(self.store, subject)
+
+    def rows(self) -> list[LeaseRow]:
+        there = self.store.marker_file.exists()  # a watchdog may outlive the store
+        return [LeaseRow(*row) for row in self.store.query(_ROWS).iter_rows()] if there else []
+
+    def append(self, event: dict[str, Any]) -> None:
+        self.store.append_row("leases", event)
+
+    def teardown_command(self) -> list[str]:
+        return [sys.executable, "-P", "-m", __name__, str(self.store.root)]
+
+
+def ledger_if_any(path: Path | None) -> StoreLedger | None:
+    """Reaping must work when the store is gone or broken."""
+    try:
+        ledger = StoreLedger(open_store(path, create=False))
+        ledger.rows()
+        with locked(ledger.lock_file("reap")):
+            return ledger
+    except (TracefitError, OSError, duckdb.Error):
+        log.info("There is no usable store, so machines are judged by the deadlines in their names alone.")
+        return None
+
+
+if __name__ == "__main__":
+    # The store is not opened, because its repairs would fail on a full disk.
+    tear_down(StoreLedger(Store(Path(sys.argv[1]))), sys.stdin.read())

@@ -1,1 +1,0 @@
-"""Rented machines: their leases, their budget, and every way of getting rid of them."""

@@ -1,0 +1,36 @@
+"""An engine that tracefit starts and stops on this machine."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tracefit.replay.backends.backend import Booking
+from tracefit.replay.backends.live import Launcher, LiveBackend
+from tracefit.replay.backends.settings import Settings
+from tracefit.replay.errors import InputError
+from tracefit.replay.locks import sole_load
+from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.local import LocalServer
+
+
+class Local(LiveBackend[Settings]):
+    runs_here = True
+    fills_gpus = False
+
+    def check_this_machine(self, configs: Sequence[Config]) -> None:
+        for config in configs:
+            if not shutil.which(program := config.engine.command[0], path=config.env.get("PATH")):
+                raise InputError(
+                    f"There is no program {program}. Install it, or give its path in command under [server]."
+                )
+
+    @contextmanager
+    def launcher(self, booking: Booking) -> Iterator[Launcher]:
+        visible = ({**os.environ, **c.env}.get("CUDA_VISIBLE_DEVICES") or "0" for c in booking.configs)
+        gpus = {f"GPU {index}" for indexes in visible for index in indexes.split(",")}
+        with sole_load(booking.ledger.lock_file, *(gpus if shutil.which("nvidia-smi") else ())):
+            yield Launcher(LocalServer(self.kind, self.keys.startup_timeout, self.secret_env(booking)).serve)
+
+
+BACKEND = Local

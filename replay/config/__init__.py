@@ -1,0 +1,1 @@
+"""How a server is configured: vLLM's flags, the serve line, and the topology."""

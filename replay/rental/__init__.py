@@ -1,0 +1,1 @@
+"""Rented machines: providers, leases, the budget, and the layers of tear-down."""

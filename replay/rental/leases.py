@@ -1,0 +1,136 @@
+"""A lease: the record of one attempt to rent a machine.
+
+Its name is the machine's name at the provider and holds the owner and the deadline, so that the machine can
+be judged with no store. Whoever looks after the machine holds the lease's lock.
+"""
+
+import getpass
+import hashlib
+import os
+import re
+import secrets
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Protocol
+
+from tracefit.replay.rental.provider import Machine
+
+_NAME = re.compile(r"tracefit-([a-z0-9-]+)-until-(\d{8}t\d{6}z)-[0-9a-f]{8}")
+_TIME = "%Y%m%dt%H%M%Sz"
+
+
+def now() -> float:
+    """The Unix time by which leases are billed and judged."""
+    return time.time()
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def owner_name(given: str | None = None) -> str:
+    """`given`, else $TRACEFIT_OWNER, else the user's name; as it stands in a machine's name."""
+    try:
+        name = given or os.environ.get("TRACEFIT_OWNER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        name = ""
+    return re.sub(r"[^a-z0-9]+", "-", name.lower())[:24].strip("-") or f"uid{os.getuid()}"
+
+
+def new_name(deadline: float) -> str:
+    return f"tracefit-{owner_name()}-until-{moment(deadline):{_TIME}}-{secrets.token_hex(4)}"
+
+
+def parse_name(name: str) -> tuple[str, datetime] | None:
+    """The owner and the deadline, if this is a name of ours."""
+    with suppress(ValueError):
+        if match := _NAME.fullmatch(name):
+            return match[1], datetime.strptime(match[2], _TIME).replace(tzinfo=UTC)
+    return None
+
+
+def session_of(name: str) -> str:
+    """A short name for the agent's folder on a machine."""
+    return hashlib.sha256(name.encode()).hexdigest()[:8]
+
+
+@dataclass(frozen=True)
+class LeaseRow:
+    """What is known of a lease; the view `leases` explains most of it."""
+
+    lease: str
+    experiment: str | None
+    execution: int | None
+    provider: str
+    machine_id: str | None
+    gpu: str | None
+    gpu_count: int | None
+    image: str | None
+    deadline: datetime
+    ended_at: datetime | None
+    price_per_hour: float | None
+    usd: float | None
+    holder: str | None
+    provider_arguments: str | None
+
+
+class Ledger(Protocol):
+    """Where leases are kept: the store, which lies in a layer above."""
+
+    def lock_file(self, subject: str) -> Path: ...
+
+    def rows(self) -> list[LeaseRow]: ...
+
+    def append(self, event: dict[str, Any]) -> None:
+        """One row of the table `leases`."""
+
+    def teardown_command(self) -> list[str]:
+        """A process that calls `teardown.tear_down` with this ledger."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    ledger: Ledger
+    name: str
+
+    @property
+    def lock_file(self) -> Path:
+        return self.ledger.lock_file(self.name)
+
+    @property
+    def holder(self) -> str | None:
+        """Stands for the very file that is locked. That of a store's copy is another."""
+        with suppress(OSError):
+            status = self.lock_file.stat()
+            return session_of(socket.gethostname()) + f":{status.st_dev}:{status.st_ino}"
+        return None
+
+    def row(self) -> LeaseRow | None:
+        return next((row for row in self.ledger.rows() if row.lease == self.name), None)
+
+    def note(self, event: str, at: float | None = None, **facts: Any) -> None:
+        self.ledger.append({"lease": self.name, "event": event, "happened_at": moment(at or now()), **facts})
+
+    def note_machine(self, event: str, machine: Machine) -> None:
+        self.note(event, machine_id=machine.id, price_per_hour=machine.price_per_hour)
+
+    def end(self, ending: str, at: float | None = None) -> None:
+        """Record that the machine is gone. On a full disk the lock file keeps that, in its name and time."""
+        try:
+            self.note("ended", at, ending=ending)
+            for path in self.lock_file.parent.glob(f"{self.lock_file.name}*"):
+                path.unlink()
+        except OSError:
+            with suppress(OSError):
+                os.utime(self.lock_file.rename(self.lock_file.with_suffix(f".{ending}")), (at or now(),) * 2)
+
+    def end_unseen(self, deadline: datetime) -> None:
+        """End a lease whose machine is found to be gone: at the latest time that it can have gone."""
+        if kept := next(self.lock_file.parent.glob(f"{self.lock_file.name}.*"), None):
+            self.end(kept.suffix[1:], kept.stat().st_mtime)
+        else:
+            self.end("vanished", min(now(), deadline.timestamp()))

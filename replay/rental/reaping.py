@@ -1,0 +1,114 @@
+"""The last layer of tear-down: find the machines whose lease is over, with or without a store."""
+
+import json
+from contextlib import nullcontext
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from tracefit.replay.errors import RunError
+from tracefit.replay.locks import locked
+from tracefit.replay.rental import leases
+from tracefit.replay.rental.commands import Commands
+from tracefit.replay.rental.leases import Lease, LeaseRow, Ledger
+from tracefit.replay.rental.provider import Machine, Provider
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What became of one machine that tracefit leased."""
+
+    machine: str
+    owner: str
+    deadline: datetime
+    price_per_hour: float | None
+    action: Literal["deleted", "would delete", "kept", "failed"]
+    reason: str
+
+
+def reap(
+    provider: Provider, ledger: Ledger | None, owner: str | None = None, *, dry_run: bool = False
+) -> list[Finding]:
+    """Delete the machines that `owner` or this store leased, and whose lease is over.
+
+    A lease is over at its deadline. The store can show it to be over sooner: it has ended, or the run and
+    the watchdog that held it are both dead.
+    """
+    if not provider.lists_machines:
+        return reap_provisioned(ledger, owner, dry_run=dry_run) if ledger else []
+    known = {row.lease: row for row in ledger.rows() if row.provider == provider.name} if ledger else {}
+    machines = list(provider.machines())
+    findings = [
+        _judge(provider, machine, ledger, known.get(machine.name), owner, dry_run)
+        for machine in machines
+        if leases.parse_name(machine.name)
+    ]
+    if ledger and not dry_run:
+        for name in {name for name, row in known.items() if not row.ended_at} - {m.name for m in machines}:
+            _close_if_gone(provider, Lease(ledger, name))
+    return findings
+
+
+def reap_provisioned(ledger: Ledger, owner: str | None = None, *, dry_run: bool = False) -> list[Finding]:
+    """The same for machines of the user's own commands, which only their leases know."""
+    return [
+        _judge(
+            Commands(*json.loads(row.provider_arguments)),
+            Machine(row.lease, row.lease, "running", row.price_per_hour),
+            ledger,
+            row,
+            owner,
+            dry_run,
+        )
+        for row in ledger.rows()
+        if row.provider_arguments and not row.ended_at
+    ]
+
+
+def _judge(
+    provider: Provider,
+    machine: Machine,
+    ledger: Ledger | None,
+    row: LeaseRow | None,
+    our_name: str | None,
+    dry_run: bool,
+) -> Finding:
+    parsed = leases.parse_name(machine.name)
+    assert parsed
+    (owner, deadline), lease = parsed, Lease(ledger, machine.name) if ledger and row else None
+    about = (machine.name, owner, deadline, machine.price_per_hour)
+    with locked(lease.lock_file) if lease else nullcontext() as lock:
+        held_here = bool(lease and row and row.holder == lease.holder)
+        # A release command runs as us, so one that another store recorded is run only for our own name.
+        if owner != leases.owner_name(our_name) and not (held_here or (lease and provider.lists_machines)):
+            return Finding(*about, "kept", f"it is {owner}'s")
+        if deadline.timestamp() <= leases.now():
+            reason = "its deadline has passed"
+        elif lock is not None and row and (held_here or row.ended_at):
+            reason = "its run is over"
+        else:
+            elsewhere = ", as far as a copy of its store can tell" * bool(lease and not held_here)
+            return Finding(*about, "kept", f"its lease is not over{elsewhere}")
+        if dry_run:
+            return Finding(*about, "would delete", reason)
+        try:
+            provider.delete(machine.id)
+        except RunError as error:
+            return Finding(*about, "failed", str(error))
+        if lease:
+            lease.end("reaped")
+    return Finding(*about, "deleted", reason)
+
+
+def _close_if_gone(provider: Provider, lease: Lease) -> None:
+    with locked(lease.lock_file) as lock:
+        row = lease.row() if lock is not None else None
+        if not row or row.ended_at:
+            return
+        # It may have been created since the list was taken; or be about to be, by a holder elsewhere.
+        if row.machine_id:
+            gone = not provider.machine(row.machine_id)
+        else:
+            gone = row.holder == lease.holder or row.deadline.timestamp() <= leases.now()
+        if gone:
+            lease.end_unseen(row.deadline)
