@@ -1,4 +1,4 @@
-"""Profiles in the store."""
+"""Fitting stored traces, and keeping their profiles."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tracefit.analysis.store.loading import TIMES_AND_LENGTHS, load_period
 from tracefit.analysis.store.store import Store
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.trace import Trace
@@ -23,6 +24,19 @@ class Fitted:
     profile: Profile
     quality: Quality
     row: dict[str, Any]
+
+
+def load_to_fit(
+    store: Store,
+    name: str,
+    version: int | None,
+    since: str | None,
+    until: str | None,
+    now: datetime | None = None,
+) -> Trace:
+    """A period of a stored trace, with only the columns that a fit reads."""
+    columns = (*TIMES_AND_LENGTHS, "session", "hash_ids", "cached_tokens", "logged_e2e_ms", "think_s")
+    return load_period(store, name, version, since, until, now=now, columns=columns)
 
 
 def fit_trace(store: Store, trace: Trace) -> Fitted:

@@ -11,16 +11,21 @@ from tracefit.analysis.experiments.execution import Execution
 from tracefit.analysis.experiments.file import read_experiment
 from tracefit.analysis.experiments.places import Place
 from tracefit.analysis.experiments.reference import check_baseline, finished_check
-from tracefit.analysis.store import Store, open_store
+from tracefit.analysis.store import Store
 from tracefit.analysis.store.exporting import export
-from tracefit.analysis.store.traces import load_trace
+from tracefit.analysis.store.syncing import checkpoint
+from tracefit.analysis.store.upkeep import compact
 from tracefit.flows.artifacts import logging_to_prefect
 from tracefit.flows.check import announce, fail_unless_passed
+from tracefit.flows.clock import scheduled_time
 from tracefit.flows.experiment import ExperimentFailed, begun, carry_out
+from tracefit.flows.remote import worker_store
 from tracefit.flows.retries import retried
 from tracefit.flows.traffic import ingest_flow, publish_drift
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
+from tracefit.replay.traces.remote import is_url, is_web
+from tracefit.replay.workload.spans import parse_moment
 
 log = logging.getLogger(__name__)
 
@@ -34,24 +39,34 @@ def nightly_flow(
     reset: bool = False,
     publish: str | None = None,
     store: Path | None = None,
+    remote: str | None = None,
+    drop_tokens_before: str | None = None,
 ) -> dict[str, Any]:
     """Add new logs, show the traffic's drift, check the baseline on pinned requests, and run the experiment.
 
     Args:
         file: The experiment file. Its trace is a stored name, and its since counts from the scheduled time.
-        logs: Files, folders, globs or s3:// locations to append to that trace.
+        logs: Files, folders, globs or URLs to append to that trace.
         options: How the logs are read, where that cannot be detected.
         reference: The stored trace that the check replays. If there is none, tonight's requests become it.
             Default: the experiment's name and -reference.
         reset: Start a new history of checks, after a change that was meant.
-        publish: A folder or s3://BUCKET/PREFIX that gets a copy of the store, as tracefit.duckdb.
+        publish: A folder or bucket URL that gets a copy of the store, as tracefit.duckdb.
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
+        remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
+        drop_tokens_before: An age such as 90d. Older runs lose their token times, and keep all else.
     """
-    with logging_to_prefect():
-        opened, described = open_store(store), read_experiment(file)
+    cutoff = (
+        parse_moment(drop_tokens_before, "drop_tokens_before", scheduled_time())
+        if drop_tokens_before
+        else None
+    )
+    with logging_to_prefect(), worker_store(store, remote) as opened:
+        described = read_experiment(file)
         trace = check_nightly(file, logs, publish, opened)
         # Not as a subflow: a rescheduled run would need that one's result, which Prefect does not keep.
         ingested = ingest_flow.fn(logs, trace, options, store=opened.root) if logs else None
+        checkpoint(opened, required=True)  # before any run names tonight's version, which a sync may renumber
         reference = reference or f"{described.name}-reference"
         with begun(file, opened, resume=False, extra_start=True) as execution:
             drift = _drift(execution)
@@ -67,7 +82,10 @@ def nightly_flow(
                 result = carry_out(execution, None if check or execution.experiment.simulated else run_check)
             except ExperimentFailed as error:  # what it did find is still published
                 result, failure = error.result, error
+        before, after = retried("compact", lambda: compact(opened, cutoff))
+        log.info("The store's %s parts became %s.", f"{before:,}", f"{after:,}")
         if publish:
+            checkpoint(opened)  # so that the copy has other workers' runs too
             retried("publish", lambda: export(opened, _copy_in(publish), tokens=False))
             log.info("Published %s.", _copy_in(publish))
         if failure:
@@ -85,10 +103,12 @@ def check_nightly(file: Path, logs: list[str] | None, publish: str | None, store
             f'{file} must name the stored trace that the logs are added to, as in trace = "prod", and no '
             "file or folder beside it may have that name."
         )
-    if publish and not publish.startswith("s3://"):
+    if publish and (is_web(publish) or not is_url(publish)):
         target = Path(publish).expanduser().resolve()
         if "://" in publish or target.is_relative_to(store.root) or target.is_file():
-            raise InputError("publish must be a folder outside the store, or s3://BUCKET/PREFIX.")
+            raise InputError(
+                "publish must be a folder outside the store, or s3://, gs:// or az://BUCKET/PREFIX."
+            )
     return trace
 
 
@@ -101,6 +121,6 @@ def _drift(execution: Execution) -> dict[str, Any] | None:
     section, traffic = experiment.file.workload, experiment.traffic
     if not (traffic and section.since):
         return None
-    since, trace = section.since, load_trace(execution.store, traffic.trace, traffic.trace_version)
+    stored, since = (execution.store, traffic.trace, traffic.trace_version), section.since
     measure = task(name="drift", cache_policy=NO_CACHE)
-    return measure(lambda: publish_drift(trace, since, section.until, experiment.as_of))()
+    return measure(lambda: publish_drift(*stored, since, section.until, experiment.as_of))()

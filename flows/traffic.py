@@ -6,19 +6,18 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-import polars as pl
 from prefect import flow
 
-from tracefit.analysis.fitting import fit_trace
-from tracefit.analysis.store import open_store
-from tracefit.analysis.store.traces import ingest, resolve_trace
+from tracefit.analysis.fitting import fit_trace, load_to_fit
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.loading import TIMES_AND_LENGTHS, load_period
+from tracefit.analysis.store.traces import ingest, resolve_version
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
 from tracefit.flows.clock import scheduled_time
+from tracefit.flows.remote import worker_store
 from tracefit.flows.retries import retried
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.drift import drift
-from tracefit.replay.workload.select import period
 from tracefit.replay.workload.spans import parse_moment
 
 log = logging.getLogger(__name__)
@@ -31,20 +30,22 @@ def ingest_flow(
     options: ReadOptions | None = None,
     if_exists: Literal["append", "replace", "refuse"] = "append",
     store: Path | None = None,
+    remote: str | None = None,
 ) -> dict[str, Any]:
     """Read logs into a stored trace, and return what `tracefit ingest --json` prints.
 
     Args:
-        logs: Files, folders, globs or s3:// locations.
+        logs: Files, folders, globs or URLs.
         name: The trace's name.
         options: How the logs are read, where that cannot be detected.
         if_exists: What to do if the trace has other requests. Appending adds no request twice.
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
+        remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
-    with logging_to_prefect():
+    with logging_to_prefect(), worker_store(store, remote) as opened:
         stored = retried(
             "ingest",
-            lambda: ingest(open_store(store), logs, name, options or ReadOptions(), if_exists=if_exists),
+            lambda: ingest(opened, logs, name, options or ReadOptions(), if_exists=if_exists),
         )
         log.info(
             f"{stored.trace}, version {stored.version}: {stored.requests:,} requests, {stored.added:,} new."
@@ -60,7 +61,11 @@ def ingest_flow(
 
 @flow(name="tracefit-fit")
 def fit_flow(
-    trace: str, since: str | None = None, until: str | None = None, store: Path | None = None
+    trace: str,
+    since: str | None = None,
+    until: str | None = None,
+    store: Path | None = None,
+    remote: str | None = None,
 ) -> dict[str, Any]:
     """Fit and store a profile. Return its row of `profiles`, and with `since` the drift from the time before.
 
@@ -69,24 +74,32 @@ def fit_flow(
         since: A date and time, or an age such as 1d, counted from the scheduled time.
         until: The end of the period, written like since.
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
+        remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
-    with logging_to_prefect():
-        opened, now = open_store(store), scheduled_time()
-        whole = resolve_trace(opened, trace)
-        row = retried("fit", lambda: fit_trace(opened, period(whole, since, until, now=now))).row
-        publish_table([row], "The profile", whole.name, "profile")
-        return row | {"drift": publish_drift(whole, since, until, now) if since else None}
+    with logging_to_prefect(), worker_store(store, remote) as opened:
+        now, (name, version) = scheduled_time(), resolve_version(opened, trace)
+        row = retried(
+            "fit", lambda: fit_trace(opened, load_to_fit(opened, name, version, since, until, now))
+        ).row
+        publish_table([row], "The profile", name, "profile")
+        return row | {
+            "drift": publish_drift(opened, name, row["version"], since, until, now) if since else None
+        }
 
 
-def publish_drift(trace: Trace, since: str, until: str | None, now: datetime) -> dict[str, Any] | None:
+def publish_drift(
+    store: Store, name: str, version: int | None, since: str, until: str | None, now: datetime
+) -> dict[str, Any] | None:
     """How a period's traffic differs from that of the equally long one before it, if both have any."""
     start, end = parse_moment(since, "since", now), parse_moment(until, "until", now) if until else now
     before, after = (
-        trace.requests.filter(pl.col("arrived_at").is_between(*edges, closed="left"))
-        for edges in ((start - (end - start), start), (start, end))
+        load_period(
+            store, name, version, a.isoformat(), b.isoformat(), columns=TIMES_AND_LENGTHS, may_be_empty=True
+        ).requests
+        for a, b in ((start - (end - start), start), (start, end))
     )
     if before.is_empty() or after.is_empty():
-        log.info("%s has no traffic in the period before this one, so its drift is not known.", trace.name)
+        log.info("%s has no traffic in the period before this one, so its drift is not known.", name)
         return None
     found = drift(before, after)
     log.info(
@@ -95,5 +108,5 @@ def publish_drift(trace: Trace, since: str, until: str | None, now: datetime) ->
         f"lengths {'differ by more than' if found.moved else 'are within'} chance."
     )
     row = {"requests_before": before.height, "requests": after.height, **asdict(found)}
-    publish_table([row], "The traffic against the period before", trace.name, "drift")
+    publish_table([row], "The traffic against the period before", name, "drift")
     return row

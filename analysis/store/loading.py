@@ -48,6 +48,9 @@ class _Stored:
             "arrival_s": f"(t_us - {version.first_us or 0})::DOUBLE / 1e6",
             "arrived_at": "make_timestamptz(t_us)" if version.clock == DATES else "NULL",
         }
+        kinds = dict(TRACE_SCHEMA)
+        if len(columns) < len(TRACE_SCHEMA):  # then only which requests share a session counts, not its name
+            derived["session"], kinds["session"] = "if(session IS NULL, NULL, hash(session))", pl.UInt64()
         with catalog.new_connection() as db:
             db.execute("SET enable_external_file_cache = false")
             source, values = (
@@ -61,7 +64,7 @@ class _Stored:
             frame = interruptibly(db, lambda: pl.DataFrame(db.sql(query).to_arrow_table(100_000)))
         requests = frame.select(
             pl.col(name).cast(kind) if name in frame.columns else pl.lit(None, kind).alias(name)
-            for name, kind in TRACE_SCHEMA.items()
+            for name, kind in kinds.items()
         )
         if not requests["request_id"].is_sorted():
             requests = requests.sort("request_id")
@@ -113,7 +116,7 @@ def load_period(
     columns: Collection[str] = tuple(TRACE_SCHEMA),
     may_be_empty: bool = False,
 ) -> Trace:
-    """The part of a stored trace between two times, with only `columns` filled."""
+    """A stored trace between two times. With only some `columns`, sessions are numbers."""
     selection = Selection(since=since, until=until)
     with _opened(store, name, version) as stored:
         trace = stored.read(columns, stored.period_us(selection, now or datetime.now(UTC)))

@@ -22,8 +22,9 @@ from tracefit.replay.traces.remote import filesystem, is_url, is_web, remotely
 
 T = TypeVar("T")
 
-_STATE_FILE = "remote.json"
+_STATE_FILE = "remote.json.gz"
 _TRANSFERS = 8
+_UNREADABLE = (gzip.BadGzipFile, zlib.error, EOFError, msgspec.DecodeError)
 
 
 class Edit(msgspec.Struct, frozen=True):
@@ -43,6 +44,7 @@ class SyncState(msgspec.Struct):
     number: int = 0  # of the snapshot that this store last saw
     base: set[str] = set()  # that snapshot's parts
     unfetched: set[str] = set()  # those that are only there
+    replaced: set[str] = set()  # those that this store has rewritten or deleted
     derived: set[str] = set()  # local parts that were rewritten from them
     deletions: list[Edit] = []  # since then, to do again if the remote has moved on
     # A push whose end was not seen: its snapshot's `writer`, its new rows' parts, and how many deletions.
@@ -53,13 +55,13 @@ class SyncState(msgspec.Struct):
     @classmethod
     def read(cls, generation: Path) -> "SyncState":
         """That of a store that never synced, if the file is lost."""
-        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeError):
-            return msgspec.json.decode((generation / _STATE_FILE).read_bytes(), type=cls)
+        with suppress(FileNotFoundError, *_UNREADABLE):
+            return msgspec.json.decode(gzip.decompress((generation / _STATE_FILE).read_bytes()), type=cls)
         return cls()
 
     def write(self, generation: Path) -> None:
         if self.url:
-            write_atomically(generation / _STATE_FILE, msgspec.json.encode(self))
+            write_atomically(generation / _STATE_FILE, gzip.compress(msgspec.json.encode(self)))
 
     def standing(self, part: Part) -> Literal["synced", "pushed", "own"]:
         """Whether the remote has this part's rows, may have them, or has not."""
@@ -116,7 +118,7 @@ class Remote:
             data = gzip.decompress(self._do(lambda: self._fs.cat_file(self._snapshot_path(number))))
             found = msgspec.json.decode(data)["format"]
             return msgspec.json.decode(data, type=Snapshot) if found <= FORMAT_VERSION else Snapshot(found)
-        except (gzip.BadGzipFile, zlib.error, EOFError, msgspec.DecodeError, KeyError, TypeError):
+        except (*_UNREADABLE, KeyError, TypeError):
             raise InputError(
                 f"{self.url}/snapshots/{number:09d}.json.gz is damaged. Restore it, or sync a store that has "
                 "every part to a new remote."

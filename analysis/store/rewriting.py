@@ -31,6 +31,7 @@ from tracefit.analysis.store.store import (
 
 _SMALL_BYTES = 4 << 20
 _MERGED_BYTES = 16 << 20
+_WORTH_FETCHING = 16  # a worker leaves fewer small parts of a table on the remote as they are
 _ROWS_A_GROUP = {"requests": 4096}  # small enough that a query for one run skips the others' tokens
 _OPENING_S = 0.5  # between a reader's opening the views file and its locking it
 # DuckDB holds a POSIX lock on an open file. Those belong to a process, so another one has to look.
@@ -87,6 +88,7 @@ def rewrite(
             place(file, new, part)
         link_parts(parts.values(), old, new)
         manifest.extend(new, [*parts.values(), *(p for _, p in written if p), *(p for _, p in add)])
+        state.replaced |= manifest.read(old).keys() - parts.keys()
         state.unfetched &= parts.keys()
         state.deletions += deletions
         state.write(new)
@@ -127,10 +129,13 @@ def _trim(parts: dict[str, Part], lost: Part, dropped: set[str]) -> None:
 def _groups(parts: list[Part], state: SyncState) -> list[list[Part]]:
     """Small parts to merge. Rows that the remote has stay apart from those that it lacks."""
     groups: list[list[Part]] = []
+    parts = [part for part in parts if part.size < _SMALL_BYTES]
+    if sum(part.name in state.unfetched for part in parts) < _WORTH_FETCHING:
+        parts = [part for part in parts if part.name not in state.unfetched]
     for standing in ("synced", "pushed", "own"):
         groups.append([])
         held = 0
-        for part in (p for p in parts if p.size < _SMALL_BYTES and state.standing(p) == standing):
+        for part in (p for p in parts if state.standing(p) == standing):
             if (held := held + part.size) > _MERGED_BYTES:
                 groups.append([])
                 held = part.size

@@ -53,7 +53,9 @@ def sync(store: Store, location: str | None = None, *, everything: bool = True, 
             refuse_newer(f"The remote {remote.url}", snapshot.format, snapshot.columns)
             if not (number or push):
                 raise InputError(f"There is no store at {remote.url}. Check the location.")
-            if _settled(store, remote, number, snapshot).number != number:
+            state = _settled(store, remote, number, snapshot)
+            # What a damaged manifest has forgotten comes back, and is never taken for deleted.
+            if state.number != number or state.base - state.replaced - {part.name for part in store.parts()}:
                 _pull(store, number, snapshot)
             if (sent := _push(store, remote, snapshot) if push else 0) is not None:
                 break
@@ -118,6 +120,7 @@ def _accepted(state: SyncState, snapshot: Snapshot) -> None:
         snapshot.origin,
         {p.name for p in snapshot.parts},
     )
+    state.replaced &= state.base
     state.derived = (state.derived | state.pushed) - state.base
     state.deletions = state.deletions[state.pushed_deletions :]
     state.writer, state.pushed = "", set()
@@ -129,13 +132,14 @@ def _pull(store: Store, number: int, snapshot: Snapshot) -> None:
     here, there = ({part.name: part for part in parts} for parts in (store.parts(), snapshot.parts))
     own = [part for part in here.values() if state.standing(part) == "own" and part.name not in there]
     _refuse_twins(own, snapshot)
-    replaced = state.base - here.keys()
+    replaced = state.base & state.replaced
     if state.deletions or replaced - there.keys():  # both have rewritten a part, so the remote's stands
         replaced, state.derived = set(), set()
     kept = [*own, *(part for part in here.values() if part.name in state.derived)]
     merged = [*kept, *(part for name, part in there.items() if name not in replaced)]
     state.unfetched = {p.name for p in merged if p.name in there and not (old / p.name).exists()}
     state.number, state.origin, state.base = number, snapshot.origin, set(there)
+    state.replaced = replaced
     with store.scratch() as scratch:
         draft, first = Store(scratch, private=True), scratch / "parts" / "1"
         first.mkdir(parents=True)

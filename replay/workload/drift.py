@@ -17,7 +17,7 @@ _KS_95 = 1.358  # Kolmogorov's critical value
 def ks(a: Ints, b: Ints) -> float:
     """The Kolmogorov-Smirnov distance: the largest gap between two cumulative distributions."""
     a, b = np.sort(a), np.sort(b)
-    at = np.union1d(a, b)
+    at = np.concatenate([each[np.append(each[1:] != each[:-1], True)] for each in (a, b)])
     return float(
         np.abs(np.searchsorted(a, at, "right") / len(a) - np.searchsorted(b, at, "right") / len(b)).max()
     )

@@ -1,9 +1,11 @@
 """From a trace to its profile."""
 
 import math
+from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from tracefit.replay.traces import clock
 from tracefit.replay.traces.trace import Trace
@@ -24,8 +26,10 @@ def fit(trace: Trace) -> Profile:
     requests = trace.requests
     prompts, outputs = lengths(requests)
     sharing, reused = _prefixes(trace, prompts)
+    segments = fit_lengths(prompts, outputs, reused)
+    del prompts, outputs, reused  # of ten million requests, each is 80 MB
     return Profile(
-        segments=fit_lengths(prompts, outputs, reused),
+        segments=segments,
         arrivals=_arrivals(requests) if trace.timed else None,
         prefixes=sharing,
         sessions=_sessions(requests) if trace.timed else None,
@@ -92,19 +96,25 @@ def _prefixes(trace: Trace, prompts: Ints) -> tuple[Prefixes | None, Ints | None
 
 
 def _sessions(requests: pl.DataFrame) -> Sessions | None:
-    turns = with_think_times(requests).filter(pl.col("session").is_not_null())
-    later = turns.select(
-        "think_s",
-        gap_s=pl.col("arrival_s").diff().over("session"),
-        growth=pl.col("prompt_tokens").diff().over("session"),
-    ).drop_nulls("gap_s")
-    if later.is_empty():
+    if not (turns := requests["session"].count()):
         return None
-    think_s = later["think_s"].drop_nulls().to_numpy()
+    think_s, previous = with_think_times(requests)["think_s"], prefixes.previous_turns(requests)
+    if not (later := previous != prefixes.NO_REQUEST).any():
+        return None
+    previous, think_s = previous[later], think_s.filter(later).drop_nulls()
+
+    def since_last_turn(column: str) -> NDArray[Any]:
+        values = requests[column].to_numpy()
+        change: NDArray[Any] = values[later]
+        change -= values[previous]
+        return change
+
     return Sessions(
-        share=turns.height / requests.height,
-        turns=Quantiles.of(turns["session"].unique_counts().to_numpy(), OUTPUT_STEPS),
-        gap_ms=Quantiles.of(later["gap_s"].to_numpy() * 1000, OUTPUT_STEPS),
-        think_ms=Quantiles.of(think_s * 1000, OUTPUT_STEPS) if len(think_s) else None,
-        growing=float((later["growth"].to_numpy() >= 0).mean()),
+        share=turns / requests.height,
+        gap_ms=Quantiles.of(since_last_turn("arrival_s") * 1000, OUTPUT_STEPS),
+        think_ms=Quantiles.of(think_s.to_numpy() * 1000, OUTPUT_STEPS) if len(think_s) else None,
+        growing=float((since_last_turn("prompt_tokens") >= 0).mean()),
+        turns=Quantiles.of(
+            requests["session"].drop_nulls().sort().rle().struct["len"].to_numpy(), OUTPUT_STEPS
+        ),
     )

@@ -48,25 +48,31 @@ def ideal_reuse(requests: pl.DataFrame, block_size: int | None) -> float:
 
 def implied_reuse(requests: pl.DataFrame) -> tuple[Ints, str] | None:
     """The tokens that each request repeats and the evidence for it, in a log without hashes."""
-    before = pl.col("prompt_tokens").shift().over("session")
-    # A prompt shorter than the turn before it has had its history cut, which changes its start.
-    extends = pl.col("session").is_not_null() & (before <= pl.col("prompt_tokens"))
-    tokens = pl.when(extends).then(before).otherwise(0)
-    basis = "session turns"
     # Gateways write zero when the server reports nothing, so zeros alone are not evidence.
-    if (requests["cached_tokens"] > 0).any():
-        tokens, basis = pl.coalesce("cached_tokens", tokens), "logged cached-token counts"
-    elif requests["session"].null_count() == requests.height:
+    logged = (requests["cached_tokens"] > 0).any()
+    if not logged and requests["session"].null_count() == requests.height:
         return None
-    reused = requests.select(pl.min_horizontal(tokens, "prompt_tokens").cast(pl.Int64)).to_series().to_numpy()
-    return (reused, basis) if reused.any() else None
+    prompts, previous = requests["prompt_tokens"].to_numpy(), previous_turns(requests)
+    reused = prompts[previous]
+    # A prompt shorter than the turn before it has had its history cut, which changes its start.
+    reused[(previous == NO_REQUEST) | (reused > prompts)] = 0
+    if logged:
+        reused = np.minimum(requests["cached_tokens"].fill_null(pl.Series(reused)).to_numpy(), prompts)
+    basis = "logged cached-token counts" if logged else "session turns"
+    return (reused.astype(np.int64), basis) if reused.any() else None
 
 
 def previous_turns(requests: pl.DataFrame) -> Ints:
-    """The row of each request's previous turn, or NO_REQUEST."""
-    previous = pl.when(pl.col("session").is_not_null()).then(pl.col("row").shift().over("session"))
-    rows = requests.select("session", row=pl.int_range(pl.len()))
-    return rows.select(previous.fill_null(NO_REQUEST)).to_series().to_numpy()
+    """The row of each request's previous turn, or NO_REQUEST. A sort takes less memory than a grouping."""
+    keys = requests["session"].hash().to_numpy()
+    order = np.argsort(keys, kind="stable")
+    keys = keys[order]
+    starts = order[np.append(True, keys[1:] != keys[:-1])]
+    del keys
+    previous = np.empty_like(order)
+    previous[order[1:]] = order[:-1]
+    previous[starts] = previous[requests["session"].is_null().to_numpy()] = NO_REQUEST
+    return previous
 
 
 def _as_lists(values: Ints, offsets: Ints) -> pl.Series:

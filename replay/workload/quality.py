@@ -52,16 +52,17 @@ def judge(trace: Trace) -> Quality:
     requests = trace.requests
     if requests.height < MIN_REQUESTS:
         return Quality({}, None, {})
+    half = requests.height // 2
+    halves = drift(requests.head(half), requests.tail(-half))
     prompts, outputs = lengths(requests)
     series: dict[str, NDArray[Any]] = {"prompt": prompts, "output": outputs}
     if trace.timed:
         gaps = np.diff(requests["arrival_s"].to_numpy())
         if (gaps > 0).mean() > 0.9:  # otherwise the gaps describe the clock
             series["gap_s"] = gaps[gaps > 0]
-    half = requests.height // 2
     return Quality(
         _held_out(prompts, outputs),
-        drift(requests.head(half), requests.tail(-half)),
+        halves,
         {key: best for key, values in series.items() if (best := best_named(values))},
     )
 

@@ -96,11 +96,11 @@ def nothing_matches(selection: Selection, coverage: str) -> InputError:
 
 def with_think_times(requests: pl.DataFrame) -> pl.DataFrame:
     """Fill `think_s` from the logged end of each session's previous reply."""
-    if requests["session"].null_count() == requests.height:
+    if requests.height in (requests["session"].null_count(), requests["logged_e2e_ms"].null_count()):
         return requests
-    ended = (_ARRIVAL + pl.col("logged_e2e_ms") / 1000).shift().over("session")
-    derived = pl.when(pl.col("session").is_not_null()).then((_ARRIVAL - ended).clip(lower_bound=0))
-    return requests.with_columns(think_s=pl.coalesce("think_s", derived))
+    previous = pl.Series(prefixes.previous_turns(requests)).replace(prefixes.NO_REQUEST, None)
+    ended = (_ARRIVAL + pl.col("logged_e2e_ms") / 1000).gather(previous)
+    return requests.with_columns(think_s=pl.coalesce("think_s", (_ARRIVAL - ended).clip(lower_bound=0)))
 
 
 def _label(selection: Selection) -> str:

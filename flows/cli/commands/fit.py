@@ -39,12 +39,11 @@ def fit(
     until
         Fit only requests before this time.
     """
-    from tracefit.analysis.fitting import fit_trace
-    from tracefit.analysis.store.traces import resolve_trace
-    from tracefit.replay.workload.select import period
+    from tracefit.analysis.fitting import fit_trace, load_to_fit
+    from tracefit.analysis.store.traces import resolve_version
 
     store = common.open()
-    chosen = period(resolve_trace(store, trace), since, until)
+    chosen = load_to_fit(store, *resolve_version(store, trace), since, until)
     for warning in chosen.warnings:
         log.warning("%s", warning)
     fitted = fit_trace(store, chosen)

@@ -1,0 +1,80 @@
+"""Choosing from a stored trace reads less, and chooses what choosing from all of it does."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tracefit.analysis.fitting import load_to_fit
+from tracefit.analysis.store import loading, open_store
+from tracefit.analysis.store.traces import load_trace, resolve_workload, save_trace
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.fit import fit
+from tracefit.replay.workload.options import Selection
+from tracefit.replay.workload.select import select
+
+START = datetime(2026, 3, 1, tzinfo=UTC)
+NOW = START + timedelta(seconds=300)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """300 requests, a second apart, in three parts."""
+    rng = np.random.default_rng(0)
+    rows = {
+        "arrival_s": np.arange(300.0),
+        "arrived_at": [START + timedelta(seconds=s) for s in range(300)],
+        "prompt_tokens": rng.integers(1, 900, 300),
+        "output_tokens": rng.integers(1, 90, 300),
+        "session": [f"s{n}" if n else None for n in rng.integers(0, 40, 300)],
+        "logged_e2e_ms": rng.uniform(0, 3000, 300),
+    }
+    store = open_store(tmp_path_factory.mktemp("stored"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tracefit.replay.traces.staging._SLICE_ROWS", 100)
+        patch.setattr("tracefit.replay.traces.staging._MARK_EVERY", 10)
+        save_trace(store, Trace.from_frame("t", pl.DataFrame(rows)))
+    assert len(store.parts("trace_requests")) == 3
+    return store
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        {"limit": 7},
+        {"since": "100s", "lead_in": "5s"},
+        {"since": "250s", "until": "50s", "window": "busiest:30s", "lead_in": "1m", "limit": 20},
+        {"until": "100s", "window": "90s:20s"},
+        {"fraction": "1/3", "since": "150s", "lead_in": "30s", "seed": 4},
+    ],
+)
+def test_the_same_requests_are_chosen(store, chosen):
+    ours = resolve_workload(store, "t", Selection(**chosen), now=NOW)
+    whole = select(load_trace(store, "t"), Selection(**chosen), now=NOW)
+    assert ours.requests.equals(whole.requests)
+    assert replace(ours, requests=None) == replace(whole, requests=None)
+
+
+def test_only_the_parts_with_the_chosen_requests_are_read(store, monkeypatch):
+    read = []
+    monkeypatch.setattr(loading, "_CHEAP_ROWS", 100)
+    rows_of = loading.catalog.rows_of
+    monkeypatch.setattr(
+        loading.catalog, "rows_of", lambda table, files: read.extend(files) or rows_of(table, files)
+    )
+    for chosen, codes in (({"limit": 7}, {"peak_not_sought"}), ({"since": "20s"}, set())):
+        read.clear()
+        workload = resolve_workload(store, "t", Selection(**chosen, prefix_reuse=0), now=NOW)
+        assert (len(set(read)), {warning.code for warning in workload.warnings}) == (1, codes)
+
+
+def test_an_empty_period_names_all_that_the_trace_covers(store):
+    with pytest.raises(InputError, match=r"300 requests over 4\.98m, from 2026-03-01 00:00:00 to .*00:04:59"):
+        resolve_workload(store, "t", Selection(since="2027-01-01"))
+
+
+def test_a_fit_of_its_few_columns_is_the_fit_of_all(store):
+    assert fit(load_to_fit(store, "t", None, None, None)) == fit(load_trace(store, "t"))
