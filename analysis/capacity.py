@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
+from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.slo import Slo
-from tracefit.analysis.summary import Summary
 from tracefit.replay.errors import InputError
 from tracefit.replay.workload.workload import Workload
 
@@ -80,9 +80,9 @@ def find_capacity(
         elif speed > slowest:
             speed = max(speed / step, slowest)
         else:
-            cure = "Use a longer window" if summary.meets(slo) else "Loosen it, or replay a --fraction"
+            remedy = "Use a longer window" if summary.meets(slo) else "Loosen it, or replay a --fraction"
             return Capacity(
-                None, speed, None, f"The SLO is not shown to hold even at speed {speed:g}. {cure}."
+                None, speed, None, f"The SLO is not shown to hold even at speed {speed:g}. {remedy}."
             )
         step = min(step * step, 2.0)
     note = None

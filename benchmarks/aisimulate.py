@@ -11,7 +11,7 @@ VENV = CACHE_ROOT / "aisimulate"
 TRACES = Path(__file__).resolve().parents[2] / "shared" / "traces"
 AZURE = TRACES / "azure2023_conv.csv"
 # What both simulators are given.
-MODEL, GPU, SEATS, BUDGET = "meta-llama/Meta-Llama-3.1-8B", "H100-SXM", 256, 8192
+MODEL, GPU, MAX_NUM_SEQS, BUDGET = "meta-llama/Meta-Llama-3.1-8B", "H100-SXM", 256, 8192
 
 
 def install() -> None:
@@ -27,7 +27,7 @@ def predict(trace: Path, folder: Path) -> Usage:
     """One prediction for a trace in Mooncake's layout."""
     install()
     worker = {
-        "scheduler": {"max_batched_tokens": BUDGET, "max_sequences": SEATS},
+        "scheduler": {"max_batched_tokens": BUDGET, "max_sequences": MAX_NUM_SEQS},
         "kv_cache": {"prefix_caching": False},
     }
     config = {

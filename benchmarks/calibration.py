@@ -15,6 +15,7 @@ from tracefit.analysis.calibration.calibrate import calibrate, median_pct
 from tracefit.analysis.calibration.cases import Floats
 from tracefit.analysis.calibration.points import PointCase, read_points
 from tracefit.analysis.calibration.records import Described, folder_case, observations
+from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.replay.simulator.calibration import built_in
 
 SHOWN_POINTS, SHOWN_REQUESTS = 6, 100
@@ -42,7 +43,7 @@ def from_first_requests(run: str) -> tuple[float, float]:
     shown = replace(case, observed=observations(case.workload.requests.head(SHOWN_REQUESTS), run))
     real = case.workload.requests["logged_e2e_ms"].to_numpy()[SHOWN_REQUESTS:].mean()
     before, after = (
-        100 * (case.simulate(fit.coefficients).latencies_ms()["e2e"][SHOWN_REQUESTS:].mean() / real - 1)
+        100 * (latencies_ms(case.simulate(fit.coefficients))["e2e"][SHOWN_REQUESTS:].mean() / real - 1)
         for fit in (built_in(), calibrate([shown]).calibration)
     )
     return before, after

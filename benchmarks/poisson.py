@@ -10,9 +10,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from tracefit.analysis.metrics.summary import Summary, summarize
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_trace
-from tracefit.analysis.summary import Summary, summarize
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.traces.trace import Trace

@@ -11,11 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import aisimulate
-from benchmarks.aisimulate import AZURE, BUDGET, GPU, MODEL, SEATS, TRACES
+from benchmarks.aisimulate import AZURE, BUDGET, GPU, MAX_NUM_SEQS, MODEL, TRACES
 from benchmarks.measuring import TRACEFIT, Usage, measure, within
 
 MOONCAKE = TRACES / "mooncake_conversation.jsonl"
-FLAGS = {"max_num_seqs": SEATS, "max_num_batched_tokens": BUDGET}
+FLAGS = {"max_num_seqs": MAX_NUM_SEQS, "max_num_batched_tokens": BUDGET}
 REPEATS = 5
 
 
@@ -67,7 +67,7 @@ def main() -> int:
         def command(trace: object) -> Usage:
             flags = (
                 "--max-num-seqs",
-                SEATS,
+                MAX_NUM_SEQS,
                 "--max-num-batched-tokens",
                 BUDGET,
                 "--no-enable-prefix-caching",

@@ -1,4 +1,4 @@
-"""The two ways a command fails. Each message names the cause and the cure."""
+"""The two ways a command fails. Each message names the cause and the remedy."""
 
 
 class TracefitError(Exception):

@@ -25,7 +25,6 @@ from tracefit.replay.workload.workload import Workload
 log = logging.getLogger(__name__)
 
 WARM_UP_OUTPUT_TOKENS = 16
-OTHER_TRAFFIC = "The server had other traffic"
 _FOLLOW_EVERY_S = 0.5
 _PROGRESS_EVERY_S = 5
 _PRIMING_CONCURRENCY = 8
@@ -125,7 +124,13 @@ class LiveServer:
             raise RunError(f"The load generator lost {unsent.height:,} requests. {output[-1500:]}")
         yield Tables(
             conform(
-                unsent.select("request_id", "prompt_tokens", status=pl.lit("not_sent"), output_tokens=0),
+                unsent.select(
+                    "request_id",
+                    "prompt_tokens",
+                    status=pl.lit("not_sent"),
+                    output_tokens=0,
+                    arrival_us=None if load.concurrency else (pl.col("arrival_s") * 1e6 / load.speed).round(),
+                ),
                 REQUEST_SCHEMA,
             )
         )

@@ -28,6 +28,7 @@ REQUEST_SCHEMA = pl.Schema(
         "late_tokens": pl.Int32(),  # tokens whose time the client blurred by reading late
         "first_us": pl.Int64(),  # null when no token came
         "last_us": pl.Int64(),
+        "ended_us": pl.Int64(),  # when the client saw a failed request end
         "worst_gap_us": pl.Int64(),  # null with fewer than two tokens
         "token_us": pl.List(pl.Int64()),  # each token's time; merged tokens, and only they, share one
     }

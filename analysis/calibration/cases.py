@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.step_time import Coefficients
@@ -58,5 +59,5 @@ class Case:
 
     def errors(self, coefficients: Coefficients) -> Floats:
         """log(predicted ÷ measured) of each observation."""
-        predicted = self.simulate(coefficients).latencies_ms()
+        predicted = latencies_ms(self.simulate(coefficients))
         return np.log([predicted[each.metric][each.rows].mean() / each.mean_ms for each in self.observed])

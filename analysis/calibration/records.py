@@ -10,8 +10,9 @@ import numpy as np
 import polars as pl
 
 from tracefit.analysis.calibration.cases import Case, Observation
+from tracefit.analysis.metrics.definitions import tpot
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.traces import load_trace, resolve_trace
+from tracefit.analysis.store.traces import load_trace, resolve_workload
 from tracefit.replay.config.flags import flag
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
@@ -54,7 +55,7 @@ class Described:
 
 def observations(requests: pl.DataFrame, name: str) -> list[Observation]:
     """Mean latencies of groups of requests: thirds of the time, each split by prompt length."""
-    ttft, e2e, gaps = pl.col("logged_ttft_ms"), pl.col("logged_e2e_ms"), pl.col("output_tokens") - 1
+    ttft, e2e = pl.col("logged_ttft_ms"), pl.col("logged_e2e_ms")
     latencies = (
         requests.with_row_index("row")
         .filter(~pl.col("lead_in"))
@@ -62,7 +63,7 @@ def observations(requests: pl.DataFrame, name: str) -> list[Observation]:
             "row",
             "prompt_tokens",
             ttft=ttft,
-            tpot=pl.when(gaps > 0).then((e2e - ttft) / gaps),
+            tpot=tpot(ttft, e2e, pl.col("output_tokens")),
             e2e=pl.when(ttft.is_null()).then(e2e),
         )
     )
@@ -107,11 +108,11 @@ def cases_of(store: Store, source: str, described: Described, selection: Selecti
     if runs.height:
         return [run_case(store, run, described) for run in runs.iter_rows(named=True)]
     try:
-        trace = resolve_trace(store, source)
+        workload = resolve_workload(store, source, selection)
     except InputError as error:
         raise InputError(f"{source} is no stored run or experiment, and as a trace: {error}") from None
     deployment = described.deployment(source, None, None, {})
-    return [log_case(select(trace, selection), deployment)]
+    return [log_case(workload, deployment)]
 
 
 def log_case(workload: Workload, deployment: Deployment) -> Case:

@@ -12,9 +12,9 @@ from tracefit.analysis.capacity import find_capacity
 from tracefit.analysis.experiments.configs import varied
 from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, blocks_of, shape_shares
 from tracefit.analysis.experiments.targets import Target, on_a_good_machine
+from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label, save_run, stored_summary
-from tracefit.analysis.summary import Summary
 from tracefit.replay import diagnostics
 from tracefit.replay.backends.backend import Session
 from tracefit.replay.errors import InputError

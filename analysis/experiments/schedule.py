@@ -17,9 +17,10 @@ from tracefit.analysis.comparison.eligibility import HARDWARE
 from tracefit.analysis.comparison.metrics import COST
 from tracefit.analysis.experiments.configs import backend_of, configs_of, varied
 from tracefit.analysis.experiments.file import ExperimentFile, WorkloadSection, read_experiment
+from tracefit.analysis.fitting import fit_trace
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.profiles import fit_trace
-from tracefit.analysis.store.traces import load_trace, resolve_trace
+from tracefit.analysis.store.loading import load_workload
+from tracefit.analysis.store.traces import resolve_workload
 from tracefit.replay.backends.backend import Backend
 from tracefit.replay.errors import InputError
 from tracefit.replay.schedule import check_processes
@@ -141,17 +142,15 @@ def load_experiment(
     configs, section = configs_of(file, backend), file.workload
     traffic = None
     if resumed and resumed["trace"] and resumed["trace_source"] == section.trace:
-        traffic = select(
-            load_trace(store, resumed["trace"], resumed["trace_version"]), section.selection(), now=now
+        traffic = load_workload(
+            store, resumed["trace"], resumed["trace_version"], section.selection(), now=now
         )
     elif section.trace:
         beside = folder / Path(section.trace).expanduser()
         is_path = beside.exists() or (
             any(mark in section.trace for mark in "/*") and "://" not in section.trace
         )
-        traffic = select(
-            resolve_trace(store, beside if is_path else section.trace), section.selection(), now=now
-        )
+        traffic = resolve_workload(store, beside if is_path else section.trace, section.selection(), now=now)
     cells = [
         Cell(_shape(section, shape, load), load)
         for shape in dict.fromkeys(section.shapes)

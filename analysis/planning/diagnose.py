@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from tracefit.analysis.doubts import DRAIN_SHARE
+from tracefit.analysis.metrics.validity import DRAIN_SHARE
 from tracefit.analysis.planning.demand import Demand, span_s
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.space import Space

@@ -8,6 +8,7 @@ from functools import cache
 
 from tracefit.analysis.capacity import find_capacity
 from tracefit.analysis.display import cell
+from tracefit.analysis.metrics.definitions import reaches
 from tracefit.analysis.planning.demand import Demand
 from tracefit.analysis.planning.trial import Pace, Trial, run_trial
 from tracefit.analysis.slo import Slo
@@ -100,7 +101,7 @@ class Search:
             return False
         # Over a long stretch a rising TTFT is the day's curve and no backlog, so only the attainment counts.
         around = self.trial(replicas, pace, around=True).summary if self.task.around else None
-        return around is None or (around.slo_attainment or 0) >= self.task.slo.attainment
+        return around is None or reaches(around.slo_attainment, self.task.slo.attainment)
 
     def fewest(self, pace: Pace, enough: int | None = None) -> int | None:
         """`enough` is a number that meets the SLO at a slower pace. A pinned number is only judged."""
@@ -119,7 +120,7 @@ class Search:
         return search(self.meets, at_peak, at_peak - 1) if at_peak else None
 
     def _estimate(self) -> int:
-        """The GPU time that the peak needs with usual batches, over its length: a place to start."""
+        """The GPU time that the peak needs with usual batches, over its length: a first guess."""
         traffic, cost = self.task.peak, self.deployment.step_cost
         prompt, output = traffic.prompt[traffic.measured], traffic.output[traffic.measured]
         context = float(output @ (prompt + output / 2))
@@ -227,7 +228,7 @@ def _headroom(search: Search, replicas: int) -> tuple[float | None, str]:
 
 def _shortfall(trial: Trial, slo: Slo) -> str:
     summary = trial.summary
-    if (summary.slo_attainment or 0) >= slo.attainment:
+    if reaches(summary.slo_attainment, slo.attainment):
         return "the backlog keeps growing"
     over = [
         f"p95 {name} is {cell(value)} ms against {cell(limit)}"

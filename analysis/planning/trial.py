@@ -7,8 +7,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tracefit.analysis.metrics.definitions import FULL_CACHE, attainment, cache_full, exceeds
+from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.summary import Summary, backlog_grows
 from tracefit.analysis.slo import Slo
-from tracefit.analysis.summary import Summary, backlog_grows
 from tracefit.replay.simulator.deployment import Deployment, SchedulerConfig
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.prediction import ranges_of
@@ -18,7 +20,6 @@ Pace = Literal["slow", "expected", "fast"]  # the ends and the middle of the pre
 Flags = NDArray[np.bool_]
 
 _CHECKPOINTS = (0.1, 0.2, 0.35, 0.5, 0.75, 1.0)  # shares of the arrivals' span
-_FULL_CACHE = 0.97
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Trial:
         ours, theirs = self.config.num_gpu_blocks, config.num_gpu_blocks
         if self.largest_batch >= min(self.config.max_num_seqs, config.max_num_seqs):
             return None
-        if ours != theirs and self.blocks_needed > (_FULL_CACHE - config.watermark) * (min(ours, theirs) - 1):
+        if ours != theirs and self.blocks_needed > (FULL_CACHE - config.watermark) * (min(ours, theirs) - 1):
             return None
         used = round((self.summary.peak_kv_usage or 0) * (ours - 1))
         return replace(self, summary=replace(self.summary, peak_kv_usage=used / (theirs - 1)), config=config)
@@ -85,12 +86,12 @@ def run_trial(
 
 def _misses(simulation: Simulation, limits: tuple[float, float], now_s: float | None) -> tuple[Flags, Flags]:
     """The measured requests that are sure to miss the limit on TTFT, and that on TPOT."""
-    latencies, times = simulation.latencies_ms(), simulation.times
+    latencies, times = latencies_ms(simulation), simulation.times
     unanswered = np.isnan(latencies["ttft"])
     if now_s is not None and not simulation.finished:
         unanswered &= now_s * 1e3 - times["arrival_ns"] / 1e6 > limits[0]
-    late = (latencies["ttft"] > limits[0]) | unanswered
-    return late & times["measured"], (latencies["tpot"] > limits[1]) & times["measured"]
+    late = exceeds(latencies["ttft"], limits[0]) | unanswered
+    return late & times["measured"], exceeds(latencies["tpot"], limits[1]) & times["measured"]
 
 
 def _judged(
@@ -110,7 +111,7 @@ def _judged(
         failed=0,
         prompt_tokens=int(simulation.requests["prompt"][measured].sum()),
         output_tokens=int(simulation.requests["delivered"][measured].sum()),
-        slo_attainment=(count - int(np.count_nonzero(late | slow))) / count,
+        slo_attainment=attainment(int(np.count_nonzero(late | slow)), count),
         preemptions=len(simulation.preemptions),
         peak_kv_usage=float(fullest["used_blocks"].max() / (config.num_gpu_blocks - 1)),
     )
@@ -118,7 +119,7 @@ def _judged(
         arrival, first, last = (
             simulation.times[name][measured] for name in ("arrival_ns", "first_ns", "last_ns")
         )
-        latencies = simulation.latencies_ms()
+        latencies = latencies_ms(simulation)
         tpot = latencies["tpot"][measured & ~np.isnan(latencies["tpot"])]
         rows = pl.DataFrame(
             {"request_id": np.arange(count), "arrival_us": arrival // 1000, "first_us": first // 1000}
@@ -141,7 +142,7 @@ def _judged(
         needed = np.inf
     if np.count_nonzero(slow) > np.count_nonzero(late):
         limited_by = "decode speed"
-    elif summary.preemptions or (summary.peak_kv_usage or 0) > _FULL_CACHE:
+    elif cache_full(summary.peak_kv_usage, summary.preemptions):
         limited_by = "KV cache"
     else:
         limited_by = "max_num_seqs" if largest_batch >= config.max_num_seqs and timed else "prefill speed"

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tracefit.analysis.metrics.definitions import tpot
+from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.analysis.planning.candidates import Candidate, Sizer
 from tracefit.analysis.planning.demand import Demand, busiest, span_s
 from tracefit.analysis.planning.sizing import Search, Seen, Task
@@ -67,12 +69,11 @@ def today(sizer: Sizer, current: Deployment) -> Row:
 def _against_the_log(demand: Demand, current: Deployment) -> list[Row]:
     requests = demand.peak.requests
     ttft, e2e = (requests[f"logged_{name}_ms"].to_numpy() for name in ("ttft", "e2e"))
-    gaps = requests["output_tokens"].to_numpy() - 1.0
-    logged = {"ttft": ttft, "tpot": (e2e - ttft) / np.where(gaps > 0, gaps, np.nan), "e2e": e2e}
+    logged = {"ttft": ttft, "tpot": tpot(ttft, e2e, requests["output_tokens"].to_numpy()), "e2e": e2e}
     simulation = Simulation(Traffic.of(demand.peak), Load(), current)
     simulation.advance()
     rows = []
-    for metric, predicted in simulation.latencies_ms().items():
+    for metric, predicted in latencies_ms(simulation).items():
         known = simulation.times["measured"] & (logged[metric] > 0) & np.isfinite(logged[metric] + predicted)
         for percent in (50, 95) if known.sum() >= _FEWEST_LOGGED else ():
             real, ours = (

@@ -32,7 +32,7 @@ class Page:
     source: str | None
     answers: list[str]
     trust: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     tables: dict[str, tuple[Sequence[str], Sequence[Sequence[Any]]]] = field(default_factory=dict)
     figures: list[Figure | None] = field(default_factory=list)  # None for one that does not apply
     limits: list[str] = field(default_factory=list)

@@ -48,7 +48,7 @@ def plan_page(store: Store, plan_id: str) -> Page:
         page.tables["The cheapest deployments"] = wording.TABLE_COLUMNS, wording.table(rows)[:_MOST_SETUPS]
         page.tables["To start one replica"] = (
             ("setup", "command"),
-            [(wording.setup_of(row), row["serve_command"]) for row in leaders[:3]],
+            [(wording.setup_of(row), row["serve_command"] + _changed(row)) for row in leaders[:3]],
         )
     if out := wording.ruled_out(plan)[:_MOST_SETUPS]:
         page.tables["Ruled out"] = ("setup", "why"), out
@@ -246,3 +246,8 @@ def _hours(plan: Row) -> Figure:
         [query],
         "simulated",
     )
+
+
+def _changed(row: wording.Row) -> str:
+    """As a comment, so that the command can still be pasted."""
+    return f"\n# changed: {', '.join(row['changed_flags'])}" if row["changed_flags"] else ""

@@ -43,10 +43,14 @@ def experiment_page(store: Store, name: str, execution: int | None = None) -> Pa
         pl.col("output_tokens") > 0
     )
     title = f"Experiment {name}" + (f", execution {outcome.execution}" if outcome.execution != 1 else "")
-    doubts = [*wording.cautions(outcome.comparisons), *outcome.warnings]
+    warnings = [*wording.cautions(outcome.comparisons), *outcome.warnings]
     if runs.is_empty():
         return Page(
-            title, None, ["No position of this experiment has a result."], doubts=doubts, limits=_NOT_SHOWN
+            title,
+            None,
+            ["No position of this experiment has a result."],
+            warnings=warnings,
+            limits=_NOT_SHOWN,
         )
     # The charts of one cell show the last, which has the user's own traffic and the highest load.
     first = runs.filter(position=runs["position"][0]).row(-1, named=True)
@@ -65,7 +69,7 @@ def experiment_page(store: Store, name: str, execution: int | None = None) -> Pa
         first["source"],
         _answers(outcome, cell, deciding, first),
         _trust(runs, deciding),
-        doubts,
+        warnings,
         limits=_NOT_SHOWN,
     )
     if runs["config"].n_unique() > len(names):

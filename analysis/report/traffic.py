@@ -7,7 +7,7 @@ import polars as pl
 from tracefit.analysis.report.figure import BLUE, GREY, LOG, LOG_AXIS, Figure, colour, plot, tooltips
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.catalog import literal
-from tracefit.analysis.store.traces import load_trace
+from tracefit.analysis.store.loading import load_period
 from tracefit.replay.workload.fit import fit
 from tracefit.replay.workload.synth import synth
 
@@ -94,7 +94,9 @@ SELECT unnest({quantiles}) AS share,
        unnest(quantile_cont(prompt_tokens, {quantiles})) AS prompt_tokens,
        unnest(quantile_cont(output_tokens, {quantiles})) AS output_tokens
 FROM {rows}"""
-    drawn = synth(fit(load_trace(store, trace, version)), requests=_DRAWN).requests
+    # Only lengths are drawn, so arrivals that no profile could repeat, such as a stray one, are no obstacle.
+    lengths = load_period(store, trace, version, columns=("request_id", "prompt_tokens", "output_tokens"))
+    drawn = synth(fit(lengths), requests=_DRAWN).requests
     sides = ("prompt_tokens", "output_tokens")
     fitted = pl.DataFrame(
         {"share": shares} | {side: np.quantile(drawn[side].to_numpy(), shares) for side in sides}

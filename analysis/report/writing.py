@@ -12,11 +12,11 @@ Kind = Literal["experiment", "plan", "run", "trace"]
 
 # With no name, the newest experiment or plan is meant; failing those a run, and then a trace.
 _SUBJECTS = """
-SELECT 'experiment' AS kind, experiment AS name, started_at AS made, 0 AS rank FROM parts.experiments
+SELECT 'experiment' AS kind, experiment AS name, started_at AS at_time, 0 AS rank FROM parts.experiments
 UNION ALL SELECT 'plan', plan_id, made_at, 0 FROM parts.plans
 UNION ALL SELECT 'run', run_id, started_at, 1 FROM parts.run_starts
 UNION ALL SELECT 'trace', trace, stored_at, 2 FROM traces
-ORDER BY rank, made DESC
+ORDER BY rank, at_time DESC
 """
 
 

@@ -248,6 +248,7 @@ class Client:
                 counted=reply.usage is not None,
                 detail=detail[:200],
                 buffered=not job.late_tokens and reply.came_in_bursts(),
+                ended_us=None if status == "ok" else t_us,
             )
         )
 

@@ -74,6 +74,7 @@ class Result(msgspec.Struct, tag=True, array_like=True):
     counted: bool  # whether the server gave its own token counts
     detail: str
     buffered: bool = False  # its events came in bursts
+    ended_us: int | None = None  # of a failure
 
 
 class Metrics(msgspec.Struct, tag=True, array_like=True):

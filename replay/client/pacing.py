@@ -39,7 +39,7 @@ class Pacer:
         self.in_flight = 0
         self._settings, self._requests, self._build = settings, requests, build
         self._slots = settings.slots[process] if settings.slots else 0
-        # When each free seat became free. A closed loop and a cap have seats; plain recorded timing has none.
+        # When each free slot became free. A closed loop and a cap have slots; plain recorded timing has none.
         self._seats = deque([0] * self._slots or [-NEVER] * (settings.max_in_flight or 0))
         self._idle_since_us = -NEVER
         self._next = next(requests, None)

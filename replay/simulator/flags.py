@@ -119,7 +119,7 @@ class Version:
     name: str
     reuses_uncached_first: bool  # released blocks with nothing cached join the front of the free list
     states_size_by_group: bool  # its cache size allows for the layers that forget
-    keeps_margin: bool  # measures memory after warm-up, and leaves a margin in place of a utilization
+    keeps_margin: bool  # measures memory after warm-up, and leaves a margin instead of a utilization
 
     @classmethod
     def named(cls, name: str) -> "Version":

@@ -151,7 +151,7 @@ def _preemption_rows(simulation: Simulation, ids: pl.Series) -> pl.DataFrame:
             "request_id": ids.gather(log["request"]),
             "t_us": log["t_ns"] // 1000,
             "stall_ns": log["stall_ns"],
-            "tokens_at_risk": victims["prompt"] + log["made"],
+            "tokens_at_risk": victims["prompt"] + log["generated"],
             "before": log["recomputed_before"],
             "in_all": victims["recomputed"],
             "row": log["request"],

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tracefit.analysis.capacity import find_capacity
+from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.slo import Slo
-from tracefit.analysis.summary import Summary
 
 SAMPLES = Path(__file__).parents[2] / "sample_traces"
 pytestmark = pytest.mark.usefixtures("prefect")

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from tests.simulator.drive import deployment, workload
+from tracefit.analysis.metrics.summary import summarize
 from tracefit.analysis.planning import space, trial
 from tracefit.analysis.planning.sizing import Task, size_family
 from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_trace
-from tracefit.analysis.summary import summarize
 from tracefit.replay.simulator.calibration import built_in
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Traffic

@@ -1,7 +1,10 @@
 """The rental path from end to end, against the stand-in."""
 
 import json
+import threading
 import time
+import uuid
+from pathlib import Path
 
 import httpx
 import psutil
@@ -9,8 +12,8 @@ import pytest
 
 from tests.rental.conftest import RENTED, assert_counted_once
 from tests.rental.contract import assert_follows_the_spec
-from tests.rental.runpod import H100, H100_PCIE, H200
-from tests.waiting import wait_for
+from tests.rental.runpod import H100, H100_PCIE, H200, OLD_DRIVER
+from tests.waiting import TRACEFIT, wait_for
 from tracefit.replay.rental import access
 from tracefit.replay.rental.provider import Offer
 from tracefit.replay.rental.runpod import RunPod
@@ -21,13 +24,13 @@ pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report"
 
 
 def test_one_machine_serves_every_position_at_its_real_price(trial, runpod, cli, sql, request):
-    server = f'{RENTED}\ngpu_count = 2\ndisk_gb = 200\nimage = "vllm/vllm-openai:v1"\nprice_per_hour = 9'
+    server = f'{RENTED}\ngpu_count = 2\ndisk_gb = 200\nimage = "vllm/vllm-openai:v0.35.1"\nprice_per_hour = 9'
     cli("run", trial.write(server))
     (order,) = runpod.orders
     assert (order["gpu"], order["disk"], order["image"]) == (
-        {"id": H100, "count": 2},
+        {"id": H100, "count": 2, "minCudaVersion": "13.0"},
         200,
-        "vllm/vllm-openai:v1",
+        "vllm/vllm-openai:v0.35.1",
     )
     assert order["name"].startswith("tracefit-data-team-until-")
     assert [start["words"][-2:] for start in trial.starts()] == [["--tensor-parallel-size", "2"]] * 2
@@ -154,3 +157,49 @@ def test_a_machine_with_another_host_key_is_refused(runpod):
     with access.ssh_options(runpod.key, "another pod") as options:
         transport = over_ssh(machine.address, ["-F", "/dev/null", *options])
         assert "Host key verification failed" in wait_for(refusal)
+
+
+def test_the_planning_loop_runs_on_rented_machines_of_which_the_first_is_bad(
+    trial, runpod, cli, sql, trace_file, tmp_path, monkeypatch
+):
+    """The pod's vLLM is the emulator of a GPU that is slower than its name says."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    runpod.bad_pods = {"pod1"}
+    (tmp_path / "slow.toml").write_text("[H100]\nbandwidth_gb_s = 1200\ntflops = 400\n")
+    command = [*TRACEFIT, "emulate", "--gpu", "H100", "--gpu-file", str(tmp_path / "slow.toml"), "--model"]
+    home = f'env = {{ HOME = "{Path.home()}" }}'  # where the compiled simulator may be cached
+    (tmp_path / "server.toml").write_text(
+        f"[server]\n{RENTED}\ncommand = {json.dumps(command)}\n{home}\n[budget]\nmax_usd = 3"
+    )
+    trace = trace_file([(i / 6, 100 + 37 * i % 900, 20 + i % 30) for i in range(60)], "log")
+    line = "vllm serve llama-3.1-8b -tp 1 --max-num-seqs 32 --max-num-batched-tokens 2048 --trust-remote-code"
+    words = ("--serve", line, "--gpu", "H100", "--ttft-ms", 2000, "--finalists", 1, "--json")
+    result = cli("plan", trace, *words, "--loop", "--server", tmp_path / "server.toml")
+    assert OLD_DRIVER in result.err and result.json["candidates"][0]["calibrated"]
+    assert [lease["ending"] for lease in sql("FROM leases")] == [
+        "never_booted",
+        "finished",
+    ] and not runpod.pods
+    before, after = sql("FROM predicted_vs_measured WHERE metric = 'tpot_p50_ms' ORDER BY fitted_to_it")
+    assert before["error_pct"] < -40 and abs(after["error_pct"]) < 10
+
+
+def test_losing_a_concurrency_lease_does_not_end_a_paid_run(trial, runpod, sql, monkeypatch):
+    from prefect._internal.concurrency.cancellation import CancelledError
+    from prefect.concurrency import _leases
+
+    from tracefit.flows import experiment_flow
+
+    def lose_the_lease(*_):
+        trial.wait_until_held()
+        threading.Timer(1, trial.release).start()
+        raise RuntimeError("the lease is gone")
+
+    monkeypatch.setattr(_leases, "_lease_renewal_loop", lose_the_lease)
+    trial.hold()
+    # This is what Prefect's engine puts around the run of a deployment that has a concurrency limit.
+    lease = _leases.maintain_concurrency_lease(uuid.uuid4(), 300, raise_on_lease_renewal_failure=True)
+    with pytest.raises(CancelledError), lease:
+        experiment_flow(trial.write())
+    assert_counted_once(sql)
+    assert [lease["ending"] for lease in sql("FROM leases")] == ["finished"]

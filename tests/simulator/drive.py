@@ -83,7 +83,7 @@ def step_log(config, specs):
         tokens = requests["computed"] - np.where(admitted, requests["hit"], before["computed"])
         for i in np.flatnonzero(admitted):
             outcomes[ids[i]]["admissions"].append([len(steps), requests["hit"][i]])
-        for i in np.flatnonzero(requests["made"] > before["made"]):
+        for i in np.flatnonzero(requests["generated"] > before["generated"]):
             outcomes[ids[i]]["token_steps"].append(len(steps))
         steps.append(
             {

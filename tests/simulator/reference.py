@@ -19,7 +19,7 @@ class Cache:
         return -(-tokens // self.size)
 
     def hits(self, r):
-        found, most = [], (r.prompt_len + r.made - 1) // self.size if self.caching else 0
+        found, most = [], (r.prompt_len + r.generated - 1) // self.size if self.caching else 0
         while len(found) < most and self.copies.get(self.key(r, len(found))):
             found.append(self.copies[self.key(r, len(found))][0])
         return found
@@ -60,13 +60,13 @@ def reference_log(config, specs):
     """The `expected` part of an oracle file."""
     cache, lag = Cache(config), config["async_scheduling"]
     reserve = int(config["watermark"] * config["num_gpu_blocks"])
-    # made: tokens whose step was scheduled; seen: tokens that the scheduler has been handed back
+    # generated: tokens whose step was scheduled; seen: tokens that the scheduler has been handed back
     requests = [
         SimpleNamespace(
             **spec,
             blocks=[],
             done=0,
-            made=0,
+            generated=0,
             seen=0,
             labelled=0,
             token_steps=[],
@@ -86,9 +86,9 @@ def reference_log(config, specs):
         for r in running:
             if not budget:
                 break
-            if r.made == r.output_len:
+            if r.generated == r.output_len:
                 continue
-            n = min(r.prompt_len + r.made - r.done, cap, budget)
+            n = min(r.prompt_len + r.generated - r.done, cap, budget)
             while r not in victims and cache.blocks_for(r.done + n) - len(r.blocks) > len(cache.free):
                 victim = running.pop()
                 cache.release(victim)
@@ -102,7 +102,7 @@ def reference_log(config, specs):
 
         while waiting and not victims and budget and len(running) < config["max_num_seqs"]:
             r = waiting[0]
-            known, hits = r.prompt_len + r.made, cache.hits(r)
+            known, hits = r.prompt_len + r.generated, cache.hits(r)
             start = len(hits) * cache.size
             n = min(known - start, cap)
             if n > budget and not config["enable_chunked_prefill"]:
@@ -125,8 +125,8 @@ def reference_log(config, specs):
         emitting = []
         for r in running:
             r.done += plan.get(r.id, 0)
-            if r.id in plan and r.done == r.prompt_len + r.made:
-                r.made += 1
+            if r.id in plan and r.done == r.prompt_len + r.generated:
+                r.generated += 1
                 r.token_steps.append(step)
                 emitting.append(r)
         in_flight.append(emitting)

@@ -112,7 +112,7 @@ def test_a_replay_is_labelled_and_stands_beside_its_simulation(cli, sql, url, tr
         "given step time",
     )
     assert (pair["measured"], pair["predicted"]) == (row["e2e_mean_ms"], same["e2e_mean_ms"])
-    assert abs(pair["error_pct"]) < 20  # the host is shared; six seats would be 25% faster
+    assert abs(pair["error_pct"]) < 20  # the host is shared; six slots would be 25% faster
 
 
 def test_it_serves_only_on_loopback_and_only_one_replica(cli):

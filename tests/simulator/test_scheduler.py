@@ -31,13 +31,13 @@ def test_every_step_matches_vllms_own_scheduler(path):
 def random_case(seed):
     rng = random.Random(seed)
     longest, block_size, chunked = 120, rng.choice([1, 4, 16]), rng.random() < 0.8
-    seats = rng.randint(1, 12)
+    slots = rng.randint(1, 12)
     config = {
         "block_size": block_size,
         "num_gpu_blocks": int(longest / block_size * rng.uniform(1, 3)) + 2,
         "max_model_len": longest,
-        "max_num_seqs": seats,
-        "max_num_batched_tokens": rng.randint(seats, 100) if chunked else rng.randint(longest, 200),
+        "max_num_seqs": slots,
+        "max_num_batched_tokens": rng.randint(slots, 100) if chunked else rng.randint(longest, 200),
         "enable_chunked_prefill": chunked,
         "enable_prefix_caching": rng.random() < 0.7,
         "async_scheduling": rng.random() < 0.5,
@@ -112,8 +112,8 @@ def test_coasting_through_steady_steps_changes_nothing(seed, load, model, replic
     traffic, flags = as_simulation(config, specs, step_s=0.01)
     fleet = Deployment.from_flags(model, "H100", flags | {"replicas": replicas, "routing": "prefix-aware"})
     fast, slow = (
-        Simulation(traffic, load, fleet, token_times=True, sample_every_s=0.2, coasts=coasts)
-        for coasts in (True, False)
+        Simulation(traffic, load, fleet, token_times=True, sample_every_s=0.2, skips_steady=skips_steady)
+        for skips_steady in (True, False)
     )
     assert np.array_equal(finish(fast), finish(slow))
     assert np.array_equal(fast.times, slow.times)

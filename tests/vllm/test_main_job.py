@@ -15,10 +15,15 @@ AZURE = ROOT.parent / "shared" / "traces" / "azure2023_conv.csv"
 LOG = AZURE if AZURE.exists() else ROOT / "sample_traces" / "chat.csv"
 
 
-def test_eight_seats_beat_one_over_six_positions(cli, sql, prefect, vllm_venv, tmp_path):
-    env = ", ".join(
-        f'{key} = "{value}"' for key, value in (ENV | {"STANDIN_A_MS": 4, "STANDIN_B_MS": 0.005}).items()
+def test_eight_sequences_beat_one_over_six_positions_from_pasted_lines(
+    cli, sql, prefect, vllm_venv, tmp_path
+):
+    env = " ".join(
+        f"{key}={value}" for key, value in (ENV | {"STANDIN_A_MS": 4, "STANDIN_B_MS": 0.005}).items()
     )
+    line = f"""{env} PATH={vllm_venv}/bin:/usr/bin:/bin \\
+    vllm serve {MODEL} --host 0.0.0.0 --port 8000 -tp 1 --trust-remote-code \\
+    --enable-auto-tool-choice --tool-call-parser hermes --max-model-len 8K --enforce-eager"""
     (tmp_path / "batching.toml").write_text(f"""
 [workload]
 trace = "{LOG}"
@@ -28,16 +33,12 @@ limit = 24
 
 [server]
 kind = "local"
-model = "{MODEL}"
-command = ["{vllm_venv}/bin/vllm", "serve"]
 price_per_hour = 1.39
-flags = {{ max_model_len = 8192, enforce_eager = true }}
-env = {{ {env} }}
 
 [configs.baseline]
-max_num_seqs = 1
+serve = '''{line} --max-num-seqs 1'''
 [configs.candidate]
-max_num_seqs = 8
+serve = '''{line} --max_num_seqs=8'''
 """)
     result = cli("run", tmp_path / "batching.toml")
     assert "candidate is better than baseline" in result.out
@@ -61,3 +62,6 @@ max_num_seqs = 8
     assert (row["metric"], row["verdict"]) == ("output_tok_s", "better")
     assert all("client fell behind" in reason for reason in row["reasons"])  # it shares two cores with vLLM
     assert not [p for p in psutil.Process().children(recursive=True) if MODEL in p.cmdline()]
+    assert (
+        "enforce_eager" in cli("calibrate", "batching", "--gpu", "L4", "--out", tmp_path / "c", status=2).err
+    )

@@ -48,7 +48,6 @@ def kv(
         Prompt and output tokens of one request, such as 8000/1000.
     """
     from tracefit.analysis.kv import kv_fit, trace_fit
-    from tracefit.replay.workload.select import select
     from tracefit.replay.workload.shapes import parse_shape
 
     if trace and shape:
@@ -57,9 +56,9 @@ def kv(
         raise InputError("The options that choose and offer requests need a trace. Name one, or drop them.")
     deployment = hardware.deployment(engine.given, check=False)
     if trace:
-        from tracefit.analysis.store.traces import resolve_trace
+        from tracefit.analysis.store.traces import resolve_workload
 
-        fit = trace_fit(deployment, select(resolve_trace(common.open(), trace), selection), load)
+        fit = trace_fit(deployment, resolve_workload(common.open(), trace, selection), load)
     else:
         fit = kv_fit(deployment, parse_shape(shape) if shape else None)
     for warning in fit.warnings:

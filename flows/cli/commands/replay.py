@@ -40,12 +40,11 @@ def replay(
         Unmeasured requests to send first.
     """
     from tracefit.analysis.store.runs import Label
-    from tracefit.analysis.store.traces import resolve_trace
+    from tracefit.analysis.store.traces import resolve_workload
     from tracefit.flows.cli.results import show_run
-    from tracefit.replay.workload.select import select
 
     store = common.open()
-    workload = select(resolve_trace(store, trace), selection)
+    workload = resolve_workload(store, trace, selection)
     with server.target(store) as target:
         workload = target.prepare(workload, load)
         target.warm_up(workload, load, warmup)

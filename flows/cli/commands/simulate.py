@@ -41,16 +41,15 @@ def simulate(
         A stored trace or a log file.
     """
     from tracefit.analysis.store.runs import Label, save_run
-    from tracefit.analysis.store.traces import resolve_trace
+    from tracefit.analysis.store.traces import resolve_workload
     from tracefit.flows.cli.results import show_run
     from tracefit.replay import diagnostics
     from tracefit.replay.simulator import simulate as simulator
     from tracefit.replay.simulator.gpus import EXAMPLE_PRICE
-    from tracefit.replay.workload.select import select
 
     deployment = hardware.deployment(engine.given)
     store = common.open()
-    run = simulator.simulate(select(resolve_trace(store, trace), selection), load, deployment)
+    run = simulator.simulate(resolve_workload(store, trace, selection), load, deployment)
     price = judging.price or deployment.price_per_hour
     if not judging.price and deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:
         run.info.warnings.append(diagnostics.PRICE_ASSUMED(price_per_hour=price, source=EXAMPLE_PRICE))

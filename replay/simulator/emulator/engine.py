@@ -17,7 +17,7 @@ from tracefit.replay.simulator.engine.blocks import chain_hashes, forget_cache
 from tracefit.replay.simulator.engine.clock import cost_record
 from tracefit.replay.simulator.engine.state import NONE, new_state
 
-_SPARE_ROWS = 1024  # beyond the seats; more requests than that wait outside the scheduler, in order
+_SPARE_ROWS = 1024  # beyond the slots; more requests than that wait outside the scheduler, in order
 
 
 @dataclass(eq=False)
@@ -143,7 +143,7 @@ class LiveEngine:
 
     def _retire_if_delivered(self, row: int) -> None:
         request = self._state.requests[row]
-        if request["made"] == request["delivered"]:
+        if request["generated"] == request["delivered"]:
             del self._by_row[row]
             self._free_rows.append(row)
 

@@ -61,7 +61,7 @@ def look_up(s: State, engine: Record, request: Record) -> tuple[int, int]:
     """
     hits = idle = 0
     if engine.enable_prefix_caching:
-        limit = (request.prompt + request.made - 1) // engine.block_size
+        limit = (request.prompt + request.generated - 1) // engine.block_size
         if not request.preemptions:
             limit = min(limit, request.shared_blocks)
         while hits < limit:
@@ -82,9 +82,9 @@ def take_hits(s: State, engine: Record, request: Record, hits: int) -> None:
             unlink(s.blocks, block)
             engine.free_blocks -= 1
         s.blocks[block].holders += 1
-        s.tables[request.seat, position] = block
+        s.tables[request.slot, position] = block
     request.blocks = request.indexed = hits
-    request.findable = request.computed = hits * engine.block_size
+    request.cacheable = request.computed = hits * engine.block_size
 
 
 @compiled
@@ -98,16 +98,16 @@ def allocate(s: State, engine: Record, request: Record, count: int) -> None:
                 unlink(s.prefix_index, block)
                 s.blocks[block].indexed = False
             s.blocks[block].holders = 1
-            s.tables[request.seat, position] = block
+            s.tables[request.slot, position] = block
     request.blocks += count
     engine.free_blocks -= count
 
 
 @compiled
 def index_blocks(s: State, engine: Record, request: Record, most: int) -> None:
-    """Enter the request's findable blocks, up to `most`, in the prefix index. Duplicates are not merged."""
-    while request.indexed < most and (request.indexed + 1) * engine.block_size <= request.findable:
-        block = s.tables[request.seat, request.indexed]
+    """Enter the request's cacheable blocks, up to `most`, in the prefix index. Duplicates are not merged."""
+    while request.indexed < most and (request.indexed + 1) * engine.block_size <= request.cacheable:
+        block = s.tables[request.slot, request.indexed]
         key = _key(s, engine, request, request.indexed)
         s.blocks[block].key, s.blocks[block].indexed = key, True
         push_back(s.prefix_index, engine.first_bucket + (key & engine.bucket_mask), block)
@@ -120,7 +120,7 @@ def publish(s: State, engine: Record, request: Record, tokens: int) -> None:
 
     Only the request itself could look for its own blocks, so those are indexed if it is ever preempted.
     """
-    request.findable = max(request.findable, min(tokens, request.prompt + request.delivered))
+    request.cacheable = max(request.cacheable, min(tokens, request.prompt + request.delivered))
     if request.indexed < request.shared_blocks:
         index_blocks(s, engine, request, request.shared_blocks)
 
@@ -129,9 +129,9 @@ def publish(s: State, engine: Record, request: Record, tokens: int) -> None:
 def release(s: State, engine: Record, request: Record) -> None:
     """Give back every block, tail first: cached ones join the back of the free list, the rest its front."""
     if engine.enable_prefix_caching:
-        cached = request.findable // engine.block_size
+        cached = request.cacheable // engine.block_size
         for position in range(request.blocks - 1, -1, -1):
-            block = s.tables[request.seat, position]
+            block = s.tables[request.slot, position]
             s.blocks[block].holders -= 1
             if not s.blocks[block].holders:
                 engine.free_blocks += 1
@@ -141,7 +141,7 @@ def release(s: State, engine: Record, request: Record) -> None:
                     push_back(s.blocks, engine.free_list, block)
     else:
         engine.free_blocks += request.blocks
-    request.blocks = request.computed = request.findable = request.indexed = 0
+    request.blocks = request.computed = request.cacheable = request.indexed = 0
 
 
 def forget_cache(s: State) -> None:

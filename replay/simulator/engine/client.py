@@ -16,7 +16,7 @@ PACING = record(
     ("gate", np.int64),
     ("gate_timeout_ns", np.int64),
     ("routing", np.int64),
-    ("coasts", np.bool_),
+    ("skips_steady", np.bool_),
     ("longest_request", np.int64),
     ("arrived", np.int64),  # how many of `recorded` have
     ("held", np.int64),  # how many of `queue` have arrived
@@ -46,30 +46,30 @@ def _before(t_ns: int, request: int, event: Record) -> bool:
 
 @compiled
 def push_event(events: Records, pacing: Record, t_ns: int, request: int) -> None:
-    place = pacing.events
+    node = pacing.events
     pacing.events += 1
-    while place and _before(t_ns, request, events[(place - 1) // 2]):
-        events[place] = events[(place - 1) // 2]
-        place = (place - 1) // 2
-    events[place].t_ns, events[place].request = t_ns, request
+    while node and _before(t_ns, request, events[(node - 1) // 2]):
+        events[node] = events[(node - 1) // 2]
+        node = (node - 1) // 2
+    events[node].t_ns, events[node].request = t_ns, request
 
 
 @inlined
 def _pop_event(events: Records, pacing: Record) -> int:
     first: int = events[0].request
     pacing.events -= 1
-    last, place = events[pacing.events], 0
-    while 2 * place + 1 < pacing.events:
-        child = 2 * place + 1
+    last, node = events[pacing.events], 0
+    while 2 * node + 1 < pacing.events:
+        child = 2 * node + 1
         if child + 1 < pacing.events and _before(
             events[child + 1].t_ns, events[child + 1].request, events[child]
         ):
             child += 1
         if _before(last.t_ns, last.request, events[child]):
             break
-        events[place] = events[child]
-        place = child
-    events[place] = last
+        events[node] = events[child]
+        node = child
+    events[node] = last
     return first
 
 

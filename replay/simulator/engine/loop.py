@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from tracefit.replay.simulator.engine import client, clock, recorder, scheduler
 from tracefit.replay.simulator.engine.client import Client
 from tracefit.replay.simulator.engine.clock import NEVER
-from tracefit.replay.simulator.engine.coast import coast, is_steady
 from tracefit.replay.simulator.engine.compiled import entry_point, inlined
 from tracefit.replay.simulator.engine.recorder import Recorder
 from tracefit.replay.simulator.engine.routing import route
 from tracefit.replay.simulator.engine.state import FINISHED, Record, Records, State
+from tracefit.replay.simulator.engine.steady import is_steady, skip_steady_steps
 
 
 @entry_point
@@ -76,8 +76,8 @@ def _advance(
             recorder.note_queue_changes(s, r, engine)
         recorder.note_cache_use(r, engine, engine.wake_ns)
         clock.time_step(cost, engine)
-        if pacing.coasts and engine.wake_ns < until and pacing.events == events and is_steady(engine):
-            coast(s, r, engine, cost, until, scratch)
+        if pacing.skips_steady and engine.wake_ns < until and pacing.events == events and is_steady(engine):
+            skip_steady_steps(s, r, engine, cost, until, scratch)
 
 
 @inlined

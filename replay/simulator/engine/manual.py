@@ -13,7 +13,7 @@ def add(s: State, index: int) -> None:
 
 @entry_point
 def abort(s: State, index: int) -> None:
-    """End it. Its row may be used again once all the tokens that it has made are delivered."""
+    """End it. Its row may be used again once all the tokens that it has generated are delivered."""
     scheduler.abort(s, s.engines[0], index)
 
 

@@ -28,7 +28,7 @@ TIMES = record(
 PREEMPTION = record(
     ("request", np.int64),
     ("t_ns", np.int64),
-    ("made", np.int64),
+    ("generated", np.int64),
     ("recomputed_before", np.int64),  # by this request, after earlier preemptions
     ("stall_ns", np.int64),
     ("earlier", np.int64),  # a preemption within the same stall
@@ -88,7 +88,7 @@ def note_token(r: Recorder, request: Record, times: Record, seen_ns: int) -> Non
     if keep:
         r.token_us[times.first_token + request.delivered - 1] = seen_ns // 1000
     # A token that was in flight at the preemption comes before the stall.
-    while times.stalled != NONE and r.preemptions[times.stalled].made < request.delivered:
+    while times.stalled != NONE and r.preemptions[times.stalled].generated < request.delivered:
         r.preemptions[times.stalled].stall_ns = gap
         times.stalled = r.preemptions[times.stalled].earlier
 
@@ -103,7 +103,7 @@ def note_queue_changes(s: State, r: Recorder, engine: Record) -> None:
         victim, times = s.requests[index], r.times[index]
         if times.measured:
             row = r.preemptions[cursors.preemptions]
-            row.request, row.t_ns, row.made = index, engine.wake_ns, victim.made
+            row.request, row.t_ns, row.generated = index, engine.wake_ns, victim.generated
             row.recomputed_before, row.stall_ns, row.earlier = victim.recomputed, NONE, times.stalled
             times.stalled = cursors.preemptions
             counters.preemptions += 1
@@ -151,8 +151,8 @@ def sample_replicas(engines: Records, r: Recorder, now: int) -> None:
 def gather(
     source: NDArray[np.int64], starts: NDArray[np.int64], offsets: NDArray[np.int64], into: NDArray[np.int64]
 ) -> None:
-    """Copy the run of `source` at each of `starts` to its place between two `offsets` of `into`."""
+    """Copy the run of `source` at each of `starts` to its target between two `offsets` of `into`."""
     for run in range(len(starts)):
-        piece, place = source[starts[run] :], into[offsets[run] : offsets[run + 1]]
-        for i in range(len(place)):
-            place[i] = piece[i]
+        piece, target = source[starts[run] :], into[offsets[run] : offsets[run + 1]]
+        for i in range(len(target)):
+            target[i] = piece[i]

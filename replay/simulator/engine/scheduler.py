@@ -78,8 +78,8 @@ def _continue_running(s: State, engine: Record, cap: int) -> None:
     index = s.requests[engine.running].next
     while index != engine.running and engine.tokens < engine.max_num_batched_tokens:
         request = s.requests[index]
-        if request.made < request.output:  # else it only waits for its last token to be delivered
-            behind = request.prompt + request.made - request.computed
+        if request.generated < request.output:  # else it only waits for its last token to be delivered
+            behind = request.prompt + request.generated - request.computed
             tokens = min(behind, cap, engine.max_num_batched_tokens - engine.tokens)
             needs_blocks = request.computed + tokens > request.blocks * engine.block_size
             if needs_blocks and not _grow(s, engine, request, tokens):
@@ -125,7 +125,7 @@ def _admit_waiting(s: State, engine: Record, cap: int) -> None:
             return
         index = s.requests[engine.waiting].next
         request = s.requests[index]
-        known = request.prompt + request.made
+        known = request.prompt + request.generated
         hits, idle_hits = blocks.look_up(s, engine, request)
         cached = hits * engine.block_size
         tokens = min(known - cached, cap, budget)
@@ -148,8 +148,8 @@ def _run(s: State, engine: Record, index: int, tokens: int) -> None:
     request = s.requests[index]
     request.computed += tokens
     blocks.publish(s, engine, request, request.computed)
-    if request.computed == request.prompt + request.made:
-        request.made += 1
+    if request.computed == request.prompt + request.generated:
+        request.generated += 1
         s.batches[engine.replica, engine.turn, engine.emitting] = index
         engine.emitting += 1
 
@@ -169,7 +169,7 @@ def _join_running(s: State, engine: Record, index: int, cached: int) -> None:
     request = s.requests[index]
     unlink(s.requests, index)
     push_back(s.requests, engine.running, index)
-    request.status, request.seat, request.hit = RUNNING, s.seats[engine.replica, engine.num_running], cached
+    request.status, request.slot, request.hit = RUNNING, s.slots[engine.replica, engine.num_running], cached
     if request.preemptions:
         request.recomputed += max(0, request.lost - cached)
     else:
@@ -184,4 +184,4 @@ def _leave_running(s: State, engine: Record, index: int) -> None:
     blocks.release(s, engine, s.requests[index])
     unlink(s.requests, index)
     engine.num_running -= 1
-    s.seats[engine.replica, engine.num_running] = s.requests[index].seat
+    s.slots[engine.replica, engine.num_running] = s.requests[index].slot

@@ -28,7 +28,7 @@ _MOST_BLOCKS = 2**27
 
 @dataclass(frozen=True)
 class Traffic:
-    """A workload as arrays, made once for any number of simulations."""
+    """A workload as arrays, built once for any number of simulations."""
 
     arrival_s: NDArray[np.float64]
     prompt: Ints
@@ -84,7 +84,7 @@ class Simulation:
         cost: StepCost | None = None,
         token_times: bool = False,
         sample_every_s: float | None = None,
-        coasts: bool = True,
+        skips_steady: bool = True,
     ) -> None:
         config, count = deployment.scheduler, len(traffic.prompt)
         if (np.abs(traffic.arrival_s).max() + traffic.think_s.sum()) / load.speed > _LONGEST_S:
@@ -119,7 +119,7 @@ class Simulation:
         )
         if not load.concurrency:
             self.times["arrival_ns"] = np.rint(traffic.arrival_s / load.speed * 1e6).astype(np.int64) * 1000
-        self._client = _new_client(traffic, load, deployment, coasts)
+        self._client = _new_client(traffic, load, deployment, skips_steady)
         self._recorder = self._new_recorder(traffic, token_times, sample_every_s)
         self._cursors = self._recorder.cursors[0]
         self.keeps_tokens = token_times
@@ -160,17 +160,6 @@ class Simulation:
             if cursors["tokens"] > cursors["token_limit"] or cursors["samples"] > cursors["sample_limit"]:
                 return
 
-    def latencies_ms(self) -> dict[str, NDArray[np.float64]]:
-        """Each request's ttft, tpot and e2e so far; NaN where it has none."""
-        times, tokens = self.times, self.requests["delivered"]
-        first = np.where(tokens > 0, times["first_ns"], np.nan)
-        last = np.where(tokens == self.requests["output"], times["last_ns"], np.nan)
-        return {
-            "ttft": (first - times["arrival_ns"]) / 1e6,
-            "tpot": (last - first) / np.where(tokens > 1, tokens - 1, np.nan) / 1e6,
-            "e2e": (last - times["arrival_ns"]) / 1e6,
-        }
-
     def take_samples(self) -> Records:
         """The samples since the last call."""
         samples = self._recorder.samples[: self._cursors["samples"]].copy()
@@ -184,8 +173,8 @@ class Simulation:
         first_token[done] = NONE
         # What is left moves to the start of the buffer.
         live = np.flatnonzero(first_token != NONE)
-        places, kept = self._gather(live, self.requests["output"][live])
-        first_token[live] = places[:-1]
+        offsets, kept = self._gather(live, self.requests["output"][live])
+        first_token[live] = offsets[:-1]
         if len(kept) > self._cursors["token_limit"] // 2:
             self._cursors["token_limit"] += len(kept)
             buffer = np.empty(len(buffer) + len(kept), np.int64)
@@ -204,14 +193,14 @@ class Simulation:
     def _new_recorder(
         self, traffic: Traffic, token_times: bool, sample_every_s: float | None
     ) -> recorder.Recorder:
-        replicas, seats = self.state.seats.shape
+        replicas, slots = self.state.slots.shape
         cursors = np.zeros(1, recorder.CURSORS)
         cursors["keeps_tokens"], cursors["token_limit"] = token_times, TOKENS_IN_A_BATCH
         cursors["preemption_limit"] = cursors["sample_limit"] = _ROWS_IN_A_BUFFER
         cursors["next_sample_ns"] = 0 if sample_every_s else NEVER
         cursors["sample_every_ns"] = round((sample_every_s or 0) * 1e6) * 1000
         tokens = (
-            TOKENS_IN_A_BATCH + int(np.partition(traffic.output, -seats)[-seats:].sum()) if token_times else 0
+            TOKENS_IN_A_BATCH + int(np.partition(traffic.output, -slots)[-slots:].sum()) if token_times else 0
         )
         current = np.zeros(replicas, recorder.SAMPLE)
         current["replica"] = np.arange(replicas)
@@ -219,14 +208,14 @@ class Simulation:
             cursors=cursors,
             times=self.times,
             token_us=np.empty(tokens, np.int64),
-            preemptions=np.empty(_ROWS_IN_A_BUFFER + seats, recorder.PREEMPTION),
+            preemptions=np.empty(_ROWS_IN_A_BUFFER + slots, recorder.PREEMPTION),
             samples=np.empty(_ROWS_IN_A_BUFFER + replicas, recorder.SAMPLE),
             current=current,
             fullest=current.copy(),
         )
 
 
-def _new_client(traffic: Traffic, load: Load, deployment: Deployment, coasts: bool) -> client.Client:
+def _new_client(traffic: Traffic, load: Load, deployment: Deployment, skips_steady: bool) -> client.Client:
     count = len(traffic.prompt)
     pacing = np.zeros(1, client.PACING)
     pacing["closed"] = bool(load.concurrency)
@@ -234,7 +223,7 @@ def _new_client(traffic: Traffic, load: Load, deployment: Deployment, coasts: bo
     pacing["limit"] = min(load.concurrency or load.max_in_flight or count, count)
     pacing["gate"] = min(load.gate or 0, count + 1)
     pacing["gate_timeout_ns"] = round(min(load.gate_timeout_s, _LONGEST_S / count) * 1e9)
-    pacing["routing"], pacing["coasts"] = POLICIES[deployment.routing], coasts
+    pacing["routing"], pacing["skips_steady"] = POLICIES[deployment.routing], skips_steady
     pacing["longest_request"] = deployment.scheduler.longest_request
     turns = np.zeros(count, client.TURN)
     turns["next"], turns["think_ns"] = traffic.next_turn, np.rint(traffic.think_s / load.speed * 1e9)

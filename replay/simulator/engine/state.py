@@ -29,11 +29,11 @@ REQUEST = record(
     ("prompt", np.int32),
     ("output", np.int32),
     ("computed", np.int32),  # tokens whose KV is computed or scheduled
-    ("made", np.int32),  # output tokens whose step has been scheduled
+    ("generated", np.int32),  # output tokens whose step has been scheduled
     ("delivered", np.int32),  # and those whose step has returned
-    ("seat", np.int32),  # its row of `tables`, while it runs
+    ("slot", np.int32),  # its row of `tables`, while it runs
     ("blocks", np.int32),
-    ("findable", np.int32),  # leading tokens whose full blocks count as cached
+    ("cacheable", np.int32),  # leading tokens whose full blocks count as cached
     ("indexed", np.int32),  # leading blocks that are in the prefix index
     ("shared_blocks", np.int32),  # leading blocks that other requests may have too
     ("hit", np.int32),  # tokens found in the cache at the latest admission
@@ -109,8 +109,8 @@ class State(NamedTuple):
     hashes: NDArray[np.int64]  # each stands for a piece of a prompt and everything before it
     blocks: Records  # the null block of each replica anchors its free list
     prefix_index: Records  # a link for each block, followed by the anchors of the hash buckets
-    tables: NDArray[np.int32]  # [seat, position]: the blocks of each running request
-    seats: NDArray[np.int32]  # [replica, :]: its free seats come after the first `num_running`
+    tables: NDArray[np.int32]  # [slot, position]: the blocks of each running request
+    slots: NDArray[np.int32]  # [replica, :]: its free slots come after the first `num_running`
     batches: NDArray[np.int32]  # [replica, turn, :]: the requests that emit a token in a step in flight
 
 
@@ -128,7 +128,7 @@ def new_state(
     caching = config.enable_prefix_caching  # without it blocks are only counted
     blocks = config.num_gpu_blocks if caching else 1
     buckets = 1 << (blocks - 1).bit_length()
-    seats = min(config.max_num_seqs, requests)
+    slots = min(config.max_num_seqs, requests)
     replica = np.arange(replicas)
 
     engines = np.zeros(replicas, ENGINE)
@@ -152,10 +152,10 @@ def new_state(
         hashes=hashes,
         blocks=pool.ravel(),
         prefix_index=_with_anchors(LINK, pool.size, replicas * buckets),
-        # Only the pages that are written take memory, and seats are reused last in, first out.
-        tables=np.empty((replicas * seats, longest // config.block_size + 1 if caching else 1), np.int32),
-        seats=np.arange(replicas * seats, dtype=np.int32).reshape(replicas, seats),
-        batches=np.zeros((replicas, 2, seats), np.int32),
+        # Only the pages that are written take memory, and slots are reused last in, first out.
+        tables=np.empty((replicas * slots, longest // config.block_size + 1 if caching else 1), np.int32),
+        slots=np.arange(replicas * slots, dtype=np.int32).reshape(replicas, slots),
+        batches=np.zeros((replicas, 2, slots), np.int32),
     )
 
 

@@ -46,7 +46,7 @@ SELECT
     billed_s,  -- Seconds from requested_at to ended_at, or to now, on our clock; 0 if the provider refused.
     coalesce(measured_s, 0) AS measured_s,  -- Seconds within complete runs, from first arrival to last token.
     coalesce(measured_s, 0) / nullif(billed_s, 0) AS measured_share,  -- measured_s / billed_s.
-    price_per_hour * billed_s / 3600 AS usd  -- price_per_hour * billed_s / 3600.
+    usd_for(price_per_hour, billed_s) AS usd  -- price_per_hour * billed_s / 3600.
 FROM billed
 LEFT JOIN measured USING (lease)
 ORDER BY requested_at

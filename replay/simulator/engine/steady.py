@@ -33,7 +33,7 @@ def _quiet_steps(s: State, r: Recorder, engine: Record, most: int) -> tuple[int,
         request = s.requests[index]
         if not request.delivered or r.times[index].stalled != NONE:
             return 0, 0
-        steps = min(steps, request.output - request.made)
+        steps = min(steps, request.output - request.generated)
         if request.computed < engine.window:
             inside_window += 1
             steps = min(steps, engine.window - request.computed)
@@ -41,7 +41,7 @@ def _quiet_steps(s: State, r: Recorder, engine: Record, most: int) -> tuple[int,
 
 
 @compiled
-def coast(
+def skip_steady_steps(
     s: State, r: Recorder, engine: Record, cost: Record, until_ns: int, seen_us: NDArray[np.int64]
 ) -> None:
     """Take the steady steps that begin before `until_ns`. `seen_us` is scratch space for their times."""
@@ -63,13 +63,13 @@ def coast(
         index = s.batches[engine.replica, engine.turn, position]
         request, times = s.requests[index], r.times[index]
         if r.cursors[0].keeps_tokens and times.measured:
-            place = r.token_us[times.first_token + request.delivered :]
+            target = r.token_us[times.first_token + request.delivered :]
             for step in range(steps):
-                place[step] = seen_us[step]
+                target[step] = seen_us[step]
         times.worst_gap_ns = max(times.worst_gap_ns, worst_gap, first + delay - times.last_ns)
         times.last_ns = last + delay
         request.computed += steps
-        request.made += steps
+        request.generated += steps
         request.delivered += steps
         if request.computed > request.blocks * engine.block_size:
             blocks.allocate(s, engine, request, blocks.blocks_for(engine, request.computed) - request.blocks)
