@@ -151,7 +151,7 @@ def sample_replicas(engines: Records, r: Recorder, now: int) -> None:
 def gather(
     source: NDArray[np.int64], starts: NDArray[np.int64], offsets: NDArray[np.int64], into: NDArray[np.int64]
 ) -> None:
-    """Copy the run of `source` at each of `starts` to its target between two `offsets` of `into`."""
+    """Copy the run of `source` at each of `starts` to between two `offsets` of `into`."""
     for run in range(len(starts)):
         piece, target = source[starts[run] :], into[offsets[run] : offsets[run + 1]]
         for i in range(len(target)):

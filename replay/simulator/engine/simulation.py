@@ -173,8 +173,8 @@ class Simulation:
         first_token[done] = NONE
         # What is left moves to the start of the buffer.
         live = np.flatnonzero(first_token != NONE)
-        offsets, kept = self._gather(live, self.requests["output"][live])
-        first_token[live] = offsets[:-1]
+        starts, kept = self._gather(live, self.requests["output"][live])
+        first_token[live] = starts[:-1]
         if len(kept) > self._cursors["token_limit"] // 2:
             self._cursors["token_limit"] += len(kept)
             buffer = np.empty(len(buffer) + len(kept), np.int64)
