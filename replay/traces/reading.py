@@ -14,7 +14,7 @@ import duckdb
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces import checks, clock, diagnostics, formats, repeats, sums
 from tracefit.replay.traces.containers import open_tables
-from tracefit.replay.traces.formats import bailian, mapping
+from tracefit.replay.traces.formats import bailian, mapping, timing
 from tracefit.replay.traces.formats.base import NO_USAGE, Fields, Format
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import NULL
@@ -124,8 +124,10 @@ def _count_once(staging: Staging, reading: Reading, files: list[_Staged], severa
     for column, wanted in (("model", staging.options.model), ("tenant", staging.options.tenant)):
         if wanted:
             staging.keep_only(column, wanted)
+    if guessed and not timing.SAYS_START.search(files[0].fields.columns.get("arrival", "start").lower()):
+        repeats.date_by_first_record(staging)
     reading.warnings += repeats.drop_repeats(staging, several_files=several_files)
-    if guessed:
+    if guessed or "node" in staging.columns:
         reading.warnings += repeats.look_alike(staging)
 
 

@@ -123,6 +123,17 @@ def drop_repeats(staging: Staging, *, several_files: bool) -> list[Diagnostic]:
     return [diagnostics.IDS_NOT_UNIQUE(count=unlike)] if unlike else []
 
 
+def date_by_first_record(staging: Staging) -> None:
+    """A request arrived with its first record, which may have no counts yet."""
+    if "log_id" in staging.columns:
+        staging.run(f"""
+            UPDATE staged SET t_us = first_us FROM (
+                SELECT log_id AS id, min(t_us) AS first_us FROM staged
+                WHERE skip IN ('{NO_USAGE}', '{NOT_GENERATION}', 'zero_tokens') GROUP BY 1
+            ) WHERE {NEW} AND log_id = id AND strlen(id) >= {_SHORT_ID}
+                AND t_us - first_us BETWEEN 1 AND {_LONGEST_REPLY_US}""")
+
+
 def look_alike(staging: Staging) -> list[Diagnostic]:
     """Lengths that vary, yet often equal those just before, show copies that no id has tied together."""
     first = f"SELECT rowid AS position, * FROM staged WHERE {NEW} LIMIT {SAMPLE_RECORDS}"

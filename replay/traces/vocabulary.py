@@ -46,8 +46,8 @@ _ROLES = [
         *_side(
             PROMPT,
             _IN,
-            "isl|inputseq(uence)?len(gth)?",
-            "promptevalcount|tokensevaluated|promptn|requnits|tokenssent",
+            "isl|inputseq(uence)?len(gth)?|promptn",
+            "promptevalcount|tokensevaluated|requnits|tokenssent",
             "question|query",
         ),
         *_side(

@@ -268,3 +268,11 @@ def test_vllm_s_completion_of_two_prompts_is_two_requests(read):
         log += at(f"Generated response cmpl-a details: output_token_ids: {ids}")
         log += at("Generated response cmpl-a: output: 'y', finish_reason: stop")
     assert counts(read(log)[0]) == [(2, 1), (3, 4)]
+
+
+def test_a_request_arrives_with_its_first_line_and_a_chain_beside_its_calls_is_their_sum(read):
+    asked = {"timestamp": START, "type": "received", "rid": "0123456789abcdef"}
+    answered = call(1, 9, 4, type="llm", rid="0123456789abcdef")
+    frame, reading = read(lines(asked, answered, call(2, 9, 4, type="chain")))
+    assert frame.select("t_us", "prompt_tokens").rows() == [(START * 10**6, 9)]
+    assert (reading.skipped, codes(reading)) == ({"not_generation": 1, "wrapper_of_another_span": 1}, [])

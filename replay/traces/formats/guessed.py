@@ -13,8 +13,11 @@ from tracefit.replay.traces.table import literal
 from tracefit.replay.traces.times import has_unit
 from tracefit.replay.traces.vocabulary import OUTPUT, PROMPT, plain
 
-_UNIT = r"(utc|iso|unix|epoch)?(in)?(s|secs?|seconds|ms|msec|millis|milliseconds|us|micros|ns|nanos?)?"
-_AT = f"(at|time|timestamp|ts)?{_UNIT}"
+_UNIT = (
+    "(utc|iso|iso8601|local|unix|epoch)?(in)?"
+    "(s|secs?|seconds|ms|msec|millis|milliseconds|us|micros|ns|nanos?)?"
+)
+_AT = f"(at|time|datetime|timestamp|ts)?{_UNIT}"
 _OF = "(llm|ai|genai|api|request|req|call)?"
 # For each field, patterns for a column's plain name, the surest first.
 _NAMES = {
@@ -29,6 +32,7 @@ _NAMES = {
     "duration": [
         f"{_OF}(total|e2e|endtoend)?(duration|latency|elapsed(time)?){_UNIT}|e2el?{_UNIT}",
         f"(response|total|generation|processing)time{_UNIT}",
+        f"(request)?time{_UNIT}",  # beside a date
     ],
     "ttft": [f"(ttft|timetofirst(token|chunk)|(llm)?firsttoken(latency|duration)){_UNIT}"],
     "think": [f"think(time)?{_UNIT}"],
@@ -37,7 +41,7 @@ _NAMES = {
     "model": [f"{_OF}model(name|id)?", "(response)?model(version|slug|permaslug|used)?"],
     "session": ["(session|conversation|thread)(id)?"],
     "id": ["(response|generation|completion|message)id", "x?(request|req)id", "id|rid|(correlation|call)id"],
-    "parent": ["parent(span|run|observation|call|event)?id"],
+    "parent": ["(operation)?parent(span|run|observation|call|event)?id", "(span)?parent(s|ids)"],
     "span": ["(span|run|observation|call|event)id", "id"],
     "endpoint": ["(request|http)?(path|url|uri)", "endpoint|route"],
     "hash_ids": ["hashids|blockhashes"],
@@ -52,6 +56,8 @@ _NAMES = {
 _KINDS = (
     "(event|run|span|record|log|call)?(type|kind|name)|event|role|msg|message|object|operation(name)?|action"
 )
+_CALLS = {"llm", "llm_call", "generation", "chat_model", "assistant"}
+_SUMS = {"chain", "agent", "workflow", "trace", "result", "summary", "total"}  # of those beside them
 _LIKE_A_REQUEST = "stream|chat|complet|generat|llm|assistant|infer"
 _NAME = re.compile(
     r"[^\s\[{]\S{0,199}( \S{1,40}){0,2}|[^\Wa-z]\S*( ([^\sa-z]\S*|[a-z']{1,4})){0,6} [^\sa-z][^\s?!]*"
@@ -95,7 +101,16 @@ class _Guesser:
             rare = len(values) < (0.9 if field in mapping.TIMED else 0.5) * most
             constant = field == "arrival" and len(values) > 2 and len(set(values)) == 1
             shared = sum(a == b for a, b in zip(parents, self.near, strict=False))
-            return rare, constant, path.startswith((ENVELOPE, "@")), found[path], -shared, len(parents)
+            undated = field == "arrival" and found[path] == 3 and self._is_small(path)
+            return (
+                rare,
+                constant,
+                undated,
+                path.startswith((ENVELOPE, "@")),
+                found[path],
+                -shared,
+                len(parents),
+            )
 
         best, *others = [*sorted(found, key=order), ""]
         # Records of two APIs in one log each have their own name for it.
@@ -103,6 +118,11 @@ class _Guesser:
             columns = [self.record.column(path) for path in (*best.split("|"), other)]
             if all(sum(column[row] is not None for column in columns) <= 1 for row in self.rows):
                 best += f"|{other}"
+        if field == "id":  # the same id may also stand where the request's other records have it
+            same = [path for path in found if self.values(path) == self.values(best)]
+            best = max([best, *same], key=lambda path: len(self.record.values(path)))
+        if field == "parent" and any(isinstance(value, list) for value in self.record.values(best)):
+            best += ".0"
         return best or None
 
     def _suits(self, field: str, path: str) -> bool:
@@ -121,16 +141,18 @@ class _Guesser:
             return self._identifies(path)
         if field in mapping.TIMED and path.startswith(ENVELOPE) and len(values) > 1 and len(set(values)) == 1:
             return False  # the time of the export
-        if (
-            plain(path) == "completed"
-            and numeric
-            and max(filter(None, self.record.numbers(path)), default=0) < 1e9
-        ):
+        if plain(path) == "completed" and self._is_small(path):
             return False
+        if field == "duration" and re.fullmatch(_NAMES[field][-1], self.names[path][0]) and numeric:
+            return self._is_small(path)
         if field in mapping.TIMED and not numeric:
             text = str(values[0])
             return has_unit(text) if field in timing.DURATIONS else bool(re.search(r"\d", text))
         return True
+
+    def _is_small(self, path: str) -> bool:
+        """Whether it holds numbers that are no dates."""
+        return max(filter(None, self.record.numbers(path)), default=1e9) < 1e9
 
     def _is_name(self, field: str, path: str, values: list[Any]) -> bool:
         """A column such as `user` may hold a prompt, which must not be stored. `tenant` holds none."""
@@ -179,6 +201,10 @@ class _Guesser:
         ]
         for path in kinds[:6]:
             seen = {str(value).strip().lower() for value in self.values(path)}
+            if seen & _CALLS and (sums := seen & _SUMS):
+                self.fields.skip.append(
+                    (WRAPPER, f"{record.word(path)} IN ({', '.join(map(literal, sums))})")
+                )
             if len(seen) <= 10 and not any(isinstance(value, dict | list) for value in record.values(path)):
                 kind, known = record.word(path), ", ".join(map(literal, {*seen, ""}))
                 tests.append(
@@ -215,9 +241,10 @@ def complete(record: Record, found: Format, known: Columns, fields: Fields) -> C
             "prompt_text": PROMPT not in known,
             "output_text": OUTPUT not in known,
         }.get(field, not (field in mapping.NAMES and "span" in known))
-        under = columns.get("parent", "").rpartition(".")[0] if field == "span" else None
+        under = columns.get("parent", "").removesuffix(".0").rpartition(".")[0] if field == "span" else None
         if field not in known and wanted and (path := guesser.best(field, under) or guesser.best(field)):
             columns[field] = path
+            guesser.taken |= set(map(record.find, path.split("|")))
     if found.guess:
         timing.settle(record, columns, known, guesser.output, fields.notes)
         if "span" not in columns and "parent" not in known:

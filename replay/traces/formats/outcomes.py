@@ -48,7 +48,7 @@ def find(record: Record, columns: Columns, told: Columns, *, everywhere: bool) -
         parent, _, leaf = path.rpartition(".")
         if len(leaf) > 40 or record.find(path) in used or not neutral.issuperset(words(parent)):
             continue
-        names = plain(leaf), plain(parent.rpartition(".")[2] + leaf)
+        names = re.sub("^(genai|ai|llm)", "", plain(leaf)), plain(parent.rpartition(".")[2] + leaf)
         field = next((f for f in reversed(found) if any(re.fullmatch(_NAMES[f], n) for n in names)), None)
         if field and not _SHIPPERS.match(path) and _suits(record, field, path, columns):
             found[field].append(path)

@@ -14,7 +14,7 @@ Numbers = list[float | None]  # one for each sampled record
 
 DURATIONS = ("duration", "ttft", "think")
 _MS_A_TOKEN = (2.0, 200.0)  # less than the factor of 1,000 between two units
-_SAYS_START = re.compile("arriv|start|received|sent|submit|request")
+SAYS_START = re.compile("arriv|start|received|sent|submit|request")
 
 
 def settle(record: Record, columns: Columns, known: Columns, output: Numbers, notes: list[str]) -> None:
@@ -59,7 +59,7 @@ def _find_arrival(record: Record, columns: Columns) -> None:
 def _judge_arrival(record: Record, columns: Columns, output: Numbers, notes: list[str]) -> None:
     """A logger or a shipper stamps a line as it is written, and one with a duration is written at the end."""
     arrival = columns["arrival"]
-    if "duration" in columns and not _SAYS_START.search(plain(arrival.rpartition(".")[2])):
+    if "duration" in columns and not SAYS_START.search(plain(arrival.rpartition(".")[2])):
         if arrival.startswith((ENVELOPE, "@")):
             columns.setdefault("end", columns.pop("arrival"))
             return
