@@ -18,7 +18,7 @@ from tracefit.analysis.store.store import Store, parquet_options, part_name
 from tracefit.analysis.store.versions import History, Version, overlapping
 from tracefit.replay.traces.diagnostics import RUNNING_TOTALS
 from tracefit.replay.traces.reading import DATES
-from tracefit.replay.traces.staging import COLUMNS, EARLIER, Staging, Totals
+from tracefit.replay.traces.staging import COLUMNS, EARLIER, Staging, Totals, span_key
 
 # In a dated trace, a request id that comes again after longer than this is another request.
 REPEAT_WINDOW_US = 7 * 86_400 * 10**6
@@ -50,7 +50,7 @@ def stage_earlier(history: History, parent: Version, staging: Staging) -> None:
         near = "true" if reach == math.inf else f"t_us BETWEEN {first_us - reach} AND {last_us + reach}"
         alike += f" OR ({near} AND hash(log_id) IN (SELECT hash(log_id) {_NEW} AND log_id IS NOT NULL))"
     if "node" in staging.columns:  # the spans around the new ones, and the calls in them
-        ids = f"SELECT request_id, unnest(coalesce(lineage, [log_id])) AS id FROM {stored}"
+        ids = f"SELECT request_id, unnest(coalesce(lineage, [{span_key('log_id')}])) AS id FROM {stored}"
         named = "SELECT unnest([node, parent]) FROM staged WHERE file >= 0"
         staging.require("parent")
         alike += f" OR request_id IN (SELECT request_id FROM ({ids}) WHERE id IN ({named}))"

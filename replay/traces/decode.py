@@ -75,10 +75,9 @@ def _to_utf8(name: str, path: Path, scratch: Path) -> Path:
         raise InputError(
             f"{name} is a tar archive, or an old or locked workbook. Unpack it, or save it as CSV or .xlsx."
         )
-    with path.open("rb") as file:  # the first letter outside ASCII may come late
-        sample = next(
-            (block for block in iter(partial(file.read, _BLOCK), b"") if not block.isascii()), start
-        )
+    with path.open("rb") as file:  # a spreadsheet's first letter outside ASCII may come late
+        blocks = [] if start.startswith(b"{") else iter(partial(file.read, _BLOCK), b"")
+        sample = next((block for block in blocks if not block.isascii()), start)
     encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     if encoding not in ("ascii", "utf-8") or (b"\r" in start and b"\n" not in start):
         with path.open(encoding=encoding, errors="replace") as text:

@@ -25,7 +25,7 @@ def is_number(value: Any) -> bool:
     """Whether a sampled value is a number in any spelling."""
     if isinstance(value, str):
         return any(pattern.fullmatch(value.strip()) for pattern in _SPELLED_WITH.values())
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    return type(value) in (int, float)
 
 
 def to_float(value: Any, mark: str | None) -> float:
@@ -72,7 +72,8 @@ def number_sql(text: str, mark: str | None) -> str:
     if mark is None:
         grouped = f"regexp_full_match(trim({text}), {literal(_EITHER_WAY.pattern)})"
         return f"if({grouped}, try_cast(translate({text}, '.,', '') AS DOUBLE), {number_sql(text, '.')})"
-    plain = f"replace(translate({text}, {literal(_OTHER[mark] + _SPACES)}, ''), '{mark}', '.')"
-    valid = f"regexp_full_match(trim({text}), {literal(_pattern(mark))})"
+    digits = f"translate({text}, '０１２３４５６７８９', '0123456789')"
+    plain = f"replace(translate({digits}, {literal(_OTHER[mark] + _SPACES)}, ''), '{mark}', '.')"
+    valid = f"regexp_full_match(trim({digits}), {literal(_pattern(mark))})"
     spelled = f"if({valid}, try_cast({plain} AS DOUBLE), NULL)"
     return f"coalesce(try_cast({text} AS DOUBLE), {spelled})" if mark == "." else spelled

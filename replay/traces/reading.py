@@ -63,6 +63,7 @@ class _Staged:
 
     table: Table
     first_row: int
+    rows: int
     format: Format
     fields: Fields
 
@@ -93,12 +94,12 @@ def read_logs(
             ]:
                 if staged := _read_table(table, staging, path, reading):
                     files[len(reading.files) - 1] = staged
-        counted = "SELECT skip, count(*) FROM staged WHERE file >= 0 GROUP BY skip"
-        _check(reading, reading.skipped + Counter(dict(staging.db.execute(counted).fetchall())), options)
+        rows = sum(each.rows for each in files.values())
+        _check(reading, reading.skipped + _tally(staging, rows), options)
         if earlier:
             earlier(staging)
         _count_once(staging, reading, list(files.values()), bool(stored or earlier) or len(files) > 1)
-        counts = Counter(dict(staging.db.execute(counted).fetchall()))
+        counts = _tally(staging, rows)
         reading.skipped.update({reason: n for reason, n in counts.items() if reason not in (None, BLANK)})
         _judge_uncounted(staging, reading, counts)
         locate = partial(_locate, staging, files)
@@ -110,6 +111,13 @@ def read_logs(
     _judge_clock(staging, reading)
 
 
+def _tally(staging: Staging, rows: int) -> Counter[Any]:
+    """The new rows by the reason for which they are skipped, with the usable ones under None."""
+    skipped = "SELECT skip, count(*) FROM staged WHERE skip IS NOT NULL AND file >= 0 GROUP BY skip"
+    counts = Counter(dict(staging.db.execute(skipped).fetchall()))
+    return counts + Counter({None: rows - counts.total()})
+
+
 def _count_once(staging: Staging, reading: Reading, files: list[_Staged], several_files: bool) -> None:
     guessed = all(each.format is formats.TABLE for each in files)
     if "previous_turn" in staging.columns:
@@ -117,9 +125,9 @@ def _count_once(staging: Staging, reading: Reading, files: list[_Staged], severa
     sums.skip_unmoved(staging)
     before = diagnostics.RUNNING_TOTALS.among(reading.warnings)
     reading.warnings += sums.to_differences(staging, files[0].fields, guessed=guessed, before=before)
-    for each in files if "requests" not in mapping.parse_map(staging.options.map) else ():
-        if each.format is formats.TABLE:
-            sums.refuse_buckets(staging, each.table.name, each.first_row)
+    layouts = {str(each.fields.columns): each for each in reversed(files) if each.format is formats.TABLE}
+    for each in layouts.values() if "requests" not in mapping.parse_map(staging.options.map) else ():
+        sums.refuse_buckets(staging, each.table.name, each.first_row, each.rows)
     reading.warnings += repeats.drop_wrappers(staging, nested=not guessed)
     for column, wanted in (("model", staging.options.model), ("tenant", staging.options.tenant)):
         if wanted:
@@ -190,7 +198,7 @@ def _read_table(table: Table, staging: Staging, scratch: Path, reading: Reading)
         listed = sorted(listed + [(number, MALFORMED) for number in dropped[:room]])
         reading.bad_lines += [BadLine(name, *entry, table.place) for entry in listed[:room]]
     table.sample = []
-    return _Staged(table, first_row, found, fields)
+    return _Staged(table, first_row, rows, found, fields)
 
 
 def _agree(reading: Reading, name: str, fields: Fields) -> None:

@@ -5,26 +5,33 @@ from itertools import pairwise
 from tracefit.replay.diagnostic import Diagnostic
 from tracefit.replay.traces import diagnostics
 from tracefit.replay.traces.formats.base import NO_USAGE, NOT_GENERATION, WRAPPER
-from tracefit.replay.traces.staging import DUPLICATE, NEW, Staging
+from tracefit.replay.traces.staging import DUPLICATE, NEW, Staging, span_key
 from tracefit.replay.traces.table import SAMPLE_RECORDS
 
 _MAX_DEPTH = 32
+_LINKS_AT_ONCE = 500_000  # lists are built in memory
 _SHORT_ID = 12  # such an id may start again in each file, so the prompts must match too
 _LONGEST_REPLY_US = 600_000_000
 
-# Each request, under the id of its span, and every span that it ran in. A stored one brings its own.
-_ABOVE = f"""
-CREATE OR REPLACE TABLE calls AS
-    SELECT DISTINCT ON (id) coalesce(node, lineage[1], log_id) AS id, file, t_us, logged_e2e_ms,
-        coalesce(lineage, [id]) AS ids, prompt_tokens::BIGINT AS prompt, output_tokens::BIGINT AS output
-    FROM staged WHERE skip IS NULL AND (node IS NOT NULL OR file < 0) ORDER BY file;
+# Each request, under the key of its span, and the spans that it is known to have run in.
+_CALLS = f"""
+CREATE OR REPLACE TABLE keyed AS
+    SELECT rowid AS position, coalesce(node, lineage[1], {span_key("log_id")}) AS id, file, t_us,
+        logged_e2e_ms, prompt_tokens::BIGINT AS prompt, output_tokens::BIGINT AS output
+    FROM staged WHERE skip IS NULL AND (node IS NOT NULL OR file < 0);
+CREATE OR REPLACE TABLE calls AS FROM keyed
+    WHERE position IN (SELECT arg_min(position, file) FROM keyed WHERE id IS NOT NULL GROUP BY id);
+DROP TABLE keyed;
+CREATE TABLE links AS SELECT node, min(parent) AS parent FROM staged WHERE parent <> node GROUP BY 1;
 CREATE OR REPLACE TABLE above AS
-    WITH RECURSIVE links AS (SELECT node, min(parent) AS parent FROM staged WHERE parent <> node GROUP BY 1),
-    up(id, ancestor, depth) AS (
-        SELECT id, unnest(ids), generate_subscripts(ids, 1) FROM calls
-        UNION
-        SELECT id, parent, depth + 1 FROM up JOIN links ON node = ancestor WHERE depth < {_MAX_DEPTH}
-    ) SELECT id, ancestor, min(depth) AS depth FROM up WHERE ancestor <> id GROUP BY ALL"""
+    SELECT id, id AS ancestor, 1 AS depth FROM calls
+    UNION ALL
+    SELECT id, unnest(lineage[2:]), generate_subscripts(lineage[2:], 1) + 1
+    FROM staged JOIN calls ON position = staged.rowid WHERE len(lineage) > 1"""
+# A level at a time, since a recursive query cannot spill to disk.
+_CLIMB = """
+INSERT INTO above SELECT id, parent, depth + 1 FROM above JOIN links ON node = ancestor
+WHERE depth = {depth} AND parent <> id AND id NOT IN (SELECT id FROM above WHERE depth = {depth} + 1)"""
 
 # A span repeats the calls in it if it has the counts of one of them, or their sum. Two libraries may count
 # one call differently, so for calls inside it, an equal output or counts within a quarter are enough.
@@ -52,10 +59,11 @@ UPDATE staged SET skip = '{DUPLICATE}' WHERE {NEW} AND node IN (
     SELECT id FROM calls WHERE file < 0
     UNION ALL
     SELECT above.id FROM above JOIN around ON around.id = ancestor
-    WHERE file < 0 AND (repeats OR (inside AND greatest(prompts, outputs) <= 1)));
+    WHERE file < 0 AND (repeats OR (inside AND greatest(prompts, outputs) <= 1)))"""
+_NOTE_LINEAGE = f"""
 UPDATE staged SET lineage = found.lineage FROM (
-    SELECT id, list_prepend(id, list(ancestor ORDER BY depth) FILTER (ancestor IS NOT NULL)) AS lineage
-    FROM calls LEFT JOIN above USING (id) GROUP BY id
+    SELECT id, list_prepend(id, list(ancestor ORDER BY depth)) AS lineage
+    FROM above WHERE {{part}} GROUP BY id
 ) AS found WHERE {NEW} AND node = id"""
 
 # The record with the most output is the finished one, and the first time is the arrival. A stored request
@@ -94,9 +102,20 @@ def drop_wrappers(staging: Staging, *, nested: bool) -> list[Diagnostic]:
     if "node" not in staging.columns:
         return []
     staging.require("parent", "lineage", "log_id", "logged_e2e_ms")
-    for query in (_ABOVE, _AROUND.format(nested=nested), _SKIP_WRAPPERS):
-        staging.run(query)
+    staging.run(_CALLS)
+    for depth in range(1, _MAX_DEPTH):
+        staging.run(_CLIMB.format(depth=depth))
+        if staging.one("SELECT coalesce(max(depth), 0) FROM above")[0] <= depth:
+            break
+    staging.run("DELETE FROM above WHERE depth = 1; DROP TABLE links")
+    staging.run(_AROUND.format(nested=nested))
+    staging.run(_SKIP_WRAPPERS)
+    parts = staging.one("SELECT count(*) FROM above")[0] // _LINKS_AT_ONCE + 1
+    for part in range(parts):
+        staging.run(_NOTE_LINEAGE.format(part=f"id % {parts} = {part}"))
+    staging.run(f"UPDATE staged SET lineage = [node] WHERE {NEW} AND lineage IS NULL AND node IS NOT NULL")
     (kept,) = staging.one("SELECT count(*) FROM around WHERE inside AND NOT repeats AND file >= 0")
+    staging.run("DROP TABLE calls; DROP TABLE above; DROP TABLE around")
     return [diagnostics.NESTED_CALLS(count=kept)] if kept else []
 
 

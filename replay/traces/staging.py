@@ -30,9 +30,9 @@ COLUMNS = {
     "logged_ttft_ms": "DOUBLE",
     "logged_e2e_ms": "DOUBLE",
     "think_s": "DOUBLE",
-    "lineage": "VARCHAR[]",
+    "lineage": "BIGINT[]",
 }
-_TYPES = COLUMNS | dict.fromkeys(("node", "parent", "previous_turn"), "VARCHAR")
+_TYPES = COLUMNS | {"node": "BIGINT", "parent": "BIGINT", "previous_turn": "VARCHAR"}
 _TYPES |= {"total_differs": "BOOLEAN", "running_total": "DOUBLE"}
 _ALWAYS = ("t_us", "prompt_tokens", "output_tokens")
 _MEMORY_LIMIT = "850MB"
@@ -211,7 +211,14 @@ def _hashes(text: str) -> str:
     return f"coalesce(try_cast({text} AS BIGINT[]), [{each} FOR id IN try_cast({text} AS VARCHAR[])])"
 
 
+def span_key(text: str) -> str:
+    """A span's id as a number, which joins in little memory. It is stored, so it must never change."""
+    return f"(md5_number_lower({text}::VARCHAR) >> 1)::BIGINT"
+
+
 def _checked(name: str) -> str:
+    if name in ("node", "parent"):
+        return span_key(name)
     if name == "cached_tokens":
         return f"if({name} >= 0, try_cast({name} AS INTEGER), NULL)"
     if name == "total_differs":

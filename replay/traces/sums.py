@@ -18,13 +18,13 @@ _MINUTE_US = 60_000_000
 _LEAST_STEPS, _LEAST_NAMED_STEPS = 6, 2  # that show running totals, without and with `total` in their name
 
 
-def refuse_buckets(staging: Staging, name: str, first_row: int) -> None:
+def refuse_buckets(staging: Staging, name: str, first_row: int, size: int) -> None:
     """A usage report that does not count its requests still shows by its periods or its sizes."""
     width = "logged_e2e_ms" if "logged_e2e_ms" in staging.columns else "NULL"
     rows, on_minutes, on_hours, widths, width_ms, prompt, output = staging.one(
         f"SELECT count(*), bool_and(t_us % {_MINUTE_US} = 0), bool_and(t_us % {60 * _MINUTE_US} = 0), "
         f"count(DISTINCT {width}), min({width}), median(prompt_tokens), median(output_tokens) FROM staged "
-        f"WHERE rowid BETWEEN {first_row} AND {first_row + SAMPLE_RECORDS} AND skip IS NULL"
+        f"WHERE rowid BETWEEN {first_row} AND {first_row + min(size, SAMPLE_RECORDS) - 1} AND skip IS NULL"
     )
     if not rows:
         return

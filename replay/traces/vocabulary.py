@@ -92,6 +92,7 @@ class Name(NamedTuple):
     prefix: str  # its words, with spaces between
 
 
+@lru_cache(maxsize=1 << 14)
 def plain(name: str) -> str:
     """A name without its case and punctuation, so that `Prompt Tokens` finds `prompt_tokens`."""
     return re.sub(r"[\W_]+", "", name.casefold())
@@ -118,6 +119,7 @@ def readings(path: str) -> tuple[Name, ...]:
     )
 
 
+@lru_cache(maxsize=1 << 14)
 def side_of(path: str) -> Name | None:
     """Its reading as a whole prompt or output, if it has one."""
     return next((name for name in readings(path)[:1] if name.role in (PROMPT, OUTPUT)), None)

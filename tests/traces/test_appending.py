@@ -19,6 +19,7 @@ TREE = [
 ]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "nights",
     [
@@ -47,6 +48,7 @@ def test_a_reply_that_was_unfinished_last_night_is_finished_tonight(stored, writ
     assert stored(write(lines(reply(1, 900, 3)))).version == 2
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("names", [{}, {"session_id": "a"}])
 def test_running_totals_go_on_from_what_the_trace_has(stored, write, names):
     records = totals([*CALLS, (51, 9), (480, 33)], **names)

@@ -40,6 +40,7 @@ SAVED = {
     .replace("1200", "1.200")
     .replace("2000", "2.000"),
     "thousands": CLEAN.replace("1200", '"1,200"').replace("2000", "2\u202f000"),
+    "full-width digits": CLEAN.replace("1200", "１２００"),
     "floats": CLEAN.replace("1200", "1200.0").replace("2000", "2e3"),
     "title rows": "Token usage, March,\n,,\n\n" + CLEAN,
     "blank rows": CLEAN.replace("30\n", "30\n\n,,\n"),

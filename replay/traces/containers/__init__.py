@@ -1,8 +1,9 @@
 """Opening a log's container: from bytes to a table of records, whatever the records' format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.containers import envelopes, lines
@@ -38,10 +39,16 @@ def open_tables(source: Source, scratch: Path, unpack: Unpack, sheet: str | None
 
 def _opened(table: Table, scratch: Path, unpack: Unpack) -> Table:
     """The table itself, which DuckDB reads fastest, unless its rows only hold the records."""
-    packed = any(envelopes.is_container(record, unpack) for record in table.sample)
+    packed = any(envelopes.is_container(record, unpack) for record in _unlike(table.sample))
     if not packed and not lines.payload_key(table.sample):
         return table
+    table.sample = []  # whole documents, which every garbage collection would walk
     return spool(table.name, _records(table.name, table.records(), unpack), scratch, table.place)
+
+
+def _unlike(sample: list[dict[str, Any]]) -> Iterable[dict[str, Any]]:
+    """The first records, and one for each other set of keys."""
+    return [*sample[:50], *{tuple(record): record for record in sample}.values()]
 
 
 def _records(name: str, values: Numbered, unpack: Unpack, *, whole: bool = False) -> Numbered:

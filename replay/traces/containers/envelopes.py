@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from tracefit.replay.traces import vocabulary
 from tracefit.replay.traces.numerals import is_number
+from tracefit.replay.traces.vocabulary import plain
 
 # Gives the records of a document that a format knows, and None for any other.
 Unpack = Callable[[dict[str, Any]], list[dict[str, Any]] | None]
 Path = tuple[str, ...]
 
 ENVELOPE = "envelope"  # the key under which a record has the fields of what held it
-_plain = lru_cache(maxsize=1 << 12)(vocabulary.plain)
 
 
 def _keys(text: str) -> frozenset[str]:
@@ -50,8 +50,11 @@ def flatten(entries: Iterable[Entry], unpack: Unpack, *, whole: bool = False) ->
     """What the entries hold, at any depth. A `whole` document's only list is taken for its records."""
 
     def inside(line: int, value: Any, envelope: dict[str, Any], depth: int) -> Iterator[Entry]:
-        if isinstance(value := _mapping(value) or value, list):
-            inner: list[Any] | None = value
+        if isinstance(value, dict) and _is_span(tuple(value)):  # the usual case, which needs no search
+            inner: list[Any] | None = None
+            value = _with_attributes(value)
+        elif isinstance(value := _mapping(value) or value, list):
+            inner = value
         elif not isinstance(value, dict):
             inner = None
         elif key := next(iter(_WRAPPED & value.keys()), None):
@@ -80,8 +83,15 @@ def without(document: dict[str, Any], key: str) -> dict[str, Any]:
     return {other: value for other, value in document.items() if other != key}
 
 
+@lru_cache(maxsize=256)
+def _is_span(keys: tuple[str, ...]) -> bool:
+    """A span's events and logs are no records, but spans inside it are."""
+    names = set(map(plain, keys))
+    return "spanid" in names and names.isdisjoint(_PARTS) and _WRAPPED.isdisjoint(keys)
+
+
 def _is_shared(key: str, value: Any) -> bool:
-    return isinstance(value, str | int | float) and len(key) < 60 and bool(_SHARED.search(_plain(key)))
+    return isinstance(value, str | int | float) and len(key) < 60 and bool(_SHARED.search(plain(key)))
 
 
 def has_counts(value: Any, parent: str = "", *, in_lists: bool = False, depth: int = 8) -> bool:
@@ -94,8 +104,8 @@ def has_counts(value: Any, parent: str = "", *, in_lists: bool = False, depth: i
         if isinstance(each, dict | list):
             if has_counts(each, key, in_lists=in_lists, depth=depth - 1):
                 return True
-        elif ((name := vocabulary.side_of(f"{parent}.{key}")) and is_number(each)) or (
-            name and each is None and name.rank <= vocabulary.TOKENS
+        elif (name := vocabulary.side_of(f"{parent}.{key}")) and (
+            name.rank <= vocabulary.TOKENS if each is None else is_number(each)
         ):
             return True
     return False
@@ -114,13 +124,14 @@ def _contents(document: dict[str, Any], unpack: Unpack, depth: int, whole: bool)
     except (TypeError, AttributeError, KeyError, ValueError):  # it has a known layout's keys, not its shape
         return [None]
     lists = {path: each for path, each in lists.items() if not each or isinstance(each[0], dict | list | str)}
-    own = has_counts(document) or any(_plain(key) == "spanid" for key in document)
-    holding = [path for path, each in lists.items() if _BODIES.isdisjoint(path) and _holds_records(each)]
+    own = has_counts(document) or any(plain(key) == "spanid" for key in document)
+    paths = [path for path in lists if _BODIES.isdisjoint(path)]
     if own:
-        chosen = [path for path in holding if path[-1] in _PARTS or path[0] in _PARTS]
-    else:
-        chosen = [path for path in lists if path[-1] in _RECORDS and _BODIES.isdisjoint(path)][:1]
-        chosen = chosen or [path for path in holding if path[0] in _PAGES] or holding
+        parts = (path for path in paths if path[-1] in _PARTS or path[0] in _PARTS)
+        chosen = [path for path in parts if has_counts(lists[path], in_lists=True)]
+    elif not (chosen := [path for path in paths if path[-1] in _RECORDS][:1]):
+        holding = [path for path in paths if _holds_records(lists[path])]
+        chosen = [path for path in holding if path[0] in _PAGES] or holding
     if chosen:  # lists beside each other are records with different outcomes
         return [
             {"status": path[-1], **each} if isinstance(each, dict) and _FAILED.search(path[-1]) else each
@@ -148,14 +159,14 @@ def _lists(document: dict[str, Any], above: Path = ()) -> Iterator[tuple[Path, l
         return
     for key, value in document.items():
         if isinstance(value, list):
-            yield (*above, _plain(key)), value
+            yield (*above, plain(key)), value
         elif isinstance(value, dict) and len(above) < 3:
-            yield from _lists(value, (*above, _plain(key)))
+            yield from _lists(value, (*above, plain(key)))
 
 
 def _by_id(document: dict[str, Any], name: str) -> bool:
     """Whether its values are records, each under an id that has a digit. Usage by model is not."""
-    if name and _plain(name) not in _PAGES | _PARTS:
+    if name and plain(name) not in _PAGES | _PARTS:
         return False
     keyed = all(isinstance(value, dict) and re.search(r"\d", key) for key, value in document.items())
     return keyed and len(document) > 1 and any(map(has_counts, document.values()))
@@ -168,8 +179,8 @@ def _holds_records(entries: list[Any]) -> bool:
     if not isinstance(first, dict):
         return False
     timed = any("time" in key.lower() for key in first)
-    shipped = timed and any(_plain(key) in PAYLOADS for key in first)
-    nested = not _WRAPPED.isdisjoint(first) or any(_plain(key) in _RECORDS for key in first)
+    shipped = timed and any(plain(key) in PAYLOADS for key in first)
+    nested = not _WRAPPED.isdisjoint(first) or any(plain(key) in _RECORDS for key in first)
     found = shipped or nested or has_counts(first) or has_counts(entries, in_lists=True)
     return found or _query_result(dict(_lists(first))) is not None
 
@@ -218,7 +229,7 @@ def _cell(value: Any) -> Any:
         ((key, inner),) = value.items()
         if key == "kvlistValue":
             return _mapping(inner.get("values") or [])
-        if key in ("f", "v", "Data") or key.endswith("Value"):
+        if key.endswith("Value") or key in ("f", "v", "Data"):
             return inner
     return value
 

@@ -77,11 +77,14 @@ class _Guesser:
         self.rows = counted or list(range(len(self.prompt)))
         self.near = mapping.parts(record, columns.get(PROMPT, ""))[0][0].split(".")[:-1]
         self.taken = {record.find(path) for column in columns.values() for path in re.split("[|+]", column)}
+        self._values: dict[str, list[Any]] = {}
         self.names = {path: _names(path) for path in record.paths if len(path) < 200}
 
     def values(self, path: str) -> list[Any]:
-        column = self.record.column(path)
-        return [column[row] for row in self.rows if column[row] is not None]
+        if path not in self._values:
+            column = self.record.column(path)
+            self._values[path] = [column[row] for row in self.rows if column[row] is not None]
+        return self._values[path]
 
     def best(self, field: str, under: str | None = None) -> str | None:
         """A field that few requests have gives way to one that most have, and the envelope's to their own."""
@@ -128,7 +131,7 @@ class _Guesser:
     def _suits(self, field: str, path: str) -> bool:
         if field == "parent" or not (values := self.values(path)):
             return field == "parent"
-        numeric = 2 * sum(map(numerals.is_number, values[:200])) >= len(values[:200])
+        numeric = 2 * sum(map(numerals.is_number, values[:40])) >= len(values[:40])
         if field.endswith("_text") or field == "hash_ids":
             return not numeric
         if any(isinstance(value, dict | list) for value in values):

@@ -17,5 +17,5 @@ CREATE TABLE trace_requests (
     logged_ttft_ms DOUBLE, -- time to first token as logged, milliseconds
     logged_e2e_ms DOUBLE, -- time to last token as logged, milliseconds
     think_s DOUBLE, -- from the end of the session's previous reply to this request as logged, seconds
-    lineage VARCHAR[] -- the id of its span, and those of the spans that it ran in
+    lineage BIGINT[] -- hashes of the ids of its span and of the spans that it ran in
 );
