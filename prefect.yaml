@@ -20,6 +20,9 @@ deployments:
       file: nightly.toml
       logs: [logs/]
       publish: published/
+      # drop_tokens_before: 90d
+      # For workers whose disks do not last, here and in the deployments below:
+      # remote: s3://BUCKET/tracefit
 
   # The safety net for a worker that dies. A second worker, on another machine, makes it a better one.
   - name: reap

@@ -11,11 +11,12 @@ from prefect.events import emit_event
 from tracefit.analysis.check import run_check
 from tracefit.analysis.experiments.targets import url_target
 from tracefit.analysis.slo import Slo
-from tracefit.analysis.store import Store, open_store
+from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label
-from tracefit.analysis.store.traces import resolve_trace
+from tracefit.analysis.store.traces import resolve_workload
 from tracefit.flows.artifacts import artifact_key, logging_to_prefect, publish_table
 from tracefit.flows.clock import scheduled_time
+from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work
 from tracefit.replay.backends.kinds.url import UrlSettings
@@ -23,7 +24,6 @@ from tracefit.replay.errors import RunError
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.workload.options import ClientOptions, Load, Selection
-from tracefit.replay.workload.select import select
 from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -64,6 +64,7 @@ def check_flow(
     metrics_url: list[str] | None = None,
     tokenizer: str | None = None,
     prompts: Path | None = None,
+    remote: str | None = None,
 ) -> dict[str, Any]:
     """Replay a trace on a running vLLM and judge it against earlier runs. A regression fails the run.
 
@@ -84,10 +85,10 @@ def check_flow(
         metrics_url: The /metrics of each replica behind a router.
         tokenizer: A Hugging Face id or tokenizer.json, for prompts of text. Default: the model's.
         prompts: A text or JSON Lines file to cut the prompts from.
+        remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
-    with logging_to_prefect():
-        opened, now = open_store(store), scheduled_time()
-        workload = select(resolve_trace(opened, trace), selection or Selection(), now=now)
+    with logging_to_prefect(), worker_store(store, remote) as opened:
+        workload = resolve_workload(opened, trace, selection or Selection(), now=scheduled_time())
         front = UrlSettings(
             url=url, header=header or [], header_env=header_env or [], metrics_url=metrics_url or []
         )

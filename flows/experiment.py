@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from tracefit.analysis.experiments.outcome import Outcome, outcome_of
 from tracefit.analysis.experiments.schedule import Experiment, Position, fit_traffic, load_experiment
 from tracefit.analysis.locks import lock_file
 from tracefit.analysis.report.writing import write_report
-from tracefit.analysis.store import Store, open_store
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.syncing import checkpoint
 from tracefit.flows.artifacts import (
     logging_to_prefect,
     publish_outcome,
@@ -28,6 +30,7 @@ from tracefit.flows.artifacts import (
 )
 from tracefit.flows.assets import asset
 from tracefit.flows.clock import scheduled_time
+from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work, retrying
 from tracefit.replay.backends.backend import Session
@@ -53,7 +56,9 @@ class ExperimentFailed(RunError):
 
 
 @flow(name="tracefit-experiment")
-def experiment_flow(file: Path, store: Path | None = None, resume: bool = False) -> dict[str, Any]:
+def experiment_flow(
+    file: Path, store: Path | None = None, resume: bool = False, remote: str | None = None
+) -> dict[str, Any]:
     """Run an experiment file, and return what `tracefit run --json` prints.
 
     A run that Prefect retries or reschedules goes on where it was. Relative times count from the scheduled
@@ -63,8 +68,13 @@ def experiment_flow(file: Path, store: Path | None = None, resume: bool = False)
         file: The experiment file.
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
         resume: Keep the finished positions of the latest execution, and run the rest.
+        remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
-    with logging_to_prefect(), begun(file, open_store(store), resume) as execution:
+    with (
+        logging_to_prefect(),
+        worker_store(store, remote) as opened,
+        begun(file, opened, resume) as execution,
+    ):
         return carry_out(execution)
 
 
@@ -75,6 +85,8 @@ def begun(file: Path, store: Store, resume: bool, *, extra_start: bool = False) 
     with locked(lock_file(store, f"experiment {name}"), f"another run of the experiment {name}"):
         resumed = to_resume(store, name, resume, flow_run_id)
         experiment = load_experiment(file, store, scheduled_time(), resumed)
+        if checkpoint(store, required=True):  # a version that was just ingested may now have another number
+            experiment = load_experiment(file, store, scheduled_time(), resumed)
         backend = experiment.backend
         backend.check_this_machine(experiment.configs)
         number = resumed["execution"] if resumed else next_number(store, name)
@@ -91,7 +103,10 @@ def begun(file: Path, store: Store, resume: bool, *, extra_start: bool = False) 
                 log.info("Checked %s: %s. %s", check.name, check.status, check.detail)
             log.info("%s", power_of(experiment))
         with paid_work():
-            yield Execution.begin(store, experiment, resume=resume, flow_run_id=flow_run_id)
+            execution = Execution.begin(store, experiment, resume=resume, flow_run_id=flow_run_id)
+            if checkpoint(store, required=True) and (ours := to_resume(store, name, False, flow_run_id)):
+                execution = replace(execution, number=ours["execution"])  # another worker may have been first
+            yield execution
 
 
 @task(name="fit", task_run_name="fit {experiment.traffic.trace}", cache_policy=NO_CACHE)
@@ -110,7 +125,9 @@ def position_task(execution: Execution, session: Session, position: Position) ->
     log.info(
         "Position %s of %s: %s", position.number, len(execution.experiment.positions()), position.config.name
     )
-    return execution.run_position(session, position)
+    run_ids = execution.run_position(session, position)
+    checkpoint(execution.store)
+    return run_ids
 
 
 def verdict(store: Store, experiment: str, execution: int) -> tuple[Outcome, Path]:

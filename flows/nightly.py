@@ -1,6 +1,7 @@
 """The nightly flow: new logs, their drift, a check on pinned requests, and the experiment. It rents once."""
 
 import logging
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ from prefect.cache_policies import NO_CACHE
 
 from tracefit.analysis.experiments.execution import Execution
 from tracefit.analysis.experiments.file import read_experiment
-from tracefit.analysis.experiments.places import Place
 from tracefit.analysis.experiments.reference import check_baseline, finished_check
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.exporting import export
@@ -20,14 +20,32 @@ from tracefit.flows.check import announce, fail_unless_passed
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.experiment import ExperimentFailed, begun, carry_out
 from tracefit.flows.remote import worker_store
-from tracefit.flows.retries import retried
-from tracefit.flows.traffic import ingest_flow, publish_drift
+from tracefit.flows.tasks import retrying
+from tracefit.flows.traffic import drift_task, read_into
+from tracefit.replay.backends.backend import Session
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.remote import is_url, is_web
 from tracefit.replay.workload.spans import parse_moment
 
 log = logging.getLogger(__name__)
+
+baseline_task = task(name="check", task_run_name="check {reference}", cache_policy=NO_CACHE, retries=0)(
+    check_baseline
+)
+
+
+@task(name="compact", cache_policy=NO_CACHE)
+def compact_task(store: Store, drop_tokens_before: datetime | None) -> None:
+    before, after = compact(store, drop_tokens_before)
+    log.info(f"The store's {before:,} parts became {after:,}.")
+
+
+@task(name="publish", cache_policy=NO_CACHE)
+def publish_task(store: Store, folder: str) -> None:
+    checkpoint(store)  # so that the copy has other workers' runs too
+    export(store, out := f"{folder.rstrip('/')}/tracefit.duckdb", tokens=False)
+    log.info("Published %s.", out)
 
 
 @flow(name="tracefit-nightly")
@@ -64,30 +82,25 @@ def nightly_flow(
     with logging_to_prefect(), worker_store(store, remote) as opened:
         described = read_experiment(file)
         trace = check_nightly(file, logs, publish, opened)
-        # Not as a subflow: a rescheduled run would need that one's result, which Prefect does not keep.
-        ingested = ingest_flow.fn(logs, trace, options, store=opened.root) if logs else None
-        checkpoint(opened, required=True)  # before any run names tonight's version, which a sync may renumber
+        ingested = read_into(opened, logs, trace, options, "append") if logs else None
+        checkpoint(opened)
         reference = reference or f"{described.name}-reference"
         with begun(file, opened, resume=False, extra_start=True) as execution:
             drift = _drift(execution)
             check, failure = finished_check(execution, reference), None
 
-            def run_check(place: Place) -> None:
+            def run_check(session: Session) -> None:
                 nonlocal check
-                measure = task(name="check", cache_policy=NO_CACHE, retries=0)
-                check = measure(lambda: check_baseline(execution, place, reference, reset=reset))()
+                check = baseline_task(execution, session, reference, reset=reset)
                 announce(check)
 
             try:
                 result = carry_out(execution, None if check or execution.experiment.simulated else run_check)
             except ExperimentFailed as error:  # what it did find is still published
                 result, failure = error.result, error
-        before, after = retried("compact", lambda: compact(opened, cutoff))
-        log.info("The store's %s parts became %s.", f"{before:,}", f"{after:,}")
+        retrying(compact_task)(opened, cutoff)
         if publish:
-            checkpoint(opened)  # so that the copy has other workers' runs too
-            retried("publish", lambda: export(opened, _copy_in(publish), tokens=False))
-            log.info("Published %s.", _copy_in(publish))
+            retrying(publish_task)(opened, publish)
         if failure:
             raise failure
         if check:
@@ -112,15 +125,11 @@ def check_nightly(file: Path, logs: list[str] | None, publish: str | None, store
     return trace
 
 
-def _copy_in(publish: str) -> str:
-    return f"{publish.rstrip('/')}/tracefit.duckdb"
-
-
 def _drift(execution: Execution) -> dict[str, Any] | None:
     experiment = execution.experiment
     section, traffic = experiment.file.workload, experiment.traffic
     if not (traffic and section.since):
         return None
-    stored, since = (execution.store, traffic.trace, traffic.trace_version), section.since
-    measure = task(name="drift", cache_policy=NO_CACHE)
-    return measure(lambda: publish_drift(*stored, since, section.until, experiment.as_of))()
+    return drift_task(
+        execution.store, traffic.trace, traffic.trace_version, section.since, section.until, experiment.as_of
+    )

@@ -25,9 +25,10 @@ from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.sizing import Sizing, Task, families, size_family
 from tracefit.analysis.planning.verify import Verification, read_server, write_verifications
 from tracefit.analysis.report.writing import write_report
-from tracefit.analysis.store import Store, open_store
+from tracefit.analysis.store import Store
 from tracefit.flows.artifacts import artifact_key, escaped, logging_to_prefect, markdown_table
 from tracefit.flows.experiment import experiment_flow
+from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work
 from tracefit.replay.errors import InputError, RunError
@@ -107,6 +108,7 @@ def plan_flow(
     server: Path | None = None,
     finalists: int = 3,
     out: Path | None = None,
+    remote: str | None = None,
 ) -> dict[str, Any]:
     """Make a plan, and return what `tracefit plan --json` prints.
 
@@ -119,11 +121,12 @@ def plan_flow(
         server: A TOML file whose [server], [protocol] and [budget] say where finalists are measured.
         finalists: How many setups are verified.
         out: The folder for experiment and calibration files. Default: plans/ in the store.
+        remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
     if loop and not server:
         raise InputError("The loop starts servers and may spend money. Say where, with --server FILE.toml.")
-    with logging_to_prefect():
-        opened, fan_out = open_store(store), on_dask(dask) if dask else as_tasks
+    with logging_to_prefect(), worker_store(store, remote) as opened:
+        fan_out = on_dask(dask) if dask else as_tasks
         problem, folder = read_problem(opened, question, read_secret), out or opened.root / "plans"
         tables = read_server(server, problem.space)
         plan = make_plan(opened, problem, fan_out)

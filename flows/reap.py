@@ -9,10 +9,12 @@ from typing import Any
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 
+from tracefit.analysis.store import open_store
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
 from tracefit.flows.reaping import reap_everywhere
+from tracefit.flows.remote import sync_task
 from tracefit.flows.tasks import retrying
-from tracefit.replay.errors import RunError
+from tracefit.replay.errors import RunError, TracefitError
 from tracefit.replay.rental.reaping import Finding
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ def reap_flow(
     owner: str | None = None,
     dry_run: bool = False,
     store: Path | None = None,
+    remote: str | None = None,
 ) -> list[dict[str, Any]]:
     """Delete the machines that tracefit leased and whose lease is over. It needs no store.
 
@@ -52,10 +55,24 @@ def reap_flow(
         owner: Whose machines. Default: $TRACEFIT_OWNER, else the user's name.
         dry_run: Only list them.
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
+        remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
     with logging_to_prefect():
         found: dict[str, Finding] = {}
-        retrying(reap_task)(provider, provider_key, owner, dry_run, store, found.update)
+        _sync_if_possible(store, remote)
+        try:
+            retrying(reap_task)(provider, provider_key, owner, dry_run, store, found.update)
+        finally:
+            _sync_if_possible(store, remote)
         rows = [asdict(finding) for finding in found.values()]
         publish_table(rows, "Machines that tracefit leased", "reap")
         return rows
+
+
+def _sync_if_possible(store: Path | None, remote: str | None) -> None:
+    """Machines go on billing while a remote is down, so nothing waits for it."""
+    try:
+        if remote:
+            sync_task.fn(open_store(store), remote)
+    except (TracefitError, OSError) as error:
+        log.warning("The store could not be synced, so other workers' leases may be unknown: %s", error)

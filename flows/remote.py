@@ -5,11 +5,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.syncing import attached, sync
-from tracefit.flows.retries import retried
+from tracefit.flows.tasks import paid_work, retrying
 
 log = logging.getLogger(__name__)
+
+
+@task(name="sync", cache_policy=NO_CACHE)
+def sync_task(store: Store, remote: str) -> None:
+    done = sync(store, remote, everything=False)
+    log.info(
+        "Synced with %s: %s parts were new there, and %s were sent.", done.remote, done.received, done.sent
+    )
 
 
 @contextmanager
@@ -19,16 +30,10 @@ def worker_store(path: Path | None, remote: str | None) -> Iterator[Store]:
     if not remote:
         yield store
         return
-
-    def exchange() -> None:
-        done = sync(store, remote, everything=False)
-        log.info(
-            "Synced with %s: %s parts are new there, and %s were sent.", done.remote, done.received, done.sent
-        )
-
-    retried("sync", exchange)
+    retrying(sync_task)(store, remote)
     try:
         with attached(store):
             yield store
     finally:
-        retried("sync", exchange)
+        with paid_work():  # until it is sent, this disk has the only copy
+            retrying(sync_task)(store, remote)

@@ -6,16 +6,19 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from prefect import flow
+from prefect import flow, task
+from prefect.assets import materialize
+from prefect.cache_policies import NO_CACHE
 
 from tracefit.analysis.fitting import fit_trace, load_to_fit
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.loading import TIMES_AND_LENGTHS, load_period
-from tracefit.analysis.store.traces import ingest, resolve_version
+from tracefit.analysis.store.traces import IfExists, ingest, resolve_version
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
+from tracefit.flows.assets import asset
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.remote import worker_store
-from tracefit.flows.retries import retried
+from tracefit.flows.tasks import retrying
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.workload.drift import drift
 from tracefit.replay.workload.spans import parse_moment
@@ -43,20 +46,31 @@ def ingest_flow(
         remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
     with logging_to_prefect(), worker_store(store, remote) as opened:
-        stored = retried(
-            "ingest",
-            lambda: ingest(opened, logs, name, options or ReadOptions(), if_exists=if_exists),
-        )
-        log.info(
-            f"{stored.trace}, version {stored.version}: {stored.requests:,} requests, {stored.added:,} new."
-        )
-        for warning in stored.warnings:
-            log.warning("%s", warning)
-        result = asdict(stored)
-        shown = ("trace", "version", "format", "requests", "added", "prompt_tokens", "output_tokens")
-        row = {key: result[key] for key in shown} | {"skipped": sum(stored.skipped.values())}
-        publish_table([row], "What was read", stored.trace, "ingest")
-        return result
+        return read_into(opened, logs, name, options, if_exists)
+
+
+def read_into(
+    store: Store, logs: list[str], name: str, options: ReadOptions | None, if_exists: IfExists
+) -> dict[str, Any]:
+    """Ingest, as the task that materializes the trace."""
+    as_task = materialize(
+        asset(store.root, "trace", name), name="ingest", task_run_name="ingest {name}", cache_policy=NO_CACHE
+    )
+    return retrying(as_task(_ingest))(store, logs, name, options or ReadOptions(), if_exists)
+
+
+def _ingest(
+    store: Store, logs: list[str], name: str, options: ReadOptions, if_exists: IfExists
+) -> dict[str, Any]:
+    stored = ingest(store, logs, name, options, if_exists=if_exists)
+    log.info(f"{stored.trace}, version {stored.version}: {stored.requests:,} requests, {stored.added:,} new.")
+    for warning in stored.warnings:
+        log.warning("%s", warning)
+    result = asdict(stored)
+    shown = ("trace", "version", "format", "requests", "added", "prompt_tokens", "output_tokens")
+    row = {key: result[key] for key in shown} | {"skipped": sum(stored.skipped.values())}
+    publish_table([row], "What was read", stored.trace, "ingest")
+    return result
 
 
 @flow(name="tracefit-fit")
@@ -77,17 +91,21 @@ def fit_flow(
         remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
     with logging_to_prefect(), worker_store(store, remote) as opened:
-        now, (name, version) = scheduled_time(), resolve_version(opened, trace)
-        row = retried(
-            "fit", lambda: fit_trace(opened, load_to_fit(opened, name, version, since, until, now))
-        ).row
-        publish_table([row], "The profile", name, "profile")
+        now = scheduled_time()
+        row = retrying(fit_task)(opened, trace, since, until, now)
+        publish_table([row], "The profile", row["trace"], "profile")
         return row | {
-            "drift": publish_drift(opened, name, row["version"], since, until, now) if since else None
+            "drift": drift_task(opened, row["trace"], row["version"], since, until, now) if since else None
         }
 
 
-def publish_drift(
+@task(name="fit", cache_policy=NO_CACHE)
+def fit_task(store: Store, trace: str, since: str | None, until: str | None, now: datetime) -> dict[str, Any]:
+    return fit_trace(store, load_to_fit(store, *resolve_version(store, trace), since, until, now)).row
+
+
+@task(name="drift", task_run_name="drift {name}", cache_policy=NO_CACHE)
+def drift_task(
     store: Store, name: str, version: int | None, since: str, until: str | None, now: datetime
 ) -> dict[str, Any] | None:
     """How a period's traffic differs from that of the equally long one before it, if both have any."""

@@ -10,6 +10,7 @@ import duckdb
 
 from tracefit.analysis.locks import lock_file
 from tracefit.analysis.store import Store, open_store
+from tracefit.analysis.store.syncing import checkpoint
 from tracefit.replay.errors import TracefitError
 from tracefit.replay.locks import locked
 from tracefit.replay.rental.leases import LeaseRow
@@ -40,6 +41,8 @@ class StoreLedger:
 
     def append(self, event: dict[str, Any]) -> None:
         self.store.append_row("leases", event)
+        # A machine is asked for only once other workers can know of it.
+        checkpoint(self.store, required=event["event"] == "requested")
 
     def teardown_command(self) -> list[str]:
         return [sys.executable, "-P", "-m", __name__, str(self.store.root)]

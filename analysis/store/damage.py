@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from tracefit.analysis.store import catalog, manifest
 from tracefit.analysis.store.manifest import Part, is_sound
 from tracefit.analysis.store.remote import Remote, SyncState
-from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, place
+from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
 from tracefit.replay.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def _restore(store: Store, generation: Path, part: Part) -> bool:
             file.replace(store.root / "damaged" / part.name.replace("/", "-"))
         if is_sound(copy, part, thorough=True):
             with store.scratch() as scratch:
-                place(Path(shutil.copyfile(copy, scratch / "part")), generation, part)
+                install(Path(shutil.copyfile(copy, scratch / "part")), generation, part)
             log.warning("The part %s was damaged or missing, and is restored from its copy.", part.name)
             return True
     return False
@@ -67,7 +67,7 @@ def unavailable(
         with store.lock(), store.scratch() as scratch:
             for part, file in zip(wanted, Remote(state.url).download(wanted, scratch), strict=True):
                 if is_sound(file, part, thorough=True):
-                    place(file, generation, part)
+                    install(file, generation, part)
                     bad.remove(part)
             write_schema_parts(store, generation)
             state = SyncState.read(generation)
@@ -140,7 +140,7 @@ def list_parts(store: Store) -> int:
                 _restore(store, generation, bad)
                 continue
             if part.table not in LARGE_TABLES:
-                place(Path(shutil.copyfile(generation / name, scratch / "part")), generation, part)
+                install(Path(shutil.copyfile(generation / name, scratch / "part")), generation, part)
         manifest.extend(generation, parts)
         return len(parts)
 

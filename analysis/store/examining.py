@@ -11,7 +11,7 @@ from tracefit.analysis.store import appending, catalog, damage, diagnostics
 from tracefit.analysis.store.damage import DamageError
 from tracefit.analysis.store.manifest import Part, is_sound
 from tracefit.analysis.store.rewriting import rewrite
-from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, place
+from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
 from tracefit.analysis.store.upkeep import trace_edits
 from tracefit.analysis.store.versions import History
 
@@ -31,7 +31,7 @@ def examine(store: Store) -> list[str]:
                     and file.exists()
                     and not is_sound(copy_of(generation, part), part, thorough=True)
                 ):
-                    place(Path(shutil.copyfile(file, scratch / "part")), generation, part)
+                    install(Path(shutil.copyfile(file, scratch / "part")), generation, part)
             for file in generation.glob("*/*0?schema.parquet"):
                 file.touch()  # they have no checksum, so they are written again
             damage.write_schema_parts(store, generation)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
 
@@ -122,7 +122,7 @@ def load_period(
         trace = stored.read(columns, stored.period_us(selection, now or datetime.now(UTC)))
         if trace.requests.is_empty() and not may_be_empty:
             raise select.nothing_matches(selection, stored.coverage)
-        return trace
+        return replace(trace, warnings=select.warnings_for(trace, trace.requests))
 
 
 def load_workload(

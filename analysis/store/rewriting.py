@@ -23,10 +23,10 @@ from tracefit.analysis.store.store import (
     Store,
     copy_of,
     in_use,
+    install,
     link_or_copy,
     parquet_options,
     part_name,
-    place,
 )
 
 _SMALL_BYTES = 4 << 20
@@ -85,7 +85,7 @@ def rewrite(
             if result and (standing := state.standing(group[0])) != "own":
                 (state.derived if standing == "synced" else state.pushed).add(result.name)
         for file, part in add:
-            place(file, new, part)
+            install(file, new, part)
         link_parts(parts.values(), old, new)
         manifest.extend(new, [*parts.values(), *(p for _, p in written if p), *(p for _, p in add)])
         state.replaced |= manifest.read(old).keys() - parts.keys()
@@ -172,7 +172,7 @@ def _write(old: Path, parts: list[Part], edits: Sequence[Edit], new: Path) -> Pa
         return None
     if table in catalog.NAMED_BY_RUN and len(part.spans) == 1:
         part = msgspec.structs.replace(part, name=part_name(table, part.spans[0].owner))
-    place(file, new, part)
+    install(file, new, part)
     return part
 
 

@@ -59,7 +59,7 @@ def copy_of(generation: Path, part: Part) -> Path:
     return generation / COPIES / part.name.replace("/", "-").replace(".parquet", ".copy")
 
 
-def place(file: Path, generation: Path, part: Part) -> None:
+def install(file: Path, generation: Path, part: Part) -> None:
     """Rename a finished file into a generation."""
     os.utime(file, (part.stamp, part.stamp))
     with file.open("rb") as written:
@@ -187,7 +187,7 @@ class Store:
         """Add a finished Parquet file, written in a `scratch` folder, by renaming it."""
         with self.lock():
             generation = self.generation()
-            place(file, generation, part)
+            install(file, generation, part)
             manifest.extend(generation, [part])
             for older in self.older_generations():
                 if (older / part.folder).is_dir():

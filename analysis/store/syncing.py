@@ -84,8 +84,8 @@ def attached(store: Store) -> Iterator[None]:
         _attached.remove(store.root)
 
 
-def checkpoint(store: Store, *, required: bool = False) -> None:
-    """Sync a worker's store, so that its work so far outlives it. It does nothing to any other store.
+def checkpoint(store: Store, *, required: bool = False) -> bool:
+    """Sync a worker's store, so that its work so far outlives it. Gives whether it is one.
 
     New versions and executions may get other numbers by it, so read those afterwards. A failure is only
     logged unless `required`, since it must not end a run that is being paid for.
@@ -97,6 +97,7 @@ def checkpoint(store: Store, *, required: bool = False) -> None:
             if required:
                 raise
             log.warning("The store could not be synced just now, and will be later: %s", error)
+    return store.root in _attached
 
 
 def _settled(store: Store, remote: Remote, number: int, snapshot: Snapshot) -> SyncState:

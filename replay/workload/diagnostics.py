@@ -43,5 +43,11 @@ REUSE_REBUILT = Rule(
     "which prompts were alike.",
     "",
 )
+REUSE_PARTLY_KNOWN = Rule(
+    "prefix_reuse_partly_known",
+    "warning",
+    "Some profiles of this mix do not know their prefix reuse, and share no prefix.",
+    "",
+)
 REQUESTS_CLIPPED = Rule("requests_clipped", "warning", _TOO_LONG + ": clipped.", "")
 REQUESTS_SKIPPED = Rule("requests_skipped", "warning", _TOO_LONG + ": skipped.", "")

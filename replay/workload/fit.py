@@ -7,7 +7,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tracefit.replay.diagnostic import as_diagnostic
 from tracefit.replay.traces import clock
+from tracefit.replay.traces.diagnostics import TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import prefixes
 from tracefit.replay.workload.prefixes import Ints
@@ -28,11 +30,15 @@ def fit(trace: Trace) -> Profile:
     sharing, reused = _prefixes(trace, prompts)
     segments = fit_lengths(prompts, outputs, reused)
     del prompts, outputs, reused  # of ten million requests, each is 80 MB
+    estimates = (each for each in map(as_diagnostic, trace.warnings) if each.code == TOKENS_ESTIMATED.code)
     return Profile(
         segments=segments,
         arrivals=_arrivals(requests) if trace.timed else None,
         prefixes=sharing,
         sessions=_sessions(requests) if trace.timed else None,
+        characters_per_token=next(
+            (each.values["ratio"] for each in estimates if "ratio" in each.values), None
+        ),
     )
 
 

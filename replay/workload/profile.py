@@ -86,6 +86,8 @@ class Profile(Options):
     arrivals: Arrivals | None = None
     prefixes: Prefixes | None = None
     sessions: Sessions | None = None
+    characters_per_token: float | None = Field(None, gt=0)
+    """Set if the lengths were estimated from characters, at this ratio."""
 
     @property
     def requests(self) -> int:
@@ -99,14 +101,14 @@ class Profile(Options):
     @classmethod
     def read(cls, path: Path) -> "Profile":
         """A profile file."""
-        cure = "Make one with `tracefit fit TRACE --out FILE`."
+        remedy = "Make one with `tracefit fit TRACE --out FILE`."
         if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"{path} is over {_MAX_BYTES >> 20} MB, so it is not a profile. {cure}")
+            raise InputError(f"{path} is over {_MAX_BYTES >> 20} MB, so it is not a profile. {remedy}")
         try:
             content = json.loads(path.read_bytes())
             version = content["profile_version"]
         except (ValueError, RecursionError, KeyError, TypeError):
-            raise InputError(f"{path} is not a profile. {cure}") from None
+            raise InputError(f"{path} is not a profile. {remedy}") from None
         if version != PROFILE_VERSION:
             raise InputError(
                 f"{path} is a profile of version {version!r}, and this tracefit reads version "
@@ -115,4 +117,4 @@ class Profile(Options):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            raise InputError(f"{path} is a damaged profile ({explain(error)[:300]}). {cure}") from None
+            raise InputError(f"{path} is a damaged profile ({explain(error)[:300]}). {remedy}") from None

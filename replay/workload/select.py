@@ -1,12 +1,15 @@
 """Choosing the requests of a trace that are run."""
 
+import re
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import polars as pl
 
+from tracefit.replay.diagnostic import as_diagnostic
 from tracefit.replay.errors import InputError
+from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import diagnostics, prefixes
 from tracefit.replay.workload.options import Selection
@@ -71,7 +74,23 @@ def as_workload(trace: Trace, selection: Selection, requests: pl.DataFrame, warn
         block_size,
         trace.version,
         selection.seed,
-        (*trace.warnings, *warnings, *notes),
+        (*warnings_for(trace, requests), *warnings, *notes),
+    )
+
+
+def warnings_for(trace: Trace, requests: pl.DataFrame) -> tuple[str, ...]:
+    """The trace's warnings that hold for these of its requests: not that of strays which they leave out."""
+
+    def leaves_out(flags: str) -> bool:
+        bounds, times = re.findall(r"--(since|until) (\S+)", flags), requests["arrived_at"]
+        return bool(bounds and times.count()) and all(
+            (times >= parse_moment(moment, name, datetime.now(UTC))).eq(name == "since").all()
+            for name, moment in bounds
+        )
+
+    found = map(as_diagnostic, trace.warnings)
+    return tuple(
+        w for w in found if not (w.code == STRAY_ARRIVAL.code and leaves_out(w.values.get("flags", "")))
     )
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from tracefit.replay.traces.diagnostics import TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload import prefixes
+from tracefit.replay.workload import diagnostics, prefixes
 from tracefit.replay.workload.arrivals import draw_arrivals
 from tracefit.replay.workload.prefixes import Ints
 from tracefit.replay.workload.profile import PARTS, Profile, Segment
@@ -63,10 +64,11 @@ def synth(
             )
     mixed = pl.concat(frames)
     if duration_s is None and len(frames) > 1:  # spread each profile evenly, keeping its order
-        place = np.concatenate([(np.arange(frame.height) + 0.5) / frame.height for frame in frames])
-        mixed = mixed[np.argsort(place, kind="stable")]
-    partly = "Some profiles of this mix do not know their prefix reuse, and share no prefix."
-    warnings = (partly,) if 0 < len(sizes) < len(parts) else ()
+        progress = np.concatenate([(np.arange(frame.height) + 0.5) / frame.height for frame in frames])
+        mixed = mixed[np.argsort(progress, kind="stable")]
+    ratios = sorted({part.profile.characters_per_token or 0 for part in parts} - {0})
+    warnings = tuple(TOKENS_ESTIMATED(ratio=ratio) for ratio in ratios)
+    warnings += (diagnostics.REUSE_PARTLY_KNOWN(),) if 0 < len(sizes) < len(parts) else ()
     return replace(Trace.from_frame(name, mixed, block_size), warnings=warnings)
 
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import time
+from functools import partial
 from importlib.resources import files
 
 import duckdb
@@ -11,15 +12,17 @@ import pytest
 from tests.flows.conftest import NIGHTLY, hours_ago, table, write_log
 from tests.rental.conftest import RENTED
 from tests.waiting import TRACEFIT, wait_for
-from tracefit.analysis.locks import server_of, sole_load
+from tracefit.analysis.locks import lock_file
 from tracefit.analysis.store import open_store
-from tracefit.flows import retries, traffic
+from tracefit.flows import tasks, traffic
+from tracefit.flows.assets import asset
 from tracefit.flows.check import check_flow
 from tracefit.flows.experiment import ExperimentFailed, experiment_flow
 from tracefit.flows.nightly import nightly_flow
 from tracefit.flows.reap import reap_flow
 from tracefit.flows.traffic import fit_flow, ingest_flow
 from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.locks import server_of, sole_load
 from tracefit.replay.rental import leases
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
@@ -34,6 +37,9 @@ def test_ingest_appends_and_fit_shows_the_drift(tmp_path, api):
     assert (fitted["requests"], fitted["drift"]["moved"]) == (50, True)
     (artifact,) = api("artifacts/filter", artifacts={"key": {"any_": ["tracefit-drifting-drift"]}})
     assert table(artifact)[0]["prompt_mean_change_pct"] == pytest.approx(50)
+    key = asset(open_store().root, "trace", "drifting").key
+    wanted = {"event": {"name": ["prefect.asset.materialization.succeeded"]}, "resource": {"id": [key]}}
+    assert wait_for(lambda: len(api("events/filter", filter=wanted)["events"]) == 2)
 
 
 @pytest.mark.parametrize(("error", "attempts"), [(OSError("a passing fault"), 3), (InputError("bad log"), 1)])
@@ -44,7 +50,7 @@ def test_reading_logs_is_tried_again_unless_they_are_at_fault(monkeypatch, error
         calls.append(words)
         raise error
 
-    monkeypatch.setattr(retries, "DELAYS_S", [0.01, 0.01])
+    monkeypatch.setattr(tasks, "DELAYS_S", [0.01, 0.01])
     monkeypatch.setattr(traffic, "ingest", failing)
     with pytest.raises(type(error)):
         ingest_flow(["log.csv"], "prod")
@@ -84,7 +90,7 @@ def test_the_budget_holds_on_a_server_of_ones_own_too(trial, cli, sql, monkeypat
 def test_two_flows_write_one_store_at_once_and_load_one_server_in_turn(trial, server, sql):
     url = server.url.replace("127.0.0.1", "localhost")
     path, log = trial.write(f'kind = "url"\nurl = "{server.url}"', "", None), trial.folder / "trace.jsonl"
-    with sole_load(open_store(trial.folder / "another store"), server_of(server.url)):
+    with sole_load(partial(lock_file, open_store(trial.folder / "another store")), server_of(server.url)):
         commands = (["run", path], ["check", log, "--url", url], ["replay", log, "--url", f"{server.url}/v1"])
         processes = [
             subprocess.Popen([*TRACEFIT, *words], stderr=subprocess.PIPE, text=True) for words in commands

@@ -11,10 +11,13 @@ from tracefit.analysis.fitting import load_to_fit
 from tracefit.analysis.store import loading, open_store
 from tracefit.analysis.store.traces import load_trace, resolve_workload, save_trace
 from tracefit.replay.errors import InputError
+from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL, TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.fit import fit
 from tracefit.replay.workload.options import Selection
+from tracefit.replay.workload.profile import Profile
 from tracefit.replay.workload.select import select
+from tracefit.replay.workload.synth import synth
 
 START = datetime(2026, 3, 1, tzinfo=UTC)
 NOW = START + timedelta(seconds=300)
@@ -78,3 +81,21 @@ def test_an_empty_period_names_all_that_the_trace_covers(store):
 
 def test_a_fit_of_its_few_columns_is_the_fit_of_all(store):
     assert fit(load_to_fit(store, "t", None, None, None)) == fit(load_trace(store, "t"))
+
+
+def test_a_stray_arrival_is_no_longer_mentioned_once_it_is_left_out(cli, tmp_path):
+    times = [START - timedelta(days=900), *(START + timedelta(seconds=s) for s in range(60))]
+    (log := tmp_path / "t.csv").write_text(
+        "timestamp,prompt_tokens,output_tokens\n" + "".join(f"{t},9,9\n" for t in times)
+    )
+    assert "stray" in cli("fit", log).err
+    assert "stray" not in cli("fit", "t", "--since", "2026-02-01").err
+    for since, mentioned in (("2020-01-01", True), ("2026-02-01", False)):
+        warnings = resolve_workload(open_store(), "t", Selection(since=since)).warnings
+        assert STRAY_ARRIVAL.among(warnings) is mentioned
+
+
+def test_estimated_lengths_stay_labelled_through_a_profile(store):
+    trace = replace(load_trace(store, "t"), warnings=(TOKENS_ESTIMATED(ratio=3.5),))
+    profile = Profile.model_validate_json(fit(trace).to_json())
+    assert synth(profile, requests=10).warnings == trace.warnings

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from cyclopts import Parameter
 from tracefit.flows.cli.app import COMMON, Common, app
 from tracefit.flows.cli.output import print_json, say
 from tracefit.replay.errors import InputError
+from tracefit.replay.workload.spans import parse_moment
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,8 @@ def serve(
     timezone: str = "UTC",
     logs: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     publish: str | None = None,
+    remote: str | None = None,
+    drop_tokens_before: str | None = None,
     common: Common = COMMON,
 ) -> None:
     """Run the nightly flow on a schedule until stopped, and `reap` every 15 minutes if it rents.
@@ -40,9 +44,13 @@ def serve(
     timezone
         The schedule's time zone, such as Europe/Paris.
     logs
-        Files, folders, quoted globs or s3:// locations to append to the file's trace before each run.
+        Files, folders, quoted globs or URLs to append to the file's trace before each run.
     publish
         A folder or s3://BUCKET/PREFIX that gets a copy of the store after each run.
+    remote
+        s3://, gs:// or az://BUCKET/PREFIX that the store syncs with.
+    drop_tokens_before
+        An age such as 90d. Older runs lose their token times, and keep all else.
     """
     from tracefit.analysis.experiments.configs import backend_of, configs_of
     from tracefit.analysis.experiments.file import read_experiment
@@ -58,12 +66,17 @@ def serve(
     from prefect.client.schemas.schedules import CronSchedule
     from prefect.types.entrypoint import EntrypointType
 
+    from tracefit.analysis.store.syncing import sync
     from tracefit.flows.artifacts import artifact_key
     from tracefit.flows.nightly import check_nightly, nightly_flow
     from tracefit.flows.reap import reap_flow
     from tracefit.flows.secrets import read_secret
 
     check_nightly(file, logs, publish, store)
+    if drop_tokens_before:
+        parse_moment(drop_tokens_before, "--drop-tokens-before", datetime.now(UTC))
+    if remote:  # now, and not at two in the morning
+        sync(store, remote, everything=False)
     try:
         schedule = CronSchedule(cron=cron, timezone=timezone)
     except ValueError:
@@ -73,13 +86,15 @@ def serve(
     name = artifact_key(described.name).removeprefix("tracefit-")
     # By module, because the flows are installed and not in the working folder.
     common_to_all: dict[str, Any] = {"name": name, "entrypoint_type": EntrypointType.MODULE_PATH}
-    parameters = {"file": str(file.absolute()), "logs": logs, "publish": publish, "store": str(store.root)}
+    kept = {"store": str(store.root), "remote": remote}
+    parameters = {"file": str(file.absolute()), "logs": logs, "publish": publish, **kept}
+    parameters["drop_tokens_before"] = drop_tokens_before
     deployments: list[Any] = [
         nightly_flow.to_deployment(schedules=[schedule], parameters=parameters, **common_to_all)
     ]
     if backend.rents:
         key_name = dict(backend.settings).get("provider_key")
-        parameters = {"provider": backend.kind, "provider_key": key_name, "store": str(store.root)}
+        parameters = {"provider": backend.kind, "provider_key": key_name, **kept}
         deployments.append(
             reap_flow.to_deployment(interval=_REAP_EVERY_S, parameters=parameters, **common_to_all)
         )

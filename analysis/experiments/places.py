@@ -1,3 +1,0 @@
-from tracefit.replay.backends.backend import Session
-
-Place = Session
