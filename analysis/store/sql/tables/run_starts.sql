@@ -47,5 +47,5 @@ CREATE TABLE run_starts (
     clock VARCHAR,  -- What stamped the tokens: kernel, monotonic or simulated.
     warnings VARCHAR[],  -- The message of each of the run's diagnostics.
     diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[],
-    prompts VARCHAR  -- What the prompts were made of: random tokens, or text from a corpus; null if not known.
+    prompts VARCHAR  -- random for random tokens, or corpus for the user's own text; null if not known.
 )
