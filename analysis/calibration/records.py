@@ -12,6 +12,7 @@ import polars as pl
 from tracefit.analysis.calibration.cases import Case, Observation
 from tracefit.analysis.metrics.definitions import tpot
 from tracefit.analysis.store import Store
+from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.traces import load_trace, resolve_workload
 from tracefit.replay.config.flags import flag
 from tracefit.replay.errors import InputError
@@ -144,6 +145,7 @@ def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case
     fixed = deployment.flags.num_gpu_blocks_override or deployment.flags.kv_cache_memory_bytes
     kv_tokens = None if fixed or deployment.model.window_layers else run["kv_tokens"]
 
+    require_runs(store, [run["run_id"]])
     rows = store.query(
         """SELECT request_id, prompt_tokens, output_tokens, cached_tokens, sent_us / 1e6 AS arrival_s,
                   CASE WHEN status = 'ok' THEN (first_us - sent_us) / 1e3 END AS logged_ttft_ms,

@@ -49,7 +49,11 @@ class _Reasons:
 def find_execution(store: Store, experiment: str, execution: int | None = None) -> Row:
     """The record of an experiment's latest execution, or of the one that is asked for."""
     known = store.query("SELECT * FROM parts.experiments ORDER BY execution, started_at")
-    found = known.filter(experiment=experiment, **({"execution": execution} if execution else {}))
+    found = known.filter(experiment=experiment)
+    if execution:
+        found = found.filter(
+            pl.Series([number == execution for number in found["execution"]], dtype=pl.Boolean)
+        )
     if found.is_empty():
         names = ", ".join(known["experiment"].unique().sort()) or "none"
         which = f"execution {execution} of " if execution else ""

@@ -7,9 +7,8 @@ import polars as pl
 
 from tracefit.analysis.planning.question import Question
 from tracefit.replay.errors import InputError
-from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load
-from tracefit.replay.workload.select import OUTPUT_WEIGHT, select
+from tracefit.replay.workload.select import OUTPUT_WEIGHT
 from tracefit.replay.workload.spans import duration_text
 from tracefit.replay.workload.workload import Workload
 
@@ -44,13 +43,12 @@ def span_s(workload: Workload) -> float:
     return float(times[-1] - times[0]) * len(times) / max(1, len(times) - 1)
 
 
-def demand_of(trace: Trace, question: Question, max_model_len: int) -> Demand:
+def demand_of(whole: Workload, question: Question, max_model_len: int) -> Demand:
     """A window that the user chose is the peak, and so is a trace that is hardly longer than one."""
-    whole = select(trace, question.selection)
-    if not trace.timed or not span_s(whole):
+    if whole.requests["arrival_s"].null_count() or not span_s(whole):
         raise InputError(
-            f"A plan needs requests that arrive over time, and those chosen from {trace.name} do not. Choose "
-            "more of it, or give it a rate with `tracefit synth`."
+            f"A plan needs requests that arrive over time, and those chosen from {whole.trace} do not. "
+            "Choose more of it, or give it a rate with `tracefit synth`."
         )
     whole = whole.prepare(Load(too_long=question.too_long), max_model_len)
     if not span_s(whole):

@@ -19,7 +19,7 @@ from tracefit.analysis.planning.space import Space, space_of
 from tracefit.analysis.planning.what_ifs import Row, monthly
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.store import unique_name
-from tracefit.analysis.store.traces import resolve_trace
+from tracefit.analysis.store.traces import resolve_workload
 from tracefit.replay.config.serve_line import to_words
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.gpus import Gpu, known_gpus
@@ -52,7 +52,9 @@ def read_problem(store: Store, question: Question, read_secret: Callable[[str], 
     """Refuse whatever can be refused before the search."""
     catalogue = _catalogue(question.prices, read_secret) if question.prices else None
     space = space_of(question, catalogue)
-    demand = demand_of(resolve_trace(store, question.trace), question, space.max_model_len)
+    demand = demand_of(
+        resolve_workload(store, question.trace, question.selection), question, space.max_model_len
+    )
     if question.hourly:
         what_ifs.hours_in(demand)
     return Problem(question, catalogue, space, demand)

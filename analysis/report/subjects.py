@@ -13,6 +13,7 @@ from tracefit.analysis.report.figure import PALETTE, Figure, Page
 from tracefit.analysis.report.traffic import traffic_figures
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.catalog import literal
+from tracefit.analysis.store.damage import require_runs
 
 Row = dict[str, Any]
 
@@ -171,6 +172,7 @@ def _traffic(store: Store, run: Row) -> list[Figure | None]:
 
 
 def run_page(store: Store, run_id: str) -> Page:
+    require_runs(store, [run_id])
     this = f"run_id = {literal(run_id)}"
     runs = _runs(store, this)
     run = runs.row(0, named=True)

@@ -1,5 +1,7 @@
 """Figures of a trace: when its requests came, how long they were, and how well the fit follows."""
 
+import logging
+
 import altair as alt
 import numpy as np
 import polars as pl
@@ -7,9 +9,11 @@ import polars as pl
 from tracefit.analysis.report.figure import BLUE, GREY, LOG, LOG_AXIS, Figure, colour, plot, tooltips
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.catalog import literal
-from tracefit.analysis.store.loading import load_period
+from tracefit.analysis.store.loading import load_period, not_at_hand
 from tracefit.replay.workload.fit import fit
 from tracefit.replay.workload.synth import synth
+
+log = logging.getLogger(__name__)
 
 _BINS = 240
 _DRAWN = 20_000
@@ -17,6 +21,9 @@ _DRAWN = 20_000
 
 def traffic_figures(store: Store, trace: str, version: int, run_id: str | None = None) -> list[Figure | None]:
     """With `run_id`, the requests of that run stand out."""
+    if why := not_at_hand(store, trace, version):
+        log.warning("The report leaves out the charts of the whole trace. %s", why)
+        return []
     rows = f"trace_version_requests WHERE trace = {literal(trace)} AND version = {version}"
     return [_arrivals(store, rows, run_id), _lengths(store, rows), _fitted(store, rows, trace, version)]
 

@@ -10,6 +10,8 @@ from difflib import get_close_matches
 import polars as pl
 
 from tracefit.analysis.store import catalog
+from tracefit.analysis.store.damage import DamageError
+from tracefit.analysis.store.remote import SyncState
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.versions import History, Version, overlapping
 from tracefit.replay.errors import InputError
@@ -151,6 +153,19 @@ def load_workload(
         trace = stored.read(TRACE_SCHEMA, ids=(flags[0, 0], flags[-1, 0] + 1))
         requests = trace.requests.join(flags, on="request_id", maintain_order="left")
         return select.as_workload(trace, selection, requests, warnings)
+
+
+def not_at_hand(store: Store, name: str, version: int) -> str | None:
+    """Why SQL would see only some of a version's requests, if it would."""
+    try:
+        with _opened(store, name, version) as stored:
+            stored.history.require(stored.version)
+            unfetched = SyncState.read(stored.history.generation).unfetched
+    except (DamageError, InputError) as error:
+        return str(error)
+    if any(part.name in unfetched for part in stored.history.parts):
+        return f"This worker has fetched only a part of {name}. Write the report from a synced store."
+    return None
 
 
 def unknown_trace(store: Store, name: str) -> InputError:

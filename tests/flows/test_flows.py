@@ -152,7 +152,8 @@ def test_a_night_that_fails_is_published_all_the_same(trial, server, s3):
     ]
 
 
-def test_the_nightly_example_is_valid(tmp_path, cli):
+def test_the_nightly_example_is_valid(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     shutil.copy(files("tracefit.sample_traces") / "nightly.toml", tmp_path)
     write_log(tmp_path / "today.csv", hours_ago(3), requests=600)
     cli("ingest", tmp_path / "today.csv", "--name", "prod")

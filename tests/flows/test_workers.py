@@ -6,9 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
+from prefect import get_client
+from prefect.deployments import run_deployment
 from prefect.types.entrypoint import EntrypointType
 
 from tests.flows.conftest import NIGHTLY, hours_ago, write_log
@@ -38,9 +41,11 @@ def test_two_workers_with_empty_disks_lose_nothing_over_three_nights(
         worker.send_signal(signal.SIGINT)
         worker.wait(60)
 
-    def ended(flow_run):
-        (found,) = api("flow_runs/filter", flow_runs={"id": {"any_": [flow_run["id"]]}})
-        return found["end_time"] and found
+    def ended(flow_run_id):
+        time.sleep(1)
+        with get_client(sync_client=True) as client:  # it tries again when the server's database is busy
+            state = client.read_flow_run(flow_run_id).state
+        return state.is_final() and state
 
     with ExitStack() as stack:
         for name in ("east", "west"):
@@ -63,19 +68,12 @@ def test_two_workers_with_empty_disks_lose_nothing_over_three_nights(
                 log = tmp_path / "logs" / f"{night}-{name}.csv"
                 write_log(log, hours_ago(20 - 5 * night - index), prompt_tokens=20 + 2 * night + index)
                 parameters = {"file": str(path), "logs": [str(log)], "remote": REMOTE}
-                state = {"type": "SCHEDULED"}
-                started.append(
-                    api(
-                        f"deployments/{deployments[name]}/create_flow_run", parameters=parameters, state=state
-                    )
-                )
+                started.append(run_deployment(deployments[name], parameters=parameters, timeout=0).id)
             for name, flow_run in zip(names, started, strict=True):
                 done = wait_for(lambda flow_run=flow_run: ended(flow_run), 400)
                 # On a busy machine a check may find a run slow. That fails the flow, once all is stored.
-                message = done["state"]["message"] or ""
-                assert done["state_type"] == "COMPLETED" or re.search("Regression|not judged", message), (
-                    message
-                )
+                message = done.message or ""
+                assert done.is_completed() or re.search("Regression|not judged", message), message
                 shutil.rmtree(tmp_path / name / "store")
 
     cli("sync", REMOTE, "--pull")
@@ -122,7 +120,7 @@ def test_another_worker_knows_of_a_lease_before_the_provider_does(
     monkeypatch.setattr(RunPod, "create", watched)
     monkeypatch.setattr(Execution, "run_position", with_a_reaper_elsewhere)
     experiment_flow(trial.write(RENTED), tmp_path / "worker", remote=remote)
-    assert seen == [None, "kept", "kept"]
+    assert seen == [None, "kept"]  # before the first position there is no machine yet
     cli("sync", remote)
     assert_counted_once(sql)
     assert sql("SELECT ending FROM leases") == [{"ending": "finished"}]

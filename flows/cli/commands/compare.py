@@ -1,10 +1,11 @@
 """`tracefit compare`."""
 
-import math
 from pathlib import Path
 
 from tracefit.flows.cli.app import COMMON, Common, app
 from tracefit.replay.errors import InputError
+
+_MOST_PRICE = 1_000_000
 
 
 @app.command
@@ -30,8 +31,10 @@ def compare(
     from tracefit.analysis.experiments.outcome import Outcome, outcome_of
     from tracefit.flows.cli.verdict import show_outcome
 
-    if price is not None and not 0 < price < math.inf:
-        raise InputError("--price must be above 0: it is $ an hour for the whole server.")
+    if price is not None and not 0 < price <= _MOST_PRICE:
+        raise InputError(
+            f"--price must be above 0 and at most {_MOST_PRICE:,}: $ an hour for the whole server."
+        )
     path = Path(experiment)
     if path.suffix.lower() == ".csv" and not path.is_file():
         raise InputError(f"There is no file {path}. Check the path.")

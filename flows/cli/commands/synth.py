@@ -11,6 +11,7 @@ from cyclopts import Parameter, validators
 from tracefit.flows.cli.app import COMMON, Common, app
 from tracefit.flows.cli.commands.ingest import show_trace
 from tracefit.replay.errors import InputError
+from tracefit.replay.workload.options import MAX_SEED
 
 if TYPE_CHECKING:
     from tracefit.analysis.store import Store
@@ -32,7 +33,7 @@ def synth(
     shape: str | None = None,
     spread: float = 0.0,
     arrivals: str | None = None,
-    seed: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 0,
+    seed: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=MAX_SEED))] = 0,
     replace: bool = False,
     common: Common = COMMON,
 ) -> None:
