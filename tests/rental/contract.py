@@ -7,7 +7,7 @@ import jsonschema
 import yaml
 
 # The saved file is older than these. They follow the spec in runpod/runpod-mcp at commit 28148057.
-_NEWER_FIELDS = ("entrypoint", "cmd", "ssh")
+_NEWER_FIELDS = ("entrypoint", "cmd", "ssh", "minCudaVersion")
 _NEWER_PARAMETERS = ("cursor",)
 
 
@@ -39,6 +39,8 @@ def assert_follows_the_spec(calls, shared):
             validate(parse(call.query[name]), parameters[name])
         if call.body:
             older = {name: value for name, value in call.body.items() if name not in _NEWER_FIELDS}
+            if "gpu" in older:
+                older["gpu"] = {name: value for name, value in older["gpu"].items() if name not in _NEWER_FIELDS}
             validate(older, operation["requestBody"]["content"]["application/json"]["schema"])
         if call.status < 300 and isinstance(call.answer, dict):
             validate(
