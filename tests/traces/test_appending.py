@@ -6,17 +6,9 @@ import pyarrow as pa
 import pytest
 
 from tests.traces.conftest import START, counts, lines
-from tests.traces.test_counting import CALLS, call, step, totals
+from tests.traces.test_counting import CALLS, TREE, call, totals
 from tracefit import analysis
 from tracefit.replay.errors import InputError
-
-TREE = [
-    step("root", None, 0, 20, 1290, 301),
-    step("chain", "root", 1, 5, 913, 41),
-    step("first", "chain", 1.1, 4, 913, 41),
-    step("tool", "root", 7, 12, None, None),
-    step("second", "tool", 8, 9, 377, 260),
-]
 
 
 @pytest.mark.system

@@ -25,6 +25,15 @@ def step(name, parent, at, took, prompt, output):
     }
 
 
+TREE = [
+    step("root", None, 0, 20, 1290, 301),
+    step("chain", "root", 1, 5, 913, 41),
+    step("first", "chain", 1.1, 4, 913, 41),
+    step("tool", "root", 7, 12, None, None),
+    step("second", "tool", 8, 9, 377, 260),
+]
+
+
 def test_lines_of_one_reply_count_once_with_its_first_time_and_its_finished_count(read):
     chunks = [
         call(n, 900, output, response_id="resp_0123456789") for n, output in enumerate((1, 60, 212, 212))
@@ -42,14 +51,7 @@ def test_an_id_that_several_prompts_share_is_not_a_request_s(read):
 
 
 def test_a_parent_that_adds_up_its_children_is_no_request_in_a_log_of_unknown_format(read):
-    tree = [
-        step("root", None, 0, 20, 1290, 301),
-        step("chain", "root", 1, 5, 913, 41),
-        step("first", "chain", 1.1, 4, 913, 41),
-        step("tool", "root", 7, 12, None, None),
-        step("second", "tool", 8, 9, 377, 260),
-    ]
-    frame, reading = read(lines(*tree))
+    frame, reading = read(lines(*TREE))
     assert (counts(frame), reading.skipped, codes(reading)) == (CALLS[:2], {"wrapper_of_another_span": 3}, [])
 
 

@@ -12,6 +12,7 @@ from tests.traces.buckets import gcs_emulator, proxy, serving
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import ingest
 from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.traces.remote import ATTEMPTS
 
 
 def table(*seconds):
@@ -80,6 +81,19 @@ def test_an_outage_is_an_error_that_flows_retry_and_a_refusal_is_not(bucket, loc
         front.fault = lambda *_, status=status: status
         with pytest.raises(error, match=r"Cannot (reach|use) s3://nights"):
             ingest(open_store(), [f"{url}/{location}"], "prod")
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("bucket", ["s3"], indirect=True)
+def test_the_flow_outlasts_an_outage_that_ingest_does_not(bucket, prefect, monkeypatch):
+    from tracefit.flows.traffic import ingest_flow
+
+    url, put, front = bucket
+    put("prod/1.csv", table(1, 2))
+    monkeypatch.setattr("tracefit.flows.retries.DELAYS_S", [0.01])
+    front.fault = first(ATTEMPTS + 1, 503)
+    assert ingest_flow([f"{url}/prod/"], "prod")["added"] == 2
+    assert front.faults == ATTEMPTS + 1
 
 
 class Files(SimpleHTTPRequestHandler):

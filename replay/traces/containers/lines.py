@@ -25,7 +25,8 @@ _PREFIX = re.compile(
 )
 _OBJECT = re.compile(r"""\{\s*["']""")
 _PAIR = re.compile(
-    r"""(?<![\w.-])([A-Za-z][\w.-]{0,80})(?:=|(?<=tokens): ?)("[^"]*"|'[^']*'|[^\s,;()]{1,500}+(?![^\s,;)]))"""
+    r"(?<![\w.-])([A-Za-z][\w.-]{0,80})(?:=|(?<=tokens): ?)"
+    r"""("[^"]*"|'[^']*'|[^\s,;()]{1,500}+(?![^\s,;)]))"""
 )
 _OUTCOME = re.compile(r"(status(_code)?|error)$")
 _MAX_LITERAL = 1 << 16
