@@ -278,3 +278,14 @@ def test_a_request_arrives_with_its_first_line_and_a_chain_beside_its_calls_is_t
     frame, reading = read(lines(asked, answered, call(2, 9, 4, type="chain")))
     assert frame.select("t_us", "prompt_tokens").rows() == [(START * 10**6, 9)]
     assert (reading.skipped, codes(reading)) == ({"not_generation": 1, "wrapper_of_another_span": 1}, [])
+
+
+def test_a_data_set_s_prompt_that_is_sent_again_is_another_request(read):
+    log = lines(*(call(n, *CALLS[n % 2], id=f"sharegpt-00012{n % 2}") for n in range(4)))
+    assert counts(read(log)[0]) == CALLS[:2] * 2
+
+
+def test_a_list_of_incomplete_requests_is_failures(read):
+    log = lines({"requests": {"successful": [call(0, 9, 4)], "incomplete": [call(1, 7, 1)]}})
+    frame, reading = read(log)
+    assert (counts(frame), reading.skipped) == ([(9, 4)], {"failed": 1})

@@ -134,7 +134,7 @@ def _contents(document: dict[str, Any], unpack: Unpack, depth: int, whole: bool)
         chosen = [path for path in holding if path[0] in _PAGES] or holding
     if chosen:  # lists beside each other are records with different outcomes
         return [
-            {"status": path[-1], **each} if isinstance(each, dict) and _FAILED.search(path[-1]) else each
+            {**each, "outcome": "failed"} if isinstance(each, dict) and _FAILED.search(path[-1]) else each
             for path, entries in lists.items()
             if path in chosen or (len(path) > 1 and path[:-1] == chosen[0][:-1] and _FAILED.search(path[-1]))
             for each in entries

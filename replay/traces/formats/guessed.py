@@ -58,6 +58,7 @@ _KINDS = (
 )
 _CALLS = {"llm", "llm_call", "generation", "chat_model", "assistant"}
 _SUMS = {"chain", "agent", "workflow", "trace", "result", "summary", "total"}  # of those beside them
+_DRAWN_ID = re.compile(r"\d+$|(chatcmpl|cmpl|msg|resp|req|gen|run|call)[-_]|.*[^\W_]{12}|.{24}")
 _LIKE_A_REQUEST = "stream|chat|complet|generat|llm|assistant|infer"
 _NAME = re.compile(
     r"[^\s\[{]\S{0,199}( \S{1,40}){0,2}|[^\Wa-z]\S*( ([^\sa-z]\S*|[a-z']{1,4})){0,6} [^\sa-z][^\s?!]*"
@@ -176,6 +177,9 @@ class _Guesser:
         parents, column = path.split(".")[:-1], self.record.column(path)
         if plain(path.rpartition(".")[2]) == "id" and parents not in (self.near[: len(parents)], ["request"]):
             return False
+        vague = not any(re.fullmatch("|".join(_NAMES["id"][:-1]), name) for name in self.names[path])
+        if vague and not _DRAWN_ID.match(str(self.values(path)[0])):
+            return False  # it may name a data set's prompt, which is sent again and again
         first: dict[Any, int] = {}
         repeats = [
             self.prompt[row] == self.prompt[earlier]
