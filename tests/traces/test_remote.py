@@ -90,7 +90,7 @@ def test_the_flow_outlasts_an_outage_that_ingest_does_not(bucket, prefect, monke
 
     url, put, front = bucket
     put("prod/1.csv", table(1, 2))
-    monkeypatch.setattr("tracefit.flows.retries.DELAYS_S", [0.01])
+    monkeypatch.setattr("tracefit.flows.tasks.DELAYS_S", [0.01])
     front.fault = first(ATTEMPTS + 1, 503)
     assert ingest_flow([f"{url}/prod/"], "prod")["added"] == 2
     assert front.faults == ATTEMPTS + 1

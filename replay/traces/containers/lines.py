@@ -83,8 +83,9 @@ def records(name: str, entries: Iterable[Entry], sample: Sequence[str]) -> Itera
             return
     for line, value, envelope in entries:
         if isinstance(value, str):
-            if times := _TIME.findall(value[:300].partition("{")[0]):
-                envelope = envelope | {"timestamp": times[0]}
+            if times := _TIME.findall(re.split("[{=]", value[:300])[0]):  # the last is the program's own
+                kept = {key: each for key, each in envelope.items() if "time" not in key.lower()}
+                envelope = kept | {"timestamp": times[-1]}
             value = record_in(value)
         yield Entry(line, value, envelope)
 
