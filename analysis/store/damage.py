@@ -124,25 +124,28 @@ def unlisted(generation: Path) -> list[str]:
     return sorted(set(found) - listed)
 
 
-def list_parts(store: Store) -> int:
-    """Enter the unlisted files in the manifest, once each has been read through. Gives their number."""
-    with store.lock(), store.scratch() as scratch:
-        generation, parts = store.generation(), []
-        for name in unlisted(generation):
-            try:
-                for _ in pq.ParquetFile(generation / name).iter_batches(batch_size=4096):
-                    pass
-                parts.append(part := manifest.describe(generation / name, name))
-            except PermissionError:
-                raise
-            except (OSError, pa.ArrowException, pl.exceptions.PolarsError):
-                manifest.extend(generation, [bad := Part(name, 0, 0, None, 0)])
-                _restore(store, generation, bad)
-                continue
-            if part.table not in LARGE_TABLES:
-                install(Path(shutil.copyfile(generation / name, scratch / "part")), generation, part)
-        manifest.extend(generation, parts)
-        return len(parts)
+def entry_of(generation: Path, name: str) -> Part:
+    """The entry of an unlisted file, once it has been read through; or one that says that it is damaged."""
+    try:
+        for _ in pq.ParquetFile(generation / name).iter_batches(batch_size=4096):
+            pass
+        return manifest.describe(generation / name, name)
+    except PermissionError:
+        raise
+    except (OSError, pa.ArrowException, pl.exceptions.PolarsError):
+        return Part(name, 0, 0, None, 0)
+
+
+def list_parts(store: Store) -> None:
+    """Enter the unlisted files in the manifest. The caller holds the lock."""
+    generation = store.generation()
+    parts = [entry_of(generation, name) for name in unlisted(generation)]
+    with store.scratch() as scratch:
+        for part in parts:
+            if part.crc is not None and part.table not in LARGE_TABLES:
+                install(Path(shutil.copyfile(generation / part.name, scratch / "part")), generation, part)
+    manifest.extend(generation, parts)
+    lost(store, parts, generation)  # which moves the damaged ones aside
 
 
 def _folders(generation: Path) -> list[Path]:

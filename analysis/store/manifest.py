@@ -15,6 +15,8 @@ import msgspec
 import polars as pl
 
 FILE = "manifest"
+# By generation, the entries that could not be written, on a disk that is full or read-only.
+unwritten: dict[Path, dict[str, "Part"]] = {}
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -110,7 +112,7 @@ def read(generation: Path) -> dict[str, Part]:
     path = generation / FILE
     lines = path.read_bytes().split(b"\n") if path.exists() else []
     parts = (_decode(line[9:]) for line in lines if line[:8] == b"%08x" % zlib.crc32(line[9:]) and line[9:])
-    return {part.name: part for part in parts}
+    return unwritten.get(generation, {}) | {part.name: part for part in parts}
 
 
 def extend(generation: Path, parts: Iterable[Part]) -> None:

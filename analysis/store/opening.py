@@ -35,23 +35,43 @@ def open_store(path: str | Path | None = None, *, create: bool = True) -> Store:
         _create(store, create)
     _checked_marker(store)
     store.clear_scratch()
-    with store.reading() as generation:
-        lost = damage.lost(store, manifest.read(generation).values(), generation)
-    try:
-        if os.access(store.root, os.W_OK):
-            _bring_up_to_date(store)
-    except (OSError, duckdb.IOException) as error:  # our own connections read it as it is
-        if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None):
-            raise
-        log.warning("The store can be read, but not written (%s). Free some disk space.", error)
-    for part in lost[:_NAMED_PARTS]:
-        if not (store.generation() / part.name).exists() or part.crc is not None:
-            log.warning("%s Until then, those rows are missing from SQL.", damage.explain(store, part))
+    manifest.unwritten.pop(store.generation(), None)
+    _lost(store)  # what follows must not read a damaged part
+    if not _brought_up_to_date(store):  # our own connections read it as it is
+        names = damage.unlisted(generation := store.generation())
+        manifest.unwritten[generation] = {name: damage.entry_of(generation, name) for name in names}
+    for part in (lost := _lost(store))[:_NAMED_PARTS]:
+        log.warning("%s Until then, those rows are missing from SQL.", damage.explain(store, part))
     if len(lost) > _NAMED_PARTS:
         log.warning(
             "%s more parts are damaged or missing. `tracefit doctor` lists them.", len(lost) - _NAMED_PARTS
         )
     return store
+
+
+def _lost(store: Store) -> list[Part]:
+    """A part that was listed as damaged may have been put back since, and is then left to be listed again."""
+    with store.reading() as generation:
+        parts = manifest.read(generation).values()
+        return damage.lost(
+            store, (p for p in parts if p.crc is not None or not _is_back(p, generation)), generation
+        )
+
+
+def _is_back(part: Part, generation: Path) -> bool:
+    return (generation / part.name).exists() and damage.entry_of(generation, part.name).crc is not None
+
+
+def _brought_up_to_date(store: Store) -> bool:
+    try:
+        if writable := os.access(store.root, os.W_OK):
+            _bring_up_to_date(store)
+    except (OSError, duckdb.IOException) as error:
+        if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None):
+            raise
+        log.warning("The store can be read, but not written (%s). Free some disk space.", error)
+        return False
+    return writable
 
 
 def _create(store: Store, create: bool) -> None:

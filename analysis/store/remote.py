@@ -124,6 +124,25 @@ class Remote:
                 "every part to a new remote."
             ) from None
 
+    def require_conditional_writes(self) -> None:
+        """Some servers that speak S3 ignore the condition, and would let one writer overwrite another."""
+
+        def overwrites() -> bool:
+            self._fs.pipe_file(path := f"{self._root}/tmp/{unique_name()}", b"1")
+            try:
+                with suppress(FileExistsError):
+                    self._fs.pipe_file(path, b"2", mode="create")
+                    return True
+                return False
+            finally:
+                self._fs.rm_file(path)
+
+        if is_url(self.url) and self._do(overwrites):
+            raise InputError(
+                f"{self.url} ignores conditional writes, so two writers could lose each other's work. Upgrade "
+                "that server, or use another. Nothing was sent."
+            )
+
     def commit(self, number: int, snapshot: Snapshot) -> bool:
         """Create a snapshot, unless another writer has taken its number."""
         path, data = self._snapshot_path(number), gzip.compress(msgspec.json.encode(snapshot))

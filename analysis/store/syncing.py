@@ -179,6 +179,8 @@ def _push(store: Store, remote: Remote, latest: Snapshot) -> int | None:
     new = [part for part in parts if part.name not in state.base]
     if lost := damage.lost(store, new, generation, thorough=True):
         raise damage.DamageError(f"{damage.explain(store, lost[0])} Nothing was sent.")
+    if not state.number:
+        remote.require_conditional_writes()
     remote.upload(generation, new)
     now = int(time.time())
     retired = dict.fromkeys(state.base - names, now) | latest.retired

@@ -82,6 +82,10 @@ def test_every_view_gives_the_rows_that_the_release_gave(written, upgraded):
             order = [name for name, kind in then.schema.items() if not (kind.is_float() or kind.is_nested())]
             order += [name for name, kind in then.schema.items() if kind.is_float()]
             assert_frame_equal(now.sort(order), then.sort(order), rel_tol=1e-9)
+    assert upgraded.query("SELECT count(*), count(prompts) FROM runs").row(0) == (
+        runs.height,
+        0,
+    )  # a newer column
     assert [analysis.load_trace(upgraded, "prod", v).requests.height for v in (1, 2, 3)] == [300, 500, 600]
 
 

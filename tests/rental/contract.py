@@ -40,7 +40,9 @@ def assert_follows_the_spec(calls, shared):
         if call.body:
             older = {name: value for name, value in call.body.items() if name not in _NEWER_FIELDS}
             if "gpu" in older:
-                older["gpu"] = {name: value for name, value in older["gpu"].items() if name not in _NEWER_FIELDS}
+                older["gpu"] = {
+                    name: value for name, value in older["gpu"].items() if name not in _NEWER_FIELDS
+                }
             validate(older, operation["requestBody"]["content"]["application/json"]["schema"])
         if call.status < 300 and isinstance(call.answer, dict):
             validate(

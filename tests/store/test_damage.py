@@ -145,16 +145,21 @@ def test_compact_removes_what_a_killed_ingest_left(cli, sql, store, day, three_d
 @pytest.mark.parametrize("which", ["moved", "format 1"])
 def test_reads_work_where_no_byte_can_be_written(store, three_days, released_store, tmp_path, which):
     root = released_store if which == "format 1" else shutil.move(store.root, tmp_path / "moved")
-    for words in (("sql", "SELECT 'rows', count(*) FROM trace_requests"), ("list", "traces")):
+    name = "support" if which == "format 1" else "prod"
+    load = (
+        f"from tracefit import analysis as a; print(a.load_trace(a.open_store({str(root)!r}), {name!r}).name)"
+    )
+    query = ("-m", "tracefit.flows.cli", "sql", "SELECT DISTINCT trace FROM trace_requests", "--store", root)
+    for words in (query, ("-c", load)):
         done = subprocess.run(
-            [sys.executable, "-m", "tracefit.flows.cli", *words, "--store", root],
+            [sys.executable, *words],
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)),
             capture_output=True,
             text=True,
         )
         assert done.returncode == 0, done.stderr
         assert "can be read, but not written" in done.stderr
-    assert ("support" if which == "format 1" else "prod") in done.stdout
+        assert name in done.stdout
 
 
 def test_old_token_times_go_and_their_requests_and_summaries_stay(store):
@@ -169,3 +174,15 @@ def test_old_token_times_go_and_their_requests_and_summaries_stay(store):
         for v, t in zip(("requests", "run_summary"), kept, strict=True)
     )
     assert store.query("SELECT run_id, code FROM diagnostics").rows() == [(old, "token_times_dropped")]
+
+
+@system
+def test_what_format_1_had_set_aside_is_still_missed_until_a_good_copy_is_back(cli, released_store):
+    (part,) = released_store.glob("parts/*/trace_requests/2*.parquet")
+    good = part.read_bytes()
+    (released_store / "damaged").mkdir()
+    part.rename(released_store / "damaged" / f"trace_requests-{part.name}").write_bytes(good[:100])
+    assert part.name in cli("doctor", "--store", released_store, status=1).out
+    assert "not whole" in cli("fit", "support", "--store", released_store, status=1).err
+    part.write_bytes(good)
+    assert cli("doctor", "--store", released_store).err == ""

@@ -1,4 +1,4 @@
-"""What users stored in format 1 opens whole. The fixtures are never made again."""
+"""What users stored in each format opens whole. The fixtures are never written again."""
 
 import json
 import shutil
@@ -11,20 +11,37 @@ import pytest
 from tests.made_runs import request, stored_run
 from tests.store.kills import before_each_step
 from tracefit.analysis.store import catalog, damage, open_store, opening
+from tracefit.analysis.store.examining import examine
+from tracefit.analysis.store.syncing import sync
 
 KEPT = Path(__file__).parents[1] / "data" / "format-1"
 EXPECTED = json.loads((KEPT / "expected.json").read_text())
 
 
-def test_every_name_of_the_store_still_answers_with_all_of_its_rows(released_original):
-    with open_store(released_original).connect() as connection:
-        for view, kept in EXPECTED["views"].items():
-            rows = connection.sql(
-                f"SELECT {', '.join(map(json.dumps, kept['columns'].split()))} FROM {view}"
-            ).pl()
-            assert rows.height == kept["rows"], view
+def assert_whole(store, expected):
+    with store.connect() as connection:
+        for view, kept in expected["views"].items():
+            columns = ", ".join(map(json.dumps, kept["columns"].split()))
+            assert connection.sql(f"SELECT {columns} FROM {view}").pl().height == kept["rows"], view
         total = connection.sql("SELECT sum(t_ms) FROM tokens").pl().item()
-    assert total == pytest.approx(EXPECTED["sum_of_t_ms"], abs=0.01)
+    assert total == pytest.approx(expected["sum_of_t_ms"], abs=0.01)
+    assert examine(store) == []
+
+
+def test_every_name_of_the_store_still_answers_with_all_of_its_rows(released_original):
+    assert_whole(open_store(released_original), EXPECTED)
+
+
+@pytest.mark.parametrize("kept_as", ["store", pytest.param("remote", marks=pytest.mark.system)])
+def test_format_2_opens_whole(tmp_path, store_path, kept_as):
+    kept = KEPT.with_name("format-2")
+    if kept_as == "store":
+        shutil.copytree(kept / "store", store_path)
+    else:  # a remote has the same parts, and its snapshots
+        shutil.copytree(next(kept.glob("store/parts/*")), tmp_path / "remote" / "parts")
+        shutil.copytree(kept / "snapshots", tmp_path / "remote" / "snapshots")
+        sync(open_store(), str(tmp_path / "remote"), push=False)
+    assert_whole(open_store(), json.loads((kept / "expected.json").read_text()))
 
 
 def test_the_store_can_be_written_compared_and_compacted(cli, released_store):

@@ -4,6 +4,7 @@ import shutil
 from datetime import UTC, datetime
 
 import pytest
+from s3fs import S3FileSystem
 
 from tests.made_runs import made_run, request, stored_run
 from tests.store.conftest import DAY_S, flip_a_bit, prompt_at, write_log
@@ -136,3 +137,17 @@ def test_a_compacted_copy_is_refused_and_not_counted_twice(url, fresh, tmp_path)
     sync(a, url), upkeep.compact(b)
     with pytest.raises(InputError, match="count them twice"):
         sync(b, url)
+
+
+def test_a_server_that_ignores_conditional_writes_is_refused(cli, store, s3, monkeypatch):
+    s3.create_bucket(Bucket="stores")
+    stored_run(store, ONE)
+    assert "Check the location" in cli("sync", "s3://no-such-bucket/prod", status=2).err
+    pipe = S3FileSystem._pipe_file
+
+    async def unconditional(self, path, data, **_):
+        await pipe(self, path, data)
+
+    monkeypatch.setattr(S3FileSystem, "_pipe_file", unconditional)
+    assert "ignores conditional writes" in cli("sync", "s3://stores/prod", status=2).err
+    assert not s3.list_objects_v2(Bucket="stores")["KeyCount"]
