@@ -11,9 +11,10 @@ from tracefit.analysis.metrics.definitions import FULL_CACHE, attainment, cache_
 from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.analysis.metrics.summary import Summary, backlog_grows
 from tracefit.analysis.slo import Slo
-from tracefit.replay.simulator.deployment import Deployment, SchedulerConfig
+from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.prediction import ranges_of
+from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 from tracefit.replay.workload.options import Load
 
 Pace = Literal["slow", "expected", "fast"]  # the ends and the middle of the prediction's range

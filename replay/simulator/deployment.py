@@ -20,35 +20,13 @@ from tracefit.replay.simulator.flags import EngineFlags, Routing, Version
 from tracefit.replay.simulator.gpus import Gpu, find_gpu
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
 from tracefit.replay.simulator.models import looks_quantized, served_model
+from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 from tracefit.replay.simulator.step_time import Coefficients, StepCost, linear_cost, step_cost
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
 _TUNING_VARIABLE = re.compile(
     r"(?!VLLM_(LOG|NO_USAGE|SERVER_DEV|CACHE|HOST_IP|ENGINE_READY))(VLLM|NCCL|PYTORCH)_"
 )
-
-
-@dataclass(frozen=True)
-class SchedulerConfig:
-    """All that the scheduler of one replica needs, under vLLM's names."""
-
-    block_size: int
-    num_gpu_blocks: int  # with the null block, which holds no tokens
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    enable_chunked_prefill: bool = True
-    enable_prefix_caching: bool = True
-    async_scheduling: bool = True
-    long_prefill_token_threshold: int = 0
-    scheduler_reserve_full_isl: bool = True
-    watermark: float = 0.0
-    reuses_uncached_first: bool = True
-
-    @property
-    def longest_request(self) -> int:
-        """The most prompt plus output that the cache can hold. The last output token takes no slot."""
-        return (self.num_gpu_blocks - 1) * self.block_size + 1
 
 
 @dataclass(frozen=True)
@@ -258,7 +236,7 @@ class Deployment:
     def effective_config(self) -> dict[str, Any]:
         """Every flag's value, as a real server would report it."""
         scheduler = asdict(self.scheduler)
-        del scheduler["reuses_uncached_first"]
+        del scheduler["reuses_uncached_first"], scheduler["cache_groups"]
         return {
             **self.flags.given,
             **scheduler,

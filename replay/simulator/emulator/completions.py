@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.replay.simulator.deployment import SchedulerConfig
 from tracefit.replay.simulator.emulator.connection import Connection, HttpError
 from tracefit.replay.simulator.emulator.engine import Generation
+from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 
 _TEXT = " the"  # one token in every common vocabulary
 _PIECE = re.compile(r"\s?\w{1,8}|\s?[^\w\s]|\s+")

@@ -14,7 +14,7 @@ from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.emulator.metrics import Totals
 from tracefit.replay.simulator.engine import manual
 from tracefit.replay.simulator.engine.blocks import chain_hashes, forget_cache
-from tracefit.replay.simulator.engine.clock import cost_record
+from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.state import NONE, new_state
 
 _SPARE_ROWS = 1024  # beyond the slots; more requests than that wait outside the scheduler, in order

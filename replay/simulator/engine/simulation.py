@@ -10,7 +10,8 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine import client, loop, recorder
 from tracefit.replay.simulator.engine.blocks import chain_hashes
-from tracefit.replay.simulator.engine.clock import NEVER, cost_record
+from tracefit.replay.simulator.engine.clock import NEVER
+from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.routing import POLICIES
 from tracefit.replay.simulator.engine.state import NONE, Records, new_state
 from tracefit.replay.simulator.step_time import StepCost

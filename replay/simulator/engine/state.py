@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.replay.simulator.deployment import SchedulerConfig
+from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 
 Record: TypeAlias = Any  # one element of a record array
 Records: TypeAlias = NDArray[Any]

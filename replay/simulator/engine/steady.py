@@ -7,7 +7,7 @@ would make a pass over the requests in each. The result is the same, to the nano
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.replay.simulator.engine import blocks, clock
+from tracefit.replay.simulator.engine import blocks, clock, pricing
 from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.recorder import Recorder, note_cache_use
 from tracefit.replay.simulator.engine.state import NONE, Record, State
@@ -46,7 +46,7 @@ def skip_steady_steps(
 ) -> None:
     """Take the steady steps that begin before `until_ns`. `seen_us` is scratch space for their times."""
     most, inside_window = _quiet_steps(s, r, engine, len(seen_us))
-    delay, batch = int(cost.front_end), clock.batch_ns(cost, engine)
+    delay, batch = int(cost.front_end), pricing.batch_ns(cost, engine, engine.tokens)
     first = last = engine.wake_ns
     steps = worst_gap = 0
     while steps < most and engine.wake_ns < until_ns:
@@ -54,7 +54,7 @@ def skip_steady_steps(
         seen_us[steps] = (last + delay) // 1000
         engine.context_tokens += engine.num_running
         engine.window_tokens += inside_window
-        clock.start_step(engine, clock.duration_ns(cost, engine, batch))
+        clock.start_step(engine, pricing.duration_ns(cost, engine, batch))
         steps += 1
     if not steps:
         return
