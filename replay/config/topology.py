@@ -12,6 +12,7 @@ _FLAGS = {
     "data": "data_parallel_size",
     "prefill_context": "prefill_context_parallel_size",
     "replicas": "replicas",
+    "prefill_replicas": "prefill_replicas",
 }
 
 
@@ -24,6 +25,8 @@ class ParallelConfig:
     data: int = 1
     prefill_context: int = 1
     replicas: int = 1
+    prefill_replicas: int = 0  # a pool of their own, in front of the replicas
+    expert: bool = False
 
     @classmethod
     def of(cls, flags: Flags, gpu_count: int | None = None) -> "ParallelConfig":
@@ -34,10 +37,13 @@ class ParallelConfig:
         for part, size in sizes.items():
             if not (str(size).isdecimal() and 0 < int(size) <= _MOST):
                 raise InputError(f"{_FLAGS[part]} is a whole number from 1 to {_MOST:,}. Correct it.")
-        config = cls(**{part: int(size) for part, size in sizes.items()})
+        config = replace(
+            cls(expert=bool(flags.get("enable_expert_parallel"))),
+            **{part: int(size) for part, size in sizes.items()},  # type: ignore[arg-type]
+        )
         if gpu_count and gpu_count < config.total_gpus:
             raise InputError(f"It needs {config.total_gpus} GPUs, and gpu_count is {gpu_count}. Raise it.")
-        if not gpu_count or sizes.keys() - {"replicas"}:
+        if not gpu_count or sizes.keys() - {"replicas", "prefill_replicas"}:
             return config
         if gpu_count % config.replicas:
             raise InputError(
@@ -53,4 +59,4 @@ class ParallelConfig:
 
     @property
     def total_gpus(self) -> int:
-        return self.gpus * self.replicas
+        return self.gpus * (self.replicas + self.prefill_replicas)

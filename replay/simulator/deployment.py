@@ -211,6 +211,9 @@ class Deployment:
             scheduler_reserve_full_isl=self._setting("scheduler_reserve_full_isl"),
             watermark=flags.watermark or 0.0,
             reuses_uncached_first=version.reuses_uncached_first,
+            num_speculative_tokens=int((flags.speculative_config or {}).get("num_speculative_tokens", 0)),
+            acceptance_rate=flags.acceptance_rate or 0.0,
+            stream_interval=flags.stream_interval or 1,
         )
 
     @cached_property
@@ -237,6 +240,7 @@ class Deployment:
         """Every flag's value, as a real server would report it."""
         scheduler = asdict(self.scheduler)
         del scheduler["reuses_uncached_first"], scheduler["cache_groups"]
+        del scheduler["num_speculative_tokens"], scheduler["acceptance_rate"]
         return {
             **self.flags.given,
             **scheduler,

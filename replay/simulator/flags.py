@@ -1,6 +1,7 @@
 """The flags that the simulator models, with their limits, and how each vLLM version behaves."""
 
 import difflib
+import json
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -27,7 +28,25 @@ class EngineFlags(Options):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     """The share of each GPU's memory that vLLM may use."""
     tensor_parallel_size: int | None = Field(default=None, gt=0, le=64)
-    """GPUs in one replica."""
+    """GPUs that share each layer."""
+    pipeline_parallel_size: int | None = Field(default=None, gt=0, le=64)
+    """Stages, each with some of the layers."""
+    data_parallel_size: int | None = Field(default=None, gt=0, le=256)
+    """Engines in one replica. Each has its own attention and cache, and they share the experts."""
+    enable_expert_parallel: bool | None = None
+    """Give each GPU whole experts instead of a slice of every one."""
+    speculative_config: dict[str, Any] | None = None
+    """Speculative decoding, as in {"method": "mtp", "num_speculative_tokens": 2}."""
+    acceptance_rate: float | None = Field(default=None, ge=0, le=1)
+    """The share of drafted tokens that is accepted, as a measured run reports it."""
+    enforce_eager: bool | None = None
+    """Run without CUDA graphs."""
+    stream_interval: int | None = Field(default=None, gt=0, le=4096)
+    """Send this many tokens at a time, after the first."""
+    hf_overrides: dict[str, Any] | None = None
+    """Keys that replace those of the model's config.json."""
+    rope_scaling: dict[str, Any] | None = None
+    """What older versions of vLLM take instead of rope_scaling in hf-overrides."""
     quantization: str | None = None
     """The weights' format, such as fp8 or awq. Default: the checkpoint's."""
     dtype: Literal["auto", "bfloat16", "float16", "half"] | None = None
@@ -40,6 +59,10 @@ class EngineFlags(Options):
     """Fix the number of KV blocks, for instance to what a real server reports."""
     kv_cache_memory_bytes: int | None = Field(default=None, gt=0)
     """Fix the KV cache's size on each GPU."""
+    mamba_ssm_cache_dtype: Literal["auto", "float32", "float16", "bfloat16"] | None = None
+    """The format of recurrent state."""
+    disable_hybrid_kv_cache_manager: bool | None = None
+    """Keep every token in the layers with a window too."""
     enable_prefix_caching: bool | None = None
     """Reuse the blocks of prompts that begin alike."""
     enable_chunked_prefill: bool | None = None
@@ -62,6 +85,10 @@ class EngineFlags(Options):
     """See step-ms."""
     replicas: int | None = Field(default=None, gt=0, le=4096)
     """Identical servers behind one router."""
+    prefill_replicas: int | None = Field(default=None, gt=0, le=4096)
+    """Disaggregate: this many further servers prefill, and hand the cache to the replicas, which decode."""
+    kv_transfer_gb_s: float | None = Field(default=None, gt=0)
+    """The network of each GPU between those two pools. Default: 50, which is 400 Gbit/s."""
     routing: Routing | None = None
     """How the router picks a replica. Default: least-loaded."""
 
@@ -71,6 +98,11 @@ class EngineFlags(Options):
         if isinstance(value, str) and re.fullmatch(r"[\d.]+[a-zA-Z]", value) and (size := number_in(value)):
             return int(size)
         return "auto" if value in (-1, "-1") else value
+
+    @field_validator("speculative_config", "hf_overrides", "rope_scaling", mode="before")
+    @classmethod
+    def _json(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
 
     @field_validator("routing", mode="before")
     @classmethod
@@ -88,15 +120,13 @@ class EngineFlags(Options):
         given = normal_flags(flags)
         for name in sorted(given.keys() - cls.model_fields.keys()):
             row, value = flag(name), given.pop(name)
-            # The only effect of eager mode is on the step time, which these two give.
-            timed = name == "enforce_eager" and given.keys() & {"step_ms", "token_ms"}
             unchanged = row.effect != "unknown" and row.canonical(value) == row.canonical(row.default)
-            if row.effect in ("harmless", "kernel_tuning") or unchanged or timed:
+            if row.effect in ("harmless", "kernel_tuning") or unchanged:
                 continue
             near = difflib.get_close_matches(name, [*cls.model_fields, *table()], n=1, cutoff=0.85)
             remedy = "Drop it, or measure it on a real server."
-            if name == "data_parallel_size":
-                remedy = "Use replicas for independent copies of the model."
+            if name == "kv_transfer_config":
+                remedy = "Describe disaggregation with prefill_replicas and kv_transfer_gb_s."
             elif row.effect == "unknown" and near:
                 remedy = f"Did you mean {near[0]}?"
             spelled = ", ".join(filter(None, (f"--{name.replace('_', '-')}", row.also)))

@@ -14,7 +14,7 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    """All that the scheduler of one replica needs, under vLLM's names."""
+    """All that the scheduler of one engine needs, under vLLM's names."""
 
     block_size: int
     num_gpu_blocks: int  # with the null block, which holds no tokens
@@ -29,6 +29,9 @@ class SchedulerConfig:
     watermark: float = 0.0
     reuses_uncached_first: bool = True
     cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    num_speculative_tokens: int = 0
+    acceptance_rate: float = 0.0  # accepted tokens over drafted ones
+    stream_interval: int = 1
 
     @property
     def longest_request(self) -> int:

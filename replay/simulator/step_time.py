@@ -62,6 +62,8 @@ class StepCost(NamedTuple):
     context_pair: float = 0.0  # prefill attention between two tokens
     window_pair: float = 0.0
     front_end: float = 0.0  # not part of the step: it delays what the client sees
+    transfer_fixed: float = 0.0  # nor are these: they move one request's cache from prefill to decode
+    transfer_token: float = 0.0
 
     def scaled(self, factor: float) -> "StepCost":
         """Everything takes `factor` times as long."""

@@ -118,6 +118,7 @@ def test_keys_of_a_file_become_flags_that_exist():
 
 def test_the_table_and_the_simulator_agree_on_what_is_simulated():
     ours = {"vllm_version", "step_ms", "token_ms", "replicas", "routing"}
+    ours |= {"acceptance_rate", "prefill_replicas", "kv_transfer_gb_s"}
     assert {
         n for n, row in table().items() if row.effect == "simulated"
     } == EngineFlags.model_fields.keys() - ours
