@@ -36,6 +36,20 @@ def config_file(model: str, revision: str | None) -> Path:
         raise _failure(model, error, remedy) from None
 
 
+def optional_file(model: str, name: str, revision: str | None) -> Path | None:
+    """A file that only some checkpoints have. Offline, one that is not in the cache counts as missing."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cache = os.environ.get("HF_HUB_CACHE")
+    if cached := try_to_load_from_cache(model, name, cache, revision):  # or known to be missing
+        return Path(cached) if isinstance(cached, str) else None
+    try:
+        _check_online(model)
+        return Path(hf_hub_download(model, name, revision=revision, cache_dir=cache, endpoint=_url()))
+    except (InputError, OSError, ValueError):
+        return None
+
+
 def checkpoint_bytes(model: str, revision: str | None, token: str | None) -> int:
     """The size of the weights, asked for as by a machine that has only this token."""
     from huggingface_hub import HfApi, hf_hub_url

@@ -143,7 +143,7 @@ def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case
         raise InputError(f"{name} cannot be calibrated on. {error}") from None
     # A cache that was fixed by hand says nothing of the GPU's memory, and a hybrid's blocks count otherwise.
     fixed = deployment.flags.num_gpu_blocks_override or deployment.flags.kv_cache_memory_bytes
-    kv_tokens = None if fixed or deployment.model.window_layers else run["kv_tokens"]
+    kv_tokens = None if fixed or deployment.model.window else run["kv_tokens"]
 
     require_runs(store, [run["run_id"]])
     rows = store.query(

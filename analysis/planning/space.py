@@ -8,12 +8,12 @@ from tracefit.analysis.planning.question import Question, read_fleet
 from tracefit.replay.config.flags import Flags, flag
 from tracefit.replay.config.serve_line import ServeLine, changes, read_line
 from tracefit.replay.errors import InputError
-from tracefit.replay.simulator.architecture import SIXTEEN_BIT, Model
+from tracefit.replay.models.finding import served_model
+from tracefit.replay.models.model import Model
 from tracefit.replay.simulator.calibration import Calibration, read_calibration
 from tracefit.replay.simulator.deployment import TENSOR_PARALLEL_SIZES, Deployment
 from tracefit.replay.simulator.flags import EngineFlags
 from tracefit.replay.simulator.gpus import EXAMPLE_PRICE, Gpu, gpu_named, known_gpus
-from tracefit.replay.simulator.models import served_model
 
 MAX_NUM_SEQS = (32, 64, 128, 256, 512)
 BUDGETS = (1024, 2048, 8192, 16_384)
@@ -92,11 +92,7 @@ class Space:
         options: list[dict[str, str]] = [{}]
         if self.lower_precision and self.pinned.kv_cache_dtype is None and self.base.kv_value_bytes > 1:
             options.append({"kv_cache_dtype": "fp8"})
-        if (
-            self.lower_precision
-            and self.pinned.quantization is None
-            and self.model.checkpoint_format == SIXTEEN_BIT
-        ):
+        if self.lower_precision and self.pinned.quantization is None and not self.model.precision.name:
             options += [option | {"quantization": "fp8"} for option in options]
         return options
 

@@ -154,9 +154,7 @@ def _experiment(
     server |= {"gpu": finalist.gpu.name, "gpu_count": deployment.parallel.gpus}
     if not (backend.rents and backend.states_prices):  # such a machine says what it costs
         server.setdefault("price_per_hour", price)
-    server = (
-        backend.for_a_plan(deployment.model.weight_bytes(deployment.model.checkpoint_format) / 1e9) | server
-    )
+    server = backend.for_a_plan(deployment.model.weight_bytes / 1e9) | server
     seconds = (span_s(demand.peak) - demand.peak.requests["arrival_s"][0]) / demand.growth
     ceiling = math.ceil(1.5 * usd(price, seconds + _START_S))
     budget = dict(tables.get("budget", {"max_usd": ceiling * shares} if tables is _RENTED else {}))

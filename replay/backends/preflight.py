@@ -9,11 +9,11 @@ from tracefit.replay import hub
 from tracefit.replay.checks import Check, NotKnown, attempt
 from tracefit.replay.config.flags import NEWEST_VLLM, flag, table
 from tracefit.replay.errors import InputError
+from tracefit.replay.models.finding import built_in_models, find_model
 from tracefit.replay.rental.images import has_newest_vllm, image_for
 from tracefit.replay.servers.config import Config
 from tracefit.replay.simulator.gpus import built_in_name, find_gpu
 from tracefit.replay.simulator.memory import GIB
-from tracefit.replay.simulator.models import built_in_models, find_model
 
 _CACHES_GB = 10  # for compiled graphs and downloads in progress
 _OFFLOADING = ("cpu_offload_gb", "offload_group_size")
@@ -85,7 +85,7 @@ def _download_bytes(checkpoint: Callable[[], int], model: str) -> float:
 def _loaded_bytes(name: str, quantization: str | None) -> float:
     try:
         model = find_model(name)
-        return model.weight_bytes(model.weight_format(quantization))
+        return model.quantized(quantization).weight_bytes
     except InputError:
         raise NotKnown(f"The size of {name} is not known.") from None
 

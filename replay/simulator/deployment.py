@@ -13,14 +13,18 @@ from tracefit.replay.config.serve_line import ServeLine, without_secrets
 from tracefit.replay.config.topology import ParallelConfig
 from tracefit.replay.diagnostic import Diagnostic
 from tracefit.replay.errors import InputError
-from tracefit.replay.simulator import memory
-from tracefit.replay.simulator.architecture import Model, WeightFormat
+from tracefit.replay.models.finding import looks_quantized, served_model
+from tracefit.replay.models.formats import WeightFormat
+from tracefit.replay.models.layers.layer import Shard
+from tracefit.replay.models.model import Model
+from tracefit.replay.models.reading import overridden
+from tracefit.replay.simulator import memory, sharding
 from tracefit.replay.simulator.calibration import Calibration, built_in, read_calibration
 from tracefit.replay.simulator.flags import EngineFlags, Routing, Version
 from tracefit.replay.simulator.gpus import Gpu, find_gpu
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
-from tracefit.replay.simulator.models import looks_quantized, served_model
 from tracefit.replay.simulator.scheduler_config import SchedulerConfig
+from tracefit.replay.simulator.speculation import Speculation
 from tracefit.replay.simulator.step_time import Coefficients, StepCost, linear_cost, step_cost
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
@@ -74,9 +78,10 @@ class Deployment:
     ) -> "Deployment":
         """Part the flags of `line` into those that are simulated and those that are carried along."""
         carried = {name: value for name, value in line.flags.items() if name not in EngineFlags.model_fields}
-        return cls(
-            model, gpu, EngineFlags.read(line.flags), fit, replace(line, flags=without_secrets(carried))
-        )
+        flags = EngineFlags.read(line.flags)
+        scaling = {"rope_scaling": flags.rope_scaling} if flags.rope_scaling else {}
+        model = overridden(model, scaling | (flags.hf_overrides or {}))
+        return cls(model, gpu, flags, fit, replace(line, flags=without_secrets(carried)))
 
     @property
     def serve_line(self) -> ServeLine:
@@ -117,9 +122,24 @@ class Deployment:
         price = self.gpu.price_per_hour if self.gpu else None
         return price and price * self.parallel.total_gpus
 
+    @cached_property
+    def served(self) -> Model:
+        """The model as it is loaded, under --quantization."""
+        return self.model.quantized(self.flags.quantization)
+
     @property
     def weights(self) -> WeightFormat:
-        return self.model.weight_format(self.flags.quantization)
+        return self.served.weights
+
+    @cached_property
+    def speculation(self) -> Speculation | None:
+        config = self.flags.speculative_config
+        return Speculation.read(config, self.model) if config else None
+
+    @property
+    def shard(self) -> Shard:
+        asked = self.flags.mamba_ssm_cache_dtype or "auto"
+        return Shard(self.parallel.tensor, self.kv_value_bytes, {"auto": None, "float32": 4}.get(asked, 2))
 
     @property
     def kv_value_bytes(self) -> int:
@@ -129,13 +149,13 @@ class Deployment:
     def kv_cache_dtype(self) -> str:
         """Under auto, a checkpoint may bring a format of its own."""
         asked = self.flags.kv_cache_dtype or "auto"
-        return self.model.kv_cache_dtype if asked == "auto" else asked
+        return self.model.precision.kv_cache_dtype if asked == "auto" else asked
 
     @property
     def kv_bytes_per_token(self) -> int:
         """Over all GPUs of a replica."""
-        per_gpu = self.model.layers * self.model.kv_values_per_gpu(self.parallel.tensor) * self.kv_value_bytes
-        return per_gpu * self.parallel.gpus
+        caches = self.model.caches(self.shard).items()
+        return round(sum(spec.token_bytes * count for spec, count in caches) * self.parallel.tensor)
 
     @property
     def block_size(self) -> int:
@@ -184,7 +204,7 @@ class Deployment:
         return MemoryBudget(
             total=total,
             allowed=allowed,
-            weights=self.model.weight_bytes(self.weights) / self.parallel.gpus,
+            weights=sharding.weight_bytes(self.served, self.parallel),
             activations=memory.activation_bytes(self.model, self.parallel.tensor, seqs, budget),
             overhead=overhead - next(measured, 0.0),
         )
@@ -211,7 +231,7 @@ class Deployment:
             scheduler_reserve_full_isl=self._setting("scheduler_reserve_full_isl"),
             watermark=flags.watermark or 0.0,
             reuses_uncached_first=version.reuses_uncached_first,
-            num_speculative_tokens=int((flags.speculative_config or {}).get("num_speculative_tokens", 0)),
+            num_speculative_tokens=self.speculation.tokens if self.speculation else 0,
             acceptance_rate=flags.acceptance_rate or 0.0,
             stream_interval=flags.stream_interval or 1,
         )
@@ -225,15 +245,7 @@ class Deployment:
         """`step_cost` under other coefficients."""
         if self.fixed_step_time or self.gpu is None:
             return linear_cost(self.flags.step_ms or 0.0, self.flags.token_ms or 0.0)
-        return step_cost(
-            self.model,
-            self.weights,
-            self.kv_value_bytes,
-            self.gpu,
-            self.parallel.tensor,
-            self.scheduler.async_scheduling,
-            coefficients,
-        )
+        return step_cost(self, coefficients)
 
     @property
     def effective_config(self) -> dict[str, Any]:
@@ -379,4 +391,12 @@ class Deployment:
         if self.flags.num_gpu_blocks_override:
             return self.flags.num_gpu_blocks_override
         cache = self.flags.kv_cache_memory_bytes or (self.memory.cache if self.memory else 0)
-        return max(0, int(cache * self.parallel.gpus // (self.kv_bytes_per_token * self.block_size)))
+        return max(
+            0,
+            int(
+                cache
+                * self.parallel.tensor
+                * self.parallel.pipeline
+                // (self.kv_bytes_per_token * self.block_size)
+            ),
+        )

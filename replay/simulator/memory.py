@@ -6,7 +6,8 @@ The constants were read off the start-up logs of vLLM 0.19 on H100s.
 import math
 from dataclasses import dataclass
 
-from tracefit.replay.simulator.architecture import Model
+from tracefit.replay.models.layers.dense import Dense
+from tracefit.replay.models.model import Model
 
 GIB = 2**30
 _SAMPLER_BYTES_PER_LOGIT = 15.5
@@ -36,10 +37,11 @@ class MemoryBudget:
 def activation_bytes(model: Model, tensor_parallel: int, max_num_seqs: int, budget: int) -> float:
     """The peak of vLLM's profiling run: the larger of sampling and the MLP, plus the experts' workspace."""
     sampler = _SAMPLER_BYTES_PER_LOGIT * model.vocab * max_num_seqs
-    if model.experts:
-        width = model.expert_intermediate / tensor_parallel
-        return sampler + 2 * budget * model.experts_per_token * (max(2 * width, model.hidden) + width)
-    return max(sampler, 2 * budget * (3 * model.intermediate / tensor_parallel + 4 * model.hidden))
+    if mixture := model.mixture:
+        width = mixture.width / tensor_parallel
+        return sampler + 2 * budget * mixture.chosen * (max(2 * width, model.hidden) + width)
+    widest = max((group.layer.width for group in model.groups if isinstance(group.layer, Dense)), default=0)
+    return max(sampler, 2 * budget * (3 * widest / tensor_parallel + 4 * model.hidden))
 
 
 def overhead_bytes(total: float, allowed: float, tensor_parallel: int, keeps_margin: bool) -> float:
@@ -48,19 +50,23 @@ def overhead_bytes(total: float, allowed: float, tensor_parallel: int, keeps_mar
     return runtime + (max(0.0, _MARGIN_AND_GRAPHS_GIB * GIB - (total - allowed)) if keeps_margin else 0.0)
 
 
+def window_layers(model: Model) -> int:
+    return sum(group.count for group in model.groups if group.layer.kind == "sliding attention")
+
+
 def window_adjusted_blocks(model: Model, blocks: int, block_size: int, max_num_seqs: int, budget: int) -> int:
     """How many blocks of context `blocks` can hold, given that sliding-window layers forget old tokens.
 
     The scheduler has one pool of blocks. So the window layers are set aside what a full batch could need at
     worst, and the rest goes to the full-attention layers. This never overstates the room.
     """
-    if not model.window_layers:
+    if not window_layers(model):
         return blocks
     held = max_num_seqs * (model.window // block_size + 2) + budget // block_size
-    spare = blocks * model.layers - held * model.window_layers
+    spare = blocks * model.layers - held * window_layers(model)
     if spare <= 0:
         return blocks
-    full_layers = model.layers - model.window_layers
+    full_layers = model.layers - window_layers(model)
     full_batch = max_num_seqs * (model.max_len // block_size + 1) + 1
     return max(blocks, spare // full_layers if full_layers else min(full_batch, 2**22))
 
@@ -69,4 +75,4 @@ def blocks_a_request(model: Model, length: int, block_size: int, in_flight_token
     """The most blocks that a request of this length holds at once, on average over the layers."""
     full = math.ceil(length / block_size)
     window = math.ceil(min(model.window - 1 + in_flight_tokens, length) / block_size) + 1
-    return full + (window - full) * model.window_layers / model.layers
+    return full + (window - full) * window_layers(model) / model.layers

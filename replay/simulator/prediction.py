@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from tracefit.replay.models.finding import built_in_models
 from tracefit.replay.simulator.calibration import Ranges, built_in
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.models import built_in_models
 
 
 def outside_tested(deployment: Deployment, longest_prompt: int, largest_batch: int) -> list[str]:

@@ -5,13 +5,14 @@
 """
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import Field
 
-from tracefit.replay.simulator.architecture import Model, WeightFormat
-from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.workload.options import Options
+
+if TYPE_CHECKING:
+    from tracefit.replay.simulator.deployment import Deployment
 
 _NS_PER_US, _NS_PER_MS = 1e3, 1e6
 # Norms, residuals and routing read or write a token's hidden state about this often in a layer, and as often
@@ -75,36 +76,29 @@ def linear_cost(step_ms: float, token_ms: float) -> StepCost:
     return StepCost(fixed=step_ms * _NS_PER_MS, token=token_ms * _NS_PER_MS)
 
 
-def step_cost(
-    model: Model,
-    weights: WeightFormat,
-    kv_bytes: int,
-    gpu: Gpu,
-    gpus: int,
-    asynchronous: bool,
-    fitted: Coefficients,
-) -> StepCost:
-    """The prices of work for `model` split over `gpus` GPUs."""
+def step_cost(deployment: "Deployment", fitted: Coefficients) -> StepCost:
+    """The prices of work on one engine."""
+    model, gpu, gpus = deployment.served, deployment.gpu, deployment.parallel.tensor
+    assert gpu
     byte = 1 / (gpu.bandwidth_gb_s * fitted.bandwidth_efficiency)
     falloff = (max(gpu.tflops, _EASILY_FILLED_TFLOPS) / 1000) ** fitted.flops_falloff
     flop = falloff / (gpu.tflops * 1e3 * fitted.flops_efficiency)
     matrix_flop = flop * (fitted.expert_slowdown if model.experts else 1)
-    if weights.fast_arithmetic and gpu.tflops_fp8:
+    if model.weights.arithmetic < 16 and gpu.tflops_fp8:
         matrix_flop *= gpu.tflops / gpu.tflops_fp8
-    dense_bytes, expert_bytes = model.layer_bytes(weights)
-    routed_share = model.experts_per_token / model.experts if model.experts else 0.0
-    active_params = model.dense_params + model.expert_params * routed_share
+    expert_bytes = sum(n * m.params * each.bits / 8 for n, m, each in model.matrices() if m.routed)
+    dense_bytes, routed_share = model.layer_bytes - expert_bytes, model.routed_share
+    active_params = sum(n * m.params * (routed_share if m.routed else 1) for n, m, _ in model.matrices())
 
     state_bytes = 2 * model.hidden
-    passes = model.layers * _HIDDEN_STATE_PASSES * (1 + model.experts_per_token)
+    passes = model.layers * _HIDDEN_STATE_PASSES * (1 + model.experts * routed_share)
     all_reduces = 2 * model.layers
     on_the_link = state_bytes * 2 * (gpus - 1) / gpus / gpu.link_gb_s  # one token of a ring all-reduce
     latency = fitted.all_reduce_us * _NS_PER_US * math.log2(gpus)
 
-    layer_kv = model.kv_values_per_gpu(gpus) * kv_bytes * byte * fitted.kv_read_factor
-    layer_pair = 4 * model.heads * model.head_dim / gpus * flop
-    full_layers = model.layers - model.window_layers
-    host_ms = 0 if asynchronous else _SYNCHRONOUS_HOST_MS
+    work = [(group.count, group.layer.work(deployment.shard)) for group in model.groups]
+    read = byte * fitted.kv_read_factor
+    host_ms = 0 if deployment.scheduler.async_scheduling else _SYNCHRONOUS_HOST_MS
     return StepCost(
         fixed=model.layers * fitted.layer_us * _NS_PER_US + host_ms * _NS_PER_MS,
         dense_weights=(dense_bytes + 2 * model.head_params) / gpus * byte,
@@ -114,9 +108,9 @@ def step_cost(
         token=fitted.token_factor * passes * state_bytes / gpu.bandwidth_gb_s + all_reduces * on_the_link,
         root_token=all_reduces * math.sqrt(on_the_link * latency),
         sequence=fitted.sequence_us * _NS_PER_US,
-        context_token=full_layers * layer_kv,
-        window_token=model.window_layers * layer_kv,
-        context_pair=full_layers * layer_pair,
-        window_pair=model.window_layers * layer_pair,
+        context_token=read * sum(n * each.context.read_bytes for n, each in work),
+        window_token=read * sum(n * each.window.read_bytes for n, each in work),
+        context_pair=flop * sum(n * each.context.prefill_flops for n, each in work),
+        window_pair=flop * sum(n * each.window.prefill_flops for n, each in work),
         front_end=fitted.front_end_ms * _NS_PER_MS,
     )

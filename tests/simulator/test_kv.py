@@ -6,9 +6,9 @@ import json
 import pytest
 
 from tracefit.replay.errors import InputError
+from tracefit.replay.models.finding import built_in_models, find_model
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.gpus import find_gpu
-from tracefit.replay.simulator.models import built_in_models, find_model
 
 LLAMA = ("--model", "llama-3.1-8b", "--gpu", "H100-SXM")
 
@@ -42,7 +42,10 @@ def test_built_in_models_have_their_published_sizes(shared):
         assert deployment.model.params == pytest.approx(int(row["params_computed"]), rel=0.001), row[
             "model_key"
         ]
-        assert deployment.model.window_layers == int(row["sliding_layers"])
+        sliding = [
+            group.count for group in deployment.model.groups if group.layer.kind == "sliding attention"
+        ]
+        assert sum(sliding) == int(row["sliding_layers"])
 
 
 @pytest.mark.parametrize(("shape", "count"), [("1000/1000", 225), ("8000/1000", 50)])
@@ -149,14 +152,14 @@ def test_a_config_file_gives_what_the_built_in_name_gives(cli, config_file):
     )
     assert own["kv_tokens"] == usual["kv_tokens"] > 0
     quantized = find_model(str(config_file(quantization_config={"quant_method": "awq", "bits": 4})))
-    assert quantized.weight_bytes(quantized.weight_format(None)) / 2**30 == pytest.approx(5.38, rel=0.02)
+    assert quantized.weight_bytes / 2**30 == pytest.approx(5.38, rel=0.02)
 
 
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"architectures": ["JambaForCausalLM"]}, "JambaForCausalLM"),
-        ({"architectures": ["Llama4ForConditionalGeneration"]}, "Llama4ForConditionalGeneration"),
+        ({"architectures": ["LlavaForConditionalGeneration"]}, "LlavaForConditionalGeneration"),
         ({"layer_types": ["linear_attention"]}, "linear_attention"),
         ({"quantization_config": {"quant_method": "aqlm", "bits": 2}}, "aqlm"),
         ({"hidden_size": None}, "hidden_size"),

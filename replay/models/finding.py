@@ -12,16 +12,18 @@ from typing import Any
 
 from tracefit.replay import hub
 from tracefit.replay.errors import InputError
-from tracefit.replay.simulator.architecture import SIXTEEN_BIT, Model, read_config
+from tracefit.replay.models.model import Model
+from tracefit.replay.models.reading import MODEL_OPT, read_config
 from tracefit.replay.text import MIB, read_text
 
+_MODEL_OPT_FILE = "hf_quant_config.json"
 _QUANTIZED_NAME = re.compile(r"[-_.](fp8|nvfp4|fp4|int[48]|awq|gptq|w[48]a(8|16))\b", re.IGNORECASE)
 
 
 @cache
 def built_in_models() -> dict[str, dict[str, Any]]:
     """Each built-in name with its config."""
-    return tomllib.loads(Path(__file__).with_name("models.toml").read_text(encoding="utf-8"))
+    return tomllib.loads(Path(__file__).with_name("built_in.toml").read_text(encoding="utf-8"))
 
 
 def find_model(name: str, revision: str | None = None) -> Model:
@@ -31,11 +33,15 @@ def find_model(name: str, revision: str | None = None) -> Model:
         return read_config(key, config["ids"][0] if name.lower() == key else name, config)
     if os.path.exists(name):
         file = Path(name, "config.json") if os.path.isdir(name) else Path(name)
-        return read_config(name, str(file.parent), _config_in(file, name))
+        beside = file.with_name(file.name.removesuffix("config.json") + _MODEL_OPT_FILE)
+        return read_config(
+            name, str(file.parent), _checkpoint(file, beside if beside.is_file() else None, name)
+        )
     if name.endswith(".json"):
         raise InputError(f"There is no file {name}. Check the path of the model's config.json.")
     if hub.is_id(name):
-        return read_config(name, name, _config_in(hub.config_file(name, revision), name))
+        files = hub.config_file(name, revision), hub.optional_file(name, _MODEL_OPT_FILE, revision)
+        return read_config(name, name, _checkpoint(*files, name))
     near = difflib.get_close_matches(name.lower(), built_in_models(), n=1)
     raise InputError(
         f"Unknown model {name!r}.{f' Did you mean {near[0]}?' if near else ''} Give a Hugging Face id, "
@@ -62,7 +68,13 @@ def _built_in_name(name: str) -> str | None:
 
 def looks_quantized(model: Model) -> bool:
     """Some checkpoints keep their format outside config.json, and only the name gives it away."""
-    return model.checkpoint_format == SIXTEEN_BIT and bool(_QUANTIZED_NAME.search(model.name))
+    return not model.precision.name and bool(_QUANTIZED_NAME.search(model.name))
+
+
+def _checkpoint(config: Path, model_opt: Path | None, name: str) -> dict[str, Any]:
+    return _config_in(config, name) | (
+        {MODEL_OPT: _config_in(model_opt, str(model_opt))} if model_opt else {}
+    )
 
 
 def _config_in(file: Path, name: str) -> dict[str, Any]:
