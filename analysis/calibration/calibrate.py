@@ -10,7 +10,8 @@ from tracefit.analysis.calibration.cases import METRICS, Case, Floats
 from tracefit.analysis.calibration.fit import Problem, solve_from_several_starts
 from tracefit.replay import diagnostics
 from tracefit.replay.simulator.calibration import CacheSize, Calibration, Ranges, Tested, built_in
-from tracefit.replay.simulator.step_time import Coefficients
+from tracefit.replay.simulator.coefficients import Coefficients
+from tracefit.replay.simulator.prediction import distance_of, features_of, usual_ranges
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,8 @@ def calibrate(cases: Sequence[Case]) -> Calibrated:
         for fold in set(folds):
             held_out[folds == fold] = fit.held_out_errors(fold)
 
-    rows, ranges, warnings = [], built_in().ranges.model_dump(), list[str]()
+    farthest = max((case.deployment for case in cases), key=distance_of)
+    rows, ranges, warnings = [], usual_ranges(farthest).model_dump(), list[str]()
     for metric in (metric for metric in METRICS if metric in metrics):
         chosen = metrics == metric
         blind = median_pct(held_out[chosen]) if can_hold_out else None
@@ -123,6 +125,9 @@ def tested_in(cases: Sequence[Case], coefficients: Coefficients) -> tuple[Tested
             weight_bits=tuple(sorted({case.deployment.weights.bits for case in group})),
             longest_prompt=max(int(case.traffic.prompt.max()) for case in group),
             largest_batch=max(int(case.simulate(coefficients).fullest["running"].max()) for case in group),
+            shape=group[0].deployment.model.shape,
+            layer_kinds=group[0].deployment.model.kinds,
+            features=tuple(sorted({name for case in group for name in features_of(case.deployment)})),
         )
         for (model, gpu), group in sorted(groups.items())
     )

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
-from tracefit.replay.simulator.step_time import Coefficients
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 

@@ -5,7 +5,7 @@ import difflib
 import io
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,8 +16,12 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 from tracefit.analysis.calibration.cases import METRICS, Case, Observation
 from tracefit.analysis.calibration.records import MOST_REQUESTS, read_requests
 from tracefit.replay.config.flags import table
+from tracefit.replay.config.serve_line import read_line
 from tracefit.replay.errors import InputError
+from tracefit.replay.models.finding import find_model
+from tracefit.replay.models.model import Model
 from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.gpus import find_gpu
 from tracefit.replay.text import MIB, read_text
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load, explain
@@ -26,15 +30,18 @@ from tracefit.replay.workload.workload import Workload
 log = logging.getLogger(__name__)
 
 _REQUESTS_FOR_EACH_SLOT = 10
+_LONGEST = 2**20
 _FLAGS = {
     "tp": "tensor_parallel_size",
+    "pp": "pipeline_parallel_size",
     "kv_dtype": "kv_cache_dtype",
     "prefix_caching": "enable_prefix_caching",
     **{
         name: name
         for name in (
             "vllm_version", "max_num_seqs", "max_num_batched_tokens", "max_model_len",
-            "gpu_memory_utilization", "async_scheduling",
+            "gpu_memory_utilization", "async_scheduling", "enforce_eager", "stream_interval",
+            "speculative_config", "acceptance_rate", "prefill_replicas", "kv_transfer_gb_s",
         )
     },
 }  # fmt: skip
@@ -49,6 +56,14 @@ class Point(BaseModel):
     gpu: str
     model_key: str | None = None
     model: str | None = None
+    config_file: str | None = None
+    serve_flags: str = ""
+    dp: PositiveInt = 1
+    dp_attention: bool = False
+    ep: PositiveInt = 1
+    speculative: str | None = None
+    disaggregated: bool = False
+    doubt: str | None = None
     weight_dtype: str = "auto"
     config_quality: str = "full"
     kv_cache_tokens: PositiveInt | None = None
@@ -79,15 +94,15 @@ class PointCase:
     case: Case
 
 
-def read_points(path: Path, gpu_file: Path | None = None) -> list[PointCase]:
-    """The rows that can be simulated. One that uses what is not modelled is skipped with a warning."""
+def read_points(path: Path, gpu_file: Path | None = None, *, doubtful: bool = False) -> list[PointCase]:
+    """The rows that can be simulated. One that cannot, or is in doubt, is skipped with a warning."""
     points = []
     for line, row in _rows(path):
         name = row.get("point_id", f"line {line}")
         try:
             point = Point.model_validate(row)
-            if unmodelled := _unmodelled(row):
-                log.warning("%s, line %d: skipped, because %s is not modelled.", path, line, unmodelled)
+            if reason := _obstacle(point, row) or (point.doubt and not doubtful and "its doubt is filled in"):
+                log.warning("%s, line %d: skipped, because %s.", path, line, reason)
             else:
                 points.append(PointCase(row, _case(name, point, row, path.parent, gpu_file)))
         except ValidationError as error:
@@ -99,12 +114,16 @@ def read_points(path: Path, gpu_file: Path | None = None) -> list[PointCase]:
     return points
 
 
-def _unmodelled(row: dict[str, str]) -> str | None:
-    """A column that names such a flag, in full or as dp or pp do, and does not have its default."""
+def _obstacle(point: Point, row: dict[str, str]) -> str | None:
+    """What the row leaves open, or a column that names a flag that is not simulated and changes it."""
+    if point.disaggregated and "prefill_replicas" not in row:
+        return "it is disaggregated, and prefill_replicas is not given"
+    if point.speculative and "acceptance_rate" not in row:
+        return "it is speculative, and acceptance_rate is not given"
     for each in (each for each in table().values() if each.effect == "not_simulated"):
         value = row.get(each.name) or row.get((each.also or "")[1:] if len(each.also or "") > 2 else "")
         if value and each.canonical(value) not in (each.canonical(each.default), str(each.default).lower()):
-            return each.name
+            return f"{each.name} is not modelled"
     return None
 
 
@@ -147,15 +166,48 @@ def _filled(path: Path, line: int, header: list[str], cells: list[str]) -> dict[
     return {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
 
 
-def _case(name: str, point: Point, row: dict[str, str], folder: Path, gpu_file: Path | None) -> Case:
-    if not (model := point.model_key or point.model):
+def _model(point: Point, named: str | None, folder: Path) -> Model:
+    """A config_file is of the right shape, but may be another checkpoint's, so its context limit is lifted."""
+    if point.config_file:
+        places = (
+            each / point.config_file for each in (folder, folder / "configs", folder.parent / "configs")
+        )
+        found = find_model(str(next((each for each in places if each.is_file()), folder / point.config_file)))
+        return replace(found, name=point.model_key or found.name, max_len=_LONGEST, stated_len=_LONGEST)
+    if not (name := point.model_key or point.model or named):
         raise InputError("The point names no model. Fill in model_key or model.")
-    flags = {"max_model_len": "auto"} | {
-        flag: row[column] for column, flag in _FLAGS.items() if column in row
-    }
-    if point.weight_dtype not in _SIXTEEN_BIT:
+    return find_model(name)
+
+
+def _deployment(point: Point, row: dict[str, str], folder: Path, gpu_file: Path | None) -> Deployment:
+    """The columns add to serve_flags."""
+    line = read_line(point.serve_flags)
+    model = _model(point, line.model, folder)
+    flags: dict[str, Any] = {flag: row[column] for column, flag in _FLAGS.items() if column in row}
+    if not re.match(r"v?\d+\.\d", flags.get("vllm_version", "0.0")):
+        del flags["vllm_version"]  # a nightly build
+    if point.speculative and point.speculative.startswith("{"):
+        flags["speculative_config"] = point.speculative
+    if point.dp > 1:
+        flags["data_parallel_size" if point.dp_attention else "replicas"] = point.dp
+    if point.ep > 1:
+        flags["enable_expert_parallel"] = True
+    if point.weight_dtype not in _SIXTEEN_BIT and not (point.config_file and model.precision.name):
         flags["quantization"] = point.weight_dtype
-    deployment = Deployment.from_flags(model, point.gpu, flags, gpu_file=gpu_file)
+    flags = {"max_model_len": "auto", **flags, **line.flags}
+    if point.speculative and "speculative_config" not in flags:
+        raise InputError(
+            "The point is speculative. Give its speculative_config, in that column or serve_flags."
+        )
+    deployment = Deployment.of(model, find_gpu(point.gpu, gpu_file), replace(line, flags=flags))
+    # The server did start, so a cache that comes out too small for max_model_len is our error, not its.
+    if refusal := deployment.with_flags(max_model_len="auto").with_cache(point.kv_cache_tokens).refusal():
+        raise InputError(refusal)
+    return deployment
+
+
+def _case(name: str, point: Point, row: dict[str, str], folder: Path, gpu_file: Path | None) -> Case:
+    deployment = _deployment(point, row, folder, gpu_file)
     load = Load(concurrency=point.concurrency) if point.load_kind in ("closed", None) else Load()
     frame = _requests(point, row, load, folder)
     workload = Workload(name, "all", Trace.from_frame(name, frame).requests.with_columns(lead_in=False))

@@ -36,7 +36,7 @@ def diagnose(
         yield diagnostics.QUALITY_UNTESTED()
     yield from (each for each in space.deployment(space.gpus[0]).warnings if each.code in _OF_EVERY_CANDIDATE)
     for path, calibration in zip(question.calibration, space.calibrations, strict=True):
-        if not any(calibration.covers(space.model.name, gpu.name) for gpu in gpus):
+        if not any(calibration.covers(space.model, gpu.name) for gpu in gpus):
             yield diagnostics.CALIBRATION_UNUSED(path=str(path))
         elif not calibration.measured:
             yield diagnostics.CALIBRATION_NOT_MEASURED(calibration=str(path))

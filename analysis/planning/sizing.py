@@ -126,9 +126,9 @@ class Search:
         context = float(output @ (prompt + output / 2))
         steps = max(output.sum() / _USUAL_BATCH, context / self.deployment.scheduler.longest_request)
         busy_ns = (prompt.sum() + output.sum()) * (
-            cost.matrix_token + cost.token
+            cost.matrix_token + cost.expert_token + cost.dispatch_token + cost.link_token + cost.token
         ) + context * cost.context_token
-        busy_ns += steps * (cost.fixed + cost.dense_weights + cost.expert_weights)
+        busy_ns += steps * (cost.fixed + cost.link_fixed + cost.dense_weights + cost.expert_weights)
         return max(1, math.ceil(1.2 * busy_ns / 1e9 * self.task.growth / max(1.0, traffic.arrival_s[-1])))
 
 

@@ -57,7 +57,7 @@ class Space:
         )
 
     def deployment(self, gpu: Gpu) -> Deployment:
-        own = next((each for each in self.calibrations if each.covers(self.model.name, gpu.name)), None)
+        own = next((each for each in self.calibrations if each.covers(self.model, gpu.name)), None)
         return replace(self.base, gpu=gpu, calibration=own)
 
     def candidates(self, gpu: Gpu, tensor_parallel: int, longest_request: int) -> Iterator[Deployment]:
@@ -112,7 +112,8 @@ def space_of(question: Question, catalogue: Mapping[str, Gpu] | None = None) -> 
     known = known_gpus(question.gpu_file, catalogue)
     gpus = [*{gpu.name: gpu for gpu in (gpu_named(name, known) for name in question.gpu)}.values()]
     # An example price would compete with real ones, so it does so only where the user asks for that GPU.
-    gpus = gpus or [gpu for gpu in known.values() if gpu.price_source != EXAMPLE_PRICE] or [*known.values()]
+    gpus = gpus or [gpu for gpu in known.values() if gpu.price_source not in (EXAMPLE_PRICE, None)]
+    gpus = gpus or [gpu for gpu in known.values() if gpu.price_per_hour]
     asked = read_line(question.serve or "")
     asked = replace(asked, flags={**asked.flags, **question.flags})
     fleet = None if question.current is None else read_fleet(question.current)

@@ -1,5 +1,6 @@
 """A model: groups of equal layers, and the sizes that follow from them."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -76,6 +77,12 @@ class Model:
     def routed_share(self) -> float:
         """Of the experts, for one token."""
         return self.mixture.chosen / self.mixture.experts if self.mixture else 0.0
+
+    @cached_property
+    def shape(self) -> str:
+        """Equal for models that do the same work, whatever their names and precisions."""
+        sizes = self.hidden, self.vocab, self.layers, self.params, self.window, self.kinds
+        return hashlib.sha256(repr(sizes).encode()).hexdigest()[:12]
 
     @cached_property
     def kinds(self) -> tuple[str, ...]:

@@ -5,13 +5,14 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, ValidationError
+from pydantic import Field, PositiveFloat, ValidationError, ValidationInfo, field_validator
 
 from tracefit.replay.errors import InputError
-from tracefit.replay.simulator.step_time import Coefficients
+from tracefit.replay.models.model import Model
+from tracefit.replay.simulator.coefficients import Coefficients, Format1Coefficients
 from tracefit.replay.workload.options import Options, explain
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LARGEST_BYTES = 2**22
 
 
@@ -31,6 +32,14 @@ class Tested(Options):
     weight_bits: tuple[float, ...]
     longest_prompt: int
     largest_batch: int
+    shape: str | None = None
+    """The model's, so that it is known under another name or path."""
+    layer_kinds: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    """Such as expert parallelism."""
+
+    def is_of(self, model: Model) -> bool:
+        return self.shape == model.shape if self.shape else self.model == model.name
 
 
 class CacheSize(Options):
@@ -45,9 +54,11 @@ class CacheSize(Options):
 class Calibration(Options):
     """The built-in fit, or one that `tracefit calibrate` wrote."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     coefficients: Coefficients
     ranges: Ranges
+    farther_ranges: tuple[Ranges, ...] = ()
+    """Of the built-in fit: where either the GPU or a kind of layer was not seen, and where neither was."""
     tested: tuple[Tested, ...]
     cache_sizes: tuple[CacheSize, ...] = ()
     held_out: dict[str, float] = Field(default_factory=dict)
@@ -55,12 +66,17 @@ class Calibration(Options):
     measured: bool = True
     """False if it was fitted to simulated or emulated runs."""
 
+    @field_validator("coefficients")
+    @classmethod
+    def _of_its_format(cls, read: Coefficients, info: ValidationInfo) -> Coefficients:
+        return Format1Coefficients(**read.model_dump()) if info.data.get("format") == 1 else read
+
     def write(self, path: Path) -> None:
         path.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
-    def covers(self, model: str, gpu: str) -> bool:
+    def covers(self, model: Model, gpu: str) -> bool:
         """Whether this model was measured on this GPU."""
-        return any((tested.model, tested.gpu) == (model, gpu) for tested in self.tested)
+        return any(tested.gpu == gpu and tested.is_of(model) for tested in self.tested)
 
 
 @cache
@@ -84,6 +100,6 @@ def read_calibration(path: Path) -> Calibration:
             f"{FORMAT_VERSION}. Upgrade tracefit, or write it again with `tracefit calibrate`."
         )
     try:
-        return Calibration.model_validate(content)
+        return Calibration.model_validate({"format": 1} | content if isinstance(content, dict) else content)
     except ValidationError as error:
         raise InputError(f"{path} is not a calibration file ({explain(error)}). {remedy}") from None

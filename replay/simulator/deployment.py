@@ -20,12 +20,14 @@ from tracefit.replay.models.model import Model
 from tracefit.replay.models.reading import overridden
 from tracefit.replay.simulator import memory, sharding
 from tracefit.replay.simulator.calibration import Calibration, built_in, read_calibration
+from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.flags import EngineFlags, Routing, Version
 from tracefit.replay.simulator.gpus import Gpu, find_gpu
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
 from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 from tracefit.replay.simulator.speculation import Speculation
-from tracefit.replay.simulator.step_time import Coefficients, StepCost, linear_cost, step_cost
+from tracefit.replay.simulator.step_cost import StepCost, linear_cost
+from tracefit.replay.simulator.step_time import step_cost
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
 _TUNING_VARIABLE = re.compile(
@@ -179,7 +181,7 @@ class Deployment:
     @property
     def calibrated(self) -> bool:
         """Whether the user's calibration applies."""
-        return bool(self.calibration and self.gpu and self.calibration.covers(self.model.name, self.gpu.name))
+        return bool(self.calibration and self.gpu and self.calibration.covers(self.model, self.gpu.name))
 
     @property
     def fit(self) -> Calibration:

@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, ValidationError
 
@@ -28,11 +29,19 @@ class Gpu(Options):
     """Dense 16-bit matrix arithmetic."""
     tflops_fp8: float | None = Field(default=None, ge=0.01)
     """Left out where the GPU has no 8-bit float arithmetic."""
+    tflops_fp4: float | None = Field(default=None, ge=0.01)
+    """Likewise for 4 bits."""
+    family: Literal["ampere", "ada", "hopper", "blackwell", "blackwell-rtx"] | None = None
+    """Whose operator efficiencies it has. Left out, it takes the median of all."""
     link_gb_s: float = Field(default=32, ge=0.1)
     """To the other GPUs of a replica, one way. The default is PCIe 4."""
     price_per_hour: float | None = Field(default=None, gt=0)
     """Dollars for one GPU."""
     price_source: str | None = None
+
+    def tflops_at(self, bits: int) -> float:
+        """The peak for numbers of this size, or for the next larger that the GPU has."""
+        return (bits <= 4 and self.tflops_fp4) or (bits <= 8 and self.tflops_fp8) or self.tflops
 
     @property
     def spellings(self) -> list[str]:
@@ -42,7 +51,7 @@ class Gpu(Options):
 
 def _key(name: str) -> str:
     """Drivers write `NVIDIA GeForce RTX 4090` for our RTX-4090."""
-    return re.sub(r"nvidia|geforce|amd|instinct|[\s_-]", "", name.lower())
+    return re.sub(r"nvidia|geforce|amd|instinct|intel|[\s_-]", "", name.lower())
 
 
 def _match(name: str, gpus: Mapping[str, Gpu]) -> Gpu | None:
@@ -53,7 +62,10 @@ def _match(name: str, gpus: Mapping[str, Gpu]) -> Gpu | None:
 @cache
 def _built_in() -> dict[str, Gpu]:
     entries = tomllib.loads(Path(__file__).with_name("gpus.toml").read_text(encoding="utf-8"))
-    return {name: Gpu(name=name, price_source=EXAMPLE_PRICE, **entry) for name, entry in entries.items()}
+    return {
+        name: Gpu(name=name, price_source=EXAMPLE_PRICE if "price_per_hour" in entry else None, **entry)
+        for name, entry in entries.items()
+    }
 
 
 def known_gpus(gpu_file: Path | None = None, repriced: Mapping[str, Gpu] | None = None) -> dict[str, Gpu]:

@@ -1,35 +1,87 @@
 """How far a simulated figure can be trusted: its range, and what that rests on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tracefit.replay.models.finding import built_in_models
-from tracefit.replay.simulator.calibration import Ranges, built_in
+from tracefit.replay.simulator.calibration import Ranges, Tested, built_in
 from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.efficiency import is_timed
+from tracefit.replay.simulator.links import machine_gpus
+
+
+def features_of(deployment: Deployment) -> tuple[str, ...]:
+    """What it uses besides tensor parallelism."""
+    parallel = deployment.parallel
+    used = {
+        "expert parallelism": parallel.expert and parallel.gpus > parallel.pipeline,
+        "data parallelism": parallel.data > 1,
+        "pipeline parallelism": parallel.pipeline > 1,
+        "speculative decoding": deployment.speculation,
+        "disaggregation": parallel.prefill_replicas,
+        "eager mode": deployment.flags.enforce_eager,
+        "more than one machine": deployment.gpu and parallel.gpus > machine_gpus(deployment.gpu),
+    }
+    return tuple(name for name, on in used.items() if on)
+
+
+def unseen(deployment: Deployment, tested: Sequence[Tested]) -> tuple[list[str], list[str]]:
+    """What `tested` lacks of the hardware, and of the work."""
+    assert deployment.gpu
+    known = {name for case in tested for name in (case.gpu, *case.layer_kinds, *case.features)}
+    work = (*deployment.model.kinds, *features_of(deployment))
+    hardware = [] if deployment.gpu.name in known else [f"the GPU {deployment.gpu.name}"]
+    return hardware, [name for name in work if name not in known]
+
+
+def distance_of(deployment: Deployment) -> int:
+    """From the built-in evidence: 0 if it has this GPU and this kind of work, 1 if only one, 2 if neither."""
+    return sum(map(bool, unseen(deployment, built_in().tested))) if deployment.gpu else 0
+
+
+def is_unmeasured(deployment: Deployment) -> bool:
+    """Whether only a data sheet speaks for its GPU: no server and no operator was timed on it."""
+    if deployment.fixed_step_time or deployment.calibrated or not deployment.gpu:
+        return False
+    return not is_timed(deployment.gpu) and bool(unseen(deployment, built_in().tested)[0])
+
+
+def evidence_of(deployment: Deployment) -> str:
+    """What the range rests on, to be said beside it."""
+    if deployment.fixed_step_time:
+        return "the step time was given"
+    if deployment.calibrated and not outside_tested(deployment, 0, 0):
+        return "calibrated on this model and GPU"
+    hardware, work = unseen(deployment, built_in().tested)
+    if not hardware + work:
+        return "servers were measured on this GPU, and with these kinds of layer"
+    return f"the range is wider, because no server was measured with {' or '.join(hardware + work)}"
 
 
 def outside_tested(deployment: Deployment, longest_prompt: int, largest_batch: int) -> list[str]:
     """The ways in which this case goes beyond the measurements behind its coefficients."""
     if deployment.fixed_step_time or deployment.gpu is None:
         return []
-    model, gpu, tested = deployment.model.name, deployment.gpu.name, deployment.fit.tested
+    model, tested = deployment.model, deployment.fit.tested
     if deployment.calibrated:
-        tested = tuple(case for case in tested if (case.model, case.gpu) == (model, gpu))
+        tested = tuple(case for case in tested if case.gpu == deployment.gpu.name and case.is_of(model))
+    hardware, work = unseen(deployment, tested)
+    if deployment.calibrated:  # it has seen this model's layers, though format 1 does not list them
+        work = [name for name in work if name not in model.kinds]
     most_prompt = max((case.longest_prompt for case in tested), default=0)
     most_batch = max((case.largest_batch for case in tested), default=0)
+    bits = int(deployment.weights.bits)
     cases = {
-        f"the GPU {gpu}": all(case.gpu != gpu for case in tested),
-        f"the model {model}": all(case.model != model for case in tested),
+        f"the model {model.name}": not any(case.is_of(model) for case in tested),
         f"tensor parallelism {deployment.tensor_parallel}": all(
             deployment.tensor_parallel not in case.tensor_parallel for case in tested
         ),
-        f"{deployment.weights.bits:.0f}-bit weights": all(
-            deployment.weights.bits not in case.weight_bits for case in tested
-        ),
+        f"{bits}-bit weights": all(bits not in map(int, case.weight_bits) for case in tested),
         # Step time is smooth in these two, so a little beyond the data is no leap.
         f"prompts over {most_prompt:,} tokens": longest_prompt > 1.5 * most_prompt,
         f"batches over {most_batch:,} requests": largest_batch > 1.5 * most_batch,
     }
-    return [case for case, outside in cases.items() if outside]
+    return [*hardware, *work, *(case for case, outside in cases.items() if outside)]
 
 
 def ranges_of(deployment: Deployment) -> Ranges:
@@ -37,13 +89,18 @@ def ranges_of(deployment: Deployment) -> Ranges:
     if deployment.fixed_step_time:
         return Ranges(tpot=(1, 1), ttft=(1, 1))
     own = deployment.fit.ranges
-    if not deployment.calibrated or not outside_tested(deployment, 0, 0):
+    if deployment.calibrated and not outside_tested(deployment, 0, 0):
         return own
-    usual = built_in().ranges
+    usual = usual_ranges(deployment)
     return Ranges(
         tpot=(min(own.tpot[0], usual.tpot[0]), max(own.tpot[1], usual.tpot[1])),
         ttft=(min(own.ttft[0], usual.ttft[0]), max(own.ttft[1], usual.ttft[1])),
     )
+
+
+def usual_ranges(deployment: Deployment) -> Ranges:
+    """With no calibration."""
+    return (built_in().ranges, *built_in().farther_ranges)[distance_of(deployment)]
 
 
 def describe(deployment: Deployment, longest_prompt: int, largest_batch: int) -> dict[str, Any]:
@@ -61,6 +118,8 @@ def describe(deployment: Deployment, longest_prompt: int, largest_batch: int) ->
         "tpot_high": ranges.tpot[1],
         "ttft_low": ranges.ttft[0],
         "ttft_high": ranges.ttft[1],
+        "distance": distance_of(deployment),
+        "evidence": evidence_of(deployment),
         "outside_tested": outside_tested(deployment, longest_prompt, largest_batch),
         # What a real server may call them, so that SQL can find the runs that this one predicts.
         "model_names": [

@@ -1,116 +1,190 @@
-"""How long a step lasts: a physical model of the GPU's work, with a few fitted coefficients.
+"""How long a step lasts: the sum of its operators, each priced from its bytes and its arithmetic.
 
-`step_cost` turns the architecture, the data sheet and the coefficients into a price for each kind of work.
-`engine.clock` adds those up for one step.
+An operator's speed is the data sheet's peak, times its efficiency when timed alone, times a fitted correction.
 """
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import NormalDist
+from typing import TYPE_CHECKING
 
-from pydantic import Field
-
-from tracefit.replay.workload.options import Options
+from tracefit.replay.config.topology import ParallelConfig
+from tracefit.replay.models.layers.experts import Experts
+from tracefit.replay.models.layers.layer import Reach, Shard
+from tracefit.replay.models.model import LayerGroup, Model
+from tracefit.replay.simulator import links
+from tracefit.replay.simulator.coefficients import Coefficients, Format1Coefficients
+from tracefit.replay.simulator.efficiency import Efficiency, efficiency, kernel
+from tracefit.replay.simulator.format_1 import format_1_cost
+from tracefit.replay.simulator.gpus import Gpu
+from tracefit.replay.simulator.graphs import graph_tokens
+from tracefit.replay.simulator.sharding import share_of
+from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost
 
 if TYPE_CHECKING:
     from tracefit.replay.simulator.deployment import Deployment
 
-_NS_PER_US, _NS_PER_MS = 1e3, 1e6
-# Norms, residuals and routing read or write a token's hidden state about this often in a layer, and as often
-# again for each expert that it visits. Tensor parallelism does not divide that work.
-_HIDDEN_STATE_PASSES = 12
-_EASILY_FILLED_TFLOPS = 300  # efficiency rises no further on slower GPUs, where it would pass 100%
-_SYNCHRONOUS_HOST_MS = 0.3  # the scheduling that async hides behind the previous step
-
-
-class Coefficients(Options):
-    """What the data sheet cannot tell. The built-in values are in coefficients.json."""
-
-    bandwidth_efficiency: float = Field(ge=1e-5, le=1e3)
-    """The share of peak memory bandwidth reached when reading weights and the KV cache."""
-    flops_efficiency: float = Field(ge=1e-5, le=1e3)
-    """The share of peak arithmetic reached in matrix products and attention, on a GPU of 1,000 TFLOPS."""
-    flops_falloff: float = Field(gt=0, le=1)
-    """Faster GPUs are harder to fill: the efficiency goes as the peak to minus this power."""
-    expert_slowdown: float = Field(ge=1e-3, le=1e3)
-    """How much slower the matrix products of a mixture of experts are, for the same arithmetic."""
-    layer_us: float = Field(gt=0, le=1e6)
-    """The fixed cost of a step, for each layer."""
-    all_reduce_us: float = Field(gt=0, le=1e6)
-    """An all-reduce whose bytes need t on the link takes t + √(t × this × log2 of the GPUs)."""
-    sequence_us: float = Field(gt=0, le=1e6)
-    """The cost of each request in a step: sampling and bookkeeping."""
-    front_end_ms: float = Field(gt=0, le=1e6)
-    """The delay of the API server and the network, in and out together."""
-    kv_read_factor: float = Field(default=1, ge=1e-4, le=1e4)
-    """Scales the time to read the KV cache. It is 1 in the built-in fit; only a calibration moves it."""
-    token_factor: float = Field(default=1, ge=1e-4, le=1e4)
-    """Scales the passes over each token's hidden state, likewise."""
-
-
-class StepCost(NamedTuple):
-    """Nanoseconds for each kind of work in a step."""
-
-    fixed: float = 0.0
-    dense_weights: float = 0.0  # to read them once
-    expert_weights: float = 0.0  # to read all of them
-    expert_log_miss: float = 0.0  # log of the chance that one token passes one expert by
-    matrix_token: float = 0.0  # overlaps with reading the weights
-    token: float = 0.0
-    root_token: float = 0.0  # times the square root of the tokens: small messages do not fill a link
-    sequence: float = 0.0
-    context_token: float = 0.0  # to read one token's KV in the full-attention layers
-    window_token: float = 0.0  # and in the sliding-window layers
-    context_pair: float = 0.0  # prefill attention between two tokens
-    window_pair: float = 0.0
-    front_end: float = 0.0  # not part of the step: it delays what the client sees
-    transfer_fixed: float = 0.0  # nor are these: they move one request's cache from prefill to decode
-    transfer_token: float = 0.0
-
-    def scaled(self, factor: float) -> "StepCost":
-        """Everything takes `factor` times as long."""
-        return StepCost(*(price * factor for price in self))._replace(expert_log_miss=self.expert_log_miss)
-
-
-def linear_cost(step_ms: float, token_ms: float) -> StepCost:
-    """A step lasts step_ms + token_ms × its tokens, with no other delay."""
-    return StepCost(fixed=step_ms * _NS_PER_MS, token=token_ms * _NS_PER_MS)
+# Norms, residuals and quantizing read or write a token's hidden state about this often in each half of a
+# layer. Tensor parallelism does not divide that work.
+_HIDDEN_STATE_PASSES = 6
+_EASILY_FILLED_TFLOPS = 300
+_PRODUCTS = 2  # in each half of a layer: vLLM fuses the matrices that share an input
+_Prices = dict[str, float]
 
 
 def step_cost(deployment: "Deployment", fitted: Coefficients) -> StepCost:
     """The prices of work on one engine."""
-    model, gpu, gpus = deployment.served, deployment.gpu, deployment.parallel.tensor
+    if isinstance(fitted, Format1Coefficients):
+        return format_1_cost(deployment, fitted)
+    model, gpu, parallel = deployment.served, deployment.gpu, deployment.parallel
     assert gpu
-    byte = 1 / (gpu.bandwidth_gb_s * fitted.bandwidth_efficiency)
-    falloff = (max(gpu.tflops, _EASILY_FILLED_TFLOPS) / 1000) ** fitted.flops_falloff
-    flop = falloff / (gpu.tflops * 1e3 * fitted.flops_efficiency)
-    matrix_flop = flop * (fitted.expert_slowdown if model.experts else 1)
-    if model.weights.arithmetic < 16 and gpu.tflops_fp8:
-        matrix_flop *= gpu.tflops / gpu.tflops_fp8
-    expert_bytes = sum(n * m.params * each.bits / 8 for n, m, each in model.matrices() if m.routed)
-    dense_bytes, routed_share = model.layer_bytes - expert_bytes, model.routed_share
-    active_params = sum(n * m.params * (routed_share if m.routed else 1) for n, m, _ in model.matrices())
-
-    state_bytes = 2 * model.hidden
-    passes = model.layers * _HIDDEN_STATE_PASSES * (1 + model.experts * routed_share)
-    all_reduces = 2 * model.layers
-    on_the_link = state_bytes * 2 * (gpus - 1) / gpus / gpu.link_gb_s  # one token of a ring all-reduce
-    latency = fitted.all_reduce_us * _NS_PER_US * math.log2(gpus)
-
-    work = [(group.count, group.layer.work(deployment.shard)) for group in model.groups]
-    read = byte * fitted.kv_read_factor
-    host_ms = 0 if deployment.scheduler.async_scheduling else _SYNCHRONOUS_HOST_MS
-    return StepCost(
-        fixed=model.layers * fitted.layer_us * _NS_PER_US + host_ms * _NS_PER_MS,
-        dense_weights=(dense_bytes + 2 * model.head_params) / gpus * byte,
-        expert_weights=expert_bytes / gpus * byte,
-        expert_log_miss=math.log(max(1 - routed_share, 1e-9)),
-        matrix_token=2 * active_params / gpus * matrix_flop,
-        token=fitted.token_factor * passes * state_bytes / gpu.bandwidth_gb_s + all_reduces * on_the_link,
-        root_token=all_reduces * math.sqrt(on_the_link * latency),
-        sequence=fitted.sequence_us * _NS_PER_US,
-        context_token=read * sum(n * each.context.read_bytes for n, each in work),
-        window_token=read * sum(n * each.window.read_bytes for n, each in work),
-        context_pair=flop * sum(n * each.context.prefill_flops for n, each in work),
-        window_pair=flop * sum(n * each.window.prefill_flops for n, each in work),
-        front_end=fitted.front_end_ms * _NS_PER_MS,
+    operators = _Operators(model, gpu, parallel, deployment.shard, fitted)
+    cost = operators.whole_model()
+    eager = fitted.host_layer_us * NS_PER_US * operators.depth
+    cost = cost._replace(
+        fixed=cost.fixed + (0 if deployment.scheduler.async_scheduling else fitted.scheduling_us * NS_PER_US),
+        eager_floor=eager,
+        piecewise_floor=eager * fitted.piecewise_share,
+        graph_tokens=graph_tokens(deployment),
+        front_end=fitted.front_end_ms * NS_PER_MS,
+        **links.transfer(deployment),
     )
+    if not (speculation := deployment.speculation):
+        return cost
+    cost = cost._replace(tokens_a_decode=1 + speculation.tokens)
+    if speculation.draft_model:
+        draft = replace(operators, model=speculation.draft_model, parallel=ParallelConfig(parallel.tensor))
+    elif speculation.head:
+        draft = replace(operators, model=replace(model, stack=model.stack[-1:]))
+    else:
+        return cost
+    return cost._replace(**_drafting(draft.whole_model(), speculation.tokens))
+
+
+def _drafting(draft: StepCost, passes: int) -> _Prices:
+    """The first pass sees every token of the step, and each later one a token for each request."""
+    token = draft.matrix_token + draft.expert_token + draft.dispatch_token + draft.token + draft.link_token
+    one_visit = draft.expert_weights * -math.expm1(-draft.expert_rate)
+    return {
+        "draft_fixed": passes * (draft.fixed + draft.link_fixed + draft.dense_weights + one_visit),
+        "draft_token": token,
+        "draft_sequence": (passes - 1) * token + passes * draft.sequence,
+    }
+
+
+@dataclass(frozen=True)
+class _Operators:
+    model: Model
+    gpu: Gpu
+    parallel: ParallelConfig
+    shard: Shard
+    fitted: Coefficients
+
+    @cached_property
+    def depth(self) -> float:
+        return sum(group.count * group.layer.depth for group in self.model.groups)
+
+    def whole_model(self) -> StepCost:
+        totals = self._head()
+        for group in self.model.groups:
+            for prices in (self._matrices(group), self._mixing(group), self._small_kernels(group)):
+                for name, price in prices.items():
+                    totals[name] = totals.get(name, 0) + group.count * price
+        communication = links.within_replica(self.model, self.gpu, self.parallel, self.fitted)
+        return StepCost(**totals, **communication, **self._routing())
+
+    def _read(self, size: float, alone: Efficiency) -> float:
+        return size / (self.gpu.bandwidth_gb_s * alone.memory * self.fitted.bandwidth_efficiency)
+
+    def _compute(self, flops: float, alone: Efficiency, tflops: float) -> float:
+        falloff = (max(self.gpu.tflops, _EASILY_FILLED_TFLOPS) / 1000) ** self.fitted.flops_falloff
+        return flops * falloff / (tflops * 1e3 * alone.arithmetic * self.fitted.flops_efficiency)
+
+    def _launch(self, alone: Efficiency) -> float:
+        return alone.launch_us * self.fitted.launch_factor * NS_PER_US
+
+    def _head(self) -> _Prices:
+        alone, gpus = efficiency(self.gpu, "matrix_16"), self.parallel.tensor
+        logits = self._compute(2 * self.model.head_params / gpus, alone, self.gpu.tflops)
+        return {
+            "dense_weights": self._read(self.model.head_bytes / gpus, alone),
+            "sequence": self.fitted.sequence_us * NS_PER_US + logits,
+        }
+
+    def _matrices(self, group: LayerGroup) -> _Prices:
+        prices = dict.fromkeys(("fixed", "dense_weights", "matrix_token"), 0.0)
+        dense = [each for matrix, each in group.weights if not matrix.routed]
+        for matrix, each in group.weights:
+            alone, tflops = kernel(self.gpu, each, matrix.routed)
+            params = matrix.params * share_of(matrix, self.parallel)
+            read, flops = self._read(params * each.bits / 8, alone), self._compute(2 * params, alone, tflops)
+            if isinstance(group.layer, Experts) and matrix.routed:
+                prices |= self._experts(group.layer, alone, read, flops)
+                prices["fixed"] += self._launch(alone)
+            else:
+                prices["fixed"] += self._launch(alone) * min(1, _PRODUCTS / len(dense))
+                prices["dense_weights"] += read
+                prices["matrix_token"] += flops
+        return prices
+
+    def _experts(self, layer: Experts, alone: Efficiency, read: float, flops: float) -> _Prices:
+        """A GPU with a slice of every expert sees every visit. One with whole experts sees only theirs."""
+        visits = layer.chosen / self._expert_ranks
+        moved = alone.passes * visits * 2 * (layer.latent or self.model.hidden) / self.gpu.bandwidth_gb_s
+        slower = self.fitted.expert_slowdown * (1 + self._busiest / math.sqrt(self.fitted.expert_evenness))
+        return {
+            "expert_weights": read,
+            "expert_token": flops * self.model.routed_share * slower,
+            "dispatch_token": moved * slower,
+        }
+
+    @property
+    def _expert_ranks(self) -> int:
+        return self.parallel.tensor * self.parallel.data if self.parallel.expert else 1
+
+    @cached_property
+    def _busiest(self) -> float:
+        """The expected largest of the GPUs' mean loads, above the mean, in deviations of one expert's."""
+        ranks = self._expert_ranks
+        largest = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))  # Blom's approximation
+        return largest * math.sqrt(ranks / max(1, self.model.experts))
+
+    def _routing(self) -> _Prices:
+        return {
+            "expert_rate": -math.log(max(1 - self.model.routed_share, 1e-9)),
+            "expert_evenness": self.fitted.expert_evenness,
+            "expert_spread": self._busiest,
+        }
+
+    def _mixing(self, group: LayerGroup) -> _Prices:
+        """Attention, or the recurrent update that stands in its place."""
+        if not (caches := group.layer.caches(self.shard)):
+            return {}
+        work, bits = group.layer.work(self.shard), 8 * self.shard.kv_bytes
+        plain, prefill = efficiency(self.gpu, f"decode_{bits}"), efficiency(self.gpu, "prefill")
+        grouped = group.layer.kind.split()[0] in ("full", "sliding", "chunked") or caches[0].state_bytes
+        decode = plain if grouped else efficiency(self.gpu, f"latent_{bits}")
+
+        def prices(name: str, reach: Reach, share: float) -> _Prices:
+            read = self._read(reach.read_bytes, decode) * self.fitted.kv_read_factor
+            flops = self._compute(reach.decode_flops, decode, self.gpu.tflops)
+            pair = self._compute(reach.prefill_flops, prefill, self.gpu.tflops)
+            return {f"{name}_token": share * math.hypot(read, flops), f"{name}_pair": share * pair}
+
+        # A step has sums for one window. A layer with a shorter one takes its share of them.
+        share = group.layer.reach / self.model.window if self.model.window else 0
+        return {
+            **prices("context", work.context, 1),
+            **prices("window", work.window, share),
+            "fixed": self._launch(plain),
+            "state_sequence": self._read(work.state_bytes, plain),
+            "token": self._compute(work.token_flops, prefill, self.gpu.tflops),
+        }
+
+    def _small_kernels(self, group: LayerGroup) -> _Prices:
+        passes = _HIDDEN_STATE_PASSES * self.fitted.token_factor
+        return {
+            "fixed": group.layer.depth * self.fitted.layer_us * NS_PER_US,
+            "token": passes * 2 * self.model.hidden / self.gpu.bandwidth_gb_s,
+        }

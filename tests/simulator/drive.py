@@ -14,7 +14,7 @@ from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.state import FINISHED, RUNNING, new_state
 from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 from tracefit.replay.simulator.simulate import simulate
-from tracefit.replay.simulator.step_time import linear_cost
+from tracefit.replay.simulator.step_cost import linear_cost
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload

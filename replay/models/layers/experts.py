@@ -16,7 +16,7 @@ class Experts(Layer):
     latent: int = 0  # the experts' input and output, where it is narrower than the hidden state
     module: str = "mlp"
 
-    depth = 0.5  # and `Coefficients.expert_layer_us`
+    depth = 0.5
 
     @property
     def kind(self) -> str:

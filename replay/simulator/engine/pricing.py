@@ -1,39 +1,104 @@
-"""How long a step lasts, from the scheduler's sums and the prices of `step_time`."""
+"""How long a step lasts, from the scheduler's sums and a StepCost.
 
-import math
+Each operator is plain arithmetic, so that Python calls it too: with one step, or with arrays of them.
+"""
 
 import numpy as np
+from numba.extending import register_jitable
 
 from tracefit.replay.simulator.engine.compiled import inlined
 from tracefit.replay.simulator.engine.state import Record, Records, record
-from tracefit.replay.simulator.step_time import StepCost
+from tracefit.replay.simulator.step_cost import StepCost
 
 _SHORTEST_STEP_NS = 1000  # so that no two tokens of a request share a microsecond
+_COST = record(*((name, np.float64) for name in StepCost._fields))
 
 
-def cost_record(cost: StepCost) -> Records:
-    """`cost` as compiled code takes it: an array of one record."""
-    return np.array([tuple(cost)], record(*((name, np.float64) for name in StepCost._fields)))
+def cost_record(*costs: StepCost) -> Records:
+    """As compiled code takes them."""
+    return np.array([tuple(cost) for cost in costs], _COST)
+
+
+@register_jitable
+def visited_share(cost: Record, tokens: Record) -> Record:
+    """Of the experts on the busiest GPU. Popular experts are hit again, so a batch visits fewer than all."""
+    missed = np.exp(-cost.expert_evenness * np.log1p(cost.expert_rate * tokens / cost.expert_evenness))
+    return np.minimum(1.0, 1 - missed + cost.expert_spread * np.sqrt(missed * (1 - missed)))
+
+
+@register_jitable
+def roofline(read: Record, arithmetic: Record) -> Record:
+    """Soft: near the ridge, neither hides the other fully."""
+    return np.sqrt(read * read + arithmetic * arithmetic)
+
+
+@register_jitable
+def dense_ns(cost: Record, step: Record) -> Record:
+    return roofline(cost.dense_weights, cost.matrix_token * step.tokens)
+
+
+@register_jitable
+def experts_ns(cost: Record, replica_tokens: Record) -> Record:
+    """`replica_tokens` are those of all data-parallel ranks, which share their experts."""
+    read = cost.expert_weights * visited_share(cost, replica_tokens)
+    return roofline(read, cost.expert_token * replica_tokens) + cost.dispatch_token * replica_tokens
+
+
+@register_jitable
+def attention_ns(cost: Record, step: Record) -> Record:
+    decode = cost.context_token * step.context_tokens + cost.window_token * step.window_tokens
+    prefill = cost.context_pair * step.context_pairs + cost.window_pair * step.window_pairs
+    return decode + prefill + cost.state_sequence * step.sequences
+
+
+@register_jitable
+def communication_ns(cost: Record, step: Record, replica_tokens: Record) -> Record:
+    reducing = cost.link_token * step.tokens + cost.root_token * np.sqrt(step.tokens)
+    return cost.link_fixed + reducing + cost.exchange_token * replica_tokens
+
+
+@register_jitable
+def small_kernels_ns(cost: Record, step: Record) -> Record:
+    return cost.fixed + cost.token * step.tokens
+
+
+@register_jitable
+def sampling_ns(cost: Record, step: Record) -> Record:
+    return cost.sequence * step.sequences
+
+
+@register_jitable
+def drafting_ns(cost: Record, step: Record) -> Record:
+    return cost.draft_fixed + cost.draft_token * step.tokens + cost.draft_sequence * step.sequences
+
+
+@register_jitable
+def host_ns(cost: Record, step: Record) -> Record:
+    """The host launches kernels while the GPU works, so this is a floor, and no term of the sum."""
+    prefills = step.tokens > step.sequences * cost.tokens_a_decode
+    return np.maximum(cost.eager_floor * (step.tokens > cost.graph_tokens), cost.piecewise_floor * prefills)
+
+
+@register_jitable
+def others_ns(cost: Record, step: Record, replica_tokens: Record) -> Record:
+    """All but the matrix products and attention."""
+    rest = small_kernels_ns(cost, step) + sampling_ns(cost, step) + drafting_ns(cost, step)
+    return rest + communication_ns(cost, step, replica_tokens)
 
 
 @inlined
 def batch_ns(cost: Record, engine: Record, replica_tokens: int) -> float:
-    """The part of the latest step that depends only on how many tokens and requests it has.
-
-    `replica_tokens` are those of all data-parallel ranks, which share their experts.
-    """
-    reading = cost.dense_weights
-    if cost.expert_weights:
-        reading += cost.expert_weights * (1 - math.exp(cost.expert_log_miss * replica_tokens))
-    matrices = max(reading, cost.matrix_token * engine.tokens)
-    others = cost.token * engine.tokens + cost.root_token * math.sqrt(engine.tokens)
-    total: float = cost.fixed + matrices + others + cost.sequence * engine.sequences
+    """The part of the latest step that depends only on how many tokens and requests it has."""
+    total: float = others_ns(cost, engine, replica_tokens)
+    if cost.hard_ridge:
+        read = cost.dense_weights + cost.expert_weights * visited_share(cost, replica_tokens)
+        total += max(read, cost.matrix_token * engine.tokens)
+    else:
+        total += dense_ns(cost, engine) + (experts_ns(cost, replica_tokens) if cost.expert_weights else 0.0)
     return total
 
 
 @inlined
 def duration_ns(cost: Record, engine: Record, batch: float) -> int:
     """How long the latest step lasts: its `batch_ns`, plus attention."""
-    reading = cost.context_token * engine.context_tokens + cost.window_token * engine.window_tokens
-    prefill = cost.context_pair * engine.context_pairs + cost.window_pair * engine.window_pairs
-    return max(int(batch + reading + prefill + 0.5), _SHORTEST_STEP_NS)
+    return max(int(max(batch + attention_ns(cost, engine), host_ns(cost, engine)) + 0.5), _SHORTEST_STEP_NS)

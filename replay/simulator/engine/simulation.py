@@ -14,7 +14,7 @@ from tracefit.replay.simulator.engine.clock import NEVER
 from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.routing import POLICIES
 from tracefit.replay.simulator.engine.state import NONE, Records, new_state
-from tracefit.replay.simulator.step_time import StepCost
+from tracefit.replay.simulator.step_cost import StepCost
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 

@@ -1,0 +1,71 @@
+"""The prices of communication: among the GPUs of a replica, and from a prefill pool to a decode pool."""
+
+import math
+from typing import TYPE_CHECKING
+
+from tracefit.replay.config.topology import ParallelConfig
+from tracefit.replay.models.layers.experts import Experts
+from tracefit.replay.models.model import Model
+from tracefit.replay.simulator.coefficients import Coefficients
+from tracefit.replay.simulator.efficiency import efficiency
+from tracefit.replay.simulator.gpus import Gpu
+from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US
+
+if TYPE_CHECKING:
+    from tracefit.replay.simulator.deployment import Deployment
+
+# Estimates: no measurement stands behind these four.
+NETWORK_GB_S = 50  # for each GPU
+_NETWORK_EFFICIENCY = 0.7
+_HANDOVER_MS = 5  # the second request through the proxy, and the connector's handshake
+_STAGE_US = 100  # to hand a batch to the next pipeline stage
+
+
+def machine_gpus(gpu: Gpu) -> int:
+    """Those that share its link. A rack of Grace Blackwell is one machine."""
+    return 72 if gpu.name.startswith("GB") else 8
+
+
+def _collective(gpu: Gpu, gpus: int, size: float) -> tuple[float, float]:
+    """The fixed time of an all-reduce, and that for `size` bytes. All-gather and reduce-scatter make one."""
+    if gpus == 1:
+        return 0, 0
+    alone = efficiency(gpu, f"all_reduce_{min(8, 1 << (gpus - 1).bit_length())}")
+    time = 2 * size * (gpus - 1) / gpus / (gpu.link_gb_s * alone.memory)
+    machines = math.ceil(gpus / machine_gpus(gpu))
+    # Between machines, each GPU carries its own slice over its own network card.
+    network = 2 * size / machine_gpus(gpu) * (machines - 1) / machines / (NETWORK_GB_S * _NETWORK_EFFICIENCY)
+    return alone.launch_us * NS_PER_US * (4 if machines > 1 else 1), time + network
+
+
+def within_replica(
+    model: Model, gpu: Gpu, parallel: ParallelConfig, fitted: Coefficients
+) -> dict[str, float]:
+    """Each half of a layer ends in an all-reduce. Data-parallel ranks also pool their tokens for the experts."""
+    state, halves = 2 * model.hidden, sum(group.count for group in model.groups)
+    mixtures = sum(group.count for group in model.groups if isinstance(group.layer, Experts))
+    launch, token = _collective(gpu, parallel.tensor, state)
+    pooling = parallel.tensor * parallel.data if parallel.data > 1 else 1
+    pool_launch, pool_token = _collective(gpu, pooling, state / parallel.tensor)
+    hops = parallel.pipeline - 1
+    slack = fitted.all_reduce_us * NS_PER_US * math.log2(parallel.tensor)
+    return {
+        "link_fixed": halves * launch + 2 * mixtures * pool_launch + hops * _STAGE_US * NS_PER_US,
+        "link_token": halves * token + hops * 2 * state / parallel.tensor / gpu.link_gb_s,
+        "root_token": halves * math.sqrt(token * slack),
+        "exchange_token": mixtures * pool_token,
+    }
+
+
+def transfer(deployment: "Deployment") -> dict[str, float]:
+    """Each GPU sends its own part of a request's cache, all at once."""
+    if not deployment.parallel.prefill_replicas:
+        return {}
+    rate = (deployment.flags.kv_transfer_gb_s or NETWORK_GB_S) * _NETWORK_EFFICIENCY
+    rate *= deployment.parallel.pipeline
+    caches = deployment.model.caches(deployment.shard).items()
+    bounded = sum(count * (spec.state_bytes + spec.token_bytes * spec.window) for spec, count in caches)
+    return {
+        "transfer_fixed": _HANDOVER_MS * NS_PER_MS + bounded / rate,
+        "transfer_token": sum(count * spec.token_bytes for spec, count in caches if not spec.window) / rate,
+    }
