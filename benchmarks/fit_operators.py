@@ -1,9 +1,10 @@
-"""Fit each operator's efficiencies, by GPU family, to the timings in ../shared/gpu/corpus/ops.
+"""Fit each operator's efficiencies, by GPU, to the timings in ../shared/gpu/corpus/ops.
 
     python -m benchmarks.fit_operators [--write]
 
-Each GPU, vLLM version and kernel format is fitted alone, and a family takes the median. With --write, the
-result replaces replay/simulator/efficiencies.json.
+Where several vLLM versions timed the same work, the fastest counts, since some ran a fallback kernel. A family
+takes the median of its GPUs. With --write, the result
+ replaces replay/simulator/efficiencies.json.
 """
 
 import json
@@ -26,7 +27,7 @@ OPS = ROOT.parent / "shared" / "gpu" / "corpus" / "ops"
 FORMATS = {
     "bfloat16": ("16", 16, 16),
     "fp8": ("8", 8, 8),
-    "fp8_block": ("8", 8, 8),
+    "fp8_block": ("8_block", 8, 8),
     "nvfp4": ("4", 4.5, 4),
     "int4_wo": ("packed", 4.25, 16),
     "w4a16_mxfp4": ("packed", 4.25, 16),
@@ -41,8 +42,8 @@ Rows = tuple[str, Gpu, pl.DataFrame]
 def tables(name: str, by: str, *kept: pl.Expr) -> Iterator[tuple[str, Gpu, pl.DataFrame]]:
     rows = pl.read_parquet(OPS / f"{name}.parquet").filter(c("gpu") != "Arc-Pro-B60", *kept)
     rows = rows.with_columns(pl.selectors.integer().cast(pl.Float64))
-    for (kind, gpu, _), part in rows.group_by(by, "gpu", "vllm_version", maintain_order=True):
-        yield str(kind), find_gpu(str(gpu)), part.sample(min(part.height, MOST_ROWS), seed=0)
+    for (kind, gpu), part in rows.group_by(by, "gpu", maintain_order=True):
+        yield str(kind), find_gpu(str(gpu)), part
 
 
 def work(
@@ -98,7 +99,9 @@ def operators() -> Iterator[Rows]:
 
 def fit(rows: pl.DataFrame) -> tuple[list[float], float]:
     """The fields of `Efficiency`, and the median error."""
-    measured, memory, arithmetic, moved = rows.to_numpy().T
+    possible = rows.filter(c("measured") >= c("arithmetic") / 2)
+    best = possible.group_by("memory", "arithmetic", "moved", maintain_order=True).min()
+    memory, arithmetic, moved, measured = best.sample(min(best.height, MOST_ROWS), seed=0).to_numpy().T
 
     def errors(x: np.ndarray) -> np.ndarray:
         return np.log((x[0] + np.hypot(memory / x[1], arithmetic / x[2]) + moved * x[3]) / measured)
@@ -111,18 +114,19 @@ def fit(rows: pl.DataFrame) -> tuple[list[float], float]:
 
 
 def main() -> None:
-    fits, timed = defaultdict(lambda: defaultdict(list)), set()
+    fits = defaultdict(lambda: defaultdict(list))
     for name, gpu, rows in operators():
         figures, error = fit(rows)
-        timed.add(gpu.name)
-        if error <= WORST_MEDIAN_ERROR or name.startswith("all_reduce"):
-            fits[gpu.family][name].append([*figures, error])
+        if error <= WORST_MEDIAN_ERROR:
+            for owner in (gpu.name, gpu.family):
+                fits[owner][name].append([*figures, error])
     medians = {
-        family: {name: np.median(rows, 0) for name, rows in sorted(own.items())}
-        for family, own in sorted(fits.items())
+        owner: {name: np.median(rows, 0) for name, rows in sorted(own.items())}
+        for owner, own in sorted(fits.items())
     }
+    families = [own for owner, own in medians.items() if owner.islower()]
     names = sorted({name for own in medians.values() for name in own})
-    medians[ANY_FAMILY] = {n: np.median([own[n] for own in medians.values() if n in own], 0) for n in names}
+    medians[ANY_FAMILY] = {n: np.median([own[n] for own in families if n in own], 0) for n in names}
     table = {family: {n: row.round(2).tolist() for n, row in own.items()} for family, own in medians.items()}
     print_table(
         ("family", "operator", "launch us", "memory", "arithmetic", "passes", "median error"),
@@ -135,7 +139,7 @@ def main() -> None:
             for name, row in own.items()
         )
         (ROOT / "replay" / "simulator" / "efficiencies.json").write_text(
-            "{\n " + ",\n ".join([f'"gpus": {json.dumps(sorted(timed))}', *lines]) + "\n}\n"
+            "{\n " + ",\n ".join(lines) + "\n}\n"
         )
 
 

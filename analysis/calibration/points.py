@@ -108,7 +108,9 @@ def read_points(path: Path, gpu_file: Path | None = None, *, doubtful: bool = Fa
         except ValidationError as error:
             raise InputError(f"{path}, line {line}: {explain(error)}.") from None
         except InputError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
+            if not row.get("doubt"):
+                raise InputError(f"{path}, line {line}: {error}") from None
+            log.warning("%s, line %d: skipped. %s", path, line, error)
     if not points:
         raise InputError(f"{path} has no point to calibrate on. docs/planning.md lists its columns.")
     return points
@@ -167,7 +169,7 @@ def _filled(path: Path, line: int, header: list[str], cells: list[str]) -> dict[
 
 
 def _model(point: Point, named: str | None, folder: Path) -> Model:
-    """A config_file is of the right shape, but may be another checkpoint's, so its context limit is lifted."""
+    """A config_file may be another checkpoint's of the same shape, so its context limit is lifted."""
     if point.config_file:
         places = (
             each / point.config_file for each in (folder, folder / "configs", folder.parent / "configs")

@@ -29,6 +29,8 @@ class Config(BaseModel):
     num_attention_heads: _Size
     num_key_value_heads: _Count = 0
     head_dim: _Count = _named("head_dim", "attention_head_dim")
+    use_qk_norm: bool = False
+    qk_norm_type: str = "per_head"
     v_head_dim: _Count = 0
     layer_types: list[str] = _named("layer_types", "layers_block_type", default=[])
     sliding_window: _Count = 0

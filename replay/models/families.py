@@ -25,6 +25,8 @@ def _attention(c: Config, sliding: bool = False) -> Attention:
     full = Attention(
         heads, c.num_key_value_heads or heads, c.head_dim or c.hidden_size // heads, value_dim=c.v_head_dim
     )
+    if c.use_qk_norm:
+        full = replace(full, norms="layer" if c.qk_norm_type == "per_layer" else "head")
     if sliding and c.use_sliding_window and 0 < c.sliding_window < c.max_position_embeddings:
         return replace(full, span="sliding", window=c.sliding_window)
     return full
@@ -200,7 +202,9 @@ class Family:
 
 
 _TIED = {"tie_word_embeddings": True}
+_NORMED = {"use_qk_norm": True}
 _GEMMA_3 = {
+    **_NORMED,
     **_TIED,
     "sliding_window_pattern": 6,
     "vocab_size": 262_208,
@@ -209,25 +213,26 @@ _GEMMA_3 = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
 }
-_PLAIN = "Glm4Moe Granite Llama MiMo Mistral Olmo2 Phi3 Qwen2 Qwen2Moe Qwen3 Qwen3Moe Qwen3VL Qwen3VLMoe"
+_PLAIN = "Glm4Moe Granite Llama MiMo Mistral Mistral3 Phi3 Qwen2 Qwen2Moe"
 # By the name of the architecture, without ForCausalLM or ForConditionalGeneration.
 FAMILIES: dict[str, Family] = {
     **dict.fromkeys(_PLAIN.split(), Family()),
-    **dict.fromkeys(("Step3p7Flash", "Mistral3"), Family()),
+    **dict.fromkeys(("Qwen3", "Qwen3Moe", "Qwen3VL", "Qwen3VLMoe", "Step3p7Flash"), Family(defaults=_NORMED)),
     **dict.fromkeys(("Mixtral", "MiniMaxM2"), Family(_mixtral)),
     **dict.fromkeys(("MiniMaxM3", "MiniMaxM3Sparse"), Family(_minimax_m3)),
     **dict.fromkeys(("DeepseekV2", "DeepseekV3", "DeepseekV32"), Family(_deepseek)),
     **dict.fromkeys(("GlmMoeDsa", "KimiK25", "KimiVL"), Family(_deepseek)),
-    **dict.fromkeys(("Qwen3Next", "Qwen3_5", "Qwen3_5Moe"), Family(_qwen_next)),
+    **dict.fromkeys(("Qwen3Next", "Qwen3_5", "Qwen3_5Moe"), Family(_qwen_next, _NORMED)),
     "DeciLM": Family(_nemotron_nas),
     "DeepseekV4": Family(_deepseek_v4),
     "Gemma": Family(defaults=_TIED),
     "Gemma2": Family(defaults=_TIED | {"sliding_window_pattern": 2}),
     "Gemma3": Family(defaults=_GEMMA_3),
-    "Gemma4": Family(_gemma4, _TIED),
+    "Gemma4": Family(_gemma4, _TIED | _NORMED),
     "GptOss": Family(defaults={"sliding_window_pattern": 2}),
     "KimiK3": Family(_kimi_linear),
     "Llama4": Family(_llama4, {"n_shared_experts": 1}),
     "MiMoV2Flash": Family(_mimo_v2),
     "NemotronH": Family(_nemotron_h, {"n_groups": 8}),
+    "Olmo2": Family(defaults=_NORMED | {"qk_norm_type": "per_layer"}),
 }  # fmt: skip

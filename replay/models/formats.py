@@ -1,6 +1,6 @@
 """The formats in which weights are stored, by vLLM's names for them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -9,17 +9,20 @@ class WeightFormat:
     name: str | None
     bits: float  # with the scales
     arithmetic: Literal[16, 8, 4] = 16  # the bits of the activations that it meets, on a GPU that can
+    by_block: bool = False  # FP8 with a scale for each block of weights, which takes other kernels
 
 
 SIXTEEN_BIT = WeightFormat(None, 16)
 FP8 = WeightFormat("fp8", 8, 8)
+BLOCK_FP8 = WeightFormat("fp8", 8, 8, by_block=True)
 INT4 = WeightFormat("int4", 4.25)
 NVFP4 = WeightFormat("nvfp4", 4.5, 4)
 MXFP4 = WeightFormat("mxfp4", 4.25)
 _NAMES = {
     SIXTEEN_BIT: "none",
-    FP8: "fp8 fbgemm_fp8 modelopt deepseek_v4_fp8 fp8_per_tensor fp8_per_block fp8_per_channel int8 w8a8 "
-    "modelopt_int8 int8_sq fp8_pb_wo fp8_per_channel_per_token",
+    FP8: "fp8 fbgemm_fp8 modelopt fp8_per_tensor fp8_per_channel int8 w8a8 "
+    "modelopt_int8 int8_sq fp8_per_channel_per_token",
+    BLOCK_FP8: "fp8_per_block deepseek_v4_fp8 fp8_pb_wo",
     WeightFormat(None, 8.25, 8): "mxfp8 modelopt_mxfp8",
     WeightFormat(None, 8): "experts_int8 int8_per_channel_weight_only w8a16",
     INT4: "awq awq_marlin auto_awq gptq gptq_marlin auto_gptq bitsandbytes moe_wna16 int4 w4a16 w4a16_awq",
@@ -29,7 +32,7 @@ _NAMES = {
     MXFP4: "mxfp4 gpt_oss_mxfp4",
 }
 FORMATS = {
-    name: WeightFormat(name if each.bits < 16 else None, each.bits, each.arithmetic)
+    name: replace(each, name=name if each.bits < 16 else None)
     for each, names in _NAMES.items()
     for name in names.split()
 }

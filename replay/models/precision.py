@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tracefit.replay.models.families import NotModelled
-from tracefit.replay.models.formats import FOR_EXPERTS_ONLY, FORMATS, MXFP4, SIXTEEN_BIT, WeightFormat
+from tracefit.replay.models.formats import (
+    BLOCK_FP8,
+    FOR_EXPERTS_ONLY,
+    FORMATS,
+    MXFP4,
+    SIXTEEN_BIT,
+    WeightFormat,
+)
 
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "backbone.", "")
 _PREFIX = re.compile(r"^((model|language_model|backbone)\.)+")
@@ -72,7 +79,7 @@ def read_precision(config: Mapping[str, Any], model_opt: Mapping[str, Any], fp4_
         for module, entry in both["quantized_layers"].items():
             by_format.setdefault(_known(entry["quant_algo"]), []).append(module)
         rules = [(Modules(modules), each) for each, modules in by_format.items()]
-        usual = FORMATS["fp8"] if method == "fp8" else usual  # what it was before ModelOpt saw it
+        usual = BLOCK_FP8 if method == "fp8" else usual  # what it was before ModelOpt saw it
     elif algorithm:
         usual = _known(algorithm)
     elif groups := both.get("config_groups"):
@@ -88,7 +95,7 @@ def read_precision(config: Mapping[str, Any], model_opt: Mapping[str, Any], fp4_
     elif method in FOR_EXPERTS_ONLY:
         rules.append((Modules(_EXPERTS), FORMATS[method]))
     elif "quant_method" in both:
-        usual = _known(method)
+        usual = BLOCK_FP8 if both.get("weight_block_size") else _known(method)
         rules += [(Modules(_EXPERTS), MXFP4)] * fp4_experts
     if method == "modelopt":
         method += {"nvfp4": "_fp4", "mixed_precision": "_mixed", "mxfp8": "_mxfp8"}.get(algorithm, "")
@@ -111,6 +118,7 @@ def _of_group(group: Mapping[str, Any]) -> WeightFormat:
     stored = WeightFormat(
         f"{weights.get('type', 'int')}{bits}", bits + (scale_bits / size if size > 0 else 0)
     )
+    stored = replace(stored, by_block=weights.get("strategy") == "block")
     return replace(stored, arithmetic=inputs["num_bits"]) if inputs.get("num_bits") in (4, 8) else stored
 
 

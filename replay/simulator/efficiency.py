@@ -25,11 +25,13 @@ def _file() -> Any:
 
 def is_timed(gpu: Gpu) -> bool:
     """Whether operators were timed on this very GPU."""
-    return gpu.name in _file()["gpus"]
+    return f"{gpu.name} matrix_16" in _file()
 
 
 def efficiency(gpu: Gpu, operator: str) -> Efficiency:
-    return Efficiency(*_file().get(f"{gpu.family} {operator}") or _file()[f"{ANY_FAMILY} {operator}"])
+    """The GPU's own if it was timed, else the median of its family, else that of all families."""
+    keys = (f"{owner} {operator}" for owner in (gpu.name, gpu.family, ANY_FAMILY))
+    return Efficiency(*next(_file()[key] for key in keys if key in _file()))
 
 
 def kernel(gpu: Gpu, weights: WeightFormat, routed: bool) -> tuple[Efficiency, float]:
@@ -38,7 +40,7 @@ def kernel(gpu: Gpu, weights: WeightFormat, routed: bool) -> tuple[Efficiency, f
     if routed and weights.bits == 4.25 and "fp4" in str(weights.name) and gpu.family == "blackwell":
         return efficiency(gpu, "experts_packed_8"), gpu.tflops_at(8)  # it runs MXFP4 on 8-bit activations
     if native:
-        name = f"{'experts' if routed else 'matrix'}_{weights.arithmetic}"
+        name = f"{'experts' if routed else 'matrix'}_{weights.arithmetic}{'_block' * weights.by_block}"
         return efficiency(gpu, name), gpu.tflops_at(weights.arithmetic)
     # The weights are unpacked to 16 bits on the way.
     return efficiency(gpu, "experts_packed" if routed else "matrix_16"), gpu.tflops

@@ -41,16 +41,17 @@ def _collective(gpu: Gpu, gpus: int, size: float) -> tuple[float, float]:
 def within_replica(
     model: Model, gpu: Gpu, parallel: ParallelConfig, fitted: Coefficients
 ) -> dict[str, float]:
-    """Each half of a layer ends in an all-reduce. Data-parallel ranks also pool their tokens for the experts."""
+    """Each half of a layer ends in an all-reduce. Data-parallel ranks also pool tokens for the experts."""
     state, halves = 2 * model.hidden, sum(group.count for group in model.groups)
     mixtures = sum(group.count for group in model.groups if isinstance(group.layer, Experts))
+    calls = sum(group.count * group.layer.all_reduces for group in model.groups)
     launch, token = _collective(gpu, parallel.tensor, state)
     pooling = parallel.tensor * parallel.data if parallel.data > 1 else 1
     pool_launch, pool_token = _collective(gpu, pooling, state / parallel.tensor)
     hops = parallel.pipeline - 1
     slack = fitted.all_reduce_us * NS_PER_US * math.log2(parallel.tensor)
     return {
-        "link_fixed": halves * launch + 2 * mixtures * pool_launch + hops * _STAGE_US * NS_PER_US,
+        "link_fixed": calls * launch + 2 * mixtures * pool_launch + hops * _STAGE_US * NS_PER_US,
         "link_token": halves * token + hops * 2 * state / parallel.tensor / gpu.link_gb_s,
         "root_token": halves * math.sqrt(token * slack),
         "exchange_token": mixtures * pool_token,

@@ -1,6 +1,6 @@
 """How long a step lasts: the sum of its operators, each priced from its bytes and its arithmetic.
 
-An operator's speed is the data sheet's peak, times its efficiency when timed alone, times a fitted correction.
+An operator's speed is the data sheet's peak × its efficiency when timed alone × a fitted correction.
 """
 
 import math

@@ -16,7 +16,16 @@ class Attention(Layer):
     value_dim: int = 0  # where it is not head_dim
     gated: bool = False  # the query's matrix also gives a gate for the output
     values_are_keys: bool = False  # one matrix gives both; the cache still holds two
+    norms: Literal["none", "head", "layer"] = "none"  # of queries and keys: each head's, or all together
     module: str = "self_attn"
+
+    @property
+    def depth(self) -> float:
+        return 1 if self.norms == "none" else 1.5
+
+    @property
+    def all_reduces(self) -> int:
+        return 1 + (self.norms == "layer")
 
     @property
     def kind(self) -> str:

@@ -16,7 +16,10 @@ class Experts(Layer):
     latent: int = 0  # the experts' input and output, where it is narrower than the hidden state
     module: str = "mlp"
 
-    depth = 0.5
+    @property
+    def depth(self) -> float:
+        """A norm, the choice of experts, and the sum of their results."""
+        return 1.5 + (self.shared.depth if self.shared else 0)
 
     @property
     def kind(self) -> str:

@@ -1,7 +1,7 @@
 """What every kind of layer states."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 ANY_SPLIT = 1 << 20
 
@@ -58,8 +58,15 @@ class Work:
 class Layer:
     """One half of a decoder layer: attention or what replaces it, or the feed-forward part."""
 
-    # Kernels in a row, whose fixed costs add up. Plain attention with its norm and projections is 1.
-    depth: ClassVar[float] = 1
+    @property
+    def depth(self) -> float:
+        """Its small kernels, as a multiple of plain attention's norm, position encoding and cache write."""
+        return 1
+
+    @property
+    def all_reduces(self) -> int:
+        """Under tensor parallelism. One carries the hidden state, and any other a few numbers."""
+        return 1
 
     @property
     def kind(self) -> str:
