@@ -2,9 +2,9 @@
 
     python -m benchmarks.fit_operators [--write]
 
-Where several vLLM versions timed the same work, the fastest counts, since some ran a fallback kernel. A family
-takes the median of its GPUs. With --write, the result
- replaces replay/simulator/efficiencies.json.
+Where several vLLM versions timed the same work, the fastest counts, since some ran a fallback kernel.
+A family takes the median of its GPUs. With --write, the result replaces
+replay/simulator/efficiencies.json.
 """
 
 import json

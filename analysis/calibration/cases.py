@@ -52,7 +52,7 @@ class Case:
             self.traffic,
             self.load,
             self.deployment.with_cache(self.kv_tokens),
-            cost=cost if self.front_end else cost._replace(front_end=0),
+            cost=cost if self.front_end else cost._replace(front_end=0, front_end_token=0),
         )
         simulation.advance()
         return simulation

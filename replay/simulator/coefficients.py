@@ -24,6 +24,8 @@ class Coefficients(Options):
     """The cost of each request in a step: sampling and bookkeeping."""
     front_end_ms: float = Field(gt=0, le=1e6)
     """The delay of the API server and the network, in and out together."""
+    prompt_token_us: float = Field(default=1e-3, gt=0, le=1e4)
+    """What each token of the prompt adds to that delay, to be sent and tokenized."""
     kv_read_factor: float = Field(default=1, ge=1e-4, le=1e4)
     """Scales the time to read the KV cache."""
     token_factor: float = Field(default=1, ge=1e-4, le=1e4)

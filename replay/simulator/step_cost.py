@@ -31,6 +31,7 @@ class StepCost(NamedTuple):
     eager_floor: float = 0.0  # the host's time for a step outside CUDA graphs
     piecewise_floor: float = 0.0
     front_end: float = 0.0  # not part of the step: it delays what the client sees
+    front_end_token: float = 0.0  # and so does this, for each token of the prompt
     transfer_fixed: float = 0.0  # nor are these: they move one request's cache from prefill to decode
     transfer_token: float = 0.0
     # The rest are not times.

@@ -48,6 +48,7 @@ def step_cost(deployment: "Deployment", fitted: Coefficients) -> StepCost:
         piecewise_floor=eager * fitted.piecewise_share,
         graph_tokens=graph_tokens(deployment),
         front_end=fitted.front_end_ms * NS_PER_MS,
+        front_end_token=fitted.prompt_token_us * NS_PER_US,
         **links.transfer(deployment),
     )
     if not (speculation := deployment.speculation):
