@@ -1,147 +1,237 @@
-"""Fit the built-in step-time coefficients to ../shared/gpu, and judge them with each set left out in turn.
+"""Fit the built-in step-time coefficients to ../shared/gpu, and judge them on what the fit had not seen.
 
     python -m benchmarks.fit_step_time [--write]
 
-A set is one model on one kind of GPU, from one source. With --write, the fit replaces the built-in one.
+Each whole GPU is left out in turn, and then each whole model. With --write, the fit replaces the built-in one.
 """
 
+import logging
 import sys
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
-from tracefit.analysis.calibration.calibrate import median_pct, range_of, tested_in
-from tracefit.analysis.calibration.cases import Floats
+from benchmarks.measuring import within
+from benchmarks.public_points import HEADLINE, all_points, set_of, source_of, weights_of
+from benchmarks.sketch import Sketch
+from tracefit.analysis.calibration.calibrate import tested_in
 from tracefit.analysis.calibration.fit import Fit, Problem, solve
-from tracefit.analysis.calibration.points import PointCase, read_points
+from tracefit.analysis.calibration.points import PointCase
 from tracefit.flows.cli.output import print_table
 from tracefit.replay.simulator.calibration import Calibration, Ranges
-from tracefit.replay.simulator.step_time import Coefficients
+from tracefit.replay.simulator.coefficients import Coefficients
+from tracefit.replay.simulator.prediction import unseen
 
 ROOT = Path(__file__).resolve().parents[1]
-POINTS = ROOT.parent / "shared" / "gpu" / "points.csv"
-# Round figures. They decide only what the data leaves open, such as the experts' slowdown when the one set
-# with experts is left out.
-PRIOR = Coefficients(
-    bandwidth_efficiency=0.8,
-    flops_efficiency=0.6,
-    flops_falloff=0.1,
-    expert_slowdown=2,
-    layer_us=50,
-    all_reduce_us=10,
-    sequence_us=20,
-    front_end_ms=10,
-)
-POINTS_THAT_COUNT = 10  # a larger set weighs as much as this many points
-UNEXPLAINED_PCT = 50
-TARGETS_PCT = {"tpot": 7, "ttft": 15}
+# Round figures, and how far in logs each may move. What the operator timings settle may move little.
+PRIOR_AND_SPREAD = {
+    "bandwidth_efficiency": (1, 0.03),
+    "flops_efficiency": (1, 0.05),
+    "flops_falloff": (0.05, 0.3),
+    "kv_read_factor": (1, 0.1),
+    "launch_factor": (0.7, 0.15),
+    "token_factor": (1, 0.2),
+    "expert_slowdown": (1, 0.3),
+    "expert_evenness": (1, 1),
+    "layer_us": (10, 1),
+    "all_reduce_us": (10, 1),
+    "sequence_us": (10, 1),
+    "front_end_ms": (10, 1),
+    "prompt_token_us": (2, 1),
+    "host_layer_us": (400, 1),
+    "piecewise_share": (0.3, 1),
+    "scheduling_us": (1000, 1),
+}
+NOISE, TTFT_NOISE, ANCHORS = 0.07, 2.5, 2
+RARE_KINDS = ("sliding attention", "latent attention", "recurrent state")
+COVERAGE = 0.8
+FEWEST_POINTS = 3  # that make a GPU a seen one
+UNEXPLAINED = 0.5  # a set with a larger median error vouches for nothing
+TARGETS_PCT = {("tpot", False): 6, ("tpot", True): 10, ("ttft", False): 15, ("ttft", True): 20}
+c = pl.col
+MEDIAN, MEAN = c("error").abs().median() * 100, c("error").abs().mean() * 100
 
 
-def set_of(point: PointCase) -> str:
-    return " ".join(point.row[column] for column in ("group", "gpu", "model_key"))
+@dataclass
+class Study:
+    points: list[PointCase]
 
+    @cached_property
+    def _rows(self) -> np.ndarray:
+        """The point of each observation."""
+        return np.repeat(np.arange(len(self.points)), [len(point.case.observed) for point in self.points])
 
-@dataclass(frozen=True)
-class SetScore:
-    """One metric of one set, predicted without it; its range comes from the other sets alone too."""
+    @cached_property
+    def fit(self) -> Fit:
+        prior = Coefficients(**{name: value for name, (value, _) in PRIOR_AND_SPREAD.items()})
+        spreads = {name: spread for name, (_, spread) in PRIOR_AND_SPREAD.items()}
+        sketch = Sketch([point.case for point in self.points])
+        problem = Problem([sketch], weights_of(self.points)[self._rows], prior, NOISE, TTFT_NOISE, spreads)
+        shift = np.zeros(len(spreads))
+        for _ in range(ANCHORS):
+            sketch.anchor(problem.coefficients(shift))
+            fit = solve(problem, shift)
+            shift = fit.shift
+        return fit
 
-    name: str
-    metric: str
-    errors: Floats
-    low: float
-    high: float
+    def without(self, left_out: np.ndarray) -> Coefficients:
+        weights = self.fit.problem.weights * ~left_out[self._rows]
+        return self.fit.problem.coefficients(self.fit.best_within(1.0, weights, NOISE))
 
-    @property
-    def covered(self) -> int:
-        return int(((np.exp(-self.errors) >= self.low) & (np.exp(-self.errors) <= self.high)).sum())
-
-
-def fit_all(points: list[PointCase]) -> Fit:
-    sizes = Counter(map(set_of, points))
-    cases = [
-        replace(point.case, observed=[replace(each, fold=set_of(point)) for each in point.case.observed])
-        for point in points
-    ]
-    weights = [min(1, POINTS_THAT_COUNT / sizes[each.fold]) for case in cases for each in case.observed]
-    return solve(
-        Problem(
-            cases,
-            np.array(weights),
-            PRIOR,
-            noise=0.1,
-            ttft_noise=2,
-            spreads=dict.fromkeys(PRIOR.model_fields_set, 1.5),
+    @cached_property
+    def _tested(self) -> dict:
+        """Of each set that vouches for its conditions."""
+        errors = np.abs(np.expm1(self.fit.errors))
+        names, gpus = (
+            np.array([*map(set_of, self.points)]),
+            Counter(p.case.deployment.gpu for p in self.points),
         )
-    )
+        return {
+            name: [point.case for point in self.points if set_of(point) == name]
+            for name, point in zip(names, self.points, strict=True)
+            if gpus[point.case.deployment.gpu] >= FEWEST_POINTS
+            and np.median(errors[names[self._rows] == name]) <= UNEXPLAINED
+        }
 
+    def _folds(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """What is left out, which points that takes from the fit, and which of them are judged."""
+        deployments = [point.case.deployment for point in self.points]
+        gpus, models = np.array([(each.gpu.name, each.model.shape) for each in deployments]).T
+        for name, column in (("GPU", gpus), ("model", models)):
+            yield from ((name, column == each, column == each) for each in np.unique(column))
+        for kind in RARE_KINDS:
+            has = np.array([kind in each.model.kinds for each in deployments])
+            yield "layer kind", has, has
+            yield from (("both", has | (gpus == gpu), has & (gpus == gpu)) for gpu in np.unique(gpus[has]))
 
-def score_sets(fit: Fit) -> list[SetScore]:
-    folds, metrics = fit.problem.column("fold"), fit.problem.column("metric")
-    scores = []
-    for name in sorted(set(folds)):
-        errors = np.zeros(len(folds))
-        for other in set(folds):
-            errors[folds == other] = fit.held_out_errors(other, name)
-        for metric in TARGETS_PCT:
-            own, others = (metrics == metric) & (folds == name), (metrics == metric) & (folds != name)
-            if own.any():
-                scores.append(SetScore(name, metric, errors[own], *range_of(errors[others])))
-    return scores
+    @cached_property
+    def scores(self) -> pl.DataFrame:
+        """A row for each left-out observation, simulated in full."""
+        rows, weights = [], weights_of(self.points)
+        tested = {name: tested_in(cases, None) for name, cases in self._tested.items()}
+        for fold, left_out, judged in self._folds():
+            coefficients = self.without(left_out)
+            kept = {set_of(self.points[i]) for i in np.flatnonzero(~left_out)}
+            evidence = [each for name in kept for each in tested.get(name, ())]
+            for i in np.flatnonzero(judged):
+                point = self.points[i]
+                distance = sum(map(bool, unseen(point.case.deployment, evidence)))
+                rows += [
+                    row | {"fold": fold, "distance": distance, "weight": weights[i]}
+                    for row in errors_of(point, coefficients)
+                ]
+        return pl.DataFrame(rows)
 
-
-def pooled(scores: list[SetScore], metric: str, group: str = "") -> Floats:
-    return np.concatenate([s.errors for s in scores if s.metric == metric and s.name.startswith(group)])
-
-
-def as_calibration(fit: Fit, scores: list[SetScore]) -> Calibration:
-    # A set that the model does not explain vouches for nothing.
-    unexplained = {score.name for score in scores if median_pct(score.errors) > UNEXPLAINED_PCT}
-    explained = [case for case in fit.problem.cases if case.observed[0].fold not in unexplained]
-    return Calibration(
-        coefficients=fit.coefficients,
-        ranges=Ranges(**{metric: range_of(pooled(scores, metric)) for metric in TARGETS_PCT}),
-        tested=tested_in(explained, fit.coefficients),
-        held_out={metric: round(median_pct(pooled(scores, metric)), 2) for metric in TARGETS_PCT},
-    )
-
-
-def main() -> None:
-    fit = fit_all(read_points(POINTS))
-    scores = score_sets(fit)
-    print_table(
-        ("set", "metric", "points", "median error %", "bias %", "range from", "to", "covered"),
-        (
-            (
-                s.name,
-                s.metric,
-                len(s.errors),
-                round(median_pct(s.errors), 1),
-                round(100 * float(np.expm1(np.median(s.errors))), 1),
-                s.low,
-                s.high,
-                s.covered,
-            )
-            for s in scores
-        ),
-    )
-    for metric, target in TARGETS_PCT.items():
-        print(
-            f"\n{metric} on inferencemax: {median_pct(pooled(scores, metric, 'inferencemax')):.1f}% (target "
-            f"{target}%)"
+    def calibration(self) -> Calibration:
+        near, *farther = (
+            Ranges(**{metric: range_at(self.scores, metric, distance) for metric in ("tpot", "ttft")})
+            for distance in range(3)
         )
-        for group in ("inferencemax", ""):
-            covered = sum(s.covered for s in scores if s.metric == metric and s.name.startswith(group))
-            print(
-                f"  ranges cover {covered / len(pooled(scores, metric, group)):.0%} of {group or 'all'} "
-                "(aim 80%)"
-            )
-    calibration = as_calibration(fit, scores)
-    print(f"\n{calibration.coefficients}\n{calibration.ranges}")
+        headline = self.scores.filter(c("source") == HEADLINE, c("fold").is_in(["GPU", "model"]))
+        return Calibration(
+            coefficients=self.fit.coefficients,
+            ranges=near,
+            farther_ranges=farther,
+            tested=tested_in(
+                [case for cases in self._tested.values() for case in cases], self.fit.coefficients
+            ),
+            held_out=dict(headline.group_by("metric").agg(MEDIAN.round(1)).sort("metric").rows()),
+        )
+
+
+def errors_of(point: PointCase, coefficients: Coefficients) -> list[dict]:
+    about = {
+        "set": set_of(point),
+        "source": source_of(point),
+        "experts": bool(point.case.deployment.model.experts),
+    }
+    errors = zip(point.case.observed, np.expm1(point.case.errors(coefficients)), strict=True)
+    return [about | {"metric": each.metric, "error": error} for each, error in errors]
+
+
+def range_at(scores: pl.DataFrame, metric: str, distance: int) -> tuple[float, float]:
+    """Of measured ÷ predicted, from all sources by their weights. It never narrows with distance."""
+    widest = 1.0
+    for nearer in range(distance + 1):
+        rows = scores.filter(metric=metric, distance=nearer)
+        gap = np.quantile(
+            rows["error"].log1p().abs(), COVERAGE, weights=rows["weight"], method="inverted_cdf"
+        )
+        widest = max(widest, float(np.exp(gap)))
+    return round(1 / widest, 3), round(widest, 3)
+
+
+def coverage(scores: pl.DataFrame) -> pl.DataFrame:
+    """Each set is held to ranges that were made from the other sets alone."""
+    parts = []
+    for (name, metric, distance), rows in scores.filter(c("metric") != "e2e").group_by(
+        "set", "metric", "distance"
+    ):
+        low, high = range_at(scores.filter(c("set") != name), metric, distance)
+        parts.append(rows.with_columns(covered=(1 / (1 + c("error"))).is_between(low, high)))
+    by = "metric", "distance", (c("source") == HEADLINE).alias(HEADLINE)
+    return (
+        pl.concat(parts)
+        .group_by(by)
+        .agg(points=pl.len(), covered_pct=100 * c("covered").mean())
+        .sort(HEADLINE, "metric", "distance")
+    )
+
+
+def headline(scores: pl.DataFrame) -> pl.DataFrame:
+    rows = scores.filter(c("source") == HEADLINE, c("fold").is_in(["GPU", "model"]))
+    by = "fold", "metric", "experts"
+    return rows.group_by(by).agg(points=pl.len(), median_pct=MEDIAN, mean_pct=MEAN).sort(by)
+
+
+def _show(title: str, table: pl.DataFrame) -> None:
+    print(f"\n{title}")
+    print_table(table.columns, table.with_columns(pl.selectors.float().round(1)).rows())
+
+
+def _medians(scores: pl.DataFrame, by: str) -> pl.DataFrame:
+    columns = {
+        f"{metric}, {fold} out": c("error").filter(metric=metric, fold=fold).abs().median() * 100
+        for metric in ("tpot", "ttft")
+        for fold in ("GPU", "model")
+    }
+    return (
+        scores.group_by(by).agg(points=c("error").filter(metric="tpot", fold="GPU").len(), **columns).sort(by)
+    )
+
+
+def main() -> int:
+    logging.disable(logging.WARNING)
+    points = all_points()
+    study = Study([point for point in points if not point.row.get("doubt")])
+    doubted = [row for p in points if p.row.get("doubt") for row in errors_of(p, study.fit.coefficients)]
+    _show(
+        "In doubt, median error %",
+        pl.DataFrame(doubted).group_by("set", "metric").agg(pl.len(), MEDIAN).sort("set"),
+    )
+    _show("Median error % by set", _medians(study.scores, "set"))
+    _show("Median error % by source", _medians(study.scores, "source"))
+    _show("Ranges (target 75 to 90% on inferencemax)", coverage(study.scores))
+    _show(HEADLINE, headline(study.scores))
+    calibration = study.calibration()
+    print(f"\n{calibration.coefficients}\n{calibration.ranges}\n{calibration.farther_ranges}\n")
     if "--write" in sys.argv[1:]:
         calibration.write(ROOT / "replay" / "simulator" / "coefficients.json")
+    met = [
+        within(
+            f"{fold} left out, {'experts' if experts else 'dense'}, median {metric} error %",
+            median,
+            TARGETS_PCT[metric, experts],
+        )
+        for fold, metric, experts, _, median, _ in headline(study.scores).rows()
+    ]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -52,7 +52,13 @@ class Sketch:
         tpot = decode + (running - 1) / output * chunks * np.maximum(0, mixed - decode)
         burst = first_wave * (running - 1) / 2 * prompt / budget * step_ms(0, budget / prompt)
         queue = (asking / running - 1) * output * tpot
-        ttft = front_end * (cost.front_end + cost.front_end_token * prompt) / 1e6 + decode + chunks * mixed + burst + queue
+        ttft = (
+            front_end * (cost.front_end + cost.front_end_token * prompt) / 1e6
+            + decode
+            + chunks * mixed
+            + burst
+            + queue
+        )
         times = {"tpot": tpot, "ttft": ttft, "e2e": ttft + output * tpot}
         return (
             np.log(np.select([self._metrics == name for name in times], list(times.values()))) + self._offset

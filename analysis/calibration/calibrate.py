@@ -112,8 +112,8 @@ def calibrate(cases: Sequence[Case]) -> Calibrated:
     return Calibrated(calibration, rows, warnings)
 
 
-def tested_in(cases: Sequence[Case], coefficients: Coefficients) -> tuple[Tested, ...]:
-    """The conditions of `cases`, for each model and GPU."""
+def tested_in(cases: Sequence[Case], coefficients: Coefficients | None) -> tuple[Tested, ...]:
+    """The conditions of `cases`, for each model and GPU. The largest batch takes `coefficients` to find."""
     groups: dict[tuple[str, str], list[Case]] = {}
     for case in cases:
         groups.setdefault(_model_and_gpu(case), []).append(case)
@@ -124,13 +124,17 @@ def tested_in(cases: Sequence[Case], coefficients: Coefficients) -> tuple[Tested
             tensor_parallel=tuple(sorted({case.deployment.tensor_parallel for case in group})),
             weight_bits=tuple(sorted({case.deployment.weights.bits for case in group})),
             longest_prompt=max(int(case.traffic.prompt.max()) for case in group),
-            largest_batch=max(int(case.simulate(coefficients).fullest["running"].max()) for case in group),
+            largest_batch=max(_largest_batch(case, coefficients) if coefficients else 0 for case in group),
             shape=group[0].deployment.model.shape,
             layer_kinds=group[0].deployment.model.kinds,
             features=tuple(sorted({name for case in group for name in features_of(case.deployment)})),
         )
         for (model, gpu), group in sorted(groups.items())
     )
+
+
+def _largest_batch(case: Case, coefficients: Coefficients) -> int:
+    return int(case.simulate(coefficients).fullest["running"].max())
 
 
 def _model_and_gpu(case: Case) -> tuple[str, str]:

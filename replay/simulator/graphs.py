@@ -15,7 +15,9 @@ def graph_tokens(deployment: "Deployment") -> float:
     given = deployment.line.flags
     compilation = given.get("compilation_config")
     asked: dict[str, Any] = {**(compilation if isinstance(compilation, dict) else {}), **given}
-    off = str(asked.get("cudagraph_mode", "")).upper() == "NONE" or str(asked.get("optimization_level")) == "0"
+    off = (
+        str(asked.get("cudagraph_mode", "")).upper() == "NONE" or str(asked.get("optimization_level")) == "0"
+    )
     if deployment.flags.enforce_eager or off:
         return 0
     for name in ("max_cudagraph_capture_size", "cudagraph_capture_sizes", "cuda_graph_sizes"):
