@@ -2,7 +2,8 @@
 
     python -m benchmarks.fit_step_time [--write]
 
-Each whole GPU is left out in turn, and then each whole model. With --write, the fit replaces the built-in one.
+Each whole GPU is left out in turn, and then each whole model.
+With --write, the fit replaces the built-in one.
 """
 
 import logging

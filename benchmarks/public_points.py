@@ -27,8 +27,8 @@ def source_of(point: PointCase) -> str:
 
 
 def set_of(point: PointCase) -> str:
-    deployment = point.case.deployment
-    return f"{source_of(point)}, {deployment.gpu.name}, {point.row['model_key']} {point.row.get('weight_dtype', 'bf16')}"
+    model = point.row["model_key"], point.row.get("weight_dtype", "bf16")
+    return f"{source_of(point)}, {point.case.deployment.gpu.name}, {' '.join(model)}"
 
 
 def weights_of(points: list[PointCase]) -> np.ndarray:
