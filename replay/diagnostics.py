@@ -306,3 +306,9 @@ OFF_ON_TODAY = Rule(
     "rely on this plan.",
     "Check --current, then `tracefit calibrate` on the log.",
 )
+YARN_NEEDS_LENGTH = Rule(
+    "yarn_needs_length",
+    "warning",
+    "This version of vLLM does not let YaRN alone lift max_model_len above the model's {stated:,} tokens.",
+    'On the real server, add "max_position_embeddings": {max_model_len} to --hf-overrides.',
+)

@@ -1,8 +1,10 @@
 """The Deployment: a model on GPUs under vLLM's flags, with every default filled in."""
 
+import math
 import re
+from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,8 @@ from tracefit.replay.models.formats import WeightFormat
 from tracefit.replay.models.layers.layer import Shard
 from tracefit.replay.models.model import Model
 from tracefit.replay.models.reading import overridden
-from tracefit.replay.simulator import memory, sharding
+from tracefit.replay.simulator import memory, refusals, sharding
+from tracefit.replay.simulator.cache_layout import CacheLayout, cache_layout, cached_layers
 from tracefit.replay.simulator.calibration import Calibration, built_in, read_calibration
 from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.flags import EngineFlags, Routing, Version
@@ -33,6 +36,12 @@ TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
 _TUNING_VARIABLE = re.compile(
     r"(?!VLLM_(LOG|NO_USAGE|SERVER_DEV|CACHE|HOST_IP|ENGINE_READY))(VLLM|NCCL|PYTORCH)_"
 )
+
+_REPORTED = (
+    "block_size", "num_gpu_blocks", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
+    "enable_chunked_prefill", "enable_prefix_caching", "async_scheduling", "long_prefill_token_threshold",
+    "scheduler_reserve_full_isl", "watermark", "stream_interval",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -92,14 +101,19 @@ class Deployment:
         return replace(self.line, model=self.model.serve_as, flags={**real, **self.line.flags})
 
     def with_flags(self, **changes: Any) -> "Deployment":
-        """The same with other flags, unchecked."""
+        """The same with other flags, unchecked. Those that override the model's config are not read again."""
         return replace(self, flags=self.flags.model_copy(update=changes))
 
     def with_cache(self, kv_tokens: int | None) -> "Deployment":
         """The same with the cache size that a real server reported, if any."""
         if not kv_tokens:
             return self
-        return self.with_flags(num_gpu_blocks_override=max(2, int((kv_tokens + 1) / self._tokens_a_block)))
+        config = self.scheduler
+        if self.version.states_size_by_group:
+            blocks = math.ceil(kv_tokens * config.blocks_to_start / config.max_model_len)
+        else:
+            blocks = kv_tokens // config.block_size * len(config.cache_groups)
+        return self.with_flags(num_gpu_blocks_override=max(2, blocks))
 
     @property
     def vllm_version(self) -> str:
@@ -108,6 +122,11 @@ class Deployment:
     @cached_property
     def parallel(self) -> ParallelConfig:
         return ParallelConfig.of(self.flags.given)
+
+    @property
+    def lockstep(self) -> int:
+        """How many engines step together: data-parallel ranks do if they share experts."""
+        return self.parallel.data if self.model.experts else 1
 
     @property
     def routing(self) -> Routing:
@@ -155,23 +174,46 @@ class Deployment:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """Over all GPUs of a replica."""
-        caches = self.model.caches(self.shard).items()
+        """Over all GPUs of one engine, while the token is in every window."""
+        caches = cached_layers(self.model, self.shard, self.speculation).items()
         return round(sum(spec.token_bytes * count for spec, count in caches) * self.parallel.tensor)
+
+    @cached_property
+    def layout(self) -> CacheLayout:
+        return cache_layout(
+            cached_layers(self.model, self.shard, self.speculation),
+            self._setting("block_size"),
+            stages=self.parallel.pipeline,
+            hybrid=not self.flags.disable_hybrid_kv_cache_manager,
+            latent=any("latent" in kind for kind in self.model.kinds),
+        )
 
     @property
     def block_size(self) -> int:
-        return int(self._setting("block_size"))
+        return self.layout.block_size
 
     @property
     def kv_tokens(self) -> int:
-        """The cache size of one replica, as this version of vLLM states it at start-up."""
-        return int(self._blocks * self._tokens_a_block)
+        """The cache size of one engine, as this version of vLLM states it at start-up."""
+        config = self.scheduler
+        if self.version.states_size_by_group:  # the requests of max_model_len that fit, times that length
+            return self._blocks * config.max_model_len // config.blocks_to_start
+        return self._blocks // len(config.cache_groups) * config.block_size
 
     @property
     def kv_bytes(self) -> float:
         """What the cache takes of each GPU."""
-        return self._blocks * self.block_size * self.kv_bytes_per_token / self.parallel.gpus
+        return self._blocks * self.layout.block_bytes
+
+    @property
+    def longest_context(self) -> int:
+        """The largest max_model_len that the cache allows."""
+        config = self._scheduler_under(self.model.max_len)
+        return bisect_right(
+            range(1, max(self.model.max_len, self._blocks * self.block_size) + 1),
+            self._blocks - 1,
+            key=lambda length: sum(config.most_blocks(group, length) for group in config.cache_groups),
+        )
 
     @property
     def fixed_step_time(self) -> bool:
@@ -202,38 +244,54 @@ class Deployment:
             if (size.model, size.gpu, size.tensor_parallel)
             == (self.model.name, self.gpu.name, self.parallel.tensor)
         )
-        overhead = memory.overhead_bytes(total, allowed, self.parallel.tensor, self._version.keeps_margin)
+        peers = self.parallel.tensor * self.lockstep
+        overhead = memory.overhead_bytes(total, allowed, peers, self.version.keeps_margin)
+        weights = sharding.weight_bytes(self.served, self.parallel)
+        weights += sharding.drafter_bytes(self.served, self.parallel, self.speculation)
+        if not self.line.flags.get("language_model_only"):
+            weights += sharding.vision_bytes(self.model, self.parallel)
         return MemoryBudget(
             total=total,
             allowed=allowed,
-            weights=sharding.weight_bytes(self.served, self.parallel),
+            weights=weights,
             activations=memory.activation_bytes(self.model, self.parallel.tensor, seqs, budget),
             overhead=overhead - next(measured, 0.0),
         )
 
     @cached_property
     def scheduler(self) -> SchedulerConfig:
-        """The effective config of each replica."""
-        flags, version = self.flags, self._version
-        budget, seqs = self._batch_limits
-        blocks = memory.window_adjusted_blocks(self.model, self._blocks, self.block_size, seqs, budget)
-        longest = flags.max_model_len or self.model.max_len
+        """The effective config of each engine."""
+        longest = self.flags.max_model_len or self.model.max_len
         if longest == "auto":
-            longest = max(1, min(self.model.max_len, (blocks - 1) * self.block_size))
+            longest = max(1, min(self.model.max_len, self.longest_context))
+        return self._scheduler_under(longest)
+
+    def _scheduler_under(self, longest: int) -> SchedulerConfig:
+        flags, version, speculation = self.flags, self.version, self.speculation or Speculation(0)
+        budget, seqs = self._batch_limits
+        caching = self._setting("enable_prefix_caching")
+        if not version.caches_states and any(group.kind == "state" for group in self.layout.groups):
+            caching = bool(flags.enable_prefix_caching)
         return SchedulerConfig(
             block_size=self.block_size,
-            num_gpu_blocks=blocks,
+            num_gpu_blocks=self._blocks,
             max_model_len=longest,
             max_num_seqs=seqs,
             max_num_batched_tokens=budget,
             enable_chunked_prefill=self._setting("enable_chunked_prefill"),
-            enable_prefix_caching=self._setting("enable_prefix_caching"),
+            enable_prefix_caching=caching,
             async_scheduling=self._setting("async_scheduling"),
             long_prefill_token_threshold=self._setting("long_prefill_token_threshold"),
             scheduler_reserve_full_isl=self._setting("scheduler_reserve_full_isl"),
             watermark=flags.watermark or 0.0,
             reuses_uncached_first=version.reuses_uncached_first,
-            num_speculative_tokens=self.speculation.tokens if self.speculation else 0,
+            cache_groups=self.layout.groups,
+            sparse_retention=version.sparse_retention,
+            pipeline_parallel_size=self.parallel.pipeline,
+            pp_microbatch_min_tokens=version.pp_microbatch_min_tokens,
+            num_speculative_tokens=speculation.tokens,
+            num_lookahead_tokens=speculation.tokens if speculation.head or speculation.draft_model else 0,
+            draft_slots=int(speculation.draft_model is not None),
             acceptance_rate=flags.acceptance_rate or 0.0,
             stream_interval=flags.stream_interval or 1,
         )
@@ -252,12 +310,9 @@ class Deployment:
     @property
     def effective_config(self) -> dict[str, Any]:
         """Every flag's value, as a real server would report it."""
-        scheduler = asdict(self.scheduler)
-        del scheduler["reuses_uncached_first"], scheduler["cache_groups"]
-        del scheduler["num_speculative_tokens"], scheduler["acceptance_rate"]
         return {
             **self.flags.given,
-            **scheduler,
+            **{name: getattr(self.scheduler, name) for name in _REPORTED},
             "gpu_memory_utilization": self._setting("gpu_memory_utilization"),
             "tensor_parallel_size": self.parallel.tensor,
             "quantization": self.weights.name,
@@ -267,41 +322,14 @@ class Deployment:
 
     def refusal(self) -> str | None:
         """Why vLLM would not start, with the remedy; None if it would."""
-        model, config = self.model, self.scheduler
-        if not model.splits_over(self.parallel.tensor):
-            sizes = ", ".join(str(size) for size in range(1, 17) if model.splits_over(size))
-            return (
-                f"The {model.heads} heads of {model.name} cannot be split over {self.parallel.tensor} GPUs. "
-                f"Set --tensor-parallel-size to one of {sizes}."
-            )
-        if not self.weights_fit:
-            return self._weights_refusal()
-        if config.max_model_len > model.max_len:
-            return (
-                f"max_model_len {config.max_model_len:,} is above the {model.max_len:,} of {model.name}. "
-                "Lower it."
-            )
-        if config.max_num_batched_tokens < config.max_num_seqs:
-            return (
-                "max_num_batched_tokens must be at least max_num_seqs. Raise the first or lower the second."
-            )
-        if not config.enable_chunked_prefill and config.max_num_batched_tokens < config.max_model_len:
-            return (
-                f"With chunked prefill off, max_num_batched_tokens ({config.max_num_batched_tokens:,}) must "
-                f"be at least max_model_len ({config.max_model_len:,}). Raise the first or lower "
-                "--max-model-len."
-            )
-        if config.watermark and self._version.default("watermark") is None:
-            return (
-                f"vLLM {self.vllm_version} has no watermark. Drop the flag or choose a newer --vllm-version."
-            )
-        only_the_cache_is_fixed = self.flags.num_gpu_blocks_override and not self.flags.max_model_len
-        return None if only_the_cache_is_fixed else self._length_refusal()
+        return refusals.refusal(self)
 
     @property
     def warnings(self) -> list[Diagnostic]:
         """What to know of the description itself."""
-        found = [self._length_refusal()]
+        found, longest = [refusals.of_length(self)], self.scheduler.max_model_len
+        if self.model.max_len >= longest > self.model.stated_len and not self.version.yarn_extends:
+            found.append(diagnostics.YARN_NEEDS_LENGTH(stated=self.model.stated_len, max_model_len=longest))
         if self.calibration and not self.calibrated and not self.fixed_step_time:
             pairs = ", ".join(f"{tested.model} on {tested.gpu}" for tested in self.calibration.tested)
             found.append(diagnostics.CALIBRATION_FOR_OTHERS(covered=pairs))
@@ -334,52 +362,31 @@ class Deployment:
             )
         if self.fixed_step_time and not (self.flags.step_ms or self.flags.token_ms):
             raise InputError("A step cannot take no time. Set --step-ms or --token-ms above 0.")
+        if self.flags.acceptance_rate is not None and not self.speculation:
+            raise InputError("An acceptance rate needs --speculative-config. Add it, or drop the rate.")
+        if self.flags.kv_transfer_gb_s and not self.parallel.prefill_replicas:
+            raise InputError("--kv-transfer-gb-s needs --prefill-replicas. Add it, or drop the speed.")
 
-    def _weights_refusal(self) -> str:
-        if self.gpu is None or self.memory is None or self.memory.cache > 0:
-            return "The KV cache is smaller than two blocks. Give it more memory."
-        smallest = self.smallest_tensor_parallel()
-        remedy = (
-            f"The smallest tensor-parallel size that fits is {smallest} (--tensor-parallel-size {smallest})."
-            if smallest
-            else "No tensor-parallel size fits: choose a larger GPU, smaller weights or a smaller batch."
-        )
-        return (
-            f"The weights of {self.model.name} do not fit {self.parallel.gpus} × {self.gpu.name}: each "
-            f"GPU needs {self.memory.weights / GIB:.1f} GiB for them and "
-            f"{(self.memory.activations + self.memory.overhead) / GIB:.1f} GiB to run, and may use "
-            f"{self.memory.allowed / GIB:.1f} GiB. {remedy}"
-        )
-
-    def _length_refusal(self) -> Diagnostic | None:
-        config = self.scheduler
-        if config.max_model_len <= config.num_gpu_blocks * config.block_size:
-            return None
-        room = max(0, config.longest_request - 1)
-        return diagnostics.CONTEXT_OVER_CACHE(max_model_len=config.max_model_len, room=room)
+    def check_runnable(self) -> None:
+        """Refuse what can be sized but not timed."""
+        if self.speculation and self.flags.acceptance_rate is None:
+            raise InputError(
+                "How many draft tokens are accepted depends on your traffic. Give --acceptance-rate, such as "
+                "the acceptance_rate of a measured run; `simulate --acceptance-from RUN` reads it for you."
+            )
 
     @cached_property
-    def _version(self) -> Version:
+    def version(self) -> Version:
         return Version.named(self.vllm_version)
 
     def _setting(self, name: str) -> Any:
         given = getattr(self.flags, name)
-        return self._version.default(name, self.gpu) if given is None else given
-
-    @property
-    def _tokens_a_block(self) -> float:
-        """vLLM states the requests of max_model_len that fit, times that length."""
-        config = self.scheduler
-        if not self._version.states_size_by_group:
-            return config.block_size
-        in_flight = config.max_num_batched_tokens * (1 + config.async_scheduling)
-        blocks = memory.blocks_a_request(self.model, config.max_model_len, config.block_size, in_flight)
-        return config.max_model_len / blocks
+        return self.version.default(name, self.gpu) if given is None else given
 
     @property
     def _batch_limits(self) -> tuple[int, int]:
         budget, seqs = (
-            self._version.default(n, self.gpu) for n in ("max_num_batched_tokens", "max_num_seqs")
+            self.version.default(n, self.gpu) for n in ("max_num_batched_tokens", "max_num_seqs")
         )
         asked = self.flags.max_model_len
         longest = asked if isinstance(asked, int) else self.model.max_len
@@ -393,12 +400,4 @@ class Deployment:
         if self.flags.num_gpu_blocks_override:
             return self.flags.num_gpu_blocks_override
         cache = self.flags.kv_cache_memory_bytes or (self.memory.cache if self.memory else 0)
-        return max(
-            0,
-            int(
-                cache
-                * self.parallel.tensor
-                * self.parallel.pipeline
-                // (self.kv_bytes_per_token * self.block_size)
-            ),
-        )
+        return max(0, int(cache // self.layout.block_bytes))

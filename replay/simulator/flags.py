@@ -150,6 +150,10 @@ class Version:
     reuses_uncached_first: bool  # released blocks with nothing cached join the front of the free list
     states_size_by_group: bool  # its cache size allows for the layers that forget
     keeps_margin: bool  # measures memory after warm-up, and leaves a margin instead of a utilization
+    sparse_retention: bool  # caches windows and states only where a prompt ends or forks
+    caches_states: bool  # prefix caching is on by default for models with a recurrent state too
+    pp_microbatch_min_tokens: int
+    yarn_extends: bool  # max_model_len may be YaRN's factor times the original length
 
     @classmethod
     def named(cls, name: str) -> "Version":
@@ -157,7 +161,17 @@ class Version:
         number = release(name)
         if number < (0, 8):
             raise InputError(f"vLLM {name} has the V0 scheduler, which is not modelled. Use 0.8 or later.")
-        return cls(name, number > (0, 20), number > (0, 20), number >= (0, 35))
+        newest = number >= (0, 35)
+        return cls(
+            name,
+            reuses_uncached_first=number > (0, 20),
+            states_size_by_group=number > (0, 20),
+            keeps_margin=newest,
+            sparse_retention=newest,
+            caches_states=newest,
+            pp_microbatch_min_tokens=4096 if newest else 0,
+            yarn_extends=not newest,
+        )
 
     def default(self, name: str, gpu: Gpu | None = None) -> Any:
         value = flag(name).default_in(self.name)

@@ -3,7 +3,6 @@
 The constants were read off the start-up logs of vLLM 0.19 on H100s.
 """
 
-import math
 from dataclasses import dataclass
 
 from tracefit.replay.models.layers.dense import Dense
@@ -44,35 +43,7 @@ def activation_bytes(model: Model, tensor_parallel: int, max_num_seqs: int, budg
     return max(sampler, 2 * budget * (3 * widest / tensor_parallel + 4 * model.hidden))
 
 
-def overhead_bytes(total: float, allowed: float, tensor_parallel: int, keeps_margin: bool) -> float:
-    """What the runtime takes out of the allowed memory."""
-    runtime = (_RUNTIME_WITH_NCCL_GIB if tensor_parallel > 1 else _RUNTIME_GIB) * GIB
+def overhead_bytes(total: float, allowed: float, peers: int, keeps_margin: bool) -> float:
+    """What the runtime takes out of the allowed memory. `peers` are the GPUs that share a layer."""
+    runtime = (_RUNTIME_WITH_NCCL_GIB if peers > 1 else _RUNTIME_GIB) * GIB
     return runtime + (max(0.0, _MARGIN_AND_GRAPHS_GIB * GIB - (total - allowed)) if keeps_margin else 0.0)
-
-
-def window_layers(model: Model) -> int:
-    return sum(group.count for group in model.groups if group.layer.kind == "sliding attention")
-
-
-def window_adjusted_blocks(model: Model, blocks: int, block_size: int, max_num_seqs: int, budget: int) -> int:
-    """How many blocks of context `blocks` can hold, given that sliding-window layers forget old tokens.
-
-    The scheduler has one pool of blocks. So the window layers are set aside what a full batch could need at
-    worst, and the rest goes to the full-attention layers. This never overstates the room.
-    """
-    if not window_layers(model):
-        return blocks
-    held = max_num_seqs * (model.window // block_size + 2) + budget // block_size
-    spare = blocks * model.layers - held * window_layers(model)
-    if spare <= 0:
-        return blocks
-    full_layers = model.layers - window_layers(model)
-    full_batch = max_num_seqs * (model.max_len // block_size + 1) + 1
-    return max(blocks, spare // full_layers if full_layers else min(full_batch, 2**22))
-
-
-def blocks_a_request(model: Model, length: int, block_size: int, in_flight_tokens: int) -> float:
-    """The most blocks that a request of this length holds at once, on average over the layers."""
-    full = math.ceil(length / block_size)
-    window = math.ceil(min(model.window - 1 + in_flight_tokens, length) / block_size) + 1
-    return full + (window - full) * window_layers(model) / model.layers

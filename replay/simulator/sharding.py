@@ -3,6 +3,7 @@
 from tracefit.replay.config.topology import ParallelConfig
 from tracefit.replay.models.layers.layer import Matrix
 from tracefit.replay.models.model import Model
+from tracefit.replay.simulator.speculation import Speculation
 
 
 def share_of(matrix: Matrix, parallel: ParallelConfig) -> float:
@@ -14,11 +15,28 @@ def share_of(matrix: Matrix, parallel: ParallelConfig) -> float:
 
 def weight_bytes(model: Model, parallel: ParallelConfig) -> float:
     """Of the text model, on the fullest GPU. The first stage has the embeddings, and the last the head."""
-    layers = sum(n * m.params * each.bits / 8 * share_of(m, parallel) for n, m, each in model.matrices())
     ends = (sum if parallel.pipeline == 1 else max)((model.head_bytes, model.embedding_bytes))
-    return layers * fullest_stage(model, parallel) + ends / parallel.tensor
+    return _layer_bytes(model, parallel) * fullest_stage(model, parallel) + ends / parallel.tensor
 
 
 def fullest_stage(model: Model, parallel: ParallelConfig) -> float:
     """Its share of the layers."""
     return -(-model.layers // parallel.pipeline) / model.layers
+
+
+def drafter_bytes(model: Model, parallel: ParallelConfig, speculation: Speculation | None) -> float:
+    """On a GPU of the last stage. A head is one mean layer, behind a projection of two hidden states."""
+    if speculation and speculation.draft_model:
+        return weight_bytes(speculation.draft_model, ParallelConfig(tensor=parallel.tensor))
+    if speculation and speculation.head:
+        return _layer_bytes(model, parallel) / model.layers + 2 * 2 * model.hidden**2
+    return 0.0
+
+
+def vision_bytes(model: Model, parallel: ParallelConfig) -> float:
+    """The tower stays at 16 bits."""
+    return 2 * model.vision_params / parallel.tensor
+
+
+def _layer_bytes(model: Model, parallel: ParallelConfig) -> float:
+    return sum(n * m.params * each.bits / 8 * share_of(m, parallel) for n, m, each in model.matrices())

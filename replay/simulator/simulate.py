@@ -138,6 +138,8 @@ def _metric_rows(samples: Records, deployment: Deployment) -> pl.DataFrame:
         "kv_usage": samples["used_blocks"] / (deployment.scheduler.num_gpu_blocks - 1),
         **{f"{name}_total": samples[name] for name in ("preemptions", "prefix_queries", "prefix_hits")},
     }
+    if deployment.speculation:
+        columns |= {f"{name}_total": samples[name] for name in ("draft_tokens", "accepted_tokens")}
     return conform(pl.DataFrame(columns), METRIC_SCHEMA)
 
 

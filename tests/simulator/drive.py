@@ -12,7 +12,7 @@ from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine import manual
 from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.state import FINISHED, RUNNING, new_state
-from tracefit.replay.simulator.scheduler_config import SchedulerConfig
+from tracefit.replay.simulator.scheduler_config import CacheGroup, SchedulerConfig
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.simulator.step_cost import linear_cost
 from tracefit.replay.traces.trace import Trace
@@ -56,13 +56,16 @@ def emulator(*words):
 def step_log(config, specs):
     """The `expected` part of an oracle file, from our scheduler."""
     hashes = [[spec["prefix_group"]] * spec["prefix_len"] for spec in specs]
+    config = dict(config)
+    pattern = config.pop("acceptance", [0])
+    groups = tuple(CacheGroup(*group) for group in config.pop("cache_groups", [()]))
     state = new_state(
-        SchedulerConfig(**config),
+        SchedulerConfig(**config, cache_groups=groups),
         requests=len(specs),
         longest=config["max_model_len"],
         hashes=np.array([value for each in hashes for value in each], np.int64),
         hash_block_size=1,
-    )
+    )._replace(acceptance=np.array(pattern, np.int8))
     requests, ids = state.requests[: len(specs)], [spec["id"] for spec in specs]
     requests["prompt"], requests["output"] = (
         [spec[key] for spec in specs] for key in ("prompt_len", "output_len")
@@ -77,15 +80,13 @@ def step_log(config, specs):
     while (requests["status"] != FINISHED).any():
         for index, spec in enumerate(specs):
             if spec["arrival_step"] == len(steps):
-                manual.add(state, index)
+                manual.add(state, index, 0, 1, 0)
         before = requests.copy()
-        manual.schedule(state, costs)
+        manual.schedule(state, costs, 0)
         admitted = (requests["status"] == RUNNING) & (before["status"] != RUNNING)
         tokens = requests["computed"] - np.where(admitted, requests["hit"], before["computed"])
         for i in np.flatnonzero(admitted):
             outcomes[ids[i]]["admissions"].append([len(steps), requests["hit"][i]])
-        for i in np.flatnonzero(requests["generated"] > before["generated"]):
-            outcomes[ids[i]]["token_steps"].append(len(steps))
         steps.append(
             {
                 "step": len(steps),
@@ -96,7 +97,10 @@ def step_log(config, specs):
                 "free_blocks": state.engines["free_blocks"][0],
             }
         )
-        manual.deliver(state)
+        before = requests["delivered"].copy()
+        manual.deliver(state, 0)
+        for i, new in enumerate(requests["delivered"] - before):
+            outcomes[ids[i]]["token_steps"] += [len(steps) - state.flights.shape[1]] * new
     for name, count in zip(ids, requests["preemptions"], strict=True):
         outcomes[name]["preemptions"] = count
     return {"steps": steps, "requests": outcomes}

@@ -130,9 +130,11 @@ class Reply:
                 choices = [self._choice(_TEXT * generation.tokens, "length")]
                 self._connection.respond_json(self._head | {"choices": choices, "usage": _usage(generation)})
             return
-        start = self._event_start(self._choice(_TEXT, "length")) if last else self._token
+        start, new = self._token, generation.tokens - generation.streamed
+        if last or new > 1:
+            start = self._event_start(self._choice(_TEXT * new, "length" if last else None))
         events = start + self._event_end(generation, generation.tokens)
-        if self._chat and generation.tokens == 1:
+        if self._chat and not generation.streamed:
             role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
             events = self._event_start(role) + self._event_end(generation, 0) + events
         if not last:

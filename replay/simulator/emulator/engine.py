@@ -1,6 +1,7 @@
-"""One replica's scheduler, stepped in real time."""
+"""One replica's schedulers, and those that prefill for it, stepped in real time."""
 
 import asyncio
+import heapq
 import time
 import zlib
 from collections import deque
@@ -12,17 +13,17 @@ from numpy.typing import NDArray
 
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.emulator.metrics import Totals
-from tracefit.replay.simulator.engine import manual
-from tracefit.replay.simulator.engine.blocks import chain_hashes, forget_cache
+from tracefit.replay.simulator.engine import clock, manual
+from tracefit.replay.simulator.engine.prefixes import chain_hashes, forget_cache
 from tracefit.replay.simulator.engine.pricing import cost_record
-from tracefit.replay.simulator.engine.state import NONE, new_state
+from tracefit.replay.simulator.engine.state import FINISHED, NONE, new_state
 
 _SPARE_ROWS = 1024  # beyond the slots; more requests than that wait outside the scheduler, in order
 
 
 @dataclass(eq=False)
 class Generation:
-    """A request. `on_token` is called with it each time `tokens` has gone up."""
+    """A request. `on_token` is called with it each time there are new `tokens` to send."""
 
     prompt: NDArray[np.int64]
     output_tokens: int
@@ -31,7 +32,9 @@ class Generation:
     tokens: int = 0
     cached_tokens: int = 0
     arrival_ns: int = 0
+    streamed: int = 0  # of `tokens`, before this call
     row: int = NONE
+    engine: int = NONE  # none while its cache is in transfer
     aborted: bool = False
 
 
@@ -39,9 +42,11 @@ class LiveEngine:
     """Steps end on the model's clock, so a late timer delays one event and never adds up."""
 
     def __init__(self, deployment: Deployment) -> None:
+        deployment.check_runnable()
         self.config = config = deployment.scheduler
+        self._prefill_replicas = deployment.parallel.prefill_replicas
         self.totals = Totals()
-        rows = config.max_num_seqs + _SPARE_ROWS
+        rows = config.max_num_seqs * deployment.parallel.data * (1 + self._prefill_replicas) + _SPARE_ROWS
         longest = min(config.max_model_len, config.longest_request)
         self._hashes_in_a_row = longest // config.block_size if config.enable_prefix_caching else 0
         self._state = new_state(
@@ -51,8 +56,10 @@ class LiveEngine:
             hashes=np.empty(rows * self._hashes_in_a_row, np.int64),
             hash_block_size=config.block_size,
             window=deployment.model.window,
+            parallel=deployment.parallel,
+            lockstep=deployment.lockstep,
         )
-        self.replica = self._state.engines[0]
+        self.engines = self._state.engines
         self._costs, self._front_end_ns = (
             cost_record(deployment.step_cost),
             int(deployment.step_cost.front_end),
@@ -61,30 +68,32 @@ class LiveEngine:
         self._free_rows = list(reversed(range(rows)))
         self._by_row: dict[int, Generation] = {}
         self._arriving: deque[Generation] = deque()
-        self._awake = False
+        self._transfers: list[tuple[int, int]] = []  # a heap of rows in transfer, by when they arrive
+        self._timer: asyncio.TimerHandle | None = None
+        self._now_ns = 0
         self._identity = 0
         self._compile()
 
     @property
     def waiting(self) -> int:
-        return int(self.replica["num_waiting"]) + sum(not each.aborted for each in self._arriving)
+        return int(self.engines["num_waiting"].sum()) + sum(not each.aborted for each in self._arriving)
 
     def submit(self, generation: Generation) -> None:
         generation.arrival_ns = time.monotonic_ns()
         self._arriving.append(generation)
-        if not self._awake:
-            self._wake_for_arrival()
+        self._sleep()
 
     def abort(self, generation: Generation) -> None:
         """Stop a request whose client has hung up."""
         generation.aborted = True
-        if self._by_row.get(generation.row) is generation:
-            manual.abort(self._state, generation.row)
+        if self._by_row.get(generation.row) is generation and generation.engine != NONE:
+            manual.abort(self._state, generation.engine, generation.row)
             self._retire_if_delivered(generation.row)
+            self._sleep()
 
     def reset_prefix_cache(self) -> bool:
         """Like vLLM, this refuses while requests hold blocks."""
-        if self.replica["num_running"]:
+        if self.engines["num_running"].any():
             return False
         forget_cache(self._state)
         return True
@@ -92,62 +101,92 @@ class LiveEngine:
     def _compile(self) -> None:
         """Before the first request has to wait for it."""
         chain_hashes(np.zeros(0, np.int64), np.zeros(1, np.int64))
-        manual.add(self._state, 0)
-        manual.abort(self._state, 0)
-        manual.deliver(self._state)
-        manual.schedule(self._state, self._costs)
+        manual.abort(self._state, manual.add(self._state, 0, 0, 1, 0), 0)
+        manual.deliver(self._state, 0)
+        manual.schedule(self._state, self._costs, 0)
+        if self._prefill_replicas:
+            manual.hand_over(self._state, self._costs, 0, 0, 0)
+        clock.reset(self._state)
 
-    def _wake_for_arrival(self) -> None:
-        self._awake = bool(self._arriving)
-        if self._awake:
-            due_ns = self._arriving[0].arrival_ns + self._front_end_ns
-            self.replica["wake_ns"] = max(due_ns, self.replica["wake_ns"])
-            self._sleep()
+    def _next_event(self) -> tuple[int, Callable[[], None]]:
+        """At equal times requests are queued first, so that they are in time for the step."""
+        first = int(self.engines["wake_ns"].argmin())
+        soonest: tuple[int, Callable[[], None]] = int(self.engines[first]["wake_ns"]), lambda: self._step(first)
+        if self._transfers and self._transfers[0][0] <= soonest[0]:
+            soonest = self._transfers[0][0], self._receive
+        if self._arriving and self._free_rows:
+            due_ns = max(self._arriving[0].arrival_ns + self._front_end_ns, self._now_ns)
+            if due_ns <= soonest[0]:
+                soonest = due_ns, lambda: self._add(self._arriving.popleft())
+        return soonest
 
     def _sleep(self) -> None:
-        asyncio.get_running_loop().call_later(
-            (int(self.replica["wake_ns"]) - time.monotonic_ns()) / 1e9, self._step
-        )
+        if self._timer:
+            self._timer.cancel()
+        if (due_ns := self._next_event()[0]) != clock.NEVER:
+            self._timer = asyncio.get_running_loop().call_later((due_ns - time.monotonic_ns()) / 1e9, self._wake)
 
-    def _step(self) -> None:
-        count = manual.deliver(self._state)
-        for row in self._state.batches[0, self.replica["turn"], :count].tolist():
-            self._emit(row)
-        arrived_by = int(self.replica["wake_ns"]) - self._front_end_ns
-        while self._arriving and self._free_rows and self._arriving[0].arrival_ns <= arrived_by:
-            if not (generation := self._arriving.popleft()).aborted:
-                self._add(generation)
-        if manual.schedule(self._state, self._costs):
-            self.totals.preemptions += int(self.replica["victims"])
-            self._sleep()
+    def _wake(self) -> None:
+        due_ns, act = self._next_event()
+        while True:
+            self._now_ns = due_ns
+            act()
+            due_ns, act = self._next_event()
+            # Requests that are due join at once. A late step first lets the sockets have a turn.
+            if due_ns > min(time.monotonic_ns(), int(self.engines["wake_ns"].min()) - 1):
+                break
+        self._sleep()
+
+    def _step(self, first: int) -> None:
+        ranks = self.engines[first : first + self.engines[first]["lockstep"]]
+        for number, engine in enumerate(ranks, first):
+            count = manual.deliver(self._state, number)
+            for row, _, drafts, emits in self._state.batches[number, engine["turn"], :count].tolist():
+                if emits and engine["prefills_only"]:
+                    self._by_row[row].engine = NONE
+                    arrival_ns = manual.hand_over(self._state, self._costs, number, row, self._now_ns)
+                    heapq.heappush(self._transfers, (arrival_ns + self._front_end_ns, row))
+                elif emits:
+                    self.totals.draft_tokens += max(0, drafts)
+                    self.totals.accepted_tokens += emits - 1
+                    self._emit(row)
+                else:
+                    self._retire_if_delivered(row)
+        if manual.schedule(self._state, self._costs, first):
+            self.totals.preemptions += int(ranks["victims"].sum())
+
+    def _receive(self) -> None:
+        _, row = heapq.heappop(self._transfers)
+        if self._by_row[row].aborted:
+            self._retire_if_delivered(row)
         else:
-            self._wake_for_arrival()
+            self._by_row[row].engine = manual.add(self._state, row, 0, 1, self._now_ns)
 
     def _emit(self, row: int) -> None:
         generation, totals = self._by_row[row], self.totals
-        if generation.aborted:
-            self._retire_if_delivered(row)
-            return
-        generation.tokens += 1
-        totals.generation_tokens += 1
-        if generation.tokens == 1:
+        before, generation.tokens = generation.tokens, int(self._state.requests[row]["delivered"])
+        totals.generation_tokens += generation.tokens - before
+        if not before:
             generation.cached_tokens = int(self._state.requests[row]["first_hit"])
             totals.prompt_tokens += len(generation.prompt)
             totals.prefix_hits += generation.cached_tokens
             totals.ttft.observe((time.monotonic_ns() - generation.arrival_ns) / 1e9)
-        if generation.tokens == generation.output_tokens:
+        if last := generation.tokens == generation.output_tokens:
             totals.finished += 1
             totals.e2e.observe((time.monotonic_ns() - generation.arrival_ns) / 1e9)
             self._retire_if_delivered(row)
-        generation.on_token(generation)
+        if last or not before or generation.tokens - generation.streamed >= self.config.stream_interval:
+            generation.on_token(generation)
+            generation.streamed = generation.tokens
 
     def _retire_if_delivered(self, row: int) -> None:
         request = self._state.requests[row]
-        if request["generated"] == request["delivered"]:
-            del self._by_row[row]
+        if request["status"] == FINISHED and not request["in_flight"] and self._by_row.pop(row, None):
             self._free_rows.append(row)
 
     def _add(self, generation: Generation) -> None:
+        if generation.aborted:
+            return
         row = generation.row = self._free_rows.pop()
         self._by_row[row] = generation
         self._identity += 1
@@ -161,4 +200,5 @@ class LiveEngine:
             hashes[:] = generation.prompt[: full * size].reshape(full, size) @ self._weights + salt
             chain_hashes(hashes, np.array([0, full]))
             request["shared_blocks"] = full
-        manual.add(self._state, row)
+        pool = (1, self._prefill_replicas) if self._prefill_replicas else (0, 1)
+        generation.engine = manual.add(self._state, row, *pool, self._now_ns)

@@ -24,6 +24,8 @@ class Totals:
     generation_tokens: int = 0
     prefix_hits: int = 0
     finished: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     ttft: Histogram = field(default_factory=lambda: _histogram("time_to_first_token_seconds"))
     e2e: Histogram = field(default_factory=lambda: _histogram("e2e_request_latency_seconds"))
 
@@ -38,6 +40,7 @@ class Snapshot(Collector):
     waiting: int
     kv_usage: float
     cache_config: Mapping[str, Any]
+    speculates: bool
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -45,6 +48,10 @@ class Snapshot(Collector):
     def collect(self) -> Iterator[Metric]:
         totals, labels = self.totals, {"engine": "0", "model_name": self.model}
         queried = totals.prompt_tokens if self.cache_config["enable_prefix_caching"] else 0
+        speculation = (
+            ("spec_decode_num_draft_tokens", "counter", totals.draft_tokens, labels),
+            ("spec_decode_num_accepted_tokens", "counter", totals.accepted_tokens, labels),
+        )
         for name, kind, value, own_labels in (
             ("num_requests_running", "gauge", self.running, labels),
             ("num_requests_waiting", "gauge", self.waiting, labels),
@@ -54,6 +61,7 @@ class Snapshot(Collector):
             ("generation_tokens", "counter", totals.generation_tokens, labels),
             ("prefix_cache_queries", "counter", queried, labels),
             ("prefix_cache_hits", "counter", totals.prefix_hits, labels),
+            *(speculation if self.speculates else ()),
             ("request_success", "counter", totals.finished, labels | {"finished_reason": "length"}),
             (
                 "cache_config_info",

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from tracefit.replay.config.flags import flag
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.emulator.completions import Ask, Reply
@@ -17,15 +18,18 @@ from tracefit.replay.simulator.emulator.metrics import Snapshot
 
 OWNER = "tracefit-emulator"  # in /v1/models, so that a client can label its runs
 _SECTIONS = {
-    "model_config": ("max_model_len", "quantization", "revision", "dtype"),
+    "model_config": ("max_model_len", "quantization", "revision", "dtype", "enforce_eager"),
     "cache_config": (
         "block_size", "num_gpu_blocks", "num_gpu_blocks_override", "kv_cache_memory_bytes",
-        "enable_prefix_caching", "gpu_memory_utilization",
+        "enable_prefix_caching", "gpu_memory_utilization", "mamba_ssm_cache_dtype",
     ),
-    "parallel_config": ("tensor_parallel_size",),
+    "parallel_config": (
+        "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel",
+    ),
     "scheduler_config": (
         "max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "async_scheduling",
-        "long_prefill_token_threshold", "scheduler_reserve_full_isl", "watermark",
+        "long_prefill_token_threshold", "scheduler_reserve_full_isl", "watermark", "stream_interval",
+        "disable_hybrid_kv_cache_manager",
     ),
 }  # fmt: skip
 
@@ -42,7 +46,12 @@ class Emulator:
         self._engine = LiveEngine(deployment)
         self._started = int(time.time())
         effective = deployment.effective_config
-        self._config = {part: {key: effective.get(key) for key in keys} for part, keys in _SECTIONS.items()}
+        self._config: dict[str, Any] = {
+            part: {key: effective.get(key, flag(key).default) for key in keys} for part, keys in _SECTIONS.items()
+        }
+        self._config["speculative_config"] = deployment.flags.speculative_config
+        if any(group.kind == "state" for group in deployment.layout.groups):
+            self._config["cache_config"]["mamba_block_size"] = deployment.block_size
         self._config["cache_config"]["cache_dtype"] = effective["kv_cache_dtype"]
         self._config["cache_config"]["kv_cache_size_tokens"] = deployment.kv_tokens
         self._config["model_config"] |= {"model": name, "served_model_name": name}
@@ -96,13 +105,14 @@ class Emulator:
         }
 
     def _snapshot(self) -> Snapshot:
-        replica = self._engine.replica
+        engines = self._engine.engines
         return Snapshot(
             model=self._name,
             totals=self._engine.totals,
-            running=int(replica["num_running"]),
+            running=int(engines["num_running"].sum()),
             waiting=self._engine.waiting,
-            kv_usage=float(1 - replica["free_blocks"] / replica["usable_blocks"]),
+            kv_usage=float((1 - engines["free_blocks"] / engines["usable_blocks"]).max()),
+            speculates=self._deployment.speculation is not None,
             cache_config=self._config["cache_config"],
         )
 

@@ -11,11 +11,14 @@ from tracefit.replay.simulator.engine.state import NONE, Record, Records, record
 
 PACING = record(
     ("closed", np.bool_),  # a request arrives only when it can be sent
-    ("listens", np.bool_),  # replies decide when other requests arrive or are sent
+    ("listens", np.bool_),  # what an engine finishes decides when requests arrive or are sent
     ("limit", np.int64),  # of requests in flight
     ("gate", np.int64),
     ("gate_timeout_ns", np.int64),
     ("routing", np.int64),
+    ("replicas", np.int64),
+    ("prefill_replicas", np.int64),
+    ("handed_over", np.int64),
     ("skips_steady", np.bool_),
     ("longest_request", np.int64),
     ("arrived", np.int64),  # how many of `recorded` have
@@ -25,7 +28,7 @@ PACING = record(
     ("done", np.int64),
     ("events", np.int64),
 )
-EVENT = record(("t_ns", np.int64), ("request", np.int64))  # a reply if the request is done, else its arrival
+EVENT = record(("t_ns", np.int64), ("request", np.int64))  # its reply, its hand-over or its arrival
 TURN = record(
     ("next", np.int64), ("think_ns", np.int64)
 )  # the session's next request, and the pause before it
@@ -92,6 +95,16 @@ def next_event_ns(c: Client, times: Records) -> int:
     return min(soonest, c.events[0].t_ns) if pacing.events else soonest
 
 
+@inlined
+def take_transferred(c: Client, times: Records, now: int) -> int:
+    """The request whose cache reaches the decode pool by `now`, if that is the next event."""
+    pacing = c.pacing[0]
+    if pacing.events and c.events[0].t_ns <= now and times[c.events[0].request].in_transfer:
+        times[c.events[0].request].in_transfer = False
+        return _pop_event(c.events, pacing)
+    return NONE
+
+
 @compiled
 def catch_up(c: Client, times: Records, now: int) -> int:
     """Take in the arrivals and replies up to `now`. Returns how many requests of the queue to send."""
@@ -100,7 +113,7 @@ def catch_up(c: Client, times: Records, now: int) -> int:
         c.queue[pacing.held] = c.recorded[pacing.arrived]
         pacing.held += 1
         pacing.arrived += 1
-    while pacing.events and c.events[0].t_ns <= now:
+    while pacing.events and c.events[0].t_ns <= now and not times[c.events[0].request].in_transfer:
         request = _pop_event(c.events, pacing)
         if times[request].done:
             pacing.in_flight -= 1

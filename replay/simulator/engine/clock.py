@@ -1,10 +1,17 @@
 """Putting times on the scheduler's steps. Times are whole nanoseconds."""
 
-from tracefit.replay.simulator.engine.compiled import inlined
+from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.pricing import batch_ns, duration_ns
-from tracefit.replay.simulator.engine.state import Record
+from tracefit.replay.simulator.engine.state import Record, State
 
 NEVER = 2**62
+
+
+def reset(s: State) -> None:
+    """Every engine sleeps, and has never been busy."""
+    s.engines["wake_ns"] = NEVER
+    s.engines["busy_until_ns"] = s.engines["link_free_ns"] = -NEVER
+    s.flights["done_ns"] = s.flights["stage_free_ns"] = -NEVER
 
 
 @inlined
@@ -15,9 +22,47 @@ def start_step(engine: Record, duration: int) -> None:
     engine.wake_ns = start if engine.async_scheduling else engine.busy_until_ns
 
 
+@compiled
+def _start_in_pipeline(s: State, engine: Record, duration: int) -> None:
+    """The same where each stage takes its share of the step, after the step before."""
+    now = engine.wake_ns
+    for stage in range(engine.pipeline_parallel_size if duration else 0):
+        busy = s.flights[engine.number, stage]
+        now = busy.stage_free_ns = max(now, busy.stage_free_ns) + duration // engine.pipeline_parallel_size
+    s.flights[engine.number, engine.turn - 1].done_ns = now
+    engine.wake_ns = max(engine.wake_ns, s.flights[engine.number, engine.turn].done_ns)
+
+
 @inlined
-def time_step(cost: Record, engine: Record) -> None:
-    """`start_step` for the latest step. One with nothing to compute takes no time."""
-    start_step(
-        engine, duration_ns(cost, engine, batch_ns(cost, engine, engine.tokens)) if engine.tokens else 0
-    )
+def time_step(s: State, cost: Record, leader: Record) -> None:
+    """Start the latest step of the engines in lockstep, at the pace of the slowest.
+
+    The first of them keeps their clock. A step with nothing to compute takes no time.
+    """
+    tokens = duration = 0
+    for number in range(leader.number, leader.number + leader.lockstep):
+        tokens += s.engines[number].tokens
+    for number in range(leader.number, leader.number + leader.lockstep):
+        engine = s.engines[number]
+        if engine.tokens:
+            duration = max(duration, duration_ns(cost, engine, batch_ns(cost, engine, tokens)))
+    if leader.pipeline_parallel_size > 1:
+        _start_in_pipeline(s, leader, duration)
+    else:
+        start_step(leader, duration)
+
+
+@inlined
+def wake(s: State, engine: Record, now: int) -> None:
+    """For a request that has just been added."""
+    leader = s.engines[engine.number - engine.number % engine.lockstep]
+    if leader.wake_ns == NEVER:
+        leader.wake_ns = now
+
+
+@inlined
+def transfer(cost: Record, engine: Record, request: Record, now: int) -> int:
+    """When the decode pool has a prompt's cache. An engine sends one at a time."""
+    engine.link_free_ns = max(now, engine.link_free_ns) + int(cost.transfer_token * request.prompt)
+    arrival: int = engine.link_free_ns + int(cost.transfer_fixed)
+    return arrival

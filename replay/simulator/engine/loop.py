@@ -12,7 +12,7 @@ from tracefit.replay.simulator.engine.clock import NEVER
 from tracefit.replay.simulator.engine.compiled import entry_point, inlined
 from tracefit.replay.simulator.engine.recorder import Recorder
 from tracefit.replay.simulator.engine.routing import route
-from tracefit.replay.simulator.engine.state import FINISHED, Record, Records, State
+from tracefit.replay.simulator.engine.state import FINISHED, NONE, Record, Records, State
 from tracefit.replay.simulator.engine.steady import is_steady, skip_steady_steps
 
 
@@ -23,19 +23,22 @@ def run(s: State, c: Client, r: Recorder, costs: Records, scratch: NDArray[np.in
     while pacing.done < len(r.times) and not cursors.full:
         client_ns = client.next_event_ns(c, r.times)
         now = min(client_ns, cursors.next_sample_ns, stop_ns)
-        # Replicas are independent until `now`, unless a reply makes the client act before then.
+        # Engines in no lockstep are independent until `now`, unless a reply makes the client act before then.
         first, last, until = 0, len(s.engines), now
         if pacing.listens:
             first, until = _earliest(s.engines, now)
             last = first + 1
         caught_up = not pacing.listens or s.engines[first].wake_ns >= now
-        for replica in range(first, last):
-            _advance(s, c, r, s.engines[replica], cost, scratch, until)
+        for number in range(first, last, s.engines[0].lockstep):
+            _advance(s, c, r, s.engines[number], cost, scratch, until)
         if not caught_up or cursors.full or pacing.done == len(r.times):
             continue
         if now == stop_ns:
             return
-        if now == client_ns:
+        if (index := client.take_transferred(c, r.times, now)) != NONE:
+            _add(s, c, r, index, pacing.handed_over, 0, pacing.replicas, now)
+            pacing.handed_over += 1
+        elif now == client_ns:
             for _ in range(client.catch_up(c, r.times, now)):
                 _send(s, c, r, cost, now)
         else:
@@ -44,40 +47,62 @@ def run(s: State, c: Client, r: Recorder, costs: Records, scratch: NDArray[np.in
 
 @inlined
 def _earliest(engines: Records, now: int) -> tuple[int, int]:
-    """The replica that wakes first, and how far it may go before another, or the client, must have a turn."""
+    """The engine that wakes first, and how far it may go before another, or the client, must have a turn."""
     first, until = 0, now
-    for replica in range(1, len(engines)):
-        later = replica
-        if engines[replica].wake_ns < engines[first].wake_ns:
-            first, later = replica, first
+    for number in range(1, len(engines)):
+        later = number
+        if engines[number].wake_ns < engines[first].wake_ns:
+            first, later = number, first
         until = min(until, engines[later].wake_ns + 1)
     return first, until
 
 
 @inlined
 def _advance(
-    s: State, c: Client, r: Recorder, engine: Record, cost: Record, scratch: NDArray[np.int64], until: int
+    s: State, c: Client, r: Recorder, leader: Record, cost: Record, scratch: NDArray[np.int64], until: int
 ) -> None:
-    """Step one replica up to `until`, or until it sends a reply that the client is listening for."""
+    """Step engines in lockstep up to `until`, or until they finish a request that the client listens for."""
     pacing = c.pacing[0]
     events = pacing.events
-    while engine.wake_ns < until and pacing.events == events and not r.cursors[0].full:
-        seen_ns = engine.wake_ns + int(cost.front_end)
-        for position in range(scheduler.deliver(s, engine)):
-            index = s.batches[engine.replica, engine.turn, position]
-            recorder.note_token(r, s.requests[index], r.times[index], seen_ns)
-            if s.requests[index].status == FINISHED:
-                _reply(c, r, index, seen_ns)
-        if scheduler.is_idle(engine):
-            engine.wake_ns = NEVER
+    while leader.wake_ns < until and pacing.events == events and not r.cursors[0].full:
+        now, idle, steady = leader.wake_ns, True, pacing.skips_steady
+        for number in range(leader.number, leader.number + leader.lockstep):
+            engine = s.engines[number]
+            _deliver(s, c, r, engine, cost, now)
+            idle &= scheduler.is_idle(engine)
+            scheduler.schedule(s, engine)
+            if engine.victims or engine.admitted:
+                recorder.note_queue_changes(s, r, engine, now)
+            recorder.note_cache_use(s, r, engine, now)
+            steady = steady and is_steady(s, engine)
+        if idle:
+            leader.wake_ns = NEVER
             return
-        scheduler.schedule(s, engine)
-        if engine.victims or engine.admitted:
-            recorder.note_queue_changes(s, r, engine)
-        recorder.note_cache_use(r, engine, engine.wake_ns)
-        clock.time_step(cost, engine)
-        if pacing.skips_steady and engine.wake_ns < until and pacing.events == events and is_steady(engine):
-            skip_steady_steps(s, r, engine, cost, until, scratch)
+        clock.time_step(s, cost, leader)
+        if steady and leader.wake_ns < until and pacing.events == events:
+            skip_steady_steps(s, r, leader, cost, until, scratch)
+
+
+@inlined
+def _deliver(s: State, c: Client, r: Recorder, engine: Record, cost: Record, now: int) -> None:
+    seen_ns = now + int(cost.front_end)
+    for position in range(scheduler.deliver(s, engine)):
+        entry = s.batches[engine.number, engine.turn, position]
+        if not entry.emits:
+            continue
+        request, times = s.requests[entry.request], r.times[entry.request]
+        if engine.prefills_only:
+            scheduler.hand_over(request)
+            times.in_transfer = True
+            client.push_event(c.events, c.pacing[0], clock.transfer(cost, engine, request, seen_ns), entry.request + 0)
+            continue
+        if entry.drafts > 0 and times.measured:
+            r.current[engine.replica].draft_tokens += entry.drafts
+            r.current[engine.replica].accepted_tokens += entry.emits - 1
+        if recorder.is_streamed(engine, request, times.streamed):
+            recorder.note_tokens(r, request, times, seen_ns)
+        if request.status == FINISHED:
+            _reply(c, r, entry.request + 0, seen_ns)
 
 
 @inlined
@@ -86,18 +111,25 @@ def _send(s: State, c: Client, r: Recorder, cost: Record, now: int) -> None:
     pacing = c.pacing[0]
     index = c.queue[pacing.sent]
     request, times = s.requests[index], r.times[index]
-    times.sent_ns, times.replica = now, route(s, pacing.routing, request, pacing.sent)
+    times.sent_ns = now
     if pacing.closed:
         times.arrival_ns = now
-    pacing.sent += 1
-    pacing.in_flight += 1
     if request.prompt + request.output > pacing.longest_request:
+        times.replica = pacing.sent % pacing.replicas
         _reply(c, r, index, now + int(cost.front_end))
     else:
-        engine = s.engines[times.replica]
-        scheduler.add(s, engine, index)
-        if engine.wake_ns == NEVER:
-            engine.wake_ns = now
+        first = pacing.replicas if pacing.prefill_replicas else 0
+        _add(s, c, r, index, pacing.sent, first, pacing.prefill_replicas or pacing.replicas, now)
+    pacing.sent += 1
+    pacing.in_flight += 1
+
+
+@inlined
+def _add(s: State, c: Client, r: Recorder, index: int, sent: int, first: int, replicas: int, now: int) -> None:
+    engine = s.engines[route(s, c.pacing[0].routing, s.requests[index], sent, first, replicas)]
+    r.times[index].replica = engine.replica
+    scheduler.add(s, engine, index)
+    clock.wake(s, engine, now)
 
 
 @inlined

@@ -18,7 +18,9 @@ TIMES = record(
     ("worst_gap_ns", np.int64),
     ("first_token", np.int64),  # where its times start in `token_us`
     ("stalled", np.int32),  # its latest row of `preemptions`, until a token ends the stall
+    ("streamed", np.int32),  # tokens that have been sent to the client
     ("replica", np.int32),
+    ("in_transfer", np.bool_),  # from the prefill pool to the decode pool
     ("measured", np.bool_),
     ("done", np.bool_),
     ("arrival_ns", np.int64),
@@ -29,6 +31,7 @@ PREEMPTION = record(
     ("request", np.int64),
     ("t_ns", np.int64),
     ("generated", np.int64),
+    ("sampled", np.int64),
     ("recomputed_before", np.int64),  # by this request, after earlier preemptions
     ("stall_ns", np.int64),
     ("earlier", np.int64),  # a preemption within the same stall
@@ -40,10 +43,12 @@ SAMPLE = record(
     ("replica", np.int64),
     ("running", np.int64),
     ("waiting", np.int64),
-    ("used_blocks", np.int64),
+    ("used_blocks", np.int64),  # on its fullest rank
     ("preemptions", np.int64),
     ("prefix_queries", np.int64),
     ("prefix_hits", np.int64),
+    ("draft_tokens", np.int64),
+    ("accepted_tokens", np.int64),
 )
 
 CURSORS = record(
@@ -71,12 +76,19 @@ class Recorder(NamedTuple):
 
 
 @inlined
-def note_token(r: Recorder, request: Record, times: Record, seen_ns: int) -> None:
-    """The request's latest token reaches the client at `seen_ns`."""
+def is_streamed(engine: Record, request: Record, streamed: int) -> bool:
+    """Whether vLLM sends the request's new tokens now, after `streamed` earlier ones."""
+    held = request.delivered - streamed
+    return bool(held >= engine.stream_interval or not streamed or request.delivered == request.output)
+
+
+@inlined
+def note_tokens(r: Recorder, request: Record, times: Record, seen_ns: int) -> None:
+    """The request's tokens that were not yet sent reach the client together at `seen_ns`."""
     cursors = r.cursors[0]
     keep = cursors.keeps_tokens and times.measured
     gap = seen_ns - times.last_ns
-    if request.delivered > 1:
+    if times.streamed:
         times.worst_gap_ns = max(times.worst_gap_ns, gap)
     else:
         times.first_ns, gap = seen_ns, NONE
@@ -86,15 +98,19 @@ def note_token(r: Recorder, request: Record, times: Record, seen_ns: int) -> Non
             cursors.full |= cursors.tokens > cursors.token_limit
     times.last_ns = seen_ns
     if keep:
-        r.token_us[times.first_token + request.delivered - 1] = seen_ns // 1000
+        r.token_us[times.first_token + times.streamed] = seen_ns // 1000
+        while times.streamed + 1 < request.delivered:
+            times.streamed += 1
+            r.token_us[times.first_token + times.streamed] = seen_ns // 1000
+    times.streamed = request.delivered
     # A token that was in flight at the preemption comes before the stall.
-    while times.stalled != NONE and r.preemptions[times.stalled].generated < request.delivered:
+    while times.stalled != NONE and r.preemptions[times.stalled].sampled < request.returned:
         r.preemptions[times.stalled].stall_ns = gap
         times.stalled = r.preemptions[times.stalled].earlier
 
 
 @compiled
-def note_queue_changes(s: State, r: Recorder, engine: Record) -> None:
+def note_queue_changes(s: State, r: Recorder, engine: Record, now: int) -> None:
     """Write down the victims and the first admissions of the step that was just scheduled."""
     cursors, counters = r.cursors[0], r.current[engine.replica]
     index = engine.waiting
@@ -103,45 +119,50 @@ def note_queue_changes(s: State, r: Recorder, engine: Record) -> None:
         victim, times = s.requests[index], r.times[index]
         if times.measured:
             row = r.preemptions[cursors.preemptions]
-            row.request, row.t_ns, row.generated = index, engine.wake_ns, victim.generated
+            row.request, row.t_ns, row.generated = index, now, victim.generated
             row.recomputed_before, row.stall_ns, row.earlier = victim.recomputed, NONE, times.stalled
-            times.stalled = cursors.preemptions
+            row.sampled, times.stalled = victim.sampled, cursors.preemptions
             counters.preemptions += 1
             cursors.preemptions += 1
             cursors.full |= cursors.preemptions > cursors.preemption_limit
     index = engine.running
     for _ in range(engine.admitted if engine.enable_prefix_caching else 0):
         index = s.requests[index].prev
-        if r.times[index].measured and not s.requests[index].preemptions:
+        if r.times[index].measured and not (s.requests[index].preemptions or s.requests[index].remote):
             counters.prefix_queries += s.requests[index].prompt
             counters.prefix_hits += s.requests[index].hit
 
 
 @inlined
-def _observe(sample: Record, counters: Record, engine: Record, now: int) -> None:
-    sample.t_ns, sample.replica = now, engine.replica
-    sample.running, sample.waiting = engine.num_running, engine.num_waiting
-    sample.used_blocks = engine.usable_blocks - engine.free_blocks
+def _observe(sample: Record, counters: Record, engines: Records, now: int) -> None:
+    sample.t_ns, sample.replica = now, counters.replica
+    sample.running = sample.waiting = sample.used_blocks = 0
+    for rank in range(engines[0].ranks):
+        engine = engines[counters.replica * engines[0].ranks + rank]
+        sample.running += engine.num_running
+        sample.waiting += engine.num_waiting
+        sample.used_blocks = max(sample.used_blocks, engine.usable_blocks - engine.free_blocks)
+    sample.draft_tokens, sample.accepted_tokens = counters.draft_tokens, counters.accepted_tokens
     sample.preemptions = counters.preemptions
     sample.prefix_queries, sample.prefix_hits = counters.prefix_queries, counters.prefix_hits
 
 
 @inlined
-def note_cache_use(r: Recorder, engine: Record, now: int) -> None:
+def note_cache_use(s: State, r: Recorder, engine: Record, now: int) -> None:
     """Keep the replica's fullest moment, which regular samples would miss."""
     used = engine.usable_blocks - engine.free_blocks
     engine.most_blocks = max(engine.most_blocks, used)
     engine.most_running = max(engine.most_running, engine.num_running + engine.victims)
     if used > r.fullest[engine.replica].used_blocks and now >= 0:
-        _observe(r.fullest[engine.replica], r.current[engine.replica], engine, now)
+        _observe(r.fullest[engine.replica], r.current[engine.replica], s.engines, now)
 
 
 @compiled
 def sample_replicas(engines: Records, r: Recorder, now: int) -> None:
     """Take the regular sample of every replica."""
     cursors = r.cursors[0]
-    for replica in range(len(engines)):
-        _observe(r.samples[cursors.samples], r.current[replica], engines[replica], now)
+    for replica in range(len(r.current)):
+        _observe(r.samples[cursors.samples], r.current[replica], engines, now)
         cursors.samples += 1
     cursors.full |= cursors.samples > cursors.sample_limit
     cursors.next_sample_ns = now + cursors.sample_every_ns

@@ -1,6 +1,6 @@
-"""Which replica of a fleet gets a request."""
+"""Which replica of a fleet, and which of its data-parallel ranks, gets a request."""
 
-from tracefit.replay.simulator.engine import blocks
+from tracefit.replay.simulator.engine import prefixes
 from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.state import Record, State
 
@@ -10,32 +10,55 @@ POLICIES = {"round-robin": ROUND_ROBIN, "least-loaded": LEAST_LOADED, "prefix-aw
 # A prefix-aware router passes over a replica whose load exceeds the least by this factor plus this many
 # requests. Without a bound, one shared system prompt would send everything to one replica.
 _IMBALANCE_FACTOR, _IMBALANCE_REQUESTS = 1.25, 4
+# vLLM's balancing among ranks counts a waiting request this much more, times the cache's use above a half.
+_WAITING_WEIGHT = 6.0
 
 
 @inlined
-def _load(engine: Record) -> int:
-    load: int = engine.num_running + engine.num_waiting
+def _load(s: State, replica: int) -> int:
+    ranks, load = s.engines[0].ranks, 0
+    for number in range(replica * ranks, (replica + 1) * ranks):
+        load += s.engines[number].num_running + s.engines[number].num_waiting
     return load
 
 
-@compiled
-def route(s: State, policy: int, request: Record, sent: int) -> int:
-    """The replica for the request that follows `sent` others. Ties go to the next replica in turn."""
-    replicas = len(s.engines)
-    best = in_turn = sent % replicas
-    if policy == ROUND_ROBIN:
-        return best
-    for offset in range(1, replicas):
-        replica = in_turn + offset - (replicas if in_turn + offset >= replicas else 0)
-        if _load(s.engines[replica]) < _load(s.engines[best]):
-            best = replica
-    if policy == PREFIX_AWARE and request.shared_blocks:
-        bound = _load(s.engines[best]) * _IMBALANCE_FACTOR + _IMBALANCE_REQUESTS
-        most_hits, _ = blocks.look_up(s, s.engines[best], request)
-        for replica in range(replicas):
-            engine = s.engines[replica]
-            if _load(engine) <= bound:
-                hits, _ = blocks.look_up(s, engine, request)
-                if hits > most_hits or (hits == most_hits and _load(engine) < _load(s.engines[best])):
-                    best, most_hits = replica, hits
+@inlined
+def _rank(s: State, replica: int) -> int:
+    """The engine that the replica's own balancer would choose."""
+    ranks: int = s.engines[0].ranks
+    first = best = replica * ranks
+    least = 1e18
+    for offset in range(ranks if ranks > 1 else 0):
+        engine = s.engines[first + (s.engines[first].routed + offset) % ranks]
+        pressure = _WAITING_WEIGHT * max(0.0, 0.5 - engine.free_blocks / engine.usable_blocks)
+        score = engine.num_running + engine.num_waiting * (1 + pressure)
+        if score < least:
+            best, least = engine.number, score
     return best
+
+
+@compiled
+def route(s: State, policy: int, request: Record, sent: int, first: int, replicas: int) -> int:
+    """The engine for the request that follows `sent` others, in the pool of `replicas` from `first` on.
+
+    Ties go to the next replica in turn.
+    """
+    in_turn = sent % replicas
+    best = first + in_turn
+    least = _load(s, best)
+    for offset in range(1, 1 if policy == ROUND_ROBIN else replicas):
+        replica = first + in_turn + offset - (replicas if in_turn + offset >= replicas else 0)
+        if _load(s, replica) < least:
+            best, least = replica, _load(s, replica)
+    if policy == PREFIX_AWARE and request.shared_blocks:
+        bound = least * _IMBALANCE_FACTOR + _IMBALANCE_REQUESTS
+        most_hits = prefixes.look_up(s, s.engines[_rank(s, best)], request)[0]
+        for replica in range(first, first + replicas):
+            load = _load(s, replica)
+            if load <= bound:
+                hits = prefixes.look_up(s, s.engines[_rank(s, replica)], request)[0]
+                if hits > most_hits or (hits == most_hits and load < least):
+                    best, most_hits, least = replica, hits, load
+    number = _rank(s, best)
+    s.engines[best * s.engines[0].ranks].routed += 1
+    return number

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.engine import client, loop, recorder
-from tracefit.replay.simulator.engine.blocks import chain_hashes
+from tracefit.replay.simulator.engine import client, clock, loop, recorder
+from tracefit.replay.simulator.engine.prefixes import chain_hashes
 from tracefit.replay.simulator.engine.clock import NEVER
 from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.routing import POLICIES
@@ -22,7 +22,7 @@ Ints = NDArray[np.int64]
 
 TOKENS_IN_A_BATCH = 2**20
 _ROWS_IN_A_BUFFER = 2**14
-_STEPS_IN_A_COAST = 1024
+_STEADY_STEPS = 1024
 _LONGEST_S = 10 * 365 * 86_400  # far from the end of a 64-bit count of nanoseconds
 _MOST_BLOCKS = 2**27
 
@@ -87,10 +87,12 @@ class Simulation:
         sample_every_s: float | None = None,
         skips_steady: bool = True,
     ) -> None:
-        config, count = deployment.scheduler, len(traffic.prompt)
+        deployment.check_runnable()
+        config, count, parallel = deployment.scheduler, len(traffic.prompt), deployment.parallel
+        engines = (parallel.replicas + parallel.prefill_replicas) * parallel.data
         if (np.abs(traffic.arrival_s).max() + traffic.think_s.sum()) / load.speed > _LONGEST_S:
             raise InputError("This load would last more than ten years. Raise --speed or choose a --window.")
-        if config.enable_prefix_caching and config.num_gpu_blocks * deployment.replicas > _MOST_BLOCKS:
+        if config.enable_prefix_caching and config.num_gpu_blocks * engines > _MOST_BLOCKS:
             raise InputError(
                 f"The fleet has more than {_MOST_BLOCKS:,} KV blocks, too many to follow. Simulate a "
                 "--fraction of the traffic on fewer replicas, or pass --no-enable-prefix-caching."
@@ -102,9 +104,10 @@ class Simulation:
             hashes=traffic.hashes,
             hash_block_size=traffic.hash_block_size,
             window=deployment.model.window,
-            replicas=deployment.replicas,
+            parallel=parallel,
+            lockstep=deployment.lockstep,
         )
-        self.state.engines["wake_ns"], self.state.engines["busy_until_ns"] = NEVER, -NEVER
+        clock.reset(self.state)
         self.requests = self.state.requests[:count]
         self.requests["prompt"], self.requests["output"] = traffic.prompt, traffic.output
         self.requests["identity"], self.requests["first_hash"] = np.arange(count), traffic.hash_starts[:-1]
@@ -125,7 +128,7 @@ class Simulation:
         self._cursors = self._recorder.cursors[0]
         self.keeps_tokens = token_times
         self._costs = cost_record(cost or deployment.step_cost)
-        self._scratch = np.empty(_STEPS_IN_A_COAST, np.int64)
+        self._scratch = np.empty((2, _STEADY_STEPS), np.int64)
 
     @property
     def finished(self) -> bool:
@@ -194,7 +197,9 @@ class Simulation:
     def _new_recorder(
         self, traffic: Traffic, token_times: bool, sample_every_s: float | None
     ) -> recorder.Recorder:
-        replicas, slots = self.state.slots.shape
+        engine = self.state.engines[-1]
+        replicas = engine["replica"] + 1
+        slots = min(self.state.slots.shape[1] * engine["lockstep"], len(self.times))  # in one step
         cursors = np.zeros(1, recorder.CURSORS)
         cursors["keeps_tokens"], cursors["token_limit"] = token_times, TOKENS_IN_A_BATCH
         cursors["preemption_limit"] = cursors["sample_limit"] = _ROWS_IN_A_BUFFER
@@ -221,10 +226,13 @@ def _new_client(traffic: Traffic, load: Load, deployment: Deployment, skips_stea
     pacing = np.zeros(1, client.PACING)
     pacing["closed"] = bool(load.concurrency)
     pacing["listens"] = bool(load.concurrency or load.max_in_flight or load.gate or load.wait_for_turns)
+    pacing["replicas"], pacing["prefill_replicas"] = deployment.replicas, deployment.parallel.prefill_replicas
+    pacing["listens"] |= pacing["prefill_replicas"] > 0
     pacing["limit"] = min(load.concurrency or load.max_in_flight or count, count)
     pacing["gate"] = min(load.gate or 0, count + 1)
     pacing["gate_timeout_ns"] = round(min(load.gate_timeout_s, _LONGEST_S / count) * 1e9)
-    pacing["routing"], pacing["skips_steady"] = POLICIES[deployment.routing], skips_steady
+    pacing["routing"] = POLICIES[deployment.routing]
+    pacing["skips_steady"] = skips_steady and deployment.parallel.pipeline == 1 and not deployment.speculation
     pacing["longest_request"] = deployment.scheduler.longest_request
     turns = np.zeros(count, client.TURN)
     turns["next"], turns["think_ns"] = traffic.next_turn, np.rint(traffic.think_s / load.speed * 1e9)

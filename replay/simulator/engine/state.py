@@ -1,18 +1,24 @@
-"""The scheduler's state: arrays of records with named fields, shared by all replicas of a fleet."""
+"""The scheduler's state: arrays of records with named fields, shared by all engines of a fleet."""
 
-from dataclasses import asdict
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.replay.simulator.scheduler_config import SchedulerConfig
+from tracefit.replay.config.topology import ParallelConfig
+from tracefit.replay.simulator.scheduler_config import CacheGroup, SchedulerConfig
 
 Record: TypeAlias = Any  # one element of a record array
 Records: TypeAlias = NDArray[Any]
 
 NONE = -1
 NEW, WAITING, RUNNING, FINISHED = range(4)
+FULL, SLIDING, CHUNKED, STATE = range(4)
+ENDLESS = 2**31 - 1  # tokens
+_KINDS = {"full": FULL, "sliding": SLIDING, "chunked": CHUNKED, "state": STATE}
+_DRAWS = 65_521  # a prime
+_ONE_ENGINE = ParallelConfig()
 
 
 def record(*fields: tuple[str, type]) -> np.dtype[np.void]:
@@ -28,13 +34,22 @@ REQUEST = record(
     ("status", np.int32),
     ("prompt", np.int32),
     ("output", np.int32),
+    ("max_tokens", np.int32),  # of that output, on this engine
     ("computed", np.int32),  # tokens whose KV is computed or scheduled
-    ("generated", np.int32),  # output tokens whose step has been scheduled
+    ("generated", np.int32),  # output tokens whose step has been scheduled, drafts included
     ("delivered", np.int32),  # and those whose step has returned
-    ("slot", np.int32),  # its row of `tables`, while it runs
-    ("blocks", np.int32),
+    ("in_flight", np.int32),  # tokens in steps that have not returned
+    ("sampled", np.int32),  # steps scheduled that yield output
+    ("returned", np.int32),  # and those of them that have returned
+    ("drafts", np.int32),  # tokens to verify in its next step
+    ("room", np.int32),  # tokens that its blocks can take
+    ("frees_at", np.int32),  # computed tokens at which a block next leaves a window
+    ("eligible", np.int64),  # the first step in which it may decode again
+    ("slot", np.int32),  # its row of `holdings` and `tables`, while it runs
+    ("remote", np.int32),  # tokens whose KV a prefill engine hands over
+    ("junction", np.int32),  # where its prompt forks from a cached one whose windows were not kept
     ("cacheable", np.int32),  # leading tokens whose full blocks count as cached
-    ("indexed", np.int32),  # leading blocks that are in the prefix index
+    ("indexed", np.int32),  # and those whose blocks are in the prefix index
     ("shared_blocks", np.int32),  # leading blocks that other requests may have too
     ("hit", np.int32),  # tokens found in the cache at the latest admission
     ("first_hit", np.int32),
@@ -53,9 +68,46 @@ BLOCK = record(
     ("key", np.int64),
 )
 
+GROUP = record(
+    ("kind", np.int32),
+    ("window", np.int32),
+    ("block_size", np.int32),
+    ("most", np.int32),  # blocks that admission asks for; of a state, those that a request holds
+)
+HOLDING = record(("first", np.int32), ("end", np.int32))  # the positions at which a request has blocks
+
+# A request's part in a step, and the step as a whole.
+ENTRY = record(
+    ("request", np.int32),
+    ("tokens", np.int32),
+    ("drafts", np.int32),  # among those tokens; negative for dummies, which are all rejected
+    ("emits", np.int32),
+)
+FLIGHT = record(
+    ("size", np.int64),
+    ("decodes", np.bool_),  # every entry is one token that yields one
+    ("done_ns", np.int64),
+    ("stage_free_ns", np.int64),  # not of this step, but of the pipeline stage with its number
+)
+
 ENGINE = record(
     # The config.
     ("block_size", np.int64),
+    ("alignment", np.int64),  # of a prefix hit: whole blocks of every group
+    ("max_model_len", np.int64),
+    ("pipeline_parallel_size", np.int64),
+    ("max_concurrent_batches", np.int64),
+    ("pp_microbatch_min_tokens", np.int64),
+    ("num_speculative_tokens", np.int64),
+    ("num_lookahead_tokens", np.int64),
+    ("draft_slots", np.int64),
+    ("stream_interval", np.int64),
+    ("ranks", np.int64),  # engines in a replica
+    ("lockstep", np.int64),  # engines that step together
+    ("prefills_only", np.bool_),
+    ("forgets", np.bool_),  # some group has a window
+    ("checkpoints", np.bool_),  # states are cached, so prefill stops at block boundaries
+    ("sparse_retention", np.bool_),
     ("hash_block_size", np.int64),
     ("usable_blocks", np.int64),
     ("watermark_blocks", np.int64),
@@ -68,7 +120,8 @@ ENGINE = record(
     ("async_scheduling", np.bool_),
     ("scheduler_reserve_full_isl", np.bool_),
     ("reuses_uncached_first", np.bool_),
-    # Where this replica's part of each array is. A list is named by its anchor.
+    # Where this engine's part of each array is. A list is named by its anchor.
+    ("number", np.int64),
     ("replica", np.int64),
     ("waiting", np.int64),
     ("running", np.int64),
@@ -79,13 +132,15 @@ ENGINE = record(
     ("num_waiting", np.int64),
     ("num_running", np.int64),
     ("free_blocks", np.int64),
-    ("turn", np.int64),  # which of its two batches is delivered next, and then filled again
-    ("due", np.int64),  # requests in that batch
-    ("ahead", np.int64),  # and in the other, under async scheduling
+    ("step", np.int64),
+    ("turn", np.int64),  # which of its batches is delivered next, and then filled again
+    ("in_flight", np.int64),  # entries in all of them
+    ("routed", np.int64),  # requests sent to the replica, counted on its first rank
     # The step that was scheduled last.
     ("tokens", np.int64),
     ("sequences", np.int64),
     ("emitting", np.int64),
+    ("prefills", np.bool_),
     ("victims", np.int64),  # they now lead the waiting queue
     ("admitted", np.int64),  # they now end the running queue
     ("context_tokens", np.int64),  # whose KV attention reads
@@ -95,6 +150,9 @@ ENGINE = record(
     # The clock, which the scheduler never reads.
     ("busy_until_ns", np.int64),
     ("wake_ns", np.int64),
+    ("link_free_ns", np.int64),  # of the network to the decode pool
+    ("steady_ns", np.float64),  # scratch for the short cut through steady steps
+    ("inside_window", np.int64),
     # The most that a simulation has had in use, lead-in included.
     ("most_running", np.int64),
     ("most_blocks", np.int64),
@@ -105,13 +163,28 @@ class State(NamedTuple):
     """The schedulers of a fleet."""
 
     engines: Records
-    requests: Records  # followed by the anchors of each replica's two queues
+    requests: Records  # followed by the anchors of each engine's two queues
     hashes: NDArray[np.int64]  # each stands for a piece of a prompt and everything before it
-    blocks: Records  # the null block of each replica anchors its free list
+    blocks: Records  # the null block of each engine anchors its free list
     prefix_index: Records  # a link for each block, followed by the anchors of the hash buckets
-    tables: NDArray[np.int32]  # [slot, position]: the blocks of each running request
-    slots: NDArray[np.int32]  # [replica, :]: its free slots come after the first `num_running`
-    batches: NDArray[np.int32]  # [replica, turn, :]: the requests that emit a token in a step in flight
+    groups: Records
+    holdings: Records  # [slot, group]
+    tables: NDArray[np.int32]  # [slot, group, position]: the blocks of each running request
+    slots: NDArray[np.int32]  # [engine, :]: its free slots come after the first `num_running`
+    batches: Records  # [engine, turn, :]: the entries of each step in flight
+    flights: Records  # [engine, turn]
+    acceptance: NDArray[np.int8]  # how many drafts a step accepts; each request starts somewhere in it
+
+
+def acceptance_pattern(drafts: int, rate: float) -> NDArray[np.int8]:
+    """Each draft is accepted with one probability if those before it were, so that `rate` of all are."""
+    if not drafts:
+        return np.zeros(1, np.int8)
+    chances, positions = np.linspace(0, 1, 4097)[:, None], np.arange(1, drafts + 1)
+    chance = np.interp(rate, (chances**positions).mean(axis=1), chances[:, 0])
+    quantiles = (np.random.default_rng(0).permutation(_DRAWS)[:, None] + 0.5) / _DRAWS
+    pattern: NDArray[np.int8] = (quantiles < chance**positions).sum(axis=1).astype(np.int8)
+    return pattern
 
 
 def new_state(
@@ -122,41 +195,62 @@ def new_state(
     hashes: NDArray[np.int64],
     hash_block_size: int,
     window: int = 0,
-    replicas: int = 1,
+    parallel: ParallelConfig = _ONE_ENGINE,
+    lockstep: int = 1,
 ) -> State:
-    """Idle replicas, with room for `requests` requests of up to `longest` tokens."""
+    """Idle engines, with room for `requests` requests of up to `longest` tokens. Those that prefill are last."""
     caching = config.enable_prefix_caching  # without it blocks are only counted
     blocks = config.num_gpu_blocks if caching else 1
     buckets = 1 << (blocks - 1).bit_length()
     slots = min(config.max_num_seqs, requests)
-    replica = np.arange(replicas)
+    count = (parallel.replicas + parallel.prefill_replicas) * parallel.data
+    number, groups, drafts = np.arange(count), _groups(config), config.num_speculative_tokens
 
-    engines = np.zeros(replicas, ENGINE)
-    for name, value in asdict(config).items():
-        if name in (ENGINE.names or ()):
-            engines[name] = value
+    engines = np.zeros(count, ENGINE)
+    for name in ENGINE.names or ():
+        engines[name] = getattr(config, name, 0)
     engines["hash_block_size"], engines["window"] = hash_block_size, window
+    engines["alignment"] = math.lcm(*groups["block_size"].tolist())
+    engines["forgets"] = groups["window"].any()
+    engines["checkpoints"] = caching and STATE in groups["kind"]
     engines["usable_blocks"] = engines["free_blocks"] = config.num_gpu_blocks - 1
     engines["watermark_blocks"] = int(config.watermark * config.num_gpu_blocks)
-    engines["replica"] = replica
-    engines["waiting"], engines["running"] = requests + 2 * replica, requests + 2 * replica + 1
-    engines["free_list"] = replica * blocks
-    engines["first_bucket"], engines["bucket_mask"] = replicas * blocks + replica * buckets, buckets - 1
+    engines["number"], engines["replica"] = number, number // parallel.data
+    engines["ranks"], engines["lockstep"] = parallel.data, lockstep
+    engines["prefills_only"] = engines["replica"] >= parallel.replicas
+    engines["waiting"], engines["running"] = requests + 2 * number, requests + 2 * number + 1
+    engines["free_list"] = number * blocks
+    engines["first_bucket"], engines["bucket_mask"] = count * blocks + number * buckets, buckets - 1
 
-    pool = np.zeros((replicas, blocks), BLOCK)
+    pool = np.zeros((count, blocks), BLOCK)
     numbers = np.arange(pool.size, dtype=np.int32).reshape(pool.shape)
     pool["prev"], pool["next"] = np.roll(numbers, 1, axis=1), np.roll(numbers, -1, axis=1)
+    positions = max((longest + 3 * drafts) // config.block_size, drafts) + 1 if caching else 1
     return State(
         engines=engines,
-        requests=_with_anchors(REQUEST, requests, 2 * replicas),
+        requests=_with_anchors(REQUEST, requests, 2 * count),
         hashes=hashes,
         blocks=pool.ravel(),
-        prefix_index=_with_anchors(LINK, pool.size, replicas * buckets),
+        prefix_index=_with_anchors(LINK, pool.size, count * buckets),
+        groups=groups,
+        holdings=np.zeros((count * slots, len(groups)), HOLDING),
         # Only the pages that are written take memory, and slots are reused last in, first out.
-        tables=np.empty((replicas * slots, longest // config.block_size + 1 if caching else 1), np.int32),
-        slots=np.arange(replicas * slots, dtype=np.int32).reshape(replicas, slots),
-        batches=np.zeros((replicas, 2, slots), np.int32),
+        tables=np.empty((count * slots, len(groups), positions), np.int32),
+        slots=np.arange(count * slots, dtype=np.int32).reshape(count, slots),
+        batches=np.zeros((count, config.max_concurrent_batches, slots), ENTRY),
+        flights=np.zeros((count, config.max_concurrent_batches), FLIGHT),
+        acceptance=acceptance_pattern(drafts, config.acceptance_rate),
     )
+
+
+def _groups(config: SchedulerConfig) -> Records:
+    def most(group: CacheGroup) -> int:
+        if group.kind == "state":
+            return 1 + config.num_speculative_tokens
+        return config.most_blocks(group, config.max_model_len) if group.window else ENDLESS
+
+    rows = [(_KINDS[g.kind], g.window, config.block_size * g.span, most(g)) for g in config.cache_groups]
+    return np.array(rows, GROUP)
 
 
 def _with_anchors(dtype: np.dtype[np.void], nodes: int, anchors: int) -> Records:

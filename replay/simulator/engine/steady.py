@@ -7,71 +7,132 @@ would make a pass over the requests in each. The result is the same, to the nano
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.replay.simulator.engine import blocks, clock, pricing
+from tracefit.replay.simulator.engine import blocks, clock, prefixes, pricing
 from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.recorder import Recorder, note_cache_use
+from tracefit.replay.simulator.engine.scheduler import is_idle
 from tracefit.replay.simulator.engine.state import NONE, Record, State
 
+_NS, _US = range(2)  # the rows of the scratch space
+
 
 @inlined
-def is_steady(engine: Record) -> bool:
+def is_steady(s: State, engine: Record) -> bool:
     """Whether every step in flight is one token for each running request, and nobody can be admitted."""
-    running = engine.num_running
-    if engine.victims or not running or not running == engine.tokens == engine.emitting == engine.due:
+    running, due = engine.num_running, s.flights[engine.number, engine.turn]
+    if not (running == engine.tokens == engine.emitting == due.size) or engine.victims:
         return False
+    if not running:
+        return is_idle(engine)
     # A head that needs room for its whole prompt stays blocked while the cache only fills.
-    return bool(not engine.num_waiting or running == engine.max_num_seqs or engine.scheduler_reserve_full_isl)
+    blocked = running == engine.max_num_seqs or (engine.scheduler_reserve_full_isl and not engine.forgets)
+    return bool(due.decodes and (blocked or not engine.num_waiting))
 
 
 @inlined
-def _quiet_steps(s: State, r: Recorder, engine: Record, most: int) -> tuple[int, int]:
-    """Steps sure to have no first or last token and no preemption; and the requests inside the window."""
-    steps = min(most, engine.free_blocks // engine.num_running * engine.block_size)
-    inside_window = 0
-    for position in range(engine.due):
-        index = s.batches[engine.replica, engine.turn, position]
+def _quiet_steps(s: State, r: Recorder, engine: Record, most: int) -> int:
+    """Steps sure to have no first or last token and no preemption."""
+    steps: int = min(most, engine.free_blocks // (engine.num_running * len(s.groups)) * engine.block_size)
+    engine.inside_window = 0
+    for position in range(engine.num_running):
+        index = s.batches[engine.number, engine.turn, position].request
         request = s.requests[index]
         if not request.delivered or r.times[index].stalled != NONE:
-            return 0, 0
-        steps = min(steps, request.output - request.generated)
+            return 0
+        steps = min(steps, request.max_tokens - request.generated)
         if request.computed < engine.window:
-            inside_window += 1
+            engine.inside_window += 1
             steps = min(steps, engine.window - request.computed)
-    return steps, inside_window
+    return steps
 
 
 @compiled
 def skip_steady_steps(
-    s: State, r: Recorder, engine: Record, cost: Record, until_ns: int, seen_us: NDArray[np.int64]
+    s: State, r: Recorder, leader: Record, cost: Record, until_ns: int, seen: NDArray[np.int64]
 ) -> None:
-    """Take the steady steps that begin before `until_ns`. `seen_us` is scratch space for their times."""
-    most, inside_window = _quiet_steps(s, r, engine, len(seen_us))
-    delay, batch = int(cost.front_end), pricing.batch_ns(cost, engine, engine.tokens)
-    first = last = engine.wake_ns
-    steps = worst_gap = 0
-    while steps < most and engine.wake_ns < until_ns:
-        worst_gap, last = max(worst_gap, engine.wake_ns - last), engine.wake_ns
-        seen_us[steps] = (last + delay) // 1000
-        engine.context_tokens += engine.num_running
-        engine.window_tokens += inside_window
-        clock.start_step(engine, pricing.duration_ns(cost, engine, batch))
-        steps += 1
-    if not steps:
+    """Take the steady steps that begin before `until_ns`. `seen` is scratch space for their times."""
+    ranks = range(leader.number, leader.number + leader.lockstep)
+    most, tokens = seen.shape[1], 0
+    for number in ranks:
+        if s.engines[number].tokens:
+            most = _quiet_steps(s, r, s.engines[number], most)
+            tokens += s.engines[number].tokens
+    if not (most and tokens):
         return
+    for number in ranks:
+        if s.engines[number].tokens:
+            s.engines[number].steady_ns = pricing.batch_ns(cost, s.engines[number], tokens)
 
-    for position in range(engine.due):
-        index = s.batches[engine.replica, engine.turn, position]
-        request, times = s.requests[index], r.times[index]
-        if r.cursors[0].keeps_tokens and times.measured:
-            target = r.token_us[times.first_token + request.delivered :]
+    delay, last = int(cost.front_end), leader.wake_ns
+    steps = worst_gap = 0
+    while steps < most and leader.wake_ns < until_ns:
+        worst_gap, last = max(worst_gap, leader.wake_ns - last), leader.wake_ns
+        seen[_NS, steps], seen[_US, steps] = last + delay, (last + delay) // 1000
+        duration = _next_ns(cost, leader)
+        for number in range(leader.number + 1, leader.number + leader.lockstep):
+            duration = max(duration, _next_ns(cost, s.engines[number]))
+        clock.start_step(leader, duration)
+        steps += 1
+
+    for number in ranks:
+        engine = s.engines[number]
+        if engine.forgets:
+            _move_windows(s, r, engine, seen[_NS, :steps], delay)
+        for position in range(engine.num_running):
+            index = s.batches[number, engine.turn, position].request
+            request = s.requests[index]
+            _stream(r, engine, request, r.times[index], seen, steps, worst_gap)
+            request.computed += steps
+            request.generated += steps
+            request.delivered += steps
+            request.sampled += steps
+            request.returned += steps
+            if request.computed > request.room:
+                blocks.allocate(s, engine, request, request.computed)
+            prefixes.publish(s, engine, request, request.computed)
+        note_cache_use(s, r, engine, last)
+
+
+@inlined
+def _next_ns(cost: Record, engine: Record) -> int:
+    if not engine.tokens:
+        return 0
+    engine.context_tokens += engine.num_running
+    engine.window_tokens += engine.inside_window
+    return pricing.duration_ns(cost, engine, engine.steady_ns)
+
+
+@inlined
+def _stream(
+    r: Recorder, engine: Record, request: Record, times: Record, seen: NDArray[np.int64], steps: int, gap: int
+) -> None:
+    """Write down when the client sees the tokens of `steps` steps, between which `gap` is the longest."""
+    keep, interval = r.cursors[0].keeps_tokens and times.measured, engine.stream_interval
+    if interval == 1:
+        if keep:
+            source, target = seen[_US], r.token_us[times.first_token + request.delivered :]
             for step in range(steps):
-                target[step] = seen_us[step]
-        times.worst_gap_ns = max(times.worst_gap_ns, worst_gap, first + delay - times.last_ns)
-        times.last_ns = last + delay
-        request.computed += steps
-        request.generated += steps
-        request.delivered += steps
-        if request.computed > request.blocks * engine.block_size:
-            blocks.allocate(s, engine, request, blocks.blocks_for(engine, request.computed) - request.blocks)
-        blocks.publish(s, engine, request, request.computed)
-    note_cache_use(r, engine, last)
+                target[step] = source[step]
+        times.worst_gap_ns = max(times.worst_gap_ns, gap, seen[_NS, 0] - times.last_ns)
+        times.last_ns, times.streamed = seen[_NS, steps - 1], times.streamed + steps
+        return
+    for step in range(times.streamed + interval - request.delivered - 1, steps, interval):
+        for token in range(interval if keep else 0):
+            r.token_us[times.first_token + times.streamed + token] = seen[_US, step]
+        times.worst_gap_ns = max(times.worst_gap_ns, seen[_NS, step] - times.last_ns)
+        times.last_ns, times.streamed = seen[_NS, step], times.streamed + interval
+
+
+@compiled
+def _move_windows(s: State, r: Recorder, engine: Record, seen_ns: NDArray[np.int64], delay: int) -> None:
+    """Free and take blocks step by step, since their order decides what the prefix cache loses."""
+    for step in range(len(seen_ns)):
+        for position in range(engine.num_running):
+            request = s.requests[s.batches[engine.number, engine.turn, position].request]
+            processed = request.computed + step - engine.async_scheduling
+            if processed >= request.frees_at:
+                request.cacheable = max(request.cacheable, processed)
+                blocks.free_skipped(s, engine, request, processed)
+            if request.computed + step >= request.room:
+                blocks.allocate(s, engine, request, request.computed + step + 1)
+        note_cache_use(s, r, engine, seen_ns[step] - delay)
