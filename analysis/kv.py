@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from tracefit.replay import diagnostics
+from tracefit.replay.simulator import refusals
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.options import Load
@@ -49,7 +50,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class KvFit:
-    """The answer of `tracefit kv`. Sizes are those of one replica."""
+    """The answer of `tracefit kv`. Sizes are those of one engine: a replica, or a data-parallel rank of it."""
 
     model: str
     gpu: str | None
@@ -70,12 +71,16 @@ class KvFit:
     batches: list[BatchRow] = field(default_factory=list)
     demand: Demand | None = None
     warnings: list[str] = field(default_factory=list)
+    gpu_count: int = 1  # of one replica
+    data_parallel_size: int = 1
+    cache_groups: list[str] = field(default_factory=list)
+    block_size: int = 0
 
 
 def kv_fit(deployment: Deployment, shape: tuple[int, int] | None = None) -> KvFit:
     """The budget of `deployment`, and how many requests of `shape` (prompt, output) it holds."""
     config, budget, refusal = deployment.scheduler, deployment.memory, deployment.refusal()
-    possible = deployment.weights_fit and deployment.model.splits_over(deployment.tensor_parallel)
+    possible = deployment.weights_fit and not refusals.of_topology(deployment)
     count = _how_many(deployment, sum(shape)) if shape and possible else 0
     warnings: list[str] = [warning for warning in deployment.warnings if warning != refusal and possible]
     if shape and sum(shape) > config.max_model_len:
@@ -104,6 +109,10 @@ def kv_fit(deployment: Deployment, shape: tuple[int, int] | None = None) -> KvFi
         requests_that_fit=count if shape else None,
         batches=[_batch_row(deployment, size, shape) for size in _BATCH_SIZES if possible],
         warnings=warnings,
+        gpu_count=deployment.parallel.gpus,
+        data_parallel_size=deployment.parallel.data,
+        cache_groups=[group.kind for group in config.cache_groups],
+        block_size=config.block_size,
     )
 
 
@@ -122,18 +131,21 @@ def trace_fit(deployment: Deployment, workload: Workload, load: Load) -> KvFit:
 
     load = load.model_copy(update={"too_long": "skip"}) if load.too_long == "refuse" else load
     # Enough for the longest requests to fill a batch.
-    blocks = int((lengths.top_k(config.max_num_seqs) // config.block_size + 1).sum()) + config.num_gpu_blocks
+    longest = lengths.clip(upper_bound=config.max_model_len).top_k(config.max_num_seqs)
+    blocks = sum(config.blocks_held(length + 1, decoding=False) for length in longest) + config.num_gpu_blocks
     unlimited = deployment.with_flags(
         num_gpu_blocks_override=min(
-            blocks, max(_MOST_BLOCKS // deployment.replicas, 2 * config.num_gpu_blocks)
+            blocks,
+            max(_MOST_BLOCKS // (deployment.replicas * deployment.parallel.data), 2 * config.num_gpu_blocks),
         ),
         max_model_len=config.max_model_len,
     )
     samples = simulate(workload, load, unlimited, token_times=False).collect().metrics
     actual = simulate(workload, load, deployment, token_times=False).collect()
+    scale = fit.context_tokens * (unlimited.scheduler.num_gpu_blocks - 1) / (config.num_gpu_blocks - 1)
     held = (
         samples.group_by("t_us")
-        .agg(tokens=(pl.col("kv_usage").max() * _room(unlimited)).round().cast(pl.Int64))
+        .agg(tokens=(pl.col("kv_usage").max() * scale).round().cast(pl.Int64))
         .sort("t_us")
     )
     t_s, tokens = held["t_us"].to_numpy() / 1e6, held["tokens"].to_numpy()
@@ -156,18 +168,22 @@ def trace_fit(deployment: Deployment, workload: Workload, load: Load) -> KvFit:
 
 
 def _room(deployment: Deployment) -> int:
-    return max(0, deployment.scheduler.longest_request - 1)
+    config = deployment.scheduler
+    if all(group.kind == "full" for group in config.cache_groups):
+        return max(0, config.longest_request - 1)
+    # Windows and states take the same room in every request, however long it is.
+    return max(0, config.longest_of(config.max_num_seqs) - 1) * config.max_num_seqs or deployment.kv_tokens
 
 
 def _how_many(deployment: Deployment, tokens: int) -> int:
     config = deployment.scheduler
     if tokens > config.max_model_len:
         return 0
-    return (config.num_gpu_blocks - 1) // -(-(tokens - 1) // config.block_size)
+    return (config.num_gpu_blocks - 1) // config.blocks_held(tokens)
 
 
 def _batch_row(deployment: Deployment, batch: int, shape: tuple[int, int] | None) -> BatchRow:
     sized = deployment.with_flags(max_num_seqs=batch, max_model_len=deployment.scheduler.max_model_len)
-    tokens = _room(sized) // sized.block_size // batch * sized.block_size
+    tokens = max(0, sized.scheduler.longest_of(batch) - 1)
     fits = _how_many(sized, sum(shape)) >= batch if shape else None
     return BatchRow(batch, min(tokens, sized.scheduler.max_model_len), fits)

@@ -385,9 +385,7 @@ class Deployment:
 
     @property
     def _batch_limits(self) -> tuple[int, int]:
-        budget, seqs = (
-            self.version.default(n, self.gpu) for n in ("max_num_batched_tokens", "max_num_seqs")
-        )
+        budget, seqs = (self.version.default(n, self.gpu) for n in ("max_num_batched_tokens", "max_num_seqs"))
         asked = self.flags.max_model_len
         longest = asked if isinstance(asked, int) else self.model.max_len
         if self.flags.enable_chunked_prefill is False:

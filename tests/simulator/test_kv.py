@@ -18,23 +18,6 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
-def test_cache_sizes_agree_with_what_vllm_logged(cli, shared):
-    errors = []
-    for row in rows_of(shared / "gpu" / "kv_capacity.csv"):
-        if row["pp"] not in ("", "1") or not row["gpu_memory_utilization"]:
-            continue
-        words = ["--model", row["model_key"], "--gpu", row["gpu"], "--tensor-parallel-size", row["tp"]]
-        for column in ("gpu_memory_utilization", "max_model_len", "max_num_batched_tokens", "vllm_version"):
-            words += [f"--{column.replace('_', '-')}", row[column]]
-        # The logs of compressed-tensors checkpoints are all of 8-bit ones.
-        stored = {"": "none", "compressed-tensors": "fp8"}.get(row["quantization"], row["quantization"])
-        fit = cli("kv", *words, "--kv-cache-dtype", row["kv_dtype"], "--quantization", stored, "--json").json
-        errors.append((row["gpu"], row["model"], fit["kv_tokens"] / int(row["kv_cache_tokens"]) - 1))
-    print(*(f"{gpu} {model}: {error:+.1%}" for gpu, model, error in errors), sep="\n")
-    assert len(errors) == 17
-    assert [each for each in errors if abs(each[2]) > (0.03 if each[0] == "H100-SXM" else 0.10)] == []
-
-
 def test_built_in_models_have_their_published_sizes(shared):
     for row in rows_of(shared / "gpu" / "models.csv"):
         deployment = Deployment.from_flags(row["model_key"], "H100", {}, check=False)

@@ -18,14 +18,15 @@ LOGS = sorted(ORACLE.rglob("*.json"))
 
 
 def test_the_oracle_has_all_of_its_logs():
-    assert len(LOGS) == 18
+    assert len(LOGS) == 30
 
 
 @pytest.mark.parametrize("path", LOGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_every_step_matches_vllms_own_scheduler(path):
     case = json.loads(path.read_text())
     assert step_log(case["config"], case["requests"]) == case["expected"]
-    assert reference_log(case["config"], case["requests"]) == case["expected"]
+    if path.stem < "10":  # the reference model has one cache group, and one token a step
+        assert reference_log(case["config"], case["requests"]) == case["expected"]
 
 
 def random_case(seed):
@@ -101,16 +102,19 @@ def test_the_compiled_loop_emits_each_token_in_the_step_that_vllm_did(name):
     st.integers(0, 10**9),
     st.sampled_from([Load(), Load(concurrency=5), Load(gate=3, gate_timeout_s=0.1), Load(max_in_flight=4)]),
     st.sampled_from(["llama-3.1-8b", "gpt-oss-20b"]),
-    st.sampled_from([1, 3]),
+    st.sampled_from([{}, {"replicas": 3}, {"data_parallel_size": 2}, {"prefill_replicas": 1}]),
+    st.sampled_from([1, 5]),
 )
-def test_coasting_through_steady_steps_changes_nothing(seed, load, model, replicas):
+def test_skipping_steady_steps_changes_nothing(seed, load, model, topology, stream_interval):
     config, specs = random_case(seed)
     for spec in specs[::2]:
         spec["output_len"] += 100  # past the sliding window
     config |= {"max_model_len": 220, "num_gpu_blocks": 2 * config["num_gpu_blocks"]}
     config["max_num_batched_tokens"] *= 2
     traffic, flags = as_simulation(config, specs, step_s=0.01)
-    fleet = Deployment.from_flags(model, "H100", flags | {"replicas": replicas, "routing": "prefix-aware"})
+    flags |= {"routing": "prefix-aware", "stream_interval": stream_interval}
+    flags["num_gpu_blocks_override"] *= 2 if model == "gpt-oss-20b" else 1  # it has two cache groups
+    fleet = Deployment.from_flags(model, "H100", flags | topology)
     fast, slow = (
         Simulation(traffic, load, fleet, token_times=True, sample_every_s=0.2, skips_steady=skips_steady)
         for skips_steady in (True, False)

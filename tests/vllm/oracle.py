@@ -10,7 +10,7 @@ import json
 import os
 import random
 import tempfile
-from collections import deque
+from collections import Counter, deque
 from pathlib import Path
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
@@ -104,6 +104,27 @@ SCENARIOS = {
         (),
     ),
 }
+_TIGHT = {"enable_prefix_caching": True, "max_model_len": 512, "max_num_batched_tokens": 128}
+# `acceptance` is the fixed pattern: how many drafts a step accepts.
+_DRAFTS = {
+    "num_speculative_tokens": 3,
+    "num_lookahead_tokens": 3,
+    "draft_slots": 1,
+    "acceptance": [3, 0, 1, 3, 2, 0, 1],
+}
+_WINDOWS = {"cache_groups": [["full", 0, 1], ["sliding", 40, 1], ["sliding", 40, 1]]}
+_STAGES = {"pipeline_parallel_size": 2, "pp_microbatch_min_tokens": 32}
+SCENARIOS |= {
+    name: (_TIGHT | changes, 24, 4, (0, 120), (20, 100), (40, 64, 150))
+    for name, changes in {
+        "10_sliding_window_hybrid": _WINDOWS | {"num_gpu_blocks": 90},
+        "11_chunked_hybrid": {"cache_groups": [["full", 0, 1], ["chunked", 64, 1]], "num_gpu_blocks": 60},
+        "12_speculative_decoding": _DRAFTS | {"num_gpu_blocks": 50},
+        "13_speculative_hybrid": _DRAFTS | _WINDOWS | {"num_gpu_blocks": 90},
+        "14_pipeline": _STAGES | {"num_gpu_blocks": 50},
+        "15_unequal_blocks": {"cache_groups": [["full", 0, 2], ["sliding", 40, 1]], "num_gpu_blocks": 50},
+    }.items()
+}
 
 
 def make_requests(name, seed):
@@ -140,31 +161,52 @@ def token(index, spec, position):
 def build_scheduler(config, model_dir):
     import torch
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+    from vllm.v1.core.single_type_kv_cache_manager import (
+        ChunkedLocalAttentionManager,
+        FullAttentionManager,
+        SlidingWindowManager,
+    )
     from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
     from vllm.v1.structured_output import StructuredOutputManager
 
-    args = {k: v for k, v in config.items() if k != "num_gpu_blocks"}
+    args = {k: v for k, v in config.items() if k not in ("num_gpu_blocks", *_DRAFTS, *_WINDOWS)}
+    drafts = config.get("num_speculative_tokens")
+    speculation = drafts and {"method": "draft_model", "model": model_dir, "num_speculative_tokens": drafts}
     vllm_config = EngineArgs(
-        model=model_dir, skip_tokenizer_init=True, enforce_eager=True, **args
+        model=model_dir, skip_tokenizer_init=True, enforce_eager=True, speculative_config=speculation, **args
     ).create_engine_config()
     for key, value in args.items():  # vLLM must not have changed a setting silently
         holder = next(
             c
-            for c in (vllm_config.cache_config, vllm_config.model_config, vllm_config.scheduler_config)
+            for c in (
+                vllm_config.cache_config,
+                vllm_config.model_config,
+                vllm_config.scheduler_config,
+                vllm_config.parallel_config,
+            )
             if hasattr(c, key)
         )
         assert getattr(holder, key) == value, key
     vllm_config.cache_config.num_gpu_blocks = config["num_gpu_blocks"]
-    spec = AttentionSpec(block_size=config["block_size"], num_kv_heads=1, head_size=64, dtype=torch.float16)
-    group = KVCacheGroup.from_layers({"layer": FullAttentionManager.layer_config(spec)})
+    groups, layout = [], config.get("cache_groups", [["full", 0, 1]])
+    for i, (kind, window, span) in enumerate(layout):
+        spec = AttentionSpec(
+            block_size=config["block_size"] * span, num_kv_heads=1, head_size=64 // span, dtype=torch.float16
+        )
+        manager, params = {
+            "full": (FullAttentionManager, {}),
+            "sliding": (SlidingWindowManager, {"sliding_window": window}),
+            "chunked": (ChunkedLocalAttentionManager, {"attention_chunk_size": window}),
+        }[kind]
+        groups.append(KVCacheGroup.from_layers({f"layer{i}": manager.layer_config(spec, **params)}))
     kv_config = KVCacheConfig(
-        num_blocks=config["num_gpu_blocks"], kv_cache_tensors=[], kv_cache_groups=[group]
+        num_blocks=config["num_gpu_blocks"], kv_cache_tensors=[], kv_cache_groups=groups
     )
     return vllm_config.scheduler_config.get_scheduler_cls()(
         vllm_config=vllm_config,
         kv_cache_config=kv_config,
-        block_size=config["block_size"],
+        block_size=config["block_size"] * max(span for *_, span in layout),
+        hash_block_size=config["block_size"],
         structured_output_manager=StructuredOutputManager(vllm_config),
     )
 
@@ -173,7 +215,7 @@ def run(config, specs, model_dir):
     from vllm.sampling_params import SamplingParams
     from vllm.utils.hashing import sha256
     from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
     from vllm.v1.request import Request
 
     scheduler = build_scheduler(config, model_dir)
@@ -184,6 +226,11 @@ def run(config, specs, model_dir):
     index = {s["id"]: i for i, s in enumerate(specs)}
     result = {s["id"]: {"token_steps": [], "preemptions": 0, "admissions": []} for s in specs}
     todo, live, steps, in_flight = deque(specs), {}, [], deque()
+    drafts, pattern, sampled_steps = (
+        config.get("num_speculative_tokens", 0),
+        config.get("acceptance"),
+        Counter(),
+    )
     while todo or scheduler.has_unfinished_requests():
         step = len(steps)
         assert step < 20000, "no progress"
@@ -211,13 +258,24 @@ def run(config, specs, model_dir):
                 "free_blocks": scheduler.kv_cache_manager.block_pool.get_num_free_blocks(),
             }
         )
-        sampled = [[] if live[r].is_prefill_chunk else [1000 + index[r]] for r in ids]
+        sampled, admitted = [], {new.req_id for new in out.scheduled_new_reqs}
+        for r in ids:
+            count = int(not live[r].is_prefill_chunk)
+            if r in out.scheduled_spec_decode_tokens and r not in admitted:  # else its drafts are dummies
+                accepted = pattern[(index[r] * 7919 + sampled_steps[r]) % len(pattern)]
+                count += min(accepted, len(out.scheduled_spec_decode_tokens[r]))
+            sampled_steps[r] += count > 0
+            sampled.append([1000 + index[r]] * count)
         in_flight.append((step, out, ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled)))
-        if len(in_flight) > config["async_scheduling"]:  # async: results come one schedule() late
+        if len(in_flight) == scheduler.vllm_config.max_concurrent_batches:
             made_in, out, output = in_flight.popleft()
             for batch in scheduler.update_from_output(out, output).values():
                 for item in batch.outputs:
                     result[item.request_id]["token_steps"] += [made_in] * len(item.new_token_ids)
+            if drafts and not config["async_scheduling"]:
+                scheduler.update_draft_token_ids(
+                    DraftTokenIds(ids, [[1000 + index[r]] * drafts for r in ids])
+                )
     for s in specs:
         result[s["id"]]["preemptions"] = live[s["id"]].num_preemptions
         assert len(result[s["id"]]["token_steps"]) == s["output_len"]
@@ -245,7 +303,7 @@ def main():
                     "hidden_size": 64,
                     "intermediate_size": 64,
                     "num_attention_heads": 1,
-                    "num_hidden_layers": 1,
+                    "num_hidden_layers": 2,
                     "vocab_size": 4096,
                     "max_position_embeddings": 8192,
                     "dtype": "float16",

@@ -1,6 +1,7 @@
 """`tracefit kv`."""
 
 import logging
+from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -72,13 +73,19 @@ def kv(
 
 
 def _show(fit: "KvFit") -> None:
-    say(f"{fit.model} on {fit.tensor_parallel_size} × {fit.gpu or 'GPU'} (ESTIMATED)\n")
+    say(f"{fit.model} on {fit.gpu_count} × {fit.gpu or 'GPU'} (ESTIMATED)\n")
     if fit.memory_gib:
         print_table(("each GPU", "GiB"), ((name, round(size, 2)) for name, size in fit.memory_gib.items()))
         say()
     say(f"A token takes {fit.kv_bytes_per_token:,} bytes, and the cache holds {fit.kv_tokens:,} tokens.")
-    if fit.context_tokens > 1.05 * fit.kv_tokens:
-        say(f"Sliding-window layers forget, so that is room for {fit.context_tokens:,} tokens of context.")
+    if fit.data_parallel_size > 1:
+        say(f"That and all below is for each of the {fit.data_parallel_size} data-parallel ranks.")
+    if set(fit.cache_groups) != {"full"}:
+        groups = ", ".join(f"{count} {kind}" for kind, count in Counter(fit.cache_groups).items())
+        say(
+            f"Its cache groups are {groups}, in blocks of {fit.block_size:,} tokens. Windows and states do "
+            f"not grow with a request, so that is room for {fit.context_tokens:,} tokens of context."
+        )
     if fit.requests_that_fit is not None:
         say(
             f"{fit.requests_that_fit:,} requests of {fit.shape} fit at once; max_num_seqs is "

@@ -14,8 +14,10 @@ from tracefit.flows.cli.app import (
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.live import UNJUDGED, JudgingParameters
 from tracefit.flows.cli.output import say
+from tracefit.replay.errors import InputError
 
 if TYPE_CHECKING:
+    from tracefit.analysis.store.store import Store
     from tracefit.replay.run import RunInfo
 
 
@@ -26,6 +28,7 @@ def simulate(
     *,
     hardware: Hardware = NO_HARDWARE,
     engine: EngineOptions = VLLM_DEFAULTS,
+    acceptance_from: str | None = None,
     selection: SelectionOptions = EVERY_REQUEST,
     load: LoadOptions = RECORDED_TIMING,
     judging: JudgingParameters = UNJUDGED,
@@ -39,6 +42,8 @@ def simulate(
     ----------
     trace
         A stored trace or a log file.
+    acceptance_from
+        A stored run with speculative decoding, whose acceptance rate is taken.
     """
     from tracefit.analysis.store.runs import Label, save_run
     from tracefit.analysis.store.traces import resolve_workload
@@ -47,7 +52,12 @@ def simulate(
     from tracefit.replay.simulator import simulate as simulator
     from tracefit.replay.simulator.gpus import EXAMPLE_PRICE
 
-    deployment = hardware.deployment(engine.given)
+    flags = engine.given
+    if acceptance_from:
+        if "acceptance_rate" in flags:
+            raise InputError("Give --acceptance-rate or --acceptance-from, not both.")
+        flags = flags | {"acceptance_rate": _acceptance_rate(common.open(), acceptance_from)}
+    deployment = hardware.deployment(flags)
     store = common.open()
     run = simulator.simulate(resolve_workload(store, trace, selection), load, deployment)
     price = judging.price or deployment.price_per_hour
@@ -59,6 +69,15 @@ def simulate(
     if not common.json and not deployment.fixed_step_time:
         _show_range(run.info)
     return status
+
+
+def _acceptance_rate(store: "Store", run_id: str) -> float:
+    rates = store.query("SELECT acceptance_rate FROM run_ends WHERE run_id = ?", [run_id])["acceptance_rate"]
+    if rates.is_empty():
+        raise InputError(f"The store has no finished run {run_id}. `tracefit runs` lists them.")
+    if rates[0] is None:
+        raise InputError(f"The run {run_id} drafted no tokens. Name one with speculative decoding.")
+    return float(rates[0])
 
 
 def _show_range(info: "RunInfo") -> None:

@@ -25,7 +25,7 @@ class Emulator(LiveBackend[SimulatorSettings]):
 
     def check(self, configs: Sequence[Config], client: ClientOptions, max_usd: float | None) -> None:
         for config in configs:
-            deployment_of(self, config)
+            deployment_of(self, config).check_runnable()
 
     def launcher(self, booking: Booking) -> AbstractContextManager[Launcher]:
         server = LocalServer(self.kind, self.keys.startup_timeout, self.secret_env(booking), uses_gpus=False)

@@ -82,7 +82,7 @@ class Simulator(Backend[SimulatorSettings]):
 
     def check(self, configs: Sequence[Config], client: ClientOptions, max_usd: float | None) -> None:
         for config in configs:
-            deployment_of(self, config)
+            deployment_of(self, config).check_runnable()
         if client.cache == "warm":
             raise InputError(
                 'The simulator starts with an empty cache. Use cache = "cold" with a lead_in, or the '

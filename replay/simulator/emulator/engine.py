@@ -111,7 +111,10 @@ class LiveEngine:
     def _next_event(self) -> tuple[int, Callable[[], None]]:
         """At equal times requests are queued first, so that they are in time for the step."""
         first = int(self.engines["wake_ns"].argmin())
-        soonest: tuple[int, Callable[[], None]] = int(self.engines[first]["wake_ns"]), lambda: self._step(first)
+        soonest: tuple[int, Callable[[], None]] = (
+            int(self.engines[first]["wake_ns"]),
+            lambda: self._step(first),
+        )
         if self._transfers and self._transfers[0][0] <= soonest[0]:
             soonest = self._transfers[0][0], self._receive
         if self._arriving and self._free_rows:
@@ -124,7 +127,9 @@ class LiveEngine:
         if self._timer:
             self._timer.cancel()
         if (due_ns := self._next_event()[0]) != clock.NEVER:
-            self._timer = asyncio.get_running_loop().call_later((due_ns - time.monotonic_ns()) / 1e9, self._wake)
+            self._timer = asyncio.get_running_loop().call_later(
+                (due_ns - time.monotonic_ns()) / 1e9, self._wake
+            )
 
     def _wake(self) -> None:
         due_ns, act = self._next_event()

@@ -47,7 +47,8 @@ class Emulator:
         self._started = int(time.time())
         effective = deployment.effective_config
         self._config: dict[str, Any] = {
-            part: {key: effective.get(key, flag(key).default) for key in keys} for part, keys in _SECTIONS.items()
+            part: {key: effective.get(key, flag(key).default) for key in keys}
+            for part, keys in _SECTIONS.items()
         }
         self._config["speculative_config"] = deployment.flags.speculative_config
         if any(group.kind == "state" for group in deployment.layout.groups):

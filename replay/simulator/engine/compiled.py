@@ -29,14 +29,26 @@ def _cache_folder() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
+def _internal(function: Function, **options: bool) -> Function:
+    """Compiled once: numba would make a copy for each width of integer and each constant that is passed."""
+    dispatcher = numba.njit(no_cpython_wrapper=True, **options, **_OPTIONS)(function)
+    resolve = dispatcher.get_call_template
+
+    def widened(kind: Any) -> Any:
+        return numba.int64 if isinstance(kind, numba.types.Integer) else numba.types.unliteral(kind)
+
+    dispatcher.get_call_template = lambda args, kws: resolve([*map(widened, args)], kws)
+    return cast(Function, dispatcher)
+
+
 def compiled(function: Function) -> Function:
     """For a function that only compiled code calls."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return _internal(function)
 
 
 def inlined(function: Function) -> Function:
     """The same, for one so small or so hot that passing the state to it would cost more than its work."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    return _internal(function, forceinline=True)
 
 
 def entry_point(function: Function) -> Function:

@@ -35,7 +35,8 @@ def run(s: State, c: Client, r: Recorder, costs: Records, scratch: NDArray[np.in
             continue
         if now == stop_ns:
             return
-        if (index := client.take_transferred(c, r.times, now)) != NONE:
+        index = client.take_transferred(c, r.times, now)
+        if index != NONE:
             _add(s, c, r, index, pacing.handed_over, 0, pacing.replicas, now)
             pacing.handed_over += 1
         elif now == client_ns:
@@ -94,7 +95,9 @@ def _deliver(s: State, c: Client, r: Recorder, engine: Record, cost: Record, now
         if engine.prefills_only:
             scheduler.hand_over(request)
             times.in_transfer = True
-            client.push_event(c.events, c.pacing[0], clock.transfer(cost, engine, request, seen_ns), entry.request + 0)
+            client.push_event(
+                c.events, c.pacing[0], clock.transfer(cost, engine, request, seen_ns), entry.request
+            )
             continue
         if entry.drafts > 0 and times.measured:
             r.current[engine.replica].draft_tokens += entry.drafts
@@ -102,7 +105,7 @@ def _deliver(s: State, c: Client, r: Recorder, engine: Record, cost: Record, now
         if recorder.is_streamed(engine, request, times.streamed):
             recorder.note_tokens(r, request, times, seen_ns)
         if request.status == FINISHED:
-            _reply(c, r, entry.request + 0, seen_ns)
+            _reply(c, r, entry.request, seen_ns)
 
 
 @inlined
@@ -125,7 +128,9 @@ def _send(s: State, c: Client, r: Recorder, cost: Record, now: int) -> None:
 
 
 @inlined
-def _add(s: State, c: Client, r: Recorder, index: int, sent: int, first: int, replicas: int, now: int) -> None:
+def _add(
+    s: State, c: Client, r: Recorder, index: int, sent: int, first: int, replicas: int, now: int
+) -> None:
     engine = s.engines[route(s, c.pacing[0].routing, s.requests[index], sent, first, replicas)]
     r.times[index].replica = engine.replica
     scheduler.add(s, engine, index)

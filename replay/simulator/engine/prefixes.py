@@ -114,7 +114,7 @@ def is_retained(engine: Record, group: Record, request: Record, position: int) -
     """Whether a full block is worth caching: in a window, only if a likely hit would end just after it."""
     if group.kind != SLIDING or not engine.sparse_retention:
         return bool(group.kind != STATE)
-    for boundary in (request.prompt - 1, request.prompt + 0, request.junction + 0):
+    for boundary in (request.prompt - 1, np.int64(request.prompt), np.int64(request.junction)):
         end = boundary - boundary % engine.alignment
         if skipped(group, end) <= position < end // group.block_size:
             return True

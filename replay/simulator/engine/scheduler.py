@@ -5,6 +5,8 @@ further steps are scheduled first, so `deliver` hands back an earlier one. A req
 prompt plus the output that has been scheduled. Drafts count as accepted until their step returns.
 """
 
+import numpy as np
+
 from tracefit.replay.simulator.engine import blocks, prefixes
 from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.lists import push_back, push_front, unlink
@@ -106,6 +108,12 @@ def _left(engine: Record, budget: int) -> int:
     return left
 
 
+@inlined
+def _needs_steps(request: Record) -> bool:
+    """Else the steps in flight are sure to finish it."""
+    return bool(request.delivered + request.sampled - request.returned < request.max_tokens)
+
+
 @compiled
 def _microbatch(s: State, engine: Record) -> int:
     """A budget that spreads the prefill backlog over the pipeline's stages."""
@@ -120,10 +128,10 @@ def _microbatch(s: State, engine: Record) -> int:
             behind = request.prompt + request.generated - request.computed
             if request.status == WAITING:
                 backlog += behind - max(request.remote, prefixes.look_up(s, engine, request)[0])
-            elif request.computed < request.prompt or behind > 1:
-                backlog += behind
             else:
-                decoding += 1 + request.drafts
+                backlog += behind if request.computed < request.prompt or behind > 1 else 0
+                decodes = request.computed >= request.prompt and _needs_steps(request)
+                decoding += 1 + request.drafts if decodes else 0
             index = request.next
     share: int = max(-(-backlog // engine.pipeline_parallel_size), engine.pp_microbatch_min_tokens)
     return min(budget, share + decoding)
@@ -135,9 +143,7 @@ def _continue_running(s: State, engine: Record, cap: int, budget: int) -> None:
     index = s.requests[engine.running].next
     while index != engine.running and _left(engine, budget) > 0:
         request = s.requests[index]
-        # Else it only waits for steps in flight: for its last token, or for the pipeline's last stage.
-        unfinished = request.delivered + request.sampled - request.returned < request.max_tokens
-        if unfinished and engine.step >= request.eligible:
+        if _needs_steps(request) and engine.step >= request.eligible:
             behind = request.prompt + request.generated - request.computed
             tokens = min(behind, cap, _left(engine, budget))
             if request.drafts:
@@ -162,10 +168,12 @@ def _to_a_boundary(engine: Record, request: Record, start: int, tokens: int) -> 
     prefill_end, end = max(request.prompt, known - 1), start + tokens
     if start >= prefill_end:
         return tokens
-    largest = min(engine.max_num_batched_tokens - engine.draft_slots, engine.long_prefill_token_threshold or ENDLESS)
+    largest = min(
+        engine.max_num_batched_tokens - engine.draft_slots, engine.long_prefill_token_threshold or ENDLESS
+    )
     if end < prefill_end and (end - end % size > start or size <= largest):
         end -= end % size
-    for stop in (start + -start % size, (known - 1) // size * size, request.junction + 0):
+    for stop in (start + -start % size, (known - 1) // size * size, np.int64(request.junction)):
         if start < stop < end:
             end = stop
     return max(0, end - start)
@@ -200,7 +208,7 @@ def _preempt_newest(s: State, engine: Record) -> None:
     victim.preemptions += 1
     victim.lost, victim.drafts, victim.remote = victim.computed, 0, 0
     if engine.enable_prefix_caching:
-        prefixes.index_blocks(s, engine, victim, victim.cacheable + 0)
+        prefixes.index_blocks(s, engine, victim, victim.cacheable)
     _leave_running(s, engine, index)
     victim.status = WAITING
     push_front(s.requests, engine.waiting, index)
@@ -248,7 +256,6 @@ def _admit_waiting(s: State, engine: Record, cap: int, budget: int) -> None:
         _join_running(s, engine, index, cached)
         blocks.take_hits(s, engine, request, hit, cached)
         blocks.allocate(s, engine, request, slots)
-        engine.prefills |= known - cached > 1
         _run(s, engine, index, tokens)
 
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine import client, clock, loop, recorder
-from tracefit.replay.simulator.engine.prefixes import chain_hashes
 from tracefit.replay.simulator.engine.clock import NEVER
+from tracefit.replay.simulator.engine.prefixes import chain_hashes
 from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.routing import POLICIES
 from tracefit.replay.simulator.engine.state import NONE, Records, new_state

@@ -140,7 +140,7 @@ ENGINE = record(
     ("tokens", np.int64),
     ("sequences", np.int64),
     ("emitting", np.int64),
-    ("prefills", np.bool_),
+    ("prefills", np.bool_),  # some running request has not reached decoding
     ("victims", np.int64),  # they now lead the waiting queue
     ("admitted", np.int64),  # they now end the running queue
     ("context_tokens", np.int64),  # whose KV attention reads
@@ -207,8 +207,9 @@ def new_state(
     number, groups, drafts = np.arange(count), _groups(config), config.num_speculative_tokens
 
     engines = np.zeros(count, ENGINE)
-    for name in ENGINE.names or ():
-        engines[name] = getattr(config, name, 0)
+    for name in vars(config).keys() & set(ENGINE.names or ()):
+        engines[name] = getattr(config, name)
+    engines["max_concurrent_batches"] = config.max_concurrent_batches
     engines["hash_block_size"], engines["window"] = hash_block_size, window
     engines["alignment"] = math.lcm(*groups["block_size"].tolist())
     engines["forgets"] = groups["window"].any()

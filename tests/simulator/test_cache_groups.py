@@ -1,0 +1,135 @@
+"""The cache's layout and size, against vLLM's start-up logs and hand calculations."""
+
+import statistics
+
+import numpy as np
+import pytest
+
+from tests.simulator.drive import workload
+from tests.simulator.test_kv import rows_of
+from tracefit.analysis.kv import kv_fit
+from tracefit.replay.models.finding import built_in_models
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.simulate import simulate
+from tracefit.replay.workload.options import Load
+
+CONFIGS = {
+    "gemma-2-2b": "google--gemma-2-2b-it",
+    "gemma-2-9b": "google--gemma-2-9b",
+    "gemma-3-27b": "google--gemma-3-27b-it",
+    "llama-4-scout": "meta-llama--Llama-4-Scout-17B-16E-Instruct",
+    "qwen3.6-35b-a3b": "nvidia--Qwen3.6-35B-A3B-NVFP4",
+    "kimi-k2-thinking": "moonshotai--Kimi-K2.5",  # the same text model, in the same INT4
+    "qwen3-235b-a22b": "Qwen--Qwen3-235B-A22B-FP8",
+}
+NO_CONFIG = {"gemma-2-27b", "gemma-3-12b", "gemma-3-4b", "kimi-vl-a3b", "qwen1.5-moe-a2.7b", "qwen3.8-27b"}
+COLUMNS = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "kv_dtype": "kv_cache_dtype"}
+COLUMNS |= {
+    name: name
+    for name in ("gpu_memory_utilization", "max_model_len", "max_num_batched_tokens", "vllm_version")
+}
+# What a row says only in words, or leaves out.
+FURTHER = {
+    "gpt-oss-20b": {"gpu_memory_utilization": 0.9},  # its weights, activations and cache add up to that
+    "kimi-k2-thinking": {"vllm_version": "0.11.0", "language_model_only": True},
+    "qwen3-235b-a22b": {"vllm_version": "0.9.2"},
+    "qwen3.6-35b-a3b": {"max_num_seqs": 1, "enable_prefix_caching": True},
+}
+
+
+def config(shared, name):
+    return str(shared / "gpu" / "configs" / f"{name}_config.json")
+
+
+def test_cache_sizes_agree_with_what_vllm_logged(shared):
+    errors = []
+    for row in rows_of(shared / "gpu" / "kv_capacity.csv") + rows_of(shared / "gpu/corpus/kv_capacity.csv"):
+        model = row["model_key"]
+        if model in NO_CONFIG or "--decode-context-parallel-size" in row["extraction"]:  # which is refused
+            continue
+        flags = {name: row[column] for column, name in COLUMNS.items() if row[column]} | FURTHER.get(
+            model, {}
+        )
+        if model in CONFIGS:
+            model = config(shared, CONFIGS[model])
+        else:  # the logs of compressed-tensors checkpoints are all of 8-bit ones
+            flags["quantization"] = {"": "none", "compressed-tensors": "fp8"}.get(*[row["quantization"]] * 2)
+        ours = Deployment.from_flags(model, row["gpu"], flags, check=False).kv_tokens
+        errors.append((row["gpu"], row["model"], ours / int(row["kv_cache_tokens"]) - 1))
+    print(*(f"{gpu} {model}: {error:+.1%}" for gpu, model, error in errors), sep="\n")
+    assert len(errors) == 26
+    assert statistics.median(abs(error) for *_, error in errors) < 0.03
+    assert [each for each in errors if abs(each[2]) > 0.10] == []
+    plain = [error for gpu, model, error in errors[:19] if gpu == "H100-SXM"]
+    assert max(map(abs, plain)) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("name", "cache_gib", "flags", "logged"),
+    [
+        (
+            "google--gemma-3-27b-it",
+            19.53,
+            {"vllm_version": "0.19.0"},
+            36_560,
+        ),  # 52 sliding layers are padded to 60
+        (
+            "nvidia--Qwen3.6-35B-A3B-NVFP4",
+            6.01,
+            {
+                "vllm_version": "0.24.0",
+                "max_model_len": 131_072,
+                "kv_cache_dtype": "fp8",
+                "enable_prefix_caching": True,
+            },
+            569_878,
+        ),
+    ],
+)
+def test_the_logged_memory_gives_the_logged_tokens(shared, name, cache_gib, flags, logged):
+    flags = flags | {"kv_cache_memory_bytes": int(cache_gib * 2**30)}
+    deployment = Deployment.from_flags(config(shared, name), "H200", flags, check=False)
+    assert deployment.kv_tokens == pytest.approx(logged, rel=0.004)
+    assert deployment.with_cache(logged).kv_tokens == logged
+
+
+def test_a_window_and_a_state_take_the_room_that_they_really_take(shared):
+    flags = {"num_gpu_blocks_override": 10_001, "max_model_len": 16_384}
+    # 500 blocks of full attention, and 9 or 10 for a window of 128 tokens and the two in flight.
+    assert kv_fit(Deployment.from_flags("gpt-oss-20b", "H100", flags), (7001, 1000)).requests_that_fit == 19
+    whole = Deployment.from_flags("gpt-oss-20b", "H100", flags | {"disable_hybrid_kv_cache_manager": True})
+    assert kv_fit(whole, (7001, 1000)).cache_groups == ["full"]
+    assert whole.kv_bytes == 10_001 * 16 * 24 * 2048
+    # A state of 32 × 128 × 128 and 8192 × 3 16-bit numbers is 536 tokens of 2048 bytes: 15 blocks, and 3 states.
+    flags |= {"mamba_ssm_cache_dtype": "bfloat16"}
+    model = config(shared, "Qwen--Qwen3-Next-80B-A3B-Instruct")
+    fit = kv_fit(Deployment.from_flags(model, "B200", flags, check=False), (7001, 1000))
+    assert (fit.block_size, fit.cache_groups) == (544, ["full", "state", "state", "state"])
+    assert fit.requests_that_fit == 10_000 // 18
+
+
+def test_a_state_is_reused_only_where_it_was_kept(shared):
+    model = config(shared, "Qwen--Qwen3-Next-80B-A3B-Instruct")
+    flags = {"num_gpu_blocks_override": 100, "step_ms": 1, "mamba_ssm_cache_dtype": "bfloat16"}
+    ids = [[1, 2, 3], [1, 2, 3], [1, 4, 5], [1, 6, 7]]
+    requests = workload([0, 1, 2, 3], 1700, 2, hash_block_size=544, hash_ids=ids)
+    rows = simulate(requests, Load(), Deployment.from_flags(model, None, flags)).collect().requests
+    # The end of the first prompt is kept. The third finds where prompts fork, and keeps that for the fourth.
+    assert rows["cached_tokens"].to_list() == [0, 1632, 0, 544]
+
+
+def test_every_layout_serves_a_load_that_overfills_it(shared):
+    rng, seen = np.random.default_rng(0), set()
+    requests = workload(np.arange(24) / 100, rng.integers(1, 3000, 24), rng.integers(1, 300, 24))
+    for model in [*built_in_models(), *sorted((shared / "gpu" / "configs").glob("*[!t]_config.json"))]:
+        flags = {"num_gpu_blocks_override": 10**5, "step_ms": 1, "max_model_len": "auto"}
+        roomy = Deployment.from_flags(str(model), None, flags)
+        if roomy.layout.groups in seen or roomy.model.max_len < 3300:
+            continue
+        seen.add(roomy.layout.groups)
+        tight = roomy.with_flags(
+            num_gpu_blocks_override=roomy.scheduler.blocks_held(3300, decoding=False) + 1
+        )
+        rows = simulate(requests, Load(), tight.with_flags(max_model_len=3300)).collect().requests
+        assert rows["output_tokens"].sum() == requests.requests["output_tokens"].sum(), model
+    assert len(seen) > 8
