@@ -50,7 +50,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class KvFit:
-    """The answer of `tracefit kv`. Sizes are those of one engine: a replica, or a data-parallel rank of it."""
+    """The answer of `tracefit kv`. Sizes are those of one replica, or one data-parallel rank of it."""
 
     model: str
     gpu: str | None

@@ -101,9 +101,9 @@ def test_sliding_windows_hold_more_context_than_full_attention_would(cli):
 
 def test_kv_and_simulate_give_the_cache_size_that_vllm_states(cli, sql, trace_file):
     words = ("--model", "gpt-oss-20b", "--gpu", "H100", "--num-gpu-blocks-override", 10_000)
-    # In 0.35 a request of 131,072 tokens takes 2,048 blocks of 64 in a full layer. In a sliding one it takes
+    # In 0.35 a request of 131,072 tokens takes 2,048 blocks of 64 in the full group. The sliding one takes
     # 259: 127 tokens and two batches of 8,192, and one block more.
-    stated = int(10_000 / ((2048 + 259) / 2) * 131_072)
+    stated = int(10_000 / (2048 + 259) * 131_072)
     assert cli("kv", *words, "--json").json["kv_tokens"] == stated
     cli("simulate", trace_file([(0, 9, 9)]), *words)
     assert sql("SELECT kv_tokens FROM runs") == [{"kv_tokens": stated}]

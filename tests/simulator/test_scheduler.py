@@ -18,7 +18,7 @@ LOGS = sorted(ORACLE.rglob("*.json"))
 
 
 def test_the_oracle_has_all_of_its_logs():
-    assert len(LOGS) == 30
+    assert len(LOGS) == 32
 
 
 @pytest.mark.parametrize("path", LOGS, ids=lambda path: f"{path.parent.name}/{path.stem}")

@@ -46,7 +46,7 @@ def test_ranks_wait_for_each_other_only_if_they_share_experts():
 
 def test_each_rank_has_its_own_batch_and_they_report_as_one_replica():
     run = tables(workload([0] * 8, 10, 100), data_parallel_size=2, max_num_seqs=2)
-    assert (run.metrics["running"].max(), run.metrics["waiting"].max()) == (4, 6)
+    assert run.metrics.filter(t_us=250_000).select("running", "waiting").rows() == [(4, 4)]
     assert set(run.metrics["replica"]) == set(run.requests["replica"]) == {0}
 
 
@@ -166,7 +166,5 @@ def test_the_emulator_runs_them_all_at_once(model):
             # The first step after the hand-over yields one token, and each later one four.
             assert [event["choices"][0]["text"].count("the") for event in events] == [1, 8, 8, 4]
             assert reply.elapsed.total_seconds() >= 0.07
-        assert (
-            'accepted_tokens_total{engine="0",model_name="%s"} 30.0' % model
-            in httpx.get(f"{url}/metrics").text
-        )
+        metrics = httpx.get(f"{url}/metrics").text
+        assert f'accepted_tokens_total{{engine="0",model_name="{model}"}} 30.0' in metrics

@@ -123,6 +123,7 @@ SCENARIOS |= {
         "13_speculative_hybrid": _DRAFTS | _WINDOWS | {"num_gpu_blocks": 90},
         "14_pipeline": _STAGES | {"num_gpu_blocks": 50},
         "15_unequal_blocks": {"cache_groups": [["full", 0, 2], ["sliding", 40, 1]], "num_gpu_blocks": 50},
+        "16_dense_retention": _WINDOWS | {"num_gpu_blocks": 90, "sparse_retention": False},
     }.items()
 }
 
@@ -169,7 +170,11 @@ def build_scheduler(config, model_dir):
     from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
     from vllm.v1.structured_output import StructuredOutputManager
 
-    args = {k: v for k, v in config.items() if k not in ("num_gpu_blocks", *_DRAFTS, *_WINDOWS)}
+    args = {
+        k: v
+        for k, v in config.items()
+        if k not in ("num_gpu_blocks", "sparse_retention", *_DRAFTS, *_WINDOWS)
+    }
     drafts = config.get("num_speculative_tokens")
     speculation = drafts and {"method": "draft_model", "model": model_dir, "num_speculative_tokens": drafts}
     vllm_config = EngineArgs(
@@ -200,7 +205,12 @@ def build_scheduler(config, model_dir):
         }[kind]
         groups.append(KVCacheGroup.from_layers({f"layer{i}": manager.layer_config(spec, **params)}))
     kv_config = KVCacheConfig(
-        num_blocks=config["num_gpu_blocks"], kv_cache_tensors=[], kv_cache_groups=groups
+        num_blocks=config["num_gpu_blocks"],
+        kv_cache_tensors=[],
+        kv_cache_groups=groups,
+        prefix_cache_retention_interval=vllm_config.cache_config.prefix_cache_retention_interval
+        if config.get("sparse_retention", True)
+        else None,
     )
     return vllm_config.scheduler_config.get_scheduler_cls()(
         vllm_config=vllm_config,

@@ -72,7 +72,9 @@ def simulate(
 
 
 def _acceptance_rate(store: "Store", run_id: str) -> float:
-    rates = store.query("SELECT acceptance_rate FROM run_ends WHERE run_id = ?", [run_id])["acceptance_rate"]
+    rates = store.query("SELECT acceptance_rate FROM parts.run_ends WHERE run_id = ?", [run_id])[
+        "acceptance_rate"
+    ]
     if rates.is_empty():
         raise InputError(f"The store has no finished run {run_id}. `tracefit runs` lists them.")
     if rates[0] is None:

@@ -7,7 +7,7 @@ from tracefit.replay.simulator.engine.state import Records, State
 
 @entry_point
 def add(s: State, index: int, first: int, replicas: int, now: int) -> int:
-    """Queue the request in row `index` on the least loaded of `replicas` from `first` on. Returns the engine."""
+    """Queue row `index` on the least loaded of `replicas` from `first` on. Returns the engine."""
     number = routing.route(
         s, routing.LEAST_LOADED, s.requests[index], s.requests[index].identity, first, replicas
     )

@@ -61,7 +61,7 @@ def skipped(group: Record, computed: int) -> int:
 
 @inlined
 def _hit_in(s: State, engine: Record, request: Record, g: int, most: int) -> tuple[int, int]:
-    """The longest aligned prefix up to `most` that one group can resume from, and its blocks that are idle."""
+    """The longest aligned prefix up to `most` that one group can resume from, and its idle blocks."""
     group, idle = s.groups[g], 0
     size: int = group.block_size
     if group.kind == FULL:
@@ -87,8 +87,8 @@ def _hit_in(s: State, engine: Record, request: Record, g: int, most: int) -> tup
 def look_up(s: State, engine: Record, request: Record) -> tuple[int, int, int]:
     """The leading tokens that every group has cached, their blocks that nobody holds, and the junction.
 
-    That is where the hit would end if full attention alone counted, or 0 if it ends there anyway. At least one
-    token is always left to compute, since it yields the next one.
+    That is where the hit would end if full attention alone counted, or 0 if it ends there anyway. At least
+    one token is always left to compute, since it yields the next one.
     """
     hit = request.prompt + request.generated - 1
     if not request.preemptions:

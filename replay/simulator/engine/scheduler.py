@@ -69,7 +69,7 @@ def schedule(s: State, engine: Record) -> None:
 
 @inlined
 def deliver(s: State, engine: Record) -> int:
-    """Hand back the oldest step and finish requests. Returns its size; an entry `emits` new tokens or none."""
+    """Hand back the oldest step and finish requests. Returns how many entries it has."""
     flight = s.flights[engine.number, engine.turn]
     count: int = flight.size
     for position in range(count):
@@ -127,7 +127,8 @@ def _microbatch(s: State, engine: Record) -> int:
             request = s.requests[index]
             behind = request.prompt + request.generated - request.computed
             if request.status == WAITING:
-                backlog += behind - max(request.remote, prefixes.look_up(s, engine, request)[0])
+                request.expected_hit = max(request.expected_hit, prefixes.look_up(s, engine, request)[0])
+                backlog += behind - max(request.remote, request.expected_hit)
             else:
                 backlog += behind if request.computed < request.prompt or behind > 1 else 0
                 decodes = request.computed >= request.prompt and _needs_steps(request)
@@ -302,7 +303,7 @@ def _join_running(s: State, engine: Record, index: int, cached: int) -> None:
     unlink(s.requests, index)
     push_back(s.requests, engine.running, index)
     request.status, request.slot, request.hit = RUNNING, s.slots[engine.number, engine.num_running], cached
-    request.drafts = 0
+    request.drafts = request.expected_hit = 0
     if request.preemptions:
         request.recomputed += max(0, request.lost - cached)
     elif not request.remote:

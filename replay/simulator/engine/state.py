@@ -46,6 +46,7 @@ REQUEST = record(
     ("frees_at", np.int32),  # computed tokens at which a block next leaves a window
     ("eligible", np.int64),  # the first step in which it may decode again
     ("slot", np.int32),  # its row of `holdings` and `tables`, while it runs
+    ("expected_hit", np.int32),  # while it waits; vLLM does not lower it when blocks are evicted
     ("remote", np.int32),  # tokens whose KV a prefill engine hands over
     ("junction", np.int32),  # where its prompt forks from a cached one whose windows were not kept
     ("cacheable", np.int32),  # leading tokens whose full blocks count as cached
@@ -162,7 +163,7 @@ ENGINE = record(
 class State(NamedTuple):
     """The schedulers of a fleet."""
 
-    engines: Records
+    engines: Records  # those that only prefill are last
     requests: Records  # followed by the anchors of each engine's two queues
     hashes: NDArray[np.int64]  # each stands for a piece of a prompt and everything before it
     blocks: Records  # the null block of each engine anchors its free list
@@ -198,7 +199,7 @@ def new_state(
     parallel: ParallelConfig = _ONE_ENGINE,
     lockstep: int = 1,
 ) -> State:
-    """Idle engines, with room for `requests` requests of up to `longest` tokens. Those that prefill are last."""
+    """Idle engines, with room for `requests` requests of up to `longest` tokens."""
     caching = config.enable_prefix_caching  # without it blocks are only counted
     blocks = config.num_gpu_blocks if caching else 1
     buckets = 1 << (blocks - 1).bit_length()
