@@ -16,18 +16,14 @@ from tracefit.replay.simulator.prediction import distance_of, features_of, usual
 log = logging.getLogger(__name__)
 
 _NOISE, _TTFT_NOISE = 0.03, 4
-# Efficiencies differ little between servers. Overheads depend on drivers, links and hosts, and differ more.
+# How far, in logs, each may move. These are round figures and not tuned: efficiencies differ little between
+# servers, and overheads, which depend on kernels, links and hosts, differ more.
 _SPREADS = {
-    "bandwidth_efficiency": 0.15,
-    "flops_efficiency": 0.2,
-    "flops_falloff": 0.4,
-    "expert_slowdown": 0.4,
-    "layer_us": 0.3,
-    "all_reduce_us": 1.0,
-    "sequence_us": 0.6,
-    "front_end_ms": 0.8,
-    "kv_read_factor": 0.2,
-    "token_factor": 0.3,
+    **dict.fromkeys(("bandwidth_efficiency", "flops_efficiency", "kv_read_factor"), 0.15),
+    **dict.fromkeys(("expert_slowdown", "token_factor", "layer_us", "host_layer_us", "scheduling_us"), 0.5),
+    **dict.fromkeys(
+        ("all_reduce_us", "sequence_us", "front_end_ms", "prompt_token_us", "expert_evenness"), 1.0
+    ),
 }
 _FEWEST_FOR_A_RANGE = 5
 _NARROWEST = {"tpot": 1.03, "ttft": 1.06}  # two identical real runs differ by about this much
@@ -63,15 +59,12 @@ def range_of(errors: Floats) -> tuple[float, float]:
     return round(1 / factor, 3), round(factor, 3)
 
 
-def calibrate(cases: Sequence[Case]) -> Calibrated:
+def calibrate(cases: Sequence[Case], prior: Coefficients | None = None) -> Calibrated:
     """Refit the built-in coefficients to `cases`. Each fold is also predicted from the others alone."""
     count = sum(len(case.observed) for case in cases)
-    one_gpu = len({case.deployment.gpu for case in cases}) == 1
-    one_kind = len({bool(case.deployment.model.experts) for case in cases}) == 1
-    # These two cannot be told from flops_efficiency unless the cases differ in them.
-    fixed = ("flops_falloff",) * one_gpu + ("expert_slowdown",) * one_kind
-    spreads = {name: spread for name, spread in _SPREADS.items() if name not in fixed}
-    problem = Problem(cases, np.ones(count), built_in().coefficients, _NOISE, _TTFT_NOISE, spreads)
+    problem = Problem(
+        cases, np.ones(count), prior or built_in().coefficients, _NOISE, _TTFT_NOISE, _spreads(cases)
+    )
     fit = solve_from_several_starts(problem)
     metrics, folds = problem.column("metric"), problem.column("fold")
     before = np.concatenate([case.errors(problem.prior) for case in cases])
@@ -110,6 +103,15 @@ def calibrate(cases: Sequence[Case]) -> Calibrated:
     if not calibration.measured:
         warnings.append(diagnostics.FITTED_TO_SIMULATIONS())
     return Calibrated(calibration, rows, warnings)
+
+
+def _spreads(cases: Sequence[Case]) -> dict[str, float]:
+    """Without those that no case depends on, since each costs simulations."""
+    deployments = [case.deployment for case in cases]
+    idle = ("expert_slowdown", "expert_evenness") * all(not each.model.experts for each in deployments)
+    idle += ("all_reduce_us",) * all(each.parallel.tensor == 1 for each in deployments)
+    idle += ("scheduling_us",) * all(each.scheduler.async_scheduling for each in deployments)
+    return {name: spread for name, spread in _SPREADS.items() if name not in idle}
 
 
 def tested_in(cases: Sequence[Case], coefficients: Coefficients | None) -> tuple[Tested, ...]:

@@ -21,8 +21,8 @@ _FAR = 0.3  # in logs, between the measured latencies and the prior's
 # Ways to be slower, as the power of that gap by which each coefficient moves.
 _EXPLANATIONS = (
     {"bandwidth_efficiency": -1.0, "flops_efficiency": -1.0, "layer_us": 1.0, "sequence_us": 1.0},
-    {"layer_us": 1.2, "flops_efficiency": -1.2},
-    {"layer_us": 1.2, "token_factor": 1.7},
+    {"layer_us": 1.7, "flops_efficiency": -1.2},
+    {"layer_us": 1.7, "token_factor": 1.7},
 )
 _REACH = 3000  # no coefficient goes further than this factor from its prior
 

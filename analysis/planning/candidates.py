@@ -1,4 +1,4 @@
-"""Sizing many candidates: pruning, reusing stored results, fanning out, and ranking."""
+"""Sizing many candidates: reusing stored results, fanning out, and ranking."""
 
 import hashlib
 import json
@@ -7,23 +7,21 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
 from tracefit.analysis.planning.demand import Demand
 from tracefit.analysis.planning.sizing import Sizing, Task, families, size_family
-from tracefit.analysis.planning.space import Space
 from tracefit.analysis.store import Store
 from tracefit.replay import simulator
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.gpus import Gpu
-from tracefit.replay.simulator.prediction import ranges_of
+from tracefit.replay.simulator.prediction import features_of, ranges_of
 
 log = logging.getLogger(__name__)
 
 _MIDDLE_MAX_NUM_SEQS = 128
-_LARGE_PEAK = 50_000
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 FanOut = Callable[[Task, Sequence[Deployment]], list[Sizing]]
@@ -44,6 +42,7 @@ class Candidate:
     sizing: Sizing
     spares: int
     key: str | None = None  # stands for all that the sizing depends on; None if it was not simulated
+    held_back: bool = False  # see `Space.holds_back`
 
     @property
     def gpu(self) -> Gpu:
@@ -51,27 +50,40 @@ class Candidate:
         return self.deployment.gpu
 
     @property
-    def setup(self) -> tuple[str, int, float, int]:
+    def setup(self) -> tuple[object, ...]:
         """What is rented and loaded. Candidates of one setup differ only in the scheduler's limits."""
         deployment = self.deployment
-        return self.gpu.name, deployment.tensor_parallel, deployment.weights.bits, deployment.kv_value_bytes
+        layout = replace(
+            deployment.parallel, replicas=1, prefill_replicas=deployment.parallel.prefill_replicas > 0
+        )
+        return (
+            self.gpu.name,
+            layout,
+            deployment.weights.bits,
+            deployment.kv_value_bytes,
+            deployment.speculation,
+        )
+
+    def gpu_count(self, replicas: int) -> int:
+        """Of that many replicas, the spares, and any pool for prefill."""
+        return replace(self.deployment.parallel, replicas=replicas + self.spares).total_gpus
 
     def usd_per_hour(self, replicas: int | None) -> float | None:
         """Of that many replicas and the spares."""
         if replicas is None:
             return None
-        return round(
-            (replicas + self.spares) * self.deployment.parallel.gpus * (self.gpu.price_per_hour or 0), 6
-        )
+        return round(self.gpu_count(replicas) * (self.gpu.price_per_hour or 0), 6)
 
     @cached_property
     def order(self) -> tuple[float, ...]:
         """Cheapest at the slow end first, then safest. Those that miss the SLO follow, closest first."""
         sizing, never = self.sizing, float("inf")
         return (
+            self.held_back,
             self.usd_per_hour(sizing.replicas) or never,
             (0 if sizing.replicas else self.usd_per_hour(sizing.replicas_expected) or never),
             -self.deployment.weights.bits - self.deployment.kv_value_bytes,
+            len(features_of(self.deployment)),
             -(sizing.headroom or 0),
             -round(sizing.slo_attainment_slow or 0, 2),
             abs(
@@ -115,7 +127,7 @@ class Sizer:
 def sizing_key(task: Task, deployment: Deployment) -> str:
     """Stands for all that a sizing depends on."""
     assert deployment.gpu
-    engine = (deployment.model, deployment.gpu.name, deployment.flags, asdict(deployment.scheduler))
+    engine = (deployment.model.shape, deployment.gpu.name, deployment.flags, asdict(deployment.scheduler))
     timing = (deployment.step_cost, ranges_of(deployment), deployment.fit.tested)
     work = (_code_digest(), task.traffic_digest, task.slo, task.growth, task.max_replicas)
     return hashlib.sha256(repr((work, engine, timing)).encode()).hexdigest()[:32]
@@ -130,41 +142,13 @@ def _code_digest() -> str:
     ).hexdigest()
 
 
-def search(space: Space, sizer: Sizer) -> list[Candidate]:
-    """Every candidate that could be the cheapest on its GPU, best first; then the setups that cannot fit."""
-    found: list[Candidate] = []
-    if (count := sizer.demand.peak.requests.height) > _LARGE_PEAK:
-        log.info(
-            "The peak has %s requests, so this takes long. --gpu, --window or --dask shorten it.",
-            f"{count:,}",
-        )
-    for tensor_parallel in space.tensor_parallel_sizes:
-        starting = []
-        for gpu in space.gpus:
-            costs = [each.usd_per_hour(each.sizing.replicas) for each in found if each.gpu == gpu]
-            parallel = space.base.with_flags(tensor_parallel_size=tensor_parallel).parallel
-            least = (parallel.replicas + sizer.spares) * parallel.gpus * (gpu.price_per_hour or 0)
-            if any(cost and cost < least - 1e-5 for cost in costs):
-                continue
-            tried = [*space.candidates(gpu, tensor_parallel, sizer.demand.longest_request)]
-            if fit := [each for each in tried if not each.refusal()]:
-                starting += fit
-            else:
-                found.append(
-                    Candidate(
-                        tried[0], Sizing(limited_by="start-up", reason=tried[0].refusal()), sizer.spares
-                    )
-                )
-        if starting:
-            log.info("Sizing %d candidates with tensor parallelism %d.", len(starting), tensor_parallel)
-            found += sizer.size(starting)
-    return sorted(found, key=lambda candidate: candidate.order)
-
-
 def finalists(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
-    """The best of each of the leading setups, among those that meet the SLO at the expected step time."""
+    """The best of each of the leading setups, among those that meet the SLO at the expected step time.
+
+    Two pools are no one server, so a disaggregated candidate cannot be measured as a finalist.
+    """
     best: dict[object, Candidate] = {}
     for candidate in candidates:
-        if candidate.sizing.replicas_expected:
+        if candidate.sizing.replicas_expected and not candidate.deployment.parallel.prefill_replicas:
             best.setdefault(candidate.setup, candidate)
     return [*best.values()][:count]

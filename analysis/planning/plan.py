@@ -10,10 +10,11 @@ from typing import Any
 import polars as pl
 
 from tracefit.analysis.planning import what_ifs, wording
-from tracefit.analysis.planning.candidates import Candidate, FanOut, Sizer, on_local_cores, search
+from tracefit.analysis.planning.candidates import Candidate, FanOut, Sizer, on_local_cores
 from tracefit.analysis.planning.demand import Demand, demand_of
 from tracefit.analysis.planning.diagnose import diagnose
 from tracefit.analysis.planning.question import Question
+from tracefit.analysis.planning.search import search
 from tracefit.analysis.planning.sizing import Task
 from tracefit.analysis.planning.space import Space, space_of
 from tracefit.analysis.planning.what_ifs import Row, monthly
@@ -23,7 +24,7 @@ from tracefit.analysis.store.traces import resolve_workload
 from tracefit.replay.config.serve_line import to_words
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.gpus import Gpu, known_gpus
-from tracefit.replay.simulator.prediction import ranges_of
+from tracefit.replay.simulator.prediction import evidence_of, ranges_of
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def make_plan(
         store, demand, Task.of(demand, question.slo, question.max_replicas), question.spares, fan_out
     )
     record: Row = what_ifs.today(sizer, space.current) if space.current else {}
-    candidates = search(space, sizer)
+    candidates = search(space, sizer, question)
     record |= {"simulated": sizer.simulated, "reused": sizer.reused}
     best = candidates[0] if candidates[0].sizing.replicas else None
     if best:
@@ -130,7 +131,9 @@ def make_plan(
 
 
 def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
-    costs = sorted({each.usd_per_hour(each.sizing.replicas) or 0 for each in candidates} - {0})
+    costs = sorted(
+        {(each.held_back, usd) for each in candidates if (usd := each.usd_per_hour(each.sizing.replicas))}
+    )
     millions_an_hour = problem.demand.tokens_an_hour("output_tokens") / 1e6
     for position, candidate in enumerate(candidates, 1):
         deployment, sizing, spares = candidate.deployment, candidate.sizing, candidate.spares
@@ -146,10 +149,20 @@ def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
             | counts
             | {
                 "position": position,
-                "rank": costs.index(usd) + 1 if usd else None,
-                "could_be_cheapest": bool(usd and usd_fast and (usd == costs[0] or usd_fast < costs[0])),
+                "rank": costs.index((candidate.held_back, usd)) + 1 if usd else None,
+                "could_be_cheapest": bool(
+                    usd and usd_fast and (usd <= costs[0][1] or usd_fast < costs[0][1])
+                ),
                 "gpu": candidate.gpu.name,
                 "tensor_parallel_size": deployment.tensor_parallel,
+                "pipeline_parallel_size": deployment.parallel.pipeline,
+                "data_parallel_size": deployment.parallel.data,
+                "expert_parallel": deployment.parallel.expert,
+                "gpus_per_replica": deployment.parallel.gpus,
+                "prefill_replicas": deployment.parallel.prefill_replicas,
+                "speculative_tokens": deployment.scheduler.num_speculative_tokens,
+                "evidence": evidence_of(deployment),
+                "held_back": candidate.held_back,
                 "max_num_seqs": deployment.flags.max_num_seqs,
                 "max_num_batched_tokens": deployment.flags.max_num_batched_tokens,
                 "quantization": deployment.weights.name,
@@ -159,7 +172,7 @@ def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
                 "serve_command": str(deployment.serve_line),
                 "changed_flags": problem.space.changed_flags(deployment),
                 "spares": spares,
-                "gpu_count": counts["replicas"] and counts["replicas"] * deployment.parallel.gpus,
+                "gpu_count": sizing.replicas and candidate.gpu_count(sizing.replicas),
                 "gpu_price_per_hour": candidate.gpu.price_per_hour,
                 "price_source": candidate.gpu.price_source,
                 "usd_per_hour": usd,

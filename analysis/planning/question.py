@@ -49,6 +49,10 @@ class PlanOptions(Options):
     """A file from `tracefit calibrate`. Repeat it for several GPUs."""
     lower_precision: bool = False
     """Also try fp8 weights and an fp8 KV cache. Their effect on answers is not tested."""
+    disaggregate: bool = False
+    """Also try the leading setups with a pool of their own for prefill."""
+    search_speculation: bool = False
+    """Also try the leading setups with fewer drafted tokens than --speculative-config has, and with none."""
     max_replicas: int = Field(512, gt=0, le=4096)
     """Give up on a candidate that needs more."""
     too_long: Literal["refuse", "skip", "clip"] = "refuse"

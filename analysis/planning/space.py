@@ -1,9 +1,10 @@
-"""The candidates of a plan: GPU × tensor parallelism × precision × max_num_seqs × token budget."""
+"""The candidates of a plan: GPU × layout × precision × max_num_seqs × token budget."""
 
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from tracefit.analysis.planning.layouts import SEARCHED
 from tracefit.analysis.planning.question import Question, read_fleet
 from tracefit.replay.config.flags import Flags, flag
 from tracefit.replay.config.serve_line import ServeLine, changes, read_line
@@ -11,17 +12,18 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.models.finding import served_model
 from tracefit.replay.models.model import Model
 from tracefit.replay.simulator.calibration import Calibration, read_calibration
-from tracefit.replay.simulator.deployment import TENSOR_PARALLEL_SIZES, Deployment
+from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.flags import EngineFlags
 from tracefit.replay.simulator.gpus import EXAMPLE_PRICE, Gpu, gpu_named, known_gpus
+from tracefit.replay.simulator.prediction import is_unmeasured
 
 MAX_NUM_SEQS = (32, 64, 128, 256, 512)
 BUDGETS = (1024, 2048, 8192, 16_384)
 _SHORTEST_MAX_MODEL_LEN = 4096
 # Candidates take today's other flags, so that only the search tells them from today's fleet.
 _NOT_INHERITED = (
-    "replicas", "tensor_parallel_size", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override",
-    "kv_cache_memory_bytes",
+    "replicas", "prefill_replicas", *SEARCHED, "max_num_seqs", "max_num_batched_tokens",
+    "num_gpu_blocks_override", "kv_cache_memory_bytes",
 )  # fmt: skip
 
 
@@ -35,6 +37,7 @@ class Space:
     lower_precision: bool
     given: Flags  # as the user has them today
     current: Deployment | None = None
+    asked_for: frozenset[str] = frozenset()  # GPUs that the user named
 
     @property
     def model(self) -> Model:
@@ -50,17 +53,11 @@ class Space:
         asked = self.pinned.max_model_len
         return min(asked, self.model.max_len) if isinstance(asked, int) else self.model.max_len
 
-    @property
-    def tensor_parallel_sizes(self) -> tuple[int, ...]:
-        return (
-            (self.pinned.tensor_parallel_size,) if self.pinned.tensor_parallel_size else TENSOR_PARALLEL_SIZES
-        )
-
     def deployment(self, gpu: Gpu) -> Deployment:
         own = next((each for each in self.calibrations if each.covers(self.model, gpu.name)), None)
         return replace(self.base, gpu=gpu, calibration=own)
 
-    def candidates(self, gpu: Gpu, tensor_parallel: int, longest_request: int) -> Iterator[Deployment]:
+    def candidates(self, gpu: Gpu, layout: Flags, longest_request: int) -> Iterator[Deployment]:
         """Whether or not vLLM would start them."""
         pinned, base = self.pinned, self.deployment(gpu)
         # The next power of two leaves room for a longer request than any in the trace.
@@ -79,7 +76,7 @@ class Space:
                 else sorted({min(seqs, budget) for seqs in MAX_NUM_SEQS})
             ):
                 candidate = base.with_flags(
-                    tensor_parallel_size=tensor_parallel,
+                    **layout,
                     max_num_seqs=seqs,
                     max_num_batched_tokens=budget,
                     max_model_len=length,
@@ -95,6 +92,12 @@ class Space:
         if self.lower_precision and self.pinned.quantization is None and not self.model.precision.name:
             options += [option | {"quantization": "fp8"} for option in options]
         return options
+
+    def holds_back(self, candidate: Deployment) -> bool:
+        """Whether only a data sheet speaks for its GPU, so that it is listed but is never the answer."""
+        assert candidate.gpu
+        alternatives = (not is_unmeasured(self.deployment(gpu)) for gpu in self.gpus)
+        return is_unmeasured(candidate) and candidate.gpu.name not in self.asked_for and any(alternatives)
 
     def changed_flags(self, candidate: Deployment) -> list[str]:
         """How its serve line differs from the user's own."""
@@ -128,6 +131,8 @@ def space_of(question: Question, catalogue: Mapping[str, Gpu] | None = None) -> 
     )
     calibrations = [*map(read_calibration, question.calibration)]
     space = Space(gpus, Deployment.of(model, None, line), calibrations, question.lower_precision, line.flags)
+    named = (*question.gpu, *fleet[1:2]) if fleet else question.gpu
+    space = replace(space, asked_for=frozenset(gpu_named(name, known).name for name in named))
     if fleet:
         flags = {**asked.flags, **today.flags}
         current = _current(
@@ -138,6 +143,8 @@ def space_of(question: Question, catalogue: Mapping[str, Gpu] | None = None) -> 
         if gpu and not gpu.price_per_hour:
             raise InputError(f"{gpu.name} has no price. Give it a price_per_hour in the GPU file.")
     space.deployment(gpus[0]).check_complete()
+    if question.search_speculation and not space.base.speculation:
+        raise InputError("--search-speculation needs --speculative-config and --acceptance-rate. Add them.")
     return space
 
 

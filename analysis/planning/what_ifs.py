@@ -96,7 +96,7 @@ def saving(best: Candidate, current: Deployment, resized: Candidate) -> Row:
     slow, expected, fast = (
         best.usd_per_hour(n) or 0 for n in (sizing.replicas, sizing.replicas_expected, sizing.replicas_fast)
     )
-    gpus = ((sizing.replicas or 0) + best.spares) * best.deployment.parallel.gpus
+    gpus = best.gpu_count(sizing.replicas or 0)
     row = {
         "saving_usd_per_month": monthly(bill - slow),
         "saving_usd_per_month_expected": monthly(bill - expected),

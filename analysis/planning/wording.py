@@ -10,13 +10,14 @@ from tracefit.replay.simulator.deployment import Deployment
 Row = dict[str, Any]
 
 TABLE_COLUMNS = (
-    "rank", "setup", "replicas", "expected", "seqs", "budget", "$/hour", "$/month", "$/M out", "meets",
-    "if slow", "headroom", "KV peak", "preempted", "limited by",
+    "rank", "setup", "replicas", "GPUs", "expected", "seqs", "budget", "$/hour", "$/month", "$/M out",
+    "meets", "if slow", "headroom", "KV peak", "preempted", "limited by",
 )  # fmt: skip
 TABLE_KEY = (
     "The table has each setup's best config. Replicas and the costs hold at the slow end of the "
     "simulator's range, "
-    "and expected at its middle. = marks a tie, and ~ a setup that could be the cheapest within the range."
+    "and expected at its middle. = marks a tie, and ~ a setup that could be the cheapest within the range. "
+    "? marks a GPU on which nothing was measured."
 )
 
 
@@ -33,7 +34,15 @@ def fleet_words(fleet: Deployment) -> str:
 
 def setup_of(row: Row) -> str:
     """Such as `H100-SXM TP4 fp8`. A star marks a precision whose effect on answers was not tested."""
-    words = [row["gpu"], f"TP{row['tensor_parallel_size']}", row["quantization"]]
+    words = [row["gpu"], f"TP{row['tensor_parallel_size']}"]
+    sizes = {"PP": row["pipeline_parallel_size"], "DP": row["data_parallel_size"]}
+    words += [f"{name}{size}" for name, size in sizes.items() if size > 1]
+    words += [
+        "EP" * row["expert_parallel"],
+        row["quantization"],
+        "disaggregated" * bool(row["prefill_replicas"]),
+    ]
+    words += [f"draft-{row['speculative_tokens']}"] * bool(row["speculative_tokens"])
     words += ["fp8-KV"] * row["kv_cache_dtype"].startswith("fp8")
     return " ".join(filter(None, words)) + ("*" if row["quality_untested"] else "")
 
@@ -48,9 +57,11 @@ def best_of_each_setup(rows: Sequence[Row]) -> list[Row]:
 def table(rows: Sequence[Row]) -> list[tuple[Any, ...]]:
     """Rows for `TABLE_COLUMNS`, from the candidates that meet the SLO."""
     shown = best_of_each_setup(rows)
-    costs = [row["usd_per_hour"] for row in shown]
+    costs = [row["usd_per_hour"] for row in shown if not row["held_back"]]
 
     def rank(row: Row) -> str:
+        if row["held_back"]:
+            return "?"
         tied, first = costs.count(row["usd_per_hour"]) > 1, costs.index(row["usd_per_hour"]) + 1
         return f"{first}{'=' * tied}{'~' * (first > 1 and row['could_be_cheapest'])}"
 
@@ -60,7 +71,13 @@ def table(rows: Sequence[Row]) -> list[tuple[Any, ...]]:
             setup_of(row),
             *(
                 row[name]
-                for name in ("replicas", "replicas_expected", "max_num_seqs", "max_num_batched_tokens")
+                for name in (
+                    "replicas",
+                    "gpu_count",
+                    "replicas_expected",
+                    "max_num_seqs",
+                    "max_num_batched_tokens",
+                )
             ),
             f"{row['usd_per_hour']:,.2f}",
             f"{row['usd_per_month']:,.0f}",
@@ -76,13 +93,17 @@ def table(rows: Sequence[Row]) -> list[tuple[Any, ...]]:
 
 
 def _fleet(row: Row, count: int) -> str:
-    return f"{count:,} replica{'s' * (count > 1)} of {setup_of(row)}"
+    prefill = row["prefill_replicas"]
+    gpus = (count + prefill) * (row["gpus_per_replica"] or row["tensor_parallel_size"])
+    pool = f" and {prefill:,} more for prefill" * bool(prefill)
+    return f"{count:,} replica{'s' * (count > 1)} of {setup_of(row)}{pool}, {gpus:,} GPU{'s' * (gpus > 1)} in all"
 
 
 def answers(plan: Row, rows: Sequence[Row]) -> list[str]:
     """The first sentence is the answer; each what-if adds its own."""
     best = rows[0]
     found = [*(_cheapest(plan, rows) if best["rank"] else _closest(best))]
+    found += _held_back(rows)
     if plan["current_fleet"]:
         found += _against_today(plan, best)
     if hourly := plan.get("hourly_replicas"):
@@ -118,18 +139,32 @@ def _cheapest(plan: Row, rows: Sequence[Row]) -> Iterator[str]:
         f"The cheapest deployment that meets the SLO{grown} is {_fleet(best, best['replicas'])}{spares}, at "
         f"{dollars(best['usd_per_month'])} a month (${best['usd_per_hour']:,.2f} an hour). {spread}"
     )
+    if best["slow_factor"] != 1:
+        yield f"At the slow end a step takes {best['slow_factor']:.2f} times as long: {best['evidence']}."
     low, high = plan["safe_max_num_seqs_low"], plan["safe_max_num_seqs_high"]
     safe = f"it meets the SLO with any from {low:,} to {high:,}"
     if low == high:
         safe = "the next values tried on either side miss the SLO, so the margin is thin"
     yield f"Run it with max_num_seqs {best['max_num_seqs']:,}; {safe}."
-    rivals = [row for row in best_of_each_setup(rows)[1:] if row["could_be_cheapest"]]
+    rivals = [
+        row for row in best_of_each_setup(rows)[1:] if row["could_be_cheapest"] and not row["held_back"]
+    ]
     if tied := [setup_of(row) for row in rivals if row["rank"] == 1]:
         yield f"It ties with {', '.join(tied)} at the same cost."
     if close := [setup_of(row) for row in rivals if row["rank"] > 1]:
         yield (
             f"Within the range, {', '.join(close)} could be cheaper. Only a measurement can tell: see "
             "--verify."
+        )
+
+
+def _held_back(rows: Sequence[Row]) -> Iterator[str]:
+    row = next((row for row in rows if row["held_back"] and row["rank"]), None)
+    if row and row["could_be_cheapest"]:
+        yield (
+            f"By its data sheet alone, {_fleet(row, row['replicas'])}, would cost {dollars(row['usd_per_month'])} a "
+            f"month. Nothing was measured on that GPU, so it is not the answer. Calibrate it, or ask for it "
+            f"with --gpu {row['gpu']}."
         )
 
 

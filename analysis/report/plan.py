@@ -90,6 +90,7 @@ def _trust(plan: Row) -> list[str]:
             f"{held_out['tpot']:.0f}% for TPOT and {held_out['ttft']:.0f}% for TTFT, and one in five fell "
             f"outside the range, whose slow end takes {best['slow_factor']:.2f} times as long."
         )
+        facts[-1] += f" Here, {best['evidence']}." if best["evidence"] else ""
     if not plan["measured_runs"] and not plan["current_errors"]:
         facts.append(
             "Nothing in this plan was checked against a server. `tracefit plan --verify` writes the "
@@ -130,7 +131,7 @@ def _costs(plan: Row, leaders: list[Row], ours: str) -> Figure:
             .encode(x="today:Q")
         )
         caption += " The dashed line is today's bill."
-    query = f"SELECT gpu, tensor_parallel_size, {', '.join(columns)}\n{ours}"
+    query = f"SELECT gpu, tensor_parallel_size, gpus_per_replica, {', '.join(columns)}\n{ours}"
     return Figure("What each setup costs", caption, alt.layer(*layers), [query], "simulated")
 
 
@@ -169,7 +170,7 @@ def _cost_against_latency(plan: Row, leaders: list[Row], ours: str) -> Figure:
         "Each dot is a config of one of the leading setups, with the replicas that it needs, at the "
         "expected step time."
     )
-    query = f"SELECT gpu, tensor_parallel_size, {', '.join(columns)}\n{ours}"
+    query = f"SELECT gpu, tensor_parallel_size, gpus_per_replica, {', '.join(columns)}\n{ours}"
     return Figure("Cost against latency", caption, alt.hconcat(*panels), [query], "simulated")
 
 

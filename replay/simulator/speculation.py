@@ -1,5 +1,6 @@
 """Speculative decoding, as --speculative-config describes it."""
 
+import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -45,3 +46,20 @@ class Speculation:
         return cls(
             int(tokens), method in _FROM_A_HEAD, find_model(named) if method == "draft_model" else None
         )
+
+
+def with_fewer_tokens(config: Mapping[str, Any], rate: float, tokens: int, fewer: int) -> dict[str, Any]:
+    """The flags for a shorter draft. Each token is taken to be right with one chance, if all before it were."""
+    if not fewer:
+        return {"speculative_config": None, "acceptance_rate": None}
+
+    def accepted(chance: float, drafted: int) -> float:
+        return sum(chance ** (position + 1) for position in range(drafted)) / drafted
+
+    chance = (
+        bisect.bisect_left(range(10_000), rate, key=lambda each: accepted(each / 10_000, tokens)) / 10_000
+    )
+    return {
+        "speculative_config": {**config, "num_speculative_tokens": fewer},
+        "acceptance_rate": round(accepted(chance, fewer), 4),
+    }

@@ -8,7 +8,7 @@ import pytest
 
 from tests.simulator.drive import deployment, workload
 from tracefit.analysis.metrics.summary import summarize
-from tracefit.analysis.planning import space, trial
+from tracefit.analysis.planning import layouts, space, trial
 from tracefit.analysis.planning.sizing import Task, size_family
 from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import open_store
@@ -25,7 +25,7 @@ from tracefit.replay.workload.select import select
 def test_the_plan_finds_what_trying_everything_finds(cli, busy_log, prices, monkeypatch):
     monkeypatch.setattr(space, "SEATS", (8, 64))
     monkeypatch.setattr(space, "BUDGETS", (512, 4096))
-    monkeypatch.setattr(space, "TENSOR_PARALLEL_SIZES", (1, 2))
+    monkeypatch.setattr(layouts, "WITHIN_A_MACHINE", (1, 2))
     plan = cli(
         "plan",
         busy_log,

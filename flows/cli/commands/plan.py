@@ -52,7 +52,7 @@ def plan(
 ) -> None:
     """Find the cheapest deployments that meet an SLO on a trace's peak, by simulation.
 
-    A vLLM flag pins its value; GPUs, tensor parallelism, max_num_seqs and the token budget are searched.
+    A vLLM flag pins its value; GPUs, parallelism, max_num_seqs and the token budget are searched.
 
     Example: `tracefit plan prod.csv --model llama-3.3-70b --ttft-ms 2000 --tpot-ms 50 --gpu H100,H200
     --current "12xH100 --tensor-parallel-size 4"`

@@ -1,11 +1,11 @@
 -- One deployment that a plan considered.
 CREATE TABLE plan_candidates (
     plan_id VARCHAR,
-    position INTEGER,  -- Its place in the plan, from 1. Those that miss the SLO come last, closest first.
+    position INTEGER,  -- Its place in the plan, from 1. After those that meet the SLO come those that miss it, closest first, and then those held back.
     rank INTEGER,  -- 1 for the lowest cost, 2 for the next; equal costs share one. Null if it misses the SLO.
     could_be_cheapest BOOLEAN,  -- Whether it has rank 1, or at the fast end of its range would undercut it.
     gpu VARCHAR,  -- The kind of GPU.
-    tensor_parallel_size INTEGER,  -- GPUs in one replica.
+    tensor_parallel_size INTEGER,  -- GPUs that share each layer.
     max_num_seqs INTEGER,  -- The most requests that a replica runs at once.
     max_num_batched_tokens INTEGER,  -- The token budget of a step.
     quantization VARCHAR,  -- The weights' format; null for 16 bits.
@@ -15,7 +15,7 @@ CREATE TABLE plan_candidates (
     replicas_expected INTEGER,  -- The same at the expected step time.
     replicas_fast INTEGER,  -- The same at the fast end.
     spares INTEGER,  -- Replicas that are paid for and left out of the simulation.
-    gpu_count INTEGER,  -- replicas * tensor_parallel_size.
+    gpu_count INTEGER,  -- (replicas + prefill_replicas) * gpus_per_replica.
     gpu_price_per_hour DOUBLE,  -- $ an hour for one GPU.
     price_source VARCHAR,  -- Where that price is from.
     usd_per_hour DOUBLE,  -- gpu_count * gpu_price_per_hour.
@@ -39,5 +39,13 @@ CREATE TABLE plan_candidates (
     serve_command VARCHAR,  -- The command that starts one replica.
     sizing VARCHAR,  -- JSON: the result of its search, for later plans.
     changed_flags VARCHAR[],  -- How serve_command differs from the flags that were given.
+    pipeline_parallel_size INTEGER DEFAULT 1,  -- Pipeline stages.
+    data_parallel_size INTEGER DEFAULT 1,  -- Data-parallel ranks in one replica.
+    expert_parallel BOOLEAN DEFAULT false,  -- Whether each GPU has whole experts.
+    gpus_per_replica INTEGER,  -- The product of the three parallel sizes.
+    prefill_replicas INTEGER DEFAULT 0,  -- Further servers that only prefill; the replicas then only decode.
+    speculative_tokens INTEGER DEFAULT 0,  -- Tokens drafted in each step.
+    evidence VARCHAR,  -- What the width of its range rests on.
+    held_back BOOLEAN DEFAULT false,  -- Whether it ranks after all others, because nothing was ever measured on its GPU.
     reuse_key VARCHAR  -- Equal for candidates whose search is the same.
 )
