@@ -23,7 +23,7 @@ TARGETS_PCT = {"median set": 3, "worst set": 6, "e2e": 3}
 
 
 def from_six_points(study: Study, name: str, draws: int) -> dict[str, float]:
-    """The median errors on a set's other points, over random draws of the six, from a prior fitted without it."""
+    """The median errors on a set's other points, over draws of the six. The prior has not seen the set."""
     own = np.array([set_of(point) == name for point in study.points])
     cases, prior, errors = [study.points[i].case for i in np.flatnonzero(own)], study.without(own), {}
     for seed in range(draws):

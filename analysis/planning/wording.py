@@ -96,7 +96,8 @@ def _fleet(row: Row, count: int) -> str:
     prefill = row["prefill_replicas"]
     gpus = (count + prefill) * (row["gpus_per_replica"] or row["tensor_parallel_size"])
     pool = f" and {prefill:,} more for prefill" * bool(prefill)
-    return f"{count:,} replica{'s' * (count > 1)} of {setup_of(row)}{pool}, {gpus:,} GPU{'s' * (gpus > 1)} in all"
+    replicas = f"{count:,} replica{'s' * (count > 1)} of {setup_of(row)}{pool}"
+    return f"{replicas}, {gpus:,} GPU{'s' * (gpus > 1)} in all"
 
 
 def answers(plan: Row, rows: Sequence[Row]) -> list[str]:
@@ -162,9 +163,9 @@ def _held_back(rows: Sequence[Row]) -> Iterator[str]:
     row = next((row for row in rows if row["held_back"] and row["rank"]), None)
     if row and row["could_be_cheapest"]:
         yield (
-            f"By its data sheet alone, {_fleet(row, row['replicas'])}, would cost {dollars(row['usd_per_month'])} a "
-            f"month. Nothing was measured on that GPU, so it is not the answer. Calibrate it, or ask for it "
-            f"with --gpu {row['gpu']}."
+            f"By its data sheet alone, {_fleet(row, row['replicas'])}, would cost "
+            f"{dollars(row['usd_per_month'])} a month. Nothing was measured on that GPU, so it is not the "
+            f"answer. Calibrate it, or ask for it with --gpu {row['gpu']}."
         )
 
 

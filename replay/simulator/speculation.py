@@ -49,7 +49,7 @@ class Speculation:
 
 
 def with_fewer_tokens(config: Mapping[str, Any], rate: float, tokens: int, fewer: int) -> dict[str, Any]:
-    """The flags for a shorter draft. Each token is taken to be right with one chance, if all before it were."""
+    """The flags for a shorter draft. Each token is right with one same chance, if all before it were."""
     if not fewer:
         return {"speculative_config": None, "acceptance_rate": None}
 

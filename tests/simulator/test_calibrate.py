@@ -175,9 +175,9 @@ def test_a_calibration_of_format_1_opens_and_applies_only_to_what_it_covers(cli,
 
 
 def test_a_newer_format_and_other_files_are_refused(cli, tmp_path):
-    newer = json.dumps(json.loads(FORMAT_1.read_text()) | {"format": 2, "novelty": 1})
+    newer = json.dumps(json.loads(FORMAT_1.read_text()) | {"format": 3, "novelty": 1})
     for text, message in (
-        (newer, "has format 2, and this tracefit reads up to format 1. Upgrade"),
+        (newer, "has format 3, and this tracefit reads up to format 2. Upgrade"),
         ("[]", "not a calibration"),
         ("{", "Cannot read"),
     ):
