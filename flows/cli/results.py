@@ -16,14 +16,14 @@ _LATENCIES = {
 }
 
 
-def show_run(store: Store, run_id: str, as_json: bool) -> int:
+def show_run(store: Store, run_id: str, as_json: bool, **more_json: object) -> int:
     """Print a run's `run_summary` row and its warnings, and return the exit status."""
     row = store.query("SELECT * FROM run_summary WHERE run_id = ?", [run_id]).row(0, named=True)
     for warning in row["warnings"]:
         log.warning("%s", warning)
     status = 0 if row["status"] == "complete" else 1
     if as_json:
-        print_json(row)
+        print_json(row | more_json)
         return status
     source = row["source"] if row["source"] == "measured" else row["source"].upper()
     say(f"Run {run_id}: {row['status']}, {source}; {row['trace']} ({row['workload']}) at {row['load']}")

@@ -42,14 +42,20 @@ def test_every_config_loads_with_its_published_size(shared, models):
 @pytest.mark.parametrize(
     ("checkpoint", "bits"),
     [
-        ("nvidia--DeepSeek-V3.1-NVFP4", {"self_attn.o_proj": 4.5, "self_attn.q_a_proj": 16, "mlp.experts.0.up_proj": 4.5}),
-        ("moonshotai--Kimi-K2.5", {"mlp.experts.0.up_proj": 4.5, "mlp.shared_experts.up_proj": 16, "self_attn.o_proj": 16}),
+        (
+            "nvidia--DeepSeek-V3.1-NVFP4",
+            {"self_attn.o_proj": 4.5, "self_attn.q_a_proj": 16, "mlp.experts.0.up_proj": 4.5},
+        ),
+        (
+            "moonshotai--Kimi-K2.5",
+            {"mlp.experts.0.up_proj": 4.5, "mlp.shared_experts.up_proj": 16, "self_attn.o_proj": 16},
+        ),
         ("nvidia--Qwen3.6-27B-NVFP4", {"linear_attn.out_proj": 8, "mlp.up_proj": 4.5}),
         ("nvidia--Gemma-4-26B-A4B-NVFP4", {"mlp.up_proj": 16, "moe.experts.0.up_proj": 4.5}),
         ("deepseek-ai--DeepSeek-V4-Flash", {"attn.wq_b": 8, "ffn.experts.0.up_proj": 4.25}),
         ("openai--gpt-oss-20b", {"self_attn.q_proj": 16, "mlp.experts.0.up_proj": 4.25}),
     ],
-)  # fmt: skip
+)
 def test_precision_is_read_module_by_module(models, checkpoint, bits):
     precision = models[f"{checkpoint}_config.json"].precision
     assert {module: precision.of(f"layers.5.{module}").bits for module in bits} == bits

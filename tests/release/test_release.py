@@ -100,3 +100,19 @@ def test_work_goes_on_with_its_store_profile_and_calibration(written, upgraded, 
     cli("compact")
     assert cli("compare", "seqs", "--json").json["comparisons"]
     cli("report", "seqs")
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("model", "gpus"), [("llama-3.1-8b", 1), ("gpt-oss-120b", 2), ("llama-3.3-70b", 4)])
+def test_a_calibration_of_format_1_predicts_what_it_did_under_that_release(
+    written, cli, tmp_path, model, gpus
+):
+    fitted = json.loads((ROOT / "tests" / "data" / "format-1" / "calibration.json").read_text())
+    fitted["tested"][0]["model"] = model
+    (tmp_path / "fit.json").write_text(json.dumps(fitted))
+    words = ("simulate", ROOT / "sample_traces" / "support.csv", "--model", model, "--gpu", "H100", "--json")
+    words += ("--tensor-parallel-size", gpus, "--concurrency", 32, "--calibration", tmp_path / "fit.json")
+    then = json.loads(under_release("-m", "tracefit.flows.cli", *words, "--store", tmp_path / "old").stdout)
+    now = cli(*words).json
+    for figure in ("ttft_mean_ms", "tpot_mean_ms", "e2e_p95_ms"):
+        assert now[figure] == pytest.approx(then[figure], rel=0.001)

@@ -26,9 +26,8 @@ BYTES, FLOPS, LINK = 3350e6 * 0.8, 989e9 * 0.5, 450e6 * 0.8
 
 @pytest.fixture(autouse=True)
 def round_efficiencies(monkeypatch):
-    monkeypatch.setattr(
-        efficiency, "_file", lambda table=efficiency._file(): dict.fromkeys(table, (5, 0.8, 0.5, 4))
-    )  # noqa: B008
+    table = dict.fromkeys(efficiency._file(), (5, 0.8, 0.5, 4))
+    monkeypatch.setattr(efficiency, "_file", lambda: table)
 
 
 def test_a_decode_step_of_llama_8b():

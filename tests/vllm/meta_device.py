@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModel
+from transformers import CONFIG_MAPPING, MODEL_MAPPING, AutoModel
 
 counts = {}
 for file in map(Path, sys.argv[2:]):
@@ -16,6 +16,8 @@ for file in map(Path, sys.argv[2:]):
     if raw.get("model_type") not in CONFIG_MAPPING:
         continue
     config = CONFIG_MAPPING[raw["model_type"]].from_dict(raw).get_text_config()
+    if type(config) not in MODEL_MAPPING:
+        continue
     with torch.device("meta"):
         body = AutoModel.from_config(config)
     tied = raw.get("tie_word_embeddings", getattr(config, "tie_word_embeddings", False))

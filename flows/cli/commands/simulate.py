@@ -1,6 +1,6 @@
 """`tracefit simulate`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tracefit.flows.cli.app import (
     COMMON,
@@ -13,12 +13,13 @@ from tracefit.flows.cli.app import (
 )
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.live import UNJUDGED, JudgingParameters
-from tracefit.flows.cli.output import say
+from tracefit.flows.cli.output import print_table, say
 from tracefit.replay.errors import InputError
 
 if TYPE_CHECKING:
     from tracefit.analysis.store.store import Store
     from tracefit.replay.run import RunInfo
+    from tracefit.replay.simulator.deployment import Deployment
 
 
 @app.command
@@ -65,8 +66,10 @@ def simulate(
         run.info.warnings.append(diagnostics.PRICE_ASSUMED(price_per_hour=price, source=EXAMPLE_PRICE))
     cache = "cold" if deployment.scheduler.enable_prefix_caching else "disabled"
     run_id = save_run(store, run, Label(price_per_hour=price, slo=judging.slo, cache=cache))
-    status = show_run(store, run_id, common.json)
-    if not common.json and not deployment.fixed_step_time:
+    steps = None if deployment.fixed_step_time else _typical_steps(store, run_id, deployment)
+    status = show_run(store, run_id, common.json, steps=steps)
+    if not common.json and steps:
+        _show_steps(steps)
         _show_range(run.info)
     return status
 
@@ -82,10 +85,38 @@ def _acceptance_rate(store: "Store", run_id: str) -> float:
     return float(rates[0])
 
 
+def _typical_steps(store: "Store", run_id: str, deployment: "Deployment") -> dict[str, Any] | None:
+    from tracefit.replay.simulator.operators import typical_steps
+
+    batch, prompt, output = store.query(
+        """SELECT (SELECT median(running) FROM parts.metrics WHERE run_id = $1 AND running > 0),
+                  avg(prompt_tokens), avg(output_tokens)
+           FROM parts.requests WHERE run_id = $1 AND status = 'ok'""",
+        [run_id],
+    ).row(0)
+    return (
+        typical_steps(deployment, (batch or 1) / deployment.parallel.data, prompt, output) if prompt else None
+    )
+
+
+def _show_steps(steps: dict[str, Any]) -> None:
+    titles = [
+        f"{name}: {step['tokens']:,} tokens of {step['requests']:,} requests" for name, step in steps.items()
+    ]
+    times = [step["operator_ms"] for step in steps.values()]
+    rows = [(name, *(each[name] for each in times)) for name in times[0] if any(each[name] for each in times)]
+    rows.append(("total", *(sum(each.values()) for each in times)))
+    say()
+    print_table(
+        ("a typical step, ms", *titles), ((name, *(round(ms, 2) for ms in row)) for name, *row in rows)
+    )
+    say()
+
+
 def _show_range(info: "RunInfo") -> None:
     p = info.prediction or {}
     say(
         f"Range ({'calibrated' if p['calibrated'] else 'not calibrated'}): below saturation, expect a real "
         f"server's TPOT at {p['tpot_low']:.2f}× to {p['tpot_high']:.2f}× these figures, and its TTFT at "
-        f"{p['ttft_low']:.2f}× to {p['ttft_high']:.2f}×."
+        f"{p['ttft_low']:.2f}× to {p['ttft_high']:.2f}×. Evidence: {p['evidence']}."
     )
