@@ -2,9 +2,9 @@
 
 import asyncio
 import heapq
+import itertools
 import time
 import zlib
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -60,14 +60,13 @@ class LiveEngine:
             lockstep=deployment.lockstep,
         )
         self.engines = self._state.engines
-        self._costs, self._front_end_ns = (
-            cost_record(deployment.step_cost),
-            int(deployment.step_cost.front_end),
-        )
+        self._cost = deployment.step_cost
+        self._costs = cost_record(self._cost)
         self._weights = np.random.default_rng(0).integers(0, 2**62, config.block_size) * 2 + 1
         self._free_rows = list(reversed(range(rows)))
         self._by_row: dict[int, Generation] = {}
-        self._arriving: deque[Generation] = deque()
+        self._arriving: list[tuple[int, int, Generation]] = []  # a heap, by when the front end is done
+        self._submitted = itertools.count()
         self._transfers: list[tuple[int, int]] = []  # a heap of rows in transfer, by when they arrive
         self._timer: asyncio.TimerHandle | None = None
         self._now_ns = 0
@@ -76,11 +75,12 @@ class LiveEngine:
 
     @property
     def waiting(self) -> int:
-        return int(self.engines["num_waiting"].sum()) + sum(not each.aborted for each in self._arriving)
+        return int(self.engines["num_waiting"].sum()) + sum(not each.aborted for *_, each in self._arriving)
 
     def submit(self, generation: Generation) -> None:
         generation.arrival_ns = time.monotonic_ns()
-        self._arriving.append(generation)
+        due_ns = generation.arrival_ns + self._front_end_ns(generation)
+        heapq.heappush(self._arriving, (due_ns, next(self._submitted), generation))
         self._sleep()
 
     def abort(self, generation: Generation) -> None:
@@ -108,6 +108,9 @@ class LiveEngine:
             manual.hand_over(self._state, self._costs, 0, 0, 0)
         clock.reset(self._state)
 
+    def _front_end_ns(self, generation: Generation) -> int:
+        return int(self._cost.front_end + self._cost.front_end_token * len(generation.prompt))
+
     def _next_event(self) -> tuple[int, Callable[[], None]]:
         """At equal times requests are queued first, so that they are in time for the step."""
         first = int(self.engines["wake_ns"].argmin())
@@ -118,9 +121,9 @@ class LiveEngine:
         if self._transfers and self._transfers[0][0] <= soonest[0]:
             soonest = self._transfers[0][0], self._receive
         if self._arriving and self._free_rows:
-            due_ns = max(self._arriving[0].arrival_ns + self._front_end_ns, self._now_ns)
+            due_ns = max(self._arriving[0][0], self._now_ns)
             if due_ns <= soonest[0]:
-                soonest = due_ns, lambda: self._add(self._arriving.popleft())
+                soonest = due_ns, lambda: self._add(heapq.heappop(self._arriving)[2])
         return soonest
 
     def _sleep(self) -> None:
@@ -150,7 +153,7 @@ class LiveEngine:
                 if emits and engine["prefills_only"]:
                     self._by_row[row].engine = NONE
                     arrival_ns = manual.hand_over(self._state, self._costs, number, row, self._now_ns)
-                    heapq.heappush(self._transfers, (arrival_ns + self._front_end_ns, row))
+                    heapq.heappush(self._transfers, (arrival_ns + self._front_end_ns(self._by_row[row]), row))
                 elif emits:
                     self.totals.draft_tokens += max(0, drafts)
                     self.totals.accepted_tokens += emits - 1

@@ -9,16 +9,20 @@ from numpy.typing import NDArray
 from tracefit.replay.simulator.engine import client, clock, recorder, scheduler
 from tracefit.replay.simulator.engine.client import Client
 from tracefit.replay.simulator.engine.clock import NEVER
-from tracefit.replay.simulator.engine.compiled import entry_point, inlined
+from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined
 from tracefit.replay.simulator.engine.recorder import Recorder
+from tracefit.replay.simulator.engine.reference import by_reference
 from tracefit.replay.simulator.engine.routing import route
 from tracefit.replay.simulator.engine.state import FINISHED, NONE, Record, Records, State
 from tracefit.replay.simulator.engine.steady import is_steady, skip_steady_steps
 
 
 @entry_point
-def run(s: State, c: Client, r: Recorder, costs: Records, scratch: NDArray[np.int64], stop_ns: int) -> None:
+def run(
+    state: State, sender: Client, records: Recorder, costs: Records, scratch: NDArray[np.int64], stop_ns: int
+) -> None:
     """Go on until every request is done, a buffer is full, or the clock reaches `stop_ns`."""
+    s, c, r = by_reference(state), by_reference(sender), by_reference(records)
     pacing, cursors, cost = c.pacing[0], r.cursors[0], costs[0]
     while pacing.done < len(r.times) and not cursors.full:
         client_ns = client.next_event_ns(c, r.times)
@@ -41,7 +45,7 @@ def run(s: State, c: Client, r: Recorder, costs: Records, scratch: NDArray[np.in
             pacing.handed_over += 1
         elif now == client_ns:
             for _ in range(client.catch_up(c, r.times, now)):
-                _send(s, c, r, cost, now)
+                _send(s, c, r, now)
         else:
             recorder.sample_replicas(s.engines, r, now)
 
@@ -86,12 +90,13 @@ def _advance(
 
 @inlined
 def _deliver(s: State, c: Client, r: Recorder, engine: Record, cost: Record, now: int) -> None:
-    seen_ns = now + int(cost.front_end)
+    requests, all_times, batch = s.requests, r.times, s.batches[engine.number, engine.turn]
     for position in range(scheduler.deliver(s, engine)):
-        entry = s.batches[engine.number, engine.turn, position]
+        entry = batch[position]
         if not entry.emits:
             continue
-        request, times = s.requests[entry.request], r.times[entry.request]
+        request, times = requests[np.uint32(entry.request)], all_times[np.uint32(entry.request)]
+        seen_ns = now + times.delay_ns
         if engine.prefills_only:
             scheduler.hand_over(request)
             times.in_transfer = True
@@ -109,7 +114,7 @@ def _deliver(s: State, c: Client, r: Recorder, engine: Record, cost: Record, now
 
 
 @inlined
-def _send(s: State, c: Client, r: Recorder, cost: Record, now: int) -> None:
+def _send(s: State, c: Client, r: Recorder, now: int) -> None:
     """Send the head of the client's queue. A request that could never fit is answered at once."""
     pacing = c.pacing[0]
     index = c.queue[pacing.sent]
@@ -119,7 +124,7 @@ def _send(s: State, c: Client, r: Recorder, cost: Record, now: int) -> None:
         times.arrival_ns = now
     if request.prompt + request.output > pacing.longest_request:
         times.replica = pacing.sent % pacing.replicas
-        _reply(c, r, index, now + int(cost.front_end))
+        _reply(c, r, index, now + times.delay_ns)
     else:
         first = pacing.replicas if pacing.prefill_replicas else 0
         _add(s, c, r, index, pacing.sent, first, pacing.prefill_replicas or pacing.replicas, now)
@@ -127,7 +132,7 @@ def _send(s: State, c: Client, r: Recorder, cost: Record, now: int) -> None:
     pacing.in_flight += 1
 
 
-@inlined
+@compiled
 def _add(
     s: State, c: Client, r: Recorder, index: int, sent: int, first: int, replicas: int, now: int
 ) -> None:

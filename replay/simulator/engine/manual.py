@@ -2,12 +2,14 @@
 
 from tracefit.replay.simulator.engine import clock, routing, scheduler
 from tracefit.replay.simulator.engine.compiled import entry_point
+from tracefit.replay.simulator.engine.reference import by_reference
 from tracefit.replay.simulator.engine.state import Records, State
 
 
 @entry_point
-def add(s: State, index: int, first: int, replicas: int, now: int) -> int:
+def add(state: State, index: int, first: int, replicas: int, now: int) -> int:
     """Queue row `index` on the least loaded of `replicas` from `first` on. Returns the engine."""
+    s = by_reference(state)
     number = routing.route(
         s, routing.LEAST_LOADED, s.requests[index], s.requests[index].identity, first, replicas
     )
@@ -17,27 +19,31 @@ def add(s: State, index: int, first: int, replicas: int, now: int) -> int:
 
 
 @entry_point
-def abort(s: State, number: int, index: int) -> None:
+def abort(state: State, number: int, index: int) -> None:
     """End it. Its row may be used again once it has no tokens in flight."""
+    s = by_reference(state)
     scheduler.abort(s, s.engines[number], index)
 
 
 @entry_point
-def deliver(s: State, number: int) -> int:
+def deliver(state: State, number: int) -> int:
     """Finish an engine's oldest step. Returns how many entries its current batch has."""
+    s = by_reference(state)
     return scheduler.deliver(s, s.engines[number])
 
 
 @entry_point
-def hand_over(s: State, costs: Records, number: int, index: int, now: int) -> int:
+def hand_over(state: State, costs: Records, number: int, index: int, now: int) -> int:
     """Send a request on that an engine has prefilled. Returns when it reaches the decode pool."""
+    s = by_reference(state)
     scheduler.hand_over(s.requests[index])
     return clock.transfer(costs[0], s.engines[number], s.requests[index], now)
 
 
 @entry_point
-def schedule(s: State, costs: Records, first: int) -> bool:
+def schedule(state: State, costs: Records, first: int) -> bool:
     """Plan a step of the engines in lockstep at `wake_ns`, and move that on. False if they have no work."""
+    s = by_reference(state)
     leader, busy = s.engines[first], False
     for number in range(first, first + leader.lockstep):
         busy |= not scheduler.is_idle(s.engines[number])

@@ -16,6 +16,7 @@ TIMES = record(
     ("first_ns", np.int64),
     ("last_ns", np.int64),
     ("worst_gap_ns", np.int64),
+    ("delay_ns", np.int64),  # in the server's front end, in whole microseconds
     ("first_token", np.int64),  # where its times start in `token_us`
     ("stalled", np.int32),  # its latest row of `preemptions`, until a token ends the stall
     ("streamed", np.int32),  # tokens that have been sent to the client

@@ -10,7 +10,7 @@ import numpy as np
 from tracefit.replay.simulator.engine import blocks, prefixes
 from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.lists import push_back, push_front, unlink
-from tracefit.replay.simulator.engine.state import ENDLESS, FINISHED, RUNNING, WAITING, Record, State
+from tracefit.replay.simulator.engine.state import ENDLESS, FINISHED, NONE, RUNNING, WAITING, Record, State
 
 _PATTERN_STRIDE = 7919  # between the starts of two requests in the pattern of acceptance
 
@@ -72,9 +72,10 @@ def deliver(s: State, engine: Record) -> int:
     """Hand back the oldest step and finish requests. Returns how many entries it has."""
     flight = s.flights[engine.number, engine.turn]
     count: int = flight.size
+    requests, batch = s.requests, s.batches[engine.number, engine.turn]
     for position in range(count):
-        entry = s.batches[engine.number, engine.turn, position]
-        request = s.requests[entry.request]
+        entry = batch[position]
+        request = requests[np.uint32(entry.request)]
         request.in_flight -= entry.tokens
         if request.status == FINISHED:
             entry.emits = entry.drafts = 0
@@ -127,7 +128,11 @@ def _microbatch(s: State, engine: Record) -> int:
             request = s.requests[index]
             behind = request.prompt + request.generated - request.computed
             if request.status == WAITING:
-                request.expected_hit = max(request.expected_hit, prefixes.look_up(s, engine, request)[0])
+                following = prefixes.key_of(
+                    s, engine, request, 0, request.expected_hit // s.groups[0].block_size
+                )
+                if prefixes.find(s, engine, following) != NONE:
+                    request.expected_hit = prefixes.look_up(s, engine, request)[0]
                 backlog += behind - max(request.remote, request.expected_hit)
             else:
                 backlog += behind if request.computed < request.prompt or behind > 1 else 0
@@ -142,7 +147,11 @@ def _microbatch(s: State, engine: Record) -> int:
 def _continue_running(s: State, engine: Record, cap: int, budget: int) -> None:
     """In admission order; decoding has no priority of its own."""
     index = s.requests[engine.running].next
-    while index != engine.running and _left(engine, budget) > 0:
+    while True:
+        if not engine.num_speculative_tokens:
+            index = _run_plain_decodes(s, engine, index, budget)
+        if index == engine.running or _left(engine, budget) <= 0:
+            return
         request = s.requests[index]
         if _needs_steps(request) and engine.step >= request.eligible:
             behind = request.prompt + request.generated - request.computed
@@ -160,6 +169,44 @@ def _continue_running(s: State, engine: Record, cap: int, budget: int) -> None:
                 engine.prefills |= not request.drafts
                 _run(s, engine, index, tokens)
         index = request.next
+
+
+@inlined
+def _run_plain_decodes(s: State, engine: Record, index: int, budget: int) -> int:
+    """`_run` for the requests from `index` on that take one token and no block. Returns the first other.
+
+    Most of a simulation's time goes here, so the step's sums are kept in registers.
+    """
+    requests, batch = s.requests, s.batches[engine.number, engine.turn, engine.sequences :]
+    anchor, step, window, most = engine.running, engine.step, engine.window, budget - engine.tokens
+    eligible, block_size = step + engine.pipeline_parallel_size, engine.block_size
+    count = context = inside = 0
+    while index != anchor and count < most:
+        request = requests[np.uint64(index)]
+        computed = request.computed + 1
+        fits = computed <= request.room and computed <= request.frees_at
+        decodes = computed == request.prompt + request.generated and request.generated < request.max_tokens
+        if (
+            not (fits and decodes)
+            or step < request.eligible
+            or request.indexed < request.shared_blocks * block_size
+        ):
+            break
+        request.computed, request.eligible = computed, eligible
+        request.cacheable = max(request.cacheable, min(computed, request.prompt + request.delivered))
+        request.in_flight += 1
+        request.generated += 1
+        request.sampled += 1
+        entry = batch[np.uint64(count)]
+        entry.request, entry.tokens, entry.drafts, entry.emits = index, 1, 0, 1
+        count, context, inside = count + 1, context + computed, inside + min(computed, window)
+        index = request.next
+    engine.tokens += count
+    engine.sequences += count
+    engine.emitting += count
+    engine.context_tokens += context
+    engine.window_tokens += inside
+    return index
 
 
 @compiled

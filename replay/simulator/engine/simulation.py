@@ -127,7 +127,11 @@ class Simulation:
         self._recorder = self._new_recorder(traffic, token_times, sample_every_s)
         self._cursors = self._recorder.cursors[0]
         self.keeps_tokens = token_times
-        self._costs = cost_record(cost or deployment.step_cost)
+        cost = cost or deployment.step_cost
+        self._costs = cost_record(cost)
+        self.times["delay_ns"] = (
+            np.rint((cost.front_end + cost.front_end_token * traffic.prompt) / 1000) * 1000
+        )
         self._scratch = np.empty((2, _STEADY_STEPS), np.int64)
 
     @property

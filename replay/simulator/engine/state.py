@@ -46,7 +46,7 @@ REQUEST = record(
     ("frees_at", np.int32),  # computed tokens at which a block next leaves a window
     ("eligible", np.int64),  # the first step in which it may decode again
     ("slot", np.int32),  # its row of `holdings` and `tables`, while it runs
-    ("expected_hit", np.int32),  # while it waits; vLLM does not lower it when blocks are evicted
+    ("expected_hit", np.int32),  # while it waits; vLLM looks again only once the next block is cached
     ("remote", np.int32),  # tokens whose KV a prefill engine hands over
     ("junction", np.int32),  # where its prompt forks from a cached one whose windows were not kept
     ("cacheable", np.int32),  # leading tokens whose full blocks count as cached

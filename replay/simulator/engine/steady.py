@@ -34,10 +34,11 @@ def _quiet_steps(s: State, r: Recorder, engine: Record, most: int) -> int:
     """Steps sure to have no first or last token and no preemption."""
     steps: int = min(most, engine.free_blocks // (engine.num_running * len(s.groups)) * engine.block_size)
     engine.inside_window = 0
+    requests, times, batch = s.requests, r.times, s.batches[engine.number, engine.turn]
     for position in range(engine.num_running):
-        index = s.batches[engine.number, engine.turn, position].request
-        request = s.requests[index]
-        if not request.delivered or r.times[index].stalled != NONE:
+        index = np.uint32(batch[position].request)
+        request = requests[index]
+        if not request.delivered or times[index].stalled != NONE:
             return 0
         steps = min(steps, request.max_tokens - request.generated)
         if request.computed < engine.window:
@@ -63,11 +64,11 @@ def skip_steady_steps(
         if s.engines[number].tokens:
             s.engines[number].steady_ns = pricing.batch_ns(cost, s.engines[number], tokens)
 
-    delay, last = int(cost.front_end), leader.wake_ns
+    last = leader.wake_ns
     steps = worst_gap = 0
     while steps < most and leader.wake_ns < until_ns:
         worst_gap, last = max(worst_gap, leader.wake_ns - last), leader.wake_ns
-        seen[_NS, steps], seen[_US, steps] = last + delay, (last + delay) // 1000
+        seen[_NS, steps], seen[_US, steps] = last, last // 1000
         duration = _next_ns(cost, leader)
         for number in range(leader.number + 1, leader.number + leader.lockstep):
             duration = max(duration, _next_ns(cost, s.engines[number]))
@@ -77,11 +78,12 @@ def skip_steady_steps(
     for number in ranks:
         engine = s.engines[number]
         if engine.forgets:
-            _move_windows(s, r, engine, seen[_NS, :steps], delay)
+            _move_windows(s, r, engine, seen[_NS, :steps])
+        requests, times, batch = s.requests, r.times, s.batches[number, engine.turn]
         for position in range(engine.num_running):
-            index = s.batches[number, engine.turn, position].request
-            request = s.requests[index]
-            _stream(r, engine, request, r.times[index], seen, steps, worst_gap)
+            index = np.uint32(batch[position].request)
+            request = requests[index]
+            _stream(r, engine, request, times[index], seen, steps, worst_gap)
             request.computed += steps
             request.generated += steps
             request.delivered += steps
@@ -108,31 +110,33 @@ def _stream(
 ) -> None:
     """Write down when the client sees the tokens of `steps` steps, between which `gap` is the longest."""
     keep, interval = r.cursors[0].keeps_tokens and times.measured, engine.stream_interval
+    delay_ns, delay_us = times.delay_ns, times.delay_ns // 1000
     if interval == 1:
         if keep:
             source, target = seen[_US], r.token_us[times.first_token + request.delivered :]
             for step in range(steps):
-                target[step] = source[step]
-        times.worst_gap_ns = max(times.worst_gap_ns, gap, seen[_NS, 0] - times.last_ns)
-        times.last_ns, times.streamed = seen[_NS, steps - 1], times.streamed + steps
+                target[step] = source[step] + delay_us
+        times.worst_gap_ns = max(times.worst_gap_ns, gap, seen[_NS, 0] + delay_ns - times.last_ns)
+        times.last_ns, times.streamed = seen[_NS, steps - 1] + delay_ns, times.streamed + steps
         return
     for step in range(times.streamed + interval - request.delivered - 1, steps, interval):
         for token in range(interval if keep else 0):
-            r.token_us[times.first_token + times.streamed + token] = seen[_US, step]
-        times.worst_gap_ns = max(times.worst_gap_ns, seen[_NS, step] - times.last_ns)
-        times.last_ns, times.streamed = seen[_NS, step], times.streamed + interval
+            r.token_us[times.first_token + times.streamed + token] = seen[_US, step] + delay_us
+        times.worst_gap_ns = max(times.worst_gap_ns, seen[_NS, step] + delay_ns - times.last_ns)
+        times.last_ns, times.streamed = seen[_NS, step] + delay_ns, times.streamed + interval
 
 
 @compiled
-def _move_windows(s: State, r: Recorder, engine: Record, seen_ns: NDArray[np.int64], delay: int) -> None:
+def _move_windows(s: State, r: Recorder, engine: Record, step_ns: NDArray[np.int64]) -> None:
     """Free and take blocks step by step, since their order decides what the prefix cache loses."""
-    for step in range(len(seen_ns)):
+    requests, batch = s.requests, s.batches[engine.number, engine.turn]
+    for step in range(len(step_ns)):
         for position in range(engine.num_running):
-            request = s.requests[s.batches[engine.number, engine.turn, position].request]
+            request = requests[np.uint32(batch[position].request)]
             processed = request.computed + step - engine.async_scheduling
             if processed >= request.frees_at:
                 request.cacheable = max(request.cacheable, processed)
                 blocks.free_skipped(s, engine, request, processed)
             if request.computed + step >= request.room:
                 blocks.allocate(s, engine, request, request.computed + step + 1)
-        note_cache_use(s, r, engine, seen_ns[step] - delay)
+        note_cache_use(s, r, engine, step_ns[step])
