@@ -29,7 +29,7 @@ def _cache_folder() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def _internal(function: Function, **options: bool) -> Function:
+def _internal(function: Function, **options: bool | str) -> Function:
     """Compiled once: numba would make a copy for each width of integer and each constant that is passed."""
     dispatcher = numba.njit(no_cpython_wrapper=True, **options, **_OPTIONS)(function)
     resolve = dispatcher.get_call_template
@@ -49,6 +49,11 @@ def compiled(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """The same, for one so small or so hot that passing the state to it would cost more than its work."""
     return _internal(function, forceinline=True)
+
+
+def merged(function: Function) -> Function:
+    """The same, for a large one with one caller. Each level of calls compiles all below it again."""
+    return _internal(function, inline="always")
 
 
 def entry_point(function: Function) -> Function:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tracefit.replay.simulator.engine import client, clock, recorder, scheduler
 from tracefit.replay.simulator.engine.client import Client
 from tracefit.replay.simulator.engine.clock import NEVER
-from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined
+from tracefit.replay.simulator.engine.compiled import entry_point, inlined, merged
 from tracefit.replay.simulator.engine.recorder import Recorder
 from tracefit.replay.simulator.engine.reference import by_reference
 from tracefit.replay.simulator.engine.routing import route
@@ -62,7 +62,7 @@ def _earliest(engines: Records, now: int) -> tuple[int, int]:
     return first, until
 
 
-@inlined
+@merged
 def _advance(
     s: State, c: Client, r: Recorder, leader: Record, cost: Record, scratch: NDArray[np.int64], until: int
 ) -> None:
@@ -88,7 +88,7 @@ def _advance(
             skip_steady_steps(s, r, leader, cost, until, scratch)
 
 
-@inlined
+@merged
 def _deliver(s: State, c: Client, r: Recorder, engine: Record, cost: Record, now: int) -> None:
     requests, all_times, batch = s.requests, r.times, s.batches[engine.number, engine.turn]
     for position in range(scheduler.deliver(s, engine)):
@@ -113,7 +113,7 @@ def _deliver(s: State, c: Client, r: Recorder, engine: Record, cost: Record, now
             _reply(c, r, entry.request, seen_ns)
 
 
-@inlined
+@merged
 def _send(s: State, c: Client, r: Recorder, now: int) -> None:
     """Send the head of the client's queue. A request that could never fit is answered at once."""
     pacing = c.pacing[0]
@@ -132,7 +132,7 @@ def _send(s: State, c: Client, r: Recorder, now: int) -> None:
     pacing.in_flight += 1
 
 
-@compiled
+@merged
 def _add(
     s: State, c: Client, r: Recorder, index: int, sent: int, first: int, replicas: int, now: int
 ) -> None:

@@ -8,7 +8,7 @@ prompt plus the output that has been scheduled. Drafts count as accepted until t
 import numpy as np
 
 from tracefit.replay.simulator.engine import blocks, prefixes
-from tracefit.replay.simulator.engine.compiled import compiled, inlined
+from tracefit.replay.simulator.engine.compiled import compiled, inlined, merged
 from tracefit.replay.simulator.engine.lists import push_back, push_front, unlink
 from tracefit.replay.simulator.engine.state import ENDLESS, FINISHED, NONE, RUNNING, WAITING, Record, State
 
@@ -43,7 +43,7 @@ def abort(s: State, engine: Record, index: int) -> None:
     request.status = FINISHED
 
 
-@inlined
+@merged
 def schedule(s: State, engine: Record) -> None:
     """Plan one step: running requests first, then admissions if nobody was preempted."""
     engine.tokens = engine.sequences = engine.emitting = engine.victims = engine.admitted = 0
@@ -82,6 +82,7 @@ def deliver(s: State, engine: Record) -> int:
         if not entry.emits:
             continue
         request.returned += 1
+        request.expected_hit = 0
         request.delivered = min(request.delivered + entry.emits, request.max_tokens)
         if request.status == RUNNING:
             prefixes.publish(s, engine, request, request.prompt + request.delivered - 1)
@@ -133,7 +134,7 @@ def _microbatch(s: State, engine: Record) -> int:
                 )
                 if prefixes.find(s, engine, following) != NONE:
                     request.expected_hit = prefixes.look_up(s, engine, request)[0]
-                backlog += behind - max(request.remote, request.expected_hit)
+                backlog += request.prompt + request.delivered - max(request.remote, request.expected_hit)
             else:
                 backlog += behind if request.computed < request.prompt or behind > 1 else 0
                 decodes = request.computed >= request.prompt and _needs_steps(request)
@@ -143,7 +144,7 @@ def _microbatch(s: State, engine: Record) -> int:
     return min(budget, share + decoding)
 
 
-@inlined
+@merged
 def _continue_running(s: State, engine: Record, cap: int, budget: int) -> None:
     """In admission order; decoding has no priority of its own."""
     index = s.requests[engine.running].next
@@ -248,7 +249,7 @@ def _grow(s: State, engine: Record, request: Record, tokens: int) -> bool:
     return True
 
 
-@inlined
+@merged
 def _preempt_newest(s: State, engine: Record) -> None:
     """The victim keeps its output, loses its blocks and goes to the front of the queue."""
     index = s.requests[engine.running].prev
