@@ -24,7 +24,7 @@ def refusal(deployment: "Deployment") -> str | None:
 
 def of_topology(deployment: "Deployment") -> str | None:
     model, parallel = deployment.model, deployment.parallel
-    draft_model = deployment.speculation and deployment.speculation.draft_model
+    draft_model = deployment.speculation.draft_model if deployment.speculation else None
     for each in filter(None, (model, draft_model)):
         if not each.splits_over(parallel.tensor):
             sizes = ", ".join(str(size) for size in range(1, 17) if each.splits_over(size))
