@@ -148,8 +148,9 @@ def _cache_sizes(cases: Sequence[Case]) -> tuple[CacheSize, ...]:
     extras: dict[tuple[str, str, int], list[float]] = {}
     for case in cases:
         deployment = case.deployment
-        if case.kv_tokens and deployment.memory:
-            half_a_token = deployment.kv_bytes_per_token / deployment.parallel.gpus / 2
+        # A size is kept by tensor-parallel size alone, so only a plain deployment may speak for it.
+        if case.kv_tokens and deployment.memory and not features_of(deployment):
+            half_a_token = deployment.kv_bytes_per_token / deployment.parallel.tensor / 2
             real = deployment.with_cache(case.kv_tokens).kv_bytes + half_a_token
             key = (*_model_and_gpu(case), deployment.tensor_parallel)
             extras.setdefault(key, []).append(real - deployment.memory.cache)

@@ -26,6 +26,7 @@ from tracefit.replay.workload.workload import Workload
 
 MOST_REQUESTS = 20_000  # of one source; a fit simulates them a hundred times
 _FOLDS, _GROUPS, _SMALLEST_GROUP = 3, 3, 5
+_DRAFTING = ("method", "model", "num_speculative_tokens")
 _NOT_THE_SERVERS = ("step_ms", "token_ms", "revision", "dtype")
 
 
@@ -103,7 +104,8 @@ def cases_of(store: Store, source: str, described: Described, selection: Selecti
     if Path(source, "meta.json").is_file():
         return [folder_case(Path(source), described)]
     runs = store.query(
-        "SELECT * FROM runs WHERE run_id = ? OR (experiment = ? AND status = 'complete') ORDER BY run_id",
+        "SELECT * FROM runs LEFT JOIN (SELECT run_id, acceptance_rate FROM parts.run_ends) USING (run_id) "
+        "WHERE run_id = ? OR (experiment = ? AND status = 'complete') ORDER BY run_id",
         [source, source],
     )
     if runs.height:
@@ -135,15 +137,18 @@ def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case
         if value is not None and (name in EngineFlags.model_fields or flag(name).effect == "not_simulated")
     }
     flags |= {"replicas": run["replicas"]}
+    if isinstance(drafting := flags.get("speculative_config"), dict):  # a server fills in dozens of keys
+        flags["speculative_config"] = {key: drafting[key] for key in _DRAFTING if drafting.get(key)}
+        flags["acceptance_rate"] = run["acceptance_rate"]
     flags = {key: value for key, value in flags.items() if key not in _NOT_THE_SERVERS}
     flags |= {"vllm_version": run["engine_version"], "max_model_len": run["max_model_len"] or "auto"}
     try:
         deployment = described.deployment(name, run["model"], run["gpu"], flags)
     except InputError as error:
         raise InputError(f"{name} cannot be calibrated on. {error}") from None
-    # A cache that was fixed by hand says nothing of the GPU's memory, and a hybrid's blocks count otherwise.
+    # A cache that was fixed by hand says nothing of the GPU's memory.
     fixed = deployment.flags.num_gpu_blocks_override or deployment.flags.kv_cache_memory_bytes
-    kv_tokens = None if fixed or deployment.model.window else run["kv_tokens"]
+    kv_tokens = None if fixed else run["kv_tokens"]
 
     require_runs(store, [run["run_id"]])
     rows = store.query(

@@ -71,7 +71,12 @@ class Search:
         self.alone = cache(self._alone)
         self.most = task.max_replicas
         if len(task.peak.hashes) and deployment.scheduler.enable_prefix_caching:
-            self.most = max(1, min(self.most, _MOST_BLOCKS // deployment.scheduler.num_gpu_blocks))
+            self.most = max(
+                1,
+                min(
+                    self.most, _MOST_BLOCKS // deployment.parallel.data // deployment.scheduler.num_gpu_blocks
+                ),
+            )
 
     def trial(
         self, replicas: int, pace: Pace, speed: float = 1.0, *, around: bool = False, to_the_end: bool = False

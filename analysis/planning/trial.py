@@ -78,7 +78,8 @@ def run_trial(
     # Where no prompts are alike, only a preempted request can use the prefix cache. Until one is, blocks
     # need only be counted, which is faster.
     outcome = None
-    if fleet.scheduler.enable_prefix_caching and not len(traffic.hashes):
+    stateless = all(group.kind != "state" for group in fleet.scheduler.cache_groups)  # or the layout changes
+    if fleet.scheduler.enable_prefix_caching and stateless and not len(traffic.hashes):
         outcome = run(fleet.with_flags(enable_prefix_caching=False), until_preemption=True)
     outcome = outcome or run(fleet, until_preemption=False)
     assert outcome
@@ -136,9 +137,8 @@ def _judged(
     engines, requests = simulation.state.engines, simulation.requests
     largest_batch = int(engines["most_running"].max())
     # Admission asks for room for a whole request. With shared prefixes, any change of size changes the hits.
-    needed = (
-        engines["most_blocks"].max() + (requests["prompt"] + requests["output"]).max() / config.block_size + 1
-    )
+    longest = int((requests["prompt"] + requests["output"]).max())
+    needed: float = engines["most_blocks"].max() + config.blocks_held(longest, decoding=False) + 1
     if requests["shared_blocks"].any() or requests["preemptions"].any():
         needed = np.inf
     if np.count_nonzero(slow) > np.count_nonzero(late):

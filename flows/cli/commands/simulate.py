@@ -89,7 +89,7 @@ def _typical_steps(store: "Store", run_id: str, deployment: "Deployment") -> dic
     from tracefit.replay.simulator.operators import typical_steps
 
     batch, prompt, output = store.query(
-        """SELECT (SELECT median(running) FROM parts.metrics WHERE run_id = $1 AND running > 0),
+        """SELECT (SELECT median(running) FROM parts.server_metrics WHERE run_id = $1 AND running > 0),
                   avg(prompt_tokens), avg(output_tokens)
            FROM parts.requests WHERE run_id = $1 AND status = 'ok'""",
         [run_id],
