@@ -21,6 +21,7 @@ os.environ.update(
     PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL",
     VLLM_NO_USAGE_STATS="1",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    HF_HUB_OFFLINE="1",  # what the tests need of it is fetched when vLLM is installed
     AWS_EC2_METADATA_DISABLED="true",
     TRACEFIT_RUNPOD_URL="http://127.0.0.1:9",  # a test that forgets its stand-in reaches nobody
 )

@@ -160,10 +160,9 @@ def test_a_machine_with_another_host_key_is_refused(runpod):
 
 
 def test_the_planning_loop_runs_on_rented_machines_of_which_the_first_is_bad(
-    trial, runpod, cli, sql, trace_file, tmp_path, monkeypatch
+    trial, runpod, cli, sql, trace_file, tmp_path
 ):
     """The pod's vLLM is the emulator of a GPU that is slower than its name says."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     runpod.bad_pods = {"pod1"}
     (tmp_path / "slow.toml").write_text("[H100]\nbandwidth_gb_s = 1200\ntflops = 400\n")
     command = [*TRACEFIT, "emulate", "--gpu", "H100", "--gpu-file", str(tmp_path / "slow.toml"), "--model"]

@@ -27,7 +27,12 @@ for action in parser._actions:
     }
     # What is tested is how words become values, and not which values each flag allows.
     action.choices, action.default = None, argparse.SUPPRESS
-    if flags[action.dest]["type"] not in ("int", "float", "human_readable_int", "human_readable_int_or_auto"):
+    if action.nargs == "+" or flags[action.dest]["type"] not in (
+        "int",
+        "float",
+        "human_readable_int",
+        "human_readable_int_or_auto",
+    ):
         action.type = None
 parsed = [vars(parser.parse_args(words)) for words in json.loads(Path(sys.argv[1]).read_text())]
 Path(sys.argv[2]).write_text(json.dumps({"flags": flags, "parsed": parsed}, default=str))

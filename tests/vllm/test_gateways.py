@@ -109,7 +109,6 @@ def test_one_replica_behind_litellm_with_a_key(
     }
     (tmp_path / "litellm.yaml").write_text(json.dumps(settings))
     monkeypatch.setenv("GATEWAY_KEY", KEY)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     env = {f"LITELLM_LOCAL_{name}": "True" for name in OFFLINE}
     corpus = ("--prompts", Path(__file__).parents[2] / "docs" / "schema.md")
     litellm = (programs / "litellm", "--config", tmp_path / "litellm.yaml")

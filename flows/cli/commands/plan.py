@@ -27,7 +27,7 @@ class Checking:
     """Run those files too, calibrate on them and plan again, as one Prefect flow. Needs --server."""
     server: Path | None = None
     """A TOML file whose [server], [protocol] and [budget] say where finalists run. Default: on RunPod."""
-    finalists: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 3
+    finalists: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=100))] = 3
     """How many of the leading setups are verified."""
     out: Path | None = None
     """The folder for experiment and calibration files. Default: plans/ in the store."""
