@@ -139,8 +139,8 @@ class Remote:
 
         if is_url(self.url) and self._do(overwrites):
             raise InputError(
-                f"{self.url} ignores conditional writes, so two writers could lose each other's work. Upgrade "
-                "that server, or use another. Nothing was sent."
+                f"{self.url} ignores conditional writes, so two writers could lose each other's work. "
+                "Upgrade that server, or use another. Nothing was sent."
             )
 
     def commit(self, number: int, snapshot: Snapshot) -> bool:

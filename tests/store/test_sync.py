@@ -140,7 +140,7 @@ def test_a_compacted_copy_is_refused_and_not_counted_twice(url, fresh, tmp_path)
 
 
 def test_a_server_that_ignores_conditional_writes_is_refused(cli, store, s3, monkeypatch):
-    s3.create_bucket(Bucket="stores")
+    s3.create_bucket(Bucket="careless")
     stored_run(store, ONE)
     assert "Check the location" in cli("sync", "s3://no-such-bucket/prod", status=2).err
     pipe = S3FileSystem._pipe_file
@@ -149,5 +149,5 @@ def test_a_server_that_ignores_conditional_writes_is_refused(cli, store, s3, mon
         await pipe(self, path, data)
 
     monkeypatch.setattr(S3FileSystem, "_pipe_file", unconditional)
-    assert "ignores conditional writes" in cli("sync", "s3://stores/prod", status=2).err
-    assert not s3.list_objects_v2(Bucket="stores")["KeyCount"]
+    assert "ignores conditional writes" in cli("sync", "s3://careless/prod", status=2).err
+    assert not s3.list_objects_v2(Bucket="careless")["KeyCount"]
