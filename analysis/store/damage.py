@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -74,6 +75,37 @@ def unavailable(
             state.unfetched -= {part.name for part in wanted}
             state.write(generation)
     return bad
+
+
+def orphans(store: Store) -> list[str]:
+    """The batches of ingests that were killed before they wrote their version's record."""
+    records = store.parts("traces")
+    if any(part.crc is None for part in records):
+        return []
+    stated = [span for part in records for span in part.spans]
+    batches, numbers = {span.owner for span in stated}, {(span.trace, span.version) for span in stated}
+    latest = dict(sorted(numbers))
+    return sorted(
+        {
+            span.owner
+            for part in store.parts("trace_requests")
+            for span in part.spans
+            if span.owner not in batches
+            # A number that no record has, below the latest, belongs to a record that was lost.
+            and ((span.trace, span.version) in numbers or span.version > latest.get(span.trace, 0))
+        }
+    )
+
+
+def missed(store: Store, parts: list[Part]) -> list[Part]:
+    """Of lost parts, those whose rows count. What a killed ingest had left is struck from the manifest."""
+    if any(part.table == "trace_requests" for part in parts):
+        with suppress(OSError), store.lock():
+            unused = set(orphans(store))
+            struck = [part for part in parts if part.owners and part.owners <= unused]
+            manifest.extend(store.generation(), (msgspec.structs.replace(part, size=-1) for part in struck))
+            return [part for part in parts if part not in struck]
+    return parts
 
 
 def fetch_all(store: Store) -> list[Part]:

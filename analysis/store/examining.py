@@ -46,7 +46,8 @@ def examine(store: Store) -> list[str]:
 
 
 def _lost(store: Store, generation: Path) -> list[Part]:
-    return damage.unavailable(store, damage.lost(store, store.parts(), generation, thorough=True), generation)
+    lost = damage.lost(store, store.parts(), generation, thorough=True)
+    return damage.missed(store, damage.unavailable(store, lost, generation))
 
 
 def _broken_traces(store: Store, generation: Path) -> dict[str, str]:

@@ -38,7 +38,7 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
 
     name: Annotated[str, msgspec.Meta(pattern=r"^[a-z_]+(\.\w+)?/\w[\w.-]*\.parquet\Z")]
     rows: int
-    size: int
+    size: int  # -1 strikes an earlier entry of this name
     crc: int | None  # None if the part was damaged before it was listed
     stamp: int  # its modification time once it has been checked, so that any later write shows
     spans: tuple[Span, ...] = ()
@@ -112,7 +112,8 @@ def read(generation: Path) -> dict[str, Part]:
     path = generation / FILE
     lines = path.read_bytes().split(b"\n") if path.exists() else []
     parts = (_decode(line[9:]) for line in lines if line[:8] == b"%08x" % zlib.crc32(line[9:]) and line[9:])
-    return unwritten.get(generation, {}) | {part.name: part for part in parts}
+    listed = unwritten.get(generation, {}) | {part.name: part for part in parts}
+    return {name: part for name, part in listed.items() if part.size >= 0}
 
 
 def extend(generation: Path, parts: Iterable[Part]) -> None:

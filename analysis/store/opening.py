@@ -40,7 +40,7 @@ def open_store(path: str | Path | None = None, *, create: bool = True) -> Store:
     if not _brought_up_to_date(store):  # our own connections read it as it is
         names = damage.unlisted(generation := store.generation())
         manifest.unwritten[generation] = {name: damage.entry_of(generation, name) for name in names}
-    for part in (lost := _lost(store))[:_NAMED_PARTS]:
+    for part in (lost := damage.missed(store, _lost(store)))[:_NAMED_PARTS]:
         log.warning("%s Until then, those rows are missing from SQL.", damage.explain(store, part))
     if len(lost) > _NAMED_PARTS:
         log.warning(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from tracefit.analysis.store import catalog, diagnostics
+from tracefit.analysis.store import catalog, damage, diagnostics
 from tracefit.analysis.store.catalog import among, literal
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import changing, rewrite
@@ -16,7 +16,7 @@ def compact(store: Store, drop_tokens_before: datetime | None = None) -> tuple[i
     store.clear_scratch()
     with store.lock():
         before, edits = len(store.parts()), []
-        if orphans := _orphans(store):
+        if orphans := damage.orphans(store):
             edits.append(Edit("trace_requests", among("batch", orphans), owners=orphans))
         if drop_tokens_before:
             ended = "SELECT run_id FROM parts.run_ends WHERE ended_at < ?"
@@ -31,26 +31,6 @@ def compact(store: Store, drop_tokens_before: datetime | None = None) -> tuple[i
                 edits.append(changing("requests", among("run_id", owners), gaps, owners))
         rewrite(store, edits, merge=True)
         return before, len(store.parts())
-
-
-def _orphans(store: Store) -> list[str]:
-    """The batches of ingests that were killed before they wrote their version's record."""
-    records = store.parts("traces")
-    if any(part.crc is None for part in records):
-        return []
-    stated = [span for part in records for span in part.spans]
-    batches, numbers = {span.owner for span in stated}, {(span.trace, span.version) for span in stated}
-    latest = dict(sorted(numbers))
-    return sorted(
-        {
-            span.owner
-            for part in store.parts("trace_requests")
-            for span in part.spans
-            if span.owner not in batches
-            # A number that no record has, below the latest, belongs to a record that was lost.
-            and ((span.trace, span.version) in numbers or span.version > latest.get(span.trace, 0))
-        }
-    )
 
 
 def tables_with(*columns: str) -> list[str]:

@@ -186,3 +186,13 @@ def test_what_format_1_had_set_aside_is_still_missed_until_a_good_copy_is_back(c
     assert "not whole" in cli("fit", "support", "--store", released_store, status=1).err
     part.write_bytes(good)
     assert cli("doctor", "--store", released_store).err == ""
+
+
+@system
+def test_damage_to_what_a_killed_ingest_left_is_no_loss(cli, store, day, three_days, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(type(store), "append_row", lambda *_: None)  # the version's record is never written
+        ingest(store, [day(4)], "prod", if_exists="append")
+    flip_a_bit(file_of(store, "trace_requests", 4))
+    assert cli("doctor").err == ""
+    assert prompts(store) == of_days(1, 2, 3)
