@@ -42,6 +42,7 @@ lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # Built through the source archive, so that no file left in build/ gets in.
 wheel: | $(BIN)/uv

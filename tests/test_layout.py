@@ -28,17 +28,6 @@ def imports(folder):
     return found
 
 
-@pytest.mark.parametrize(
-    ("folder", "banned"),
-    [
-        ("replay", ("tracefit.analysis", "tracefit.flows", "prefect")),
-        ("analysis", ("tracefit.flows", "prefect")),
-    ],
-)
-def test_imports_run_one_way(folder, banned):
-    assert [name for name in imports(folder) if name.startswith(banned)] == []
-
-
 def test_the_client_needs_only_httptools_and_msgspec():
     assert {name.split(".")[0] for name in imports("replay/client")} - sys.stdlib_module_names == {
         "httptools",

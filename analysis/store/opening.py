@@ -28,6 +28,10 @@ log = logging.getLogger(__name__)
 _NAMED_PARTS = 5
 
 
+class NoStore(InputError):
+    """The folder was never made a store."""
+
+
 def open_store(path: str | Path | None = None, *, create: bool = True) -> Store:
     """The store at `path`, else at $TRACEFIT_STORE, else at ./tracefit-store."""
     store = Store(Path(path or os.environ.get("TRACEFIT_STORE") or "tracefit-store").expanduser().resolve())
@@ -82,7 +86,7 @@ def _create(store: Store, create: bool) -> None:
     # Only the marker may have been lost: then go on with the newest parts.
     numbers = [int(p.name) for p in store.root.glob("parts/*") if p.name.isdigit()]
     if not create and not numbers:
-        raise InputError(
+        raise NoStore(
             f"There is no store at {store.root}. Name yours with --store or $TRACEFIT_STORE, "
             "or start one with `tracefit ingest LOG` or `tracefit demo`."
         )

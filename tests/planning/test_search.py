@@ -23,7 +23,7 @@ from tracefit.replay.workload.select import select
 
 @pytest.mark.system
 def test_the_plan_finds_what_trying_everything_finds(cli, busy_log, prices, monkeypatch):
-    monkeypatch.setattr(space, "SEATS", (8, 64))
+    monkeypatch.setattr(space, "MAX_NUM_SEQS", (8, 64))
     monkeypatch.setattr(space, "BUDGETS", (512, 4096))
     monkeypatch.setattr(space, "TENSOR_PARALLEL_SIZES", (1, 2))
     plan = cli(

@@ -56,7 +56,9 @@ def test_the_table_has_every_flag_with_its_spellings_and_defaults(vllm):
         row = CURRENT[name]
         # Old versions had --disable-log-requests as a flag of its own. Kept as written, it suits them all.
         spellings = [each for each in flag["spellings"] if each != "--disable-log-requests"]
-        assert [resolve(each) for each in spellings] == [(name, each in flag["negative"]) for each in spellings]
+        assert [resolve(each) for each in spellings] == [
+            (name, each in flag["negative"]) for each in spellings
+        ]
         assert (
             row.takes == "switch",
             row.takes == "nothing",

@@ -14,7 +14,7 @@ from cyclopts import Parameter
 from tracefit.flows.cli.app import COMMON, Common, app
 from tracefit.flows.cli.output import print_json, say
 from tracefit.replay.checks import attempt
-from tracefit.replay.errors import InputError, TracefitError
+from tracefit.replay.errors import TracefitError
 
 _USUAL_KEYS = {
     "RUNPOD_API_KEY": "to rent from RunPod",
@@ -58,12 +58,11 @@ class DoctorOptions:
 
 def _store(options: DoctorOptions, common: Common) -> Iterator[Finding]:
     from tracefit.analysis.store import examining
+    from tracefit.analysis.store.opening import NoStore
 
     try:
         store = common.open(create=False)
-    except InputError as error:
-        if not str(error).startswith("There is no store"):
-            raise
+    except NoStore as error:
         yield _not_set_up("store", str(error))
         return
     problems = examining.examine(store)

@@ -37,5 +37,5 @@ CREATE TABLE plans (
     api_break_even DOUBLE,  -- The multiple of the traffic at which the API costs as much as the best candidate.
     measured_runs VARCHAR[],  -- The runs that the loop measured and calibrated this plan on.
     answers VARCHAR[],  -- The answer, in sentences.
-    warnings VARCHAR[]  -- Each doubt about the plan, with its cure.
+    warnings VARCHAR[]  -- Each warning about the plan, with its remedy.
 )
