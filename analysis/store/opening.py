@@ -28,6 +28,10 @@ log = logging.getLogger(__name__)
 _NAMED_PARTS = 5
 
 
+class NoStore(InputError):
+    """The folder was never made a store."""
+
+
 def open_store(path: str | Path | None = None, *, create: bool = True) -> Store:
     """The store at `path`, else at $TRACEFIT_STORE, else at ./tracefit-store."""
     store = Store(Path(path or os.environ.get("TRACEFIT_STORE") or "tracefit-store").expanduser().resolve())
@@ -40,7 +44,7 @@ def open_store(path: str | Path | None = None, *, create: bool = True) -> Store:
     if not _brought_up_to_date(store):  # our own connections read it as it is
         names = damage.unlisted(generation := store.generation())
         manifest.unwritten[generation] = {name: damage.entry_of(generation, name) for name in names}
-    for part in (lost := _lost(store))[:_NAMED_PARTS]:
+    for part in (lost := damage.missed(store, _lost(store)))[:_NAMED_PARTS]:
         log.warning("%s Until then, those rows are missing from SQL.", damage.explain(store, part))
     if len(lost) > _NAMED_PARTS:
         log.warning(
@@ -82,7 +86,7 @@ def _create(store: Store, create: bool) -> None:
     # Only the marker may have been lost: then go on with the newest parts.
     numbers = [int(p.name) for p in store.root.glob("parts/*") if p.name.isdigit()]
     if not create and not numbers:
-        raise InputError(
+        raise NoStore(
             f"There is no store at {store.root}. Name yours with --store or $TRACEFIT_STORE, "
             "or start one with `tracefit ingest LOG` or `tracefit demo`."
         )
