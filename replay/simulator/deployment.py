@@ -246,7 +246,7 @@ class Deployment:
         )
         peers = self.parallel.tensor * self.lockstep
         overhead = memory.overhead_bytes(total, allowed, peers, self.version.keeps_margin)
-        weights = sharding.weight_bytes(self.served, self.parallel)
+        weights = sharding.weight_bytes(self.served, self.parallel) + memory.rotary_bytes(self.model)
         weights += sharding.drafter_bytes(self.served, self.parallel, self.speculation)
         if not self.line.flags.get("language_model_only"):
             weights += sharding.vision_bytes(self.model, self.parallel)

@@ -5,12 +5,14 @@ The constants were read off the start-up logs of vLLM 0.19 on H100s.
 
 from dataclasses import dataclass
 
+from tracefit.replay.models.layers.attention import Attention
 from tracefit.replay.models.layers.dense import Dense
 from tracefit.replay.models.model import Model
 
 GIB = 2**30
 _SAMPLER_BYTES_PER_LOGIT = 15.5
 _RUNTIME_GIB = 0.25
+_USUAL_POSITIONS = 2**18  # a rotary table up to this long is within the other constants
 _RUNTIME_WITH_NCCL_GIB = 2.1
 # A version that measures memory after warm-up leaves a margin of 1 GiB beside what it finds in use. That
 # includes the CUDA context and graphs, which older versions keep outside their utilization: an estimate.
@@ -41,6 +43,12 @@ def activation_bytes(model: Model, tensor_parallel: int, max_num_seqs: int, budg
         return sampler + 2 * budget * mixture.chosen * (max(2 * width, model.hidden) + width)
     widest = max((group.layer.width for group in model.groups if isinstance(group.layer, Dense)), default=0)
     return max(sampler, 2 * budget * (3 * widest / tensor_parallel + 4 * model.hidden))
+
+
+def rotary_bytes(model: Model) -> int:
+    """Every GPU holds sines and cosines for all positions of the model, whatever max_model_len is."""
+    widths = (group.layer.head_dim for group in model.groups if isinstance(group.layer, Attention))
+    return 2 * max(widths, default=0) * max(0, model.max_len - _USUAL_POSITIONS)
 
 
 def overhead_bytes(total: float, allowed: float, peers: int, keeps_margin: bool) -> float:

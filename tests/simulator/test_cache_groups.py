@@ -35,8 +35,8 @@ FURTHER = {
     "qwen3-235b-a22b": {"vllm_version": "0.9.2"},
     "qwen3.6-35b-a3b": {"max_num_seqs": 1, "enable_prefix_caching": True},
 }
-# These logs leave 2 to 3 GiB less for the cache than the budget does; docs/simulator.md says so.
-MISSES = {"meta-llama/Llama-4-Scout-17B-16E-Instruct", "Qwen/Qwen3-235B-A22B-FP8", "Qwen3.6-35B-A3B-NVFP4"}
+# These logs leave 2 to 3 GiB less for the cache than the budget does; docs/accuracy.md says so.
+MISSES = {"Qwen/Qwen3-235B-A22B-FP8", "Qwen3.6-35B-A3B-NVFP4"}
 
 
 def config(shared, name):

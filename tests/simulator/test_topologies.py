@@ -31,10 +31,11 @@ def finished(requests, fleet, **prices):
     return simulation.times
 
 
-def test_a_pipeline_overlaps_chunks_but_not_the_tokens_of_one_request():
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_a_pipeline_overlaps_chunks_but_not_the_tokens_of_one_request(async_scheduling):
     flags = {"max_num_batched_tokens": 100, "max_num_seqs": 4, "pipeline_parallel_size": 2}
     # Four chunks of 20 ms leave the two stages at 20, 30, 40 and 50 ms.
-    assert token_ms(workload([0], 400, 3), **flags) == [[50, 60.1, 70.2]]
+    assert token_ms(workload([0], 400, 3), **flags, async_scheduling=async_scheduling) == [[50, 60.1, 70.2]]
 
 
 def test_ranks_wait_for_each_other_only_if_they_share_experts():

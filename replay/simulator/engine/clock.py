@@ -25,12 +25,14 @@ def start_step(engine: Record, duration: int) -> None:
 @compiled
 def _start_in_pipeline(s: State, engine: Record, duration: int) -> None:
     """The same where each stage takes its share of the step, after the step before."""
-    now = engine.wake_ns
+    # Under async scheduling it is planned early, but decodes need the tokens of the oldest step in flight.
+    oldest_ns = s.flights[engine.number, engine.turn].done_ns
+    now = max(engine.wake_ns, oldest_ns) if engine.async_scheduling else engine.wake_ns
     for stage in range(engine.pipeline_parallel_size if duration else 0):
         busy = s.flights[engine.number, stage]
         now = busy.stage_free_ns = max(now, busy.stage_free_ns) + duration // engine.pipeline_parallel_size
     s.flights[engine.number, engine.turn - 1].done_ns = now
-    engine.wake_ns = max(engine.wake_ns, s.flights[engine.number, engine.turn].done_ns)
+    engine.wake_ns = max(engine.wake_ns, oldest_ns)
 
 
 @inlined

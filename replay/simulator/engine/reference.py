@@ -21,7 +21,7 @@ class _Reference(types.Type):
         super().__init__(f"Reference({target})")
 
 
-class _Fields(AttributeTemplate):
+class _Fields(AttributeTemplate):  # type: ignore[misc]
     key = _Reference
 
     def generic_resolve(self, reference: _Reference, name: str) -> Any:

@@ -222,7 +222,7 @@ def _to_a_boundary(engine: Record, request: Record, start: int, tokens: int) -> 
     )
     if end < prefill_end and (end - end % size > start or size <= largest):
         end -= end % size
-    for stop in (start + -start % size, (known - 1) // size * size, np.int64(request.junction)):
+    for stop in (start + -start % size, (known - 1) // size * size, request.junction // size * size):
         if start < stop < end:
             end = stop
     return max(0, end - start)
