@@ -27,7 +27,7 @@ from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.flags import EngineFlags, Routing, Version
 from tracefit.replay.simulator.gpus import Gpu, find_gpu
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
-from tracefit.replay.simulator.scheduler_config import SchedulerConfig
+from tracefit.replay.simulator.scheduler_config import REPORTED, SchedulerConfig
 from tracefit.replay.simulator.speculation import Speculation
 from tracefit.replay.simulator.step_cost import StepCost, linear_cost
 from tracefit.replay.simulator.step_time import step_cost
@@ -36,12 +36,6 @@ TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
 _TUNING_VARIABLE = re.compile(
     r"(?!VLLM_(LOG|NO_USAGE|SERVER_DEV|CACHE|HOST_IP|ENGINE_READY))(VLLM|NCCL|PYTORCH)_"
 )
-
-_REPORTED = (
-    "block_size", "num_gpu_blocks", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
-    "enable_chunked_prefill", "enable_prefix_caching", "async_scheduling", "long_prefill_token_threshold",
-    "scheduler_reserve_full_isl", "watermark", "stream_interval",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -312,7 +306,7 @@ class Deployment:
         """Every flag's value, as a real server would report it."""
         return {
             **self.flags.given,
-            **{name: getattr(self.scheduler, name) for name in _REPORTED},
+            **{name: getattr(self.scheduler, name) for name in REPORTED},
             "gpu_memory_utilization": self._setting("gpu_memory_utilization"),
             "tensor_parallel_size": self.parallel.tensor,
             "quantization": self.weights.name,

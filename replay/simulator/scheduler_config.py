@@ -5,6 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+# The fields that a real server reports too.
+REPORTED = (
+    "block_size", "num_gpu_blocks", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
+    "enable_chunked_prefill", "enable_prefix_caching", "async_scheduling", "long_prefill_token_threshold",
+    "scheduler_reserve_full_isl", "watermark", "stream_interval",
+)  # fmt: skip
+
 
 @dataclass(frozen=True)
 class CacheGroup:
