@@ -129,15 +129,15 @@ def _microbatch(s: State, engine: Record) -> int:
             request = s.requests[index]
             behind = request.prompt + request.generated - request.computed
             if request.status == WAITING:
-                following = prefixes.key_of(
-                    s, engine, request, 0, request.expected_hit // s.groups[0].block_size
-                )
-                if prefixes.find(s, engine, following) != NONE:
+                known, size = request.prompt + request.delivered, s.groups[0].block_size
+                following = prefixes.key_of(s, engine, request, 0, request.expected_hit // size)
+                if request.expected_hit + size < known and prefixes.find(s, engine, following) != NONE:
                     request.expected_hit = prefixes.look_up(s, engine, request)[0]
-                backlog += request.prompt + request.delivered - max(request.remote, request.expected_hit)
+                backlog += known - max(request.remote, request.expected_hit)
             else:
                 backlog += behind if request.computed < request.prompt or behind > 1 else 0
-                decodes = request.computed >= request.prompt and _needs_steps(request)
+                ends = engine.async_scheduling and not _needs_steps(request)
+                decodes = request.computed >= request.prompt and not ends
                 decoding += 1 + request.drafts if decodes else 0
             index = request.next
     share: int = max(-(-backlog // engine.pipeline_parallel_size), engine.pp_microbatch_min_tokens)
@@ -351,7 +351,7 @@ def _join_running(s: State, engine: Record, index: int, cached: int) -> None:
     unlink(s.requests, index)
     push_back(s.requests, engine.running, index)
     request.status, request.slot, request.hit = RUNNING, s.slots[engine.number, engine.num_running], cached
-    request.drafts = request.expected_hit = 0
+    request.drafts = 0
     if request.preemptions:
         request.recomputed += max(0, request.lost - cached)
     elif not request.remote:
