@@ -60,11 +60,18 @@ def test_a_request_that_can_never_fit_is_reported_and_blocks_nobody(cli, sql, tr
 
 def test_a_prediction_has_a_range_and_says_what_was_not_tested(cli, trace_file):
     result = cli(
-        "simulate", trace_file([(0, 100, 20)]), "--model", "qwen3-8b", "--gpu", "L4", "--max-model-len", 4096
+        "simulate",
+        trace_file([(0, 100, 20)]),
+        "--model",
+        "qwen2.5-7b",
+        "--gpu",
+        "L4",
+        "--max-model-len",
+        4096,
     )
     assert "SIMULATED" in result.out
     assert "Range (not calibrated)" in result.out
-    assert "not tested with the GPU L4, the model qwen3-8b" in result.err
+    assert "not tested with the GPU L4, the model qwen2.5-7b" in result.err
     assert "example price" in result.err
 
 

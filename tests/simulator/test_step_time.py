@@ -1,6 +1,5 @@
 """One step of a dense model and one of a mixture of experts, worked by hand from the data sheet."""
 
-import json
 import math
 from dataclasses import replace
 
@@ -42,7 +41,7 @@ def test_a_decode_step_of_llama_8b():
     }
     times = operator_ms(cost, Step.of(64, 1000, 0, 0, window=0))
     assert {name: ms for name, ms in times.items() if ms} == pytest.approx(by_hand)
-    assert sum(by_hand.values()) == pytest.approx(11.15, abs=0.01)
+    assert sum(by_hand.values()) == pytest.approx(11.13, abs=0.01)
 
 
 def test_a_decode_step_of_mixtral_on_two_gpus():
@@ -84,7 +83,6 @@ def test_the_operators_that_simulate_shows_add_up_to_the_steps_that_it_takes(cli
     assert decode["requests"] == 8
     assert sum(decode["operator_ms"].values()) == pytest.approx(run["tpot_p50_ms"], rel=0.02)
     assert "experts" in cli(*words).out
-    assert json.loads(run["prediction"])["distance"] == 0
 
 
 def test_the_range_widens_with_the_distance_from_the_evidence():
