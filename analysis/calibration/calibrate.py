@@ -11,7 +11,7 @@ from tracefit.analysis.calibration.fit import Problem, solve_from_several_starts
 from tracefit.replay import diagnostics
 from tracefit.replay.simulator.calibration import CacheSize, Calibration, Ranges, Tested, built_in
 from tracefit.replay.simulator.coefficients import Coefficients
-from tracefit.replay.simulator.prediction import distance_of, features_of, usual_ranges
+from tracefit.replay.simulator.prediction import distance_of, usual_ranges
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ def tested_in(cases: Sequence[Case], coefficients: Coefficients | None) -> tuple
             largest_batch=max(_largest_batch(case, coefficients) if coefficients else 0 for case in group),
             shape=group[0].deployment.model.shape,
             layer_kinds=group[0].deployment.model.kinds,
-            features=tuple(sorted({name for case in group for name in features_of(case.deployment)})),
+            features=tuple(sorted({name for case in group for name in case.deployment.features})),
         )
         for (model, gpu), group in sorted(groups.items())
     )
@@ -149,7 +149,7 @@ def _cache_sizes(cases: Sequence[Case]) -> tuple[CacheSize, ...]:
     for case in cases:
         deployment = case.deployment
         # A size is kept by tensor-parallel size alone, so only a plain deployment may speak for it.
-        if case.kv_tokens and deployment.memory and not features_of(deployment):
+        if case.kv_tokens and deployment.memory and not deployment.features:
             half_a_token = deployment.kv_bytes_per_token / deployment.parallel.tensor / 2
             real = deployment.with_cache(case.kv_tokens).kv_bytes + half_a_token
             key = (*_model_and_gpu(case), deployment.tensor_parallel)

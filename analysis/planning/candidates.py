@@ -17,7 +17,7 @@ from tracefit.analysis.store import Store
 from tracefit.replay import simulator
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.gpus import Gpu
-from tracefit.replay.simulator.prediction import features_of, ranges_of
+from tracefit.replay.simulator.prediction import ranges_of
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Candidate:
             self.usd_per_hour(sizing.replicas) or never,
             (0 if sizing.replicas else self.usd_per_hour(sizing.replicas_expected) or never),
             -self.deployment.weights.bits - self.deployment.kv_value_bytes,
-            len(features_of(self.deployment)),
+            len(self.deployment.features),
             -(sizing.headroom or 0),
             -round(sizing.slo_attainment_slow or 0, 2),
             abs(

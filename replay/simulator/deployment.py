@@ -26,6 +26,7 @@ from tracefit.replay.simulator.calibration import Calibration, built_in, read_ca
 from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.flags import EngineFlags, Routing, Version
 from tracefit.replay.simulator.gpus import Gpu, find_gpu
+from tracefit.replay.simulator.links import machine_gpus
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
 from tracefit.replay.simulator.scheduler_config import REPORTED, SchedulerConfig
 from tracefit.replay.simulator.speculation import Speculation
@@ -215,8 +216,29 @@ class Deployment:
         return self.flags.step_ms is not None or self.flags.token_ms is not None
 
     @property
+    def features(self) -> tuple[str, ...]:
+        """What it uses besides tensor parallelism."""
+        parallel = self.parallel
+        used = {
+            "expert parallelism": parallel.expert and parallel.gpus > parallel.pipeline,
+            "data parallelism": parallel.data > 1,
+            "pipeline parallelism": parallel.pipeline > 1,
+            "speculative decoding": self.speculation,
+            "disaggregation": parallel.prefill_replicas,
+            "eager mode": self.flags.enforce_eager,
+            "more than one machine": self.gpu and parallel.gpus > machine_gpus(self.gpu),
+        }
+        return tuple(name for name, on in used.items() if on)
+
+    @property
     def calibrated(self) -> bool:
-        """Whether the user's calibration applies."""
+        """Whether the user's calibration applies. Format 1 has prices for tensor parallelism alone."""
+        if (
+            self.calibration
+            and self.calibration.format == 1
+            and set(self.features) - {"more than one machine"}
+        ):
+            return False
         return bool(self.calibration and self.gpu and self.calibration.covers(self.model, self.gpu.name))
 
     @property
@@ -326,6 +348,8 @@ class Deployment:
             found.append(diagnostics.YARN_NEEDS_LENGTH(stated=self.model.stated_len, max_model_len=longest))
         if self.calibration and not self.calibrated and not self.fixed_step_time:
             pairs = ", ".join(f"{tested.model} on {tested.gpu}" for tested in self.calibration.tested)
+            if self.calibration.format == 1 and self.features:
+                pairs += f", without {' or '.join(self.features)}"
             found.append(diagnostics.CALIBRATION_FOR_OTHERS(covered=pairs))
         if self.calibrated and not self.fit.measured:
             found.append(diagnostics.CALIBRATION_NOT_MEASURED(calibration="The calibration"))

@@ -7,29 +7,13 @@ from tracefit.replay.models.finding import built_in_models
 from tracefit.replay.simulator.calibration import Ranges, Tested, built_in
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.efficiency import is_timed
-from tracefit.replay.simulator.links import machine_gpus
-
-
-def features_of(deployment: Deployment) -> tuple[str, ...]:
-    """What it uses besides tensor parallelism."""
-    parallel = deployment.parallel
-    used = {
-        "expert parallelism": parallel.expert and parallel.gpus > parallel.pipeline,
-        "data parallelism": parallel.data > 1,
-        "pipeline parallelism": parallel.pipeline > 1,
-        "speculative decoding": deployment.speculation,
-        "disaggregation": parallel.prefill_replicas,
-        "eager mode": deployment.flags.enforce_eager,
-        "more than one machine": deployment.gpu and parallel.gpus > machine_gpus(deployment.gpu),
-    }
-    return tuple(name for name, on in used.items() if on)
 
 
 def unseen(deployment: Deployment, tested: Sequence[Tested]) -> tuple[list[str], list[str]]:
     """What `tested` lacks of the hardware, and of the work."""
     assert deployment.gpu
     known = {name for case in tested for name in (case.gpu, *case.layer_kinds, *case.features)}
-    work = (*deployment.model.kinds, *features_of(deployment))
+    work = (*deployment.model.kinds, *deployment.features)
     hardware = [] if deployment.gpu.name in known else [f"the GPU {deployment.gpu.name}"]
     return hardware, [name for name in work if name not in known]
 

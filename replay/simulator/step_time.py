@@ -99,7 +99,7 @@ class _Operators:
         return size / (self.gpu.bandwidth_gb_s * alone.memory * self.fitted.bandwidth_efficiency)
 
     def _compute(self, flops: float, alone: Efficiency, tflops: float) -> float:
-        falloff = (max(self.gpu.tflops, _EASILY_FILLED_TFLOPS) / 1000) ** self.fitted.flops_falloff
+        falloff: float = (max(self.gpu.tflops, _EASILY_FILLED_TFLOPS) / 1000) ** self.fitted.flops_falloff
         return flops * falloff / (tflops * 1e3 * alone.arithmetic * self.fitted.flops_efficiency)
 
     def _launch(self, alone: Efficiency) -> float:

@@ -169,6 +169,9 @@ def test_a_calibration_of_format_1_opens_and_applies_only_to_what_it_covers(cli,
     result = cli("simulate", trace, *H100, "--calibration", FORMAT_1)
     assert "Range (calibrated)" in result.out
     assert read_calibration(FORMAT_1).coefficients.layer_us == 80
+    result = cli("simulate", trace, *H100, "--pipeline-parallel-size", 2, "--calibration", FORMAT_1)
+    assert "Range (not calibrated)" in result.out
+    assert "without pipeline parallelism" in result.err
     result = cli("simulate", trace, *H100[:3], "H200", "--calibration", FORMAT_1)
     assert "Range (not calibrated)" in result.out
     assert "built-in coefficients are used" in result.err

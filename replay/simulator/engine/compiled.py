@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,6 +55,11 @@ def inlined(function: Function) -> Function:
 def merged(function: Function) -> Function:
     """The same, for a large one with one caller. Each level of calls compiles all below it again."""
     return _internal(function, inline="always")
+
+
+def shared(function: Function) -> Function:
+    """For plain arithmetic that compiled code calls, and that Python runs as it is written."""
+    return cast(Function, register_jitable(_nrt=False, error_model="numpy")(function))
 
 
 def entry_point(function: Function) -> Function:

@@ -4,9 +4,8 @@ Each operator is plain arithmetic, so that Python calls it too: with one step, o
 """
 
 import numpy as np
-from numba.extending import register_jitable
 
-from tracefit.replay.simulator.engine.compiled import inlined
+from tracefit.replay.simulator.engine.compiled import inlined, shared
 from tracefit.replay.simulator.engine.state import Record, Records, record
 from tracefit.replay.simulator.step_cost import StepCost
 
@@ -19,67 +18,67 @@ def cost_record(*costs: StepCost) -> Records:
     return np.array([tuple(cost) for cost in costs], _COST)
 
 
-@register_jitable
+@shared
 def visited_share(cost: Record, tokens: Record) -> Record:
     """Of the experts on the busiest GPU. Popular experts are hit again, so a batch visits fewer than all."""
     missed = np.exp(-cost.expert_evenness * np.log1p(cost.expert_rate * tokens / cost.expert_evenness))
     return np.minimum(1.0, 1 - missed + cost.expert_spread * np.sqrt(missed * (1 - missed)))
 
 
-@register_jitable
+@shared
 def roofline(read: Record, arithmetic: Record) -> Record:
     """Soft: near the ridge, neither hides the other fully."""
     return np.sqrt(read * read + arithmetic * arithmetic)
 
 
-@register_jitable
+@shared
 def dense_ns(cost: Record, step: Record) -> Record:
     return roofline(cost.dense_weights, cost.matrix_token * step.tokens)
 
 
-@register_jitable
+@shared
 def experts_ns(cost: Record, replica_tokens: Record) -> Record:
     """`replica_tokens` are those of all data-parallel ranks, which share their experts."""
     read = cost.expert_weights * visited_share(cost, replica_tokens)
     return roofline(read, cost.expert_token * replica_tokens) + cost.dispatch_token * replica_tokens
 
 
-@register_jitable
+@shared
 def attention_ns(cost: Record, step: Record) -> Record:
     decode = cost.context_token * step.context_tokens + cost.window_token * step.window_tokens
     prefill = cost.context_pair * step.context_pairs + cost.window_pair * step.window_pairs
     return decode + prefill + cost.state_sequence * step.sequences
 
 
-@register_jitable
+@shared
 def communication_ns(cost: Record, step: Record, replica_tokens: Record) -> Record:
     reducing = cost.link_token * step.tokens + cost.root_token * np.sqrt(step.tokens)
     return cost.link_fixed + reducing + cost.exchange_token * replica_tokens
 
 
-@register_jitable
+@shared
 def small_kernels_ns(cost: Record, step: Record) -> Record:
     return cost.fixed + cost.token * step.tokens
 
 
-@register_jitable
+@shared
 def sampling_ns(cost: Record, step: Record) -> Record:
     return cost.sequence * step.sequences
 
 
-@register_jitable
+@shared
 def drafting_ns(cost: Record, step: Record) -> Record:
     return cost.draft_fixed + cost.draft_token * step.tokens + cost.draft_sequence * step.sequences
 
 
-@register_jitable
+@shared
 def host_ns(cost: Record, step: Record) -> Record:
     """The host launches kernels while the GPU works, so this is a floor, and no term of the sum."""
     prefills = step.tokens > step.sequences * cost.tokens_a_decode
     return np.maximum(cost.eager_floor * (step.tokens > cost.graph_tokens), cost.piecewise_floor * prefills)
 
 
-@register_jitable
+@shared
 def others_ns(cost: Record, step: Record, replica_tokens: Record) -> Record:
     """All but the matrix products and attention."""
     rest = small_kernels_ns(cost, step) + sampling_ns(cost, step) + drafting_ns(cost, step)
