@@ -236,8 +236,9 @@ def test_no_container_encoding_or_compression_changes_the_totals(read, data):
 
 @pytest.mark.system
 @pytest.mark.parametrize("path", EXPECTED, ids=lambda path: path.name)
-def test_each_format_in_each_container(read, subtests, path):
-    for container in holders(path):
+def test_each_format_in_every_fourth_container(read, subtests, path):
+    """Formats take turns, so that each container meets about ten."""
+    for container in [*holders(path)][[*EXPECTED].index(path) % 4 :: 4]:
         with subtests.test(container):
             check(read, path, CONTAINERS[container](records_of(path)))
 

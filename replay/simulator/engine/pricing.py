@@ -94,7 +94,7 @@ def batch_ns(cost: Record, engine: Record, replica_tokens: int) -> float:
         total += max(read, cost.matrix_token * engine.tokens)
     else:
         total += dense_ns(cost, engine) + (experts_ns(cost, replica_tokens) if cost.expert_weights else 0.0)
-    return total
+    return float(total)
 
 
 @inlined
