@@ -186,3 +186,10 @@ def test_a_newer_format_and_other_files_are_refused(cli, tmp_path):
     ):
         (tmp_path / "fit.json").write_text(text)
         assert message in cli("kv", *H100, "--calibration", tmp_path / "fit.json", status=2).err
+
+
+def test_a_calibration_of_format_2_opens_and_applies_to_a_model_of_the_same_shape(cli, trace_file):
+    kept = FORMAT_1.parents[1] / "format-2" / "calibration.json"
+    assert read_calibration(kept).model_dump(mode="json") == json.loads(kept.read_text())
+    words = ("--model", "llama-3-8b", "--gpu", "H100", "--calibration", kept)
+    assert "Range (calibrated)" in cli("simulate", trace_file([(0, 100, 50)]), *words).out
