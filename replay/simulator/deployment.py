@@ -1,7 +1,6 @@
 """The Deployment: a model on GPUs under vLLM's flags, with every default filled in."""
 
 import math
-import re
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,18 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tracefit.replay import diagnostics
 from tracefit.replay.config.flags import NEWEST_VLLM, flag, normal_flags
 from tracefit.replay.config.serve_line import ServeLine, without_secrets
 from tracefit.replay.config.topology import ParallelConfig
 from tracefit.replay.diagnostic import Diagnostic
 from tracefit.replay.errors import InputError
-from tracefit.replay.models.finding import looks_quantized, served_model
+from tracefit.replay.models.finding import served_model
 from tracefit.replay.models.formats import WeightFormat
 from tracefit.replay.models.layers.layer import Shard
 from tracefit.replay.models.model import Model
 from tracefit.replay.models.reading import overridden
-from tracefit.replay.simulator import memory, refusals, sharding
+from tracefit.replay.simulator import cautions, memory, refusals, sharding
 from tracefit.replay.simulator.cache_layout import CacheLayout, cache_layout, cached_layers
 from tracefit.replay.simulator.calibration import Calibration, built_in, read_calibration
 from tracefit.replay.simulator.coefficients import Coefficients
@@ -34,9 +32,6 @@ from tracefit.replay.simulator.step_cost import StepCost, linear_cost
 from tracefit.replay.simulator.step_time import step_cost
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
-_TUNING_VARIABLE = re.compile(
-    r"(?!VLLM_(LOG|NO_USAGE|SERVER_DEV|CACHE|HOST_IP|ENGINE_READY))(VLLM|NCCL|PYTORCH)_"
-)
 
 
 @dataclass(frozen=True)
@@ -343,22 +338,7 @@ class Deployment:
     @property
     def warnings(self) -> list[Diagnostic]:
         """What to know of the description itself."""
-        found, longest = [refusals.of_length(self)], self.scheduler.max_model_len
-        if self.model.max_len >= longest > self.model.stated_len and not self.version.yarn_extends:
-            found.append(diagnostics.YARN_NEEDS_LENGTH(stated=self.model.stated_len, max_model_len=longest))
-        if self.calibration and not self.calibrated and not self.fixed_step_time:
-            pairs = ", ".join(f"{tested.model} on {tested.gpu}" for tested in self.calibration.tested)
-            if self.calibration.format == 1 and self.features:
-                pairs += f", without {' or '.join(self.features)}"
-            found.append(diagnostics.CALIBRATION_FOR_OTHERS(covered=pairs))
-        if self.calibrated and not self.fit.measured:
-            found.append(diagnostics.CALIBRATION_NOT_MEASURED(calibration="The calibration"))
-        if looks_quantized(self.model) and not self.flags.quantization:
-            found.append(diagnostics.QUANTIZATION_ASSUMED(model=self.model.name))
-        tuning = [f"--{n.replace('_', '-')}" for n in self.line.flags if flag(n).effect == "kernel_tuning"]
-        if tuning := tuning + [name for name in self.line.env if _TUNING_VARIABLE.match(name)]:
-            found.append(diagnostics.KERNEL_TUNING(flags=", ".join(tuning)))
-        return [warning for warning in found if warning]
+        return cautions.about(self)
 
     @property
     def weights_fit(self) -> bool:

@@ -5,10 +5,18 @@ import json
 
 import pytest
 
+from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.store import open_store
+from tracefit.analysis.store.traces import resolve_trace
+from tracefit.replay.config.serve_line import ServeLine
 from tracefit.replay.errors import InputError
 from tracefit.replay.models.finding import built_in_models, find_model
 from tracefit.replay.models.reading import read_config
 from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.gpus import find_gpu
+from tracefit.replay.workload.options import Load, Selection
+from tracefit.replay.workload.select import select
 
 QWEN = built_in_models()["qwen3-8b"]
 # Its quantization file names no module, so the checkpoint's mix of formats cannot be known from it.
@@ -96,3 +104,18 @@ def test_yarn_extends_the_context():
 def test_a_config_that_cannot_be_used_says_why(changes, message):
     with pytest.raises(InputError, match=message):
         read_config("mine", "mine", QWEN | changes)
+
+
+def test_every_shape_is_simulated_to_the_end(models, trace_file):
+    workload = select(
+        resolve_trace(open_store(None), trace_file([(0, 3000, 20), (0.01, 100, 40)])), Selection()
+    )
+    for model in {model.shape: model for model in models.values()}.values():
+        one = Deployment.of(model, find_gpu("B300"), ServeLine(flags={"max_model_len": 4096}))
+        deployment = one.with_flags(tensor_parallel_size=one.smallest_tensor_parallel())
+        assert deployment.refusal() is None, model.name
+        simulation = Simulation(Traffic.of(workload), Load(), deployment)
+        simulation.advance()
+        # No step is faster than reading the weights that one token uses, at the data sheet's bandwidth.
+        floor_ms = (model.active_params - model.head_params) / 2 / deployment.parallel.gpus / 7750e6
+        assert floor_ms < latencies_ms(simulation)["tpot"].min() < 100, model.name
