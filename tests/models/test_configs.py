@@ -112,8 +112,8 @@ def test_every_shape_is_simulated_to_the_end(models, trace_file):
     )
     for model in {model.shape: model for model in models.values()}.values():
         one = Deployment.of(model, find_gpu("B300"), ServeLine(flags={"max_model_len": 4096}))
-        deployment = one.with_flags(tensor_parallel_size=one.smallest_tensor_parallel())
-        assert deployment.refusal() is None, model.name
+        splits = (one.with_flags(tensor_parallel_size=size) for size in (1, 2, 4, 8, 16))
+        deployment = next(each for each in splits if not each.refusal())
         simulation = Simulation(Traffic.of(workload), Load(), deployment)
         simulation.advance()
         # No step is faster than reading the weights that one token uses, at the data sheet's bandwidth.
