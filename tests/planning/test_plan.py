@@ -227,8 +227,8 @@ def test_when_nothing_meets_the_slo_the_closest_is_named_with_the_reason(cli, bu
     assert "Closest is L40S TP1, limited by decode speed. No number of replicas helps" in plan["answers"][0]
     assert "With 1 replica" in cli(*words, *LLAMA, *SLO, "--replicas", 1).out
     assert "do not fit" in cli(*words, "--model", "llama-3.3-70b", *SLO).out
-    # An idle L40S takes about 21 ms a token, and 24 at the slow end.
-    assert "Nothing is sure to meet the SLO" in cli(*words, *LLAMA, "--tpot-ms", 23).out
+    # An idle L40S takes about 23 ms a token, and 28 at the slow end.
+    assert "Nothing is sure to meet the SLO" in cli(*words, *LLAMA, "--tpot-ms", 26).out
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_docker_gets_the_image_and_secrets_by_name_only(trial, sshd, cli, sql, m
     for name, folder in (("HF_HOME", "huggingface"), ("VLLM_CACHE_ROOT", "vllm")):
         cache = str(sshd.folder / "home" / ".cache" / folder)
         assert start["env"][name] == cache and f"--volume={cache}:{cache}" in run
-    assert start["words"][-4:] == ["--chat-template", AWKWARD, "--revision", "abc1234"]
+    assert start["words"][-4:] == ["--revision", "abc1234", "--chat-template", AWKWARD]
     assert "The GPU is NVIDIA H100 80GB HBM3, and not H200" in result.err
     assert_counted_once(sql, positions=1)
     assert_tidy(trial, sshd)
