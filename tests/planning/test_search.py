@@ -13,9 +13,9 @@ from tracefit.analysis.planning.sizing import Task, size_family
 from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_trace
-from tracefit.replay.simulator.calibration import built_in
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Traffic
+from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import select
@@ -39,10 +39,11 @@ def test_the_plan_finds_what_trying_everything_finds(cli, busy_log, prices, monk
         prices,
         "--json",
     ).json
-    requests, ranges = select(resolve_trace(open_store(None), busy_log), Selection()), built_in().ranges
+    requests = select(resolve_trace(open_store(None), busy_log), Selection())
 
     def meets(gpu, flags, slow):
         fleet = Deployment.from_flags("llama-3.1-8b", gpu, flags | {"max_model_len": 4096})
+        ranges = ranges_of(fleet)
         vars(fleet)["step_cost"] = fleet.step_cost.scaled(ranges.tpot[1] if slow else 1)
         slo = Slo(ttft_ms=600 * (ranges.tpot[1] / ranges.ttft[1] if slow else 1), tpot_ms=50)
         return summarize(simulate(requests, Load(), fleet, token_times=False), slo).meets(slo)
