@@ -22,6 +22,7 @@ def test_keys_are_named_and_never_shown(cli, monkeypatch):
     assert result.out.count("PROBLEM") == 2 and "line break" in result.out and "NO_SUCH_KEY" in result.out
 
 
+@pytest.mark.system
 def test_prefect_is_asked_where_it_is_set(cli, prefect, server):
     from prefect.settings import PREFECT_API_URL, temporary_settings
 

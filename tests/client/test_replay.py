@@ -168,6 +168,7 @@ def test_a_client_that_fell_behind_says_so_and_names_the_remedy(cli, server, tra
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.system
 def test_a_killed_run_keeps_its_finished_requests_and_leaves_no_client(sql, server, trace_file, how):
     trace = trace_file([(0, 10, 4), (0, 10, 4), (0, 10, 4), (0.5, 10, 4000), (600, 10, 4)])
     process = subprocess.Popen(

@@ -19,6 +19,7 @@ def check(store_path):
     return run
 
 
+@pytest.mark.system
 def test_the_same_slowdown_fails_a_quiet_history_and_passes_a_noisy_one(check):
     assert [check(ms) for ms in (100, 101, 99, 100)] == ["learning"] * 3 + ["ok"]
     assert [check(115), check(115), check(50)] == ["regression", "regression", "ok"]
@@ -33,6 +34,7 @@ def test_a_failure_is_a_regression_a_late_client_is_not_and_reset_starts_anew(ch
     assert [check(200, reset=True), check(200)] == ["reset", "learning"]
 
 
+@pytest.mark.system
 def test_the_command_exits_1_on_a_regression_and_shares_no_address(cli, server, trace_file):
     words = (
         "check",

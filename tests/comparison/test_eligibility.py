@@ -72,6 +72,7 @@ def test_clean_positions_are_eligible(store_path):
         ({}, {"effective_config": {"max_num_seqs": 8, "block_size": 32}}, "block_size changed", True),
     ],
 )
+@pytest.mark.system
 def test_one_spoilt_position_gives_its_reason(store_path, in_request, in_info, reason, void):
     def change(position, requests, info):
         if position == 4:

@@ -64,6 +64,7 @@ def test_the_shape_map_keeps_shapes_apart_and_shows_the_published_directions(cli
     )
 
 
+@pytest.mark.system
 def test_ttft_bends_upward_from_8k_to_32k_prompts(cli, experiment):
     text = (
         '[workload]\nshapes = ["8000/10", "32000/10"]\nspread = 0\nconcurrency = 1\n[server]\nkind = '
@@ -73,6 +74,7 @@ def test_ttft_bends_upward_from_8k_to_32k_prompts(cli, experiment):
     assert long["ttft_p50_ms"] > 4 * short["ttft_p50_ms"]
 
 
+@pytest.mark.system
 def test_static_batches_and_whole_prompts_show_the_published_directions(cli, sql):
     cli("run", SAMPLES / "static_batching.toml")
     rows = {(row["batching"], row["chunked_prefill"]): row for row in sql("FROM batching")}
@@ -93,7 +95,8 @@ def test_the_preemption_example_names_each_victim(cli, sql):
     )
 
 
-def test_capacity_is_the_rate_that_the_seats_can_serve(cli, sql, experiment):
+@pytest.mark.system
+def test_capacity_is_the_rate_that_max_num_seqs_can_serve(cli, sql, experiment):
     # A request holds a seat for 10 steps of 10 ms, so a seat serves 10 a second. The log has 4 a second.
     text = (
         f'[workload]\ntrace = "trace.jsonl"\n{FIXED_STEPS}[grid]\nmax_num_seqs = [1, '
@@ -171,6 +174,7 @@ def test_a_dry_run_gives_ceilings_with_no_traffic_and_no_key(cli, sql, server, e
 
 # The nightly example needs yesterday's logs; tests/flows runs it.
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("[!n]*.toml")), ids=lambda path: path.name)
+@pytest.mark.system
 def test_every_example_file_is_valid(cli, path):
     assert json.loads(cli("run", path, "--dry-run", "--json").out)["requests"] > 0
 
@@ -192,7 +196,7 @@ def test_every_example_file_is_valid(cli, path):
         ("= 3", "not TOML"),
     ],
 )
-def test_a_bad_file_is_refused_with_its_cure(cli, experiment, change, message):
+def test_a_bad_file_is_refused_with_its_remedy(cli, experiment, change, message):
     error = cli("run", experiment(f'{FIXED_STEPS}[workload]\ntrace = "trace.jsonl"\n{change}'), status=2).err
     assert message in error
     assert "sk-secret" not in error

@@ -61,6 +61,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("changes", "message"), FAULTS, ids=[message for _, message in FAULTS])
+@pytest.mark.system
 def test_a_dry_run_fails_with_the_remedy(trial, runpod, cli, changes, message):
     runpod.prices[MI300X] = 2.49
     path = trial.write(**{"server": ROOMY, "model": LLAMA} | changes)

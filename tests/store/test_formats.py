@@ -44,6 +44,7 @@ def test_format_2_opens_whole(tmp_path, store_path, kept_as):
     assert_whole(open_store(), json.loads((kept / "expected.json").read_text()))
 
 
+@pytest.mark.system
 def test_the_store_can_be_written_compared_and_compacted(cli, released_store):
     stored_run(open_store(released_store), [request(0, [1, 2])])
     cli("compact", "--store", released_store)

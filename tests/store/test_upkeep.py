@@ -55,6 +55,7 @@ def test_runs_are_written_while_an_analyst_holds_the_views_open(store, sql, read
         assert len(sql("FROM tokens")) == 5
 
 
+@pytest.mark.system
 def test_open_readers_see_each_row_once_through_a_compaction(cli, store):
     for _ in range(3):
         stored_run(store, TWO)
@@ -71,6 +72,7 @@ def test_open_readers_see_each_row_once_through_a_compaction(cli, store):
     assert store.query("FROM tokens").height == 20
 
 
+@pytest.mark.system
 def test_two_processes_write_one_new_store_at_once(store_path, sql):
     code = (
         "import sys; from tests.made_runs import *; from tracefit.analysis.store import open_store;"
@@ -131,6 +133,7 @@ def test_a_query_for_one_run_opens_no_part_of_another(store):
             assert len(connection.sql(f"FROM {view} WHERE run_id = '{wanted}'").fetchall()) == rows
 
 
+@pytest.mark.system
 def test_list_show_and_delete(cli, sql, store, trace_file):
     gone, kept = stored_run(store, TWO), stored_run(store, TWO)
     cli("ingest", trace_file([(0, 5, 5)], "made"))

@@ -50,6 +50,7 @@ def test_a_fit_of_one_half_is_as_near_to_the_other_as_that_half_is(shared, name)
 
 
 @pytest.mark.parametrize("name", [*PUBLIC, "mooncake_arxiv_head1000.jsonl", "weka_trace_0291.json"])
+@pytest.mark.system
 def test_synthetic_traffic_keeps_the_means_tails_and_reuse_of_a_public_trace(shared, name):
     want = json.loads((shared / "traces" / "expected.json").read_text())["files"][name]
     drawn = synth(fit(resolve_trace(open_store(), shared / "traces" / name)))
