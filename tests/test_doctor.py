@@ -1,5 +1,7 @@
 """The local side of `tracefit doctor`. The store's side is in tests/store."""
 
+import pytest
+
 
 def found(result):
     return {(each["check"], each["ok"], each["set_up"]) for each in result.json["findings"]}
