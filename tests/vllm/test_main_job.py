@@ -62,6 +62,5 @@ serve = '''{line} --max_num_seqs=8'''
     assert (row["metric"], row["verdict"]) == ("output_tok_s", "better")
     assert all("client fell behind" in reason for reason in row["reasons"])  # it shares two cores with vLLM
     assert not [p for p in psutil.Process().children(recursive=True) if MODEL in p.cmdline()]
-    assert (
-        "enforce_eager" in cli("calibrate", "batching", "--gpu", "L4", "--out", tmp_path / "c", status=2).err
-    )
+    fitted = cli("calibrate", "batching", "--gpu", "L4", "--out", tmp_path / "c", "--json").json
+    assert [tested["features"] for tested in fitted["tested"]] == [["eager mode"]]
