@@ -42,7 +42,7 @@ def schema() -> Iterator[str]:
 def default_of(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    if field.default is None or field.default in ([], {}):
+    if field.default is None or field.default in ([], {}, ()):
         return ""
     return f"`{str(field.default).lower() if isinstance(field.default, bool) else field.default}`"
 
@@ -57,10 +57,11 @@ def keys() -> Iterator[str]:
         if name not in tables:
             yield row(f"`{name}`", field.description)
     for table, model in tables.items():
-        yield f"\n## [{table}]\n\n{row('Key', 'Default', 'Meaning')}\n|---|---|---|"
+        heading = f"[{table}]" if "." in table else table
+        yield f"\n## [{heading}]\n\n{row('Key', 'Default', 'Meaning')}\n|---|---|---|"
         for name, field in model.model_fields.items():
             assert field.description, f"{table}.{name} needs a description"
-            yield row(f"`{name}`", default_of(field), field.description)
+            yield row(f"`{field.alias or name}`", default_of(field), field.description)
 
 
 def pages() -> dict[Path, str]:

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from tracefit.analysis.comparison.metrics import METRICS
-from tracefit.analysis.slo import Slo
+from tracefit.analysis.slo import Slo, SloClass
 from tracefit.replay.backends import backends
 from tracefit.replay.backends.settings import OneOrMore, ServerKeys
 from tracefit.replay.errors import InputError
@@ -163,12 +163,13 @@ def sections() -> dict[str, type[BaseModel]]:
         for name, field in ExperimentFile.model_fields.items()
         for model in (field.annotation, *get_args(field.annotation))
         if isinstance(model, type) and issubclass(model, BaseModel)
-    }
+    } | {"slo.class": SloClass}
 
 
 def _unknown_key(location: tuple[int | str, ...]) -> str:
-    *section, key = map(str, location)
-    known = list(sections().get(".".join(section), ExperimentFile).model_fields)
+    *section, key = (part for part in location if isinstance(part, str))
+    fields = sections().get(".".join(section), ExperimentFile).model_fields
+    known = [field.alias or name for name, field in fields.items()]
     unknown = f"unknown key {key}" + (f" under [{'.'.join(section)}]" if section else "")
     if home := next((name for name, model in sections().items() if key in model.model_fields), None):
         return f"{unknown}. It belongs under [{home}]."

@@ -103,7 +103,8 @@ class Experiment:
         ]
         cells = [(cell.workload.digest(), cell.load.label) for cell in self.cells]
         cells += [(self.file.workload.prompts, "")] if self.file.workload.prompts else []
-        text = json.dumps([self.file.server.kind, protocol, configs, cells, str(self.file.slo)], default=str)
+        slo = self.file.slo.digest_text if self.file.slo else "None"
+        text = json.dumps([self.file.server.kind, protocol, configs, cells, slo], default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

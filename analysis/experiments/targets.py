@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from tracefit.analysis.locks import lock_file
+from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label, recording
 from tracefit.replay.backends.backend import Server, Session
@@ -37,7 +38,7 @@ class Target:
         price = server.price_per_hour or label.price_per_hour
         label = replace(label, price_per_hour=price, machine=server.machine, cache=server.cache)
         with recording(store) as this:
-            run = server.run(workload, load, this.folder)
+            run = server.run(under_slo(workload, label.slo), load, this.folder)
             return this.save(run, replace(label, setup_s=0) if run.info.source == "simulated" else label)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tracefit.analysis.metrics.definitions import attainment, exceeds, latency, reaches, tpot
+from tracefit.analysis.metrics.attainment import RequestLimits
+from tracefit.analysis.metrics.definitions import latency, reaches, tpot
 from tracefit.analysis.metrics.token_gaps import Ints, with_gaps
 from tracefit.analysis.slo import Slo
 from tracefit.replay.run import OK, Run, Tables
@@ -67,10 +68,12 @@ class Summary:
     peak_prefill_tokens: int | None = None
     prefix_hit_rate: float | None = None
     acceptance_rate: float | None = None
+    slo_classes_short: int | None = None
 
     def meets(self, slo: Slo) -> bool:
         """Whether a run that was summarized with `slo` keeps it, and could go on keeping it."""
-        return not self.overloaded and reaches(self.slo_attainment, slo.attainment)
+        kept = self.slo_classes_short == 0 if slo.classes else reaches(self.slo_attainment, slo.attainment)
+        return kept and not self.overloaded
 
 
 def summarize(run: Run, slo: Slo | None = None) -> Summary:
@@ -80,8 +83,9 @@ def summarize(run: Run, slo: Slo | None = None) -> Summary:
         for batch in run.batches
     )
     batches = [*slim] or [Tables(with_gaps(Tables().requests))]
+    tenants = run.workload.requests.select("request_id", "tenant")
     tables = Tables(
-        pl.concat(batch.requests for batch in batches),
+        pl.concat(batch.requests for batch in batches).join(tenants, on="request_id", how="left"),
         pl.concat(batch.metrics for batch in batches),
         pl.concat(batch.preemptions for batch in batches),
     )
@@ -89,7 +93,7 @@ def summarize(run: Run, slo: Slo | None = None) -> Summary:
 
 
 def summarize_tables(tables: Tables, *, timed: bool, slo: Slo | None) -> Summary:
-    """The figures of a run whose requests have been through `with_gaps`."""
+    """The figures of a run whose requests have their `tenant`, and have been through `with_gaps`."""
     rows = tables.requests
     ok = rows.filter(pl.col("status") == OK)
     prompt_tokens, output_tokens = (
@@ -107,11 +111,7 @@ def summarize_tables(tables: Tables, *, timed: bool, slo: Slo | None) -> Summary
         ).row(0, named=True)
         figures |= _peaks(rows)
         if slo:
-            late, slow = (
-                exceeds(LATENCIES_MS["ttft"], slo.ttft_ms),
-                exceeds(LATENCIES_MS["tpot"], slo.tpot_ms),
-            )
-            figures["slo_attainment"] = attainment(rows.height - ok.filter(~late, ~slow).height, rows.height)
+            figures |= _slo_figures(rows, slo)
     if not ok.is_empty():
         figures |= latency_figures(ok)
         figures["input_share"] = _input_share(ok)
@@ -121,6 +121,16 @@ def summarize_tables(tables: Tables, *, timed: bool, slo: Slo | None) -> Summary
         if not ok["cached_tokens"].null_count():
             figures["prefix_hit_rate"] = int(ok["cached_tokens"].cast(pl.Int64).sum()) / prompt_tokens
     return Summary(rows.height, rows.height - ok.height, prompt_tokens, output_tokens, **figures)
+
+
+def _slo_figures(rows: pl.DataFrame, slo: Slo) -> dict[str, Any]:
+    limits, latencies = RequestLimits.of(slo, rows), rows.select(**LATENCIES_MS)
+    over = limits.exceeded({f"{each.name}_ms": each.to_numpy() for each in latencies})
+    attained = limits.attained(np.any([(rows["status"] != OK).to_numpy(), *over.values()], axis=0))
+    return {
+        "slo_attainment": attained.overall,
+        "slo_classes_short": len(attained.short) if slo.classes else None,
+    }
 
 
 def latency_figures(ok: pl.DataFrame) -> dict[str, Any]:

@@ -162,7 +162,7 @@ def _start_record(run_id: str, run: Run, label: Label) -> dict[str, Any]:
         if isinstance(value, dict):
             record[name] = json.dumps(value, sort_keys=True, default=str)
     if slo:
-        record |= {"slo_ttft_ms": slo.ttft_ms, "slo_tpot_ms": slo.tpot_ms, "slo_target": slo.attainment}
+        record |= slo.as_columns()
     return record | {
         "run_id": run_id,
         "started_at": datetime.datetime.now(datetime.UTC),
@@ -234,18 +234,13 @@ def _salvage(store: Store, run_id: str, status: str, notes: list[str]) -> None:
 
 def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clock: str | None) -> None:
     start = _stored(store, "run_starts", run_id).row(0, named=True)
-    limits = {
-        "ttft_ms": start["slo_ttft_ms"],
-        "tpot_ms": start["slo_tpot_ms"],
-        "attainment": start["slo_target"],
-    }
     tables = Tables(
-        _stored(store, "requests", run_id, "* EXCLUDE (run_id, tenant, gap_high, gap_low)"),
+        _stored(store, "requests", run_id, "* EXCLUDE (run_id, gap_high, gap_low)"),
         _stored(store, "server_metrics", run_id),
         _stored(store, "preemptions", run_id),
     )
     timed = start["concurrency"] is None
-    summary = summarize_tables(tables, timed=timed, slo=Slo(**limits) if start["slo_target"] else None)
+    summary = summarize_tables(tables, timed=timed, slo=Slo.from_columns(start))
     if summary.preemptions and start["source"] != "simulated" and tables.preemptions.is_empty():
         victims = infer_preemptions(_stored(store, "requests", run_id), tables.metrics)
         store.append("preemptions", victims.with_columns(run_id=pl.lit(run_id)))

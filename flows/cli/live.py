@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 from pydantic import Field
 
-from tracefit.analysis.slo import Slo
+from tracefit.analysis.slo import Slo, SloOptions
 from tracefit.replay.servers.engines import ENGINES, Api, EngineName
-from tracefit.replay.workload.options import ClientOptions, Options
+from tracefit.replay.workload.options import ClientOptions
 
 if TYPE_CHECKING:
     from tracefit.analysis.experiments.targets import Target
@@ -71,17 +71,13 @@ class ServerOptions(ClientOptions):
         return url_target(store, self.endpoint(), self.config(), self)
 
 
-class Judging(Options):
+class Judging(SloOptions):
     price: float | None = Field(None, gt=0, le=1e6)
     """$ an hour for the whole server."""
-    ttft_ms: float | None = Field(None, gt=0)
-    """The SLO's limit on the time to the first token."""
-    tpot_ms: float | None = Field(None, gt=0)
-    """The SLO's limit on the mean time between a reply's tokens."""
 
     @property
     def slo(self) -> Slo | None:
-        return Slo(ttft_ms=self.ttft_ms, tpot_ms=self.tpot_ms) if self.ttft_ms or self.tpot_ms else None
+        return self.read_slo()
 
 
 ServerParameters = Annotated[ServerOptions, Parameter(name="*", group="The server")]

@@ -1,6 +1,7 @@
 """How a single run is shown."""
 
 import logging
+from typing import Any
 
 from tracefit.analysis.store import Store
 from tracefit.flows.cli.output import cell, print_json, print_table, say
@@ -16,14 +17,20 @@ _LATENCIES = {
 }
 
 
+def _classes(store: Store, run_id: str) -> list[dict[str, Any]]:
+    columns = "slo_class, requests, slo_attainment, slo_target, keeps_target"
+    return store.query(f"SELECT {columns} FROM slo_by_class WHERE run_id = ? ORDER BY 1", [run_id]).to_dicts()
+
+
 def show_run(store: Store, run_id: str, as_json: bool, **more_json: object) -> int:
     """Print a run's `run_summary` row and its warnings, and return the exit status."""
     row = store.query("SELECT * FROM run_summary WHERE run_id = ?", [run_id]).row(0, named=True)
     for warning in row["warnings"]:
         log.warning("%s", warning)
     status = 0 if row["status"] == "complete" else 1
+    classes = _classes(store, run_id) if row["slo_classes_short"] is not None else []
     if as_json:
-        print_json(row | more_json)
+        print_json(row | {"slo_by_class": classes} | more_json)
         return status
     source = row["source"] if row["source"] == "measured" else row["source"].upper()
     say(f"Run {run_id}: {row['status']}, {source}; {row['trace']} ({row['workload']}) at {row['load']}")
@@ -39,6 +46,13 @@ def show_run(store: Store, run_id: str, as_json: bool, **more_json: object) -> i
     say()
     if row["slo_attainment"] is not None:
         say(f"SLO attainment: {row['slo_attainment']:.1%}")
+    for each in classes:
+        say(
+            f"  {each['slo_class']}: {each['slo_attainment']:.1%} of {each['requests']:,} requests, which "
+            f"{'keeps' if each['keeps_target'] else 'MISSES'} its target of {100 * each['slo_target']:g}%"
+        )
+    if row["prefix_hit_rate"]:
+        say(f"Prefix cache: {row['prefix_hit_rate']:.1%} of prompt tokens were hits")
     if row["peak_kv_usage"] is not None:
         say(f"KV cache: peak use {row['peak_kv_usage']:.0%}, {cell(row['preemptions'])} preemptions")
     if row["usd_per_m_output"] is not None:

@@ -45,8 +45,9 @@ def replay(
 
     store = common.open()
     workload = resolve_workload(store, trace, selection)
+    label = Label(price_per_hour=judging.price, slo=judging.slo)
     with server.target(store) as target:
         workload = target.prepare(workload, load)
         target.warm_up(workload, load, warmup)
-        run_id = target.measure(store, workload, load, Label(price_per_hour=judging.price, slo=judging.slo))
+        run_id = target.measure(store, workload, load, label)
     return show_run(store, run_id, common.json)

@@ -46,6 +46,7 @@ def simulate(
     acceptance_from
         A stored run with speculative decoding, whose acceptance rate is taken.
     """
+    from tracefit.analysis.metrics.attainment import under_slo
     from tracefit.analysis.store.runs import Label, save_run
     from tracefit.analysis.store.traces import resolve_workload
     from tracefit.flows.cli.results import show_run
@@ -60,7 +61,9 @@ def simulate(
         flags = flags | {"acceptance_rate": _acceptance_rate(common.open(), acceptance_from)}
     deployment = hardware.deployment(flags)
     store = common.open()
-    run = simulator.simulate(resolve_workload(store, trace, selection), load, deployment)
+    run = simulator.simulate(
+        under_slo(resolve_workload(store, trace, selection), judging.slo), load, deployment
+    )
     price = judging.price or deployment.price_per_hour
     if not judging.price and deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:
         run.info.warnings.append(diagnostics.PRICE_ASSUMED(price_per_hour=price, source=EXAMPLE_PRICE))

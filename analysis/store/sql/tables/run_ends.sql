@@ -48,5 +48,6 @@ CREATE TABLE run_ends (
     peak_in_flight INTEGER,  -- The most requests that were sent and unfinished at once, failed ones included.
     peak_prefill_tokens BIGINT,  -- The most prompt tokens that were sent and still without a first token at once.
     prefix_hit_rate DOUBLE,  -- The share of prompt tokens found in the prefix cache.
-    acceptance_rate DOUBLE  -- The share of draft tokens that the server accepted; null without speculative decoding.
+    acceptance_rate DOUBLE,  -- The share of draft tokens that the server accepted; null without speculative decoding.
+    slo_classes_short INTEGER  -- How many classes of the SLO miss their attainment; null if it has no classes.
 )

@@ -57,9 +57,9 @@ SELECT
         AS usd_per_m_output,  -- $ per million output tokens over the runs' windows; null if any is broken.
     sum(s.slo_attainment * s.requests) / sum(s.requests) AS slo_attainment,  -- The share of all requests that met the SLO.
     CASE WHEN any_value(r.slo_target) IS NOT NULL THEN
-        reaches_target(sum(s.slo_attainment * s.requests) / sum(s.requests), any_value(r.slo_target))
+        coalesce(sum(s.slo_classes_short) = 0, reaches_target(sum(s.slo_attainment * s.requests) / sum(s.requests), any_value(r.slo_target)))
         AND NOT bool_or(s.overloaded) AND bool_and(s.status = 'complete')
-    END AS meets_slo,  -- Whether attainment reaches the target with no run overloaded or broken; null with no SLO.
+    END AS meets_slo,  -- Whether attainment reaches the target (with classes: in each class of each run) with no run overloaded or broken; null with no SLO.
     count(*) FILTER (s.status <> 'complete') AS broken_runs  -- Its runs that are not complete, whose figures describe only the requests that survived.
 FROM counted AS s
 JOIN runs AS r USING (run_id)

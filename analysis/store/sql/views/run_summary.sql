@@ -23,7 +23,9 @@ SELECT
         CASE WHEN e.overloaded OR e.requests >= r.planned_requests THEN e.overloaded END
             AS overloaded,  -- Whether the backlog kept growing, so that latency only reflects the run's length; null if the run broke off before it could tell.
         CASE WHEN e.requests >= r.planned_requests THEN e.slo_attainment END
-            AS slo_attainment  -- The share of all requests that were ok and met every limit; null with no SLO, or if the run broke off.
+            AS slo_attainment,  -- The share of all requests that were ok and met every limit; null with no SLO, or if the run broke off.
+        CASE WHEN e.requests >= r.planned_requests THEN e.slo_classes_short END
+            AS slo_classes_short  -- How many classes of the SLO miss their attainment; null if it has no classes, or if the run broke off.
     ),
     r.price_per_hour,
     CASE WHEN r.status = 'complete' THEN per_million(usd_for(r.price_per_hour, coalesce(c.offered_s, e.duration_s)), e.output_tokens) END

@@ -30,11 +30,10 @@ SELECT
     median(q.tpot_ms) AS tpot_p50_ms,  -- Median TPOT, ms.
     quantile_cont(q.tpot_ms, 0.99) AS tpot_p99_ms,  -- p99 TPOT, ms.
     sum(q.preemptions)::BIGINT AS preemptions,  -- Preemptions of these requests.
-    avg(CASE WHEN r.slo_target IS NOT NULL AND r.status = 'complete' THEN
-        within_limits(q.status, q.ttft_ms, q.tpot_ms, r.slo_ttft_ms, r.slo_tpot_ms)::INTEGER
-    END) AS within_slo,  -- The share of them within the SLO's limits; null with no SLO, or unless the run is complete.
+    avg(CASE WHEN r.status = 'complete' THEN j.within_slo::INTEGER END) AS within_slo,  -- The share of them within the SLO's limits; null with no SLO, or unless the run is complete.
     r.status
 FROM requests AS q
 JOIN nearest AS n USING (run_id, request_id)
+LEFT JOIN request_slo AS j USING (run_id, request_id)
 JOIN runs AS r USING (run_id)
 GROUP BY r.run_id, r.experiment, r.execution, r.config, r.workload, r.load, r.source, r.status, n.shape
