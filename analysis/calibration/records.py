@@ -110,6 +110,8 @@ def cases_of(store: Store, source: str, described: Described, selection: Selecti
     )
     if runs.height:
         return [run_case(store, run, described) for run in runs.iter_rows(named=True)]
+    if selection.grows:
+        raise InputError("Logged latencies belong to the logged traffic. Drop --growth.")
     try:
         workload = resolve_workload(store, source, selection)
     except InputError as error:

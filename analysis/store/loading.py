@@ -134,15 +134,22 @@ def load_workload(
     now = now or datetime.now(UTC)
     with _opened(store, name, version) as stored:
         totals, (since_us, until_us) = stored.version, stored.period_us(selection, now)
-        only_limit = not (selection.since or selection.until or selection.window or selection.fraction)
+        lead_in_us = 1e6 * parse_duration(selection.lead_in, "lead_in") + 1 if selection.lead_in else 0
+        columns, period_us = [*TIMES_AND_LENGTHS], (since_us - lead_in_us, until_us)
+        if selection.tenant is not None:
+            columns.append("tenant")
+        if selection.fraction is not None:  # a request's draw depends on its session, and on all before it
+            columns += ["session", "hash_ids"]
+            period_us = -math.inf, math.inf if totals.hash_block_size else until_us
+        if selection.grows:  # added users may come in any window
+            if (trace := stored.read(TRACE_SCHEMA, period_us)).requests.is_empty():
+                raise select.nothing_matches(selection, stored.coverage)
+            return select.select(trace, selection, now=now)
+        only_limit = len(columns) == len(TIMES_AND_LENGTHS) and not (
+            selection.since or selection.until or selection.window
+        )
         first = selection.limit if only_limit and totals.requests > _CHEAP_ROWS else None
-        if selection.fraction is not None:  # a request's draw depends on all that came before it
-            outline = stored.read((*TIMES_AND_LENGTHS, "session"), (-math.inf, until_us))
-        else:
-            lead_in_us = 1e6 * parse_duration(selection.lead_in, "lead_in") + 1 if selection.lead_in else 0
-            outline = stored.read(
-                TIMES_AND_LENGTHS, (since_us - lead_in_us, until_us), (0, first or math.inf)
-            )
+        outline = stored.read(columns, period_us, (0, first or math.inf))
         chosen, warnings = select.choose(outline, selection, now, stored.coverage)
         if first and first < totals.requests and totals.span_s:
             warnings += select.against_the_mean(

@@ -20,6 +20,13 @@ PEAK_NOT_SOUGHT = Rule(
 EMPTY_LEAD_IN = Rule(
     "empty_lead_in", "warning", "No traffic comes in the lead-in, so the run starts on an empty server.", ""
 )
+GROWTH_NOT_REACHED = Rule(
+    "growth_not_reached",
+    "warning",
+    "Growth comes to {reached:.3g}× the requests, not {asked:.3g}×: it takes whole sessions, and the trace "
+    "has few.",
+    "Use a longer log, or a whole number.",
+)
 HASHES_REPLACED = Rule(
     "hashes_replaced", "info", "prefix_reuse replaces the prefix hashes that the trace has.", ""
 )

@@ -33,6 +33,10 @@ class Selection(Options):
     """Keep requests before this time, written like since."""
     window: str | None = None
     """busiest:10m for the ten minutes with the most token work, or START:LENGTH such as 30m:10m."""
+    tenant: str | None = None
+    """Keep this tenant's requests, or those of several, such as search,support."""
+    growth: float | None = Field(None, ge=0.001, le=1000)
+    """This many times the users: sessions like the logged ones are added, at the logged pace."""
     fraction: str | float | None = None
     """A seeded share of whole sessions at their recorded times, such as 1/12 for one replica of twelve."""
     limit: int | None = Field(None, gt=0, le=10**12)
@@ -42,7 +46,12 @@ class Selection(Options):
     prefix_reuse: float | None = Field(None, ge=0, lt=1)
     """The share of prompt tokens that repeat an earlier prefix, for a log that does not say."""
     seed: int = Field(0, ge=0, le=MAX_SEED)
-    """Seed for the fraction and for the prompts' token ids."""
+    """Seed for the fraction, the growth and the prompts' token ids."""
+
+    @property
+    def grows(self) -> bool:
+        """Whether growth changes the requests."""
+        return self.growth not in (None, 1)
 
 
 class Load(Options):

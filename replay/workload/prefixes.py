@@ -75,7 +75,15 @@ def previous_turns(requests: pl.DataFrame) -> Ints:
     return previous
 
 
-def _as_lists(values: Ints, offsets: Ints) -> pl.Series:
+def flat_hashes(requests: pl.DataFrame) -> tuple[Ints, Ints]:
+    """Every hash, and where those of each request start, with the total at the end."""
+    lengths = requests["hash_ids"].list.len().fill_null(0)
+    hashes = requests["hash_ids"].filter(lengths > 0).explode().fill_null(0).to_numpy()
+    return hashes, np.concatenate([[0], np.cumsum(lengths.to_numpy(), dtype=np.int64)])
+
+
+def as_lists(values: Ints, offsets: Ints) -> pl.Series:
+    """The reverse of `flat_hashes`."""
     return pl.Series("hash_ids", pa.LargeListArray.from_arrays(offsets, values))
 
 
@@ -84,7 +92,7 @@ def common_prefix(prompts: Ints, share: float) -> pl.Series:
     whole = prompts // BLOCK
     blocks = np.minimum(np.diff(np.round(np.cumsum(prompts * share / BLOCK)), prepend=0), whole)
     offsets = np.concatenate([[0], np.cumsum(blocks)]).astype(np.int64)
-    return _as_lists(np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets)), offsets)
+    return as_lists(np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets)), offsets)
 
 
 def link_prefixes(
@@ -125,7 +133,7 @@ def link_prefixes(
         while longest and sizes[longest[-1]] <= sizes[row]:
             longest.pop()
         longest.append(row)
-    return _as_lists(hashes, offsets)
+    return as_lists(hashes, offsets)
 
 
 def _nearest(sizes: Ints, target: int, blocks: int, fallback: int) -> int:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from difflib import get_close_matches
 
 import numpy as np
 import polars as pl
@@ -12,7 +13,9 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import diagnostics, prefixes
+from tracefit.replay.workload.growth import grow
 from tracefit.replay.workload.options import Selection
+from tracefit.replay.workload.sessions import session_numbers
 from tracefit.replay.workload.spans import duration_text, parse_duration, parse_moment, parse_share
 from tracefit.replay.workload.workload import Workload
 
@@ -22,7 +25,8 @@ _WORK = pl.col("prompt_tokens").cast(pl.Int64) + OUTPUT_WEIGHT * pl.col("output_
 
 
 def select(trace: Trace, selection: Selection, *, now: datetime | None = None) -> Workload:
-    """Apply, in this order: fraction, since and until, window, limit. Ages count back from `now`."""
+    """Apply, in this order: fraction, tenant, since and until, growth, window, limit. Ages count back from
+    `now`."""
     return as_workload(trace, selection, *choose(trace, selection, now or datetime.now(UTC)))
 
 
@@ -31,16 +35,29 @@ def choose(
 ) -> tuple[pl.DataFrame, list[str]]:
     """The chosen rows, with the flag `lead_in`, and what to know of the choice.
 
-    It reads only ids, times, lengths and, for a fraction, sessions. Where `trace` is only the part of one
-    that can be chosen from, `coverage` describes the whole.
+    It reads only ids, times, lengths, tenants if it chooses some, and for a fraction sessions or hashes;
+    growth needs every column. Where `trace` is only the part of one that can be chosen from,
+    `coverage` describes the whole.
     """
     if not trace.timed and (selection.window or selection.lead_in):
         raise InputError(f"{trace.name} has no arrival times, so it has no windows. Use --limit instead.")
     pool = trace.requests
     if selection.fraction is not None:
-        pool = _fraction(pool, parse_share(selection.fraction, "fraction"), selection.seed)
-    chosen = whole = _period(trace, pool, selection, now)
-    length_s = None
+        pool = _fraction(trace, parse_share(selection.fraction, "fraction"), selection.seed)
+    if selection.tenant is not None and pool.height:
+        pool = pool.filter(pl.col("tenant").is_in(_tenants(trace, selection.tenant)))
+    whole, warnings = _period(trace, pool, selection, now), list[str]()
+    if selection.grows and whole.height:
+        lead_in_s = parse_duration(selection.lead_in or "0", "lead_in")
+        pool = pool.filter(
+            _ARRIVAL.is_between(whole["arrival_s"][0] - lead_in_s, whole["arrival_s"][-1])
+            if trace.timed
+            else True
+        )
+        grown = grow(Trace(trace.name, pool, trace.hash_block_size), selection.growth or 1, selection.seed)
+        pool, warnings = grown.requests, [*grown.warnings]
+        whole = _period(trace, pool, selection, now)
+    chosen, length_s = whole, None
     if selection.window and whole.height:
         chosen, length_s = _window(whole, selection.window, _origin_s(trace, selection, whole))
     if chosen.is_empty():
@@ -48,7 +65,6 @@ def choose(
     if selection.limit and selection.limit < chosen.height:
         chosen, length_s = chosen.head(selection.limit), None
 
-    warnings = []
     if trace.timed and chosen.height < whole.height:
         warnings += _against_the_whole(chosen, whole, length_s)
     first_s, first_id = chosen["arrival_s"][0], chosen["request_id"][0]
@@ -72,7 +88,7 @@ def as_workload(trace: Trace, selection: Selection, requests: pl.DataFrame, warn
         _label(selection),
         requests,
         block_size,
-        trace.version,
+        None if selection.grows else trace.version,  # its ids are not those of the stored requests
         selection.seed,
         (*warnings_for(trace, requests), *warnings, *notes),
     )
@@ -124,7 +140,9 @@ def with_think_times(requests: pl.DataFrame) -> pl.DataFrame:
 
 def _label(selection: Selection) -> str:
     chosen = selection.model_dump(exclude_none=True, exclude={"seed"})
-    if selection.fraction is not None and selection.seed:  # elsewhere the seed changes no request
+    if selection.growth == 1:
+        del chosen["growth"]
+    if chosen.keys() & {"fraction", "growth"} and selection.seed:  # elsewhere the seed changes no request
         chosen["seed"] = selection.seed
     return " ".join(f"{key}={value}" for key, value in chosen.items()) or "all"
 
@@ -144,11 +162,28 @@ def _coverage(trace: Trace) -> str:
     return coverage_text(trace.name, trace.requests.height, span_s, first_at)
 
 
-def _fraction(requests: pl.DataFrame, share: float, seed: int) -> pl.DataFrame:
+def _tenants(trace: Trace, text: str) -> list[str]:
+    """Commas part names, unless the whole text is a tenant's."""
+    known = trace.requests["tenant"].drop_nulls().value_counts().sort("count", "tenant", descending=True)
+    if not (names := known["tenant"].to_list()):
+        raise InputError(
+            f"{trace.name} has no tenants here. Drop --tenant, or ingest the log with --map tenant=COLUMN."
+        )
+    wanted = [text] if text in names else [name.strip() for name in text.split(",")]
+    for name in wanted:
+        if name not in names:
+            shown = ", ".join(map(repr, get_close_matches(name, names, 3) or names[:10]))
+            raise InputError(
+                f"{trace.name} has no request of the tenant {name!r} here. Choose from its {len(names):,} "
+                f"tenants, such as {shown}."
+            )
+    return wanted
+
+
+def _fraction(trace: Trace, share: float, seed: int) -> pl.DataFrame:
     """A session follows the draw of its first request, so a smaller share is a subset of a larger."""
-    draws = pl.Series(np.random.default_rng(seed).random(requests.height))
-    draw = pl.when(pl.col("session").is_null()).then("draw").otherwise(pl.col("draw").first().over("session"))
-    return requests.with_columns(draw=draws).filter(draw < share).drop("draw")
+    draws = np.random.default_rng(seed).random(trace.requests.height)
+    return trace.requests.filter(draws[session_numbers(trace.requests, trace.hash_block_size)] < share)
 
 
 def _period(trace: Trace, requests: pl.DataFrame, selection: Selection, now: datetime) -> pl.DataFrame:

@@ -13,8 +13,8 @@ from tracefit.replay.workload.arrivals import draw_arrivals
 from tracefit.replay.workload.prefixes import Ints
 from tracefit.replay.workload.profile import PARTS, Profile, Segment
 from tracefit.replay.workload.quantiles import Floats, stratified
-from tracefit.replay.workload.sessions import draw_sessions, growing_order
 from tracefit.replay.workload.shapes import check_positive, extent
+from tracefit.replay.workload.turns import draw_sessions, growing_order
 
 _HASH_RANGE = 2**48  # each profile of a mix has hashes of its own
 

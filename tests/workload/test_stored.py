@@ -34,6 +34,7 @@ def store(tmp_path_factory):
         "output_tokens": rng.integers(1, 90, 300),
         "session": [f"s{n}" if n else None for n in rng.integers(0, 40, 300)],
         "logged_e2e_ms": rng.uniform(0, 3000, 300),
+        "tenant": rng.choice(["a", "b"], 300),
     }
     store = open_store(tmp_path_factory.mktemp("stored"))
     with pytest.MonkeyPatch.context() as patch:
@@ -48,6 +49,9 @@ def store(tmp_path_factory):
     "chosen",
     [
         {"limit": 7},
+        {"tenant": "b", "since": "200s", "window": "busiest:30s", "lead_in": "9s"},
+        {"tenant": "b", "limit": 7},
+        {"growth": 2.5, "since": "200s", "until": "20s", "window": "10s:30s", "lead_in": "9s"},
         {"since": "100s", "lead_in": "5s"},
         {"since": "250s", "until": "50s", "window": "busiest:30s", "lead_in": "1m", "limit": 20},
         {"until": "100s", "window": "90s:20s"},

@@ -1,0 +1,113 @@
+"""Growth as more users: further sessions like the logged ones, at the pace at which those were logged."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload import diagnostics
+from tracefit.replay.workload.prefixes import Ints, as_lists, flat_hashes, has_hashes
+from tracefit.replay.workload.quantiles import Floats, stratified
+from tracefit.replay.workload.sessions import session_numbers
+from tracefit.replay.workload.shapes import check_positive, check_size
+
+# What only two sessions share is more likely one user's document, or a sub-agent, than a system prompt.
+_SESSIONS_OF_A_COMMON_PREFIX = 3
+_REACH_S, _REACH_GAPS = (60, 300), 30
+
+
+def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
+    """`factor` times the users, over the same time. Below 1 it is a seeded share of whole sessions.
+
+    The logged requests stay. An added session has the turns, think times and tenant of a logged one, starts
+    some minutes from it, and has a text of its own but for the prefixes that many sessions have in common.
+    The requests are numbered anew, so the result is no version of a stored trace.
+    """
+    check_positive(growth=factor)
+    if factor == 1:
+        return trace
+    requests = trace.requests
+    if not trace.timed or requests["arrival_s"][0] == requests["arrival_s"][-1]:
+        raise InputError(
+            f"Growth adds users over time, and the requests of {trace.name} do not arrive over time. "
+            "Drop --growth, or give them a rate with `tracefit synth`."
+        )
+    check_size(math.ceil(factor * requests.height))
+    rng = np.random.default_rng([seed, 1])  # not the draws of a fraction
+    session = session_numbers(requests, trace.hash_block_size)
+    whole = int(factor)
+    some = share_of_sessions(session, factor - whole, rng, at_least_one=not whole)
+    if not whole:
+        grown = requests[some]
+    else:
+        rows = np.concatenate([np.tile(np.arange(requests.height), whole - 1), some])
+        grown = pl.concat([requests, _added(requests, session, rows, rng)])
+    warnings = trace.warnings
+    if abs((reached := grown.height / requests.height) / factor - 1) > 0.05:
+        warnings += (diagnostics.GROWTH_NOT_REACHED(reached=reached, asked=factor),)
+    grown = grown.sort("arrival_s", maintain_order=True).with_columns(request_id=pl.int_range(pl.len()))
+    return replace(trace, requests=grown, version=None, warnings=warnings)
+
+
+def share_of_sessions(session: Ints, share: float, rng: np.random.Generator, *, at_least_one: bool) -> Ints:
+    """The rows of whole sessions, drawn at random until they come nearest to that share of the requests."""
+    names, sizes = np.unique(session, return_counts=True)
+    order = rng.permutation(len(names))
+    count = np.searchsorted(np.cumsum(sizes[order]) - sizes[order] / 2, share * len(session))
+    return np.flatnonzero(np.isin(session, names[order[: max(int(count), at_least_one)]]))
+
+
+def _added(requests: pl.DataFrame, session: Ints, rows: Ints, rng: np.random.Generator) -> pl.DataFrame:
+    """Copies of these rows, which go through the requests in order, once for each copy."""
+    copy = np.arange(len(rows)) // requests.height
+    times = requests["arrival_s"].to_numpy()
+    moved, wrapped = _moved(times - times[0], session, rows, copy, rng)
+    users = 2 * copy + wrapped  # the turns that went round the end are a session that was under way
+    later_us = pl.Series(np.rint((moved + times[0] - times[rows]) * 1e6).astype(np.int64))
+    added = requests[rows].with_columns(
+        arrival_s=pl.col("arrival_s") + later_us / 1e6,
+        arrived_at=pl.col("arrived_at") + later_us.cast(pl.Duration("us")),
+        session=pl.format("{}+{}", "session", pl.Series(users + rng.integers(2**40))),
+        log_id=pl.lit(None, pl.String),
+    )
+    if not len(rows) or not has_hashes(requests):
+        return added
+    hashes, starts = flat_hashes(added)
+    salts = np.repeat(rng.integers(2**62, size=users.max() + 1)[users], np.diff(starts))
+    salts[pl.Series(hashes).is_in(_common(requests, session).implode()).to_numpy()] = 0
+    return added.with_columns(as_lists(hashes ^ salts, starts))
+
+
+def _moved(
+    times: Floats, session: Ints, rows: Ints, copy: Ints, rng: np.random.Generator
+) -> tuple[Floats, Ints]:
+    """The new times, and which went round an end of the trace.
+
+    A copy moves as one, so it is as bursty as the log, and by minutes, so it follows the same daily curve and
+    bursts at other moments. A session that would cross an end goes round whole, if there is room.
+    """
+    span_s, copies = times[-1], int(copy.max(initial=0)) + 1
+    reach_s = min(span_s / 4, max(np.clip(span_s / 20, *_REACH_S), _REACH_GAPS * span_s / len(times)))
+    # Evenly over twice the reach, of which the log itself has the middle.
+    places = (np.arange(copies) + 0.75 + stratified(copies, rng) / 2) / (copies + 1)
+    shifts_s = (2 * reach_s * ((places + 0.5) % 1 - 0.5))[rng.permutation(copies)]
+    ends_s = np.zeros(len(times))
+    np.maximum.at(ends_s, session, times)
+    first_s = times[session[rows]]
+    room_s = span_s - (ends_s[session[rows]] - first_s)
+    start_s = first_s + shifts_s[copy]
+    start_s = np.where(room_s >= 2 * reach_s, start_s % np.maximum(room_s, reach_s), start_s)
+    moved = start_s + (times[rows] - first_s)
+    wrapped = (moved < 0) | (moved > span_s)
+    return np.where(wrapped, moved % span_s, moved), wrapped.astype(np.int64)
+
+
+def _common(requests: pl.DataFrame, session: Ints) -> pl.Series:
+    """The hashes that added users have in common with the logged ones."""
+    hashes, starts = flat_hashes(requests)
+    blocks = pl.DataFrame({"hash": hashes, "session": np.repeat(session, np.diff(starts))})
+    users = blocks.unique().group_by("hash").len()
+    return users.filter(pl.col("len") >= _SESSIONS_OF_A_COMMON_PREFIX)["hash"]
