@@ -18,7 +18,7 @@ from tracefit.replay.models.formats import WeightFormat
 from tracefit.replay.models.layers.layer import Shard
 from tracefit.replay.models.model import Model
 from tracefit.replay.models.reading import overridden
-from tracefit.replay.simulator import cautions, memory, refusals, sharding
+from tracefit.replay.simulator import cautions, completeness, memory, offload, refusals, sharding
 from tracefit.replay.simulator.cache_layout import CacheLayout, cache_layout, cached_layers
 from tracefit.replay.simulator.calibration import Calibration, built_in, read_calibration
 from tracefit.replay.simulator.coefficients import Coefficients
@@ -305,6 +305,8 @@ class Deployment:
             draft_slots=int(speculation.draft_model is not None),
             acceptance_rate=flags.acceptance_rate or 0.0,
             stream_interval=flags.stream_interval or 1,
+            priority_scheduling=flags.scheduling_policy == "priority",
+            num_cpu_blocks=offload.cpu_blocks(self),
         )
 
     @cached_property
@@ -315,8 +317,12 @@ class Deployment:
     def cost_with(self, coefficients: Coefficients) -> StepCost:
         """`step_cost` under other coefficients."""
         if self.fixed_step_time or self.gpu is None:
-            return linear_cost(self.flags.step_ms or 0.0, self.flags.token_ms or 0.0)
-        return step_cost(self, coefficients)
+            cost = linear_cost(self.flags.step_ms or 0.0, self.flags.token_ms or 0.0)
+        else:
+            cost = step_cost(self, coefficients)
+        return (
+            cost._replace(load_token=offload.load_token_ns(self)) if self.flags.kv_offloading_size else cost
+        )
 
     @property
     def effective_config(self) -> dict[str, Any]:
@@ -352,26 +358,11 @@ class Deployment:
 
     def check_complete(self) -> None:
         """Refuse a description that leaves the step time or the cache size unknown."""
-        sized = self.flags.num_gpu_blocks_override or self.flags.kv_cache_memory_bytes
-        if self.gpu is None and not (self.fixed_step_time and sized):
-            raise InputError(
-                "Name a GPU, such as --gpu H100-SXM. It can be left out only when --step-ms gives the step "
-                "time and --num-gpu-blocks-override the cache size."
-            )
-        if self.fixed_step_time and not (self.flags.step_ms or self.flags.token_ms):
-            raise InputError("A step cannot take no time. Set --step-ms or --token-ms above 0.")
-        if self.flags.acceptance_rate is not None and not self.speculation:
-            raise InputError("An acceptance rate needs --speculative-config. Add it, or drop the rate.")
-        if self.flags.kv_transfer_gb_s and not self.parallel.prefill_replicas:
-            raise InputError("--kv-transfer-gb-s needs --prefill-replicas. Add it, or drop the speed.")
+        completeness.check_complete(self)
 
     def check_runnable(self) -> None:
         """Refuse what can be sized but not timed."""
-        if self.speculation and self.flags.acceptance_rate is None:
-            raise InputError(
-                "How many draft tokens are accepted depends on your traffic. Give --acceptance-rate, such as "
-                "the acceptance_rate of a measured run; `simulate --acceptance-from RUN` reads it for you."
-            )
+        completeness.check_runnable(self)
 
     @cached_property
     def version(self) -> Version:

@@ -13,7 +13,7 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.workload.options import Options, explain
 
-Routing = Literal["round-robin", "least-loaded", "prefix-aware"]
+Routing = Literal["round-robin", "least-loaded", "prefix-aware", "sticky"]
 
 
 class EngineFlags(Options):
@@ -75,6 +75,12 @@ class EngineFlags(Options):
     """Admit a request only when its whole prompt fits."""
     watermark: float | None = Field(default=None, ge=0, lt=1)
     """The share of blocks that admission leaves free."""
+    scheduling_policy: Literal["fcfs", "priority"] | None = None
+    """Serve in order of arrival, or by the priority that the SLO's classes give."""
+    kv_offloading_size: float | None = Field(default=None, gt=0, le=65_536)
+    """GiB of CPU memory, for each engine, that keep the blocks of prompts after the GPU has dropped them."""
+    kv_offloading_backend: Literal["native"] | None = None
+    """Only vLLM's own offloading is simulated."""
     revision: str | None = None
     """The revision of a Hugging Face model."""
     vllm_version: str | None = Field(default=None, pattern=r"^v?\d+\.\d+")
@@ -90,9 +96,23 @@ class EngineFlags(Options):
     kv_transfer_gb_s: float | None = Field(default=None, gt=0)
     """The network of each GPU between those two pools. Default: 50, which is 400 Gbit/s."""
     routing: Routing | None = None
-    """How the router picks a replica. Default: least-loaded."""
+    """How the router picks a replica. Default: least-loaded. Sticky keeps a session on one replica."""
+    router_delay_s: float | None = Field(default=None, ge=0.01, le=3600)
+    """The router polls the replicas this often, and knows only what the last poll said. Default: no delay."""
+    long_replicas: int | None = Field(default=None, gt=0, le=4096)
+    """This many of the replicas are a pool of their own, for long prompts."""
+    long_prompt_tokens: int | None = Field(default=None, gt=0, le=2**26)
+    """From this length on, a prompt goes to that pool."""
+    kv_offloading_gb_s: float | None = Field(default=None, ge=0.1)
+    """How fast each GPU loads offloaded blocks. Default: 80% of the peak of its link to the host."""
 
-    @field_validator("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", mode="before")
+    @field_validator(
+        "max_model_len",
+        "max_num_batched_tokens",
+        "kv_cache_memory_bytes",
+        "long_prompt_tokens",
+        mode="before",
+    )
     @classmethod
     def _sizes_as_vllm_reads_them(cls, value: Any) -> Any:
         if isinstance(value, str) and re.fullmatch(r"[\d.]+[a-zA-Z]", value) and (size := number_in(value)):

@@ -47,6 +47,8 @@ class SchedulerConfig:
     draft_slots: int = 0  # of the token budget, for each request
     acceptance_rate: float = 0.0  # accepted tokens over drafted ones
     stream_interval: int = 1
+    priority_scheduling: bool = False
+    num_cpu_blocks: int = 0  # of the offloading buffer
 
     @property
     def max_concurrent_batches(self) -> int:

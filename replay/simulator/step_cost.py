@@ -34,6 +34,7 @@ class StepCost(NamedTuple):
     front_end_token: float = 0.0  # and so does this, for each token of the prompt
     transfer_fixed: float = 0.0  # nor are these: they move one request's cache from prefill to decode
     transfer_token: float = 0.0
+    load_token: float = 0.0  # nor this: it brings an offloaded token back from the CPU
     # The rest are not times.
     expert_rate: float = 0.0  # minus the log of the chance that one token passes one expert by
     expert_evenness: float = 1e12

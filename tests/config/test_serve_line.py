@@ -119,6 +119,7 @@ def test_keys_of_a_file_become_flags_that_exist():
 def test_the_table_and_the_simulator_agree_on_what_is_simulated():
     ours = {"vllm_version", "step_ms", "token_ms", "replicas", "routing"}
     ours |= {"acceptance_rate", "prefill_replicas", "kv_transfer_gb_s"}
+    ours |= {"router_delay_s", "long_replicas", "long_prompt_tokens", "kv_offloading_gb_s"}
     assert {
         n for n, row in table().items() if row.effect == "simulated"
     } == EngineFlags.model_fields.keys() - ours
@@ -148,7 +149,7 @@ def test_simulate_and_kv_take_a_line(cli, sql, trace_file):
 
 @pytest.mark.parametrize(
     "words",
-    ["--kv-offloading-size 8", "--kv_offloading_size=8", "--enable-lora", "-dcp 2", "--hf-config-path x"],
+    ["--cpu-offload-gb 8", "--cpu_offload_gb=8", "--enable-lora", "-dcp 2", "--hf-config-path x"],
 )
 def test_a_flag_that_is_not_simulated_is_refused_by_name_wherever_it_stands(cli, trace_file, words):
     (name,), plan = read_line(words).flags, ("plan", trace_file([(0, 9, 9)]), "--ttft-ms", 500)

@@ -70,6 +70,7 @@ def step_log(config, specs):
     requests["prompt"], requests["output"] = (
         [spec[key] for spec in specs] for key in ("prompt_len", "output_len")
     )
+    requests["priority"] = [spec.get("priority", 0) for spec in specs]
     requests["identity"] = np.arange(len(specs))
     requests["first_hash"] = np.cumsum([0, *map(len, hashes)])[:-1]
     if config["enable_prefix_caching"]:

@@ -126,6 +126,19 @@ SCENARIOS |= {
         "16_dense_retention": _WINDOWS | {"num_gpu_blocks": 90, "sparse_retention": False},
     }.items()
 }
+_BLOCK_BYTES = 16 * 2 * 64 * 2  # tokens, keys and values, the head, 16 bits
+_PRIORITY = {"priority_scheduling": True, "num_gpu_blocks": 50}
+SCENARIOS |= {
+    name: (_TIGHT | _PRIORITY | changes, 32, 3, (0, 120), (20, 100), (40, 64, 150))
+    for name, changes in {
+        "17_priority": {"enable_prefix_caching": False, "max_num_seqs": 6},
+        "18_priority_prefix_caching": {},
+        "19_priority_speculative": _DRAFTS,
+    }.items()
+}
+# One request at a time, so that no hit depends on when a transfer ends. Here a transfer takes one step.
+_OFFLOAD = {"num_gpu_blocks": 34, "max_num_seqs": 1, "num_cpu_blocks": 48}
+SCENARIOS["20_offload"] = (_TIGHT | _OFFLOAD, 120, 0, (0, 120), (1, 8), (40, 64, 150, 200, 256, 300, 320))
 
 
 def make_requests(name, seed):
@@ -148,7 +161,9 @@ def make_requests(name, seed):
                 "prefix_len": shared,
             }
         )
-        step += rng.randint(0, gap)
+        if "priority" in name:
+            requests[-1]["priority"] = rng.randint(-1, 2)
+        step += rng.randint(0, gap) if gap else 20
     return requests
 
 
@@ -173,12 +188,19 @@ def build_scheduler(config, model_dir):
     args = {
         k: v
         for k, v in config.items()
-        if k not in ("num_gpu_blocks", "sparse_retention", *_DRAFTS, *_WINDOWS)
+        if k not in ("num_gpu_blocks", "sparse_retention", "num_cpu_blocks", *_PRIORITY, *_DRAFTS, *_WINDOWS)
     }
+    if "num_cpu_blocks" in config:
+        args["kv_offloading_size"] = config["num_cpu_blocks"] * _BLOCK_BYTES / 2**30
     drafts = config.get("num_speculative_tokens")
     speculation = drafts and {"method": "draft_model", "model": model_dir, "num_speculative_tokens": drafts}
     vllm_config = EngineArgs(
-        model=model_dir, skip_tokenizer_init=True, enforce_eager=True, speculative_config=speculation, **args
+        model=model_dir,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        speculative_config=speculation,
+        scheduling_policy="priority" if config.get("priority_scheduling") else "fcfs",
+        **args,
     ).create_engine_config()
     for key, value in args.items():  # vLLM must not have changed a setting silently
         holder = next(
@@ -221,6 +243,17 @@ def build_scheduler(config, model_dir):
     )
 
 
+def transfers_done(jobs):
+    """What the offloading worker reports."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+    from vllm.v1.outputs import KVConnectorOutput
+
+    return KVConnectorOutput(
+        finished_recving={job.req_id for job in jobs.load_jobs.values()},
+        kv_connector_worker_meta=OffloadingWorkerMetadata(dict.fromkeys(jobs.load_jobs | jobs.store_jobs, 1)),
+    )
+
+
 def run(config, specs, model_dir):
     from vllm.sampling_params import SamplingParams
     from vllm.utils.hashing import sha256
@@ -253,6 +286,7 @@ def run(config, specs, model_dir):
                 SamplingParams(max_tokens=s["output_len"], ignore_eos=True),
                 None,
                 arrival_time=float(index[s["id"]]),
+                priority=s.get("priority", 0),
                 block_hasher=hasher,
             )
             scheduler.add_request(live[s["id"]])
@@ -276,7 +310,10 @@ def run(config, specs, model_dir):
                 count += min(accepted, len(out.scheduled_spec_decode_tokens[r]))
             sampled_steps[r] += count > 0
             sampled.append([1000 + index[r]] * count)
-        in_flight.append((step, out, ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled)))
+        output = ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled)
+        if out.kv_connector_metadata is not None:
+            output.kv_connector_output = transfers_done(out.kv_connector_metadata)
+        in_flight.append((step, out, output))
         if len(in_flight) == scheduler.vllm_config.max_concurrent_batches:
             made_in, out, output = in_flight.popleft()
             for batch in scheduler.update_from_output(out, output).values():
@@ -298,6 +335,7 @@ def main():
     parser.add_argument(
         "--seeds", type=int, default=1, help="N seeds from --seed on; file names get the seed"
     )
+    parser.add_argument("--only", default="", help="the scenarios whose names have this")
     parser.add_argument("--out", type=Path, default=Path("oracle"))
     parser.add_argument("--async-scheduling", action="store_true")
     args = parser.parse_args()
@@ -322,6 +360,8 @@ def main():
         )
         for seed in range(args.seed, args.seed + args.seeds):
             for name, (changes, *_) in SCENARIOS.items():
+                if args.only not in name:
+                    continue
                 config = {**BASE, **changes, "async_scheduling": args.async_scheduling}
                 specs = make_requests(name, seed)
                 expected = run(config, specs, model_dir)

@@ -56,13 +56,13 @@ def take_hits(s: State, engine: Record, request: Record, hit: int, computed: int
 
 
 @inlined
-def _evict(s: State, engine: Record) -> int:
+def evict(s: State, engine: Record) -> int:
     """Take the front of the free list, which erases what it had cached."""
     block: int = s.blocks[engine.free_list].next
     unlink(s.blocks, block)
     if s.blocks[block].indexed:
         unlink(s.prefix_index, block)
-        s.blocks[block].indexed = False
+        s.blocks[block].indexed = 0
     return block
 
 
@@ -75,7 +75,7 @@ def allocate(s: State, engine: Record, request: Record, tokens: int) -> None:
         end = max(_end(group, tokens), holding.end)
         if engine.enable_prefix_caching:
             for position in range(holding.end, end):
-                block = s.tables[request.slot, g, position] = _evict(s, engine)
+                block = s.tables[request.slot, g, position] = evict(s, engine)
                 s.blocks[block].holders = 1
         engine.free_blocks -= end - holding.end
         holding.end = end
@@ -103,7 +103,7 @@ def _free(s: State, engine: Record, request: Record, g: int, end: int, lives_on:
     cacheable = (request.cacheable - request.cacheable % engine.alignment) // group.block_size
     for position in range(end - 1, first - 1, -1):
         block = s.tables[request.slot, g, position]
-        cached = s.blocks[block].indexed
+        cached = s.blocks[block].indexed != 0
         if not cached and position < cacheable and prefixes.is_retained(engine, group, request, position):
             cached = True
             if lives_on:
@@ -143,6 +143,6 @@ def checkpoint(s: State, engine: Record, request: Record) -> None:
         if s.groups[g].kind == STATE and engine.free_blocks:
             key = key_of(s, engine, request, g, request.computed // s.groups[g].block_size - 1)
             if find(s, engine, key) == NONE:
-                block = _evict(s, engine)
+                block = evict(s, engine)
                 prefixes.enter(s, engine, block, key)
                 push_back(s.blocks, engine.free_list, block)

@@ -18,6 +18,11 @@ PACING = record(
     ("routing", np.int64),
     ("replicas", np.int64),
     ("prefill_replicas", np.int64),
+    ("long_replicas", np.int64),  # the last of `replicas`
+    ("long_prompt_tokens", np.int64),
+    ("long_sent", np.int64),
+    ("poll_every_ns", np.int64),
+    ("next_poll_ns", np.int64),
     ("handed_over", np.int64),
     ("skips_steady", np.bool_),
     ("longest_request", np.int64),
@@ -40,6 +45,8 @@ class Client(NamedTuple):
     turns: Records
     queue: NDArray[np.int64]
     events: Records  # a binary heap
+    sessions: NDArray[np.int64]  # of each request, or none
+    homes: NDArray[np.int64]  # the replica that each session went to last
 
 
 @inlined

@@ -2,7 +2,8 @@
 
 from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.pricing import batch_ns, duration_ns
-from tracefit.replay.simulator.engine.state import Record, State
+from tracefit.replay.simulator.engine.scheduler import end_load
+from tracefit.replay.simulator.engine.state import NONE, Record, State
 
 NEVER = 2**62
 
@@ -10,7 +11,8 @@ NEVER = 2**62
 def reset(s: State) -> None:
     """Every engine sleeps, and has never been busy."""
     s.engines["wake_ns"] = NEVER
-    s.engines["busy_until_ns"] = s.engines["link_free_ns"] = -NEVER
+    s.engines["busy_until_ns"] = s.engines["steady_until_ns"] = -NEVER
+    s.engines["link_free_ns"] = s.engines["host_link_free_ns"] = -NEVER
     s.flights["done_ns"] = s.flights["stage_free_ns"] = -NEVER
 
 
@@ -41,9 +43,13 @@ def time_step(s: State, cost: Record, leader: Record) -> None:
 
     The first of them keeps their clock. A step with nothing to compute takes no time.
     """
-    tokens = duration = 0
+    tokens = duration = in_flight = 0
+    loaded_ns = NEVER
     for number in range(leader.number, leader.number + leader.lockstep):
         tokens += s.engines[number].tokens
+        in_flight += s.engines[number].in_flight
+        if s.engines[number].loads:
+            loaded_ns = min(loaded_ns, _start_loads(s, cost, s.engines[number], leader.wake_ns))
     for number in range(leader.number, leader.number + leader.lockstep):
         engine = s.engines[number]
         if engine.tokens:
@@ -52,14 +58,41 @@ def time_step(s: State, cost: Record, leader: Record) -> None:
         _start_in_pipeline(s, leader, duration)
     else:
         start_step(leader, duration)
+    leader.step_ns, leader.dozes = duration, not in_flight and NEVER > loaded_ns > leader.wake_ns
+    if leader.dozes:
+        leader.wake_ns = loaded_ns
+
+
+@compiled
+def _start_loads(s: State, cost: Record, engine: Record, now: int) -> int:
+    """Blocks come from the CPU a request at a time, beside the steps. Returns when the next has come."""
+    index, soonest = s.requests[engine.running].next, NEVER
+    while index != engine.running:
+        request = s.requests[index]
+        if request.loading and request.loaded_ns == NONE:
+            start = max(now, engine.host_link_free_ns)
+            request.loaded_ns = engine.host_link_free_ns = start + int(cost.load_token * request.loading)
+        soonest = min(soonest, request.loaded_ns) if request.loading else soonest
+        index = request.next
+    return soonest
+
+
+@inlined
+def end_loads(s: State, engine: Record, now: int) -> None:
+    """Before a step is scheduled."""
+    index = s.requests[engine.running].next
+    while engine.loads and index != engine.running:
+        if s.requests[index].loading and s.requests[index].loaded_ns <= now:
+            end_load(engine, s.requests[index])
+        index = s.requests[index].next
 
 
 @inlined
 def wake(s: State, engine: Record, now: int) -> None:
     """For a request that has just been added."""
     leader = s.engines[engine.number - engine.number % engine.lockstep]
-    if leader.wake_ns == NEVER:
-        leader.wake_ns = now
+    if leader.wake_ns == NEVER or leader.dozes:
+        leader.wake_ns, leader.dozes = min(now, leader.wake_ns), False
 
 
 @inlined

@@ -4,93 +4,123 @@ At equal times the client acts first, so a request that arrives as a step is pla
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tracefit.replay.simulator.engine import client, clock, recorder, scheduler
+from tracefit.replay.simulator.engine import client, clock, phases, recorder, routing, scheduler, steady
 from tracefit.replay.simulator.engine.client import Client
 from tracefit.replay.simulator.engine.clock import NEVER
-from tracefit.replay.simulator.engine.compiled import entry_point, inlined, merged
+from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined, merged
+from tracefit.replay.simulator.engine.phases import Phases
 from tracefit.replay.simulator.engine.recorder import Recorder
 from tracefit.replay.simulator.engine.reference import by_reference
-from tracefit.replay.simulator.engine.routing import route
 from tracefit.replay.simulator.engine.state import FINISHED, NONE, Record, Records, State
-from tracefit.replay.simulator.engine.steady import is_steady, skip_steady_steps
+from tracefit.replay.simulator.engine.steady import due_ns
 
 
 @entry_point
-def run(
-    state: State, sender: Client, records: Recorder, costs: Records, scratch: NDArray[np.int64], stop_ns: int
-) -> None:
+def run(state: State, sender: Client, records: Recorder, spent: Phases, costs: Records, stop_ns: int) -> None:
     """Go on until every request is done, a buffer is full, or the clock reaches `stop_ns`."""
-    s, c, r = by_reference(state), by_reference(sender), by_reference(records)
+    s, c, r, p = by_reference(state), by_reference(sender), by_reference(records), by_reference(spent)
     pacing, cursors, cost = c.pacing[0], r.cursors[0], costs[0]
     while pacing.done < len(r.times) and not cursors.full:
         client_ns = client.next_event_ns(c, r.times)
-        now = min(client_ns, cursors.next_sample_ns, stop_ns)
+        poll_ns = _next_poll_ns(pacing, client_ns)
+        now = min(client_ns, cursors.next_sample_ns, poll_ns, stop_ns)
         # Engines in no lockstep are independent until `now`, unless a reply makes the client act before then.
         first, last, until = 0, len(s.engines), now
         if pacing.listens:
             first, until = _earliest(s.engines, now)
             last = first + 1
-        caught_up = not pacing.listens or s.engines[first].wake_ns >= now
+        caught_up = not pacing.listens or due_ns(s.engines[first]) >= now
         for number in range(first, last, s.engines[0].lockstep):
-            _advance(s, c, r, s.engines[number], cost, scratch, until)
+            _advance(s, c, r, p, s.engines[number], cost, until)
         if not caught_up or cursors.full or pacing.done == len(r.times):
             continue
         if now == stop_ns:
             return
+        if now == poll_ns:
+            routing.poll(s)
+            pacing.next_poll_ns = now + pacing.poll_every_ns
+            continue
         index = client.take_transferred(c, r.times, now)
         if index != NONE:
-            _add(s, c, r, index, pacing.handed_over, 0, pacing.replicas, now)
+            _add(s, c, r, p, cost, index, pacing.handed_over, 0, pacing.replicas, NONE, now)
             pacing.handed_over += 1
         elif now == client_ns:
             for _ in range(client.catch_up(c, r.times, now)):
-                _send(s, c, r, now)
+                _send(s, c, r, p, cost, now)
         else:
+            _catch_up(s, r, cost, 0, len(r.current), now)
             recorder.sample_replicas(s.engines, r, now)
 
 
 @inlined
+def _next_poll_ns(pacing: Record, client_ns: int) -> int:
+    """Where arrivals are known beforehand, only the last poll before each matters."""
+    if not pacing.poll_every_ns or pacing.listens:
+        return int(pacing.next_poll_ns)
+    latest = NEVER if client_ns == NEVER else client_ns - client_ns % pacing.poll_every_ns
+    return int(max(pacing.next_poll_ns, latest))
+
+
+@inlined
 def _earliest(engines: Records, now: int) -> tuple[int, int]:
-    """The engine that wakes first, and how far it may go before another, or the client, must have a turn."""
+    """The engine that is due first, and how far it may go before another, or the client, must have a turn."""
     first, until = 0, now
     for number in range(1, len(engines)):
         later = number
-        if engines[number].wake_ns < engines[first].wake_ns:
+        if due_ns(engines[number]) < due_ns(engines[first]):
             first, later = number, first
-        until = min(until, engines[later].wake_ns + 1)
+        until = min(until, due_ns(engines[later]) + 1)
     return first, until
 
 
+@compiled
+def _catch_up(s: State, r: Recorder, cost: Record, first: int, replicas: int, now: int) -> None:
+    """Take the steady steps by which these replicas lag, for one who looks at their caches."""
+    ranks = s.engines[0].ranks
+    for number in range(first * ranks, (first + replicas) * ranks, s.engines[0].lockstep):
+        steady.take_steps(s, r, s.engines[number], cost, now)
+
+
 @merged
-def _advance(
-    s: State, c: Client, r: Recorder, leader: Record, cost: Record, scratch: NDArray[np.int64], until: int
-) -> None:
+def _advance(s: State, c: Client, r: Recorder, p: Phases, leader: Record, cost: Record, until: int) -> None:
     """Step engines in lockstep up to `until`, or until they finish a request that the client listens for."""
-    pacing = c.pacing[0]
+    pacing, cursors = c.pacing[0], r.cursors[0]
     events = pacing.events
-    while leader.wake_ns < until and pacing.events == events and not r.cursors[0].full:
-        now, idle, steady = leader.wake_ns, True, pacing.skips_steady
+    while due_ns(leader) < until and pacing.events == events and not cursors.full:
+        if leader.steady_steps:
+            steady.take_steps(s, r, leader, cost, until)
+            continue
+        now, idle, is_steady, prefills = leader.wake_ns, True, pacing.skips_steady, False
         for number in range(leader.number, leader.number + leader.lockstep):
             engine = s.engines[number]
-            _deliver(s, c, r, engine, cost, now)
+            _deliver(s, c, r, p, engine, cost, now)
             idle &= scheduler.is_idle(engine)
+            clock.end_loads(s, engine, now)
             scheduler.schedule(s, engine)
+            if cursors.keeps_phases:
+                phases.note_blocking(p, engine, now)
+                prefills |= engine.tokens > engine.sequences
             if engine.victims or engine.admitted:
-                recorder.note_queue_changes(s, r, engine, now)
+                recorder.note_queue_changes(s, r, p, engine, now)
             recorder.note_cache_use(s, r, engine, now)
-            steady = steady and is_steady(s, engine)
+            is_steady = is_steady and steady.is_steady(s, engine)
         if idle:
             leader.wake_ns = NEVER
             return
         clock.time_step(s, cost, leader)
-        if steady and leader.wake_ns < until and pacing.events == events:
-            skip_steady_steps(s, r, leader, cost, until, scratch)
+        if prefills:
+            phases.note_prefills(s, p, cost, leader)
+        if is_steady:
+            steady.foresee(s, r, leader, cost)
 
 
 @merged
-def _deliver(s: State, c: Client, r: Recorder, engine: Record, cost: Record, now: int) -> None:
+def _deliver(s: State, c: Client, r: Recorder, p: Phases, engine: Record, cost: Record, now: int) -> None:
     requests, all_times, batch = s.requests, r.times, s.batches[engine.number, engine.turn]
+    keeps_phases = r.cursors[0].keeps_phases
+    if keeps_phases:
+        phases.note_delivery(p, engine)
     for position in range(scheduler.deliver(s, engine)):
         entry = batch[position]
         if not entry.emits:
@@ -98,6 +128,8 @@ def _deliver(s: State, c: Client, r: Recorder, engine: Record, cost: Record, now
         request, times = requests[np.uint32(entry.request)], all_times[np.uint32(entry.request)]
         seen_ns = now + times.delay_ns
         if engine.prefills_only:
+            if keeps_phases:
+                phases.enter(p, engine.number, entry.request, phases.OUTSIDE, now)
             scheduler.hand_over(request)
             times.in_transfer = True
             client.push_event(
@@ -108,38 +140,63 @@ def _deliver(s: State, c: Client, r: Recorder, engine: Record, cost: Record, now
             r.current[engine.replica].draft_tokens += entry.drafts
             r.current[engine.replica].accepted_tokens += entry.emits - 1
         if recorder.is_streamed(engine, request, times.streamed):
+            was_held_up = not times.streamed or times.stalled != NONE
             recorder.note_tokens(r, request, times, seen_ns)
+            if keeps_phases and ((was_held_up and times.stalled == NONE) or request.status == FINISHED):
+                phases.enter(p, engine.number, entry.request, phases.DECODE, now)
         if request.status == FINISHED:
             _reply(c, r, entry.request, seen_ns)
 
 
 @merged
-def _send(s: State, c: Client, r: Recorder, now: int) -> None:
+def _send(s: State, c: Client, r: Recorder, p: Phases, cost: Record, now: int) -> None:
     """Send the head of the client's queue. A request that could never fit is answered at once."""
     pacing = c.pacing[0]
     index = c.queue[pacing.sent]
     request, times = s.requests[index], r.times[index]
     times.sent_ns = now
+    if r.cursors[0].keeps_phases:
+        p.stages[index].since_ns = now
     if pacing.closed:
         times.arrival_ns = now
     if request.prompt + request.output > pacing.longest_request:
         times.replica = pacing.sent % pacing.replicas
         _reply(c, r, index, now + times.delay_ns)
     else:
-        first = pacing.replicas if pacing.prefill_replicas else 0
-        _add(s, c, r, index, pacing.sent, first, pacing.prefill_replicas or pacing.replicas, now)
+        sent, first, replicas = pacing.sent - pacing.long_sent, 0, pacing.replicas - pacing.long_replicas
+        if pacing.prefill_replicas:
+            first, replicas = pacing.replicas, pacing.prefill_replicas
+        elif pacing.long_replicas and request.prompt >= pacing.long_prompt_tokens:
+            sent, first, replicas = pacing.long_sent, replicas, pacing.long_replicas
+            pacing.long_sent += 1
+        _add(s, c, r, p, cost, index, sent, first, replicas, c.sessions[index], now)
     pacing.sent += 1
     pacing.in_flight += 1
 
 
-@merged
+@compiled
 def _add(
-    s: State, c: Client, r: Recorder, index: int, sent: int, first: int, replicas: int, now: int
-) -> None:
-    engine = s.engines[route(s, c.pacing[0].routing, s.requests[index], sent, first, replicas)]
-    r.times[index].replica = engine.replica
+    s: State, c: Client, r: Recorder, p: Phases, cost: Record,
+    index: int, sent: int, first: int, replicas: int, session: int, now: int,
+) -> None:  # fmt: skip
+    """Route a request, which follows `sent` others, in the pool of `replicas` from `first` on."""
+    policy, request = c.pacing[0].routing, s.requests[index]
+    sticks = policy == routing.STICKY and session != NONE
+    replica = c.homes[session] if sticks else NONE
+    if not first <= replica < first + replicas:
+        if policy == routing.PREFIX_AWARE and request.shared_blocks:
+            _catch_up(s, r, cost, first, replicas, now)
+        replica = routing.choose_replica(s, policy, request, sent, first, replicas)
+    if sticks:
+        c.homes[session] = replica
+    _catch_up(s, r, cost, replica, 1, now)
+    engine = s.engines[routing.choose_engine(s, replica)]
+    r.times[index].replica = replica
     scheduler.add(s, engine, index)
+    steady.interrupt(s.engines[engine.number - engine.number % engine.lockstep])
     clock.wake(s, engine, now)
+    if r.cursors[0].keeps_phases:
+        phases.enter(p, engine.number, index, phases.QUEUED, now)
 
 
 @inlined

@@ -10,9 +10,9 @@ from tracefit.replay.simulator.engine.state import Records, State
 def add(state: State, index: int, first: int, replicas: int, now: int) -> int:
     """Queue row `index` on the least loaded of `replicas` from `first` on. Returns the engine."""
     s = by_reference(state)
-    number = routing.route(
-        s, routing.LEAST_LOADED, s.requests[index], s.requests[index].identity, first, replicas
-    )
+    request = s.requests[index]
+    replica = routing.choose_replica(s, routing.LEAST_LOADED, request, request.identity, first, replicas)
+    number = routing.choose_engine(s, replica)
     scheduler.add(s, s.engines[number], index)
     clock.wake(s, s.engines[number], now)
     return number
@@ -51,6 +51,7 @@ def schedule(state: State, costs: Records, first: int) -> bool:
         leader.wake_ns = clock.NEVER
         return False
     for number in range(first, first + leader.lockstep):
+        clock.end_loads(s, s.engines[number], leader.wake_ns)
         scheduler.schedule(s, s.engines[number])
     clock.time_step(s, costs[0], leader)
     return True

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined
 from tracefit.replay.simulator.engine.lists import push_back
-from tracefit.replay.simulator.engine.state import CHUNKED, FULL, NONE, SLIDING, STATE, Record, State
+from tracefit.replay.simulator.engine.state import CHUNKED, ENDLESS, FULL, NONE, SLIDING, STATE, Record, State
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
@@ -124,7 +124,7 @@ def is_retained(engine: Record, group: Record, request: Record, position: int) -
 @inlined
 def enter(s: State, engine: Record, block: int, key: int) -> None:
     """Duplicates are not merged."""
-    s.blocks[block].key, s.blocks[block].indexed = key, True
+    s.blocks[block].key, s.blocks[block].indexed = key, min(max(engine.step, 1), ENDLESS)
     push_back(s.prefix_index, engine.first_bucket + (key & engine.bucket_mask), block)
 
 
@@ -155,5 +155,5 @@ def publish(s: State, engine: Record, request: Record, tokens: int) -> None:
 def forget_cache(s: State) -> None:
     """Empty the prefix index. No request may be running."""
     anchors = np.arange(len(s.blocks), len(s.prefix_index))
-    s.blocks["indexed"] = False
+    s.blocks["indexed"] = 0
     s.prefix_index["prev"][anchors] = s.prefix_index["next"][anchors] = anchors

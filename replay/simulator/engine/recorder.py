@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tracefit.replay.simulator.engine import phases
 from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined
+from tracefit.replay.simulator.engine.phases import Phases
 from tracefit.replay.simulator.engine.state import NONE, Record, Records, State, record
 
 # One for each request. Token times are those that the client sees.
@@ -54,6 +56,7 @@ SAMPLE = record(
 
 CURSORS = record(
     ("keeps_tokens", np.bool_),
+    ("keeps_phases", np.bool_),
     ("full", np.bool_),
     ("tokens", np.int64),
     ("token_limit", np.int64),  # each limit leaves room for all that one more step can write
@@ -74,6 +77,7 @@ class Recorder(NamedTuple):
     samples: Records
     current: Records
     fullest: Records
+    step_times: NDArray[np.int64]  # scratch for steady steps
 
 
 @inlined
@@ -111,12 +115,11 @@ def note_tokens(r: Recorder, request: Record, times: Record, seen_ns: int) -> No
 
 
 @compiled
-def note_queue_changes(s: State, r: Recorder, engine: Record, now: int) -> None:
+def note_queue_changes(s: State, r: Recorder, p: Phases, engine: Record, now: int) -> None:
     """Write down the victims and the first admissions of the step that was just scheduled."""
     cursors, counters = r.cursors[0], r.current[engine.replica]
-    index = engine.waiting
+    index = engine.last_victim
     for _ in range(engine.victims):
-        index = s.requests[index].next
         victim, times = s.requests[index], r.times[index]
         if times.measured:
             row = r.preemptions[cursors.preemptions]
@@ -126,12 +129,22 @@ def note_queue_changes(s: State, r: Recorder, engine: Record, now: int) -> None:
             counters.preemptions += 1
             cursors.preemptions += 1
             cursors.full |= cursors.preemptions > cursors.preemption_limit
+        if cursors.keeps_phases:
+            phases.enter(p, engine.number, index, phases.PREEMPTED, now)
+        index = victim.earlier_victim
     index = engine.running
-    for _ in range(engine.admitted if engine.enable_prefix_caching else 0):
+    for _ in range(engine.admitted):
         index = s.requests[index].prev
-        if r.times[index].measured and not (s.requests[index].preemptions or s.requests[index].remote):
-            counters.prefix_queries += s.requests[index].prompt
-            counters.prefix_hits += s.requests[index].hit
+        request = s.requests[index]
+        if cursors.keeps_phases and p.stages[index].stage == phases.QUEUED:
+            phases.enter(p, engine.number, index, phases.PREFILL, now)
+        if (
+            engine.enable_prefix_caching
+            and r.times[index].measured
+            and not (request.preemptions or request.remote)
+        ):
+            counters.prefix_queries += request.prompt
+            counters.prefix_hits += request.hit
 
 
 @inlined

@@ -4,8 +4,13 @@ from tracefit.replay.simulator.engine import prefixes
 from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.state import Record, State
 
-ROUND_ROBIN, LEAST_LOADED, PREFIX_AWARE = range(3)
-POLICIES = {"round-robin": ROUND_ROBIN, "least-loaded": LEAST_LOADED, "prefix-aware": PREFIX_AWARE}
+ROUND_ROBIN, LEAST_LOADED, PREFIX_AWARE, STICKY = range(4)
+POLICIES = {
+    "round-robin": ROUND_ROBIN,
+    "least-loaded": LEAST_LOADED,
+    "prefix-aware": PREFIX_AWARE,
+    "sticky": STICKY,  # a session stays where its first request went, which is to the least loaded
+}
 
 # A prefix-aware router passes over a replica whose load exceeds the least by this factor plus this many
 # requests. Without a bound, one shared system prompt would send everything to one replica.
@@ -15,10 +20,18 @@ _WAITING_WEIGHT = 6.0
 
 
 @inlined
+def poll(s: State) -> None:
+    """A router with a delay learns each engine's state."""
+    for engine in s.engines:
+        engine.polled_load, engine.polled_step = engine.num_running + engine.num_waiting, engine.step
+
+
+@inlined
 def _load(s: State, replica: int) -> int:
     ranks, load = s.engines[0].ranks, 0
     for number in range(replica * ranks, (replica + 1) * ranks):
-        load += s.engines[number].num_running + s.engines[number].num_waiting
+        engine = s.engines[number]
+        load += engine.polled_load if engine.is_polled else engine.num_running + engine.num_waiting
     return load
 
 
@@ -38,8 +51,21 @@ def _rank(s: State, replica: int) -> int:
 
 
 @compiled
-def route(s: State, policy: int, request: Record, sent: int, first: int, replicas: int) -> int:
-    """The engine for the request that follows `sent` others, in the pool of `replicas` from `first` on.
+def _known_hit(s: State, replica: int, request: Record) -> int:
+    """The request's tokens in the replica's GPU cache, without those that came after the last poll."""
+    engine = s.engines[_rank(s, replica)]
+    hit = prefixes.look_up(s, engine, request)[0]
+    while hit and engine.is_polled:
+        last = prefixes.key_of(s, engine, request, 0, hit // s.groups[0].block_size - 1)
+        if s.blocks[prefixes.find(s, engine, last)].indexed <= engine.polled_step:
+            break
+        hit -= engine.alignment
+    return hit
+
+
+@compiled
+def choose_replica(s: State, policy: int, request: Record, sent: int, first: int, replicas: int) -> int:
+    """For the request that follows `sent` others, in the pool of `replicas` from `first` on.
 
     Ties go to the next replica in turn.
     """
@@ -50,15 +76,20 @@ def route(s: State, policy: int, request: Record, sent: int, first: int, replica
         replica = first + in_turn + offset - (replicas if in_turn + offset >= replicas else 0)
         if _load(s, replica) < least:
             best, least = replica, _load(s, replica)
-    if policy == PREFIX_AWARE and request.shared_blocks:
+    if policy == PREFIX_AWARE and request.shared_blocks and replicas > 1:
         bound = least * _IMBALANCE_FACTOR + _IMBALANCE_REQUESTS
-        most_hits = prefixes.look_up(s, s.engines[_rank(s, best)], request)[0]
+        most_hits = _known_hit(s, best, request)
         for replica in range(first, first + replicas):
             load = _load(s, replica)
-            if load <= bound:
-                hits = prefixes.look_up(s, s.engines[_rank(s, replica)], request)[0]
+            if load <= bound and replica != best:
+                hits = _known_hit(s, replica, request)
                 if hits > most_hits or (hits == most_hits and load < least):
                     best, most_hits, least = replica, hits, load
-    number = _rank(s, best)
-    s.engines[best * s.engines[0].ranks].routed += 1
+    return best
+
+
+@inlined
+def choose_engine(s: State, replica: int) -> int:
+    number = _rank(s, replica)
+    s.engines[replica * s.engines[0].ranks].routed += 1
     return number

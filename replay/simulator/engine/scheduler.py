@@ -1,4 +1,4 @@
-"""vLLM's first-come-first-served scheduler, with no clock.
+"""vLLM's scheduler, first come first served or by priority, with no clock.
 
 A step is `schedule` and, once the GPU has run it, `deliver`. Under async scheduling or pipeline parallelism
 further steps are scheduled first, so `deliver` hands back an earlier one. A request's *known* tokens are its
@@ -7,12 +7,25 @@ prompt plus the output that has been scheduled. Drafts count as accepted until t
 
 import numpy as np
 
-from tracefit.replay.simulator.engine import blocks, prefixes
+from tracefit.replay.simulator.engine import blocks, offloading, prefixes
+from tracefit.replay.simulator.engine.batch import put, put_plain_decodes, take_back
 from tracefit.replay.simulator.engine.compiled import compiled, inlined, merged
-from tracefit.replay.simulator.engine.lists import push_back, push_front, unlink
-from tracefit.replay.simulator.engine.state import ENDLESS, FINISHED, NONE, RUNNING, WAITING, Record, State
+from tracefit.replay.simulator.engine.lists import push_back, unlink
+from tracefit.replay.simulator.engine.policy import enqueue, next_victim
+from tracefit.replay.simulator.engine.state import (
+    ENDLESS,
+    FINISHED,
+    KV_CACHE,
+    NONE,
+    RUNNING,
+    SEQUENCE_SLOTS,
+    TOKEN_BUDGET,
+    WAITING,
+    Record,
+    State,
+)
 
-_PATTERN_STRIDE = 7919  # between the starts of two requests in the pattern of acceptance
+_AFTER_THE_LOAD = 2**62  # a step
 
 
 @inlined
@@ -20,8 +33,9 @@ def add(s: State, engine: Record, index: int) -> None:
     """Queue a request whose lengths and hashes have been filled in."""
     request = s.requests[index]
     request.status, request.max_tokens = WAITING, 1 if engine.prefills_only else request.output
-    push_back(s.requests, engine.waiting, index)
-    engine.num_waiting += 1
+    request.order = engine.added
+    engine.added += 1
+    enqueue(s, engine, index, False)
 
 
 @inlined
@@ -37,6 +51,8 @@ def abort(s: State, engine: Record, index: int) -> None:
     request = s.requests[index]
     if request.status == RUNNING:
         _leave_running(s, engine, index)
+        if engine.offloads:
+            offloading.renew(s, engine, request, False)
     elif request.status == WAITING:
         unlink(s.requests, index)
         engine.num_waiting -= 1
@@ -58,8 +74,9 @@ def schedule(s: State, engine: Record) -> None:
         budget = _microbatch(s, engine)
 
     _continue_running(s, engine, cap, budget)
+    engine.blocked_by = KV_CACHE if engine.victims else NONE
     if engine.num_waiting and not engine.victims:
-        _admit_waiting(s, engine, cap, budget)
+        engine.blocked_by = _admit_waiting(s, engine, cap, budget)
 
     flight = s.flights[engine.number, engine.turn]
     flight.size, flight.decodes = engine.sequences, engine.tokens == engine.emitting
@@ -86,6 +103,8 @@ def deliver(s: State, engine: Record) -> int:
         request.delivered = min(request.delivered + entry.emits, request.max_tokens)
         if request.status == RUNNING:
             prefixes.publish(s, engine, request, request.prompt + request.delivered - 1)
+            if request.stores:
+                _store(s, engine, request)
         if entry.drafts:
             rejected = abs(entry.drafts) + 1 - entry.emits
             request.generated -= rejected
@@ -95,6 +114,20 @@ def deliver(s: State, engine: Record) -> int:
     engine.in_flight -= count
     flight.size = 0
     return count
+
+
+@compiled
+def _store(s: State, engine: Record, request: Record) -> None:
+    request.stores = False
+    for stores in (False, True):  # first out of the way of eviction
+        offloading.renew(s, engine, request, stores)
+
+
+@inlined
+def end_load(engine: Record, request: Record) -> None:
+    """Its blocks have come from the CPU."""
+    request.loading = request.eligible = 0
+    engine.loads -= 1
 
 
 @inlined
@@ -150,7 +183,7 @@ def _continue_running(s: State, engine: Record, cap: int, budget: int) -> None:
     index = s.requests[engine.running].next
     while True:
         if not engine.num_speculative_tokens:
-            index = _run_plain_decodes(s, engine, index, budget)
+            index = put_plain_decodes(s, engine, index, budget)
         if index == engine.running or _left(engine, budget) <= 0:
             return
         request = s.requests[index]
@@ -165,49 +198,13 @@ def _continue_running(s: State, engine: Record, cap: int, budget: int) -> None:
             if tokens > 0:
                 reach = request.computed + tokens + engine.num_lookahead_tokens
                 at_an_edge = reach > request.room or request.computed >= request.frees_at
-                if at_an_edge and not _grow(s, engine, request, tokens):
-                    return
+                following = _grow(s, engine, request, tokens) if at_an_edge else NONE
+                if following != NONE:
+                    index = following
+                    continue
                 engine.prefills |= not request.drafts
-                _run(s, engine, index, tokens)
+                put(s, engine, index, tokens)
         index = request.next
-
-
-@inlined
-def _run_plain_decodes(s: State, engine: Record, index: int, budget: int) -> int:
-    """`_run` for the requests from `index` on that take one token and no block. Returns the first other.
-
-    Most of a simulation's time goes here, so the step's sums are kept in registers.
-    """
-    requests, batch = s.requests, s.batches[engine.number, engine.turn, engine.sequences :]
-    anchor, step, window, most = engine.running, engine.step, engine.window, budget - engine.tokens
-    eligible, block_size = step + engine.pipeline_parallel_size, engine.block_size
-    count = context = inside = 0
-    while index != anchor and count < most:
-        request = requests[np.uint64(index)]
-        computed = request.computed + 1
-        fits = computed <= request.room and computed <= request.frees_at
-        decodes = computed == request.prompt + request.generated and request.generated < request.max_tokens
-        if (
-            not (fits and decodes)
-            or step < request.eligible
-            or request.indexed < request.shared_blocks * block_size
-        ):
-            break
-        request.computed, request.eligible = computed, eligible
-        request.cacheable = max(request.cacheable, min(computed, request.prompt + request.delivered))
-        request.in_flight += 1
-        request.generated += 1
-        request.sampled += 1
-        entry = batch[np.uint64(count)]
-        entry.request, entry.tokens, entry.drafts, entry.emits = index, 1, 0, 1
-        count, context, inside = count + 1, context + computed, inside + min(computed, window)
-        index = request.next
-    engine.tokens += count
-    engine.sequences += count
-    engine.emitting += count
-    engine.context_tokens += context
-    engine.window_tokens += inside
-    return index
 
 
 @compiled
@@ -235,52 +232,62 @@ def _slots_for(engine: Record, tokens: int) -> int:
 
 
 @compiled
-def _grow(s: State, engine: Record, request: Record, tokens: int) -> bool:
-    """Find blocks for `tokens` more, preempting as needed. False if the request itself was the victim."""
+def _grow(s: State, engine: Record, request: Record, tokens: int) -> int:
+    """Find blocks for `tokens` more, preempting as needed.
+
+    If the request itself was the victim, returns what followed it in the running queue.
+    """
     if request.computed - request.in_flight >= request.frees_at:
         blocks.free_skipped(s, engine, request, request.computed - request.in_flight)
     slots = _slots_for(engine, request.computed + tokens)
     needed = blocks.to_grow(s, request, slots)
     while needed > engine.free_blocks:
-        _preempt_newest(s, engine)
+        following: int = request.next
+        _preempt(s, engine, next_victim(s, engine))
         if request.status == WAITING:
-            return False
+            return following
     blocks.allocate(s, engine, request, slots)
-    return True
+    return NONE
 
 
 @merged
-def _preempt_newest(s: State, engine: Record) -> None:
-    """The victim keeps its output, loses its blocks and goes to the front of the queue."""
-    index = s.requests[engine.running].prev
+def _preempt(s: State, engine: Record, index: int) -> None:
+    """The victim keeps its output, loses its blocks and goes back to the queue."""
     victim = s.requests[index]
+    if engine.priority_scheduling:
+        take_back(s, engine, index)
     victim.preemptions += 1
     victim.lost, victim.drafts, victim.remote = victim.computed, 0, 0
     if engine.enable_prefix_caching:
         prefixes.index_blocks(s, engine, victim, victim.cacheable)
     _leave_running(s, engine, index)
     victim.status = WAITING
-    push_front(s.requests, engine.waiting, index)
-    engine.num_waiting += 1
+    enqueue(s, engine, index, True)
+    victim.earlier_victim, engine.last_victim = engine.last_victim, index
     engine.victims += 1
 
 
 @compiled
-def _admit_waiting(s: State, engine: Record, cap: int, budget: int) -> None:
-    """From the head of the queue. A head that does not fit blocks everything behind it."""
+def _admit_waiting(s: State, engine: Record, cap: int, budget: int) -> int:
+    """From the head of the queue. A head that does not fit blocks everything behind it: returns why."""
     following = s.requests[engine.waiting].next
     decodes_run = engine.sequences > 0
-    while following != engine.waiting and engine.num_running < engine.max_num_seqs:
+    while following != engine.waiting:
         index, left = following, _left(engine, budget)
         request = s.requests[index]
         following = request.next
+        if engine.num_running >= engine.max_num_seqs:
+            return SEQUENCE_SLOTS
         if left <= 0:
-            return
+            return TOKEN_BUDGET
         if request.in_flight:  # a victim whose last steps are still in the pipeline
             continue
         known = request.prompt + request.generated
         hit, idle, request.junction = prefixes.look_up(s, engine, request)
         cached = max(hit, request.remote)
+        if engine.offloads and not request.remote:
+            cached = offloading.look_up(s, engine, request, hit)
+        loading = cached - max(hit, request.remote)
         wanted = known - cached
         # One token joins a batch of decodes with dummy drafts, which keeps the batch uniform.
         if wanted == 1 and not engine.prefills and (decodes_run or cached):
@@ -288,65 +295,30 @@ def _admit_waiting(s: State, engine: Record, cap: int, budget: int) -> None:
             if cached + padded < engine.max_model_len:
                 wanted = padded
             if wanted > left:
-                return
+                return TOKEN_BUDGET
         tokens = min(wanted, cap, left)
         if tokens < wanted and not engine.enable_chunked_prefill:
-            return
+            return TOKEN_BUDGET
         if engine.checkpoints:
             tokens = _to_a_boundary(engine, request, cached, tokens)
-        slots = _slots_for(engine, cached + tokens)
+        slots = cached if loading else _slots_for(engine, cached + tokens)
         needed = blocks.to_admit(s, hit, cached, slots, False)
         if engine.scheduler_reserve_full_isl:
             needed = max(needed, blocks.to_admit(s, hit, cached, known, True))
         spare = engine.watermark_blocks if engine.num_running else 0
         if not tokens or needed + idle + spare > engine.free_blocks:
-            return
+            return KV_CACHE if tokens else TOKEN_BUDGET
 
-        _join_running(s, engine, index, cached)
+        _join_running(s, engine, index, cached, loading)
         blocks.take_hits(s, engine, request, hit, cached)
         blocks.allocate(s, engine, request, slots)
-        _run(s, engine, index, tokens)
+        if not loading:
+            put(s, engine, index, tokens)
+    return NONE
 
 
 @inlined
-def _run(s: State, engine: Record, index: int, tokens: int) -> None:
-    """Put a request's next `tokens` in the step. It emits if that brings it up to date."""
-    request, entry = s.requests[index], s.batches[engine.number, engine.turn, engine.sequences]
-    request.computed += tokens
-    request.in_flight += tokens
-    prefixes.publish(s, engine, request, request.computed)
-    known = request.prompt + request.generated
-    drafts = request.computed - known
-    entry.request, entry.tokens, entry.drafts, entry.emits = index, tokens, 0, drafts >= 0
-    if drafts > 0 and request.drafts:
-        draw = (request.identity * _PATTERN_STRIDE + request.sampled) % len(s.acceptance)
-        entry.drafts, entry.emits = drafts, 1 + min(drafts, s.acceptance[draw])
-    elif drafts > 0:
-        entry.drafts = -drafts
-    if drafts >= 0:
-        request.generated += 1 + drafts
-        request.sampled += 1
-        request.drafts = engine.num_speculative_tokens
-        request.eligible = engine.step + engine.pipeline_parallel_size
-        engine.emitting += 1
-    elif engine.checkpoints and request.computed % engine.alignment == 0:
-        likely_hit = known - request.computed <= engine.alignment or request.computed == request.junction
-        if likely_hit or not engine.sparse_retention:
-            blocks.checkpoint(s, engine, request)
-
-    engine.tokens += tokens
-    engine.sequences += 1
-    engine.context_tokens += request.computed
-    if engine.window:
-        engine.window_tokens += min(request.computed, engine.window + tokens - 1)
-    if tokens > 1:
-        mean_context = request.computed - tokens // 2
-        engine.context_pairs += tokens * mean_context
-        engine.window_pairs += tokens * min(mean_context, engine.window)
-
-
-@inlined
-def _join_running(s: State, engine: Record, index: int, cached: int) -> None:
+def _join_running(s: State, engine: Record, index: int, cached: int, loading: int) -> None:
     request = s.requests[index]
     unlink(s.requests, index)
     push_back(s.requests, engine.running, index)
@@ -355,7 +327,13 @@ def _join_running(s: State, engine: Record, index: int, cached: int) -> None:
     if request.preemptions:
         request.recomputed += max(0, request.lost - cached)
     elif not request.remote:
-        request.first_hit = cached
+        request.first_hit, request.first_loaded = cached, loading
+    request.stores, request.first_offloaded = engine.offloads, 0
+    if loading:
+        request.loading, request.loaded_ns, request.eligible = loading, NONE, _AFTER_THE_LOAD
+        request.first_offloaded = (cached - loading) // engine.block_size
+        offloading.renew(s, engine, request, False)
+        engine.loads += 1
     engine.num_waiting -= 1
     engine.num_running += 1
     engine.admitted += 1
@@ -363,6 +341,8 @@ def _join_running(s: State, engine: Record, index: int, cached: int) -> None:
 
 @compiled
 def _leave_running(s: State, engine: Record, index: int) -> None:
+    if s.requests[index].loading:
+        end_load(engine, s.requests[index])
     blocks.release(s, engine, s.requests[index])
     unlink(s.requests, index)
     engine.num_running -= 1

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.engine import client, clock, loop, recorder
+from tracefit.replay.simulator.engine import client, clock, loop, phases, recorder, steady
 from tracefit.replay.simulator.engine.clock import NEVER
 from tracefit.replay.simulator.engine.prefixes import chain_hashes
 from tracefit.replay.simulator.engine.pricing import cost_record
@@ -22,7 +22,6 @@ Ints = NDArray[np.int64]
 
 TOKENS_IN_A_BATCH = 2**20
 _ROWS_IN_A_BUFFER = 2**14
-_STEADY_STEPS = 1024
 _LONGEST_S = 10 * 365 * 86_400  # far from the end of a 64-bit count of nanoseconds
 _MOST_BLOCKS = 2**27
 
@@ -40,6 +39,8 @@ class Traffic:
     hash_block_size: int
     next_turn: Ints
     think_s: NDArray[np.float64]  # before the next turn
+    session: Ints  # numbered from 0, or none
+    priority: Ints
 
     @classmethod
     def of(cls, workload: Workload, *, turns: bool = False) -> "Traffic":
@@ -70,6 +71,10 @@ class Traffic:
             hash_block_size=workload.hash_block_size or 1,
             next_turn=next_turn,
             think_s=think_s,
+            session=(frame["session"].rank("dense").cast(pl.Int64) - 1).fill_null(NONE).to_numpy(),
+            priority=frame.get_column("priority", default=pl.zeros(frame.height, pl.Int64, eager=True))
+            .fill_null(0)
+            .to_numpy(),
         )
 
 
@@ -84,6 +89,7 @@ class Simulation:
         *,
         cost: StepCost | None = None,
         token_times: bool = False,
+        keeps_phases: bool = False,
         sample_every_s: float | None = None,
         skips_steady: bool = True,
     ) -> None:
@@ -92,7 +98,10 @@ class Simulation:
         engines = (parallel.replicas + parallel.prefill_replicas) * parallel.data
         if (np.abs(traffic.arrival_s).max() + traffic.think_s.sum()) / load.speed > _LONGEST_S:
             raise InputError("This load would last more than ten years. Raise --speed or choose a --window.")
-        if config.enable_prefix_caching and config.num_gpu_blocks * engines > _MOST_BLOCKS:
+        if (
+            config.enable_prefix_caching
+            and (config.num_gpu_blocks + config.num_cpu_blocks) * engines > _MOST_BLOCKS
+        ):
             raise InputError(
                 f"The fleet has more than {_MOST_BLOCKS:,} KV blocks, too many to follow. Simulate a "
                 "--fraction of the traffic on fewer replicas, or pass --no-enable-prefix-caching."
@@ -108,8 +117,11 @@ class Simulation:
             lockstep=deployment.lockstep,
         )
         clock.reset(self.state)
+        self.state.engines["is_polled"] = bool(deployment.flags.router_delay_s)
+        self.state.engines["polled_step"] = NONE
         self.requests = self.state.requests[:count]
         self.requests["prompt"], self.requests["output"] = traffic.prompt, traffic.output
+        self.requests["priority"] = traffic.priority
         self.requests["identity"], self.requests["first_hash"] = np.arange(count), traffic.hash_starts[:-1]
         if config.enable_prefix_caching and len(traffic.hashes):
             hashed = np.minimum(np.diff(traffic.hash_starts) * traffic.hash_block_size, traffic.prompt)
@@ -126,13 +138,13 @@ class Simulation:
         self._client = _new_client(traffic, load, deployment, skips_steady)
         self._recorder = self._new_recorder(traffic, token_times, sample_every_s)
         self._cursors = self._recorder.cursors[0]
-        self.keeps_tokens = token_times
+        self.keeps_tokens, self._cursors["keeps_phases"] = token_times, keeps_phases
+        self._phases = phases.new_phases(self.state, count if keeps_phases else 0)
         cost = cost or deployment.step_cost
         self._costs = cost_record(cost)
         self.times["delay_ns"] = (
             np.rint((cost.front_end + cost.front_end_token * traffic.prompt) / 1000) * 1000
         )
-        self._scratch = np.empty((2, _STEADY_STEPS), np.int64)
 
     @property
     def finished(self) -> bool:
@@ -153,12 +165,18 @@ class Simulation:
         """A sample of each replica in which only the counters are filled in."""
         return self._recorder.current
 
+    def phases_ns(self, done: Ints) -> dict[str, Ints]:
+        """Where the time of these requests went, from their sending on. The front end's is in prefill."""
+        spent = self._phases.spent_ns[done]
+        spent[:, phases.PREFILL] += self.times["delay_ns"][done]
+        return dict(zip(phases.NAMES, spent.T, strict=True))
+
     def advance(self, stop_s: float | None = None) -> None:
         """Run to the end, to the simulated time `stop_s`, or until tokens or samples must be taken."""
         cursors, stop_ns = self._cursors, NEVER if stop_s is None else int(stop_s * 1e9)
         while True:
             cursors["full"] = False
-            loop.run(self.state, self._client, self._recorder, self._costs, self._scratch, stop_ns)
+            loop.run(self.state, self._client, self._recorder, self._phases, self._costs, stop_ns)
             if cursors["preemptions"] > cursors["preemption_limit"]:
                 log = self._recorder.preemptions
                 self._recorder = self._recorder._replace(preemptions=np.concatenate([log, log]))
@@ -222,6 +240,7 @@ class Simulation:
             samples=np.empty(_ROWS_IN_A_BUFFER + replicas, recorder.SAMPLE),
             current=current,
             fullest=current.copy(),
+            step_times=np.empty((2, steady.MOST_STEPS), np.int64),
         )
 
 
@@ -236,6 +255,11 @@ def _new_client(traffic: Traffic, load: Load, deployment: Deployment, skips_stea
     pacing["gate"] = min(load.gate or 0, count + 1)
     pacing["gate_timeout_ns"] = round(min(load.gate_timeout_s, _LONGEST_S / count) * 1e9)
     pacing["routing"] = POLICIES[deployment.routing]
+    pacing["long_replicas"] = deployment.flags.long_replicas or 0
+    pacing["long_prompt_tokens"] = deployment.flags.long_prompt_tokens or 0
+    pacing["poll_every_ns"] = every_ns = round((deployment.flags.router_delay_s or 0) * 1e9)
+    first_ns = 0 if load.concurrency else int(traffic.arrival_s.min() / load.speed * 1e9) - 1000
+    pacing["next_poll_ns"] = first_ns - first_ns % every_ns if every_ns else NEVER
     pacing["skips_steady"] = skips_steady and deployment.parallel.pipeline == 1 and not deployment.speculation
     pacing["longest_request"] = deployment.scheduler.longest_request
     turns = np.zeros(count, client.TURN)
@@ -248,4 +272,6 @@ def _new_client(traffic: Traffic, load: Load, deployment: Deployment, skips_stea
         turns=turns,
         queue=np.empty(count, np.int64),
         events=np.empty(count + 1, client.EVENT),
+        sessions=np.array(traffic.session),
+        homes=np.full(traffic.session.max() + 1, NONE, np.int64),
     )

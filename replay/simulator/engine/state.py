@@ -15,6 +15,7 @@ Records: TypeAlias = NDArray[Any]
 NONE = -1
 NEW, WAITING, RUNNING, FINISHED = range(4)
 FULL, SLIDING, CHUNKED, STATE = range(4)
+SEQUENCE_SLOTS, KV_CACHE, TOKEN_BUDGET = range(3)  # why the head of a queue must wait
 ENDLESS = 2**31 - 1  # tokens
 _KINDS = {"full": FULL, "sliding": SLIDING, "chunked": CHUNKED, "state": STATE}
 _DRAWS = 65_521  # a prime
@@ -57,6 +58,14 @@ REQUEST = record(
     ("preemptions", np.int32),
     ("lost", np.int32),  # tokens that had been computed at the latest preemption
     ("recomputed", np.int32),
+    ("earlier_victim", np.int32),  # of the same step
+    ("priority", np.int32),  # lower goes first
+    ("loading", np.int32),  # tokens on their way from the CPU
+    ("first_loaded", np.int32),  # of `first_hit`
+    ("first_offloaded", np.int32),  # the first block that it renews on the CPU
+    ("stores", np.bool_),  # its prompt goes to the CPU once it is computed
+    ("order", np.int64),  # of arrival at its engine
+    ("loaded_ns", np.int64),  # the clock's, like those of an engine
     ("first_hash", np.int64),  # where its prefix hashes start in `hashes`
     ("identity", np.int64),  # stands for the content that no other request has
 )
@@ -65,7 +74,7 @@ BLOCK = record(
     ("prev", np.int32),  # in the free list
     ("next", np.int32),
     ("holders", np.int32),
-    ("indexed", np.bool_),
+    ("indexed", np.int32),  # in which step it entered the prefix index; 0 if it is not there
     ("key", np.int64),
 )
 
@@ -121,6 +130,9 @@ ENGINE = record(
     ("async_scheduling", np.bool_),
     ("scheduler_reserve_full_isl", np.bool_),
     ("reuses_uncached_first", np.bool_),
+    ("priority_scheduling", np.bool_),
+    ("offloads", np.bool_),
+    ("is_polled", np.bool_),  # the router knows its state only as of the last poll
     # Where this engine's part of each array is. A list is named by its anchor.
     ("number", np.int64),
     ("replica", np.int64),
@@ -137,12 +149,18 @@ ENGINE = record(
     ("turn", np.int64),  # which of its batches is delivered next, and then filled again
     ("in_flight", np.int64),  # entries in all of them
     ("routed", np.int64),  # requests sent to the replica, counted on its first rank
+    ("added", np.int64),
+    ("loads", np.int64),  # running requests that wait for blocks from the CPU
+    ("polled_load", np.int64),
+    ("polled_step", np.int64),
     # The step that was scheduled last.
     ("tokens", np.int64),
     ("sequences", np.int64),
     ("emitting", np.int64),
     ("prefills", np.bool_),  # some running request has not reached decoding
-    ("victims", np.int64),  # they now lead the waiting queue
+    ("victims", np.int64),
+    ("last_victim", np.int64),
+    ("blocked_by", np.int64),
     ("admitted", np.int64),  # they now end the running queue
     ("context_tokens", np.int64),  # whose KV attention reads
     ("window_tokens", np.int64),
@@ -152,7 +170,13 @@ ENGINE = record(
     ("busy_until_ns", np.int64),
     ("wake_ns", np.int64),
     ("link_free_ns", np.int64),  # of the network to the decode pool
-    ("steady_ns", np.float64),  # scratch for the short cut through steady steps
+    ("host_link_free_ns", np.int64),
+    ("dozes", np.bool_),  # it sleeps only until a load ends
+    ("step_ns", np.int64),  # how long the latest step lasts
+    # The short cut through steady steps: how many are to come, and a time before which they cannot end.
+    ("steady_steps", np.int64),
+    ("steady_until_ns", np.int64),
+    ("steady_ns", np.float64),  # the part of their time that does not grow
     ("inside_window", np.int64),
     # The most that a simulation has had in use, lead-in included.
     ("most_running", np.int64),
@@ -164,6 +188,7 @@ class State(NamedTuple):
     """The schedulers of a fleet."""
 
     engines: Records  # those that only prefill are last
+    tiers: Records  # each engine's cache on the CPU: its record, but for where the blocks are
     requests: Records  # followed by the anchors of each engine's two queues
     hashes: NDArray[np.int64]  # each stands for a piece of a prompt and everything before it
     blocks: Records  # the null block of each engine anchors its free list
@@ -201,8 +226,6 @@ def new_state(
 ) -> State:
     """Idle engines, with room for `requests` requests of up to `longest` tokens."""
     caching = config.enable_prefix_caching  # without it blocks are only counted
-    blocks = config.num_gpu_blocks if caching else 1
-    buckets = 1 << (blocks - 1).bit_length()
     slots = min(config.max_num_seqs, requests)
     count = (parallel.replicas + parallel.prefill_replicas) * parallel.data
     number, groups, drafts = np.arange(count), _groups(config), config.num_speculative_tokens
@@ -221,19 +244,20 @@ def new_state(
     engines["ranks"], engines["lockstep"] = parallel.data, lockstep
     engines["prefills_only"] = engines["replica"] >= parallel.replicas
     engines["waiting"], engines["running"] = requests + 2 * number, requests + 2 * number + 1
-    engines["free_list"] = number * blocks
-    engines["first_bucket"], engines["bucket_mask"] = count * blocks + number * buckets, buckets - 1
+    engines["offloads"], engines["blocked_by"] = config.num_cpu_blocks > 0, NONE
 
-    pool = np.zeros((count, blocks), BLOCK)
-    numbers = np.arange(pool.size, dtype=np.int32).reshape(pool.shape)
-    pool["prev"], pool["next"] = np.roll(numbers, 1, axis=1), np.roll(numbers, -1, axis=1)
+    tiers = engines[: count if config.num_cpu_blocks else 0].copy()
+    tiers["usable_blocks"] = config.num_cpu_blocks
+    sizes = [config.num_gpu_blocks if caching else 1] * count + [config.num_cpu_blocks + 1] * len(tiers)
+    pool, prefix_index = _pools([*engines, *tiers], sizes)
     positions = max((longest + 3 * drafts) // config.block_size, drafts) + 1 if caching else 1
     return State(
         engines=engines,
+        tiers=tiers,
         requests=_with_anchors(REQUEST, requests, 2 * count),
         hashes=hashes,
-        blocks=pool.ravel(),
-        prefix_index=_with_anchors(LINK, pool.size, count * buckets),
+        blocks=pool,
+        prefix_index=prefix_index,
         groups=groups,
         holdings=np.zeros((count * slots, len(groups)), HOLDING),
         # Only the pages that are written take memory, and slots are reused last in, first out.
@@ -243,6 +267,19 @@ def new_state(
         flights=np.zeros((count, config.max_concurrent_batches), FLIGHT),
         acceptance=acceptance_pattern(drafts, config.acceptance_rate),
     )
+
+
+def _pools(owners: list[Record], sizes: list[int]) -> tuple[Records, Records]:
+    """Free blocks for each of `owners`, which learn where theirs are, and an empty index of them."""
+    pool, first, first_bucket = np.zeros(sum(sizes), BLOCK), 0, sum(sizes)
+    numbers = np.arange(len(pool), dtype=np.int32)
+    pool["prev"], pool["next"] = numbers - 1, numbers + 1
+    for owner, size in zip(owners, sizes, strict=True):
+        buckets, last = 1 << (size - 1).bit_length(), first + size - 1
+        owner["free_list"], owner["first_bucket"], owner["bucket_mask"] = first, first_bucket, buckets - 1
+        pool["prev"][first], pool["next"][last] = last, first
+        first, first_bucket = first + size, first_bucket + buckets
+    return pool, _with_anchors(LINK, len(pool), first_bucket - len(pool))
 
 
 def _groups(config: SchedulerConfig) -> Records:

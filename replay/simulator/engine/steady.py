@@ -13,7 +13,8 @@ from tracefit.replay.simulator.engine.recorder import Recorder, note_cache_use
 from tracefit.replay.simulator.engine.scheduler import is_idle
 from tracefit.replay.simulator.engine.state import NONE, Record, State
 
-_NS, _US = range(2)  # the rows of the scratch space
+MOST_STEPS = 1024  # at a time
+_NS, _US = range(2)  # the rows of `step_times`
 
 
 @inlined
@@ -48,12 +49,10 @@ def _quiet_steps(s: State, r: Recorder, engine: Record, most: int) -> int:
 
 
 @compiled
-def skip_steady_steps(
-    s: State, r: Recorder, leader: Record, cost: Record, until_ns: int, seen: NDArray[np.int64]
-) -> None:
-    """Take the steady steps that begin before `until_ns`. `seen` is scratch space for their times."""
+def foresee(s: State, r: Recorder, leader: Record, cost: Record) -> None:
+    """Count the steady steps that follow the one just timed. None is shorter than that one."""
     ranks = range(leader.number, leader.number + leader.lockstep)
-    most, tokens = seen.shape[1], 0
+    most, tokens = MOST_STEPS, 0
     for number in ranks:
         if s.engines[number].tokens:
             most = _quiet_steps(s, r, s.engines[number], most)
@@ -63,7 +62,38 @@ def skip_steady_steps(
     for number in ranks:
         if s.engines[number].tokens:
             s.engines[number].steady_ns = pricing.batch_ns(cost, s.engines[number], tokens)
+    _expect(leader, most)
 
+
+@inlined
+def _expect(leader: Record, steps: int) -> None:
+    leader.steady_steps = steps
+    leader.steady_until_ns = leader.wake_ns + steps * leader.step_ns if steps else -clock.NEVER
+
+
+@inlined
+def interrupt(leader: Record) -> None:
+    """For a request that has just been added."""
+    _expect(leader, 0)
+
+
+@inlined
+def due_ns(leader: Record) -> int:
+    """Until then no request starts or ends, so the engines may lag behind the clock."""
+    due: int = max(leader.wake_ns, leader.steady_until_ns)
+    return due
+
+
+@compiled
+def take_steps(s: State, r: Recorder, leader: Record, cost: Record, until_ns: int) -> None:
+    """Take the foreseen steps that begin before `until_ns`."""
+    if not leader.steady_steps or leader.wake_ns >= until_ns:
+        return
+    ranks, most, seen = (
+        range(leader.number, leader.number + leader.lockstep),
+        leader.steady_steps,
+        r.step_times,
+    )
     last = leader.wake_ns
     steps = worst_gap = 0
     while steps < most and leader.wake_ns < until_ns:
@@ -74,6 +104,7 @@ def skip_steady_steps(
             duration = max(duration, _next_ns(cost, s.engines[number]))
         clock.start_step(leader, duration)
         steps += 1
+    _expect(leader, most - steps)
 
     for number in ranks:
         engine = s.engines[number]
