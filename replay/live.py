@@ -71,6 +71,7 @@ class LiveServer:
         `folder`.
         """
         salt, info = secrets.token_hex(8), self.checked.info()
+        info.warnings += workload.priority_warnings(self.checked.settings.sends_priority)
         corpus, longest = self.checked.settings.corpus, max(workload.requests["prompt_tokens"])
         if corpus and corpus.starts[-1] < longest:
             info.warnings.append(diagnostics.SHORT_CORPUS(tokens=corpus.starts[-1], longest=longest))

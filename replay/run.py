@@ -21,6 +21,7 @@ REQUEST_SCHEMA = pl.Schema(
         "prompt_tokens": pl.Int32(),
         "output_tokens": pl.Int32(),  # those that came
         "cached_tokens": pl.Int32(),  # found in the prefix cache at first admission, where known
+        "offloaded_tokens": pl.Int32(),  # those of them that came from the CPU, known in a simulation only
         "replica": pl.Int32(),
         "arrival_us": pl.Int64(),
         "sent_us": pl.Int64(),
@@ -65,6 +66,14 @@ PREEMPTION_SCHEMA = pl.Schema(
     }
 )
 
+# What a request's time goes to once it is sent. It waits in the server's queue for one of the first three.
+QUEUES = ("sequence_slots", "kv_cache", "token_budget")
+PHASES = (*QUEUES, "other_prefills", "prefill", "decode", "preempted")
+# Of requests that succeeded. Prefill is what the others leave, so the phases add up whatever the rounding.
+PHASE_SCHEMA = pl.Schema(
+    {"request_id": pl.Int64(), **{f"{name}_us": pl.Int64() for name in PHASES if name != "prefill"}}
+)
+
 
 def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     """`frame` with exactly the columns and types of `schema`; those that it lacks are null."""
@@ -81,6 +90,7 @@ class Tables:
     requests: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=REQUEST_SCHEMA))
     metrics: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=METRIC_SCHEMA))
     preemptions: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=PREEMPTION_SCHEMA))
+    phases: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=PHASE_SCHEMA))
 
     @classmethod
     def concat(cls, batches: Iterable["Tables"]) -> "Tables":
@@ -90,6 +100,7 @@ class Tables:
             pl.concat(batch.requests for batch in every),
             pl.concat(batch.metrics for batch in every),
             pl.concat(batch.preemptions for batch in every),
+            pl.concat(batch.phases for batch in every),
         )
 
 

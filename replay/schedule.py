@@ -10,7 +10,7 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 
-_TURN_FIELDS = ("request_id", "prompt_tokens", "output_tokens", "lead_in", "hash_ids", "think_us")
+_TURN_FIELDS = ("request_id", "prompt_tokens", "output_tokens", "lead_in", "hash_ids", "think_us", "priority")
 
 
 def check_processes(load: Load, processes: int) -> None:
@@ -29,7 +29,9 @@ def write_schedule(path: Path, workload: Workload, load: Load, settings: Setting
         return (pl.col(column).fill_null(0) * 1e6 / load.speed).round().cast(pl.Int64)
 
     requests = workload.requests.with_columns(
-        arrival_us=0 if load.concurrency else microseconds("arrival_s"), think_us=microseconds("think_s")
+        arrival_us=0 if load.concurrency else microseconds("arrival_s"),
+        think_us=microseconds("think_s"),
+        priority=pl.col("priority") if "priority" in workload.requests.columns else 0,
     )
     requests = _with_turns(requests) if load.wait_for_turns else requests.select(*_TURN_FIELDS, "arrival_us")
     processes = min(settings.processes, load.concurrency or settings.processes)

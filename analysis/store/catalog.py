@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 
 SQL_FOLDER = Path(__file__).parent / "sql"
 # Here a part that holds one run is named run-RUN_ID.*.parquet, and a merged one starts with a digit.
-NAMED_BY_RUN = ("run_starts", "run_ends", "requests", "server_metrics", "preemptions")
+NAMED_BY_RUN = ("run_starts", "run_ends", "requests", "server_metrics", "preemptions", "phases")
 RUN_PREFIX = "run-"
 # These have no rows: DuckDB refuses a pattern that matches no file.
 SCHEMA_PARTS = ("0-schema.parquet", f"{RUN_PREFIX}0.schema.parquet")

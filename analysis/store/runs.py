@@ -14,12 +14,13 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
 import polars as pl
 
+from tracefit.analysis.metrics.phases import infer_phases
 from tracefit.analysis.metrics.preemption import infer_preemptions
 from tracefit.analysis.metrics.summary import Summary, summarize_tables
 from tracefit.analysis.metrics.token_gaps import with_gaps
@@ -195,6 +196,7 @@ def _write_batches(store: Store, run_id: str, batches: Iterable[Tables], tenants
             ("requests", requests.join(tenants, on="request_id", how="left", maintain_order="left")),
             ("server_metrics", tables.metrics),
             ("preemptions", tables.preemptions),
+            ("phases", tables.phases),
         ):
             store.append(table, rows.with_columns(run_id=pl.lit(run_id)))
 
@@ -244,6 +246,11 @@ def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clo
     if summary.preemptions and start["source"] != "simulated" and tables.preemptions.is_empty():
         victims = infer_preemptions(_stored(store, "requests", run_id), tables.metrics)
         store.append("preemptions", victims.with_columns(run_id=pl.lit(run_id)))
+        tables = replace(tables, preemptions=victims)
+    if start["source"] != "simulated":
+        slots = json.loads(start["effective_config"] or "{}").get("max_num_seqs")
+        phases = infer_phases(tables, slots, start["kv_tokens"])
+        store.append("phases", phases.with_columns(run_id=pl.lit(run_id)))
     asked = {"lead_in": start["lead_in_requests"] > 0, "planned": start["planned_requests"]}
     found = [
         *diagnostics.from_columns(start),

@@ -27,7 +27,7 @@ from tracefit.replay.interruptible import interruptibly
 FORMAT_VERSION = 2
 VIEWS_FILE = "tracefit.duckdb"
 # These grow with the traffic. The others are small: they are kept twice, and every worker fetches them.
-LARGE_TABLES = ("trace_requests", "requests", "server_metrics", "preemptions")
+LARGE_TABLES = ("trace_requests", "requests", "server_metrics", "preemptions", "phases")
 COPIES = "copies"
 
 _this_thread = threading.local()  # the stores whose lock it holds, and its reader

@@ -23,6 +23,8 @@ _NAP_FROM_STREAMS = 32
 _PREPARE_US = 300  # of each round, at most
 _CHORES_EVERY_US = 20_000
 _STALLS_EVERY_US = 200_000
+# Samples close together show a short peak, but the server renders each on the loop that sends its tokens.
+_OFTEN_US, _PAGES_APART = 200_000, 20
 _GIVE_UP_AFTER = 50  # connections in a row that failed
 _READY_WITHIN_US = 3_000_000
 _READ_BYTES = 65_536
@@ -51,7 +53,7 @@ class Client:
             (Origin(url), request_head("GET", url, headers_for(url, settings.url, headers)) + b"\r\n")
             for url in (settings.metrics_urls if self._samples else ())
         ]
-        self._last_round_us = self._spare_wanted = self._failed_connections = 0
+        self._last_round_us = self._page_us = self._spare_wanted = self._failed_connections = 0
 
     def get_ready(self) -> None:
         """Build the first bodies, open the first connections, and read the server's counters."""
@@ -72,15 +74,15 @@ class Client:
         gpus = None
         if self._samples and settings.gpu_command:
             gpus = sample_gpus(settings.gpu_command, settings.sample_every_s, clock, self._write)
-        every_us = int(settings.sample_every_s * 1e6)
+        seldom_us = int(settings.sample_every_s * 1e6)
         # With a lead-in, the counters are read again as it ends.
-        sample_us = (0 if settings.first_us else every_us) if self._samples else NEVER
+        sample_us = (0 if settings.first_us else min(seldom_us, _OFTEN_US)) if self._samples else NEVER
         self._last_round_us = chores_us = stalls_us = clock.now_us()
         while not (pacer.finished and all_done()) and self._failed_connections < _GIVE_UP_AFTER:
             now_us = clock.now_us()
             if now_us >= sample_us:
                 self._sample(max(sample_us, now_us) if sample_us else 0)
-                sample_us = now_us + every_us
+                sample_us = now_us + min(seldom_us, max(_OFTEN_US, _PAGES_APART * self._page_us))
             for job in pacer.release(now_us):
                 self._send(job)
             if now_us >= chores_us:
@@ -212,6 +214,7 @@ class Client:
         self._pool.close(connection)
         if isinstance(user, MetricsPage):
             del self._pages[user.replica]
+            self._page_us = int((time.monotonic() - connection.opened) * 1e6)
             if (
                 text := user.lines(self._settings.metric_names)
                 if user.whole or not (error or user.done)

@@ -27,6 +27,7 @@ class Settings(msgspec.Struct, kw_only=True):
     words: list[str] | None = None  # 256 one-token words, for a server that takes only text
     corpus: Corpus | None = None
     template_tokens: int = 0  # what the server adds to such a text
+    sends_priority: bool = False  # some versions of vLLM refuse one unless they schedule by it
     seed: int = 0
     salt: str = ""  # changes the start of every prompt, so that no earlier run is in the prefix cache
     hash_block_size: int = 0
@@ -41,7 +42,7 @@ class Settings(msgspec.Struct, kw_only=True):
     kernel_stamps: bool = True
     metrics_urls: list[str] = []  # one for each replica
     metric_names: list[str] = []
-    sample_every_s: float = 1.0
+    sample_every_s: float = 1.0  # the GPUs; and /metrics, which is read more often if it answers quickly
     gpu_command: list[str] = []  # prints a sample of the GPUs
 
 
@@ -53,6 +54,7 @@ class Request(msgspec.Struct):
     lead_in: bool = False
     hash_ids: list[int] | None = None
     think_us: int = 0
+    priority: int = 0
     turns: "list[Request] | None" = None  # each arrives `think_us` after the reply before it
     process: int = 0
 

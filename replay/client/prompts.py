@@ -36,10 +36,12 @@ class Bodies:
 
     def build(self, request: Request) -> bytes:
         settings = self._settings
-        lengths = dict.fromkeys(settings.length_fields, request.output_tokens)
+        numbers = dict.fromkeys(settings.length_fields, request.output_tokens)
+        if settings.sends_priority:
+            numbers["priority"] = request.priority
         prompt = msgspec.Raw(self._prompt(request))
         content = {"messages": [{"role": "user", "content": prompt}]} if settings.chat else {"prompt": prompt}
-        body = msgspec.json.encode(settings.body | lengths | content)
+        body = msgspec.json.encode(settings.body | numbers | content)
         return b"%bContent-Length: %d\r\n\r\n%b" % (self._head, len(body), body)
 
     def _prompt(self, request: Request) -> bytes:

@@ -38,7 +38,9 @@ class CheckedServer:
             )
         limits = (replica.settings.get("max_model_len") for replica in self.facts.replicas)
         self.max_model_len: int | None = min(filter(None, limits), default=None)
-        self.speculates = any({**config.flags, **self.facts.settings}.get(name) for name in _SPECULATIVE)
+        stated = {**config.flags, **self.facts.settings}
+        self.speculates = any(stated.get(name) for name in _SPECULATIVE)
+        self._by_priority = stated.get("scheduling_policy") == "priority"
         self.warnings: list[str] = []  # for every run on it
 
     @cached_property
@@ -69,6 +71,7 @@ class CheckedServer:
             words=words if as_text else None,
             corpus=corpus_of(prompts, self._tokenizer, as_text=as_text) if prompts else None,
             template_tokens=self._added_tokens(engine, words) if as_text else 0,
+            sends_priority=self._by_priority,
             processes=self._options.processes,
             stall_timeout_s=self._options.stall_timeout_s,
             metrics_urls=[replica.metrics_url for replica in self.facts.replicas if replica.metrics_url],

@@ -9,6 +9,7 @@ from tracefit.replay import diagnostics
 from tracefit.replay.run import (
     METRIC_SCHEMA,
     OK,
+    PHASE_SCHEMA,
     PREEMPTION_SCHEMA,
     REQUEST_SCHEMA,
     Run,
@@ -37,6 +38,7 @@ def simulate(workload: Workload, load: Load, deployment: Deployment, *, token_ti
         load,
         deployment,
         token_times=token_times,
+        keeps_phases=True,
         sample_every_s=_sample_every_s(traffic, load, deployment),
     )
     info = RunInfo(
@@ -61,6 +63,7 @@ def simulate(workload: Workload, load: Load, deployment: Deployment, *, token_ti
         (traffic.measured & (traffic.prompt + traffic.output > config.longest_request)).sum()
     ):
         info.warnings.append(diagnostics.NEVER_FITS(requests=too_large, room=config.longest_request - 1))
+    info.warnings += workload.priority_warnings(config.priority_scheduling)
     return Run(info, workload, load, _batches(simulation, workload.requests["request_id"], deployment, info))
 
 
@@ -98,7 +101,8 @@ def _batches(
             )
             preemptions = _preemption_rows(simulation, ids)
         largest_batch = max(largest_batch, int(samples["running"].max(initial=0)))
-        yield Tables(_request_rows(simulation, ids, done), _metric_rows(samples, deployment), preemptions)
+        requests, metrics = _request_rows(simulation, ids, done), _metric_rows(samples, deployment)
+        yield Tables(requests, metrics, preemptions, _phase_rows(simulation, ids, done))
     if outside := outside_tested(deployment, int(simulation.requests["prompt"].max()), largest_batch):
         info.warnings.append(diagnostics.OUTSIDE_TESTED(conditions=", ".join(outside)))
 
@@ -110,6 +114,7 @@ def _request_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.Data
         "prompt_tokens": requests["prompt"],
         "output_tokens": requests["delivered"],
         "cached_tokens": requests["first_hit"],
+        "offloaded_tokens": requests["first_loaded"],
         "replica": times["replica"],
         **{
             f"{name}_us": times[f"{name}_ns"] // 1000
@@ -128,6 +133,12 @@ def _request_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.Data
         late_us=0,
     )
     return conform(frame, REQUEST_SCHEMA)
+
+
+def _phase_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.DataFrame:
+    served = done[simulation.requests["delivered"][done] > 0]
+    spent = {f"{name}_us": ns // 1000 for name, ns in simulation.phases_ns(served).items()}
+    return conform(pl.DataFrame({"request_id": ids.gather(served), **spent}), PHASE_SCHEMA)
 
 
 def _metric_rows(samples: Records, deployment: Deployment) -> pl.DataFrame:

@@ -58,3 +58,15 @@ REUSE_PARTLY_KNOWN = Rule(
 )
 REQUESTS_CLIPPED = Rule("requests_clipped", "warning", _TOO_LONG + ": clipped.", "")
 REQUESTS_SKIPPED = Rule("requests_skipped", "warning", _TOO_LONG + ": skipped.", "")
+NO_PRIORITIES = Rule(
+    "no_priorities",
+    "info",
+    "The server schedules by priority, and every request has the same.",
+    "Give a class of the SLO a priority.",
+)
+PRIORITIES_UNUSED = Rule(
+    "priorities_unused",
+    "info",
+    "The SLO gives priorities, which the server does not schedule by.",
+    "To use them, add --scheduling-policy priority.",
+)

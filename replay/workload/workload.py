@@ -34,6 +34,12 @@ class Workload:
         """The requests without the lead-in."""
         return self.requests.filter(~pl.col("lead_in"))
 
+    def priority_warnings(self, by_priority: bool) -> list[str]:
+        """For a server that schedules `by_priority` or not. Priorities are the optional column `priority`."""
+        if ("priority" in self.requests.columns) == by_priority:
+            return []
+        return [diagnostics.NO_PRIORITIES() if by_priority else diagnostics.PRIORITIES_UNUSED()]
+
     def digest(self) -> str:
         """Equal for workloads that ask for the same work at the same times."""
         digest = hashlib.sha256()

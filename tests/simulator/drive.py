@@ -105,3 +105,17 @@ def step_log(config, specs):
     for name, count in zip(ids, requests["preemptions"], strict=True):
         outcomes[name]["preemptions"] = count
     return {"steps": steps, "requests": outcomes}
+
+
+def assert_same_hits(case):
+    """For an oracle file with offloading. vLLM takes more steps around a load, so only hits are compared."""
+
+    def hits(log):
+        return {name: outcome["admissions"][0][1] for name, outcome in log["requests"].items()}
+
+    def ours(cpu_blocks):
+        return hits(step_log(case["config"] | {"num_cpu_blocks": cpu_blocks}, case["requests"]))
+
+    theirs = hits(case["expected"])
+    assert ours(case["config"]["num_cpu_blocks"]) == theirs
+    assert sum(ours(0).values()) < sum(theirs.values()) < sum(ours(10_000).values())

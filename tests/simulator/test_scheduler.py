@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.simulator.drive import deployment, step_log, workload
+from tests.simulator.drive import assert_same_hits, deployment, step_log, workload
 from tests.simulator.reference import reference_log
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
@@ -18,7 +18,7 @@ LOGS = sorted(ORACLE.rglob("*.json"))
 
 
 def test_the_oracle_has_all_of_its_logs():
-    assert len(LOGS) == 32
+    assert len(LOGS) == 38
 
 
 @pytest.mark.parametrize("path", LOGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
@@ -27,6 +27,11 @@ def test_every_step_matches_vllms_own_scheduler(path):
     assert step_log(case["config"], case["requests"]) == case["expected"]
     if path.stem < "10":  # the reference model has one cache group, and one token a step
         assert reference_log(case["config"], case["requests"]) == case["expected"]
+
+
+def test_offloads_hits_match_vllms_own_connector_and_manager():
+    case = json.loads((ORACLE.parent / "offload" / "20_offload.json").read_text())
+    assert_same_hits(case)
 
 
 def random_case(seed):
@@ -112,15 +117,21 @@ def test_skipping_steady_steps_changes_nothing(seed, load, model, topology, stre
     config |= {"max_model_len": 220, "num_gpu_blocks": 2 * config["num_gpu_blocks"]}
     config["max_num_batched_tokens"] *= 2
     traffic, flags = as_simulation(config, specs, step_s=0.01)
-    flags |= {"routing": "prefix-aware", "stream_interval": stream_interval}
+    flags |= {"stream_interval": stream_interval} | [
+        {"routing": "prefix-aware"},
+        {"routing": "prefix-aware", "router_delay_s": 0.05},
+        {"routing": "least-loaded", "scheduling_policy": "priority"},
+        {"routing": "sticky"},
+    ][seed % 4]
     flags["num_gpu_blocks_override"] *= 2 if model == "gpt-oss-20b" else 1  # it has two cache groups
     fleet = Deployment.from_flags(model, "H100", flags | topology)
     fast, slow = (
-        Simulation(traffic, load, fleet, token_times=True, sample_every_s=0.2, skips_steady=skips_steady)
+        Simulation(traffic, load, fleet, token_times=True, keeps_phases=True, sample_every_s=0.2, skips_steady=skips_steady)
         for skips_steady in (True, False)
     )
     assert np.array_equal(finish(fast), finish(slow))
     assert np.array_equal(fast.times, slow.times)
+    np.testing.assert_equal(*(each.phases_ns(np.arange(len(specs))) for each in (fast, slow)))
     assert np.array_equal(fast.preemptions, slow.preemptions)
     assert np.array_equal(fast.take_samples(), slow.take_samples())
     assert np.array_equal(fast.fullest["used_blocks"], slow.fullest["used_blocks"])

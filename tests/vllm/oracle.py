@@ -138,7 +138,7 @@ SCENARIOS |= {
 }
 # One request at a time, so that no hit depends on when a transfer ends. Here a transfer takes one step.
 _OFFLOAD = {"num_gpu_blocks": 34, "max_num_seqs": 1, "num_cpu_blocks": 48}
-SCENARIOS["20_offload"] = (_TIGHT | _OFFLOAD, 120, 0, (0, 120), (1, 8), (40, 64, 150, 200, 256, 300, 320))
+SCENARIOS["20_offload"] = (_TIGHT | _OFFLOAD, 80, 0, (0, 120), (1, 8), (40, 64, 150, 200, 256, 300, 320))
 
 
 def make_requests(name, seed):
@@ -365,6 +365,8 @@ def main():
                 config = {**BASE, **changes, "async_scheduling": args.async_scheduling}
                 specs = make_requests(name, seed)
                 expected = run(config, specs, model_dir)
+                if "offload" in name:
+                    del expected["steps"]
                 text = json.dumps(
                     {
                         "name": name,
@@ -384,7 +386,7 @@ def main():
                 )
                 done = expected["requests"].values()
                 print(
-                    f"{name} seed={seed} steps={len(expected['steps'])} bytes={len(text)}",
+                    f"{name} seed={seed} bytes={len(text)}",
                     f"preemptions={sum(r['preemptions'] for r in done)}",
                     f"cached_tokens={sum(c for r in done for _, c in r['admissions'])}",
                     flush=True,

@@ -4,9 +4,15 @@ import json
 import random
 from collections import Counter
 
+import httpx
 import pytest
 
+from tracefit.replay.server_metrics import samples
+
 pytestmark = pytest.mark.vllm
+
+_QUEUED = """SELECT phase, sum(ms) / 1000 AS s FROM request_phases
+    WHERE inferred AND phase IN ('sequence_slots', 'kv_cache', 'token_budget') GROUP BY phase"""
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +73,19 @@ def test_long_prefills_stall_the_batch_and_are_no_preemptions(cli, sql, small_ca
     assert row["worst_gap_p99_ms"] > 80  # four times a plain step
     assert row["preemptions"] == 0
     assert sql("FROM preemptions") == []
+
+
+def test_the_inferred_queue_time_is_what_vllm_counts_itself(cli, sql, small_cache, trace_file):
+    def queued_s():
+        page = samples(httpx.get(f"{small_cache[0]}/metrics").text)
+        return sum(value for name, _, value in page if name == "vllm:request_queue_time_seconds_sum")
+
+    rng, before = random.Random(2), queued_s()
+    bursts = [(3 * (i // 20) + 0.02 * (i % 20), rng.randint(150, 250), rng.randint(10, 30)) for i in range(60)]
+    cli("replay", trace_file(bursts), "--url", small_cache[0])
+    theirs = queued_s() - before
+    ours = {row["phase"]: row["s"] for row in sql(_QUEUED)}
+    print(theirs, ours)
+    assert theirs > 20
+    assert sum(ours.values()) == pytest.approx(theirs, rel=0.10)
+    assert ours["kv_cache"] > 0.9 * sum(ours.values())

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.simulator.drive import emulator, step_log
+from tests.simulator.drive import assert_same_hits, emulator, step_log
 from tests.vllm.conftest import ENV, MODEL
 
 pytestmark = pytest.mark.vllm
@@ -22,10 +22,13 @@ def test_fresh_logs_of_the_real_scheduler_match_exactly(vllm_venv, tmp_path, mod
     words = ["--seed", str(seed), "--seeds", "4", "--out", tmp_path, *mode]
     subprocess.run([vllm_venv / "bin" / "python", "-P", script, *words], check=True, timeout=300)
     logs = sorted(tmp_path.glob("*.json"))
-    assert len(logs) == 76
+    assert len(logs) == 80
     for path in logs:
         case = json.loads(path.read_text())
-        assert step_log(case["config"], case["requests"]) == case["expected"], path.name
+        if "offload" in path.name:
+            assert_same_hits(case)
+        else:
+            assert step_log(case["config"], case["requests"]) == case["expected"], path.name
 
 
 def test_the_same_trace_takes_as_long_and_is_preempted_as_often(cli, start_vllm, trace_file):

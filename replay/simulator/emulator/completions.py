@@ -46,6 +46,7 @@ class Ask(msgspec.Struct):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     cache_salt: str | None = None
+    priority: int = 0
 
     @classmethod
     def parse(cls, body: bytearray) -> "Ask":

@@ -16,7 +16,7 @@ from tracefit.replay.simulator.emulator.metrics import Totals
 from tracefit.replay.simulator.engine import clock, manual
 from tracefit.replay.simulator.engine.prefixes import chain_hashes, forget_cache
 from tracefit.replay.simulator.engine.pricing import cost_record
-from tracefit.replay.simulator.engine.state import FINISHED, NONE, new_state
+from tracefit.replay.simulator.engine.state import ENDLESS, FINISHED, NONE, new_state
 
 _SPARE_ROWS = 1024  # beyond the slots; more requests than that wait outside the scheduler, in order
 
@@ -29,6 +29,7 @@ class Generation:
     output_tokens: int
     salt: str
     on_token: Callable[["Generation"], None]
+    priority: int = 0
     tokens: int = 0
     cached_tokens: int = 0
     arrival_ns: int = 0
@@ -202,6 +203,7 @@ class LiveEngine:
         request, size = self._state.requests[row], self.config.block_size
         request["prompt"], request["output"] = len(generation.prompt), generation.output_tokens
         request["identity"], request["first_hash"] = self._identity, row * self._hashes_in_a_row
+        request["priority"] = np.clip(generation.priority, -ENDLESS, ENDLESS)
         if full := min(len(generation.prompt) // size, self._hashes_in_a_row):
             hashes = self._state.hashes[request["first_hash"] :][:full]
             salt = zlib.crc32(generation.salt.encode())

@@ -91,7 +91,7 @@ class Emulator:
         output_tokens = ask.output_tokens(chat, len(prompt), self._engine.config)
         request_id = request.headers.get(b"x-request-id", b"").decode("latin-1") or uuid.uuid4().hex[:16]
         reply = Reply(connection, ask, chat=chat, model=self._name, request_id=request_id)
-        generation = Generation(prompt, output_tokens, ask.cache_salt or "", reply.on_token)
+        generation = Generation(prompt, output_tokens, ask.cache_salt or "", reply.on_token, ask.priority)
         connection.on_hang_up = lambda: self._engine.abort(generation)
         self._engine.submit(generation)
 

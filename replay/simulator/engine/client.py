@@ -45,7 +45,7 @@ class Client(NamedTuple):
     turns: Records
     queue: NDArray[np.int64]
     events: Records  # a binary heap
-    sessions: NDArray[np.int64]  # of each request, or none
+    sessions: NDArray[np.int64]  # of each request
     homes: NDArray[np.int64]  # the replica that each session went to last
 
 

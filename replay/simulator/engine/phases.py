@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tracefit.replay.run import PHASES, QUEUES
 from tracefit.replay.simulator.engine import pricing
 from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.state import ENGINE, NONE, Record, Records, State, record
 
-# The first three are the scheduler's reasons for not admitting a request.
-NAMES = ("sequence_slots", "kv_cache", "token_budget", "other_prefills", "prefill", "decode", "preempted")
-_CAUSES = OTHER_PREFILLS = 3
-PREFILL, DECODE, PREEMPTED = range(4, len(NAMES))
+_CAUSES = len(QUEUES)  # the first phases, in the order of the scheduler's reasons for not admitting
+OTHER_PREFILLS, PREFILL, DECODE, PREEMPTED = range(_CAUSES, len(PHASES))
 OUTSIDE, QUEUED = range(2)  # with the three above, a request's stages; outside is on no engine
 
 _STAGE = record(("stage", np.int64), ("since_ns", np.int64), ("own_prefill_ns", np.int64))
@@ -39,7 +38,7 @@ def new_phases(s: State, requests: int) -> Phases:
     blocking = np.zeros(len(s.engines), _BLOCKING)
     blocking["cause"] = NONE
     return Phases(
-        spent_ns=np.zeros((requests, len(NAMES)), np.int64),
+        spent_ns=np.zeros((requests, len(PHASES)), np.int64),
         stages=np.zeros(requests, _STAGE),
         read_ns=np.zeros((requests, _CAUSES + 1), np.int64),
         totals_ns=np.zeros((len(s.engines), _CAUSES + 1), np.int64),

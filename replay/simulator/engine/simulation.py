@@ -7,6 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tracefit.replay.errors import InputError
+from tracefit.replay.run import PHASES
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine import client, clock, loop, phases, recorder, steady
 from tracefit.replay.simulator.engine.clock import NEVER
@@ -16,6 +17,8 @@ from tracefit.replay.simulator.engine.routing import POLICIES
 from tracefit.replay.simulator.engine.state import NONE, Records, new_state
 from tracefit.replay.simulator.step_cost import StepCost
 from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.prefixes import flat_hashes
+from tracefit.replay.workload.sessions import session_numbers
 from tracefit.replay.workload.workload import Workload
 
 Ints = NDArray[np.int64]
@@ -39,7 +42,7 @@ class Traffic:
     hash_block_size: int
     next_turn: Ints
     think_s: NDArray[np.float64]  # before the next turn
-    session: Ints  # numbered from 0, or none
+    session: Ints  # the row of its first request
     priority: Ints
 
     @classmethod
@@ -48,9 +51,8 @@ class Traffic:
         frame = workload.requests
         starts, hashes = np.zeros(frame.height + 1, np.int64), np.zeros(0, np.int64)
         if workload.hash_block_size:
-            lengths = frame["hash_ids"].list.len().fill_null(0)
-            np.cumsum(lengths.to_numpy(), out=starts[1:])
-            hashes = np.array(frame["hash_ids"].filter(lengths > 0).explode().fill_null(0), np.int64)
+            flat, starts = flat_hashes(frame)
+            hashes = np.array(flat, np.int64)
             chain_hashes(hashes, starts)
         next_turn, think_s = np.full(frame.height, NONE, np.int64), np.zeros(frame.height)
         if turns:
@@ -71,7 +73,7 @@ class Traffic:
             hash_block_size=workload.hash_block_size or 1,
             next_turn=next_turn,
             think_s=think_s,
-            session=(frame["session"].rank("dense").cast(pl.Int64) - 1).fill_null(NONE).to_numpy(),
+            session=session_numbers(frame, workload.hash_block_size),
             priority=frame.get_column("priority", default=pl.zeros(frame.height, pl.Int64, eager=True))
             .fill_null(0)
             .to_numpy(),
@@ -166,10 +168,8 @@ class Simulation:
         return self._recorder.current
 
     def phases_ns(self, done: Ints) -> dict[str, Ints]:
-        """Where the time of these requests went, from their sending on. The front end's is in prefill."""
-        spent = self._phases.spent_ns[done]
-        spent[:, phases.PREFILL] += self.times["delay_ns"][done]
-        return dict(zip(phases.NAMES, spent.T, strict=True))
+        """Where the time of these requests went, from their sending on, without the front end's delay."""
+        return dict(zip(PHASES, self._phases.spent_ns[done].T, strict=True))
 
     def advance(self, stop_s: float | None = None) -> None:
         """Run to the end, to the simulated time `stop_s`, or until tokens or samples must be taken."""
@@ -272,6 +272,6 @@ def _new_client(traffic: Traffic, load: Load, deployment: Deployment, skips_stea
         turns=turns,
         queue=np.empty(count, np.int64),
         events=np.empty(count + 1, client.EVENT),
-        sessions=np.array(traffic.session),
-        homes=np.full(traffic.session.max() + 1, NONE, np.int64),
+        sessions=np.array(traffic.session, np.int64),
+        homes=np.full(count, NONE, np.int64),
     )

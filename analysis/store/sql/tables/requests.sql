@@ -19,5 +19,6 @@ CREATE TABLE requests (
     steady_us BIGINT,  -- How long the reply would have streamed at the lower quartile of its gaps.
     gap_high INTEGER[],  -- Each token's gap is gap_high * 256 + gap_low; the first token's is 0.
     gap_low UTINYINT[],
-    ended_us BIGINT  -- When the client saw a failed request end.
+    ended_us BIGINT,  -- When the client saw a failed request end.
+    offloaded_tokens INTEGER  -- Those of cached_tokens that were loaded from the CPU; only a simulation knows them.
 )

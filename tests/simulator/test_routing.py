@@ -1,0 +1,108 @@
+"""Routers, pools, priorities and CPU offload, against hand calculations. A step is 10 ms + 0.1 ms a token."""
+
+import polars as pl
+import pytest
+
+from tests.simulator.drive import deployment, tables, workload
+from tracefit.replay.errors import InputError
+from tracefit.replay.simulator.deployment import Deployment
+
+
+def column(result, name):
+    return result.requests.sort("request_id")[name].to_list()
+
+
+def test_a_session_sticks_to_its_replica_however_busy():
+    requests = workload([0, 0.1, 0.2, 0.3, 0.4], 32, 500, session=["a", "a", "a", "b", "b"])
+    assert column(tables(requests, replicas=2, routing="sticky"), "replica") == [0, 0, 0, 1, 1]
+    assert column(tables(requests, replicas=2), "replica") == [0, 1, 0, 1, 0]
+
+
+def test_sessions_that_only_the_hashes_show_stick_too():
+    hashes = [[1, 2], [7, 8], [9, 10], [7, 8, 11], [1, 2, 3]]
+    requests = workload([0, 1, 2, 3, 4], [16 * len(h) for h in hashes], 5, 16, hash_ids=hashes)
+    result = tables(requests, replicas=3, routing="sticky")
+    assert column(result, "replica") == [0, 1, 2, 1, 0]
+    assert column(result, "cached_tokens") == [0, 0, 0, 32, 32]
+
+
+def test_a_router_with_a_delay_herds_requests_to_what_was_the_least_loaded():
+    requests = workload([0, 1.1, 1.2, 1.3, 2.1], 32, 1000)
+    assert column(tables(requests, replicas=2), "replica") == [0, 1, 0, 1, 0]
+    assert column(tables(requests, replicas=2, router_delay_s=1), "replica") == [0, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize(("second_s", "cached"), [(0.9, 0), (1.1, 32)])
+def test_a_router_with_a_delay_knows_a_prefix_only_after_a_poll(second_s, cached):
+    requests = workload([0, second_s], 40, 2, 16, hash_ids=[[1, 2], [1, 2]])
+    result = tables(requests, replicas=2, routing="prefix-aware", router_delay_s=1)
+    assert column(result, "cached_tokens") == [0, cached]
+
+
+def test_long_prompts_have_a_pool_of_their_own():
+    requests = workload([0, 0.01, 0.02, 0.03, 0.04], [5000, 100, 4000, 100, 3999], 50)
+    result = tables(requests, replicas=3, long_replicas=1, long_prompt_tokens=4000, routing="round-robin")
+    assert column(result, "replica") == [2, 0, 2, 1, 0]
+    with pytest.raises(InputError, match="must leave one"):
+        tables(requests, replicas=1, long_replicas=1, long_prompt_tokens=4000)
+    with pytest.raises(InputError, match="needs both"):
+        deployment(replicas=2, long_replicas=1)
+
+
+def test_an_slo_class_with_priority_overtakes_the_queue(cli, sql, tmp_path):
+    log, slo = tmp_path / "log.csv", tmp_path / "slo.toml"
+    rows = "".join(f"{1.8e9 + i / 1000:.3f},100,10,{name}\n" for i, name in enumerate("bbbbba"))
+    log.write_text(f"timestamp,prompt_tokens,output_tokens,tenant\n{rows}")
+    slo.write_text('[slo]\nttft_ms = 9000\n[[slo.class]]\ntenant = "a"\npriority = -1\n')
+    words = ("simulate", log, "--model", "llama-3.1-8b", "--gpu", "H100", "--max-num-seqs", 1, "--slo", slo)
+    for flags, order in (((), "bbbbba"), (("--scheduling-policy", "priority"), "babbbb")):
+        run = cli(*words, *flags, "--json").json
+        served = sql(
+            f"SELECT tenant FROM requests WHERE run_id = '{run['run_id']}' ORDER BY arrival_ms + ttft_ms"
+        )
+        assert "".join(row["tenant"] for row in served) == order
+        assert ("does not schedule by" in " ".join(run["warnings"])) == (not flags)
+
+
+def evicted_and_asked_again(*more):
+    """The GPU holds 1,040 tokens, so the second prompt pushes the first out."""
+    hashes = [list(range(64)), list(range(100, 164)), list(range(64)), *([[]] * len(more))]
+    prompts = [1030, 1030, 1030, *([10] * len(more))]
+    return workload([0, 1, 2, *more], prompts, 2, 16, hash_ids=hashes)
+
+
+# 128 KiB a token at 1.31072 GB/s: 0.1 ms.
+SLOW_LINK = {"kv_offloading_size": 1, "kv_offloading_gb_s": 1.31072, "num_gpu_blocks_override": 66}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_an_offloaded_prefix_is_loaded_at_the_links_speed(overlap):
+    flags = SLOW_LINK | {"kv_offloading_gb_s": 13.1072, "async_scheduling": overlap}
+    last = tables(evicted_and_asked_again(), **flags).requests.filter(request_id=2).row(0, named=True)
+    assert (last["cached_tokens"], last["offloaded_tokens"]) == (1024, 1024)
+    assert last["first_us"] - last["arrival_us"] == pytest.approx(1024 * 10 + 10_000 + 6 * 100, abs=1)
+    assert column(tables(evicted_and_asked_again(), num_gpu_blocks_override=66), "cached_tokens") == [0, 0, 0]
+
+
+def test_others_are_served_while_a_load_is_under_way():
+    result = tables(evicted_and_asked_again(2.02), **SLOW_LINK)
+    ttft_us = result.requests.sort("request_id").select(pl.col("first_us") - pl.col("arrival_us"))["first_us"]
+    assert ttft_us[2:].to_list() == pytest.approx([102_400 + 10_600, 11_000], abs=1)
+
+
+def test_the_buffer_is_shared_by_the_gpus_of_an_engine():
+    def tokens(model, **flags):
+        config = Deployment.from_flags(model, "H200", {"kv_offloading_size": 100, **flags}).scheduler
+        return config.num_cpu_blocks * config.block_size
+
+    assert tokens("llama-3.1-70b", tensor_parallel_size=4) == 100 * 2**30 // (80 * 8 * 128 * 2 * 2)
+    latent = 100 * 2**30 / (27 * 576 * 2)  # each of the eight GPUs has all of it
+    assert tokens("deepseek-v2-lite", tensor_parallel_size=8) == pytest.approx(latent, abs=64)
+
+
+def test_offload_is_refused_where_it_is_not_simulated(cli, trace_file):
+    words = ("simulate", trace_file([(0, 9, 9)]), "--gpu", "H100", "--kv-offloading-size", 8)
+    assert "a window or a state" in cli(*words, "--model", "gpt-oss-20b", status=2).err
+    assert (
+        "native" in cli(*words, "--model", "llama-3.1-8b", "--kv-offloading-backend", "lmcache", status=2).err
+    )
