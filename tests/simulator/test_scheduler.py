@@ -126,7 +126,15 @@ def test_skipping_steady_steps_changes_nothing(seed, load, model, topology, stre
     flags["num_gpu_blocks_override"] *= 2 if model == "gpt-oss-20b" else 1  # it has two cache groups
     fleet = Deployment.from_flags(model, "H100", flags | topology)
     fast, slow = (
-        Simulation(traffic, load, fleet, token_times=True, keeps_phases=True, sample_every_s=0.2, skips_steady=skips_steady)
+        Simulation(
+            traffic,
+            load,
+            fleet,
+            token_times=True,
+            keeps_phases=True,
+            sample_every_s=0.2,
+            skips_steady=skips_steady,
+        )
         for skips_steady in (True, False)
     )
     assert np.array_equal(finish(fast), finish(slow))

@@ -81,7 +81,9 @@ def test_the_inferred_queue_time_is_what_vllm_counts_itself(cli, sql, small_cach
         return sum(value for name, _, value in page if name == "vllm:request_queue_time_seconds_sum")
 
     rng, before = random.Random(2), queued_s()
-    bursts = [(3 * (i // 20) + 0.02 * (i % 20), rng.randint(150, 250), rng.randint(10, 30)) for i in range(60)]
+    bursts = [
+        (3 * (i // 20) + 0.02 * (i % 20), rng.randint(150, 250), rng.randint(10, 30)) for i in range(60)
+    ]
     cli("replay", trace_file(bursts), "--url", small_cache[0])
     theirs = queued_s() - before
     ours = {row["phase"]: row["s"] for row in sql(_QUEUED)}
