@@ -77,10 +77,10 @@ PHASE_SCHEMA = pl.Schema(
 
 def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     """`frame` with exactly the columns and types of `schema`; those that it lacks are null."""
-    absent = [pl.lit(None).alias(name) for name in schema if name not in frame.columns]
-    if not frame.width:
-        return pl.DataFrame(schema=schema)
-    return frame.with_columns(absent).select(pl.col(name).cast(dtype) for name, dtype in schema.items())
+    given = {column.name: column for column in frame.iter_columns()}
+    nothing = pl.Series(dtype=pl.Null).clear(frame.height)
+    columns = ((given.get(name, nothing).alias(name), dtype) for name, dtype in schema.items())
+    return pl.DataFrame([each if each.dtype == dtype else each.cast(dtype) for each, dtype in columns])
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,8 @@ def as_lists(values: npt.NDArray[np.integer], offsets: Ints) -> pl.Series:
     return pl.Series(pa.LargeListArray.from_arrays(offsets, values))
 
 
-def _sum_each(values: npt.NDArray[np.integer | np.bool_], offsets: Ints) -> Ints:
-    totals = np.concatenate([[0], values.cumsum(dtype=np.int64)])
-    return np.diff(totals[offsets])
+def _count_each(marked: npt.NDArray[np.bool_], offsets: Ints) -> Ints:
+    return np.diff(np.searchsorted(np.flatnonzero(marked), offsets))
 
 
 def with_gaps(requests: pl.DataFrame) -> pl.DataFrame:
@@ -31,21 +30,26 @@ def with_gaps(requests: pl.DataFrame) -> pl.DataFrame:
     and the rest repeats, so apart they take about 1.5 bytes a token, even in a small file.
     """
     times, offsets = flatten(requests["token_us"])
-    first = np.zeros(len(times), dtype=np.bool_)
-    first[offsets[:-1][np.diff(offsets) > 0]] = True
-    gaps = np.diff(times, prepend=0)
-    gaps[first] = 0
-    follows = (gaps == 0) & ~first
-    merged = follows | np.append(follows[1:], False)[: len(follows)]
+    starts = offsets[:-1][np.diff(offsets) > 0]
+    gaps = np.zeros(len(times), np.int64)
+    np.subtract(times[1:], times[:-1], out=gaps[1:])
+    gaps[starts] = 0
+    high, low = (gaps >> 8).astype(np.int32), gaps.astype(np.uint8)
+    still = gaps <= 0
+    moves = np.diff(offsets) - _count_each(still, offsets)
+    still[starts] = False
+    still[:-1] |= still[1:]  # now the tokens that share their time with another
     # The lower quartile of a reply's gaps is a step that no prefill lengthened.
-    moves = _sum_each(gaps > 0, offsets)
-    rank = np.maximum(np.diff(offsets) - moves + (moves - 1) // 4, 0)
-    quartile = as_lists(gaps, offsets).list.sort().list.get(pl.Series(rank), null_on_oob=True)
+    quartiles = offsets[1:] - moves + (moves - 1) // 4
+    for start, quartile, end in np.column_stack([offsets[:-1], quartiles, offsets[1:]])[moves > 0].tolist():
+        gaps[start:end].partition(quartile - start)
+    steady_us = np.zeros(len(moves), np.int64)
+    steady_us[moves > 0] = gaps[quartiles[moves > 0]] * moves[moves > 0]
     return requests.drop("token_us").with_columns(
-        merged_tokens=_sum_each(merged, offsets),
-        steady_us=quartile * pl.Series(moves),
-        gap_high=as_lists((gaps >> 8).astype(np.int32), offsets),
-        gap_low=as_lists(gaps.astype(np.uint8), offsets),
+        merged_tokens=_count_each(still, offsets),
+        steady_us=pl.when(pl.Series(np.diff(offsets) > 0)).then(pl.Series(steady_us)),
+        gap_high=as_lists(high, offsets),
+        gap_low=as_lists(low, offsets),
     )
 
 

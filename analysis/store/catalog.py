@@ -110,9 +110,13 @@ class Column(NamedTuple):
     default: str  # SQL for its value in parts that lack it
 
 
-@cache
 def columns() -> dict[str, list[Column]]:
     """Every table's columns."""
+    return _described()[0]
+
+
+@cache
+def _described() -> tuple[dict[str, list[Column]], dict[str, pa.Schema]]:
     found: dict[str, list[Column]] = {}
     with new_connection() as connection:
         connection.execute("\n;".join(definitions()[f"parts.{table}"].text for table in table_names()))
@@ -121,7 +125,7 @@ def columns() -> dict[str, list[Column]]:
             "FROM duckdb_columns() WHERE NOT internal ORDER BY table_name, column_index"
         ).fetchall():
             found.setdefault(table, []).append(Column(*column))
-    return found
+        return found, {table: connection.table(table).limit(0).to_arrow_table().schema for table in found}
 
 
 def column_names() -> dict[str, list[str]]:
@@ -129,11 +133,9 @@ def column_names() -> dict[str, list[str]]:
     return {table: [column.name for column in each] for table, each in columns().items()}
 
 
-@cache
 def table_schema(table: str) -> pa.Schema:
     """The columns of a table's new parts."""
-    with new_connection() as connection:
-        return connection.sql(f"SELECT {_selection(table, ())} LIMIT 0").to_arrow_table().schema
+    return _described()[1][table]
 
 
 def folder_of(table: str) -> str:

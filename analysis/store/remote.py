@@ -12,7 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar
 
-import fsspec
 import msgspec
 
 from tracefit.analysis.store.manifest import Part
@@ -92,6 +91,8 @@ class Remote:
             self._fs, self._root = filesystem(self.url)
         else:
             self.url = self._root = str(Path(location.removeprefix("file://")).expanduser().resolve())
+            import fsspec
+
             self._fs = fsspec.filesystem("file", auto_mkdir=True)
 
     def _do(self, work: Callable[[], T]) -> T:

@@ -1,31 +1,43 @@
 """The `tracefit` command."""
 
+import atexit
+import gc
 import importlib
 import io
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
+
+_SERVERS = ("emulate", "serve")  # they run until they are stopped
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 0 success, 1 a failed or invalid run, 2 bad input."""
+    words = sys.argv[1:] if argv is None else list(argv)
+    if argv is None:
+        # What imports make lives to the end, and searching it for cycles would take a fifth of the time.
+        gc.set_threshold(100_000, 20, 100)
+        atexit.register(gc.freeze)
     import pydantic
     from cyclopts import CycloptsError
 
     from tracefit.flows.cli import commands
     from tracefit.flows.cli.app import app
     from tracefit.flows.cli.output import fail, logging_to_stderr
+    from tracefit.flows.cli.status_line import status_line
     from tracefit.replay.errors import TracefitError, is_interruption
     from tracefit.replay.workload.options import explain
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character still gets the rest
         sys.stdout.reconfigure(errors="backslashreplace")
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}")
+    command, modules = "".join(words[:1]), [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    for name in [command] if command in modules and command != "store" else modules:
+        importlib.import_module(f"{commands.__name__}.{name}")
     try:
-        with logging_to_stderr():
-            status = app(sys.argv[1:] if argv is None else list(argv), exit_on_error=False, print_error=False)
+        with logging_to_stderr(), nullcontext() if command in _SERVERS else status_line(command):
+            status = app(words, exit_on_error=False, print_error=False)
             sys.stdout.flush()
     except CycloptsError as error:
         cause = error.__cause__

@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from tracefit.analysis.display import cell as cell
@@ -53,9 +53,15 @@ class _ReadOnce(logging.Filter):
         return new
 
 
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            print(self.format(record), file=sys.stderr, flush=True)  # which a status line may have replaced
+
+
 def logging_to_stderr() -> AbstractContextManager[None]:
     """Show what the library logs under `tracefit`."""
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _ToStderr()
     handler.setFormatter(_Formatter())
     handler.addFilter(_ReadOnce())
     return handled_by(handler)

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from tracefit.replay import diagnostics
+from tracefit.replay.progress import tracking
 from tracefit.replay.run import (
     METRIC_SCHEMA,
     OK,
@@ -87,22 +88,26 @@ def _batches(
 ) -> Iterator[Tables]:
     unreported = simulation.times["measured"].copy()
     largest_batch = 0
-    while not simulation.finished:
-        simulation.advance()
-        done = np.flatnonzero(unreported & simulation.times["done"])
-        unreported[done] = False
-        samples = simulation.take_samples()
-        preemptions = pl.DataFrame(schema=PREEMPTION_SCHEMA)
-        if simulation.finished:
-            final = simulation.counters.copy()
-            final["t_ns"] = max(simulation.times["last_ns"].max(), simulation.times["sent_ns"].max() + 1000)
-            samples = np.concatenate(
-                [samples, simulation.fullest[simulation.fullest["used_blocks"] > 0], final]
-            )
-            preemptions = _preemption_rows(simulation, ids)
-        largest_batch = max(largest_batch, int(samples["running"].max(initial=0)))
-        requests, metrics = _request_rows(simulation, ids, done), _metric_rows(samples, deployment)
-        yield Tables(requests, metrics, preemptions, _phase_rows(simulation, ids, done))
+    with tracking("Simulating", int(unreported.sum())) as task:
+        while not simulation.finished:
+            simulation.advance()
+            done = np.flatnonzero(unreported & simulation.times["done"])
+            unreported[done] = False
+            task.done += len(done)
+            samples = simulation.take_samples()
+            preemptions = pl.DataFrame(schema=PREEMPTION_SCHEMA)
+            if simulation.finished:
+                final = simulation.counters.copy()
+                final["t_ns"] = max(
+                    simulation.times["last_ns"].max(), simulation.times["sent_ns"].max() + 1000
+                )
+                samples = np.concatenate(
+                    [samples, simulation.fullest[simulation.fullest["used_blocks"] > 0], final]
+                )
+                preemptions = _preemption_rows(simulation, ids)
+            largest_batch = max(largest_batch, int(samples["running"].max(initial=0)))
+            requests, metrics = _request_rows(simulation, ids, done), _metric_rows(samples, deployment)
+            yield Tables(requests, metrics, preemptions, _phase_rows(simulation, ids, done))
     if outside := outside_tested(deployment, int(simulation.requests["prompt"].max()), largest_batch):
         info.warnings.append(diagnostics.OUTSIDE_TESTED(conditions=", ".join(outside)))
 
@@ -116,6 +121,7 @@ def _request_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.Data
         "cached_tokens": requests["first_hit"],
         "offloaded_tokens": requests["first_loaded"],
         "replica": times["replica"],
+        "late_us": np.zeros(len(done), np.int64),
         **{
             f"{name}_us": times[f"{name}_ns"] // 1000
             for name in ("arrival", "sent", "first", "last", "worst_gap")
@@ -125,14 +131,13 @@ def _request_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.Data
         import pyarrow as pa
 
         columns["token_us"] = pl.Series(pa.LargeListArray.from_arrays(*simulation.take_tokens(done)))
-    tokens = pl.col("output_tokens")
-    frame = pl.DataFrame(columns).with_columns(
-        pl.when(tokens > 0).then(pl.col("first_us", "last_us")),
-        pl.when(tokens > 1).then(pl.col("worst_gap_us")),
-        status=pl.when(tokens > 0).then(pl.lit(OK)).otherwise(pl.lit(NEVER_FITS)),
-        late_us=0,
+    frame = pl.DataFrame(columns)
+    status = pl.Series("status", [NEVER_FITS, OK]).gather(np.minimum(requests["delivered"], 1))
+    absent = {"first_us": 1, "last_us": 1, "worst_gap_us": 2}  # below this many tokens
+    timed = (
+        frame[name].scatter(np.flatnonzero(requests["delivered"] < n), None) for name, n in absent.items()
     )
-    return conform(frame, REQUEST_SCHEMA)
+    return conform(frame.drop(absent).hstack([status, *timed]), REQUEST_SCHEMA)
 
 
 def _phase_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.DataFrame:

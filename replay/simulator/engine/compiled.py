@@ -1,14 +1,19 @@
 """How this package is compiled, and where the machine code is kept."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import caching, codegen, compiler
 from numba.extending import register_jitable
+
+log = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,9 +35,56 @@ def _cache_folder() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
+class _Unlinked(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """A function that becomes machine code only within an entry point.
+
+    numba would optimise and assemble it, with all that it calls, and then do the same for each caller.
+    """
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
+
+    @property
+    def codegen(self) -> Any:
+        """numba asks it to give the machine code its environment, which only Python objects need."""
+        return SimpleNamespace(set_env=lambda name, env: None)
+
+
+class _InternalCompiler(compiler.Compiler):  # type: ignore[misc]
+    def compile_extra(self, func: Any) -> Any:
+        self.state.library = _Unlinked(self.state.targetctx.codegen(), func.__qualname__)
+        return super().compile_extra(func)
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """numba would first import all that it can compile, SciPy too, which takes most of a second."""
+        loaded = self._load_overload(sig, target_context)
+        if loaded is None:
+            _announce()
+        return loaded
+
+
+@cache
+def _announce() -> None:
+    log.info("Compiling the simulator for this machine. That is done once, and takes about 15 s.")
+
+
 def _internal(function: Function, **options: bool | str) -> Function:
     """Compiled once: numba would make a copy for each width of integer and each constant that is passed."""
-    dispatcher = numba.njit(no_cpython_wrapper=True, **options, **_OPTIONS)(function)
+    dispatcher = numba.njit(no_cpython_wrapper=True, pipeline_class=_InternalCompiler, **options, **_OPTIONS)(
+        function
+    )
     resolve = dispatcher.get_call_template
 
     def widened(kind: Any) -> Any:
@@ -52,11 +104,6 @@ def inlined(function: Function) -> Function:
     return _internal(function, forceinline=True)
 
 
-def merged(function: Function) -> Function:
-    """The same, for a large one with one caller. Each level of calls compiles all below it again."""
-    return _internal(function, inline="always")
-
-
 def shared(function: Function) -> Function:
     """For plain arithmetic that compiled code calls, and that Python runs as it is written."""
     return cast(Function, register_jitable(_nrt=False, error_model="numpy")(function))
@@ -67,6 +114,9 @@ def entry_point(function: Function) -> Function:
     folder, usual = _cache_folder(), numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(folder)
     try:
-        return cast(Function, numba.njit(cache=folder is not None, nogil=True, **_OPTIONS)(function))
+        dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+        if folder:
+            dispatcher._cache = _Cache(function)
+        return cast(Function, dispatcher)
     finally:
         numba.config.CACHE_DIR = usual

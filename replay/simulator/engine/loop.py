@@ -8,7 +8,7 @@ import numpy as np
 from tracefit.replay.simulator.engine import client, clock, phases, recorder, routing, scheduler, steady
 from tracefit.replay.simulator.engine.client import Client
 from tracefit.replay.simulator.engine.clock import NEVER
-from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined, merged
+from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined
 from tracefit.replay.simulator.engine.phases import Phases
 from tracefit.replay.simulator.engine.recorder import Recorder
 from tracefit.replay.simulator.engine.reference import by_reference
@@ -82,7 +82,7 @@ def _catch_up(s: State, r: Recorder, cost: Record, first: int, replicas: int, no
         steady.take_steps(s, r, s.engines[number], cost, now)
 
 
-@merged
+@inlined
 def _advance(s: State, c: Client, r: Recorder, p: Phases, leader: Record, cost: Record, until: int) -> None:
     """Step engines in lockstep up to `until`, or until they finish a request that the client listens for."""
     pacing, cursors = c.pacing[0], r.cursors[0]
@@ -115,7 +115,7 @@ def _advance(s: State, c: Client, r: Recorder, p: Phases, leader: Record, cost: 
             steady.foresee(s, r, leader, cost)
 
 
-@merged
+@inlined
 def _deliver(s: State, c: Client, r: Recorder, p: Phases, engine: Record, cost: Record, now: int) -> None:
     requests, all_times, batch = s.requests, r.times, s.batches[engine.number, engine.turn]
     keeps_phases = r.cursors[0].keeps_phases
@@ -148,7 +148,7 @@ def _deliver(s: State, c: Client, r: Recorder, p: Phases, engine: Record, cost: 
             _reply(c, r, entry.request, seen_ns)
 
 
-@merged
+@inlined
 def _send(s: State, c: Client, r: Recorder, p: Phases, cost: Record, now: int) -> None:
     """Send the head of the client's queue. A request that could never fit is answered at once."""
     pacing = c.pacing[0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracefit.replay.simulator.engine import blocks, offloading, prefixes
 from tracefit.replay.simulator.engine.batch import put, put_plain_decodes, take_back
-from tracefit.replay.simulator.engine.compiled import compiled, inlined, merged
+from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.lists import push_back, unlink
 from tracefit.replay.simulator.engine.policy import enqueue, next_victim
 from tracefit.replay.simulator.engine.state import (
@@ -59,7 +59,7 @@ def abort(s: State, engine: Record, index: int) -> None:
     request.status = FINISHED
 
 
-@merged
+@inlined
 def schedule(s: State, engine: Record) -> None:
     """Plan one step: running requests first, then admissions if nobody was preempted."""
     engine.tokens = engine.sequences = engine.emitting = engine.victims = engine.admitted = 0
@@ -177,7 +177,7 @@ def _microbatch(s: State, engine: Record) -> int:
     return min(budget, share + decoding)
 
 
-@merged
+@inlined
 def _continue_running(s: State, engine: Record, cap: int, budget: int) -> None:
     """In admission order; decoding has no priority of its own."""
     index = s.requests[engine.running].next
@@ -250,7 +250,7 @@ def _grow(s: State, engine: Record, request: Record, tokens: int) -> int:
     return NONE
 
 
-@merged
+@inlined
 def _preempt(s: State, engine: Record, index: int) -> None:
     """The victim keeps its output, loses its blocks and goes back to the queue."""
     victim = s.requests[index]

@@ -23,7 +23,7 @@ from tracefit.replay.workload.workload import Workload
 
 Ints = NDArray[np.int64]
 
-TOKENS_IN_A_BATCH = 2**20
+TOKENS_IN_A_BATCH = 2**21
 _ROWS_IN_A_BUFFER = 2**14
 _LONGEST_S = 10 * 365 * 86_400  # far from the end of a 64-bit count of nanoseconds
 _MOST_BLOCKS = 2**27

@@ -1,0 +1,25 @@
+"""How far long work has come. The library keeps count here, and the command line shows it on a terminal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Task:
+    doing: str  # such as "Simulating"
+    total: float | None = None
+    done: float = 0
+
+
+UNDER_WAY: list[Task] = []  # the outermost first
+
+
+@contextmanager
+def tracking(doing: str, total: float | None = None) -> Iterator[Task]:
+    """Within the block, keep the task's `done` up to date, in the unit of `total`."""
+    UNDER_WAY.append(task := Task(doing, total))
+    try:
+        yield task
+    finally:
+        UNDER_WAY.remove(task)
