@@ -39,9 +39,9 @@ def load_to_fit(
     return load_period(store, name, version, since, until, now=now, columns=columns)
 
 
-def fit_trace(store: Store, trace: Trace) -> Fitted:
+def fit_trace(store: Store, trace: Trace, *, tables_only: bool = False) -> Fitted:
     """Fit a trace, or a period of one, and store the profile. The same fit again adds no row."""
-    profile, quality = fit(trace), judge(trace)
+    profile, quality = fit(trace, tables_only=tables_only), judge(trace)
     row, text = _row(trace, profile, quality), profile.to_json()
     with store.lock():
         if _latest(store, trace.name) != (trace.version, text):

@@ -90,7 +90,7 @@ def trace_edits(store: Store, name: str) -> list[Edit]:
 
 
 def delete_trace(store: Store, name: str) -> None:
-    """Delete every version of a trace, with its profiles."""
+    """Delete every version of a trace, with its profiles and cache curves."""
     with store.lock():
         if not (edits := trace_edits(store, name)):
             raise InputError(f"The store has no trace {name!r}. `tracefit list traces` shows them.")
@@ -101,4 +101,5 @@ def delete_trace(store: Store, name: str) -> None:
                     "deleted."
                 )
         windows = f"starts_with(trace, {literal(f'{name} [')})"
+        edits += [Edit(table, f"trace = {literal(name)}") for table in ("cache_curves", "cache_reuses")]
         rewrite(store, [*edits, Edit("profiles", f"trace = {literal(name)} OR {windows}")], deletion=True)

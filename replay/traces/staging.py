@@ -208,7 +208,10 @@ class Staging:
 def _hashes(text: str) -> str:
     """64-bit integers stay as they are. Any other id, such as hex text, gets a stable one."""
     each = "coalesce(try_cast(id AS BIGINT), (md5_number(id) % 9223372036854775807)::BIGINT)"
-    return f"coalesce(try_cast({text} AS BIGINT[]), [{each} FOR id IN try_cast({text} AS VARCHAR[])])"
+    plain = f"try_cast({text} AS BIGINT[])"  # an id that is no such integer is null in it
+    return (
+        f"if(list_count({plain}) = len({plain}), {plain}, [{each} FOR id IN try_cast({text} AS VARCHAR[])])"
+    )
 
 
 def span_key(text: str) -> str:

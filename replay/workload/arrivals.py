@@ -47,6 +47,7 @@ def _recorded(arrivals: Arrivals, duration_s: float, wanted: int, rng: np.random
         share = max(2 * wanted, 500_000) / (cycles * int(counts.sum()))
         counts = rng.multinomial(max(1, round(share * counts.sum())), counts / counts.sum())
     times = (np.repeat(starts_s, counts) + arrivals.span_s * np.arange(cycles)[:, None]).ravel()
-    times += rng.random(len(times)) * min(arrivals.window_s, duration_s)
+    if not arrivals.on_ticks:
+        times += rng.random(len(times)) * min(arrivals.window_s, duration_s)
     within: Floats = times[times < duration_s]
     return within if len(within) else times % duration_s

@@ -30,6 +30,12 @@ GROWTH_NOT_REACHED = Rule(
 HASHES_REPLACED = Rule(
     "hashes_replaced", "info", "prefix_reuse replaces the prefix hashes that the trace has.", ""
 )
+HASHES_MISSING = Rule(
+    "hashes_missing",
+    "warning",
+    "{missing:,} stored prefix hashes are null, and count as blocks that nothing repeats.",
+    "If the log has them, as text or as unsigned integers, ingest it again with --replace.",
+)
 REUSE_NOT_REACHED = Rule(
     "prefix_reuse_not_reached",
     "warning",
@@ -55,6 +61,45 @@ REUSE_PARTLY_KNOWN = Rule(
     "warning",
     "Some profiles of this mix do not know their prefix reuse, and share no prefix.",
     "",
+)
+CURVE_FROM_SESSIONS = Rule(
+    "cache_curve_from_sessions",
+    "warning",
+    "The curve assumes that a turn repeats its session's previous prompt, unless it is shorter. Sessions do "
+    "not show a system prompt that they share, a reply that is sent back, or a history that is rewritten.",
+    "Log prefix hashes to measure it.",
+)
+CURVE_FROM_CACHED_TOKENS = Rule(
+    "cache_curve_from_cached_tokens",
+    "warning",
+    "Cached tokens show only what the logged fleet's cache served. So this ceiling is no more than today's "
+    "hit rate, which a larger cache or another router may beat. The curve's shape is a best case: it assumes "
+    "that each hit was on the session's previous turn, or else on the latest prompt that is long enough.",
+    "If the log has sessions, try --reuse-from sessions; or log prefix hashes.",
+)
+CURVE_FROM_A_SHARE = Rule(
+    "cache_curve_from_a_share",
+    "warning",
+    "The curve assumes that all reuse is of one common text, which a small cache keeps. It is a best case.",
+    "Log prefix hashes or sessions to measure it.",
+)
+CURVE_RESTS_ON = {
+    "sessions": CURVE_FROM_SESSIONS,
+    "cached_tokens": CURVE_FROM_CACHED_TOKENS,
+    "prefix_reuse": CURVE_FROM_A_SHARE,
+}
+SOME_TENANTS_SHOWN = Rule(
+    "some_tenants_shown",
+    "info",
+    "Of {tenants:,} tenants, the {shown} with the most prompt tokens have curves of their own.",
+    "Choose another with --tenant.",
+)
+COPY_DIFFERS = Rule(
+    "copy_differs",
+    "warning",
+    "On this deployment, copies differ from their source by up to {points:.1f} points of hit rate and "
+    "{change:.0%} of p95 TTFT.",
+    "Decide on the trace itself, with --growth for more users.",
 )
 REQUESTS_CLIPPED = Rule("requests_clipped", "warning", _TOO_LONG + ": clipped.", "")
 REQUESTS_SKIPPED = Rule("requests_skipped", "warning", _TOO_LONG + ": skipped.", "")

@@ -12,10 +12,12 @@ from tracefit.replay.traces import clock
 from tracefit.replay.traces.diagnostics import TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import prefixes
+from tracefit.replay.workload.conversations import sample_sessions
 from tracefit.replay.workload.prefixes import Ints
 from tracefit.replay.workload.profile import PARTS, Arrivals, Prefixes, Profile, PromptBin, Segment, Sessions
 from tracefit.replay.workload.quantiles import Quantiles
 from tracefit.replay.workload.select import with_think_times
+from tracefit.replay.workload.sessions import session_numbers
 
 PROMPT_STEPS, OUTPUT_STEPS, OTHER_STEPS = 256, 64, 32
 MAX_SEGMENTS, MAX_BINS = 24, 16
@@ -23,19 +25,29 @@ MAX_WINDOWS = 200_000  # that hold a request; past this they are widened, to kee
 _SEGMENT_REQUESTS, _BIN_REQUESTS = 500, 25  # the fewest that are worth a table of their own
 
 
-def fit(trace: Trace) -> Profile:
-    """Joint lengths in time segments, recorded counts for arrivals, prefix sharing and sessions."""
+def fit(trace: Trace, *, tables_only: bool = False) -> Profile:
+    """Joint lengths in time segments, recorded counts for arrivals, prefix sharing and sessions.
+
+    Unless `tables_only`, a trace with sessions or shared hashes also gives a sample of whole sessions.
+    """
     requests = trace.requests
     prompts, outputs = lengths(requests)
     sharing, reused = _prefixes(trace, prompts)
     segments = fit_lengths(prompts, outputs, reused)
     del prompts, outputs, reused  # of ten million requests, each is 80 MB
     estimates = (each for each in map(as_diagnostic, trace.warnings) if each.code == TOKENS_ESTIMATED.code)
+    arrivals, sessions = (_arrivals(requests), _sessions(requests)) if trace.timed else (None, None)
+    conversations = None
+    if arrivals and not tables_only and (sessions or (sharing and sharing.distance)):
+        session = session_numbers(requests, trace.hash_block_size)
+        conversations = sample_sessions(trace, session, _starts(arrivals, session, _tick_us(requests)))
     return Profile(
+        profile_version=2 if conversations else 1,
         segments=segments,
-        arrivals=_arrivals(requests) if trace.timed else None,
+        arrivals=arrivals,
         prefixes=sharing,
-        sessions=_sessions(requests) if trace.timed else None,
+        sessions=sessions,
+        conversations=conversations,
         characters_per_token=next(
             (each.values["ratio"] for each in estimates if "ratio" in each.values), None
         ),
@@ -70,11 +82,19 @@ def fit_lengths(prompts: Ints, outputs: Ints, reused: Ints | None = None) -> lis
     return segments
 
 
+def _times_us(requests: pl.DataFrame) -> Ints:
+    seconds = requests["arrival_s"].to_numpy()
+    times_us: Ints = np.rint((seconds - seconds[0]) * 1e6).astype(np.int64)
+    return times_us
+
+
+def _tick_us(requests: pl.DataFrame) -> int:
+    return clock.tick_us(_times_us(requests.head(clock.SAMPLE_ROWS)))
+
+
 def _arrivals(requests: pl.DataFrame) -> Arrivals:
     """Counts per second, or per tick of a coarser clock: a wider window would smooth real bursts away."""
-    seconds = requests["arrival_s"].to_numpy()
-    times_us = np.rint((seconds - seconds[0]) * 1e6).astype(np.int64)
-    tick = clock.tick_us(times_us[: clock.SAMPLE_ROWS])
+    times_us, tick = _times_us(requests), _tick_us(requests)
     tied = len(np.unique(times_us[: clock.SAMPLE_ROWS])) < min(len(times_us), clock.SAMPLE_ROWS)
     window_us = max(1_000_000, tick if tied else 0)
     # A tick that wanders by a little must not fall into the window before its own.
@@ -83,6 +103,21 @@ def _arrivals(requests: pl.DataFrame) -> Arrivals:
         window_us *= math.ceil(len(found[0]) / MAX_WINDOWS)
     return Arrivals(
         window_s=window_us / 1e6, steps=np.diff(found[0], prepend=0).tolist(), counts=found[1].tolist()
+    )
+
+
+def _starts(arrivals: Arrivals, session: Ints, tick_us: int) -> Arrivals:
+    """The counts of the sessions' first requests alone. The gaps between turns are in whole ticks of a coarse
+    clock, so the starts are too."""
+    windows = np.repeat(np.cumsum(arrivals.steps), arrivals.counts)
+    found, counts = np.unique(windows[session == np.arange(len(session))], return_counts=True)
+    steps, idle = np.diff(found, prepend=0).tolist(), int(windows[-1] - found[-1])
+    return Arrivals(
+        window_s=arrivals.window_s,
+        steps=steps,
+        counts=counts.tolist(),
+        idle=idle,
+        on_ticks=tick_us / 1e6 == arrivals.window_s,
     )
 
 

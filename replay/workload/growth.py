@@ -16,6 +16,7 @@ from tracefit.replay.workload.shapes import check_positive, check_size
 
 # What only two sessions share is more likely one user's document, or a sub-agent, than a system prompt.
 _SESSIONS_OF_A_COMMON_PREFIX = 3
+HASH_RANGE = 2**48  # of the hashes that are drawn for one trace or profile
 _REACH_S, _REACH_GAPS = (60, 300), 30
 
 
@@ -75,10 +76,7 @@ def _added(requests: pl.DataFrame, session: Ints, rows: Ints, rng: np.random.Gen
     )
     if not len(rows) or not has_hashes(requests):
         return added
-    hashes, starts = flat_hashes(added)
-    salts = np.repeat(rng.integers(2**62, size=users.max() + 1)[users], np.diff(starts))
-    salts[pl.Series(hashes).is_in(_common(requests, session).implode()).to_numpy()] = 0
-    return added.with_columns(as_lists(hashes ^ salts, starts))
+    return added.with_columns(own_text(added, users, requests, session, rng))
 
 
 def _moved(
@@ -105,9 +103,14 @@ def _moved(
     return np.where(wrapped, moved % span_s, moved), wrapped.astype(np.int64)
 
 
-def _common(requests: pl.DataFrame, session: Ints) -> pl.Series:
-    """The hashes that added users have in common with the logged ones."""
-    hashes, starts = flat_hashes(requests)
+def own_text(
+    copies: pl.DataFrame, users: Ints, logged: pl.DataFrame, session: Ints, rng: np.random.Generator
+) -> pl.Series:
+    """The copies' hashes, changed for each of `users`, but for those that many logged sessions have."""
+    hashes, starts = flat_hashes(logged)
     blocks = pl.DataFrame({"hash": hashes, "session": np.repeat(session, np.diff(starts))})
-    users = blocks.unique().group_by("hash").len()
-    return users.filter(pl.col("len") >= _SESSIONS_OF_A_COMMON_PREFIX)["hash"]
+    common = blocks.unique().group_by("hash").len().filter(pl.col("len") >= _SESSIONS_OF_A_COMMON_PREFIX)
+    hashes, starts = flat_hashes(copies)
+    salts = np.repeat(rng.integers(HASH_RANGE, size=users.max() + 1)[users], np.diff(starts))
+    salts[pl.Series(hashes).is_in(common["hash"].implode()).to_numpy()] = 0
+    return as_lists(hashes ^ salts, starts)

@@ -1,6 +1,6 @@
 """Prefix sharing: measuring it, and expressing every kind of it as block hashes."""
 
-from bisect import bisect_right
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -11,7 +11,6 @@ Ints = NDArray[np.int64]
 
 BLOCK = 64  # a multiple of every block size that vLLM uses by default
 NO_REQUEST = -1
-_DONOR_SEARCH = 256  # requests on each side of the wished-for donor that are tried
 
 
 def has_hashes(requests: pl.DataFrame) -> bool:
@@ -22,20 +21,11 @@ def has_hashes(requests: pl.DataFrame) -> bool:
 def hash_reuse(requests: pl.DataFrame, block_size: int) -> pl.DataFrame:
     """For each request, `reused`: its tokens in a leading run of blocks that an earlier request sent,
     and `distance`: how many requests earlier the last of those blocks was last sent."""
-    rows = requests.select("prompt_tokens", "hash_ids").with_row_index("row")
-    blocks = rows.select("row", "hash_ids").explode("hash_ids").drop_nulls()
-    runs = (
-        blocks.with_columns(
-            seen=pl.col("row").min().over("hash_ids") < pl.col("row"),
-            distance=pl.col("row") - pl.col("row").shift().over("hash_ids"),
-        )
-        .filter(pl.col("seen").cast(pl.Int8).cum_min().over("row") == 1)
-        .group_by("row")
-        .agg(pl.col("distance").last(), blocks=pl.len().cast(pl.Int64))
-    )
-    return rows.join(runs, on="row", how="left", maintain_order="left").select(
-        "distance", reused=pl.min_horizontal(pl.col("blocks").fill_null(0) * block_size, "prompt_tokens")
-    )
+    from tracefit.replay.workload.tree import parents  # numba takes half a second to import
+
+    parent, reused = parents(requests, block_size)
+    distance = pl.Series(np.arange(len(parent)) - parent).set(pl.Series(parent == NO_REQUEST), None)
+    return pl.DataFrame({"distance": distance, "reused": reused})
 
 
 def ideal_reuse(requests: pl.DataFrame, block_size: int | None) -> float:
@@ -46,7 +36,7 @@ def ideal_reuse(requests: pl.DataFrame, block_size: int | None) -> float:
     return float(reused) / float(requests["prompt_tokens"].cast(pl.Int64).sum())
 
 
-def implied_reuse(requests: pl.DataFrame) -> tuple[Ints, str] | None:
+def implied_reuse(requests: pl.DataFrame) -> tuple[Ints, Literal["sessions", "cached_tokens"]] | None:
     """The tokens that each request repeats and the evidence for it, in a log without hashes."""
     # Gateways write zero when the server reports nothing, so zeros alone are not evidence.
     logged = (requests["cached_tokens"] > 0).any()
@@ -58,8 +48,7 @@ def implied_reuse(requests: pl.DataFrame) -> tuple[Ints, str] | None:
     reused[(previous == NO_REQUEST) | (reused > prompts)] = 0
     if logged:
         reused = np.minimum(requests["cached_tokens"].fill_null(pl.Series(reused)).to_numpy(), prompts)
-    basis = "logged cached-token counts" if logged else "session turns"
-    return (reused.astype(np.int64), basis) if reused.any() else None
+    return (reused.astype(np.int64), "cached_tokens" if logged else "sessions") if reused.any() else None
 
 
 def previous_turns(requests: pl.DataFrame) -> Ints:
@@ -78,8 +67,10 @@ def previous_turns(requests: pl.DataFrame) -> Ints:
 def flat_hashes(requests: pl.DataFrame) -> tuple[Ints, Ints]:
     """Every hash, and where those of each request start, with the total at the end."""
     lengths = requests["hash_ids"].list.len().fill_null(0)
-    hashes = requests["hash_ids"].filter(lengths > 0).explode().fill_null(0).to_numpy()
-    return hashes, np.concatenate([[0], np.cumsum(lengths.to_numpy(), dtype=np.int64)])
+    hashes = requests["hash_ids"].filter(lengths > 0).explode()
+    if hashes.null_count():  # a hash that could not be read is like no other
+        hashes = hashes.fill_null(-1 - pl.int_range(len(hashes), eager=True))
+    return hashes.to_numpy(), np.concatenate([[0], np.cumsum(lengths.to_numpy(), dtype=np.int64)])
 
 
 def as_lists(values: Ints, offsets: Ints) -> pl.Series:
@@ -110,33 +101,29 @@ def link_prefixes(
     `distances` requests back (by default the latest). With `keep_total`, what a request cannot repeat,
     because nothing so long came before it, passes to later requests.
     """
-    whole = prompts // block_size
-    offsets = np.concatenate([[0], np.cumsum(whole)]).astype(np.int64)
-    hashes = np.arange(offsets[-1])
-    starts, sizes = offsets.tolist(), whole.tolist()
-    longest: list[int] = []  # the requests that no later one matches in length, longest first
-    owed = 0.0
-    for row, (wanted, donor) in enumerate(
-        zip((reused / block_size).tolist(), previous.tolist(), strict=True)
-    ):
-        available = min(sizes[row], sizes[longest[0]]) if longest else 0
-        blocks = max(0, min(round(wanted + owed), available)) if wanted else 0
-        owed += wanted - blocks
-        if not keep_total:
-            owed = min(owed, 0.49)
-        if blocks:
-            if donor == NO_REQUEST or sizes[donor] < blocks:
-                donor = longest[bisect_right(longest, -blocks, key=lambda other: -sizes[other]) - 1]
-                if distances is not None:
-                    donor = _nearest(whole[:row], max(0, row - int(distances[row])), blocks, donor)
-            hashes[starts[row] : starts[row] + blocks] = hashes[starts[donor] : starts[donor] + blocks]
-        while longest and sizes[longest[-1]] <= sizes[row]:
-            longest.pop()
-        longest.append(row)
-    return as_lists(hashes, offsets)
+    return _linked(prompts, reused, previous, block_size, distances, keep_total=keep_total)[0]
 
 
-def _nearest(sizes: Ints, target: int, blocks: int, fallback: int) -> int:
-    low = max(0, target - _DONOR_SEARCH)
-    fitting = np.flatnonzero(sizes[low : target + _DONOR_SEARCH] >= blocks) + low
-    return int(fitting[np.abs(fitting - target).argmin()]) if len(fitting) else fallback
+def rebuild_prefixes(requests: pl.DataFrame, reused: Ints) -> tuple[pl.Series, int]:
+    """Hashes for what `implied_reuse` gave, and the tokens that they repeat.
+
+    A turn that its session can account for repeats only whole blocks of the previous prompt. To find the few
+    more tokens of a last block or a reply, it would have to take its whole history from another session.
+    """
+    prompts, previous = requests["prompt_tokens"].cast(pl.Int64).to_numpy(), previous_turns(requests)
+    before = prompts[previous]
+    own = (previous != NO_REQUEST) & (reused <= before + requests["output_tokens"].to_numpy()[previous])
+    reused = np.where(own, np.minimum(reused, before // BLOCK * BLOCK), reused)
+    return _linked(prompts, reused, previous, BLOCK, None, keep_total=False)
+
+
+def _linked(
+    prompts: Ints, reused: Ints, previous: Ints, block_size: int, distances: Ints | None, *, keep_total: bool
+) -> tuple[pl.Series, int]:
+    from tracefit.replay.workload.linking import link  # numba takes half a second to import
+
+    offsets = np.concatenate([[0], np.cumsum(prompts // block_size)]).astype(np.int64)
+    hashes, scratch = np.arange(offsets[-1]), np.empty(len(prompts), np.int64)
+    back = np.zeros(0, np.int64) if distances is None else distances.copy()
+    blocks = link(hashes, offsets, reused / block_size, previous.copy(), back, keep_total, scratch)
+    return as_lists(hashes, offsets), blocks * block_size

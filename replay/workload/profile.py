@@ -10,7 +10,7 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.workload.options import Options, explain
 from tracefit.replay.workload.quantiles import Quantiles, Whole
 
-PROFILE_VERSION = 1
+PROFILE_VERSION = 2
 PARTS = 10_000  # shares of a prompt are kept as whole numbers of these
 _MAX_BYTES = 16 << 20
 
@@ -37,6 +37,10 @@ class Arrivals(Options):
     steps: list[Whole] = Field(min_length=1)
     """From each such window to the next, in windows. The first is 0."""
     counts: list[Annotated[int, Field(gt=0, lt=2**31)]]
+    idle: Whole | None = None
+    """The windows after the last that had any."""
+    on_ticks: bool | None = None
+    """Whether a window is a tick of the log's clock, whose arrivals are to come at once as they did there."""
 
     @model_validator(mode="after")
     def _paired(self) -> Self:
@@ -47,7 +51,7 @@ class Arrivals(Options):
     @property
     def span_s(self) -> float:
         """From the start of the first window to the end of the last."""
-        return (sum(self.steps) + 1) * self.window_s
+        return (sum(self.steps) + 1 + (self.idle or 0)) * self.window_s
 
     @property
     def rate(self) -> float:
@@ -78,14 +82,44 @@ class Sessions(Options):
     """The share of later turns whose prompt is at least as long as the one before."""
 
 
+class Conversations(Options):
+    """A sample of whole sessions. Each list has a number for each of their requests, in order of arrival."""
+
+    starts: Arrivals
+    """When sessions began: all, and not only the sampled ones."""
+    session: list[Whole] = Field(min_length=1)
+    """Numbered from 0, in the order in which they began."""
+    prompt: list[Whole]
+    output: list[Whole]
+    gap_ms: list[Whole]
+    """From the arrival of the session's previous turn."""
+    think_ms: list[Whole | None] | None = None
+    repeats: list[Whole]
+    """The leading tokens that an earlier request has too."""
+    back: list[Whole]
+    """How many requests earlier that one is. These two lists are the prefix tree."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        lists = (self.prompt, self.output, self.gap_ms, self.think_ms or self.back, self.repeats, self.back)
+        if any(len(each) != len(self.session) for each in lists):
+            raise ValueError("the lists differ in length")
+        if max(self.session) >= len(self.session) or any(back > row for row, back in enumerate(self.back)):
+            raise ValueError("a session or an earlier request does not exist")
+        return self
+
+
 class Profile(Options):
     """What `fit` learns and `synth` draws from."""
 
-    profile_version: Literal[1] = 1
+    profile_version: Literal[1, 2] = 1
+    """2 if it has `conversations`."""
     segments: list[Segment] = Field(min_length=1)
     arrivals: Arrivals | None = None
     prefixes: Prefixes | None = None
     sessions: Sessions | None = None
+    conversations: Conversations | None = None
+    """Where it is set, traffic with times is drawn from it, and not from the tables above."""
     characters_per_token: float | None = Field(None, gt=0)
     """Set if the lengths were estimated from characters, at this ratio."""
 
@@ -109,10 +143,10 @@ class Profile(Options):
             version = content["profile_version"]
         except (ValueError, RecursionError, KeyError, TypeError):
             raise InputError(f"{path} is not a profile. {remedy}") from None
-        if version != PROFILE_VERSION:
+        if version not in (1, PROFILE_VERSION):
             raise InputError(
-                f"{path} is a profile of version {version!r}, and this tracefit reads version "
-                f"{PROFILE_VERSION}. Upgrade tracefit, or fit the trace again."
+                f"{path} is a profile of version {version!r}, and this tracefit reads versions "
+                f"up to {PROFILE_VERSION}. Upgrade tracefit, or fit the trace again."
             )
         try:
             return cls.model_validate(content)

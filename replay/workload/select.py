@@ -17,7 +17,7 @@ from tracefit.replay.workload.growth import grow
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.sessions import session_numbers
 from tracefit.replay.workload.spans import duration_text, parse_duration, parse_moment, parse_share
-from tracefit.replay.workload.workload import Workload
+from tracefit.replay.workload.workload import Basis, Workload
 
 OUTPUT_WEIGHT = 10  # token work is prompt + 10 × output: decoding a token costs far more than reading one
 _ARRIVAL = pl.col("arrival_s")
@@ -82,16 +82,16 @@ def as_workload(trace: Trace, selection: Selection, requests: pl.DataFrame, warn
     """What `choose` gave, with every column."""
     first_s = requests.filter(~pl.col("lead_in"))["arrival_s"][0]
     requests = with_think_times(requests.with_columns(_ARRIVAL - (first_s or 0.0)))
-    requests, block_size, notes = _with_hashes(requests, trace.hash_block_size, selection.prefix_reuse)
-    return Workload(
+    workload = Workload(
         trace.name,
         _label(selection),
         requests,
-        block_size,
+        trace.hash_block_size,
         None if selection.grows else trace.version,  # its ids are not those of the stored requests
         selection.seed,
-        (*warnings_for(trace, requests), *warnings, *notes),
+        (*warnings_for(trace, requests), *warnings),
     )
+    return with_hashes(workload, selection.prefix_reuse)
 
 
 def warnings_for(trace: Trace, requests: pl.DataFrame) -> tuple[str, ...]:
@@ -252,37 +252,43 @@ def against_the_mean(
     return [diagnostics.PEAK_NOT_SOUGHT(length=duration_text(length_s), mean=mean)]
 
 
-def _with_hashes(
-    requests: pl.DataFrame, block_size: int | None, prefix_reuse: float | None
-) -> tuple[pl.DataFrame, int | None, list[str]]:
-    unshared = requests.with_columns(hash_ids=pl.lit(None, pl.List(pl.Int64)))
+def with_hashes(workload: Workload, prefix_reuse: float | None = None) -> Workload:
+    """The same with its sharing as hashes, from a stated share or else from the log's best evidence."""
+    requests, block_size, notes = workload.requests, workload.hash_block_size, list[str]()
     logged = block_size is not None and prefixes.has_hashes(requests)
     shared = logged and bool(requests["hash_ids"].list.len().sum())
     prompts = requests["prompt_tokens"].cast(pl.Int64).to_numpy()
+    basis: Basis | None
     if prefix_reuse is not None:
-        notes: list[str] = [diagnostics.HASHES_REPLACED()] if shared else []
-        if not prefix_reuse:
-            return unshared, None, notes
-        requests = requests.with_columns(prefixes.common_prefix(prompts, prefix_reuse))
-        if abs((reached := prefixes.ideal_reuse(requests, prefixes.BLOCK)) - prefix_reuse) > 0.02:
-            notes.append(
-                diagnostics.REUSE_NOT_REACHED(reached=reached, asked=prefix_reuse, block=prefixes.BLOCK)
+        basis, block_size = "prefix_reuse", prefixes.BLOCK if prefix_reuse else None
+        notes += [diagnostics.HASHES_REPLACED()] if shared else []
+        if block_size:
+            requests = requests.with_columns(prefixes.common_prefix(prompts, prefix_reuse))
+            if abs((reached := prefixes.ideal_reuse(requests, block_size)) - prefix_reuse) > 0.02:
+                notes.append(
+                    diagnostics.REUSE_NOT_REACHED(reached=reached, asked=prefix_reuse, block=block_size)
+                )
+    elif logged:
+        basis, block_size = "hashes", block_size if shared else None
+        hashes = requests["hash_ids"]
+        if missing := hashes.filter(hashes.list.len() > 0).explode().null_count():
+            notes.append(diagnostics.HASHES_MISSING(missing=missing))
+    elif implied := prefixes.implied_reuse(requests):
+        (reused, basis), block_size = implied, prefixes.BLOCK
+        hashes, rebuilt = prefixes.rebuild_prefixes(requests, reused)
+        requests = requests.with_columns(hashes)
+        notes.append(
+            diagnostics.REUSE_REBUILT(
+                rebuilt=float(rebuilt / prompts.sum()),
+                basis="session turns" if basis == "sessions" else "logged cached-token counts",
+                implied=float(reused.sum() / prompts.sum()),
             )
-        return requests, prefixes.BLOCK, notes
-    if logged:
-        return (requests, block_size, []) if shared else (unshared, None, [])
-    if (implied := prefixes.implied_reuse(requests)) is None:
-        return unshared, None, [diagnostics.REUSE_UNKNOWN()]
-    reused, basis = implied
-    requests = requests.with_columns(
-        prefixes.link_prefixes(prompts, reused, prefixes.previous_turns(requests))
-    )
-    rebuilt, implied_share = (
-        prefixes.ideal_reuse(requests, prefixes.BLOCK),
-        float(reused.sum() / prompts.sum()),
-    )
-    return (
-        requests,
-        prefixes.BLOCK,
-        [diagnostics.REUSE_REBUILT(rebuilt=rebuilt, basis=basis, implied=implied_share)],
+        )
+    else:
+        basis, block_size, notes = None, None, [diagnostics.REUSE_UNKNOWN()]
+    if block_size is None:
+        requests = requests.with_columns(hash_ids=pl.lit(None, pl.List(pl.Int64)))
+    warnings = (*workload.warnings, *notes)
+    return replace(
+        workload, requests=requests, hash_block_size=block_size, warnings=warnings, reuse_basis=basis
     )

@@ -34,7 +34,7 @@ def _inferred_turns(requests: pl.DataFrame, block_size: int) -> Ints:
     before = prompts[parent] // block_size * block_size
     last_shared = pl.Series(np.maximum(0, shared - 1) // block_size)
     forks = requests.select(
-        node=pl.col("hash_ids").list.get(last_shared, null_on_oob=True),
+        node=pl.col("hash_ids").list.get(pl.lit(last_shared), null_on_oob=True),
         depth=pl.Series(shared),
         fork=pl.Series((shared < before) | (prompts <= prompts[parent])),
     ).select(pl.col("fork").sum().over("node", "depth"))

@@ -10,13 +10,13 @@ from tracefit.replay.traces.diagnostics import TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import diagnostics, prefixes
 from tracefit.replay.workload.arrivals import draw_arrivals
+from tracefit.replay.workload.conversations import choose_sessions, draw_turns
+from tracefit.replay.workload.growth import HASH_RANGE
 from tracefit.replay.workload.prefixes import Ints
 from tracefit.replay.workload.profile import PARTS, Profile, Segment
 from tracefit.replay.workload.quantiles import Floats, stratified
 from tracefit.replay.workload.shapes import check_positive, extent
 from tracefit.replay.workload.turns import draw_sessions, growing_order
-
-_HASH_RANGE = 2**48  # each profile of a mix has hashes of its own
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ def synth(
                 frame.with_columns(
                     tenant=pl.lit(part.label, pl.String),
                     session=pl.format(f"{index}-{{}}", "session"),
-                    hash_ids=pl.col("hash_ids") + index * _HASH_RANGE,
+                    hash_ids=pl.col("hash_ids") + index * HASH_RANGE,  # each profile has hashes of its own
                 )
             )
-    mixed = pl.concat(frames)
+    mixed = pl.concat(frames, how="diagonal_relaxed")
     if duration_s is None and len(frames) > 1:  # spread each profile evenly, keeping its order
         progress = np.concatenate([(np.arange(frame.height) + 0.5) / frame.height for frame in frames])
         mixed = mixed[np.argsort(progress, kind="stable")]
@@ -120,6 +120,15 @@ def _places(count: int, times: Floats | None, profile: Profile) -> Floats:
 def _draw(
     profile: Profile, count: int, duration_s: float | None, block_size: int | None, rng: np.random.Generator
 ) -> pl.DataFrame:
+    if duration_s and (sample := profile.conversations):
+        chosen = choose_sessions(sample, count, rng)
+        starts_s = draw_arrivals(sample.starts, chosen["session"].n_unique(), duration_s, rng)
+        starts_s = starts_s[np.argsort(_places(len(starts_s), starts_s, profile), kind="stable")]
+        frame = draw_turns(
+            sample, chosen, starts_s, duration_s, block_size if profile.prefixes else None, rng
+        )
+        # Inferred sessions stay unnamed, so that the copy is run as its source is.
+        return frame if profile.sessions else frame.with_columns(session=None)
     times = None
     if duration_s and profile.arrivals:
         times = draw_arrivals(profile.arrivals, count, duration_s, rng)

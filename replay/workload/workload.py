@@ -2,12 +2,15 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import polars as pl
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.workload import diagnostics
 from tracefit.replay.workload.options import Load
+
+Basis = Literal["hashes", "sessions", "cached_tokens", "prefix_reuse"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Workload:
     warnings: tuple[str, ...] = ()
     skipped: int = 0  # measured requests that were dropped for exceeding max_model_len
     clipped: int = 0  # and those that were shortened to fit it
+    reuse_basis: Basis | None = None  # what the sharing comes from; None if it is unknown
 
     @property
     def measured(self) -> pl.DataFrame:

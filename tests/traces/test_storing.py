@@ -126,6 +126,12 @@ def test_microseconds_and_high_hash_bits_survive(stored, write):
     assert ideal_reuse(trace.requests, 512) == 0
 
 
+@pytest.mark.parametrize("ids", [["9f", "a0", "9f", "b1"], [2**63, 2**63 + 1, 2**63, 7]])
+def test_hashes_that_are_no_signed_integers_keep_their_identity(stored, write, ids):
+    records = ({"timestamp": 0, "input_length": 512, "output_length": 1, "hash_ids": [each]} for each in ids)
+    assert ideal_reuse(stored(write("\n".join(map(json.dumps, records)))).requests, 512) == 0.25
+
+
 def test_export_reads_back_with_the_same_times_lengths_and_reuse(stored, tmp_path):
     trace = stored(SAMPLES / "agentic.jsonl")
     write_mooncake(trace, tmp_path / "out.jsonl")

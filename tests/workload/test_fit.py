@@ -128,7 +128,7 @@ def test_a_profile_is_shared_without_ids_and_mixed_by_weight(cli, sql, tmp_path)
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("[]", "not a profile"), ('{"profile_version": 2}', "Upgrade"), ('{"profile_version": 1}', "damaged")],
+    [("[]", "not a profile"), ('{"profile_version": 3}', "Upgrade"), ('{"profile_version": 1}', "damaged")],
 )
 def test_a_file_that_is_no_profile_is_refused(cli, tmp_path, text, cause):
     (tmp_path / "p.json").write_text(text)

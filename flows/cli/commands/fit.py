@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.output import cell, print_json, print_table, say
 
 if TYPE_CHECKING:
     from tracefit.analysis.fitting import Fitted
+    from tracefit.analysis.likeness import Likeness
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +24,16 @@ def fit(
     out: Path | None = None,
     since: str | None = None,
     until: str | None = None,
+    tables_only: bool = False,
+    hardware: Hardware = NO_HARDWARE,
+    engine: EngineOptions = VLLM_DEFAULTS,
     common: Common = COMMON,
 ) -> None:
     """Fit a profile to a trace, and show how well it fits.
 
-    Example: `tracefit fit prod --out prod.profile.json`
+    With a model and a GPU, the trace and three copies of it are also simulated side by side.
+
+    Example: `tracefit fit prod --out prod.profile.json --model llama-3.1-8b --gpu H100-SXM --replicas 8`
 
     Parameters
     ----------
@@ -38,21 +45,46 @@ def fit(
         Fit only requests from this time on: a date and time, or an age such as 1d.
     until
         Fit only requests before this time.
+    tables_only
+        Keep no sample of sessions, with its requests' lengths and gaps. Copies then lose the prefix tree.
     """
     from tracefit.analysis.fitting import fit_trace, load_to_fit
     from tracefit.analysis.store.traces import resolve_version
 
+    deployment = hardware.deployment(engine.given) if hardware != NO_HARDWARE or engine.given else None
     store = common.open()
     chosen = load_to_fit(store, *resolve_version(store, trace), since, until)
     for warning in chosen.warnings:
         log.warning("%s", warning)
-    fitted = fit_trace(store, chosen)
+    fitted = fit_trace(store, chosen, tables_only=tables_only)
     if out:
         out.write_text(fitted.profile.to_json(), encoding="utf-8")
+    checked = None
+    if deployment:
+        from tracefit.analysis.likeness import likeness
+
+        checked = likeness(chosen, fitted.profile, deployment)
+        for warning in checked.warnings:
+            log.warning("%s", warning)
     if common.json:
-        print_json(fitted.row | asdict(fitted.quality) | {"out": out})
+        print_json(fitted.row | asdict(fitted.quality) | {"out": out, "check": checked and asdict(checked)})
     else:
         show_fit(fitted)
+        if checked:
+            _show_check(checked)
+
+
+def _show_check(checked: "Likeness") -> None:
+    say("\nThe trace and its copies, SIMULATED side by side:")
+    names = ("source", *(f"copy, --seed {seed}" for seed in range(len(checked.copies))))
+    print_table(
+        ("traffic", "hit rate", "p50 TTFT ms", "p95 TTFT ms", "p95 end-to-end ms"),
+        (
+            (name, f"{each.hit_rate:6.1%}", each.ttft_p50_ms, each.ttft_p95_ms, each.e2e_p95_ms)
+            for name, each in zip(names, (checked.source, *checked.copies), strict=True)
+        ),
+    )
+    say(f"Within 5 points of the hit rate and 15% of p95 TTFT: {'yes' if checked.alike else 'no'}")
 
 
 def show_fit(fitted: "Fitted") -> None:
@@ -74,6 +106,12 @@ def show_fit(fitted: "Fitted") -> None:
     if sessions := profile.sessions:
         turns = sessions.share * profile.requests / sessions.turns.count
         say(f"Sessions: {sessions.turns.count:,}, of {turns:.1f} turns on average")
+    if sample := profile.conversations:
+        say(
+            f"The profile holds the lengths, gaps and prefix tree of {max(sample.session) + 1:,} "
+            f"{'' if sessions else 'inferred '}sessions, with {len(sample.session):,} requests. "
+            "--tables-only leaves them out."
+        )
     if (halves := quality.halves) is None:
         say("\nThere are too few requests to judge the fit.")
         return

@@ -1,0 +1,1 @@
+"""What a prefix cache is worth on a trace."""

@@ -1,0 +1,110 @@
+"""A profile's copies behave as their source does: on one replica, and on eight behind each router."""
+
+import json
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tracefit import sample_traces
+from tracefit.analysis.likeness import behaviour, likeness
+from tracefit.analysis.store import open_store
+from tracefit.analysis.store.traces import ingest, resolve_trace
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.flags import Routing
+from tracefit.replay.traces.options import ReadOptions
+from tracefit.replay.workload import conversations
+from tracefit.replay.workload.fit import fit
+from tracefit.replay.workload.growth import grow
+from tracefit.replay.workload.options import Selection
+from tracefit.replay.workload.prefixes import ideal_reuse
+from tracefit.replay.workload.profile import Profile
+from tracefit.replay.workload.select import select
+from tracefit.replay.workload.synth import synth
+
+from .test_growth import chats
+
+AGENTIC = Path(sample_traces.__file__).parent / "agentic.jsonl"
+DATA = Path(__file__).parents[1] / "data"
+
+
+def source(name, shared):
+    store = open_store()
+    if name == "weka":
+        ingest(store, sorted(map(str, (shared / "traces").glob("weka_*.json"))), name, ReadOptions())
+    paths = {"agentic": AGENTIC, "mooncake": shared / "traces" / "mooncake_conversation.jsonl"}
+    return resolve_trace(store, paths.get(name, name))
+
+
+def fleet(replicas, routing="least-loaded"):
+    return Deployment.from_flags("llama-3.1-8b", "H200", {"replicas": replicas, "routing": routing})
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("name", "sample"), [("agentic", None), ("weka", None), ("mooncake", None), ("mooncake", 4000)]
+)
+def test_a_copy_has_the_hit_rate_and_the_ttft_of_its_source(shared, monkeypatch, name, sample):
+    """With `sample`, the profile holds a third of the sessions, as it would of a larger log."""
+    monkeypatch.setattr(conversations, "SAMPLE_REQUESTS", sample or conversations.SAMPLE_REQUESTS)
+    trace = source(name, shared)
+    profile = fit(trace)
+    for deployment in (fleet(1), *(fleet(8, routing) for routing in get_args(Routing))):
+        found = likeness(trace, profile, deployment, seeds=(0, 1))
+        for copy in found.copies:
+            assert copy.hit_rate == pytest.approx(found.source.hit_rate, abs=0.05)
+            assert copy.ttft_p95_ms == pytest.approx(found.source.ttft_p95_ms, rel=0.15)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("name", ["agentic", "weka", "mooncake"])
+def test_three_times_the_users_on_three_times_the_replicas_hit_as_often(shared, name):
+    trace = source(name, shared)
+    before = behaviour(trace, fleet(8, "sticky")).hit_rate
+    for grown in (grow(trace, 3), synth(fit(trace), growth=3)):
+        assert behaviour(grown, fleet(24, "sticky")).hit_rate == pytest.approx(before, abs=0.05)
+
+
+@pytest.mark.parametrize("asked", [{}, {"growth": 2.5}, {"duration_s": 20_000}, {"requests": 401}])
+def test_drawn_sessions_keep_their_turns_think_times_and_prefix_tree(asked):
+    drawn = synth(fit(chats()), seed=1, **asked)
+    requests = drawn.requests
+    assert requests.height == asked.get("requests", requests.height)
+    assert requests["arrival_s"].max() < asked.get("duration_s", 7300)
+    turns = requests.group_by("session").agg(pl.col("prompt_tokens"), gaps=pl.col("arrival_s").diff())
+    whole = turns.filter(pl.col("prompt_tokens") == [64, 96, 128, 160])
+    assert 4 * whole.height > 0.95 * requests.height  # a few are cut by the trace's end
+    assert whole["gaps"].explode().drop_nulls().to_numpy() == pytest.approx(20, abs=1e-5)
+    assert requests["think_s"].unique().to_list() == [7]
+    users = requests.explode("hash_ids").group_by("hash_ids").agg(pl.col("session").n_unique())
+    assert (users["session"] > 1).sum() == 2  # the system prompt
+    assert ideal_reuse(requests, 16) == pytest.approx(20 / 28, abs=0.01)
+
+
+def test_a_sample_of_sessions_keeps_the_count_and_the_daily_curve(monkeypatch):
+    monkeypatch.setattr(conversations, "SAMPLE_REQUESTS", 400)
+    profile = fit(chats())
+    arrivals = synth(profile).requests["arrival_s"]
+    assert (len(profile.conversations.session), len(arrivals)) == (400, 1200)
+    assert (arrivals < 3600).mean() == pytest.approx(2 / 3, abs=0.03)
+    monkeypatch.setattr(conversations, "SAMPLE_REQUESTS", 40)  # ten sessions cannot stand for the others
+    assert (fit(chats()).conversations, fit(chats()).profile_version) == (None, 1)
+
+
+def test_fit_simulates_the_source_beside_its_copies_and_says_when_they_differ(cli):
+    words = ("fit", AGENTIC, "--model", "llama-3.1-8b", "--gpu", "H100-SXM", "--replicas", 8)
+    assert "15% of p95 TTFT: yes" in cli(*words).out
+    tables = cli(*words, "--tables-only", "--json")
+    assert (tables.json["check"]["alike"], len(tables.json["check"]["copies"])) == (False, 3)
+    assert "copies differ from their source" in tables.err
+
+
+def test_profiles_of_each_format_give_the_traffic_that_they_gave():
+    first = synth(Profile.read(DATA / "format-1" / "profile.json"), requests=9000, seed=3)
+    assert select(first, Selection()).digest() == "3c2f72aa51b91fd2"
+    second = synth(Profile.read(DATA / "format-2" / "profile.json"))
+    logged = [json.loads(line) for line in AGENTIC.read_text().splitlines()[:60]]
+    assert np.array_equal(second.requests["prompt_tokens"].sort(), sorted(r["input_length"] for r in logged))
+    assert second.requests["session"].n_unique() >= len({r["session_id"] for r in logged})
