@@ -17,3 +17,8 @@ def cell(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "; ".join(map(cell, value))
     return str(value)
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 replica` and `1,200 replicas`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

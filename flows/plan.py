@@ -1,6 +1,5 @@
 """The planning flows: a plan, on local cores or on Dask; and the loop that measures it and plans again."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -19,11 +18,12 @@ from tracefit.analysis.calibration.predictions import save_predictions
 from tracefit.analysis.calibration.records import Described, cases_of
 from tracefit.analysis.experiments.schedule import load_experiment
 from tracefit.analysis.planning import wording
-from tracefit.analysis.planning.candidates import CORES, FanOut, sizing_key
+from tracefit.analysis.planning.candidates import CORES, FanOut, batch_key
 from tracefit.analysis.planning.plan import Plan, make_plan, read_problem, stored_plan
 from tracefit.analysis.planning.question import Question
-from tracefit.analysis.planning.sizing import Sizing, Task, families, size_family
+from tracefit.analysis.planning.sizing import Batch, Sizing, size_batch
 from tracefit.analysis.planning.verify import Verification, read_server, write_verifications
+from tracefit.analysis.planning.window import Task
 from tracefit.analysis.report.writing import write_report
 from tracefit.analysis.store import Store
 from tracefit.flows.artifacts import artifact_key, escaped, logging_to_prefect, markdown_table
@@ -32,7 +32,6 @@ from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work
 from tracefit.replay.errors import InputError, RunError
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.workload.options import Selection
 
 log = logging.getLogger(__name__)
@@ -41,7 +40,7 @@ _CONNECT_S = 15
 
 
 def _batch_key(_context: object, inputs: dict[str, Any]) -> str:
-    return hashlib.sha256("".join(inputs["keys"]).encode()).hexdigest()
+    return str(inputs["key"])
 
 
 # It is pure, so a worker that has lost its store, or a plan that was cut short, need not simulate again.
@@ -52,23 +51,23 @@ def _batch_key(_context: object, inputs: dict[str, Any]) -> str:
     persist_result=True,
     cache_expiration=timedelta(days=30),
 )
-def size_task(setup: str, keys: list[str], work: Callable[[], list[Sizing]]) -> list[Sizing]:
+def size_task(setup: str, key: str, work: Callable[[], list[Sizing]]) -> list[Sizing]:
     """The work comes as a function, which Prefect and Dask pass on without searching it for futures."""
     return work()
 
 
-def as_tasks(sized_for: Task, deployments: Sequence[Deployment]) -> list[Sizing]:
-    """A task run for each batch of candidates that differ only in max_num_seqs."""
+def as_tasks(sized_for: Task, batches: Sequence[Batch]) -> list[list[Sizing]]:
+    """A task run for the configs of each setup."""
     futures = [
         size_task.submit(
-            f"{family[0].parallel.gpus} × {family[0].gpu and family[0].gpu.name}, token budget "
-            f"{family[0].flags.max_num_batched_tokens}",
-            [sizing_key(sized_for, each) for each in family],
-            partial(size_family, sized_for, family),
+            f"{first.parallel.gpus} × {first.gpu and first.gpu.name}, TP{first.parallel.tensor}",
+            batch_key(sized_for, batch),
+            partial(size_batch, sized_for, batch),
         )
-        for family in families(deployments)
+        for batch in batches
+        for first in batch.deployments[:1]
     ]
-    return [each for future in futures for each in future.result()]
+    return [future.result() for future in futures]
 
 
 def on_dask(address: str) -> FanOut:
@@ -87,11 +86,11 @@ def on_dask(address: str) -> FanOut:
             f"No Dask worker answers at {address}: {error}. Start the cluster, or drop --dask."
         ) from None
 
-    def fan_out(sized_for: Task, deployments: Sequence[Deployment]) -> list[Sizing]:
+    def fan_out(sized_for: Task, batches: Sequence[Batch]) -> list[list[Sizing]]:
 
         @flow(name="tracefit-size-on-dask", task_runner=DaskTaskRunner(address=address), persist_result=False)
-        def sizing() -> list[Sizing]:
-            return as_tasks(sized_for, deployments)
+        def sizing() -> list[list[Sizing]]:
+            return as_tasks(sized_for, batches)
 
         return sizing()
 

@@ -287,12 +287,6 @@ SHORT_PEAK = Rule(
     "servers, so a lasting load may need more replicas.",
     "Use a longer log, or a --window with a --lead-in.",
 )
-HARDER_HOUR = Rule(
-    "harder_hour",
-    "warning",
-    "One hour needs {replicas:,} replicas, more than the busiest window does.",
-    "Plan for it with --window.",
-)
 NO_LOGGED_LATENCIES = Rule(
     "no_logged_latencies",
     "info",

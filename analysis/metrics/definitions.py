@@ -30,12 +30,6 @@ def tpot(first: Values, last: Values, tokens: Values) -> Values:
     return each
 
 
-def exceeds(value: Values, limit: float | None) -> Values:
-    """Whether a latency misses its limit. With no limit or no latency, it does not."""
-    missed = value > (np.inf if limit is None else limit)
-    return missed.fill_null(False) if isinstance(missed, pl.Expr) else missed
-
-
 def attainment(misses: int, requests: int) -> float:
     """The share of all requests that met the SLO. A failed request is a miss."""
     return (requests - misses) / requests
@@ -44,6 +38,11 @@ def attainment(misses: int, requests: int) -> float:
 def reaches(attained: float | None, target: float) -> bool:
     """Whether an attainment keeps the SLO's target."""
     return attained is not None and attained >= target - _ROUNDING
+
+
+def allowed_misses(requests: NDArray[np.int64], target: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The most with which the attainment still `reaches` the target."""
+    return np.floor(requests * (1 - target + _ROUNDING))
 
 
 def cache_full(peak_usage: float | None, preemptions: int | None) -> bool | None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def latencies_ms(simulation: "Simulation") -> dict[str, NDArray[np.float64]]:
-    """Each request's ttft, tpot and e2e so far; NaN where it has none."""
+    """Each request's ttft, tpot, e2e and worst_gap so far; NaN where it has none."""
     times, tokens = simulation.times, simulation.requests["delivered"]
     first = np.where(tokens > 0, times["first_ns"], np.nan)
     last = np.where(tokens == simulation.requests["output"], times["last_ns"], np.nan)
@@ -20,4 +20,5 @@ def latencies_ms(simulation: "Simulation") -> dict[str, NDArray[np.float64]]:
         "ttft": latency(times["arrival_ns"], first) / 1e6,
         "tpot": tpot(first, last, tokens) / 1e6,
         "e2e": latency(times["arrival_ns"], last) / 1e6,
+        "worst_gap": np.where(tokens > 1, times["worst_gap_ns"], np.nan) / 1e6,
     }

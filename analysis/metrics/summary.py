@@ -125,7 +125,7 @@ def summarize_tables(tables: Tables, *, timed: bool, slo: Slo | None) -> Summary
 
 def _slo_figures(rows: pl.DataFrame, slo: Slo) -> dict[str, Any]:
     limits, latencies = RequestLimits.of(slo, rows), rows.select(**LATENCIES_MS)
-    over = limits.exceeded({f"{each.name}_ms": each.to_numpy() for each in latencies})
+    over = limits.exceeded({each.name: each.to_numpy() for each in latencies})
     attained = limits.attained(np.any([(rows["status"] != OK).to_numpy(), *over.values()], axis=0))
     return {
         "slo_attainment": attained.overall,

@@ -2,36 +2,33 @@
 
 import hashlib
 import json
-import logging
-import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from tracefit.analysis.planning.demand import Demand
-from tracefit.analysis.planning.sizing import Sizing, Task, families, size_family
+from tracefit.analysis import metrics
+from tracefit.analysis.planning.sizing import Batch, Sizing, off_centre, size_batch
+from tracefit.analysis.planning.window import Task
 from tracefit.analysis.store import Store
 from tracefit.replay import simulator
+from tracefit.replay.prices import monthly
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.simulator.prediction import ranges_of
 
-log = logging.getLogger(__name__)
-
-_MIDDLE_MAX_NUM_SEQS = 128
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
-FanOut = Callable[[Task, Sequence[Deployment]], list[Sizing]]
+FanOut = Callable[[Task, Sequence[Batch]], list[list[Sizing]]]
 
 
-def on_local_cores(task: Task, deployments: Sequence[Deployment]) -> list[Sizing]:
+def on_local_cores(task: Task, batches: Sequence[Batch]) -> list[list[Sizing]]:
     """The compiled loop frees the GIL, so threads are enough."""
     pool = ThreadPoolExecutor(CORES)
     try:
-        return [each for some in pool.map(partial(size_family, task), families(deployments)) for each in some]
+        return [*pool.map(partial(size_batch, task), batches)]
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -41,7 +38,9 @@ class Candidate:
     deployment: Deployment
     sizing: Sizing
     spares: int
-    key: str | None = None  # stands for all that the sizing depends on; None if it was not simulated
+    key: str | None = None  # of its batch; None if it was not simulated
+    batch: Sequence[Sizing] = ()  # the results of that batch, which later plans reuse
+    reused: bool = False  # an earlier plan had stored it
     held_back: bool = False  # see `Space.holds_back`
 
     @property
@@ -51,7 +50,7 @@ class Candidate:
 
     @property
     def setup(self) -> tuple[object, ...]:
-        """What is rented and loaded. Candidates of one setup differ only in the scheduler's limits."""
+        """What is rented and loaded. Candidates of one setup differ only in scheduler limits and router."""
         deployment = self.deployment
         layout = replace(
             deployment.parallel, replicas=1, prefill_replicas=deployment.parallel.prefill_replicas > 0
@@ -74,21 +73,29 @@ class Candidate:
             return None
         return round(self.gpu_count(replicas) * (self.gpu.price_per_hour or 0), 6)
 
+    @property
+    def usd_per_month(self) -> float | None:
+        """Of the replicas that meet the SLO at the slow end."""
+        return monthly(self.usd_per_hour(self.sizing.replicas))
+
     @cached_property
     def order(self) -> tuple[float, ...]:
-        """Cheapest at the slow end first, then safest. Those that miss the SLO follow, closest first."""
+        """Cheapest at the slow end first, then safest. Those that miss the SLO follow, closest first.
+
+        Then come those that were dropped, and those that cannot start, the largest first.
+        """
         sizing, never = self.sizing, float("inf")
         return (
             self.held_back,
             self.usd_per_hour(sizing.replicas) or never,
             (0 if sizing.replicas else self.usd_per_hour(sizing.replicas_expected) or never),
+            2 if sizing.limited_by == "start-up" else sizing.dropped,
+            -self.deployment.parallel.gpus * (sizing.limited_by == "start-up"),
             -self.deployment.weights.bits - self.deployment.kv_value_bytes,
             len(self.deployment.features),
             -(sizing.headroom or 0),
             -round(sizing.slo_attainment_slow or 0, 2),
-            abs(
-                math.log2(self.deployment.scheduler.max_num_seqs / _MIDDLE_MAX_NUM_SEQS)
-            ),  # far from either edge
+            off_centre(self.deployment),
             -(sizing.slo_attainment_slow or 0),
             -(sizing.slo_attainment or 0),
             sizing.tpot_p95_ms or never,
@@ -96,47 +103,45 @@ class Candidate:
         )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sizer:
-    """Sizes candidates for one demand. One that the store has for the same work is not simulated again."""
+    """A batch that the store has for the same work is not simulated again."""
 
     store: Store
-    demand: Demand
-    task: Task
     spares: int
     fan_out: FanOut = on_local_cores
-    simulated: int = field(default=0, init=False)
-    reused: int = field(default=0, init=False)
 
-    def size(self, deployments: Sequence[Deployment]) -> list[Candidate]:
-        keys = [sizing_key(self.task, deployment) for deployment in deployments]
+    def size(self, task: Task, batches: Sequence[Batch]) -> list[Candidate]:
+        keys = [batch_key(task, batch) for batch in batches]
         stored = self.store.query(
-            "SELECT reuse_key, sizing FROM parts.plan_candidates WHERE list_contains(?, reuse_key)",
+            "SELECT reuse_key, sizing FROM parts.plan_candidates "
+            "WHERE list_contains(?, reuse_key) AND sizing IS NOT NULL",
             [keys or [""]],
         )
-        sizings = {key: Sizing(**json.loads(text)) for key, text in stored.iter_rows()}
-        new = {key: each for key, each in zip(keys, deployments, strict=True) if key not in sizings}
-        sizings |= zip(new, self.fan_out(self.task, [*new.values()]) if new else (), strict=True)
-        self.simulated, self.reused = self.simulated + len(new), self.reused + len(keys) - len(new)
+        sizings = {key: [Sizing(**each) for each in json.loads(text)] for key, text in stored.iter_rows()}
+        new = {key: batch for key, batch in zip(keys, batches, strict=True) if key not in sizings}
+        sizings |= zip(new, self.fan_out(task, [*new.values()]) if new else (), strict=True)
         return [
-            Candidate(each, sizings[key], self.spares, key)
-            for key, each in zip(keys, deployments, strict=True)
+            Candidate(deployment, sizing, self.spares, key, sizings[key], reused=key not in new)
+            for key, batch in zip(keys, batches, strict=True)
+            for deployment, sizing in zip(batch.deployments, sizings[key], strict=True)
         ]
 
 
-def sizing_key(task: Task, deployment: Deployment) -> str:
-    """Stands for all that a sizing depends on."""
-    assert deployment.gpu
-    engine = (deployment.model.shape, deployment.gpu.name, deployment.flags, asdict(deployment.scheduler))
-    timing = (deployment.step_cost, ranges_of(deployment), deployment.fit.tested)
-    work = (_code_digest(), task.traffic_digest, task.slo, task.growth, task.max_replicas)
-    return hashlib.sha256(repr((work, engine, timing)).encode()).hexdigest()[:32]
+def batch_key(task: Task, batch: Batch) -> str:
+    """Stands for all that its sizings depend on."""
+    first = batch.deployments[0]
+    assert first.gpu
+    engines = [(each.flags, each.scheduler, each.step_cost) for each in batch.deployments]
+    setup = (first.model.shape, first.gpu.name, ranges_of(first), first.fit.tested, batch.affordable)
+    work = (_code_digest(), [each.digest for each in task.windows], task.slo, task.speed, task.max_replicas)
+    return hashlib.sha256(repr((work, setup, engines)).encode()).hexdigest()[:32]
 
 
 @cache
 def _code_digest() -> str:
     """The code may change while the version's number does not."""
-    folders = (Path(__file__).parent, Path(simulator.__file__).parent)
+    folders = (Path(__file__).parent, *(Path(str(each.__file__)).parent for each in (simulator, metrics)))
     return hashlib.sha256(
         b"".join(p.read_bytes() for f in folders for p in sorted(f.rglob("*.py")))
     ).hexdigest()

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.metrics.validity import DRAIN_SHARE
 from tracefit.analysis.planning.demand import Demand, span_s
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.space import Space
 from tracefit.analysis.planning.wording import Row, setup_of
+from tracefit.analysis.slo import Slo
 from tracefit.replay import diagnostics
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.gpus import EXAMPLE_PRICE
@@ -17,9 +19,9 @@ _OF_EVERY_CANDIDATE = (diagnostics.QUANTIZATION_ASSUMED.code, diagnostics.KERNEL
 
 
 def diagnose(
-    plan: Row, rows: Sequence[Row], question: Question, space: Space, demand: Demand
+    plan: Row, rows: Sequence[Row], question: Question, space: Space, demand: Demand, slo: Slo
 ) -> Iterator[str]:
-    yield from demand.whole.warnings
+    yield from under_slo(demand.whole, slo).warnings
     best, gpus = rows[0], [*space.gpus, *([space.current.gpu] if space.current and space.current.gpu else [])]
     if examples := [*dict.fromkeys(gpu.name for gpu in gpus if gpu.price_source == EXAMPLE_PRICE)]:
         which = "every GPU" if len(examples) == len({gpu.name for gpu in gpus}) else ", ".join(examples)
@@ -45,11 +47,9 @@ def diagnose(
     if plan["requests"] < _FEWEST_REQUESTS:
         yield diagnostics.FEW_REQUESTS(requests=plan["requests"])
     drain_s = (best["tpot_p95_ms"] or 0) / 1000 * (demand.peak.measured["output_tokens"].quantile(0.95) or 0)
-    window_s = span_s(demand.peak) / demand.growth
+    window_s = span_s(demand.peak) / demand.speed
     if not demand.peak.requests["lead_in"].any() and drain_s > DRAIN_SHARE * window_s:
         yield diagnostics.SHORT_PEAK(drain_s=drain_s, window_s=window_s)
-    if (most := max(plan.get("hourly_replicas", [0]))) > (best["replicas"] or most):
-        yield diagnostics.HARDER_HOUR(replicas=most)
     if space.current:
         yield from _of_today(plan["current_errors"], space.current)
 

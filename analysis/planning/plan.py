@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,22 +10,29 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.planning import what_ifs, wording
+from tracefit.analysis.planning import autoscaling, what_ifs, wording
+from tracefit.analysis.planning.answers import answers
 from tracefit.analysis.planning.candidates import Candidate, FanOut, Sizer, on_local_cores
 from tracefit.analysis.planning.demand import Demand, demand_of
 from tracefit.analysis.planning.diagnose import diagnose
+from tracefit.analysis.planning.fleet import Goal
+from tracefit.analysis.planning.long_prompts import long_prompts
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.search import search
-from tracefit.analysis.planning.sizing import Task
 from tracefit.analysis.planning.space import Space, space_of
-from tracefit.analysis.planning.what_ifs import Row, monthly
+from tracefit.analysis.planning.what_ifs import Row
+from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.store import unique_name
 from tracefit.analysis.store.traces import resolve_workload
 from tracefit.replay.config.serve_line import to_words
 from tracefit.replay.errors import InputError
+from tracefit.replay.prices import monthly
 from tracefit.replay.simulator.gpus import Gpu, known_gpus
 from tracefit.replay.simulator.prediction import evidence_of, ranges_of
+from tracefit.replay.workload.workload import Workload
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,11 +43,13 @@ class Problem:
     catalogue: Mapping[str, Gpu] | None
     space: Space
     demand: Demand
+    slo: Slo
+    logged_peak: Workload  # without growth, as today's fleet served it
 
     def with_calibrations(self, paths: Sequence[Path]) -> "Problem":
         """The same traffic and prices. The new calibrations go before any that it had."""
         question = self.question.model_copy(update={"calibration": (*paths, *self.question.calibration)})
-        return replace(self, question=question, space=space_of(question, self.catalogue))
+        return replace(self, question=question, space=space_of(question, self.slo, self.catalogue))
 
 
 @dataclass(frozen=True)
@@ -52,13 +62,19 @@ class Plan:
 def read_problem(store: Store, question: Question, read_secret: Callable[[str], str]) -> Problem:
     """Refuse whatever can be refused before the search."""
     catalogue = _catalogue(question.prices, read_secret) if question.prices else None
-    space = space_of(question, catalogue)
-    demand = demand_of(
-        resolve_workload(store, question.trace, question.selection), question, space.max_model_len
-    )
+    slo = question.slo
+    space = space_of(question, slo, catalogue)
+
+    def demand_with(users: float, speed: float) -> Demand:
+        selection = question.selection.model_copy(update={"growth": None if users == 1 else users})
+        whole, is_peak = resolve_workload(store, question.trace, selection), bool(selection.window)
+        return demand_of(whole, space.max_model_len, speed=speed, too_long=question.too_long, is_peak=is_peak)
+
+    demand = demand_with(question.users, question.speed)
     if question.hourly:
-        what_ifs.hours_in(demand)
-    return Problem(question, catalogue, space, demand)
+        autoscaling.check_length(demand)
+    logged = demand_with(1, 1) if space.current and question.users != 1 else demand
+    return Problem(question, catalogue, space, demand, slo, logged.peak)
 
 
 def _catalogue(name: str, read_secret: Callable[[str], str]) -> dict[str, Gpu]:
@@ -84,22 +100,14 @@ def make_plan(
 ) -> Plan:
     """Search, answer the what-ifs, and store it all. `measured_runs` are those behind its calibrations."""
     question, space, demand = problem.question, problem.space, problem.demand
-    sizer = Sizer(
-        store, demand, Task.of(demand, question.slo, question.max_replicas), question.spares, fan_out
-    )
-    record: Row = what_ifs.today(sizer, space.current) if space.current else {}
-    candidates = search(space, sizer, question)
-    record |= {"simulated": sizer.simulated, "reused": sizer.reused}
-    best = candidates[0] if candidates[0].sizing.replicas else None
-    if best:
-        record |= what_ifs.safe_max_num_seqs(sizer.task, best)
-    if best and space.current:
-        (resized,) = sizer.size([space.current.with_flags(replicas=None)])
-        record |= what_ifs.saving(best, space.current, resized)
-    if best and question.hourly:
-        record |= what_ifs.hour_by_hour(demand, sizer.task, best)
-    if question.api_price:
-        record |= what_ifs.against_an_api(demand, question.api_prices, best)
+    goal, sizer = Goal(demand, problem.slo, question.max_replicas), Sizer(store, question.spares, fan_out)
+
+    def search_in(space: Space) -> list[Candidate]:
+        return goal.settle(lambda: search(space, demand, goal.task, sizer, question))
+
+    record: Row = what_ifs.today(goal, space.current, problem.logged_peak) if space.current else {}
+    candidates = search_in(space)
+    record |= _what_ifs(problem, goal, candidates, search_in)
 
     plan_id, rows = f"plan-{unique_name()}", [*_rows(candidates, problem)]
     record |= {
@@ -110,16 +118,24 @@ def make_plan(
         "workload": demand.peak.label,
         "requests": demand.peak.measured.height,
         "model": space.model.name,
-        "slo_ttft_ms": question.ttft_ms,
-        "slo_tpot_ms": question.tpot_ms,
-        "slo_target": question.attainment,
-        "growth": question.growth,
+        **problem.slo.as_columns(),
+        "growth": question.users,
+        "speed": question.speed,
+        "hours": demand.hours,
+        "longest_request": demand.longest_request,
+        "simulated": sum(bool(each.key) and not each.reused for each in candidates),
+        "reused": sum(each.reused for each in candidates),
         "current_fleet": wording.fleet_words(space.current) if space.current else None,
         "measured_runs": list(measured_runs),
     }
+    asked = {
+        "asked_gpus": [gpu.name for gpu in space.gpus if gpu.name in space.asked_for],
+        "asked_hourly": question.hourly,
+        "usual_max_model_len": 0 if space.pinned.max_model_len else space.usual_max_model_len,
+    }
     record |= {
-        "answers": wording.answers(record, rows),
-        "warnings": [*diagnose(record, rows, question, space, demand)],
+        "answers": answers(record | asked, rows),
+        "warnings": [*diagnose(record, rows, question, space, demand, problem.slo)],
     }
     # The plan's own row comes last, so that no reader finds a plan without its candidates.
     store.append(
@@ -130,11 +146,41 @@ def make_plan(
     return Plan(plan_id, problem, candidates)
 
 
+def _what_ifs(
+    problem: Problem, goal: Goal, candidates: list[Candidate], search_in: Callable[[Space], list[Candidate]]
+) -> Row:
+    question, space, current = problem.question, problem.space, problem.space.current
+    best, record = candidates[0] if candidates[0].sizing.replicas else None, Row()
+    log.info("Checking the answer on the whole log, and pricing the what-ifs.")
+    if best:
+        record |= what_ifs.over_the_whole_log(goal, best) | what_ifs.safe_max_num_seqs(goal, best)
+    if alternatives := long_prompts(goal, candidates[0]):
+        record |= asdict(alternatives)
+    if (
+        best
+        and question.hourly
+        and not (best.deployment.flags.prefill_replicas or best.deployment.flags.long_replicas)
+    ):
+        record |= asdict(autoscaling.scaling(goal, best, question))
+    if best and current and (gpu := current.gpu):
+
+        def retune() -> Candidate:
+            own = [each for each in candidates if each.gpu == gpu]
+            return own[0] if own and goal.demand.tries_the_whole else search_in(replace(space, gpus=[gpu]))[0]
+
+        resized = goal.size(current.with_flags(replicas=None), question.spares)
+        record |= what_ifs.saving(best, current, resized, retune)
+    if prices := question.api_prices:
+        record |= what_ifs.against_an_api(problem.demand, prices, best)
+    return record
+
+
 def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
     costs = sorted(
         {(each.held_back, usd) for each in candidates if (usd := each.usd_per_hour(each.sizing.replicas))}
     )
     millions_an_hour = problem.demand.tokens_an_hour("output_tokens") / 1e6
+    stored: set[str | None] = {None}
     for position, candidate in enumerate(candidates, 1):
         deployment, sizing, spares = candidate.deployment, candidate.sizing, candidate.spares
         usd, usd_fast = candidate.usd_per_hour(sizing.replicas), candidate.usd_per_hour(sizing.replicas_fast)
@@ -143,7 +189,8 @@ def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
             for name, count in vars(sizing).items()
             if name.startswith("replicas")
         }
-        ranges = ranges_of(deployment)
+        ranges, is_first = ranges_of(deployment), candidate.key not in stored
+        stored.add(candidate.key)
         yield (
             asdict(sizing)
             | counts
@@ -165,6 +212,8 @@ def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
                 "held_back": candidate.held_back,
                 "max_num_seqs": deployment.flags.max_num_seqs,
                 "max_num_batched_tokens": deployment.flags.max_num_batched_tokens,
+                "max_model_len": deployment.scheduler.max_model_len,
+                "routing": deployment.routing,
                 "quantization": deployment.weights.name,
                 "kv_cache_dtype": deployment.kv_cache_dtype,
                 "quality_untested": problem.space.lowers_precision(deployment),
@@ -182,7 +231,7 @@ def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
                 "usd_per_m_output": usd and usd / millions_an_hour,
                 "calibrated": deployment.calibrated and not deployment.fixed_step_time,
                 "slow_factor": ranges.tpot[1],
-                "sizing": json.dumps(asdict(sizing)),
+                "sizing": json.dumps([*map(asdict, candidate.batch)]) if is_first else None,
                 "reuse_key": candidate.key,
             }
         )

@@ -2,17 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tracefit.analysis.slo import Slo
+from tracefit.analysis.slo import Slo, SloOptions
 from tracefit.replay.config.flags import normal_flags
 from tracefit.replay.config.serve_line import ServeLine, read_line, without_secrets
 from tracefit.replay.errors import InputError
-from tracefit.replay.workload.options import Options, Selection
+from tracefit.replay.workload.options import Selection
 
-_PRICES = re.compile(r"\$?(\d{1,6}(?:\.\d*)?|\.\d+)\s*/\s*\$?(\d{1,6}(?:\.\d*)?|\.\d+)")
+_PRICE = re.compile(r"\s*\$?(\d{1,6}(?:\.\d*)?|\.\d+)\s*")
 _FLEET = re.compile(
     r"\s*(\d{1,4})\s*[xX×]\s*(\S.*?):?(\s+(?:[-\\]|\w+=|\S*/|(?:vllm|export|env|uv|python[\d.]*)\s).*)?\s*",
     re.DOTALL,
@@ -26,19 +26,21 @@ def read_fleet(text: str) -> tuple[int, str, ServeLine]:
     return int(match[1]), match[2].strip(), read_line(match[3] or "")
 
 
-class PlanOptions(Options):
+class ApiPrices(NamedTuple):
+    """$ per million tokens."""
+
+    input: float
+    output: float
+    cached: float | None = None
+
+
+class PlanOptions(SloOptions):
     """The SLO, the search and the what-ifs."""
 
     model: str | None = None
     """A built-in name such as llama-3.3-70b, a Hugging Face id, or a config.json."""
     serve: str | None = None
     """Your own "vllm serve MODEL ..." line, for the model and the flags. Each flag pins its value."""
-    ttft_ms: float | None = Field(None, gt=0)
-    """The SLO's limit on the time to the first token."""
-    tpot_ms: float | None = Field(None, gt=0)
-    """The SLO's limit on the mean time between a reply's tokens."""
-    attainment: float = Field(0.95, gt=0, le=1)
-    """The share of requests that must keep both limits."""
     gpu: tuple[str, ...] = ()
     """Search only these GPUs, such as H100,H200. Default: all that have a price of yours, else all."""
     gpu_file: Path | None = None
@@ -53,20 +55,28 @@ class PlanOptions(Options):
     """Also try the leading setups with a pool of their own for prefill."""
     search_speculation: bool = False
     """Also try the leading setups with fewer drafted tokens than --speculative-config has, and with none."""
+    exhaustive: bool = False
+    """Size every config in full, also those that cannot be the cheapest. It takes many times as long."""
     max_replicas: int = Field(512, gt=0, le=4096)
     """Give up on a candidate that needs more."""
     too_long: Literal["refuse", "skip", "clip"] = "refuse"
     """What to do with requests that exceed max_model_len."""
     current: str | None = None
     """Today's fleet, as REPLICASxGPU and its flags or its whole serve line: "12xH100 -tp 4"."""
-    growth: float = Field(1.0, ge=0.001, le=1000)
-    """Plan for this many times the logged traffic."""
+    speed: float = Field(1.0, ge=0.001, le=1000)
+    """Compress the log's time by this factor. For more users, whose pace stays as it is, use --growth."""
     spares: int = Field(0, ge=0, le=4096)
     """Pay for this many more replicas, so that the SLO holds while they are down."""
     hourly: bool = False
-    """Size the best deployment for each hour of the trace, against a fixed fleet."""
+    """Price autoscaling of the best deployment, by the hour and by its load, against a fixed fleet."""
+    cold_start_s: float = Field(300, ge=0, le=3600)
+    """With --hourly: from ordering a replica, when billing starts, until it serves."""
+    scale_lag_s: float = Field(60, ge=0, le=3600)
+    """With --hourly: the autoscaler sees the load averaged over this long."""
+    reserved_discount: float = Field(0.3, ge=0, lt=1)
+    """With --hourly: the share of a GPU's price that reserving it saves."""
     api_price: str | None = None
-    """An API's $ per million input and output tokens, such as 0.60/2.40, for the break-even."""
+    """An API's $ per million input, output and cached tokens, such as 0.60/2.40 or 0.60/2.40/0.06."""
 
     @field_validator("gpu")
     @classmethod
@@ -87,21 +97,31 @@ class PlanOptions(Options):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if self.ttft_ms is None and self.tpot_ms is None:
-            raise ValueError("a plan needs an SLO: give --ttft-ms, --tpot-ms or both")
-        if self.api_price is not None and not any(self.api_prices):
-            raise ValueError("write api_price as INPUT/OUTPUT in $ per million tokens, such as 0.60/2.40")
+        if not (self.limits or self.slo_file):
+            raise ValueError("a plan needs an SLO: give --ttft-ms, --tpot-ms or both, or --slo FILE.toml")
+        prices = self.api_prices
+        if self.api_price is not None and not (prices and (prices.input or prices.output)):
+            raise ValueError(
+                "write api_price as INPUT/OUTPUT or INPUT/OUTPUT/CACHED in $ per million tokens, such as "
+                "0.60/2.40/0.06"
+            )
+        if prices and (prices.cached or 0) > prices.input:
+            raise ValueError(
+                "api_price is INPUT/OUTPUT/CACHED, and cached tokens cannot cost more than input"
+            )
         return self
 
     @property
     def slo(self) -> Slo:
-        return Slo(ttft_ms=self.ttft_ms, tpot_ms=self.tpot_ms, attainment=self.attainment)
+        slo = self.read_slo()
+        assert slo
+        return slo
 
     @property
-    def api_prices(self) -> tuple[float, float]:
-        """$ per million input and output tokens."""
-        match = _PRICES.fullmatch((self.api_price or "").strip())
-        return (float(match[1]), float(match[2])) if match else (0.0, 0.0)
+    def api_prices(self) -> ApiPrices | None:
+        parts = (self.api_price or "").split("/")
+        prices = [float(match[1]) for part in parts if (match := _PRICE.fullmatch(part))]
+        return ApiPrices(*prices) if len(prices) == len(parts) and len(parts) in (2, 3) else None
 
 
 class Question(PlanOptions):
@@ -111,8 +131,21 @@ class Question(PlanOptions):
     """A stored trace or a log file."""
     selection: Selection = Selection()
     """Which of its requests."""
+    growth: float = Field(1.0, ge=0.001, le=1000)
+    """Plan for this many times the users. The same as the selection's growth."""
     flags: dict[str, Any] = {}
     """vLLM's flags, named as in an experiment file. Each pins its value for every candidate."""
+
+    @model_validator(mode="after")
+    def _grows_once(self) -> Self:
+        if self.selection.grows and self.growth not in (1, self.selection.growth):
+            raise ValueError("growth and selection.growth differ: give one of them")
+        return self
+
+    @property
+    def users(self) -> float:
+        """How many times the logged ones."""
+        return (self.selection.growth or 1) if self.growth == 1 else self.growth
 
     @field_validator("flags")
     @classmethod

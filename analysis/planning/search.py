@@ -2,14 +2,17 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from tracefit.analysis.display import counted
 from tracefit.analysis.planning.candidates import Candidate, Sizer, finalists
+from tracefit.analysis.planning.demand import Demand
 from tracefit.analysis.planning.layouts import MACHINE_GPUS, layouts, replica_sizes
 from tracefit.analysis.planning.question import Question
-from tracefit.analysis.planning.sizing import Sizing
-from tracefit.analysis.planning.space import BUDGETS, MAX_NUM_SEQS, Space
+from tracefit.analysis.planning.sizing import Batch, Sizing
+from tracefit.analysis.planning.space import BUDGETS, MAX_NUM_SEQS, Space, why_not
+from tracefit.analysis.planning.window import Task
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.simulator.speculation import with_fewer_tokens
@@ -21,44 +24,62 @@ _VARIED_SETUPS = 3
 _PREFILL_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)  # of the replicas that do both today
 
 
-def search(space: Space, sizer: Sizer, question: Question) -> list[Candidate]:
-    """Every candidate that could be the cheapest on its GPU, best first; then the setups that cannot fit."""
+def search(space: Space, demand: Demand, task: Task, sizer: Sizer, question: Question) -> list[Candidate]:
+    """The best config of each setup that could be the cheapest on its GPU, best first; then the others."""
     found: list[Candidate] = []
-    if (count := sizer.demand.peak.requests.height) > _LARGE_PEAK:
+    if (count := demand.peak.requests.height) > _LARGE_PEAK:
         log.info(
             "The peak has %s requests, so this takes long. --gpu, --window or --dask shorten it.",
             f"{count:,}",
         )
-    for size in replica_sizes(space.base):
-        starting = []
-        for gpu in (gpu for gpu in space.gpus if _could_win(space, gpu, size, sizer.spares, found)):
-            for layout in layouts(space.base, size):
-                tried = [*space.candidates(gpu, layout, sizer.demand.longest_request)]
-                if fit := [each for each in tried if not each.refusal()]:
-                    starting += fit
-                else:
-                    refused = Sizing(limited_by="start-up", reason=tried[0].refusal())
-                    found.append(Candidate(tried[0], refused, sizer.spares))
-        if starting:
-            log.info("Sizing %d candidates with %d GPU%s a replica.", len(starting), size, "s" * (size > 1))
-            found += sizer.size(starting)
+
+    def size(batches: Iterable[Batch]) -> list[Candidate]:
+        if question.exhaustive:
+            batches = [Batch([each]) for batch in batches for each in batch.deployments]
+        return sizer.size(task, [batch for batch in batches if batch.deployments])
+
+    for gpus in replica_sizes(space.base):
+        batches, unsized = _with_replicas_of(gpus, space, demand, sizer.spares, found)
+        if count := sum(len(each.deployments) for each in batches):
+            log.info("Trying %s with %s a replica.", counted(count, "candidate"), counted(gpus, "GPU"))
+        found += [*unsized, *size(batches)]
     if question.search_speculation:
-        found += sizer.size(
-            [each for leader in _leaders(space, found) for each in _drafting_less(space, leader)]
-        )
+        found += size(each for leader in _leaders(space, found) for each in _drafting_less(space, leader))
     if question.disaggregate:
-        found += sizer.size(
-            [each for leader in _leaders(space, found) for each in _disaggregated(space, leader)]
-        )
-    return _ranked(space, found)
+        found += size(each for leader in _leaders(space, found) for each in _disaggregated(space, leader))
+    ranked = _ranked(space, found)
+    again = size(_other_routers(ranked))
+    resized = [each.deployment for each in again]
+    return _ranked(space, [*(each for each in ranked if each.deployment not in resized), *again])
 
 
-def _could_win(space: Space, gpu: Gpu, size: int, spares: int, found: list[Candidate]) -> bool:
-    own = [each for each in found if each.gpu == gpu]
-    if size > MACHINE_GPUS and any(each.key for each in own):  # only what no machine holds goes over several
-        return False
-    least = (space.base.parallel.replicas + spares) * size * (gpu.price_per_hour or 0)
-    return not any((each.usd_per_hour(each.sizing.replicas) or least) < least - 1e-5 for each in own)
+def _with_replicas_of(
+    gpus: int, space: Space, demand: Demand, spares: int, found: list[Candidate]
+) -> tuple[list[Batch], list[Candidate]]:
+    """What is to be simulated; and a candidate for each setup that cannot start, or costs too much."""
+    batches, unsized = [], []
+    for gpu in space.gpus:
+        if gpus > MACHINE_GPUS and any(each.key for each in found if each.gpu == gpu):
+            continue  # only what no machine holds goes over several
+        affordable = _affordable(gpu, gpus, spares, found)
+        for configs in (
+            each for layout in layouts(space.base, gpus) for each in space.setups(gpu, layout, demand)
+        ):
+            if affordable is not None and affordable < space.base.parallel.replicas:
+                reason = "Its smallest fleet costs more than another setup on this GPU."
+                unsized.append(Candidate(configs[0], Sizing(dropped=True, reason=reason), spares))
+            elif fit := [each for each in configs if not why_not(each, demand)]:
+                batches.append(Batch(fit, affordable))
+            else:
+                refused = Sizing(limited_by="start-up", reason=why_not(configs[0], demand))
+                unsized.append(Candidate(configs[0], refused, spares))
+    return batches, unsized
+
+
+def _affordable(gpu: Gpu, gpus: int, spares: int, found: list[Candidate]) -> int | None:
+    """The most replicas of that size that cost no more than the best so far on this GPU."""
+    counts = [each.gpu_count(n) for each in found if each.gpu == gpu and (n := each.sizing.replicas)]
+    return min(counts) // gpus - spares if counts else None
 
 
 def _ranked(space: Space, found: list[Candidate]) -> list[Candidate]:
@@ -67,26 +88,38 @@ def _ranked(space: Space, found: list[Candidate]) -> list[Candidate]:
 
 
 def _leaders(space: Space, found: list[Candidate]) -> list[Candidate]:
-    ranked = [each for each in _ranked(space, found) if each.key]
+    ranked = [each for each in _ranked(space, found) if each.key and not each.sizing.dropped]
     return finalists(ranked, _VARIED_SETUPS) or ranked[:1]
 
 
-def _other_limits(space: Space, leader: Deployment, budget: int | None = None) -> Iterator[Deployment]:
+def _other_routers(ranked: list[Candidate]) -> Iterator[Batch]:
+    """The winning setup behind each other router, so that the plan can say what its router is worth."""
+    best, by_router = ranked[0], dict[str, list[Deployment]]()
+    if (best.sizing.replicas or 0) > 1 and not best.deployment.parallel.prefill_replicas:
+        for each in ranked:
+            if each.setup == best.setup and each.sizing.dropped:
+                by_router.setdefault(each.deployment.routing, []).append(each.deployment)
+    return (Batch(configs) for router, configs in by_router.items() if router != best.deployment.routing)
+
+
+def _other_limits(space: Space, leader: Deployment, budget: int | None = None) -> Batch:
     budget = space.pinned.max_num_batched_tokens or budget or leader.flags.max_num_batched_tokens
-    for seqs in [space.pinned.max_num_seqs] if space.pinned.max_num_seqs else MAX_NUM_SEQS:
-        if not (each := leader.with_flags(max_num_seqs=seqs, max_num_batched_tokens=budget)).refusal():
-            yield each
+    configs = (
+        leader.with_flags(max_num_seqs=seqs, max_num_batched_tokens=budget)
+        for seqs in ([space.pinned.max_num_seqs] if space.pinned.max_num_seqs else MAX_NUM_SEQS)
+    )
+    return Batch([each for each in configs if not each.refusal()])
 
 
-def _drafting_less(space: Space, leader: Candidate) -> Iterator[Deployment]:
+def _drafting_less(space: Space, leader: Candidate) -> Iterator[Batch]:
     flags, most = leader.deployment.flags, leader.deployment.scheduler.num_speculative_tokens
     for tokens in range(most):
         fewer = with_fewer_tokens(flags.speculative_config or {}, flags.acceptance_rate or 0, most, tokens)
-        yield from _other_limits(space, leader.deployment.with_flags(**fewer))
+        yield _other_limits(space, leader.deployment.with_flags(**fewer))
 
 
-def _disaggregated(space: Space, leader: Candidate) -> Iterator[Deployment]:
+def _disaggregated(space: Space, leader: Candidate) -> Iterator[Batch]:
     """No decoding waits for a pool that only prefills, so it takes the largest budget."""
     together = leader.sizing.replicas or leader.sizing.replicas_expected or 8
     for prefill in sorted({math.ceil(share * together) for share in _PREFILL_SHARES}):
-        yield from _other_limits(space, leader.deployment.with_flags(prefill_replicas=prefill), BUDGETS[-1])
+        yield _other_limits(space, leader.deployment.with_flags(prefill_replicas=prefill), BUDGETS[-1])

@@ -1,11 +1,12 @@
-"""The candidates of a plan: GPU × layout × precision × max_num_seqs × token budget."""
+"""The candidates of a plan: GPU × layout × precision × max_num_seqs × token budget × router."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from tracefit.analysis.planning.demand import Demand
 from tracefit.analysis.planning.layouts import SEARCHED
 from tracefit.analysis.planning.question import Question, read_fleet
+from tracefit.analysis.slo import Slo
 from tracefit.replay.config.flags import Flags, flag
 from tracefit.replay.config.serve_line import ServeLine, changes, read_line
 from tracefit.replay.errors import InputError
@@ -19,11 +20,12 @@ from tracefit.replay.simulator.prediction import is_unmeasured
 
 MAX_NUM_SEQS = (32, 64, 128, 256, 512)
 BUDGETS = (1024, 2048, 8192, 16_384)
+ROUTERS = (None, "sticky", "prefix-aware")  # the first is the default, least-loaded
 _SHORTEST_MAX_MODEL_LEN = 4096
 # Candidates take today's other flags, so that only the search tells them from today's fleet.
 _NOT_INHERITED = (
     "replicas", "prefill_replicas", *SEARCHED, "max_num_seqs", "max_num_batched_tokens",
-    "num_gpu_blocks_override", "kv_cache_memory_bytes",
+    "num_gpu_blocks_override", "kv_cache_memory_bytes", "routing", "long_replicas", "long_prompt_tokens",
 )  # fmt: skip
 
 
@@ -53,37 +55,47 @@ class Space:
         asked = self.pinned.max_model_len
         return min(asked, self.model.max_len) if isinstance(asked, int) else self.model.max_len
 
+    @property
+    def usual_max_model_len(self) -> int:
+        """The context that users have without the plan."""
+        return self.current.scheduler.max_model_len if self.current else self.max_model_len
+
     def deployment(self, gpu: Gpu) -> Deployment:
         own = next((each for each in self.calibrations if each.covers(self.model, gpu.name)), None)
         return replace(self.base, gpu=gpu, calibration=own)
 
-    def candidates(self, gpu: Gpu, layout: Flags, longest_request: int) -> Iterator[Deployment]:
-        """Whether or not vLLM would start them."""
-        pinned, base = self.pinned, self.deployment(gpu)
+    def setups(self, gpu: Gpu, layout: Flags, demand: Demand) -> Iterator[list[Deployment]]:
+        """The configs of each precision, whether or not vLLM would start them."""
+        for precision in self._precisions():
+            setup = self.deployment(gpu).with_flags(**layout, **precision)
+            limits = [*self._limits(setup, demand.longest_request)]
+            reuse = demand.whole.hash_block_size and limits[0].scheduler.enable_prefix_caching
+            routers = ROUTERS if reuse and not self.pinned.routing else [self.pinned.routing]
+            yield [each.with_flags(routing=router) for router in routers for each in limits]
+
+    def _limits(self, setup: Deployment, longest_request: int) -> Iterator[Deployment]:
+        pinned = self.pinned
         # The next power of two leaves room for a longer request than any in the trace.
         roomy = min(max(_SHORTEST_MAX_MODEL_LEN, 1 << (longest_request - 1).bit_length()), self.model.max_len)
-        length = pinned.max_model_len if isinstance(pinned.max_model_len, int) else roomy
-        least_budget = length if pinned.enable_chunked_prefill is False else pinned.max_num_seqs or 1
+        length = pinned.max_model_len or roomy
+        whole_prompts = self.model.max_len if length == "auto" else length
+        least_budget = whole_prompts if pinned.enable_chunked_prefill is False else pinned.max_num_seqs or 1
         budgets = (
             [pinned.max_num_batched_tokens]
             if pinned.max_num_batched_tokens
             else sorted({max(budget, least_budget) for budget in BUDGETS})
         )
-        for precision, budget in itertools.product(self._precisions(), budgets):
+        for budget in budgets:
             for seqs in (
                 [pinned.max_num_seqs]
                 if pinned.max_num_seqs
                 else sorted({min(seqs, budget) for seqs in MAX_NUM_SEQS})
             ):
-                candidate = base.with_flags(
-                    **layout,
-                    max_num_seqs=seqs,
-                    max_num_batched_tokens=budget,
-                    max_model_len=length,
-                    **precision,
+                config = setup.with_flags(
+                    max_num_seqs=seqs, max_num_batched_tokens=budget, max_model_len=length
                 )
-                tight = candidate.refusal() and length != pinned.max_model_len
-                yield candidate.with_flags(max_model_len=longest_request) if tight else candidate
+                tight = not pinned.max_model_len and config.refusal()
+                yield config.with_flags(max_model_len=longest_request) if tight else config
 
     def _precisions(self) -> list[dict[str, str]]:
         options: list[dict[str, str]] = [{}]
@@ -110,7 +122,20 @@ class Space:
         return candidate.weights.bits < usual.weights.bits or candidate.kv_value_bytes < usual.kv_value_bytes
 
 
-def space_of(question: Question, catalogue: Mapping[str, Gpu] | None = None) -> Space:
+def why_not(deployment: Deployment, demand: Demand) -> str | None:
+    """Why vLLM would not start it, or it could not take the log's longest request."""
+    if refusal := deployment.refusal():
+        return refusal
+    room = min(deployment.scheduler.max_model_len, deployment.scheduler.longest_request)
+    if room < demand.longest_request:
+        return (
+            f"It holds requests of up to {room:,} tokens, and the log's longest has "
+            f"{demand.longest_request:,}. Give it more memory, or set --max-model-len and --too-long."
+        )
+    return None
+
+
+def space_of(question: Question, slo: Slo, catalogue: Mapping[str, Gpu] | None = None) -> Space:
     """`catalogue` has the built-in GPUs that a provider prices."""
     known = known_gpus(question.gpu_file, catalogue)
     gpus = [*{gpu.name: gpu for gpu in (gpu_named(name, known) for name in question.gpu)}.values()]
@@ -126,11 +151,13 @@ def space_of(question: Question, catalogue: Mapping[str, Gpu] | None = None) -> 
     revision = EngineFlags.read({**today.flags, **asked.flags}).revision
     model = served_model(question.model, asked.model or today.model, revision)
     inherited = {name: value for name, value in today.flags.items() if name not in _NOT_INHERITED}
+    given = {**inherited, **asked.flags}
+    policy = {"scheduling_policy": "priority"} if any(each.priority for each in slo.classes) else {}
     line = replace(
-        asked if question.serve else today, flags={**inherited, **asked.flags}, env={**today.env, **asked.env}
+        asked if question.serve else today, flags={**policy, **given}, env={**today.env, **asked.env}
     )
     calibrations = [*map(read_calibration, question.calibration)]
-    space = Space(gpus, Deployment.of(model, None, line), calibrations, question.lower_precision, line.flags)
+    space = Space(gpus, Deployment.of(model, None, line), calibrations, question.lower_precision, given)
     named = (*question.gpu, *fleet[1:2]) if fleet else question.gpu
     space = replace(space, asked_for=frozenset(gpu_named(name, known).name for name in named))
     if fleet:

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from tracefit.analysis.experiments.configs import ADDRESS_FLAGS
 from tracefit.analysis.experiments.file import ServerSection
+from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.planning.candidates import Candidate, finalists
 from tracefit.analysis.planning.demand import span_s
 from tracefit.analysis.planning.plan import Plan
@@ -119,9 +120,12 @@ def write_verifications(
 def _save_share(store: Store, plan: Plan, finalist: Candidate, name: str) -> dict[str, Any]:
     """Store the busiest replica's requests as a trace, and give the `[workload]` that replays them."""
     demand = plan.problem.demand
-    traffic, replicas = Traffic.of(demand.peak), finalist.sizing.replicas or finalist.sizing.replicas_expected
+    traffic, replicas = (
+        Traffic.of(under_slo(demand.peak, plan.problem.slo)),
+        finalist.sizing.replicas or finalist.sizing.replicas_expected,
+    )
     simulation = Simulation(
-        traffic, Load(speed=demand.growth), finalist.deployment.with_flags(replicas=replicas)
+        traffic, Load(speed=demand.speed), finalist.deployment.with_flags(replicas=replicas)
     )
     simulation.advance()
     routed = simulation.times["replica"]
@@ -130,7 +134,7 @@ def _save_share(store: Store, plan: Plan, finalist: Candidate, name: str) -> dic
     # Their logged latencies and cache hits were those of another fleet.
     kept = rows.select("arrival_s", "prompt_tokens", "output_tokens", "tenant", "hash_ids")
     save_trace(store, Trace.from_frame(name, kept, demand.peak.hash_block_size))
-    section: dict[str, Any] = {"trace": name, "speed": demand.growth}
+    section: dict[str, Any] = {"trace": name, "speed": demand.speed}
     if not demand.peak.hash_block_size:
         section["prefix_reuse"] = 0
     if lead_in := int(rows["lead_in"].sum()):
@@ -155,7 +159,7 @@ def _experiment(
     if not (backend.rents and backend.states_prices):  # such a machine says what it costs
         server.setdefault("price_per_hour", price)
     server = backend.for_a_plan(deployment.model.weight_bytes / 1e9) | server
-    seconds = (span_s(demand.peak) - demand.peak.requests["arrival_s"][0]) / demand.growth
+    seconds = (span_s(demand.peak) - demand.peak.requests["arrival_s"][0]) / demand.speed
     ceiling = math.ceil(1.5 * usd(price, seconds + _START_S))
     budget = dict(tables.get("budget", {"max_usd": ceiling * shares} if tables is _RENTED else {}))
     if "max_usd" in budget:
@@ -167,6 +171,6 @@ def _experiment(
         "server": server,
         "configs": {"finalist": flags | ({"env": dict(line.env)} if line.env else {})},
         "protocol": {"rounds": 1} | tables.get("protocol", {}),
-        "slo": plan.problem.question.slo.model_dump(exclude_none=True),
+        "slo": plan.problem.slo.model_dump(mode="json", by_alias=True, exclude_none=True),
         **({"budget": budget} if budget else {}),
     }

@@ -95,8 +95,8 @@ def test_the_saving_has_the_range_of_the_fleet(cli, busy_log, prices):
     assert f"saves ${savings[0]:,.0f} a month (" in " ".join(plan["answers"])
 
 
-def test_growth_and_spares(cli, steady):
-    result = cli("plan", steady, *SERIAL, "--gpu", "l4", "--growth", 3, "--spares", 2, "--json")
+def test_speed_and_spares(cli, steady):
+    result = cli("plan", steady, *SERIAL, "--gpu", "l4", "--speed", 3, "--spares", 2, "--json")
     best = result.json["candidates"][0]
     assert (best["replicas"], best["usd_per_hour"]) == (11 + 2, pytest.approx(13 * 0.45))
     assert "example price, December 2026" in result.err
@@ -106,7 +106,7 @@ def test_equal_costs_are_shown_as_a_tie(cli, steady, tmp_path):
     (tmp_path / "same.toml").write_text("[L40S]\nprice_per_hour = 2\n[H100]\nprice_per_hour = 2\n")
     out = cli("plan", steady, *SERIAL, "--gpu-file", tmp_path / "same.toml", "--current", "4xH100").out
     assert "It ties with" in out
-    assert out.count("\n1= ") == 2
+    assert out.count("  tie\n") == 2
     assert "It is a tie: the saving is $0 a month" in out
 
 
@@ -120,6 +120,7 @@ def test_the_saving_against_today_is_told_apart_from_mere_resizing(cli, steady, 
         4,
         3.5,
     )
+    assert [plan[f"saving_by_{step}"] / 730 for step in ("resizing", "retuning", "moving")] == [7, 0, 10]
     assert any("no latencies" in warning for warning in plan["warnings"])
     short = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--current", "2xL40S").out
     assert "MISSES the SLO" in short
@@ -152,7 +153,14 @@ def test_the_peak_decides_and_hours_are_sized_one_by_one(cli, trace_file):
         3,
         [1, 3, 1],
     )
-    assert plan["hourly_usd_per_month"] == pytest.approx(5 / 3 * 730, rel=0.01)
+    # Two replicas start 300 s before their hour.
+    assert plan["hourly_usd_per_month"] == pytest.approx((5 + 2 / 12) / 3 * 730, rel=0.005)
+    assert (plan["hourly_slo_attainment"], plan["reserved_replicas"]) == (1, 1)
+    assert plan["reserved_usd_per_month"] == pytest.approx((0.7 + 2 * 13 / 36) * 730, rel=0.005)
+    # An autoscaler leaves one replica alone with the surge for over 300 s: at least 750 of 3,479 requests.
+    assert 479 / 3479 <= plan["autoscaled_slo_attainment"] < 1 - 750 / 3479
+    assert (plan["autoscaled_meets_slo"], plan["autoscaled_cold_starts"]) == (False, 2)
+    assert (3 + 2 / 3) / 3 * 730 < plan["autoscaled_usd_per_month"] < plan["hourly_usd_per_month"]
 
 
 @pytest.mark.system
@@ -203,7 +211,7 @@ def test_results_are_reused_at_new_prices_but_not_for_other_work(cli, steady, pr
         plan = cli("plan", steady, *SERIAL, "--gpu", "L40S,H100", *more, "--json").json
         return plan["simulated"], plan["reused"], plan["candidates"][0]["usd_per_hour"]
 
-    assert [counts(), counts("--gpu-file", prices), counts("--growth", 2.1)] == [
+    assert [counts(), counts("--gpu-file", prices), counts("--speed", 2.1)] == [
         (2, 0, 3.8),
         (0, 2, 4),
         (2, 0, 7.6),
@@ -240,6 +248,8 @@ def test_when_nothing_meets_the_slo_the_closest_is_named_with_the_reason(cli, bu
         ((*SLO, "--current", "2xH100 --max-num-seq 4"), "Did you mean max_num_seqs"),
         ((*SLO, "--current", "2xH100 -tp 3"), "would not start"),
         ((*SLO, "--api-price", "cheap"), "INPUT/OUTPUT"),
+        ((*SLO, "--api-price", "0.6/0.06/2.4"), "cannot cost more"),
+        (("--slo", "absent.toml"), "an SLO file"),
         ((*SLO, "--growth", "nan"), "growth"),
         ((*SLO, "--max-model-len", 50), "exceed max_model_len"),
         ((*SLO, "--limit", 1), "arrive over time"),

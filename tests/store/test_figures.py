@@ -74,6 +74,16 @@ def test_the_split_prices_and_the_tenants_each_sum_to_the_bill(store, sql, compl
     assert sum(tenant["usd"] for tenant in tenants) == pytest.approx(0.004)
 
 
+def test_a_tenant_pays_a_tenth_for_a_cached_token(store, sql):
+    both = [
+        request(0, [1000], tenant="a", cached_tokens=100),
+        request(1000, [2000], tenant="b", cached_tokens=0),
+    ]
+    stored_run(store, both, price_per_hour=3600 * 5.5)
+    rows = sql("SELECT cached_tokens, usd FROM cost_by_tenant WHERE cost_basis = 'window' ORDER BY tenant")
+    assert [tuple(row.values()) for row in rows] == [(100, pytest.approx(1)), (0, pytest.approx(10))]
+
+
 @given(st.lists(st.lists(st.integers(0, 10**10), max_size=6), min_size=1, max_size=6))
 def test_token_times_survive_packing(gaps):
     times = [list(itertools.accumulate(each)) for each in gaps]

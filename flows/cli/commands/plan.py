@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter, validators
 
 from tracefit.analysis.planning.question import PlanOptions, Question
+from tracefit.analysis.slo import Slo
 from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import VLLM_DEFAULTS, EngineOptions
 from tracefit.flows.cli.output import print_json, print_table, say
@@ -50,9 +51,9 @@ def plan(
     selection: SelectionOptions = EVERY_REQUEST,
     common: Common = COMMON,
 ) -> None:
-    """Find the cheapest deployments that meet an SLO on a trace's peak, by simulation.
+    """Find the cheapest deployments that meet an SLO in every hour of a trace, by simulation.
 
-    A vLLM flag pins its value; GPUs, parallelism, max_num_seqs and the token budget are searched.
+    A vLLM flag pins its value; GPUs, parallelism, max_num_seqs, the token budget and the router are searched.
 
     Example: `tracefit plan prod.csv --model llama-3.3-70b --ttft-ms 2000 --tpot-ms 50 --gpu H100,H200
     --current "12xH100 --tensor-parallel-size 4"`
@@ -98,16 +99,16 @@ def plan(
     if common.json:
         print_json(result)
     else:
-        _show(result)
+        _show(result, problem.slo)
 
 
-def _show(plan: dict[str, Any]) -> None:
+def _show(plan: dict[str, Any], slo: Slo) -> None:
     from tracefit.analysis.planning import wording
 
     say(
-        f"SIMULATED: {plan['model']} on {plan['requests']:,} requests of {plan['trace']} "
-        f"({plan['workload']})\n"
+        f"SIMULATED: {plan['model']} on {plan['requests']:,} requests of {plan['trace']} ({plan['workload']})"
     )
+    say(f"SLO: {slo.words}\n")
     if plan["current_errors"]:
         say("Today's fleet, simulated, against the log:")
         print_table(
@@ -119,7 +120,7 @@ def _show(plan: dict[str, Any]) -> None:
         say(answer)
     if rows := plan["candidates"]:
         say()
-        print_table(wording.TABLE_COLUMNS, wording.table(rows)[:_SHOWN])
+        print_table(wording.TABLE_COLUMNS, wording.table(rows, _SHOWN))
         say(f"{wording.TABLE_KEY}\n")
         for row in wording.best_of_each_setup(rows)[:3]:
             basis = (
@@ -139,4 +140,8 @@ def _show(plan: dict[str, Any]) -> None:
         say(f"Calibrated on what was measured: --calibration {file}")
     for file in () if "calibrations" in plan else plan["verify"]:
         say(f"To measure a finalist: tracefit run {file}")
-    say(f"Every candidate is in the plan_candidates view. For the page: tracefit report {plan['plan_id']}")
+    dropped = sum(row["dropped"] for row in plan["rejected"])
+    say(
+        f"All {len(rows) + len(plan['rejected']):,} candidates are in the plan_candidates view; {dropped:,} "
+        f"could not win, and `reason` says why. For the page: tracefit report {plan['plan_id']}"
+    )

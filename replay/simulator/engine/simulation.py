@@ -186,6 +186,10 @@ class Simulation:
             if cursors["tokens"] > cursors["token_limit"] or cursors["samples"] > cursors["sample_limit"]:
                 return
 
+    def scale_to(self, replicas: int) -> None:
+        """New requests now go only to the first `replicas` of a fleet of one pool. The others drain."""
+        self._client.pacing[0]["replicas"] = replicas
+
     def take_samples(self) -> Records:
         """The samples since the last call."""
         samples = self._recorder.samples[: self._cursors["samples"]].copy()

@@ -1,8 +1,8 @@
 -- One deployment that a plan considered.
 CREATE TABLE plan_candidates (
     plan_id VARCHAR,
-    position INTEGER,  -- Its place in the plan, from 1. After those that meet the SLO come those that miss it, closest first, and then those held back.
-    rank INTEGER,  -- 1 for the lowest cost, 2 for the next; equal costs share one. Null if it misses the SLO.
+    position INTEGER,  -- Its place in the plan, from 1. After those that meet the SLO come those that miss it, closest first, those dropped, and those held back.
+    rank INTEGER,  -- 1 for the lowest cost, 2 for the next; equal costs share one. Null if it misses the SLO, or was dropped.
     could_be_cheapest BOOLEAN,  -- Whether it has rank 1, or at the fast end of its range would undercut it.
     gpu VARCHAR,  -- The kind of GPU.
     tensor_parallel_size INTEGER,  -- GPUs that share each layer.
@@ -25,19 +25,19 @@ CREATE TABLE plan_candidates (
     usd_per_m_output DOUBLE,  -- $ per million output tokens at the trace's mean rate, idle time included.
     slo_attainment DOUBLE,  -- The share of the peak's requests that meet the SLO at the expected step time.
     slo_attainment_slow DOUBLE,  -- The same at the slow end.
-    headroom DOUBLE,  -- The highest speed-up of the peak that meets the SLO at the expected step time, within 5%.
+    headroom DOUBLE,  -- The highest speed-up of the traffic that meets the SLO at the expected step time, within 5%.
     ttft_p95_ms DOUBLE,  -- 95th percentile of TTFT on the peak at the expected step time, ms.
     tpot_p95_ms DOUBLE,  -- 95th percentile of TPOT, ms.
     peak_kv_usage DOUBLE,  -- The highest use of any replica's KV cache, 0 to 1.
     preemptions BIGINT,  -- Preemptions on the peak, over all replicas.
     limited_by VARCHAR,  -- What gives way first: decode speed, prefill speed, KV cache, max_num_seqs, start-up, or nothing in this window.
-    reason VARCHAR,  -- Why it misses the SLO; its figures are then the best that it reached.
+    reason VARCHAR,  -- Why it was dropped, or misses the SLO; its figures are then the best that it reached.
     calibrated BOOLEAN,  -- Whether the user's calibration applied.
     slow_factor DOUBLE,  -- How many times as long a step takes at the slow end.
     outside_tested VARCHAR[],  -- How it goes beyond the measurements behind the step-time model.
     flags VARCHAR[],  -- Its ENGINE words, for `tracefit simulate`.
     serve_command VARCHAR,  -- The command that starts one replica.
-    sizing VARCHAR,  -- JSON: the result of its search, for later plans.
+    sizing VARCHAR,  -- JSON: on one of the candidates that were searched together, the results of all, for later plans.
     changed_flags VARCHAR[],  -- How serve_command differs from the flags that were given.
     pipeline_parallel_size INTEGER DEFAULT 1,  -- Pipeline stages.
     data_parallel_size INTEGER DEFAULT 1,  -- Data-parallel ranks in one replica.
@@ -47,5 +47,10 @@ CREATE TABLE plan_candidates (
     speculative_tokens INTEGER DEFAULT 0,  -- Tokens drafted in each step.
     evidence VARCHAR,  -- What the width of its range rests on.
     held_back BOOLEAN DEFAULT false,  -- Whether it ranks after all others, because nothing was ever measured on its GPU.
-    reuse_key VARCHAR  -- Equal for candidates whose search is the same.
+    routing VARCHAR,  -- Its router: least-loaded, sticky, prefix-aware or round-robin.
+    prefix_hit_rate DOUBLE,  -- The share of the peak's prompt tokens that hit the prefix cache.
+    worst_hour_attainment DOUBLE,  -- The lowest attainment of any hour, at the expected step time. Of a log of over 30,000 requests, only the best candidate has it.
+    max_model_len INTEGER,  -- The longest prompt plus output that it takes, in tokens.
+    dropped BOOLEAN DEFAULT false,  -- Whether its search ended once it could not win, so that it has no figures.
+    reuse_key VARCHAR  -- Equal for candidates that were searched together, for the same work.
 )

@@ -10,15 +10,15 @@ CREATE TABLE plans (
     slo_ttft_ms DOUBLE,  -- The SLO's limit on TTFT, ms.
     slo_tpot_ms DOUBLE,  -- The SLO's limit on TPOT, ms.
     slo_target DOUBLE,  -- The attainment that the SLO asks for, 0 to 1.
-    growth DOUBLE,  -- The plan is for this many times the logged traffic.
-    simulated INTEGER,  -- Candidates that were simulated for it.
+    growth DOUBLE,  -- The plan is for this many times the logged users.
+    simulated INTEGER,  -- Candidates that were simulated for it, or ruled out by the simulation of a neighbour.
     reused INTEGER,  -- Candidates whose result an earlier plan had stored.
     safe_max_num_seqs_low INTEGER,  -- The lowest max_num_seqs at which the best fleet meets the SLO at the slow end.
     safe_max_num_seqs_high INTEGER,  -- The highest, of values up to 1,024.
     current_fleet VARCHAR,  -- Today's fleet, as --current takes it.
     current_usd_per_month DOUBLE,  -- What it costs, at 730 hours a month.
     current_slo_attainment DOUBLE,  -- Its simulated attainment on the peak, with growth.
-    current_meets_slo BOOLEAN,  -- Whether that meets the SLO with no growing backlog.
+    current_meets_slo BOOLEAN,  -- Whether it meets the SLO there, with no growing backlog, and in every hour.
     current_errors VARCHAR,  -- JSON: its logged and predicted latencies, and the error in percent.
     saving_usd_per_month DOUBLE,  -- Today's cost less that of the best candidate, whose replicas hold at the slow end.
     saving_usd_per_month_expected DOUBLE,  -- The same with its replicas_expected.
@@ -32,9 +32,44 @@ CREATE TABLE plans (
     resized_verdict VARCHAR,  -- The best candidate against today's config resized: cheaper or dearer over both ranges, else tie.
     resized_break_even_gpu_price DOUBLE,  -- $ an hour for one GPU at which it costs as much as resized_replicas.
     hourly_replicas INTEGER[],  -- Replicas of the best candidate for each hour from the first request, with spares.
-    hourly_usd_per_month DOUBLE,  -- What a fleet that follows them costs.
+    hourly_usd_per_month DOUBLE,  -- What a fleet that follows them costs, with cold starts and draining.
     api_usd_per_month DOUBLE,  -- What the same tokens cost at the API's prices.
     api_break_even DOUBLE,  -- The multiple of the traffic at which the API costs as much as the best candidate.
+    speed DOUBLE,  -- The log's time was compressed by this factor.
+    slo_e2e_ms DOUBLE,  -- The SLO's limit on end-to-end time, ms.
+    slo_worst_gap_ms DOUBLE,  -- The SLO's limit on the worst gap, ms.
+    slo_classes STRUCT(name VARCHAR, tenant VARCHAR[], min_prompt_tokens INTEGER, max_prompt_tokens INTEGER, ttft_ms DOUBLE, tpot_ms DOUBLE, e2e_ms DOUBLE, worst_gap_ms DOUBLE, attainment DOUBLE, priority INTEGER)[],  -- The SLO's classes in order, each with all of its limits; null if it has none.
+    hours INTEGER,  -- Hours of the log, counted from its first request; the last may be a part of one.
+    longest_request INTEGER,  -- The log's longest prompt plus output, in tokens.
+    whole_slo_attainment DOUBLE,  -- The best fleet's attainment over the whole log, at the expected step time.
+    class_attainments STRUCT(name VARCHAR, attainment DOUBLE)[],  -- The same for each class of the SLO; null if it has none.
+    worst_hour INTEGER,  -- The hour in which its attainment is lowest, from 0.
+    worst_hour_requests BIGINT,  -- Requests that arrive in that hour.
+    worst_hour_attainment DOUBLE,  -- The share of them that meet the SLO.
+    current_worst_hour_attainment DOUBLE,  -- The same for the worst hour of today's fleet.
+    saving_by_resizing DOUBLE,  -- The part of saving_usd_per_month that comes from giving today's config only the replicas that it needs.
+    saving_by_retuning DOUBLE,  -- The part that then comes from the best layout, flags and router on today's GPU.
+    saving_by_moving DOUBLE,  -- The part that then comes from another GPU. The three sum to saving_usd_per_month.
+    resized_reason VARCHAR,  -- Why the resized columns are null: today's config is not sure to meet the SLO at any size.
+    hourly_slo_attainment DOUBLE,  -- The attainment over the whole log of a fleet that follows hourly_replicas.
+    hourly_worst_hour_attainment DOUBLE,  -- The same in its worst hour.
+    autoscaled_usd_per_month DOUBLE,  -- What a fleet costs that follows its requests in flight, with no foresight.
+    autoscaled_slo_attainment DOUBLE,  -- Its attainment over the whole log.
+    autoscaled_worst_hour_attainment DOUBLE,  -- The same in its worst hour.
+    autoscaled_meets_slo BOOLEAN,  -- Whether it meets the SLO in every hour.
+    autoscaled_target_requests DOUBLE,  -- Requests in flight that it aims at for each replica: those of the fixed fleet on the peak.
+    autoscaled_cold_starts INTEGER,  -- Replicas that it ordered over the log.
+    cold_start_s DOUBLE,  -- Billed seconds before a new replica serves.
+    scale_lag_s DOUBLE,  -- Seconds over which the autoscaler averages the load.
+    reserved_discount DOUBLE,  -- The share of a GPU's price that reserving it is taken to save.
+    reserved_replicas INTEGER,  -- Of hourly_replicas, those that are needed often enough to be worth reserving.
+    reserved_usd_per_month DOUBLE,  -- What they cost, with the rest of hourly_replicas on demand.
+    long_prompt_tokens INTEGER,  -- Prompts from this length on force the fleet's size; null if none do.
+    long_prompt_share DOUBLE,  -- Their share of the requests.
+    long_prompt_ttft_ms DOUBLE,  -- The limit on their TTFT that the alternatives assume, ms.
+    long_prompt_alternatives STRUCT(name VARCHAR, flags VARCHAR[], replicas INTEGER, usd_per_month DOUBLE)[],  -- What the best candidate needs with that limit: alone, with priority, and with a pool.
+    api_cached_share DOUBLE,  -- The share of prompt tokens billed at the API's cached price; null if none was given.
+    repeated_prefix_share DOUBLE,  -- With an API's price: the share of prompt tokens that an endless cache would serve.
     measured_runs VARCHAR[],  -- The runs that the loop measured and calibrated this plan on.
     answers VARCHAR[],  -- The answer, in sentences.
     warnings VARCHAR[]  -- Each warning about the plan, with its remedy.

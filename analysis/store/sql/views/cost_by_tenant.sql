@@ -1,14 +1,18 @@
--- A row is a tenant's part of a run's cost on one basis: its tokens at the split prices. The parts sum to the bill.
+-- A row is a tenant's part of a run's cost on one basis: its tokens at the split prices, a cached one counting a tenth. The parts sum to the bill.
 WITH used AS (
     SELECT
         run_id,
         tenant,
         count(*) AS requests,
         sum(prompt_tokens)::BIGINT AS prompt_tokens,
-        sum(output_tokens)::BIGINT AS output_tokens
+        sum(output_tokens)::BIGINT AS output_tokens,
+        sum(cached_tokens)::BIGINT AS cached_tokens,
+        sum(prompt_tokens - 0.9::DOUBLE * least(coalesce(cached_tokens, 0), prompt_tokens)) AS weight
     FROM parts.requests
     WHERE status = 'ok'
     GROUP BY ALL
+), shared AS (
+    SELECT *, weight / nullif(sum(weight) OVER (PARTITION BY run_id), 0) AS prompt_share FROM used
 )
 SELECT
     c.run_id,
@@ -21,8 +25,9 @@ SELECT
     u.requests,  -- Its ok requests.
     u.prompt_tokens,  -- Their prompt tokens.
     u.output_tokens,  -- Their output tokens.
-    (u.prompt_tokens * c.split_usd_per_m_input + u.output_tokens * c.split_usd_per_m_output) / 1e6
-        AS usd,  -- Its tokens at split_usd_per_m_input and split_usd_per_m_output, $; null unless the run is complete.
-    c.status
+    (coalesce(u.prompt_share, 0) * c.prompt_tokens * c.split_usd_per_m_input + u.output_tokens * c.split_usd_per_m_output) / 1e6
+        AS usd,  -- Its output at split_usd_per_m_output, plus its share of the prompts' cost, in which a cached token counts a tenth, $; null unless the run is complete.
+    c.status,
+    u.cached_tokens  -- Its prompt tokens that hit the prefix cache; null where the server does not say.
 FROM cost AS c
-JOIN used AS u USING (run_id)
+JOIN shared AS u USING (run_id)
