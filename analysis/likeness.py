@@ -15,6 +15,7 @@ from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.profile import Profile
 from tracefit.replay.workload.select import select
 from tracefit.replay.workload.synth import synth
+from tracefit.replay.workload.workload import Workload
 
 HIT_RATE_GAP, TTFT_GAP = 0.05, 0.15
 SEEDS = (0, 1, 2)
@@ -23,9 +24,10 @@ SEEDS = (0, 1, 2)
 @dataclass(frozen=True)
 class Behaviour:
     hit_rate: float
-    ttft_p50_ms: float
-    ttft_p95_ms: float
-    e2e_p95_ms: float
+    ttft_p50_ms: float | None
+    ttft_p95_ms: float | None
+    tpot_p95_ms: float | None
+    e2e_p95_ms: float | None
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,27 @@ def behaviour(trace: Trace, deployment: Deployment, warnings: list[str] | None =
     workload = select(trace, Selection()).prepare(load, deployment.scheduler.max_model_len)
     if warnings is not None:
         warnings += (each for each in workload.warnings if each not in trace.warnings)
-    simulation = Simulation(Traffic.of(workload), load, deployment)
+    return behaviour_of(workload, deployment, load)
+
+
+def behaviour_of(workload: Workload, deployment: Deployment, load: Load) -> Behaviour:
+    """Of the measured requests of a workload that fits max_model_len."""
+    traffic = Traffic.of(workload)
+    simulation = Simulation(traffic, load, deployment)
     while not simulation.finished:
         simulation.advance()
-    latencies, requests = latencies_ms(simulation), simulation.requests
+    requests, latencies = simulation.requests[traffic.measured], latencies_ms(simulation)
+
+    def percentile(name: str, level: int) -> float | None:
+        values = latencies[name][traffic.measured & ~np.isnan(latencies[name])]
+        return float(np.percentile(values, level)) if len(values) else None
+
     return Behaviour(
         float(requests["first_hit"].sum() / requests["prompt"].sum()),
-        float(np.nanpercentile(latencies["ttft"], 50)),
-        float(np.nanpercentile(latencies["ttft"], 95)),
-        float(np.nanpercentile(latencies["e2e"], 95)),
+        percentile("ttft", 50),
+        percentile("ttft", 95),
+        percentile("tpot", 95),
+        percentile("e2e", 95),
     )
 
 
@@ -68,7 +82,7 @@ def likeness(
     source = behaviour(trace, deployment, warnings)
     copies = [behaviour(synth(profile, seed=seed), deployment) for seed in seeds]
     points = max(abs(copy.hit_rate - source.hit_rate) for copy in copies)
-    change = max(abs(copy.ttft_p95_ms / source.ttft_p95_ms - 1) for copy in copies)
+    change = max(abs((copy.ttft_p95_ms or 0) / (source.ttft_p95_ms or np.inf) - 1) for copy in copies)
     if not (alike := points <= HIT_RATE_GAP and change <= TTFT_GAP):
         warnings.append(diagnostics.COPY_DIFFERS(points=100 * points, change=change))
     return Likeness(source, copies, alike, warnings)

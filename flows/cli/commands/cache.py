@@ -5,14 +5,19 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter, validators
+from pydantic import Field
 
+from tracefit.analysis.slo import SloOptions
 from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, Common, SelectionOptions, app
+from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.output import print_json, print_table, say
 from tracefit.replay.errors import InputError
+from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.spans import duration_text
 
 if TYPE_CHECKING:
     from tracefit.analysis.cache.curves import Figures
+    from tracefit.analysis.cache.savings import Savings
     from tracefit.replay.workload.curve import CacheCurve
 
 log = logging.getLogger(__name__)
@@ -25,6 +30,12 @@ _BASES = {
 }
 
 
+class SavingOptions(SloOptions):
+    offload_gib: float = Field(200, gt=0, le=2048)
+    """The host memory, for each GPU, with which CPU offload is tried. Nodes of 8 GPUs often have 2 TB."""
+    too_long: Literal["refuse", "skip", "clip"] = Load.model_fields["too_long"]  # type: ignore[assignment]
+
+
 @app.command
 def cache(
     trace: str,
@@ -32,12 +43,17 @@ def cache(
     *,
     cache_tokens: Annotated[tuple[int, ...], Parameter(validator=validators.Number(gte=0, lte=10**15))] = (),
     reuse_from: Literal["hashes", "sessions", "cached_tokens"] | None = None,
+    hardware: Hardware = NO_HARDWARE,
+    saving: Annotated[SavingOptions | None, Parameter(name="*", group="The SLO, for savings")] = None,
+    engine: EngineOptions = VLLM_DEFAULTS,
     selection: SelectionOptions = EVERY_REQUEST,
     common: Common = COMMON,
 ) -> None:
     """Show what a prefix cache is worth on a trace: its hit rate at every size.
 
-    Example: `tracefit cache prod.csv --cache-tokens 500000 --cache-tokens 2000000`
+    With a model and a GPU, also what an fp8 cache, CPU offload or another router would save.
+
+    Example: `tracefit cache prod.csv --model llama-3.1-8b --gpu H200 --replicas 8 --ttft-ms 3000`
 
     Parameters
     ----------
@@ -55,10 +71,17 @@ def cache(
 
     if reuse_from and selection.prefix_reuse is not None:
         raise InputError("Give --reuse-from or --prefix-reuse, not both.")
-    store = common.open()
+    described = hardware != NO_HARDWARE or engine.given or saving
+    deployment = hardware.deployment(engine.given) if described else None
+    saving = saving or SavingOptions()
+    slo, store = saving.read_slo(), common.open()
     name, version = resolve_version(store, trace)
     workload = load_workload(store, name, version, selection)
     workload = rebuilt_from(workload, reuse_from) if reuse_from else workload
+    if deployment:
+        if workload.requests["arrival_s"].null_count():
+            raise InputError(f"{name} has no arrival times to size a fleet by. For the curve, drop --model.")
+        fitted = workload.prepare(Load(too_long=saving.too_long), deployment.scheduler.max_model_len)
     curve = cache_curve(workload)
     found = figures(curve, sorted({*curve.sizes(), *cache_tokens}))
     save_curve(store, workload, version, found)
@@ -66,7 +89,13 @@ def cache(
     whole, *tenants = (
         replace(each, curve=[at for at in each.curve if at.cache_tokens in shown]) for each in found
     )
-    for warning in curve.warnings:
+    saved, warnings = None, curve.warnings
+    if deployment:
+        from tracefit.analysis.cache.savings import savings
+
+        saved = savings(fitted, curve, deployment, slo, saving.offload_gib)
+        warnings = tuple(dict.fromkeys((*warnings, *fitted.warnings, *saved.warnings)))
+    for warning in warnings:
         log.warning("%s", warning)
     if common.json:
         about = {"trace": name, "workload": workload.label, "basis": curve.basis, "requests": curve.requests}
@@ -74,11 +103,14 @@ def cache(
             about
             | {key: value for key, value in asdict(whole).items() if key != "tenant"}
             | {"logged_hit_rate": curve.logged_hit_rate, "tenants": [*map(asdict, tenants)]}
-            | {"warnings": curve.warnings}
+            | {"slo": saved and saved.slo.words, "today": saved and asdict(saved.today)}
+            | {"options": [*map(asdict, saved.options if saved else ())], "warnings": warnings}
         )
     else:
         _show_curve(name, curve, whole)
         _show_reuse(whole, tenants)
+        if saved:
+            _show_savings(saved)
 
 
 def _percent(share: float | None) -> str:
@@ -134,3 +166,47 @@ def _show_reuse(whole: "Figures", tenants: list["Figures"]) -> None:
                 for each in tenants[:_TENANTS_SHOWN]
             ),
         )
+
+
+def _show_savings(saved: "Savings") -> None:
+    today = saved.today
+    say(f"\nToday, with {today.replicas:,} replica{'s' * (today.replicas > 1)}:")
+    rows = [("one engine's cache, on the curve", today.cache_tokens, _percent(today.hit_rate))]
+    if today.fleet_cache_tokens > today.cache_tokens:
+        rows.append(
+            ("all as one cache, on the curve", today.fleet_cache_tokens, _percent(today.fleet_hit_rate))
+        )
+    rows.append(
+        (f"SIMULATED, {today.routing} router", today.fleet_cache_tokens, _percent(today.simulated_hit_rate))
+    )
+    print_table(("cache", "GPU cache tokens", "hit rate"), rows)
+    say(f"\nThe fewest replicas for {saved.slo.words} (SIMULATED, at the slow end of the range):")
+    print_table(
+        ("change", "hit rate at peak", "replicas", "GPUs", "$ a month", "saves replicas", "saves $ a month"),
+        (
+            (
+                each.change,
+                _percent(each.hit_rate),
+                each.replicas,
+                each.gpus,
+                _dollars(each.usd_per_month),
+                each.saves_replicas,
+                _dollars(each.saves_usd_per_month),
+            )
+            for each in saved.options
+        ),
+    )
+    for each in saved.options:
+        if each.reason:
+            say(f"{each.change}: {each.reason}")
+    if sized := [each for each in saved.options if each.replicas]:
+        best = min(sized, key=lambda each: (each.replicas, len(each.flags)))
+        flags = " ".join(
+            f"--{name.replace('_', '-')}{'' if value is True else f' {value}'.removesuffix('.0')}"
+            for name, value in best.flags.items()
+        )
+        say(f"\nFewest replicas: {best.change} ({flags})." if flags else "\nNo change saves a replica.")
+
+
+def _dollars(usd: float | None) -> int | None:
+    return None if usd is None else round(usd)
