@@ -43,6 +43,13 @@ REUSE_NOT_REACHED = Rule(
     "prompts share whole blocks of {block} tokens.",
     "",
 )
+REUSE_LOST = Rule(
+    "prefix_reuse_lost",
+    "warning",
+    "Prefix reuse comes to {reached:.0%}, against the profile's {fitted:.0%}: sessions start with nothing "
+    "cached, and a short trace cuts them.",
+    "Make a longer one, and run a --window of it with a --lead-in.",
+)
 REUSE_UNKNOWN = Rule(
     "prefix_reuse_unknown",
     "warning",

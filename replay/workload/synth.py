@@ -51,10 +51,11 @@ def synth(
     counts = np.diff(np.rint(np.cumsum(weights) / weights.sum() * count), prepend=0).astype(int).tolist()
     sizes = [part.profile.prefixes.block_size for part in parts if part.profile.prefixes]
     block_size = min(sizes, default=None)
-    frames = []
+    frames, lost = [], list[str]()
     for index, (part, share) in enumerate(zip(parts, counts, strict=True)):
         if share:
             frame = _draw(part.profile, share, duration_s, block_size, np.random.default_rng([seed, index]))
+            lost += _reuse_lost(part.profile, frame, block_size)
             frames.append(
                 frame.with_columns(
                     tenant=pl.lit(part.label, pl.String),
@@ -69,7 +70,15 @@ def synth(
     ratios = sorted({part.profile.characters_per_token or 0 for part in parts} - {0})
     warnings = tuple(TOKENS_ESTIMATED(ratio=ratio) for ratio in ratios)
     warnings += (diagnostics.REUSE_PARTLY_KNOWN(),) if 0 < len(sizes) < len(parts) else ()
-    return replace(Trace.from_frame(name, mixed, block_size), warnings=warnings)
+    return replace(Trace.from_frame(name, mixed, block_size), warnings=(*warnings, *lost))
+
+
+def _reuse_lost(profile: Profile, drawn: pl.DataFrame, block_size: int | None) -> list[str]:
+    """Sessions that outlast the trace are cut, and each piece starts with a cold cache."""
+    if not (profile.conversations and profile.prefixes):
+        return []
+    reached, fitted = prefixes.ideal_reuse(drawn, block_size), profile.prefixes.reuse
+    return [diagnostics.REUSE_LOST(reached=reached, fitted=fitted)] if reached < fitted - 0.05 else []
 
 
 def _extent(

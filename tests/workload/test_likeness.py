@@ -83,6 +83,12 @@ def test_drawn_sessions_keep_their_turns_think_times_and_prefix_tree(asked):
     assert ideal_reuse(requests, 16) == pytest.approx(20 / 28, abs=0.01)
 
 
+def test_a_trace_too_short_for_its_sessions_says_that_it_lost_reuse():
+    profile = fit(chats())
+    assert "against the profile's 71%" in synth(profile, duration_s=30, rate=10).warnings[0]
+    assert not synth(profile, duration_s=3000).warnings
+
+
 def test_a_sample_of_sessions_keeps_the_count_and_the_daily_curve(monkeypatch):
     monkeypatch.setattr(conversations, "SAMPLE_REQUESTS", 400)
     profile = fit(chats())

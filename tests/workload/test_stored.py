@@ -102,4 +102,4 @@ def test_a_stray_arrival_is_no_longer_mentioned_once_it_is_left_out(cli, tmp_pat
 def test_estimated_lengths_stay_labelled_through_a_profile(store):
     trace = replace(load_trace(store, "t"), warnings=(TOKENS_ESTIMATED(ratio=3.5),))
     profile = Profile.model_validate_json(fit(trace).to_json())
-    assert synth(profile, requests=10).warnings == trace.warnings
+    assert synth(profile).warnings == trace.warnings
