@@ -1,4 +1,4 @@
-"""A plan of at least 200 candidates on two cores, beside one prediction of AISimulate.
+"""Plans of at least 200 candidates on two cores, beside one prediction of AISimulate.
 
 python -m benchmarks.plan
 """
@@ -10,14 +10,22 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import aisimulate
-from benchmarks.aisimulate import AZURE, MODEL
+from benchmarks.aisimulate import AZURE, MODEL, TRACES
 from benchmarks.measuring import TRACEFIT, measure, within
 
-# A small model that one or two replicas serve, and a large one whose searches range over dozens.
+SLO = ("--ttft-ms", 2000, "--tpot-ms", 50)
+DEEPSEEK_V3 = TRACES.parent / "gpu" / "configs" / "deepseek-ai--DeepSeek-V3_config.json"
+# Each with its target. A small model that one or two replicas serve; a large one whose searches range over
+# dozens; and one of 256 experts, in every layout and behind every router, on prompts of up to 126,000 tokens.
 CASES = {
-    "8B": ("--model", MODEL),
-    "70B": ("--model", "llama-3.3-70b", "--gpu", "H100,H200,B200,A100-80GB"),
-}
+    "8B": (4, (AZURE, "--model", MODEL, *SLO)),
+    "70B": (1.5, (AZURE, "--model", "llama-3.3-70b", "--gpu", "H100,H200,B200,A100-80GB", *SLO)),
+    "256-expert": (
+        5,
+        (TRACES / "mooncake_conversation.jsonl", "--model", DEEPSEEK_V3, "--gpu", "H100,H200,B200",
+         "--ttft-ms", 5000, "--tpot-ms", 50),
+    ),
+}  # fmt: skip
 
 
 def main() -> int:
@@ -31,16 +39,17 @@ def main() -> int:
             *TRACEFIT, "simulate", AZURE, "--model", MODEL, "--gpu", "H100", "--limit", 10, *store
         )  # compiles
         theirs_s = min(aisimulate.predict(azure, folder).wall_s for _ in range(2))
-        for case, words in CASES.items():
-            ours = measure(
-                *TRACEFIT, "plan", AZURE, *words, "--ttft-ms", 2000, "--tpot-ms", 50, "--json", *store
-            )
+        for case, (target, words) in CASES.items():
+            ours = measure(*TRACEFIT, "plan", *words, "--json", *store)
             plan = json.loads(ours.out)
             assert plan["simulated"] >= 200, plan["simulated"]
+            assert plan["candidates"], plan["answers"]
             detail = (
                 f"{plan['simulated']} candidates in {ours.wall_s:.1f} s, against {theirs_s:.1f} s for one"
             )
-            met.append(within(f"{case} plan, over AISimulate's wall time", ours.wall_s / theirs_s, 4, detail))
+            met.append(
+                within(f"{case} plan, over AISimulate's wall time", ours.wall_s / theirs_s, target, detail)
+            )
     return 0 if all(met) else 1
 
 

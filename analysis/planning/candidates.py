@@ -15,6 +15,7 @@ from tracefit.analysis.planning.window import Task
 from tracefit.analysis.store import Store
 from tracefit.replay import simulator
 from tracefit.replay.prices import monthly
+from tracefit.replay.progress import tracking
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.simulator.prediction import ranges_of
@@ -28,7 +29,12 @@ def on_local_cores(task: Task, batches: Sequence[Batch]) -> list[list[Sizing]]:
     """The compiled loop frees the GIL, so threads are enough."""
     pool = ThreadPoolExecutor(CORES)
     try:
-        return [*pool.map(partial(size_batch, task), batches)]
+        with tracking("Sizing setups", len(batches)) as progress:
+            results = []
+            for sizings in pool.map(partial(size_batch, task), batches):
+                results.append(sizings)
+                progress.done += 1
+            return results
     finally:
         pool.shutdown(cancel_futures=True)
 

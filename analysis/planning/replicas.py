@@ -20,7 +20,7 @@ class Trials:
 
     task: Task
     done: dict[tuple[object, ...], list[Trial]] = field(default_factory=dict)
-    alone: dict[tuple[object, ...], Trial] = field(default_factory=dict)
+    alone: dict[tuple[int, Pace, int], Trial] = field(default_factory=dict)
     hardest: int = 0  # the window that a fleet missed last, and that the next one meets first
 
     @property
@@ -60,18 +60,26 @@ class Search:
         return self.trials.done.setdefault(key, [])
 
     def alone(self, pace: Pace, window: int) -> Trial:
-        """Each request on an idle server that forgets no prefix: no number of replicas does better."""
+        """Each request on an idle server with a huge cache: no number of replicas does better."""
         key = (self.deployment.scheduler.max_num_batched_tokens, pace, window)
         if key not in self.trials.alone:
             one = self.deployment.with_flags(replicas=1, long_replicas=None, kv_offloading_size=None)
             if len(self.task.peak.hashes):
-                one = one.with_flags(num_gpu_blocks_override=max(_BLOCKS_ALONE, one.scheduler.num_gpu_blocks))
+                blocks = max(_BLOCKS_ALONE // one.parallel.data, one.scheduler.num_gpu_blocks)
+                one = one.with_flags(num_gpu_blocks_override=blocks)
             load = Load(concurrency=1)
             self.trials.alone[key] = run_trial(self.task.windows[window], one, load, pace, to_the_end=True)
         return self.trials.alone[key]
 
     def is_hopeless(self, pace: Pace) -> bool:
-        return not self.alone(pace, self.trials.hardest).meets
+        """Alone, a request is no faster in smaller chunks, unless they fill a pipeline."""
+        own, piped = self.deployment.scheduler.max_num_batched_tokens, self.deployment.parallel.pipeline > 1
+        known = (
+            trial
+            for (budget, its_pace, _), trial in self.trials.alone.items()
+            if its_pace == pace and (budget == own or (budget > own and not piped))
+        )
+        return any(not each.meets for each in known) or not self.alone(pace, self.trials.hardest).meets
 
     def meets_window(self, replicas: int, pace: Pace, window: int) -> bool:
         earlier = self._earlier(replicas, pace, window, 1.0)
@@ -82,13 +90,10 @@ class Search:
         return True
 
     def meets(self, replicas: int, pace: Pace) -> bool:
-        """On every window. Near the edge slower steps can happen to do better, so `slow` asks for both."""
-        paces: tuple[Pace, ...] = ("slow", "expected") if pace == "slow" else (pace,)
-        return all(self.meets_window(replicas, each, n) for each in paces for n in self.trials.windows)
+        return all(self.meets_window(replicas, pace, window) for window in self.trials.windows)
 
     def fewest(self, pace: Pace, enough: int | None = None) -> int | None:
         """`enough` is a number that is known to meet the SLO. A pinned number is only judged."""
-        first = self.trials.hardest
 
         def search(test: Callable[[int], bool], start: int, fails: int) -> int | None:
             most = enough or self.most
@@ -96,9 +101,11 @@ class Search:
                 lambda n: n == enough or test(n), start, fails, most, lambda: self.is_hopeless(pace)
             )
 
-        start = enough or max(self.least, min(self._estimate(), self.most))
-        on_one = search(lambda n: self.meets_window(n, pace, first), start, self.least - 1)
-        return search(lambda n: self.meets(n, pace), on_one, on_one - 1) if on_one else None
+        if enough:
+            return search(lambda n: self.meets(n, pace), enough, self.least - 1)
+        start = max(self.least, min(self._estimate(), self.most))
+        at_peak = search(lambda n: self.meets_window(n, pace, 0), start, self.least - 1)
+        return search(lambda n: self.meets(n, pace), at_peak, at_peak - 1) if at_peak else None
 
     def _estimate(self) -> int:
         """The GPU time that the peak needs with usual batches, over its length: a first guess."""

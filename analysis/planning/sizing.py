@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from tracefit.analysis.capacity import find_capacity
 from tracefit.analysis.display import cell, counted
 from tracefit.analysis.metrics.summary import Summary
@@ -14,8 +16,9 @@ from tracefit.analysis.slo import LIMITS
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.prediction import outside_tested
 
-_MIDDLE_MAX_NUM_SEQS, _MIDDLE_BUDGET = 128, 2048
-_ROUTERS_BY_PROMISE = ("prefix-aware", "sticky", "least-loaded", "round-robin")
+_MIDDLE_MAX_NUM_SEQS = 128
+_SAFER_TRIED = 2
+_ROUTERS_BY_PROMISE = ("sticky", "prefix-aware", "least-loaded", "round-robin")
 
 
 @dataclass(frozen=True)
@@ -64,26 +67,35 @@ def size_batch(task: Task, batch: Batch) -> list[Sizing]:
             "more than another setup on this GPU."
         )
         return [Sizing(dropped=True, reason=reason)] * len(searches)
-    best, slow, expected = first, None, None
+    best, count, slow = max(searches, key=_largest_budget), None, None
     if found := _cheapest([first, *rest], "slow"):
-        best, slow = found
+        best, count = found
+        # At the edge, slower steps can happen to pass where the expected ones do not.
+        counts = range(count, best.most + 1)
+        slow = next((n for n in counts if best.meets(n, "slow") and best.meets(n, "expected")), None)
     elif found := _cheapest([first, *rest], "expected"):
-        best, expected = found
-    elif not first.deployment.flags.replicas:
-        best = max(searches, key=lambda each: (each.alone("expected", 0).attained.overall, each is first))
+        best, count = found
     reason = "It misses the SLO, as every config of its setup does."
-    if count := slow or expected:
-        reason = f"It needs at least the {counted(count, 'replica')} of the best config of its setup."
-    sizing = _sized(best, slow, best.fewest("expected", count) if count else None)
+    if count:
+        reason = f"It needs at least {counted(count, 'replica')}, so it cannot beat its setup's best config."
+    sizing = _sized(best, slow, best.fewest("expected", slow) if count else None)
     return [sizing if each is best else Sizing(dropped=True, reason=reason) for each in searches]
 
 
+def _largest_budget(search: Search) -> tuple[float, ...]:
+    """Where no config meets the SLO, this one is shown: it is the fastest on an idle server."""
+    deployment = search.deployment
+    router = _ROUTERS_BY_PROMISE.index(deployment.routing)
+    return deployment.scheduler.max_num_batched_tokens, -off_centre(deployment), -router
+
+
 def _likeliest_first(searches: Sequence[Search]) -> list[Search]:
-    """Then by rising max_num_seqs, since a miss at one that is not reached rules out the higher ones."""
+    """A budget near the longer prompts' length; then by rising max_num_seqs, as `Trial.rules_out` needs."""
+    prompt = np.quantile(searches[0].task.peak.prompt, 0.75)
 
     def order(search: Search) -> tuple[float, ...]:
         config, router = search.deployment.scheduler, _ROUTERS_BY_PROMISE.index(search.deployment.routing)
-        return router, abs(math.log2(config.max_num_batched_tokens / _MIDDLE_BUDGET)), config.max_num_seqs
+        return router, abs(math.log2(config.max_num_batched_tokens / prompt)), config.max_num_seqs
 
     first = min(searches, key=lambda each: (off_centre(each.deployment), order(each)))
     return [first, *sorted((each for each in searches if each is not first), key=order)]
@@ -100,19 +112,31 @@ def _cheapest(searches: Sequence[Search], pace: Pace) -> tuple[Search, int] | No
 
 
 def _safest(searches: Sequence[Search], best: Search, count: int, pace: Pace) -> Search:
-    """Of the budgets and routers that do with as many replicas, the one with the widest margin."""
-    middle = min(off_centre(each.deployment) for each in searches)
-    near = [each for each in searches if off_centre(each.deployment) in (middle, off_centre(best.deployment))]
-    window = best.trials.hardest
+    """Of the budgets that do with as many replicas, the one with the widest margin on the peak."""
+    routers = {each.deployment.routing for each in searches}
+    needs_none = count == 1 and "least-loaded" in routers
+    router = "least-loaded" if needs_none else best.deployment.routing
+    spans = (min(off_centre(each.deployment) for each in searches), off_centre(best.deployment))
 
     def margin(search: Search) -> tuple[float, ...]:
-        trial, limits = search.trial(count, pace, window), search.task.slo.limits
+        trial, limits = search.trial(count, pace), search.task.slo.limits
         used = max((_p95_ms(trial.summary, name) / limit for name, limit in limits.items()), default=0)
-        simple = search.deployment.routing == "least-loaded"
-        return -round(trial.attained.overall, 2), off_centre(search.deployment), round(used, 2), not simple
+        return (
+            -round(trial.attained.overall, 2),
+            off_centre(search.deployment),
+            round(used, 2),
+            search is not best,
+        )
 
-    passing = [each for each in near if count <= each.most and each.meets_window(count, pace, window)]
-    return next((each for each in sorted(passing, key=margin) if each.meets(count, pace)), best)
+    passing = [
+        each
+        for each in searches
+        if each.deployment.routing == router and off_centre(each.deployment) in spans
+        if count <= each.most and each.meets_window(count, pace, 0)
+    ]
+    return next(
+        (each for each in sorted(passing, key=margin)[:_SAFER_TRIED] if each.meets(count, pace)), best
+    )
 
 
 def _p95_ms(summary: Summary, limit: str) -> float:

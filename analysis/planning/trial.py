@@ -19,7 +19,7 @@ from tracefit.replay.workload.options import Load
 
 Pace = Literal["slow", "expected", "fast"]  # the ends and the middle of the prediction's range
 
-_CHECKPOINTS = (0.1, 0.2, 0.35, 0.5, 0.75)  # shares of the arrivals' span
+_CHECKPOINTS = (0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9)  # shares of the arrivals' span
 
 
 @dataclass(frozen=True)
