@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow, task
+from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 
@@ -14,13 +15,13 @@ from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label
 from tracefit.analysis.store.traces import resolve_workload
-from tracefit.flows.artifacts import artifact_key, logging_to_prefect, publish_table
+from tracefit.flows.artifacts import artifact_key, escaped, logging_to_prefect, markdown_table, publish_table, unless_prefect_is_down
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work
 from tracefit.replay.backends.kinds.url import UrlSettings
-from tracefit.replay.errors import RunError
+from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.workload.options import ClientOptions, Load, Selection
@@ -104,6 +105,7 @@ def check_flow(
                 reset,
             )
         announce(result)
+        attach_explanation(opened, result)
         fail_unless_passed(result)
         return result
 
@@ -121,6 +123,30 @@ def announce(check: dict[str, Any]) -> None:
             },
             payload={"run_id": check["run_id"], "summary": _summary(check), "findings": check["findings"]},
         )
+
+
+def attach_explanation(store: Store, check: dict[str, Any]) -> None:
+    """Give a regression its `explanation`, also as an artifact. It simulates, so rent nothing meanwhile."""
+    if check["verdict"] != "regression":
+        return
+    from tracefit.analysis.explain import wording
+    from tracefit.analysis.explain.regression import explain_regression
+
+    try:
+        explanation = explain_regression(store, check)
+    except InputError as error:
+        log.warning("The regression could not be explained. %s", error)
+        return
+    check["explanation"] = explanation.as_json()
+    parts = [escaped(wording.headline(explanation)), f"Limit: {escaped(explanation.subject.slo.words)}"]
+    for incident in explanation.incidents:
+        parts += [f"## {wording.title(explanation.subject, incident)}", *map(escaped, wording.findings(incident))]
+        if rows := wording.remedy_rows(incident):
+            parts.append(markdown_table(wording.REMEDY_COLUMNS, rows))
+    parts += map(escaped, explanation.warnings)
+    with unless_prefect_is_down():
+        key = artifact_key(check["trace"], "explained")
+        create_markdown_artifact("\n\n".join(parts), key=key, description="The regression, explained")
 
 
 def fail_unless_passed(check: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from tracefit.analysis.store.exporting import export
 from tracefit.analysis.store.syncing import checkpoint
 from tracefit.analysis.store.upkeep import compact
 from tracefit.flows.artifacts import logging_to_prefect
-from tracefit.flows.check import announce, fail_unless_passed
+from tracefit.flows.check import announce, attach_explanation, fail_unless_passed
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.experiment import ExperimentFailed, begun, carry_out
 from tracefit.flows.remote import worker_store
@@ -98,6 +98,8 @@ def nightly_flow(
                 result = carry_out(execution, None if check or execution.experiment.simulated else run_check)
             except ExperimentFailed as error:  # what it did find is still published
                 result, failure = error.result, error
+        if check:
+            attach_explanation(opened, check)
         retrying(compact_task)(opened, cutoff)
         if publish:
             retrying(publish_task)(opened, publish)

@@ -11,13 +11,12 @@ import polars as pl
 
 from tracefit.analysis.calibration.cases import Case, Observation
 from tracefit.analysis.metrics.definitions import tpot
+from tracefit.analysis.rebuilding import server_flags, stored_runs, with_trace
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
-from tracefit.analysis.store.traces import load_trace, resolve_workload
-from tracefit.replay.config.flags import flag
+from tracefit.analysis.store.traces import resolve_workload
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.flags import EngineFlags
 from tracefit.replay.traces.checks import POSSIBLE
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load, Selection
@@ -26,8 +25,6 @@ from tracefit.replay.workload.workload import Workload
 
 MOST_REQUESTS = 20_000  # of one source; a fit simulates them a hundred times
 _FOLDS, _GROUPS, _SMALLEST_GROUP = 3, 3, 5
-_DRAFTING = ("method", "model", "num_speculative_tokens")
-_NOT_THE_SERVERS = ("step_ms", "token_ms", "revision", "dtype")
 
 
 @dataclass(frozen=True)
@@ -103,11 +100,7 @@ def cases_of(store: Store, source: str, described: Described, selection: Selecti
     """`source` is a run id, an experiment, a folder of records, a stored trace or a log file."""
     if Path(source, "meta.json").is_file():
         return [folder_case(Path(source), described)]
-    runs = store.query(
-        "SELECT * FROM runs LEFT JOIN (SELECT run_id, acceptance_rate FROM parts.run_ends) USING (run_id) "
-        "WHERE run_id = ? OR (experiment = ? AND status = 'complete') ORDER BY run_id",
-        [source, source],
-    )
+    runs = stored_runs(store, "run_id = ? OR (experiment = ? AND status = 'complete')", [source, source])
     if runs.height:
         return [run_case(store, run, described) for run in runs.iter_rows(named=True)]
     if selection.grows:
@@ -131,21 +124,8 @@ def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case
     name = f"Run {run['run_id']}"
     if run["status"] != "complete" or run["engine"] != "vllm":
         raise InputError(f"{name} is a {run['status']} run of {run['engine']}. Use a complete run of vLLM.")
-    requested, effective = (json.loads(run[key] or "{}") for key in ("requested_config", "effective_config"))
-    # What the server reported goes through the table too, so that a run is never taken for a plainer one.
-    flags = requested | {
-        name: value
-        for name, value in effective.items()
-        if value is not None and (name in EngineFlags.model_fields or flag(name).effect == "not_simulated")
-    }
-    flags |= {"replicas": run["replicas"]}
-    if isinstance(drafting := flags.get("speculative_config"), dict):  # a server fills in dozens of keys
-        flags["speculative_config"] = {key: drafting[key] for key in _DRAFTING if drafting.get(key)}
-        flags["acceptance_rate"] = run["acceptance_rate"]
-    flags = {key: value for key, value in flags.items() if key not in _NOT_THE_SERVERS}
-    flags |= {"vllm_version": run["engine_version"], "max_model_len": run["max_model_len"] or "auto"}
     try:
-        deployment = described.deployment(name, run["model"], run["gpu"], flags)
+        deployment = described.deployment(name, run["model"], run["gpu"], server_flags(run))
     except InputError as error:
         raise InputError(f"{name} cannot be calibrated on. {error}") from None
     # A cache that was fixed by hand says nothing of the GPU's memory.
@@ -164,12 +144,8 @@ def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case
         met_them = pl.col("arrival_s") < pl.col("logged_e2e_ms").quantile(0.9) / 1000
         rows = rows.with_columns(pl.when(~met_them).then(pl.col("logged_ttft_ms", "logged_e2e_ms")))
     hash_block_size = None
-    if run["trace_version"] and run["cache"] != "disabled":
-        trace = load_trace(store, run["trace"], run["trace_version"])
-        rows = rows.join(
-            trace.requests.select("request_id", "hash_ids"), "request_id", "left", maintain_order="left"
-        )
-        hash_block_size = trace.hash_block_size
+    if run["cache"] != "disabled":
+        rows, hash_block_size = with_trace(store, run, rows, "hash_ids")
     workload = select(Trace.from_frame(name, rows, hash_block_size), Selection())
     load = Load(concurrency=run["concurrency"], too_long="skip")
     return replace(

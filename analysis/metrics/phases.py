@@ -8,10 +8,9 @@ decodes at the lower quartile of its gaps, and what it takes beyond that is put 
 import numpy as np
 import polars as pl
 
+from tracefit.analysis.metrics.definitions import FULL_CACHE
 from tracefit.analysis.metrics.token_gaps import Ints
 from tracefit.replay.run import OK, PHASE_SCHEMA, QUEUES, Tables, conform
-
-_FULL = 0.95  # of the cache, which is then taken to block admission whatever the prompts
 
 
 def infer_phases(tables: Tables, max_num_seqs: int | None, kv_tokens: int | None) -> pl.DataFrame:
@@ -55,7 +54,7 @@ def _blocked(samples: pl.DataFrame, stalls: pl.DataFrame, max_num_seqs: int | No
     return fleet.with_columns(
         waiting=pl.col("waiting") - stalled,
         no_slot=running >= (limit or np.inf),
-        no_room=(stalled > 0) | (pl.col("kv_usage") >= _FULL),
+        no_room=(stalled > 0) | (pl.col("kv_usage") >= FULL_CACHE),
     ).filter(pl.col("waiting") > 0)
 
 

@@ -68,6 +68,8 @@ def test_a_regression_fails_the_check_and_emits_an_event(server, trace_file, api
     (event,) = wait_for(lambda: api("events/filter", filter=wanted)["events"])
     assert event["resource"]["prefect.resource.name"] == "regressing"
     assert "failed is 1" in event["payload"]["summary"]
+    (artifact,) = api("artifacts/filter", artifacts={"key": {"any_": ["tracefit-regressing-explained"]}})
+    assert "1 failed" in artifact["data"] and "Cause: unexplained" in artifact["data"]
 
 
 def test_an_experiment_that_does_not_succeed_fails_its_flow_run(trial, server):

@@ -1,0 +1,69 @@
+"""`tracefit explain`."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, Common, SelectionOptions, app
+from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
+from tracefit.flows.cli.live import UNJUDGED, JudgingParameters
+from tracefit.flows.cli.output import print_json, print_table, say
+
+if TYPE_CHECKING:
+    from tracefit.analysis.explain.incidents import Explanation
+
+log = logging.getLogger(__name__)
+
+
+@app.command
+def explain(
+    subject: str,
+    /,
+    *,
+    at: str | None = None,
+    judging: JudgingParameters = UNJUDGED,
+    hardware: Hardware = NO_HARDWARE,
+    engine: EngineOptions = VLLM_DEFAULTS,
+    selection: SelectionOptions = EVERY_REQUEST,
+    common: Common = COMMON,
+) -> None:
+    """Say when the SLO was missed, why, through whose load, and what would have prevented it.
+
+    Example: `tracefit explain prod.csv --model llama-3.1-8b --gpu H100-SXM --replicas 2 --ttft-ms 500`
+
+    Parameters
+    ----------
+    subject
+        A run's id; or a stored trace or a log file, with the deployment that served it and an SLO.
+    at
+        Only the incident at this time: 14:00 or 2026-03-02T14:00 (UTC unless it has a zone), or 25m from
+        the start.
+    """
+    from tracefit.analysis.explain import incidents
+    from tracefit.analysis.explain.subject import Described, read_subject
+
+    described = Described(**vars(hardware), flags=engine.given, price_per_hour=judging.price)
+    explanation = incidents.explain(read_subject(common.open(), subject, described, judging, selection), at)
+    if common.json:
+        print_json(explanation.as_json())
+    else:
+        show_explanation(explanation)
+
+
+def show_explanation(explanation: "Explanation") -> None:
+    from tracefit.analysis.explain import wording
+
+    say(wording.headline(explanation))
+    say(f"SLO: {explanation.subject.slo.words}")
+    for incident in explanation.incidents:
+        say(f"\n{wording.title(explanation.subject, incident)}")
+        for line in wording.findings(incident):
+            say(f"  {line}")
+        for columns, rows in (
+            (wording.TENANT_COLUMNS, wording.tenant_rows(incident)),
+            (wording.REMEDY_COLUMNS, wording.remedy_rows(incident)),
+        ):
+            if rows:
+                say()
+                print_table(columns, rows)
+    for warning in explanation.warnings:
+        log.warning("%s", warning)

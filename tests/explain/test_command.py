@@ -1,0 +1,109 @@
+"""`tracefit explain` on logs and runs."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tests.explain.planted import MIDNIGHT, planted
+from tests.explain.test_planted import setting
+from tests.simulator.drive import emulator
+from tracefit.analysis.explain.regression import explain_regression
+from tracefit.analysis.store import open_store
+from tracefit.analysis.explain.outcomes import simulated
+
+SERVER = ("--model", "llama-3.1-8b", "--gpu", "H100")
+LIMITS = ("--ttft-ms", 1000, "--tpot-ms", 20)
+
+
+def words(case):
+    return [word for name, value in case.flags.items() for word in (f"--{name.replace('_', '-')}", value)]
+
+
+@pytest.fixture
+def logged(tmp_path):
+    def write(case, delay_ms=0):
+        """As a gateway logs a server that is a tenth slower than the simulator thinks, with noise."""
+        served = simulated(*setting(case), slowdown=1.1)
+        noise = np.random.default_rng(0).lognormal(0, 0.05, served.height)
+        log = case.log.with_columns(
+            ttft_ms=served["ttft_ms"] * noise + delay_ms, latency_ms=served["e2e_ms"] * noise + delay_ms
+        )
+        log.write_csv(tmp_path / "gateway.csv")
+        return tmp_path / "gateway.csv"
+
+    return write
+
+
+def test_a_logged_incident_has_a_clock_time_a_culprit_and_victims(cli, logged):
+    case = planted("prefill", 0)
+    asked = ("explain", logged(case), *SERVER, *words(case), *LIMITS)
+    result = cli(*asked, "--json").json
+    (incident,) = result["incidents"]
+    assert (result["source"], incident["cause"], incident["tenant"]) == ("logged", "prefill", case.tenant)
+    assert incident["start_s"] == pytest.approx(case.start_s, abs=10)
+    assert incident["load_change"]["prompt_tokens"] > 5
+    assert [each["tenant"] for each in incident["tenants"] if each["caused"]] == [case.tenant]
+    assert sum(each["missed"] > 0 for each in incident["tenants"]) == 3
+    assert {"replicas", "limit"} <= {remedy["kind"] for remedy in incident["remedies"]}
+    minute = incident["start_at"][11:16]
+    assert minute in ("13:59", "14:00", "14:01")
+    text = cli(*asked, "--at", minute).out
+    assert f"2026-03-02 {minute}" in text and "caused it" in text and "suffered" in text
+    assert "It runs from 2026-03-02 13:58" in cli(*asked, "--at", "9:00", status=2).err
+
+
+def test_latencies_that_the_traffic_does_not_explain_are_said_to_lie_elsewhere(cli, logged):
+    case = planted("prefill", 1, healthy=True)
+    stalled = (case.log["timestamp"] - MIDNIGHT - 14 * 3600).is_between(0, 60)
+    asked = ("explain", logged(case, stalled.cast(pl.Int32) * 3000), *SERVER, *words(case), *LIMITS)
+    (incident,) = cli(*asked, "--json").json["incidents"]
+    assert (incident["cause"], incident["tenant"], incident["remedies"]) == ("unexplained", None, [])
+    assert (incident["start_s"], incident["end_s"]) == pytest.approx((120, 180), abs=2)
+    assert "the cause lies elsewhere" in cli(*asked).out
+
+
+def test_a_run_is_explained_by_its_id_and_has_no_incident_if_it_met_its_slo(cli, logged):
+    case = planted("sequence_slots", 0)
+    run = cli("simulate", logged(case), *SERVER, *words(case), *LIMITS, "--json").json["run_id"]
+    (incident,) = cli("explain", run, "--json").json["incidents"]
+    assert (incident["cause"], incident["tenant"]) == ("sequence_slots", case.tenant)
+    assert incident["remedies"][0]["flags"][0] == "--max-num-seqs"
+    assert incident["start_at"].startswith("2026-03-02T1")
+
+    lenient = ("explain", run, "--ttft-ms", 1000, "--attainment", 0.9, "--json")
+    assert cli("explain", run, "--ttft-ms", 1e6, "--json").json["incidents"] == []
+    assert len(cli(*lenient, "--at", f"{incident['start_s']:.0f}s").json["incidents"]) == 1
+
+
+@pytest.mark.system
+def test_bad_input_names_its_remedy(cli, trace_file):
+    log = trace_file([(0, 10, 10), (1, 10, 10)])
+    assert "--ttft-ms" in cli("explain", log, *SERVER, status=2).err
+    assert "--model" in cli("explain", log, *LIMITS, status=2).err
+    assert "tracefit list" in cli("explain", "20260101-000000-abcdef", status=2).err
+    run = cli("simulate", log, *SERVER, "--json").json["run_id"]
+    assert "has no SLO" in cli("explain", run, status=2).err
+    assert "--at" in cli("explain", run, *LIMITS, "--window", "busiest:1m", status=2).err
+
+
+@pytest.mark.system
+def test_a_live_run_is_explained_from_the_servers_metrics(cli, tmp_path):
+    calm = [(t / 4, 100, 10, "chat") for t in range(64)]
+    burst = [(6 + t / 20, 100, 60, "batch") for t in range(30)]
+    log = pl.DataFrame(calm + burst, ["timestamp", "prompt_tokens", "output_tokens", "tenant"], orient="row")
+    log.with_columns(pl.col("timestamp") + MIDNIGHT).sort("timestamp").write_csv(tmp_path / "log.csv")
+    with emulator(*SERVER, "--max-num-seqs", 4) as url:
+        run = cli("replay", tmp_path / "log.csv", "--url", url, "--ttft-ms", 400, "--json").json["run_id"]
+    (incident,) = cli("explain", run, "--json").json["incidents"]
+    assert (incident["cause"], incident["tenant"]) == ("sequence_slots", "batch")
+    assert incident["remedies"][0]["restores_slo"]
+
+
+@pytest.mark.system
+def test_a_regression_is_held_to_the_limit_that_it_broke(cli, logged, store_path):
+    case = planted("sequence_slots", 0)
+    run = cli("simulate", logged(case), *SERVER, *words(case), "--json").json["run_id"]
+    finding = {"metric": "ttft_p95_ms", "verdict": "regression", "usual": 100, "limit_pct": 50}
+    explanation = explain_regression(open_store(store_path), {"run_id": run, "findings": [finding]})
+    assert explanation.subject.slo.words == "TTFT ≤ 150 ms for 95% of requests"
+    assert "sequence_slots" in [incident.cause for incident in explanation.incidents]
