@@ -15,7 +15,14 @@ from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label
 from tracefit.analysis.store.traces import resolve_workload
-from tracefit.flows.artifacts import artifact_key, escaped, logging_to_prefect, markdown_table, publish_table, unless_prefect_is_down
+from tracefit.flows.artifacts import (
+    artifact_key,
+    escaped,
+    logging_to_prefect,
+    markdown_table,
+    publish_table,
+    unless_prefect_is_down,
+)
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
@@ -140,7 +147,10 @@ def attach_explanation(store: Store, check: dict[str, Any]) -> None:
     check["explanation"] = explanation.as_json()
     parts = [escaped(wording.headline(explanation)), f"Limit: {escaped(explanation.subject.slo.words)}"]
     for incident in explanation.incidents:
-        parts += [f"## {wording.title(explanation.subject, incident)}", *map(escaped, wording.findings(incident))]
+        parts += [
+            f"## {wording.title(explanation.subject, incident)}",
+            *map(escaped, wording.findings(incident)),
+        ]
         if rows := wording.remedy_rows(incident):
             parts.append(markdown_table(wording.REMEDY_COLUMNS, rows))
     parts += map(escaped, explanation.warnings)

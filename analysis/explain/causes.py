@@ -51,7 +51,7 @@ def cause_of(missed: pl.DataFrame, calm: pl.DataFrame) -> Cause:
     # Decoding counts beyond its usual pace, and never makes one long gap.
     usual_ms = calm.select((ms["decode"] / (_OUTPUT - 1)).filter(_OUTPUT > 1).median()).item() or 0
     steady = pl.col("over_tpot_ms") | pl.col("over_e2e_ms")
-    lost = {
+    lost: dict[Cause, pl.Expr] = {
         "unexplained": first * ms["client"],
         "sequence_slots": first * ms["sequence_slots"],
         "kv_cache": first * ms["kv_cache"] + (later | first) * ms["preempted"],
@@ -63,10 +63,9 @@ def cause_of(missed: pl.DataFrame, calm: pl.DataFrame) -> Cause:
         + later * slowed,
         "decode": steady * (ms["decode"] - usual_ms * (_OUTPUT - 1)),
     }
-    names: list[Cause] = list(lost)  # type: ignore[arg-type]
     # A request that failed, or whose phases are not known, explains nothing.
     vote = pl.concat_list(each.fill_null(0) for each in lost.values()).list.arg_max()
-    return names[missed.select(vote.mode().min()).item()]
+    return list(lost)[int(missed.select(vote.mode().min()).item())]
 
 
 def phase_shares(missed: pl.DataFrame) -> dict[str, float]:

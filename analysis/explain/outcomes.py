@@ -50,8 +50,9 @@ def simulated(workload: Workload, deployment: Deployment, slowdown: float = 1.0)
 def judged(outcomes: pl.DataFrame, slo: Slo) -> pl.DataFrame:
     """With `missed`, `slo_class`, and a flag such as `over_ttft_ms` for each limit."""
     limits = RequestLimits.of(slo, outcomes)
-    over = limits.exceeded({name: outcomes[name].cast(pl.Float64).to_numpy() for name in LIMITS})
-    flags = {f"over_{name}": over.get(name, False) for name in LIMITS}
+    names = [name.removesuffix("_ms") for name in LIMITS]
+    over = limits.exceeded({name: outcomes[f"{name}_ms"].cast(pl.Float64).to_numpy() for name in names})
+    flags = {f"over_{name}_ms": over.get(name, False) for name in names}
     return outcomes.with_columns(**flags, slo_class=limits.number).with_columns(
         missed=pl.any_horizontal("failed", *flags)
     )

@@ -164,7 +164,9 @@ def run_subject(store: Store, run: Mapping[str, Any], described: Described, slo:
     require_runs(store, [run_id])
     if (outcomes := store.query(_REQUESTS, [run_id])).is_empty():
         raise InputError(f"The run {run_id} sent no request. Name another; `tracefit list` shows them.")
-    warnings = [w for w in from_columns(_end(store, run_id)) if as_diagnostic(w).severity != "info"]
+    warnings: list[str] = [
+        w for w in from_columns(_end(store, run_id)) if as_diagnostic(w).severity != "info"
+    ]
     workload = under_slo(_workload(store, run, outcomes), slo)
     deployment, is_simulated = None, run["source"] == "simulated"
     try:
@@ -186,7 +188,9 @@ def run_subject(store: Store, run: Mapping[str, Any], described: Described, slo:
         workload,
         outcomes,
         deployment,
-        described.price_per_hour or run["price_per_hour"] or (deployment and deployment.price_per_hour),
+        described.price_per_hour
+        or run["price_per_hour"]
+        or (deployment.price_per_hour if deployment else None),
         warnings,
         run_id=run_id,
         kv_tokens=None if is_simulated else run["kv_tokens"],

@@ -7,9 +7,9 @@ import pytest
 from tests.explain.planted import MIDNIGHT, planted
 from tests.explain.test_planted import setting
 from tests.simulator.drive import emulator
+from tracefit.analysis.explain.outcomes import simulated
 from tracefit.analysis.explain.regression import explain_regression
 from tracefit.analysis.store import open_store
-from tracefit.analysis.explain.outcomes import simulated
 
 SERVER = ("--model", "llama-3.1-8b", "--gpu", "H100")
 LIMITS = ("--ttft-ms", 1000, "--tpot-ms", 20)
