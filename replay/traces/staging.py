@@ -208,10 +208,9 @@ class Staging:
 def _hashes(text: str) -> str:
     """64-bit integers stay as they are. Any other id, such as hex text, gets a stable one."""
     each = "coalesce(try_cast(id AS BIGINT), (md5_number(id) % 9223372036854775807)::BIGINT)"
-    plain = f"try_cast({text} AS BIGINT[])"  # an id that is no such integer is null in it
-    return (
-        f"if(list_count({plain}) = len({plain}), {plain}, [{each} FOR id IN try_cast({text} AS VARCHAR[])])"
-    )
+    # The cast makes a null of each id that is no such integer. The list of one has it run only once.
+    plain = f"[ids FOR ids IN [try_cast({text} AS BIGINT[])] IF list_count(ids) = len(ids)][1]"
+    return f"coalesce({plain}, [{each} FOR id IN try_cast({text} AS VARCHAR[])])"
 
 
 def span_key(text: str) -> str:

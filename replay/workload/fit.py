@@ -109,8 +109,9 @@ def _arrivals(requests: pl.DataFrame) -> Arrivals:
 def _starts(arrivals: Arrivals, session: Ints, tick_us: int) -> Arrivals:
     """The counts of the sessions' first requests alone. The gaps between turns are in whole ticks of a coarse
     clock, so the starts are too."""
-    windows = np.repeat(np.cumsum(arrivals.steps), arrivals.counts)
-    found, counts = np.unique(windows[session == np.arange(len(session))], return_counts=True)
+    windows, firsts = np.cumsum(arrivals.steps), np.flatnonzero(np.bincount(session))
+    begun = windows[np.searchsorted(np.cumsum(arrivals.counts), firsts, side="right")]
+    found, counts = np.unique(begun, return_counts=True)
     steps, idle = np.diff(found, prepend=0).tolist(), int(windows[-1] - found[-1])
     return Arrivals(
         window_s=arrivals.window_s,

@@ -55,10 +55,12 @@ def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
 
 def share_of_sessions(session: Ints, share: float, rng: np.random.Generator, *, at_least_one: bool) -> Ints:
     """The rows of whole sessions, drawn at random until they come nearest to that share of the requests."""
-    names, sizes = np.unique(session, return_counts=True)
-    order = rng.permutation(len(names))
-    count = np.searchsorted(np.cumsum(sizes[order]) - sizes[order] / 2, share * len(session))
-    return np.flatnonzero(np.isin(session, names[order[: max(int(count), at_least_one)]]))
+    sizes = np.bincount(session)
+    names = rng.permutation(np.flatnonzero(sizes))
+    chosen, sizes = np.zeros(len(sizes), np.bool_), sizes[names]
+    count = np.searchsorted(np.cumsum(sizes) - sizes / 2, share * len(session))
+    chosen[names[: max(int(count), at_least_one)]] = True
+    return np.flatnonzero(chosen[session])
 
 
 def _added(requests: pl.DataFrame, session: Ints, rows: Ints, rng: np.random.Generator) -> pl.DataFrame:

@@ -15,10 +15,11 @@ def session_numbers(requests: pl.DataFrame, block_size: int | None) -> Ints:
     Sessions are inferred from the hashes when no request names one.
     """
     if requests["session"].count() or not (block_size and has_hashes(requests)):
-        previous = previous_turns(requests)
+        first = previous_turns(requests)
     else:
-        previous = _inferred_turns(requests, block_size)
-    first = np.where(previous == NO_REQUEST, np.arange(requests.height), previous)
+        first = _inferred_turns(requests, block_size)
+    opening = np.flatnonzero(first == NO_REQUEST)
+    first[opening] = opening
     while not np.array_equal(further := first[first], first):
         first = further
     return first
