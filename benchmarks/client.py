@@ -56,7 +56,8 @@ class Bench:
         words = ("replay", log, "--url", self.url, "--store", self.folder / "store", "--json", *load)
         usage = measure(*(ON_CLIENT_CORE if pin else ()), *TRACEFIT, *words)
         summary, truth = json.loads(usage.out), self.truth()
-        assert (summary["requests"], summary["failed"], truth["requests"]) == (len(prompts), 0, len(prompts))
+        served = truth["requests"] - 1  # `replay` begins with a trial request
+        assert (summary["requests"], summary["failed"], served) == (len(prompts), 0, len(prompts))
         return usage, summary, truth
 
     def peer(self, requests: int) -> Usage:

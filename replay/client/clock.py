@@ -4,15 +4,21 @@ import socket
 import struct
 import sys
 import time
+from array import array
 
 # Linux can say when a packet arrived, which stays true however late we read it.
 KERNEL_STAMPS = sys.platform == "linux"
 SO_TIMESTAMPNS = 35
-STAMP = struct.Struct("@ll")
-STAMP_SPACE = socket.CMSG_SPACE(STAMP.size)
+STAMP_SPACE = socket.CMSG_SPACE(struct.calcsize("@ll"))
 
 _STEP_NS = 100_000  # NTP slews both clocks alike, so a larger change between them is a step
 _CLEAN_READING_NS = 20_000
+
+
+def stamps_us(stamps: list[bytes], wall_zero_ns: int) -> list[int]:
+    """The kernel's stamps, each seconds and nanoseconds, on the run's clock."""
+    numbers, (zero_s, zero_ns) = iter(array("l", b"".join(stamps))), divmod(wall_zero_ns, 1_000_000_000)
+    return [(s - zero_s) * 1_000_000 + (ns - zero_ns) // 1000 for s, ns in zip(numbers, numbers, strict=True)]
 
 
 class Clock:
@@ -38,7 +44,8 @@ class Clock:
             if abs(ahead_ns - self._wall_ahead_ns) > _STEP_NS:
                 self.steps += 1
                 self._distrust = 2
-            self._wall_ahead_ns = ahead_ns
+            if abs(ahead_ns - self._wall_ahead_ns) > _CLEAN_READING_NS:
+                self._wall_ahead_ns = ahead_ns
         if self._distrust:
             self._distrust -= 1
             return None

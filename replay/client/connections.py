@@ -17,6 +17,7 @@ READ, WRITE = select.POLLIN, select.POLLOUT  # epoll's flags have the same value
 _LONGEST_IDLE_S = 3.0  # servers close idle connections after 5 s; never race them
 _RETRY_AHEAD_S = 0.25
 _OPENED_A_ROUND = 8
+_HELD_READS = 48
 
 
 class Poller:
@@ -51,6 +52,8 @@ class Connection:
         "_unsent",
         "_writing",
         "fd",
+        "held",
+        "most_held",
         "opened",
         "poller",
         "ready",
@@ -66,6 +69,11 @@ class Connection:
         self.opened = time.monotonic()
         self.ready = False  # connected, and through its handshake
         self.user: Any = None  # what its reply belongs to
+        # Reads that are parsed later, each followed by its stamp; None while the next must be parsed at once.
+        self.held: list[bytes] | None = None
+        self.most_held = 2 * (
+            _HELD_READS + self.fd % _HELD_READS
+        )  # so that streams do not all fill up at once
         self.tls: ssl.SSLObject | None = None
         self._plain, self._unsent, self._writing = b"", memoryview(b""), True
         if context:

@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from .clock import KERNEL_STAMPS, STAMP, STAMP_SPACE, Clock
+from .clock import KERNEL_STAMPS, STAMP_SPACE, Clock, stamps_us
 from .connections import WRITE, Connection, Origin, Poller, Pool
 from .messages import Ended, Metrics, Record, Request, Result, Settings, Started, framed
 from .pacing import NEVER, Job, Pacer
 from .prompts import Bodies, headers_for, redacted, request_head
-from .reply import Reply
+from .reply import END_OF_EVENT, Reply
 from .sampling import MetricsPage, sample_gpus
 
 # The loop never waits longer than a round, so a longer absence shows that it was busy or descheduled.
 _ROUND_US = 4_000
 _ABSENT_US = 8_000
 # Waking for every packet costs more than reading it. With kernel stamps, a nap between rounds loses nothing.
-_NAP_US = 500
+_NAP_US = 1_000
 _NAP_FROM_STREAMS = 32
 _PREPARE_US = 300  # of each round, at most
 _CHORES_EVERY_US = 20_000
@@ -47,7 +47,8 @@ class Client:
         self._poller = Poller()
         self._pool = Pool(settings.url, self._poller, self._kernel_stamps)
         self._pacer = Pacer(settings, process, requests, Bodies(settings, headers).build)
-        self._samples, self._returned = process == 0, False
+        self._samples, self._returned, self._has_read = process == 0, False, False
+        self._held_zero_ns: int | None = None
         self._pages: dict[int, Connection] = {}  # those being read, by replica
         self._metrics = [
             (Origin(url), request_head("GET", url, headers_for(url, settings.url, headers)) + b"\r\n")
@@ -110,6 +111,7 @@ class Client:
                     return 0
         if (
             self._kernel_stamps
+            and self._has_read
             and self._pacer.in_flight >= _NAP_FROM_STREAMS
             and due_us - now_us > 2 * _NAP_US
         ):
@@ -134,7 +136,10 @@ class Client:
             self._closed(connection, job.sent_us, error)
 
     def _read_round(self, timeout_us: int) -> None:
-        """Read every ready socket first and parse afterwards, so that one look at the clock covers them."""
+        """Read every ready socket first, so that one look at the clock covers them.
+
+        A read in the middle of a stream is only kept, with its stamp, and parsed later with many others.
+        """
         connections, reads = self._pool.open, []
         for fd, events in self._poller.wait(timeout_us):
             connection = connections[fd]
@@ -147,38 +152,56 @@ class Client:
                 pass
             except OSError as error:
                 self._closed(connection, self.clock.now_us(), error)
-        now_us = self.clock.now_us()
+        now_us, self._has_read = self.clock.now_us(), bool(reads)
         wall_zero_ns = self.clock.wall_zero_ns()
         # An absence that began after the wait leaves its backlog to the next round.
         returned = now_us - self._last_round_us > _ABSENT_US
         absent, self._returned, self._last_round_us = returned or self._returned, returned, now_us
-        unpack, (zero_s, zero_ns) = STAMP.unpack, divmod(wall_zero_ns or 0, 1_000_000_000)
+        if wall_zero_ns != self._held_zero_ns:  # the stamps that are held are from before the clock moved
+            for connection in connections.values():
+                self._parse_held(connection)
+            self._held_zero_ns = wall_zero_ns
+        holds = wall_zero_ns is not None and not absent
         for connection, (data, stamps, _, _) in reads:
-            t_us, job = now_us, connection.user
-            if stamps and wall_zero_ns is not None:
-                seconds, nanoseconds = unpack(stamps[0][2])
-                t_us = (seconds - zero_s) * 1_000_000 + (nanoseconds - zero_ns) // 1000
-                if t_us > now_us:
-                    t_us = now_us
-            if not data or connection.tls or type(job) is not Job:
-                data = self._unusual_read(connection, data, t_us)
-                if not data:
-                    continue
-            reply = job.reply
-            if absent or reply.read_us < job.sent_us:
-                self._careful_feed(job, data, t_us, absent, stamped=t_us != now_us)
+            held = connection.held
+            if holds and held is not None and stamps and data.endswith(END_OF_EVENT):
+                held += data, stamps[0][2]
+                if len(held) > connection.most_held:
+                    self._parse_held(connection)
+                    self._close_if_done(connection)
+            elif stamps and wall_zero_ns is not None:
+                t_us = min(stamps_us([stamps[0][2]], wall_zero_ns)[0], now_us)
+                self._parse(connection, data, t_us, absent, stamped=t_us != now_us)
             else:
-                reply.feed(data, t_us)
-            if reply.done:
-                self._closed(connection, reply.read_us, None)
+                self._parse(connection, data, now_us, absent, stamped=False)
 
-    def _careful_feed(self, job: Job, data: bytes, t_us: int, absent: bool, *, stamped: bool) -> None:
-        """A stamp is that of a read's last packet, so a late read blurs the events before it."""
+    def _parse_held(self, connection: Connection) -> None:
+        if held := connection.held:
+            assert self._held_zero_ns is not None
+            reply = connection.user.reply
+            reply.feed_many(held[::2], stamps_us(held[1::2], self._held_zero_ns))
+            connection.held = [] if reply.between_events else None
+
+    def _close_if_done(self, connection: Connection) -> None:
+        if (reply := connection.user.reply).done:
+            self._closed(connection, reply.read_us, None)
+
+    def _parse(self, connection: Connection, data: bytes, t_us: int, absent: bool, *, stamped: bool) -> None:
+        self._parse_held(connection)
+        job = connection.user
+        if (not data or connection.tls or type(job) is not Job) and not (
+            data := self._unusual_read(connection, data, t_us)
+        ):
+            return
+        # A stamp is that of a read's last packet, so a late read blurs the events before it.
         reply = job.reply
         events, tokens = reply.events, len(reply.token_us)
-        reply.feed(data, max(t_us, (job.sent_us or 0) + 1))
+        if not reply.done:
+            reply.feed(data, max(t_us, (job.sent_us or 0) + 1))
         if absent and reply.events - events > stamped:
             job.late_tokens += len(reply.token_us) - tokens - stamped
+        connection.held = [] if reply.between_events and not connection.tls else None
+        self._close_if_done(connection)
 
     def _unusual_read(self, connection: Connection, data: bytes, t_us: int) -> bytes:
         """Deal with an end of file, TLS, `/metrics` or a spare connection. Returns any bytes of a stream."""
@@ -211,6 +234,7 @@ class Client:
         if user is None:
             self._pool.discard_spare(connection)
             return
+        self._parse_held(connection)
         self._pool.close(connection)
         if isinstance(user, MetricsPage):
             del self._pages[user.replica]
@@ -260,8 +284,17 @@ class Client:
         for connection in list(self._pool.open.values()):
             job = connection.user
             if isinstance(job, Job):
+                if connection.held:
+                    if (
+                        now_us - stamps_us(connection.held[-1:], self._held_zero_ns or 0)[0]
+                        < _STALLS_EVERY_US
+                    ):
+                        continue
+                    self._parse_held(connection)  # the last may be an error
                 times = job.reply.token_us
-                if now_us - (times[-1] if times else job.sent_us or 0) > limit_s * 1e6:
+                if job.reply.done:
+                    self._close_if_done(connection)
+                elif now_us - (times[-1] if times else job.sent_us or 0) > limit_s * 1e6:
                     job.reply.fail("timeout", f"no token for {limit_s:g} s")
                     self._closed(connection, now_us, None)
             elif isinstance(job, MetricsPage) and time.monotonic() - connection.opened > 10:

@@ -1,7 +1,9 @@
 """Reading one streamed reply, however its bytes are split, into token times and an outcome."""
 
+import re
 from array import array
 from itertools import accumulate, pairwise
+from operator import lt
 from typing import Any
 
 import httptools
@@ -9,7 +11,7 @@ import msgspec
 
 _LONGEST_BODY = 65_536  # of an error; the rest is dropped
 _LONGEST_EVENT = 8 << 20
-_END_OF_EVENT = b"\n\n\r\n"  # and of its HTTP chunk
+END_OF_EVENT = b"}\n\n\r\n"  # and of its HTTP chunk
 _BURST_US, _EVENTS_A_BURST = 300, 4  # no engine takes a step in less
 
 
@@ -31,12 +33,9 @@ class _PromptDetails(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
 
 
-class _Counts(msgspec.Struct, gc=False):
+class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-
-
-class _Usage(_Counts, gc=False):
     prompt_tokens_details: _PromptDetails | None = None
 
 
@@ -48,23 +47,8 @@ class _Event(msgspec.Struct, gc=False):
     message: Any = None
 
 
-class _Unfinished(msgspec.Struct, gc=False):
-    finish_reason: None = None
-
-
-class _OnlyCounts(_Counts, gc=False):
-    prompt_tokens_details: None = None
-
-
-class _PlainEvent(msgspec.Struct, gc=False):
-    """An event that has nothing to tell but its counts. Any other fails to decode as this."""
-
-    choices: tuple[_Unfinished]
-    usage: _OnlyCounts
-
-
 _decode = msgspec.json.Decoder(_Event).decode
-_decode_plain = msgspec.json.Decoder(_PlainEvent).decode
+_counts = re.compile(rb'"completion_tokens":(\d+)').findall  # within a string, its quotes would be escaped
 
 
 class Reply:
@@ -76,13 +60,13 @@ class Reply:
         self.read_us = -(2**62)
         self.events = 0
         self.cached_tokens: int | None = None
-        self.usage: _Counts | None = None
+        self.usage: _Usage | None = None
         self.detail = ""
         self._prompt_tokens, self._output_tokens = prompt_tokens, output_tokens
         self._most_tokens = 2 * output_tokens + 16
         self._parser: Any = httptools.HttpResponseParser(self)
         self._status = 0
-        self._streaming = self._between_events = False
+        self._streaming = self.between_events = False
         self._rest = b""
         self._failure: str | None = None
         self._finish_reason: str | None = None
@@ -93,29 +77,35 @@ class Reply:
     def feed(self, data: bytes, t_us: int) -> None:
         # Tokens share a time only if they share a read.
         self.read_us = t_us if t_us > self.read_us else self.read_us + 1
-        if self._between_events:
-            # Nearly every read is one HTTP chunk with one more token, and would leave the parser as it is.
-            size, _, chunk = data.partition(b"\r\ndata:")
-            try:
-                usage, times = _decode_plain(chunk).usage, self.token_us
-                if (
-                    usage.completion_tokens == len(times) + 1 < self._output_tokens
-                    and int(size, 16) == len(chunk) + 3
-                    and chunk.endswith(_END_OF_EVENT)
-                ):
-                    self.usage = usage
-                    times.append(self.read_us)
-                    self.events += 1
-                    return
-            except ValueError:
-                pass
-        self._between_events = False
+        self.between_events = False
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             if not self.done:
                 self.fail("bad_reply", "the reply is not HTTP")
-        self._between_events &= data[-4:] == _END_OF_EVENT
+        self.between_events &= data.endswith(END_OF_EVENT)
+
+    def feed_many(self, reads: list[bytes], t_us: list[int]) -> None:
+        """The same as `feed` for each of these reads, which began `between_events` and each end an event.
+
+        Nearly always each is one HTTP chunk with one more token, and would leave the parser as it is. A few
+        searches of them all show that, and only the last is parsed.
+        """
+        plain, had = len(reads) - 1, len(self.token_us)
+        text = b"".join(reads[:plain])
+        if (
+            had + plain < self._output_tokens
+            and text.count(b"\r\n") == 2 * plain == 2 * text.count(b'"finish_reason":null')
+            and list(map(int, _counts(text))) == list(range(had + 1, had + plain + 1))
+            and b'"cached_tokens"' not in text
+            and all(map(lt, [self.read_us, *t_us], t_us))
+        ):
+            self.token_us.extend(t_us[:plain])
+            self.events += plain
+            reads, t_us = reads[plain:], t_us[plain:]
+        for data, at_us in zip(reads, t_us, strict=True):
+            if not self.done:
+                self.feed(data, at_us)
 
     def fail(self, reason: str, detail: str = "") -> None:
         """End the request. The first reason stands."""
@@ -136,12 +126,12 @@ class Reply:
             self.done = self._closed_properly = True
 
     def on_chunk_complete(self) -> None:
-        self._between_events = (
+        self.between_events = (
             self._streaming and not (self._rest or self._uncounted) and self.usage is not None
         )
 
     def on_body(self, chunk: bytes) -> None:
-        self._between_events = False
+        self.between_events = False
         if not self._streaming:
             self._rest = (self._rest + chunk)[:_LONGEST_BODY]
             return

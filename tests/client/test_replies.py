@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tracefit.replay.client.reply import Reply
+from tracefit.replay.client.reply import END_OF_EVENT, Reply
 
 WIRE = Path(__file__).parents[1] / "data" / "wire"
 RECORDINGS = sorted(WIRE.glob("*/*.http"))
@@ -42,6 +42,23 @@ def read(pieces, prompt_tokens, output_tokens):
     reply = Reply(prompt_tokens, output_tokens)
     for t_us, piece in enumerate(pieces):
         if not reply.done:
+            reply.feed(piece, t_us)
+    result = reply.outcome(), list(reply.token_us)
+    assert read_in_bulk(pieces, prompt_tokens, output_tokens) == result
+    return result
+
+
+def read_in_bulk(pieces, prompt_tokens, output_tokens):
+    """As the client's loop does: a read that ends an event is held, and parsed with those after it."""
+    reply, held = Reply(prompt_tokens, output_tokens), []
+    for t_us, piece in enumerate([*pieces, b""]):
+        if reply.between_events and piece.endswith(END_OF_EVENT):
+            held.append(t_us)
+            continue
+        if held:
+            reply.feed_many([pieces[t] for t in held], held)
+            held = []
+        if piece and not reply.done:
             reply.feed(piece, t_us)
     return reply.outcome(), list(reply.token_us)
 
