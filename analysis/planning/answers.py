@@ -1,5 +1,6 @@
 """A plan's answer in sentences. The first is the answer, and each what-if adds its own."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from tracefit.analysis.display import counted
@@ -149,24 +150,19 @@ def _long_prompts(plan: Row, best: Row) -> Iterator[str]:
     effect = "put the SLO out of reach"
     if best["rank"]:
         effect = f"force this fleet, whose KV cache is at most {best['peak_kv_usage']:.0%} in use"
-    options = "; ".join(
-        f"with {each['name']}{' ({})'.format(' '.join(each['flags'])) * bool(each['flags'])}, "
-        + (
-            f"{counted(each['replicas'], 'replica')} at {dollars(each['usd_per_month'])} a month"
-            if each["replicas"]
-            else "no number of replicas"
-        )
-        for each in plan["long_prompt_alternatives"]
-    )
     yield (
         f"A few long prompts {effect}: the {plan['long_prompt_share']:.1%} that have {tokens:,} tokens or "
-        f"more. If they may take {limit_ms / 1000:g} s to their first token, {setup_of(best)} needs: "
-        f"{options}."
+        f"more. A [[slo.class]] with min_prompt_tokens = {tokens} and ttft_ms = {limit_ms:.0f} in --slo "
+        "FILE.toml gives them longer. Plan again with it to search every setup; these were tried."
     )
-    yield (
-        f"Another setup may then be cheaper still. To search them, plan again with a [[slo.class]] of "
-        f"min_prompt_tokens = {tokens} and ttft_ms = {limit_ms:.0f} in --slo FILE.toml."
-    )
+    for each in plan["long_prompt_alternatives"]:
+        if each["replicas"]:
+            yield (
+                f"With {each['name']}: {counted(each['replicas'], 'replica')}, {each['gpu_count']:,} × "
+                f"{best['gpu']}, at {dollars(each['usd_per_month'])} a month ({shlex.join(each['flags'])})."
+            )
+        else:
+            yield f"With {each['name']}, no number of replicas meets the SLO."
 
 
 def _against_today(plan: Row, best: Row) -> Iterator[str]:
@@ -258,7 +254,9 @@ def _autoscaling(plan: Row, best: Row) -> Iterator[str]:
 def _against_an_api(plan: Row, best: Row) -> str:
     text = f"The API costs {dollars(plan['api_usd_per_month'])} a month for this traffic"
     if plan["api_cached_share"] is not None:
-        text += f", if all {plan['api_cached_share']:.0%} of prompt tokens that repeat get its cached price"
+        text += (
+            f", if the {plan['api_cached_share']:.0%} of prompt tokens that repeat all get its cached price"
+        )
     elif plan["repeated_prefix_share"] > _NOTABLE_REUSE:
         text += (
             f", with no cached price, though {plan['repeated_prefix_share']:.0%} of prompt tokens repeat: "

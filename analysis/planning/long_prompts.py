@@ -1,15 +1,18 @@
 """Whether a few huge prompts force the fleet, and what it would cost to treat them apart."""
 
 import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tracefit.analysis.metrics.simulated import latencies_ms
-from tracefit.analysis.planning.candidates import Candidate
+from tracefit.analysis.planning.candidates import CORES, Candidate
 from tracefit.analysis.planning.fleet import Goal
 from tracefit.analysis.planning.replicas import Search, Trials
-from tracefit.analysis.slo import Slo, SloClass
+from tracefit.analysis.planning.sizing import Sizing
+from tracefit.analysis.slo import SloClass
 from tracefit.replay.config.serve_line import to_words
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
@@ -18,14 +21,15 @@ from tracefit.replay.workload.options import Load
 _TIMES_THE_MEDIAN, _LARGEST_SHARE = 4, 0.2
 _ROOM = 3  # their own limit on TTFT, over their p95 on an idle server
 _WORTH_SAYING = 0.2  # of the cost
-_POOL_SHARES = (1 / 4, 3 / 8, 1 / 2)
+_POOL_SHARES = (1 / 3, 1 / 2)
 
 
 @dataclass(frozen=True)
 class Alternative:
     name: str
-    flags: list[str]  # what it adds to the best candidate's
+    flags: list[str]
     replicas: int | None
+    gpu_count: int | None
     usd_per_month: float | None
 
 
@@ -39,59 +43,78 @@ class LongPrompts:
     long_prompt_alternatives: list[Alternative]
 
 
-def long_prompts(goal: Goal, best: Candidate) -> LongPrompts | None:
-    """None unless `best`, with another limit for them, costs much less or at last meets the SLO."""
-    slo, deployment, now = goal.slo, best.deployment, best.sizing.replicas
-    prompts = goal.demand.whole.measured["prompt_tokens"].to_numpy()
+def long_prompts(goal: Goal, candidates: Sequence[Candidate]) -> LongPrompts | None:
+    """None unless the best GPU, with another limit for them, costs much less or at last meets the SLO."""
+    slo, best = goal.slo, candidates[0]
+    prompts, flags = goal.demand.whole.measured["prompt_tokens"].to_numpy(), best.deployment.flags
     tokens = _round_down(
         max(_TIMES_THE_MEDIAN * np.median(prompts), np.quantile(prompts, 1 - _LARGEST_SHARE), 1)
     )
-    flags, share = deployment.flags, float((prompts >= tokens).mean())
+    share, size = float((prompts >= tokens).mean()), best.deployment.parallel.gpus
     by_length = any(each.min_prompt_tokens or each.max_prompt_tokens for each in slo.classes)
-    fixed = now == 1 or flags.replicas or flags.long_replicas or flags.prefill_replicas
-    if by_length or fixed or not (best.key and slo.ttft_ms and share):
+    pinned = flags.replicas or flags.long_replicas or flags.prefill_replicas
+    if by_length or pinned or not (best.key and slo.ttft_ms and share) or best.sizing.replicas == size == 1:
         return None
-    limit_ms = 1000 * math.ceil(max(2 * slo.ttft_ms, _ROOM * _idle_ttft_ms(goal, deployment, tokens)) / 1000)
+    # A tight limit calls for large replicas, so with a looser one each smaller size gets another chance.
+    setups: dict[int, Candidate] = {}
+    for each in candidates:
+        gpus, pooled = each.deployment.parallel.gpus, each.deployment.flags.prefill_replicas
+        if each.gpu == best.gpu and gpus <= size and each.key and not (each.sizing.dropped or pooled):
+            setups.setdefault(gpus, each)
+    idle_ms = _idle_ttft_ms(goal, best.deployment, tokens)
+    limit_ms = 1000 * math.ceil(max(2 * slo.ttft_ms, _ROOM * idle_ms) / 1000)
 
     def goal_with(priority: int | None) -> Goal:
-        own = SloClass(
-            name=f"prompts from {tokens:,} tokens",
-            min_prompt_tokens=tokens,
-            ttft_ms=limit_ms,
-            priority=priority,
-        )
-        return Goal(
-            goal.demand, Slo.model_validate(dict(slo) | {"classes": (own, *slo.classes)}), goal.max_replicas
-        )
-
-    def priced(name: str, aim: Goal, **changes: int | str) -> Alternative:
-        changed = deployment.with_flags(**changes)
-
-        def sized() -> list[Candidate]:
-            replicas = Search(Trials(aim.task), changed).fewest("slow")
-            return [replace(best, deployment=changed, sizing=replace(best.sizing, replicas=replicas))]
-
-        (found,) = aim.settle(sized)
-        count = found.sizing.replicas
-        return Alternative(name, to_words(changes), count and count + best.spares, found.usd_per_month)
+        own = SloClass(name="long prompts", min_prompt_tokens=tokens, ttft_ms=limit_ms, priority=priority)
+        return Goal(goal.demand, slo.model_copy(update={"classes": (own, *slo.classes)}), goal.max_replicas)
 
     relaxed, last = goal_with(None), 1 + max((each.priority or 0 for each in slo.classes), default=0)
-    limit = priced("a limit of their own", relaxed)
-    if not limit.replicas:
+    limit = _cheapest(relaxed, [*setups.values()])
+    if not (count := limit.sizing.replicas):
         return None
     pools = [
-        priced("that, and a pool of their own", relaxed, long_replicas=count, long_prompt_tokens=tokens)
-        for count in sorted({math.ceil(each * (limit.replicas - best.spares)) for each in _POOL_SHARES})
+        _with_flags(limit, long_replicas=own, long_prompt_tokens=tokens)
+        for own in sorted({math.ceil(each * count) for each in _POOL_SHARES})
     ]
-    found = [
-        limit,
-        priced("that, and a lower priority", goal_with(last), scheduling_policy="priority"),
-        min(pools, key=lambda each: each.replicas or math.inf),
-    ]
-    cheapest = min(each.usd_per_month or math.inf for each in found)
-    if cheapest > (1 - _WORTH_SAYING) * (best.usd_per_month or math.inf):
+    found = {
+        "that limit alone": limit,
+        "a lower priority too": _cheapest(
+            goal_with(last), [_with_flags(limit, scheduling_policy="priority")]
+        ),
+        "a pool of their own too": _cheapest(relaxed, pools),
+    }
+    if min(map(_cost, found.values())) > (1 - _WORTH_SAYING) * _cost(best):
         return None
-    return LongPrompts(tokens, share, limit_ms, found)
+    alternatives = [
+        Alternative(
+            name,
+            to_words(each.deployment.flags.given),
+            (replicas := each.sizing.replicas) and replicas + each.spares,
+            replicas and each.gpu_count(replicas),
+            each.usd_per_month,
+        )
+        for name, each in found.items()
+    ]
+    return LongPrompts(tokens, share, limit_ms, alternatives)
+
+
+def _with_flags(candidate: Candidate, **changes: int | str) -> Candidate:
+    return replace(candidate, deployment=candidate.deployment.with_flags(**changes))
+
+
+def _cost(candidate: Candidate) -> float:
+    return candidate.usd_per_month or math.inf
+
+
+def _cheapest(goal: Goal, candidates: Sequence[Candidate]) -> Candidate:
+    """Only the replicas at the slow end are sought."""
+
+    def sized(candidate: Candidate) -> Candidate:
+        replicas = Search(Trials(goal.task), candidate.deployment).fewest("slow")
+        return replace(candidate, sizing=Sizing(replicas=replicas))
+
+    with ThreadPoolExecutor(CORES) as pool:
+        return goal.settle(lambda: sorted(pool.map(sized, candidates), key=_cost))[0]
 
 
 def _round_down(tokens: float) -> int:

@@ -154,7 +154,7 @@ def _what_ifs(
     log.info("Checking the answer on the whole log, and pricing the what-ifs.")
     if best:
         record |= what_ifs.over_the_whole_log(goal, best) | what_ifs.safe_max_num_seqs(goal, best)
-    if alternatives := long_prompts(goal, candidates[0]):
+    if alternatives := long_prompts(goal, candidates):
         record |= asdict(alternatives)
     if (
         best
@@ -166,7 +166,10 @@ def _what_ifs(
 
         def retune() -> Candidate:
             own = [each for each in candidates if each.gpu == gpu]
-            return own[0] if own and goal.demand.tries_the_whole else search_in(replace(space, gpus=[gpu]))[0]
+            if own and goal.demand.tries_the_whole:
+                return own[0]
+            log.info("Searching today's GPU by itself, to tell retuning from moving.")
+            return search_in(replace(space, gpus=[gpu]))[0]
 
         resized = goal.size(current.with_flags(replicas=None), question.spares)
         record |= what_ifs.saving(best, current, resized, retune)

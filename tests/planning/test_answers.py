@@ -101,7 +101,7 @@ def test_a_few_long_prompts_that_force_the_fleet_are_named_with_what_else_would_
     assert (plan["candidates"][0]["replicas"], plan["long_prompt_share"]) == (4, 0.1)
     limit, priority, pool = plan["long_prompt_alternatives"]
     assert priority["replicas"] <= limit["replicas"] < 4
-    assert pool["flags"][0] == "--long-replicas"
+    assert "--long-replicas" in pool["flags"]
     assert "A few long prompts force this fleet" in " ".join(plan["answers"])
     (tmp_path / "slo.toml").write_text(
         f"[slo]\nttft_ms = 2050\n[[slo.class]]\nmin_prompt_tokens = {plan['long_prompt_tokens']}\n"

@@ -67,7 +67,7 @@ CREATE TABLE plans (
     long_prompt_tokens INTEGER,  -- Prompts from this length on force the fleet's size; null if none do.
     long_prompt_share DOUBLE,  -- Their share of the requests.
     long_prompt_ttft_ms DOUBLE,  -- The limit on their TTFT that the alternatives assume, ms.
-    long_prompt_alternatives STRUCT(name VARCHAR, flags VARCHAR[], replicas INTEGER, usd_per_month DOUBLE)[],  -- What the best candidate needs with that limit: alone, with priority, and with a pool.
+    long_prompt_alternatives STRUCT(name VARCHAR, flags VARCHAR[], replicas INTEGER, gpu_count INTEGER, usd_per_month DOUBLE)[],  -- What the best GPU needs with that limit: alone, with priority, and with a pool.
     api_cached_share DOUBLE,  -- The share of prompt tokens billed at the API's cached price; null if none was given.
     repeated_prefix_share DOUBLE,  -- With an API's price: the share of prompt tokens that an endless cache would serve.
     measured_runs VARCHAR[],  -- The runs that the loop measured and calibrated this plan on.

@@ -9,6 +9,8 @@ SELECT
     s.experiment,
     s.execution,
     s.config,
+    s.workload,
+    s.load,
     s.source,
     c.slo_class,
     c.requests,  -- Its requests, failed ones included.
