@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import App, Parameter
+from cyclopts import App, Group, Parameter
 
 from tracefit.replay.workload.options import Load, Selection
 
@@ -20,6 +20,16 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
+
+# The user's jobs, in the order in which --help lists their commands.
+START = Group("Get started", sort_key=1)
+TRAFFIC = Group("Understand your traffic", sort_key=2)
+PLAN = Group("Plan a deployment, with no GPU", sort_key=3)
+MEASURE = Group("Measure on servers", sort_key=4)
+ANSWER = Group("Explain and share results", sort_key=5)
+WATCH = Group("Run on a schedule", sort_key=6)
+STORE = Group("Look after the store", sort_key=7)
+app["--help"].group = app["--version"].group = START
 
 
 @Parameter(name="*", group="Every command")

@@ -8,7 +8,7 @@ from cyclopts import Parameter, validators
 from pydantic import Field
 
 from tracefit.analysis.slo import SloOptions
-from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, Common, SelectionOptions, app
+from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, TRAFFIC, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.output import print_json, print_table, say
 from tracefit.replay.errors import InputError
@@ -36,7 +36,7 @@ class SavingOptions(SloOptions):
     too_long: Literal["refuse", "skip", "clip"] = Load.model_fields["too_long"]  # type: ignore[assignment]
 
 
-@app.command
+@app.command(group=TRAFFIC)
 def cache(
     trace: str,
     /,

@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict, astuple
 from pathlib import Path
 
-from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, Common, SelectionOptions, app
+from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, PLAN, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import VLLM_DEFAULTS, EngineOptions
 from tracefit.flows.cli.output import print_json, print_table, say
 from tracefit.replay.errors import InputError
@@ -12,7 +12,7 @@ from tracefit.replay.errors import InputError
 log = logging.getLogger(__name__)
 
 
-@app.command
+@app.command(group=PLAN)
 def calibrate(
     *sources: str,
     out: Path,

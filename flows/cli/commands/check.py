@@ -2,7 +2,7 @@
 
 import logging
 
-from tracefit.flows.cli.app import (
+from tracefit.flows.cli.app import WATCH, (
     COMMON,
     EVERY_REQUEST,
     RECORDED_TIMING,
@@ -25,7 +25,7 @@ _ENDINGS = {
 }
 
 
-@app.command
+@app.command(group=WATCH)
 def check(
     trace: str,
     /,

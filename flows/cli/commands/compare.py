@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, MEASURE, Common, app
 from tracefit.replay.errors import InputError
 
 _MOST_PRICE = 1_000_000
 
 
-@app.command
+@app.command(group=MEASURE)
 def compare(
     experiment: str, /, *, price: float | None = None, execution: int | None = None, common: Common = COMMON
 ) -> None:

@@ -4,7 +4,7 @@ import shlex
 from importlib.resources import files
 from pathlib import Path
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, START, Common, app
 from tracefit.flows.cli.output import print_table, say
 
 _LATEST = (
@@ -28,7 +28,7 @@ _QUESTIONS = {
 }
 
 
-@app.command
+@app.command(group=START)
 def demo(*, common: Common = COMMON) -> None:
     """Run the whole pipeline on a sample log, with the emulator instead of a GPU.
 

@@ -11,7 +11,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, START, Common, app
 from tracefit.flows.cli.output import print_json, say
 from tracefit.replay.checks import attempt
 from tracefit.replay.errors import TracefitError
@@ -146,7 +146,7 @@ _CHECKS: list[Callable[[DoctorOptions, Common], Iterator[Finding]]] = [_store, _
 _DEFAULTS = DoctorOptions()
 
 
-@app.command
+@app.command(group=START)
 def doctor(
     *, options: Annotated[DoctorOptions, Parameter(name="*")] = _DEFAULTS, common: Common = COMMON
 ) -> int:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, PLAN, Common, app
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.output import print_json, say
 from tracefit.replay.errors import InputError
@@ -15,7 +15,7 @@ from tracefit.replay.errors import InputError
 log = logging.getLogger(__name__)
 
 
-@app.command
+@app.command(group=PLAN)
 def emulate(
     *other_flags: Annotated[str, Parameter(allow_leading_hyphen=True, show=False)],
     hardware: Hardware = NO_HARDWARE,

@@ -3,7 +3,7 @@
 import logging
 from typing import TYPE_CHECKING
 
-from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, Common, SelectionOptions, app
+from tracefit.flows.cli.app import ANSWER, COMMON, EVERY_REQUEST, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.live import UNJUDGED, JudgingParameters
 from tracefit.flows.cli.output import print_json, print_table, say
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@app.command
+@app.command(group=ANSWER)
 def explain(
     subject: str,
     /,

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Literal
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import ANSWER, COMMON, Common, app
 from tracefit.flows.cli.output import print_json, say
 from tracefit.replay.errors import InputError
 
 
-@app.command
+@app.command(group=ANSWER)
 def export(
     trace: str | None = None,
     /,

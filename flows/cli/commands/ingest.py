@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, TRAFFIC, Common, app
 from tracefit.flows.cli.output import print_json, print_table, say
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
@@ -21,7 +21,7 @@ _SHOWN_BAD_LINES = 20
 log = logging.getLogger(__name__)
 
 
-@app.command
+@app.command(group=TRAFFIC)
 def ingest(
     *logs: Annotated[str, Parameter(name="LOG", allow_leading_hyphen=True, required=True)],
     name: str | None = None,

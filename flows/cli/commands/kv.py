@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from tracefit.flows.cli.app import (
+from tracefit.flows.cli.app import PLAN, (
     COMMON,
     EVERY_REQUEST,
     RECORDED_TIMING,
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _BAR = 30
 
 
-@app.command
+@app.command(group=PLAN)
 def kv(
     trace: str | None = None,
     /,

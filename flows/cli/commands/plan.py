@@ -9,7 +9,7 @@ from cyclopts import Parameter, validators
 
 from tracefit.analysis.planning.question import PlanOptions, Question
 from tracefit.analysis.slo import Slo
-from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, Common, SelectionOptions, app
+from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, PLAN, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import VLLM_DEFAULTS, EngineOptions
 from tracefit.flows.cli.output import print_json, print_table, say
 from tracefit.replay.errors import InputError
@@ -37,7 +37,7 @@ class Checking:
 _UNCHECKED = Checking()
 
 
-@app.command
+@app.command(group=PLAN)
 def plan(
     trace: str,
     /,

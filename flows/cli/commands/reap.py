@@ -3,12 +3,12 @@
 from contextlib import nullcontext
 from dataclasses import asdict
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, WATCH, Common, app
 from tracefit.flows.cli.output import print_json, print_table, say
 from tracefit.replay.errors import InputError
 
 
-@app.command
+@app.command(group=WATCH)
 def reap(
     *,
     provider: str = "runpod",

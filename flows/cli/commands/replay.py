@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from tracefit.flows.cli.app import (
+from tracefit.flows.cli.app import MEASURE, (
     COMMON,
     EVERY_REQUEST,
     RECORDED_TIMING,
@@ -16,7 +16,7 @@ from tracefit.flows.cli.app import (
 from tracefit.flows.cli.live import UNJUDGED, JudgingParameters, ServerParameters
 
 
-@app.command
+@app.command(group=MEASURE)
 def replay(
     trace: str,
     /,

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Literal
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import ANSWER, COMMON, Common, app
 from tracefit.flows.cli.output import print_json, say
 
 
-@app.command
+@app.command(group=ANSWER)
 def report(
     name: str | None = None,
     /,

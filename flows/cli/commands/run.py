@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, MEASURE, Common, app
 from tracefit.flows.cli.output import fail, print_json, print_table, say
 from tracefit.replay.checks import NotKnown, refuse_failures
 from tracefit.replay.errors import InputError
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@app.command
+@app.command(group=MEASURE)
 def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: Common = COMMON) -> int:
     """Run an experiment file as a Prefect flow, and print the verdict.
 

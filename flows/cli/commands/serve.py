@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, WATCH, Common, app
 from tracefit.flows.cli.output import print_json, say
 from tracefit.replay.errors import InputError
 from tracefit.replay.workload.spans import parse_moment
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _REAP_EVERY_S = 900
 
 
-@app.command
+@app.command(group=WATCH)
 def serve(
     file: Path,
     /,

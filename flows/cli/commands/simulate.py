@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tracefit.flows.cli.app import (
+from tracefit.flows.cli.app import PLAN, (
     COMMON,
     EVERY_REQUEST,
     RECORDED_TIMING,
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tracefit.replay.simulator.deployment import Deployment
 
 
-@app.command
+@app.command(group=PLAN)
 def simulate(
     trace: str,
     /,

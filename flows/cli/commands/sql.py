@@ -2,14 +2,14 @@
 
 import sys
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import ANSWER, COMMON, Common, app
 from tracefit.flows.cli.output import print_json, print_table
 from tracefit.replay.errors import InputError
 
 _TABLE_ROWS = 1000
 
 
-@app.command
+@app.command(group=ANSWER)
 def sql(query: str, /, *, csv: bool = False, common: Common = COMMON) -> None:
     """Run SQL on the store. `SHOW TABLES` lists the views.
 

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Literal
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, STORE, Common, app
 from tracefit.flows.cli.output import cell, fail, print_json, print_table, say
 from tracefit.replay.errors import InputError
 from tracefit.replay.workload.spans import parse_moment
@@ -25,7 +25,7 @@ _LISTS = {
 }
 
 
-@app.command(name="list")
+@app.command(name="list", group=STORE)
 def list_(
     kind: Literal["traces", "experiments", "plans", "runs"] | None = None, /, *, common: Common = COMMON
 ) -> None:
@@ -52,7 +52,7 @@ def list_(
             say()
 
 
-@app.command
+@app.command(group=STORE)
 def show(name: str, /, *, common: Common = COMMON) -> None:
     """Show one run or trace in full.
 
@@ -78,7 +78,7 @@ def show(name: str, /, *, common: Common = COMMON) -> None:
         )
 
 
-@app.command
+@app.command(group=STORE)
 def delete(
     kind: Literal["trace", "experiment", "plan", "run"], /, *names: str, common: Common = COMMON
 ) -> None:
@@ -109,7 +109,7 @@ def delete(
         say(f"Deleted {kind} {', '.join(names)}.")
 
 
-@app.command
+@app.command(group=STORE)
 def compact(*, drop_tokens_before: str | None = None, common: Common = COMMON) -> int:
     """Check every part, merge the small ones, and remove what killed commands left. Exits 1 on damage.
 

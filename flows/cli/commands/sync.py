@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, STORE, Common, app
 from tracefit.flows.cli.output import print_json, say
 
 
-@app.command
+@app.command(group=STORE)
 def sync(url: str | None = None, /, *, pull: bool = False, common: Common = COMMON) -> int:
     """Exchange changes with a store on object storage, which other machines may sync with too.
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from tracefit.flows.cli.app import COMMON, Common, app
+from tracefit.flows.cli.app import COMMON, TRAFFIC, Common, app
 from tracefit.flows.cli.commands.ingest import show_trace
 from tracefit.replay.errors import InputError
 from tracefit.replay.workload.options import MAX_SEED
@@ -22,7 +22,7 @@ SHAPE_REQUESTS = 1000
 log = logging.getLogger(__name__)
 
 
-@app.command
+@app.command(group=TRAFFIC)
 def synth(
     *profiles: Annotated[str, Parameter(name="PROFILE")],
     name: str,
