@@ -2,10 +2,11 @@
 
 import logging
 
-from tracefit.flows.cli.app import WATCH, (
+from tracefit.flows.cli.app import (
     COMMON,
     EVERY_REQUEST,
     RECORDED_TIMING,
+    WATCH,
     Common,
     LoadOptions,
     SelectionOptions,

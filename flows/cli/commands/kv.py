@@ -5,9 +5,10 @@ from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from tracefit.flows.cli.app import PLAN, (
+from tracefit.flows.cli.app import (
     COMMON,
     EVERY_REQUEST,
+    PLAN,
     RECORDED_TIMING,
     Common,
     LoadOptions,

@@ -4,9 +4,10 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from tracefit.flows.cli.app import MEASURE, (
+from tracefit.flows.cli.app import (
     COMMON,
     EVERY_REQUEST,
+    MEASURE,
     RECORDED_TIMING,
     Common,
     LoadOptions,

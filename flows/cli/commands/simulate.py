@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tracefit.flows.cli.app import PLAN, (
+from tracefit.flows.cli.app import (
     COMMON,
     EVERY_REQUEST,
+    PLAN,
     RECORDED_TIMING,
     Common,
     LoadOptions,
