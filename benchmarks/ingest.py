@@ -16,13 +16,19 @@ import duckdb
 from benchmarks.measuring import CACHE_ROOT, TRACEFIT, Usage, measure
 
 CACHE = CACHE_ROOT / "ingest-benchmark"
-MAX_RATIO, MAX_GB, MAX_REFUSAL_S = 2.0, 1.5, 5.0
+MAX_RATIO, MAX_GB, MAX_REFUSAL_S = 1.8, 1.5, 5.0
 ROWS = """
 SELECT i, 1772445600000000 + i * 10000 + (hash(i) % 9000)::BIGINT AS us,
     (hash(i, 1) % 4000 + 1)::INT AS prompt, (hash(i, 2) % 800 + 1)::INT AS output
 FROM range({rows}) AS r(i)"""
 LOGS = {
     "azure.csv": "SELECT make_timestamp(us) AS TIMESTAMP, prompt AS ContextTokens, output AS GeneratedTokens",
+    # Only what a request needs: with so little to copy, the checks weigh most.
+    "litellm-narrow.json": """
+        SELECT 'chatcmpl-' || md5(i::VARCHAR)[:24] AS id, 'acompletion' AS call_type, 'chat-8b' AS model,
+            'success' AS status, prompt AS prompt_tokens, output AS completion_tokens,
+            (us - output * 20000) / 1e6 AS startTime, (us - output * 19000) / 1e6 AS completionStartTime,
+            us / 1e6 AS endTime""",
     # The fields of tests/data/logs/litellm_standard.jsonl, with no text: real payloads are much wider.
     # In finishing order, as LiteLLM writes it, so that ingest has to sort; one request in fifty failed.
     "litellm.json": """

@@ -9,6 +9,7 @@ from tracefit.replay.models.formats import WeightFormat
 from tracefit.replay.simulator.gpus import Gpu
 
 ANY_FAMILY = "any"  # the median of the others
+_PCIE_5_GB_S = 64
 
 
 class Efficiency(NamedTuple):
@@ -30,7 +31,10 @@ def is_timed(gpu: Gpu) -> bool:
 
 def efficiency(gpu: Gpu, operator: str) -> Efficiency:
     """The GPU's own if it was timed, else the median of its family, else that of all families."""
-    keys = (f"{owner} {operator}" for owner in (gpu.name, gpu.family, ANY_FAMILY))
+    family = gpu.family
+    if operator.startswith("all_reduce") and gpu.link_gb_s <= _PCIE_5_GB_S:  # the link decides, not the chip
+        family = "blackwell-rtx" if gpu.link_gb_s == _PCIE_5_GB_S else "ada"
+    keys = (f"{owner} {operator}" for owner in (gpu.name, family, ANY_FAMILY))
     return Efficiency(*next(_file()[key] for key in keys if key in _file()))
 
 

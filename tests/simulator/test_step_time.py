@@ -102,3 +102,14 @@ def test_the_range_widens_with_the_distance_from_the_evidence():
     assert not is_unmeasured(
         replace(deployments[2], calibration=built_in().model_copy(update={"tested": (seen,)}))
     )
+
+
+@pytest.mark.parametrize(
+    ("untimed", "timed"), [("A10G", "L40S"), ("A100-PCIe", "L40S"), ("H100-PCIe", "RTX-PRO-6000")]
+)
+def test_an_all_reduce_over_pcie_is_priced_as_on_the_pcie_gpus_that_were_timed(untimed, timed):
+    ours, theirs = (
+        Deployment.from_flags("llama-3.1-8b", gpu, {"tensor_parallel_size": 8}).step_cost
+        for gpu in (untimed, timed)
+    )
+    assert ours.link_token == theirs.link_token
