@@ -58,7 +58,8 @@ def definitions() -> dict[str, Definition]:
         kind = path.parent.name
         name = f"parts.{path.stem}" if kind == "tables" else path.stem
         found[name] = Definition(name, kind, path.read_text(encoding="utf-8"))
-    needs = {name: _mentioned(each.text, found) - {name} for name, each in found.items()}
+    # Sorted, since the order of a set changes with each process, and `digest` must not.
+    needs = {name: sorted(_mentioned(each.text, found) - {name}) for name, each in found.items()}
     return {name: found[name] for name in graphlib.TopologicalSorter(needs).static_order()}
 
 

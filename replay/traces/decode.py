@@ -77,7 +77,7 @@ def _to_utf8(name: str, path: Path, scratch: Path) -> Path:
         )
     with path.open("rb") as file:  # a spreadsheet's first letter outside ASCII may come late
         blocks = [] if start.startswith(b"{") else iter(partial(file.read, _BLOCK), b"")
-        sample = next((block for block in blocks if not block.isascii()), start)
+        sample = next((block for block in blocks if not block.isascii()), start[:1024] if blocks else start)
     encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     if encoding not in ("ascii", "utf-8") or (b"\r" in start and b"\n" not in start):
         with path.open(encoding=encoding, errors="replace") as text:

@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import tenacity
-
 from tracefit.replay.errors import InputError, RunError, TracefitError
 
 T = TypeVar("T")
@@ -61,6 +59,8 @@ def filesystem(url: str) -> tuple[Any, str]:
 
 def remotely(url: str, work: Callable[[], T]) -> T:
     """Do `work` on a URL, again if it may pass. What still fails so is a RunError, which the flows retry."""
+    import tenacity
+
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_is_transient),
         stop=tenacity.stop_after_attempt(ATTEMPTS),

@@ -1,6 +1,8 @@
 """The options of a run. The command line, the experiment file and the Python API all use these models."""
 
-from typing import Literal, Self
+import inspect
+import sys
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -13,6 +15,12 @@ class Options(BaseModel):
     """Settings that refuse unknown keys, NaN and infinity."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        # To find the docstrings, `inspect` would resolve the path of every module, for a tenth of a second.
+        names = [cls.__module__, *(name for name in sys.modules if name.startswith("pydantic."))]
+        inspect.modulesbyfile.update({vars(sys.modules[name]).get("__file__", ""): name for name in names})
+        super().__init_subclass__(**keywords)
 
 
 def explain(error: ValidationError) -> str:

@@ -255,3 +255,12 @@ def test_duckdb_1_queries_every_view_of_the_store_and_the_export(cli, tmp_path, 
             assert dict(zip(queries, map(ask, queries), strict=True)) == dict(
                 zip(queries, expected, strict=True)
             )
+
+
+def test_another_process_finds_the_views_up_to_date():
+    ask = [sys.executable, "-c", "from tracefit.analysis.store import catalog; print(catalog.digest())"]
+    for seed in "12":
+        assert (
+            subprocess.check_output(ask, env=os.environ | {"PYTHONHASHSEED": seed}, text=True).strip()
+            == catalog.digest()
+        )
