@@ -13,6 +13,7 @@ import polars as pl
 from tracefit.replay import diagnostics
 from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.journal_reader import JOURNAL, JournalReader
+from tracefit.replay.progress import tracking
 from tracefit.replay.run import OK, REQUEST_SCHEMA, Run, RunInfo, Tables, conform
 from tracefit.replay.schedule import check_processes, write_schedule
 from tracefit.replay.servers.checked import CheckedServer
@@ -106,14 +107,16 @@ class LiveServer:
         progress = _Progress(workload.measured.height)
         try:
             over = False
-            while not over:
-                over = client.wait(_FOLLOW_EVERY_S)
-                for batch in reader.batches():
-                    ended.append(batch.requests["request_id"])
-                    progress.add(batch.requests)
-                    yield batch
-                progress.show()
-                self.endpoint.check()
+            with tracking("Replaying", progress.planned) as task:
+                while not over:
+                    over = client.wait(_FOLLOW_EVERY_S)
+                    for batch in reader.batches():
+                        ended.append(batch.requests["request_id"])
+                        progress.add(batch.requests)
+                        task.done = progress.done
+                        yield batch
+                    progress.show()
+                    self.endpoint.check()
         finally:
             output = client.stop()
             private.cleanup()

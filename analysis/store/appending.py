@@ -16,6 +16,7 @@ from tracefit.analysis.store import catalog, diagnostics, manifest
 from tracefit.analysis.store.manifest import Part, Span
 from tracefit.analysis.store.store import Store, parquet_options, part_name
 from tracefit.analysis.store.versions import History, Version, overlapping
+from tracefit.replay.progress import tracking
 from tracefit.replay.traces.diagnostics import RUNNING_TOTALS
 from tracefit.replay.traces.reading import DATES
 from tracefit.replay.traces.staging import COLUMNS, EARLIER, Staging, Totals, span_key
@@ -155,14 +156,14 @@ def write_batch(
     keys = {"trace": trace, "version": version, "batch": batch}
     schema, next_id = catalog.table_schema("trace_requests"), drafted.shared
     parts: list[Future[tuple[Path, Part]]] = []
-    with ThreadPoolExecutor(_WRITERS) as pool:
+    with ThreadPoolExecutor(_WRITERS) as pool, tracking("Storing", drafted.totals.requests) as task:
         for rows in filter(len, drafted.rows):
             first_us, last_us = rows["t_us"][0].as_py(), rows["t_us"][-1].as_py()
             span = Span(
                 str(batch), len(rows), trace, version, next_id, next_id + len(rows) - 1, first_us, last_us
             )
             numbered = rows.append_column("request_id", pa.array(np.arange(next_id, next_id + len(rows))))
-            next_id += len(rows)
+            task.done = next_id = next_id + len(rows)
             if len(parts) >= _WRITERS:
                 parts[-_WRITERS].result()
             parts.append(pool.submit(_write, numbered, keys, schema, span, folder / f"{batch}-{next_id}"))

@@ -32,8 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character still gets the rest
         sys.stdout.reconfigure(errors="backslashreplace")
-    command, modules = "".join(words[:1]), [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    for name in [command] if command in modules and command != "store" else modules:
+    command, modules = "".join(words[:1]), [each.name for each in pkgutil.iter_modules(commands.__path__)]
+    module = "store" if command in ("list", "show", "delete", "compact") else command
+    for name in [module] if module in modules and command != "store" else modules:
         importlib.import_module(f"{commands.__name__}.{name}")
     try:
         with logging_to_stderr(), nullcontext() if command in _SERVERS else status_line(command):

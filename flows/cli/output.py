@@ -17,25 +17,25 @@ from tracefit.flows.messages import handled_by
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Users' text cannot steer the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def say(text: str = "") -> None:
     """Print part of the result."""
-    print(_printable(text))
+    print(printable(text))
 
 
 def fail(message: str, status: int) -> int:
     """Print an error and hand back the exit status."""
-    print(f"error: {_printable(message)}", file=sys.stderr)
+    print(f"error: {printable(message)}", file=sys.stderr)
     return status
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return _printable(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        return printable(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 class _ReadOnce(logging.Filter):
@@ -87,7 +87,7 @@ def print_json(value: Any) -> None:
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Print aligned columns. Nothing is cut or wrapped, because a shortened number misleads."""
     values = list(rows)
-    texts = [list(columns), *([_printable(cell(v)).replace("\n", " ") for v in row] for row in values)]
+    texts = [list(columns), *([printable(cell(v)).replace("\n", " ") for v in row] for row in values)]
     widths = [max(len(row[i]) for row in texts) for i in range(len(columns))]
     numeric = [
         any(type(row[i]) in (int, float, decimal.Decimal) for row in values) for i in range(len(columns))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from tracefit.flows.cli.output import printable
 from tracefit.replay.progress import UNDER_WAY
 
 _AFTER_S = 1.0
@@ -29,7 +30,7 @@ def status_line(command: str) -> Iterator[None]:
         spinner = Spinner("line")
 
         def line() -> Spinner:
-            spinner.update(text=Text(words()))
+            spinner.update(text=Text(printable(words())))
             return spinner
 
         # What is printed meanwhile goes above the line.

@@ -12,6 +12,7 @@ from typing import Any
 import duckdb
 
 from tracefit.replay.errors import InputError
+from tracefit.replay.progress import tracking
 from tracefit.replay.traces import checks, clock, diagnostics, formats, repeats, sums
 from tracefit.replay.traces.containers import open_tables
 from tracefit.replay.traces.formats import bailian, mapping, timing
@@ -85,8 +86,10 @@ def read_logs(
     if options.tokenizer:
         _register_tokenizer(staging.db, options.tokenizer)
     files: dict[int, _Staged] = {}
-    with ExitStack() as folder:  # the last log's working copy stays, to find the line of a warning
+    # The last log's working copy stays, to find the line of a warning.
+    with ExitStack() as folder, tracking("Reading") as task:
         for source in find_sources(logs):
+            task.doing = f"Reading {source.name}" + f", after {staging.rows:,} records" * bool(staging.rows)
             folder.close()
             path = Path(folder.enter_context(tempfile.TemporaryDirectory(dir=scratch)))
             for table in list(open_tables(source, path, formats.unpack, options.sheet)) or [
@@ -95,6 +98,7 @@ def read_logs(
                 if staged := _read_table(table, staging, path, reading):
                     files[len(reading.files) - 1] = staged
         rows = sum(each.rows for each in files.values())
+        task.doing = f"Checking {rows:,} records"
         _check(reading, reading.skipped + _tally(staging, rows), options)
         if earlier:
             earlier(staging)

@@ -11,15 +11,22 @@ MAX_SEED = 2**63 - 1
 _WEEK_S = 604_800
 
 
+def _locate_modules(module: str) -> None:
+    """To find a model's docstrings, `inspect` would resolve the path of every module: 0.1 s."""
+    names = [name for name in [*sys.modules] if name == module or name.startswith("pydantic.")]
+    inspect.modulesbyfile.update({vars(sys.modules[name]).get("__file__", ""): name for name in names})
+
+
+_locate_modules(__name__)
+
+
 class Options(BaseModel):
     """Settings that refuse unknown keys, NaN and infinity."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     def __init_subclass__(cls, **keywords: Any) -> None:
-        # To find the docstrings, `inspect` would resolve the path of every module, for a tenth of a second.
-        names = [cls.__module__, *(name for name in sys.modules if name.startswith("pydantic."))]
-        inspect.modulesbyfile.update({vars(sys.modules[name]).get("__file__", ""): name for name in names})
+        _locate_modules(cls.__module__)
         super().__init_subclass__(**keywords)
 
 

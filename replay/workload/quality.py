@@ -1,6 +1,6 @@
 """How well a profile's model fits a trace, and the named distributions that come nearest."""
 
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,39 +82,47 @@ def _held_out(prompts: Ints, outputs: Ints) -> dict[str, HeldOut]:
 
 def best_named(values: NDArray[Any]) -> Named | None:
     """None for values that are all the same."""
-    from scipy import stats
+    from scipy import special  # scipy.stats would take a second to import
 
     sample = (
         np.random.default_rng(0).choice(values, min(len(values), _MAX_NAMED), replace=False).astype(float)
     )
     if np.ptp(sample) <= 1e-6 * sample.mean():
         return None
-    mean, logs = sample.mean(), np.log(sample)
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        gamma, _, gamma_scale = stats.gamma.fit(sample, floc=0)
-        weibull, _, weibull_scale = stats.weibull_min.fit(sample / mean, floc=0)
-        candidates: list[tuple[str, dict[str, Any], Any]] = [
-            ("exponential", {"mean": mean}, stats.expon(scale=mean)),
-            ("normal", {"mean": mean, "sd": sample.std()}, stats.norm(mean, sample.std())),
+    x = np.sort(sample)
+    mean, sd, logs = x.mean(), x.std(), np.log(x)
+    with np.errstate(all="ignore"):
+        gamma = _shape(lambda k: np.log(mean) - logs.mean() - np.log(k) + special.digamma(k))
+        within = x / x[-1]  # so that no power overflows
+        weibull = _shape(lambda k: np.average(logs, weights=within**k) - logs.mean() - 1 / k)
+        scale = x[-1] * np.mean(within**weibull) ** (1 / weibull)
+        cdfs = [
+            ("exponential", {"mean": mean}, -np.expm1(-x / mean)),
+            ("normal", {"mean": mean, "sd": sd}, special.ndtr((x - mean) / sd)),
             (
                 "lognormal",
                 {"mu": logs.mean(), "sigma": logs.std()},
-                stats.lognorm(logs.std(), scale=np.exp(logs.mean())),
+                special.ndtr((logs - logs.mean()) / logs.std()),
             ),
-            ("gamma", {"shape": gamma, "scale": gamma_scale}, stats.gamma(gamma, scale=gamma_scale)),
-            (
-                "weibull",
-                {"shape": weibull, "scale": weibull_scale * mean},
-                stats.weibull_min(weibull, scale=weibull_scale * mean),
-            ),
+            ("gamma", {"shape": gamma, "scale": mean / gamma}, special.gammainc(gamma, x * gamma / mean)),
+            ("weibull", {"shape": weibull, "scale": scale}, -np.expm1(-((x / scale) ** weibull))),
         ]
-        fits = [
-            Named(
-                name,
-                {key: float(value) for key, value in parameters.items()},
-                float(stats.ks_1samp(sample, law.cdf, method="asymp").statistic),
-            )
-            for name, parameters, law in candidates
-        ]
+    middles = (np.arange(len(x)) + 0.5) / len(x)
+    fits = [
+        Named(
+            name,
+            {key: float(value) for key, value in parameters.items()},
+            float(np.abs(cdf - middles).max() + middles[0]),
+        )
+        for name, parameters, cdf in cdfs
+    ]
     return min((each for each in fits if np.isfinite(each.ks)), key=lambda each: each.ks)
+
+
+def _shape(score: Callable[[float], float]) -> float:
+    """Where a likelihood equation that rises with the shape is zero."""
+    low, high = 1e-3, 1e9
+    for _ in range(40):
+        middle = float(np.sqrt(low * high))
+        low, high = (middle, high) if score(middle) < 0 else (low, middle)
+    return low

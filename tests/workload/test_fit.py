@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+import scipy.stats
 from scipy import stats
 
 from tracefit import sample_traces
@@ -93,6 +94,18 @@ def test_lengths_keep_their_dependence_and_their_drift():
     assert drawn["prompt_tokens"].head(500).max() < 200 < drawn["prompt_tokens"].tail(500).min()
     assert judge(real).halves.moved
     assert not drift(real.requests[::2], real.requests[1::2]).moved
+
+
+@pytest.mark.parametrize(("name", "law"), [("gamma", "gamma"), ("weibull", "weibull_min")])
+def test_a_named_distribution_is_fitted_and_judged_as_scipy_does(name, law):
+    law = getattr(scipy.stats, law)
+    values = law.rvs(1.7, scale=300, size=5000, random_state=1)
+    shape, _, scale = law.fit(values, floc=0)
+    named = best_named(values)
+    assert (named.name, named.parameters) == (name, pytest.approx({"shape": shape, "scale": scale}, rel=1e-4))
+    assert named.ks == pytest.approx(
+        scipy.stats.ks_1samp(values, law(shape, scale=scale).cdf).statistic, rel=0.01
+    )
 
 
 def test_the_named_distribution_recovers_its_parameters():

@@ -1,0 +1,40 @@
+"""The status line, on a real terminal."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from tests.waiting import TRACEFIT
+
+pytestmark = pytest.mark.system
+
+
+def on_a_terminal(*words):
+    """What goes to stderr, which is a terminal, and to stdout, which is a pipe."""
+    ours, theirs = pty.openpty()
+    env = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(
+        [*TRACEFIT, *map(str, words)], stdout=subprocess.PIPE, stderr=theirs, env=env
+    ) as child:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # the other side has closed
+            while data := os.read(ours, 65_536):
+                shown += data
+        os.close(ours)
+        return shown.decode(), child.stdout.read()
+
+
+def test_a_long_command_shows_how_far_it_is_and_its_output_stays_clean(server, trace_file):
+    words = ("replay", trace_file([(0.5 * i, 10, 2) for i in range(6)]), "--url", server.url, "--json")
+    shown, out = on_a_terminal(*words)
+    assert re.search(r"Replaying [1-9]\d% \(\d+ s\)", shown)
+    assert shown.endswith("\x1b[2K")  # the line is erased at the end
+    assert json.loads(out)["requests"] == 6
+    piped = subprocess.run([*TRACEFIT, *map(str, words)], capture_output=True, text=True, check=True)
+    assert "\x1b" not in piped.stderr
