@@ -20,7 +20,7 @@ from tracefit.replay.workload.options import Load
 
 _TIMES_THE_MEDIAN, _LARGEST_SHARE = 4, 0.2
 _ROOM = 3  # their own limit on TTFT, over their p95 on an idle server
-_WORTH_SAYING = 0.2  # of the cost
+_WORTH_SAYING = 0.1  # of the cost
 _POOL_SHARES = (1 / 3, 1 / 2)
 
 
