@@ -103,7 +103,7 @@ def cost(many: int) -> list[bool]:
     ours, theirs = (s / (PAIRS * (many - FEW) * OUTPUT_TOKENS) * 1e6 for s in (our_s, their_s))
     ttft_ms = summary["ttft_mean_ms"] - summary["wait_mean_ms"]
     return [
-        within("CPU a token, against vllm-rs", ours / theirs, 1.0, f"{ours:.1f} against {theirs:.1f} µs"),
+        within("CPU a token, against vllm-rs", ours / theirs, 0.8, f"{ours:.1f} against {theirs:.1f} µs"),
         within(
             "error of mean send-to-first-token, ms",
             abs(ttft_ms - truth["ttft_mean_ms"]),

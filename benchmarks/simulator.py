@@ -4,6 +4,7 @@ python -m benchmarks.simulator
 """
 
 import json
+import random
 import sys
 import tempfile
 import time
@@ -52,6 +53,17 @@ def write_repeated(trace: Path, out: Path, times: int) -> None:
                 )
 
 
+def write_day(trace: Path, out: Path, share: float) -> None:
+    """The first `share` of a day of a million requests, with the lengths of the Azure trace."""
+    rng, t_s = random.Random(0), 1_772_409_600.0
+    rows = [json.loads(line) for line in trace.read_text().splitlines()]
+    with out.open("w") as file:
+        print("timestamp,prompt_tokens,output_tokens", file=file)
+        for _ in range(round(share * 1_000_000)):
+            row, t_s = rng.choice(rows), t_s + rng.expovariate(1_000_000 / 86_400)
+            print(f"{t_s:.6f},{row['input_length']},{row['output_length']}", file=file)
+
+
 def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -84,6 +96,11 @@ def main() -> int:
         theirs = min((aisimulate.predict(azure, folder) for _ in range(2)), key=lambda usage: usage.cpu_s)
         ours = min((command(AZURE) for _ in range(3)), key=lambda usage: usage.wall_s)
         stored_tenfold = command(tenfold.stem)
+        days = []
+        for share in (0.1, 1):
+            write_day(azure, log := folder / f"day-{100 * share:.0f}.csv", share)
+            tracefit("ingest", log)
+            days.append(tracefit("simulate", log.stem, "--model", MODEL, "--gpu", GPU, "--replicas", 64))
 
         count, their_s = len(azure.read_text().splitlines()), theirs.cpu_s - start_up.cpu_s
         our_s = in_memory_s(store, AZURE.stem, caching=False)
@@ -95,14 +112,19 @@ def main() -> int:
     walls = f"{ours.wall_s:.2f} against {theirs.wall_s:.2f} s: {theirs.wall_s / ours.wall_s:.1f}×"
     memory = f"{stored_tenfold.gb:.2f} against {ours.gb:.2f} GB"
     met = [
-        within("CPU time without start-up, over AISimulate's", our_s / their_s, round(1 / 75, 4), rates),
-        within(
-            "the whole warm command, over AISimulate's", ours.wall_s / theirs.wall_s, round(1 / 3, 3), walls
-        ),
+        within("CPU time without start-up, over AISimulate's", our_s / their_s, round(1 / 150, 5), rates),
+        within("the whole warm command, over AISimulate's", ours.wall_s / theirs.wall_s, 1 / 5, walls),
         within("Mooncake with prefix caching, over Azure", mooncake_s / our_s, 25),
         within("ten times the requests, CPU time", tenfold_s / our_s, 12),
         within("ten times the requests, the whole command", stored_tenfold.wall_s / ours.wall_s, 12),
         within("ten times the requests, peak memory", stored_tenfold.gb / ours.gb, 1.5, memory),
+        within(
+            "a day on 64 replicas, over a tenth of it",
+            days[1].wall_s / days[0].wall_s,
+            12,
+            f"{days[1].wall_s:.1f} s",
+        ),
+        within("that day's peak memory, GB", days[1].gb, 2),
     ]
     return 0 if all(met) else 1
 
