@@ -1,6 +1,7 @@
 """Values as people read them, in the terminal, in artifacts and in reports."""
 
 import datetime
+import re
 from typing import Any
 
 
@@ -22,3 +23,39 @@ def cell(value: Any) -> str:
 def counted(count: int, noun: str) -> str:
     """Such as `1 replica` and `1,200 replicas`."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+_LABEL_WORDS = {
+    "all": "all requests",
+    "capacity": "at capacity",
+    "speed=1": "at recorded timing",
+    "speed=": "at {}× speed",
+    "concurrency=": "with {} in flight",
+    "window=busiest:": "the busiest {}",
+    "window=": "the window {}",
+    "since=": "from {}",
+    "until=": "until {}",
+    "lead_in=": "after a lead-in of {}",
+    "fraction=": "a share of {} of the sessions",
+    "prefix_reuse=": "assuming a prefix reuse of {}",
+    "limit=": "first {} requests",
+    "tenant=": "tenant {}",
+    "growth=": "{}× the users",
+}
+
+
+def label_words(label: str) -> str:
+    """A `workload` or a `load` of the store: `window=busiest:10m` as "the busiest 10m"."""
+
+    def words(part: str) -> str:
+        for start, text in _LABEL_WORDS.items():
+            if part == start or ("{}" in text and part.startswith(start)):
+                return text.format(part.removeprefix(start))
+        return part
+
+    return ", ".join(map(words, re.split(r" (?=[a-z_]+=)", label)))
+
+
+def cell_words(workload: str, load: str) -> str:
+    """Such as `the busiest 10m, at recorded timing`."""
+    return f"{label_words(workload)}, {label_words(load)}"

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow, task
-from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 
@@ -17,11 +16,9 @@ from tracefit.analysis.store.runs import Label
 from tracefit.analysis.store.traces import resolve_workload
 from tracefit.flows.artifacts import (
     artifact_key,
-    escaped,
     logging_to_prefect,
-    markdown_table,
+    publish_summary,
     publish_table,
-    unless_prefect_is_down,
 )
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.remote import worker_store
@@ -136,8 +133,8 @@ def attach_explanation(store: Store, check: dict[str, Any]) -> None:
     """Give a regression its `explanation`, also as an artifact. It simulates, so rent nothing meanwhile."""
     if check["verdict"] != "regression":
         return
-    from tracefit.analysis.explain import wording
     from tracefit.analysis.explain.regression import explain_regression
+    from tracefit.analysis.report.incident_summary import incident_summary
 
     try:
         explanation = explain_regression(store, check)
@@ -145,18 +142,7 @@ def attach_explanation(store: Store, check: dict[str, Any]) -> None:
         log.warning("The regression could not be explained. %s", error)
         return
     check["explanation"] = explanation.as_json()
-    parts = [escaped(wording.headline(explanation)), f"Limit: {escaped(explanation.subject.slo.words)}"]
-    for incident in explanation.incidents:
-        parts += [
-            f"## {wording.title(explanation.subject, incident)}",
-            *map(escaped, wording.findings(incident)),
-        ]
-        if rows := wording.remedy_rows(incident):
-            parts.append(markdown_table(wording.REMEDY_COLUMNS, rows))
-    parts += map(escaped, explanation.warnings)
-    with unless_prefect_is_down():
-        key = artifact_key(check["trace"], "explained")
-        create_markdown_artifact("\n\n".join(parts), key=key, description="The regression, explained")
+    publish_summary(incident_summary(explanation), "The regression, explained", check["trace"], "explained")
 
 
 def fail_unless_passed(check: dict[str, Any]) -> None:

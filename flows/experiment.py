@@ -19,7 +19,7 @@ from tracefit.analysis.experiments.file import read_experiment
 from tracefit.analysis.experiments.outcome import Outcome, outcome_of
 from tracefit.analysis.experiments.schedule import Experiment, Position, fit_traffic, load_experiment
 from tracefit.analysis.locks import lock_file
-from tracefit.analysis.report.writing import write_report
+from tracefit.analysis.report.writing import find_report
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.syncing import checkpoint
 from tracefit.flows.artifacts import (
@@ -132,9 +132,10 @@ def position_task(execution: Execution, session: Session, position: Position) ->
 
 def verdict(store: Store, experiment: str, execution: int) -> tuple[Outcome, Path]:
     outcome = outcome_of(store, experiment, execution)
-    report = write_report(store, experiment, kind="experiment", execution=execution)
-    publish_outcome(outcome)
-    return outcome, report
+    report = find_report(store, experiment, "experiment", execution)
+    page = report.write(store)
+    publish_outcome(outcome, report.summary)
+    return outcome, page
 
 
 def carry_out(execution: Execution, first: Callable[[Session], None] | None = None) -> dict[str, Any]:

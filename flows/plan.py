@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow, task
-from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.task_runners import ThreadPoolTaskRunner
 
@@ -17,16 +16,15 @@ from tracefit.analysis.calibration.cases import Case
 from tracefit.analysis.calibration.predictions import save_predictions
 from tracefit.analysis.calibration.records import Described, cases_of
 from tracefit.analysis.experiments.schedule import load_experiment
-from tracefit.analysis.planning import wording
 from tracefit.analysis.planning.candidates import CORES, FanOut, batch_key
 from tracefit.analysis.planning.plan import Plan, make_plan, read_problem, stored_plan
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.sizing import Batch, Sizing, size_batch
 from tracefit.analysis.planning.verify import Verification, read_server, write_verifications
 from tracefit.analysis.planning.window import Task
-from tracefit.analysis.report.writing import write_report
+from tracefit.analysis.report.writing import find_report
 from tracefit.analysis.store import Store
-from tracefit.flows.artifacts import artifact_key, escaped, logging_to_prefect, markdown_table
+from tracefit.flows.artifacts import artifact_key, logging_to_prefect, publish_summary
 from tracefit.flows.experiment import experiment_flow
 from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
@@ -139,9 +137,9 @@ def plan_flow(
             extra |= {"first_plan_id": plan.plan_id, "calibrations": [*map(str, fits)]}
             run_ids = [case.run_id or "" for cases in measured.values() for case in cases]
             plan = make_plan(opened, problem.with_calibrations(fits), fan_out, measured_runs=run_ids)
-        result = stored_plan(opened, plan.plan_id)
-        _publish(result)
-        return result | extra | {"report": str(write_report(opened, plan.plan_id, kind="plan"))}
+        result, report = stored_plan(opened, plan.plan_id), find_report(opened, plan.plan_id, "plan")
+        publish_summary(report.summary, "The plan", "plan", result["trace"])
+        return result | extra | {"report": str(report.write(opened))}
 
 
 def _measure(store: Store, plan: Plan, files: Sequence[Verification]) -> dict[str, list[Case]]:
@@ -186,15 +184,3 @@ def _calibrate(store: Store, plan: Plan, cases: list[Case], folder: Path) -> Pat
     space = plan.problem.space
     save_predictions(store, cases, result.calibration, space.deployment(gpu).calibration)
     return path
-
-
-def _publish(plan: dict[str, Any]) -> None:
-    parts = [
-        f"# {escaped(plan['model'])} for {escaped(plan['trace'])} (simulated)",
-        *map(escaped, plan["answers"]),
-    ]
-    parts.append(markdown_table(wording.TABLE_COLUMNS, wording.table(plan["candidates"])))
-    parts.append("\n".join(f"- {escaped(warning)}" for warning in plan["warnings"]))
-    create_markdown_artifact(
-        "\n\n".join(parts), key=artifact_key("plan", plan["trace"]), description="The plan"
-    )

@@ -71,3 +71,7 @@ def as_diagnostic(message: str) -> Diagnostic:
         if parts[0][0] + parts[-1][0] and (match := re.match(pattern, message, re.DOTALL)):
             return Diagnostic(message, rule.code, rule.severity, message[match.end() :].strip())
     return Diagnostic(message)
+
+
+def worst_first(messages: Iterable[str]) -> list[Diagnostic]:
+    return sorted(map(as_diagnostic, messages), key=lambda each: SEVERITIES.index(each.severity))

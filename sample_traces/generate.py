@@ -1,5 +1,6 @@
 """Writes the sample logs. Every value is invented: `python -m tracefit.sample_traces.generate FOLDER`."""
 
+import heapq
 import json
 import math
 import random
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 START = datetime(2026, 3, 2, 10)
 SECONDS = 600
+GATEWAY_START, GATEWAY_SECONDS = datetime(2026, 3, 2, 13, 52), 960
 BLOCK = 512  # tokens a hash, as in Mooncake's layout
 
 
@@ -128,9 +130,49 @@ def agentic() -> Iterator[str]:
         yield json.dumps(fields, separators=(",", ":"))
 
 
+def _gateway_requests(draws: Draws) -> Iterator[tuple[float, str, str, int, int, int]]:
+    """Arrival, tenant, session, prompt, cached and output tokens."""
+    start_s = 0.0
+    for session in count():
+        if (start_s := start_s + draws.exponential(2)) >= GATEWAY_SECONDS:
+            break
+        now, prompt, cached = start_s, draws.lognormal(500, 0.4), 0
+        for _ in range(1 + min(int(draws.exponential(4)), 9)):
+            output = min(draws.lognormal(110, 0.5), 200)
+            if now < GATEWAY_SECONDS:
+                yield now, "assistant", f"c{session}", prompt, cached, output
+            now += 4 + draws.exponential(12)
+            prompt, cached = prompt + output + draws.lognormal(60, 0.6), prompt // 16 * 16
+    now = 0.0
+    while (now := now + draws.exponential(1)) < GATEWAY_SECONDS:
+        yield now, "search", "", draws.lognormal(1200, 0.3), 0, draws.lognormal(45, 0.4)
+    now = 0.0
+    while (now := now + draws.exponential(3)) < GATEWAY_SECONDS:
+        yield now, "evals", "", draws.lognormal(120, 0.3), 0, draws.lognormal(130, 0.15)
+    for wave_s in range(480, 570, 3):  # from 14:00, a test suite sends its prompts in waves
+        for _ in range(55):
+            at = wave_s + 0.3 * draws.uniform()
+            yield at, "evals", "", draws.lognormal(120, 0.3), 0, draws.lognormal(130, 0.15)
+
+
+def gateway() -> Iterator[str]:
+    """The demo's log. Its latencies are those of a plain queue for 24 sequence slots."""
+    free_at = [0.0] * 24
+    yield "timestamp,tenant,session_id,prompt_tokens,cached_tokens,output_tokens,ttft_ms,e2e_ms"
+    for at, tenant, session, prompt, cached, output in sorted(_gateway_requests(Draws("gateway"))):
+        busy = sum(end > at for end in free_at)
+        first = max(at, free_at[0]) + 0.034 + 0.0004 * busy + (prompt - cached) / 80_000
+        last = first + (output - 1) * (0.0040 + 0.0001 * busy)
+        heapq.heapreplace(free_at, last)
+        stamp = (GATEWAY_START + timedelta(seconds=at)).isoformat(timespec="milliseconds")
+        times = f"{1000 * (first - at):.0f},{1000 * (last - at):.0f}"
+        yield f"{stamp}Z,{tenant},{session},{prompt},{cached},{output},{times}"
+
+
 def write(folder: Path) -> None:
     """Write every log."""
     logs = {f"{name}.csv": table(name) for name in TABLES} | {"agentic.jsonl": agentic()}
+    logs["gateway.csv"] = gateway()
     for name, lines in logs.items():
         (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8", newline="\n")
 

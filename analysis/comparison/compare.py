@@ -139,8 +139,8 @@ def compare_figures(
 
 def save_comparisons(store: Store, rows: list[Row]) -> None:
     """Store the rows of one execution; they replace any that it had."""
-    frame = pl.DataFrame(rows, infer_schema_length=None)
     if rows:
+        frame = pl.DataFrame(rows, infer_schema_length=None).drop("raw_change_pct", "adjusted_value")
         store.append("comparisons", frame.with_columns(computed_at=datetime.datetime.now(datetime.UTC)))
 
 
@@ -219,6 +219,8 @@ def _compare_cell(
                         "decision_eligible": not reasons,
                         "reasons": reasons,
                         "reason_codes": [reason.code for reason in reasons],
+                        "raw_change_pct": 100 * (means[config] / means[baseline] - 1),
+                        "adjusted_value": means[baseline] * (1 + change.change_pct / 100),
                     }
                 )
 

@@ -8,11 +8,15 @@ import polars as pl
 
 from tracefit.analysis.comparison.estimates import MOST_ROUNDS
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST
+from tracefit.analysis.display import cell_words, label_words
 from tracefit.replay.diagnostic import as_diagnostic
 
 Row = dict[str, Any]
 
-TABLE_COLUMNS = ("config", "metric", "baseline", "value", "change", "95% interval", "verdict", "method")
+TABLE_COLUMNS = (
+    "config", "metric", "baseline", "value", "raw change", "drift removed", "95% interval", "verdict",
+    "method",
+)  # fmt: skip
 SHOWN_METRICS = ("output_tok_s", COST, "ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms", "worst_gap_p99_ms")
 _NAMES = {"output_tok_s": "output throughput", "input_tok_s": "input throughput", COST: "cost"}
 _LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "worst_gap": "worst gap", "e2e": "end-to-end time"}
@@ -41,7 +45,7 @@ def cells_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
     """The rows of each workload and load, under a title."""
     cells: dict[str, list[Row]] = {}
     for row in rows:
-        title = f"{row['workload']} at {row['load']}" if row["load"] else row["experiment"]
+        title = cell_words(row["workload"], row["load"]) if row["load"] else row["experiment"]
         cells.setdefault(title, []).append(row)
     return cells
 
@@ -61,6 +65,7 @@ def table(cell: Sequence[Row]) -> list[tuple[str, ...]]:
             metric_name(row["metric"]),
             amount(row["metric"], row["baseline_value"]),
             amount(row["metric"], row["value"]),
+            f"{row['raw_change_pct']:+.1f}%",
             f"{row['change_pct']:+.1f}%",
             interval(row),
             "-" if row["low_pct"] is None else row["verdict"],
@@ -72,25 +77,39 @@ def table(cell: Sequence[Row]) -> list[tuple[str, ...]]:
 
 def answers(cell: Sequence[Row]) -> list[str]:
     """For each config, the verdict in a sentence, with its dollars."""
-    costs = {r["config"]: r for r in cell if r["metric"] == COST and r["method"] == "drift_regression"}
-    return [_answer(row, costs.get(row["config"])) for row in cell if row["deciding"]]
+    return [f"{_label(row)}{claim(row)}: {evidence(row, cell)}" for row in cell if row["deciding"]]
 
 
-def _answer(row: Row, cost: Row | None) -> str:
-    metric, config, baseline = row["metric"], row["config"], row["baseline"]
-    figures = f"{amount(metric, row['value'])} against {amount(metric, row['baseline_value'])}"
-    if metric == COST:
-        figures += " per million output tokens"
+def is_void(row: Row) -> bool:
+    return any(as_diagnostic(reason).severity == "error" for reason in row["reasons"])
+
+
+def claim(row: Row) -> str:
+    """Such as `fp8 is better than bf16`."""
+    relation = "cannot be told from" if row["verdict"] == "inconclusive" else f"is {row['verdict']} than"
+    relation = "against" if row["low_pct"] is None or is_void(row) else relation
+    return f"{row['config']} {relation} {row['baseline']}"
+
+
+def _figures(row: Row) -> str:
+    """The two means. Where they do not give the row's change, it says what they do give."""
+    metric, raw = row["metric"], f"{row['raw_change_pct']:+.1f}%"
+    text = f"{amount(metric, row['value'])} against {amount(metric, row['baseline_value'])}"
+    text += " per million output tokens" * (metric == COST)
+    agree = abs(row["raw_change_pct"] - row["change_pct"]) < 0.05
+    return text if agree else f"{text}, which is {raw} before drift is removed"
+
+
+def evidence(row: Row, cell: Sequence[Row]) -> str:
+    """The figures behind the claim of a deciding row of `cell`."""
+    metric, figures = row["metric"], _figures(row)
+    costs = (r for r in cell if r["metric"] == COST and r["method"] == "drift_regression")
+    cost = next((r for r in costs if r["config"] == row["config"]), None)
     change = f"{metric_name(metric)} {row['change_pct']:+.1f}%"
-    void = any(as_diagnostic(reason).severity == "error" for reason in row["reasons"])
-    if row["low_pct"] is None or void:
-        text = (
-            f"{config} against {baseline}: {change} ({figures}), "
-            f"{'but the verdict is void' if void else 'with no interval'}."
-        )
+    if row["low_pct"] is None or is_void(row):
+        text = f"{change} ({figures}), {'but the verdict is void' if is_void(row) else 'with no interval'}."
     else:
-        outcome = "cannot be told from" if row["verdict"] == "inconclusive" else f"is {row['verdict']} than"
-        text = f"{config} {outcome} {baseline}: {change} (95% interval {interval(row)}), {figures}."
+        text = f"{change} (95% interval {interval(row)}), {figures}."
         if row["more_rounds"]:
             text += f" About {row['more_rounds']} more round{'s' * (row['more_rounds'] > 1)} would settle it."
         elif row["verdict"] == "inconclusive":
@@ -102,20 +121,25 @@ def _answer(row: Row, cost: Row | None) -> str:
         )
         load = row["load"] or ""
         if load.startswith("speed"):
-            text += " over the window, idle time included; only the cost at capacity tells configs apart."
+            text += " over the window, idle time included. At one price, only the cost at capacity tells "
+            text += "configs apart."
         else:
             text += " at capacity." if load == AT_CAPACITY else " over the measured window."
-    return _label(row) + text
+    return text
 
 
 def _label(row: Row) -> str:
     return f"{row['source'].upper()}: " if row["source"] in ("simulated", "emulated") else ""
 
 
-def headline(tables: Mapping[str, pl.DataFrame]) -> list[str]:
-    """The answer of a capacity search, a sweep or a shape map, from their views. None is pooled over
-    workloads.
-    """
+def headline(tables: Mapping[str, pl.DataFrame], *, labelled: bool = True) -> list[str]:
+    """The answer of a capacity search, a sweep or a shape map; `labelled` if it was not measured."""
+    label = next((_label(table.row(0, named=True)) for table in tables.values() if labelled), "")
+    return [label + sentence for sentence in _headline(tables)]
+
+
+def _headline(tables: Mapping[str, pl.DataFrame]) -> list[str]:
+    """No answer is pooled over workloads."""
     if "capacity" in tables:
         return [_at_capacity(rows) for rows in tables["capacity"].partition_by("workload")]
     if "sweep" in tables and tables["sweep"]["meets_slo"].count():
@@ -129,22 +153,16 @@ def headline(tables: Mapping[str, pl.DataFrame]) -> list[str]:
             if shapes["meets_slo"].count()
             else ""
         )
-        return [
-            f"{_label(shapes.row(0, named=True))}By shape, a million output tokens cost from {low} to "
-            f"{high}.{met}"
-        ]
+        return [f"By shape, a million output tokens cost from {low} to {high}.{met}"]
     return []
 
 
 def _at_capacity(rows: pl.DataFrame) -> str:
     row = rows.sort(COST, "speed", descending=[False, True], nulls_last=True).row(0, named=True)
     if row["speed"] is None:
-        return (
-            f"{_label(row)}No config is shown to meet the SLO on {row['workload']} at any speed that "
-            "was tried."
-        )
+        return f"No config is shown to meet the SLO on {row['workload']} at any speed that was tried."
     text = (
-        f"{_label(row)}{row['config']} keeps the SLO up to {row['speed']:.3g} times the recorded load "
+        f"{row['config']} keeps the SLO up to {row['speed']:.3g} times the recorded load "
         f"({row['request_s']:.3g} requests a second)"
     )
     if row[COST]:
@@ -155,21 +173,20 @@ def _at_capacity(rows: pl.DataFrame) -> str:
 
 def _best_point(rows: pl.DataFrame) -> str:
     row = rows.sort("is_best", "slo_attainment", descending=True, nulls_last=True).row(0, named=True)
-    where = f"{row['config']} at {row['load']}"
+    where = f"{row['config']} {label_words(row['load'])}"
     if not row["is_best"]:
         return (
-            f"{_label(row)}No point meets the SLO. The closest is {where}, with {row['slo_attainment']:.1%} "
+            f"No point meets the SLO. The closest is {where}, with {row['slo_attainment']:.1%} "
             "of requests within it."
         )
     cost = f" and {amount(COST, row[COST])} per million output tokens" if row[COST] else ""
     if row["speed"]:
         return (
-            f"{_label(row)}{rows['meets_slo'].sum()} of {rows.height} points meet the SLO, among them "
+            f"{rows['meets_slo'].sum()} of {rows.height} points meet the SLO, among them "
             f"{where}, with {row['output_tok_s']:,.0f} output tokens a second{cost}, idle time included."
         )
     return (
-        f"{_label(row)}The best point within the SLO is {where}: {row['output_tok_s']:,.0f} output tokens a "
-        f"second{cost}."
+        f"The best point within the SLO is {where}: {row['output_tok_s']:,.0f} output tokens a second{cost}."
     )
 
 

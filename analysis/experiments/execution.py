@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from tracefit.analysis.capacity import find_capacity
+from tracefit.analysis.display import cell_words
 from tracefit.analysis.experiments.configs import varied
 from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, blocks_of, shape_shares
 from tracefit.analysis.experiments.targets import Target, on_a_good_machine
@@ -159,7 +160,7 @@ class Execution:
         figures = [f"{summary.output_tok_s or 0:,.0f} tok/s", f"p95 TTFT {summary.ttft_p95_ms or 0:,.0f} ms"]
         figures += [f"attainment {summary.slo_attainment:.1%}"] if summary.slo_attainment is not None else []
         figures += [f"{summary.failed} failed"] if summary.failed else []
-        log.info("  %s at %s: %s", cell.workload.label, cell.load.label, ", ".join(figures))
+        log.info("  %s: %s", cell_words(cell.workload.label, cell.load.label), ", ".join(figures))
         return run_id, summary
 
     def _search(self, target: Target, cell: Cell, label: Label, clock: "_SetUpClock") -> list[str]:

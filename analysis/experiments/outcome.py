@@ -7,6 +7,8 @@ import polars as pl
 
 from tracefit.analysis.comparison.compare import Row, compare_experiment, find_execution, save_comparisons
 from tracefit.analysis.store import Store
+from tracefit.analysis.store.diagnostics import of_runs
+from tracefit.replay.diagnostic import Diagnostic, as_diagnostic, worst_first
 
 _OURS = "WHERE experiment = ? AND execution = ?"
 _LATENCY = "ttft_p50_ms ttft_p99_ms tpot_p50_ms tpot_p99_ms"
@@ -54,8 +56,8 @@ def outcome_of(
     if price_per_hour is None and store.query(stored, key * 2).is_empty():
         save_comparisons(store, rows)
     runs = store.query(
-        "SELECT config, status, requests, warnings FROM run_summary SEMI JOIN counted_runs USING (run_id) "
-        f"{_OURS} ORDER BY started_at",
+        "SELECT run_id, config, status, requests, warnings FROM run_summary "
+        f"SEMI JOIN counted_runs USING (run_id) {_OURS} ORDER BY started_at",
         key,
     )
     done = store.query(
@@ -68,12 +70,13 @@ def outcome_of(
         f"SELECT DISTINCT config || ': ' || note AS note FROM parts.capacities {_OURS} AND note IS NOT NULL",
         key,
     )
-    warnings = _one_of_each(runs)
+    warnings = _one_of_each(store, runs)
     warnings += [f"{config} could not start, so it has no figures." for config in unstarted] + notes[
         "note"
     ].to_list()
     unended = store.query(f"SELECT lease FROM leases {_OURS} AND ended_at IS NULL", key)["lease"]
     warnings += [f"{lease} may still be running, and billing. `tracefit reap` tells." for lease in unended]
+    warnings = [*worst_first(warnings)]
     measured = runs.filter(~pl.col("config").is_in(unstarted.implode()))
     enough = len(record["configs"]) - len(unstarted) >= min(2, len(record["configs"]))
     succeeded = (
@@ -84,18 +87,20 @@ def outcome_of(
     )
 
 
-def _one_of_each(runs: pl.DataFrame) -> list[str]:
+def _one_of_each(store: Store, runs: pl.DataFrame) -> list[str]:
     """Warnings that differ only in their figures are shown once, with the configs that had them."""
+    stored = {str(each): each for found in of_runs(store, runs["run_id"]).values() for each in found}
     each = runs.select("config", "warnings").explode("warnings").drop_nulls()
     kinds = each.group_by(
         pl.col("warnings").str.replace_all(r"[\d.,]+", "").alias("kind"), maintain_order=True
     )
     shown = kinds.agg(pl.col("warnings").first(), pl.col("config").unique(maintain_order=True))
-    everywhere = runs["config"].n_unique()
-    return [
-        text if len(configs) == everywhere else f"{', '.join(configs)}: {text}"
-        for text, configs in shown.select("warnings", "config").iter_rows()
-    ]
+    warnings: list[str] = []
+    for text, configs in shown.select("warnings", "config").iter_rows():
+        found = stored.get(text) or as_diagnostic(text)
+        whose = f"{', '.join(configs)}: " * (len(configs) < runs["config"].n_unique())
+        warnings.append(Diagnostic(whose + text, found.code, found.severity, found.remedy, found.values))
+    return warnings
 
 
 def _tables(store: Store, key: list[Any]) -> dict[str, pl.DataFrame]:

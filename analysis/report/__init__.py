@@ -1,1 +1,1 @@
-"""One offline HTML page for an experiment, a plan, a run or a trace."""
+"""One offline page, or its summary in Markdown, for an experiment, a plan, an incident, a run or a trace."""

@@ -9,6 +9,7 @@ import polars as pl
 
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST, RATES
 from tracefit.analysis.comparison.wording import SHOWN_METRICS, metric_name
+from tracefit.analysis.display import label_words
 from tracefit.analysis.report.figure import (
     BLACK,
     BLUE,
@@ -27,6 +28,8 @@ from tracefit.analysis.store import Store
 from tracefit.analysis.store.catalog import literal
 
 Row = dict[str, Any]
+
+_LINEAR_PCT = 1000
 
 
 def of_cell(row: Row) -> str:
@@ -82,6 +85,11 @@ WHERE experiment = {literal(row["experiment"])} AND execution = {row["execution"
     data = data.sort(pl.col("metric").replace_strict(metrics, range(len(metrics))), maintain_order=True)
     name = pl.col("metric").replace({metric: metric_name(metric) for metric in metrics})
     labelled = data.with_columns(label=name if len(names) == 2 else pl.format("{}: {}", "config", name))
+    # One huge interval would flatten the rest, so the axis is set by the changes.
+    reach = max(10.0, 2 * data.select(pl.col("change_pct").abs().max()).item())
+    labelled = labelled.with_columns(
+        low=pl.col("low_pct").clip(-reach, reach), high=pl.col("high_pct").clip(-reach, reach)
+    )
     verdicts = alt.Scale(domain=["better", "worse", "inconclusive"], range=[BLUE, RED, GREY])
     base = plot(labelled, width=600, height=28 * data.height).encode(
         y=alt.Y("label:N", title=None, sort=None),
@@ -91,16 +99,27 @@ WHERE experiment = {literal(row["experiment"])} AND execution = {row["execution"
         tooltip=tooltips(data),
     )
     title = "change from the baseline, %"
+    scale = alt.Scale(type="symlog", constant=20) if reach > _LINEAR_PCT else alt.Undefined
     layers = [
-        alt.Chart({"values": [{"zero": 0}]}).mark_rule(color=BLACK).encode(x=alt.X("zero:Q", title=title)),
+        alt.Chart({"values": [{"zero": 0}]})
+        .mark_rule(color=BLACK)
+        .encode(x=alt.X("zero:Q", title=title, scale=scale)),
         base.mark_point(filled=True, size=80, opacity=1).encode(x=alt.X("change_pct:Q", title=title)),
     ]
     caption = f"Against {row['baseline']}. There is no interval, because nothing here measures noise."
     if data["low_pct"].count():
-        layers.append(
-            base.mark_rule(strokeWidth=2.5).encode(x=alt.X("low_pct:Q", title=title), x2="high_pct:Q")
+        layers.append(base.mark_rule(strokeWidth=2.5).encode(x=alt.X("low:Q", title=title), x2="high:Q"))
+        caption = (
+            f"Against {row['baseline']}, with drift removed and 95% intervals. One that crosses zero is "
+            "inconclusive."
         )
-        caption = f"Against {row['baseline']}, with 95% intervals. One that crosses zero is inconclusive."
+        if max(data["high_pct"].abs().append(data["low_pct"].abs()).drop_nulls()) > reach:
+            caption += " One that ends in an arrow goes on beyond the chart."
+            for end, side in (("low", "left"), ("high", "right")):
+                arrows = base.transform_filter(f"abs(datum.{end}_pct) > {reach}").mark_point(
+                    shape=f"triangle-{side}", filled=True, size=90, opacity=1
+                )
+                layers.append(arrows.encode(x=alt.X(f"{end}:Q", title=title)))
     return Figure("Each effect", caption, alt.layer(*layers), [sql], row["source"])
 
 
@@ -140,8 +159,8 @@ FROM sweep WHERE {ours} AND workload = {literal(run["workload"])}"""
                 ]
         panels.append(alt.layer(*layers, *limit_line("y", run[limit])))
     caption = (
-        f"For {run['workload']}. Past the knee, more throughput costs much more latency. The best point is "
-        "the cheapest within the SLO."
+        f"For {label_words(run['workload'])}. Past the knee, more throughput costs much more latency. "
+        "The best point is the cheapest within the SLO."
     )
     return Figure("Throughput against latency", caption, alt.hconcat(*panels), [sql], run["source"])
 

@@ -1,7 +1,9 @@
-"""What a report is made of, and the look that its charts share."""
+"""A chart of a report, and the look that all share."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import altair as alt
@@ -20,22 +22,47 @@ class Figure:
     title: str
     caption: str
     chart: Any  # of Altair
-    sql: Sequence[str]  # each can be pasted into `tracefit sql`
+    sql: Sequence[str] = ()  # each can be pasted into `tracefit sql`
     source: str | None = None  # simulated or emulated figures are labelled inside the chart
 
 
-@dataclass
-class Page:
-    """The answer, why to trust it or not, the figures, and what it does not show; in that order."""
+@dataclass(frozen=True)
+class Clock:
+    """A time axis: the log's clock in UTC if it has dates, else the time from the first request."""
 
-    title: str
-    source: str | None
-    answers: list[str]
-    trust: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    tables: dict[str, tuple[Sequence[str], Sequence[Sequence[Any]]]] = field(default_factory=dict)
-    figures: list[Figure | None] = field(default_factory=list)  # None for one that does not apply
-    limits: list[str] = field(default_factory=list)
+    began_at: datetime | None = None
+    speed: float = 1.0  # seconds of the log for each of the chart's data
+
+    def at(self, t_s: pl.Expr) -> pl.Expr:
+        """The value on the axis. Whole milliseconds pass `plot` unrounded."""
+        if not self.began_at:
+            return (t_s * 1000).round().cast(pl.Int64)
+        return (self.began_at.timestamp() * 1000 + t_s * (1000 * self.speed)).round().cast(pl.Int64)
+
+    def text(self, t_s: pl.Expr) -> pl.Expr:
+        if not self.began_at:
+            return pl.format("{} s", t_s.round(3))
+        return pl.from_epoch(self.at(t_s), "ms").dt.strftime("%Y-%m-%d %H:%M:%S%.f UTC")
+
+    def x(self, column: str, start_s: float, end_s: float, *, labelled: bool = True) -> alt.X:
+        domain = pl.DataFrame({"t": [float(start_s), float(end_s)]}).select(self.at(pl.col("t")))
+        span_s, ends = (end_s - start_s) * self.speed, domain.to_series().to_list()
+        shown: dict[str, Any] = {"labels": labelled, "tickCount": 6, "labelOverlap": "greedy"}
+        if start := self.began_at and datetime.fromtimestamp(ends[0] / 1000, UTC):
+            steps = {6: "%H:%M:%S.%L", 600: "%H:%M:%S", 86_400: "%H:%M", 6 * 86_400: "%b %d %H:%M"}
+            form = next((form for most_s, form in steps.items() if span_s < most_s), "%Y-%m-%d")
+            title = f"time in the log, UTC, from {start:%Y-%m-%d}"
+            axis = alt.Axis(format=form, title=title if labelled else None, labelSeparation=8, **shown)
+            return alt.X(f"{column}:T", scale=alt.Scale(type="utc", domain=ends), axis=axis)
+        unit, ms = ("hours", 3.6e6) if span_s > 14_400 else ("minutes", 6e4) if span_s > 300 else ("s", 1e3)
+        step = ms * float(f"{span_s * 1000 / ms / 6:.1g}")
+        axis = alt.Axis(
+            values=[step * i for i in range(math.ceil(ends[0] / step), int(ends[1] / step) + 1)],
+            labelExpr=f"format(datum.value / {ms}, ',~r')",
+            title=f"{unit} from the first request" if labelled else None,
+            **shown,
+        )
+        return alt.X(f"{column}:Q", scale=alt.Scale(domain=ends, nice=False, zero=False), axis=axis)
 
 
 def plot(rows: pl.DataFrame, width: int = WIDTH, height: int = HEIGHT) -> Any:
@@ -72,3 +99,5 @@ def limit_line(axis: str, value: float | None, label: str = "SLO") -> list[Any]:
 LOG = alt.Scale(type="log", nice=False, padding=12)
 LOG_AXIS = alt.Axis(format=",~r", tickCount=5, labelOverlap="greedy", labelSeparation=8)
 FITTED = alt.Scale(zero=False, padding=12)
+# On a line alone, every place would give the values of its first point.
+HOVER = alt.OverlayMarkDef(opacity=0, size=120, clip=True)

@@ -7,14 +7,17 @@ from typing import Any
 import altair as alt
 import polars as pl
 
+from tracefit.analysis.display import label_words
 from tracefit.analysis.report.figure import (
     BLUE,
     GREY,
+    HOVER,
     LOG,
     LOG_AXIS,
     ORANGE,
     RED,
     SKY,
+    Clock,
     Figure,
     colour,
     limit_line,
@@ -49,7 +52,7 @@ GROUP BY 1"""
         if (rows := data.filter(pl.col(name) > 0).select("config", "share", name)).height:
             lines = (
                 plot(rows, width=220, height=200)
-                .mark_line()
+                .mark_line(point=HOVER)
                 .encode(
                     x=alt.X(f"{name}:Q", title=title, scale=LOG, axis=LOG_AXIS),
                     y=alt.Y(
@@ -68,7 +71,7 @@ GROUP BY 1"""
     return Figure("Latency", caption, alt.hconcat(*panels), [sql], run["source"]) if panels else None
 
 
-def timeline(store: Store, run: dict[str, Any]) -> Figure | None:
+def timeline(store: Store, run: dict[str, Any], clock: Clock) -> Figure | None:
     """`run` is a row of `run_summary`."""
     if not run["duration_s"]:
         return None
@@ -107,29 +110,36 @@ FROM tokens WHERE {this} AND gap_ms > {5 * (run["tpot_p50_ms"] or 0):.4g}
     AND request_id IN ({", ".join(map(str, requests["request_id"]))})
 ORDER BY gap_ms DESC LIMIT {_STALLS}""")
     stalls = store.query(queries[-1])
-    scale = alt.Scale(domain=[start_ms / 1000, end_ms / 1000], zero=False, nice=False)
-    t = alt.X("t_s:Q", scale=scale, axis=alt.Axis(title=None, labels=False))
+    stretch_s, t_s = (start_ms / 1000, end_ms / 1000), pl.col("t_s")
+    t = clock.x("t", *stretch_s, labelled=False)
+    samples, preempted = (
+        rows.select(clock.text(t_s).alias("time"), pl.exclude("t_s"), t=clock.at(t_s))
+        for rows in (samples, preempted)
+    )
     panels = []
     if samples.height:
         use = (
             plot(samples, height=70)
-            .mark_area(color=SKY, clip=True)
+            .mark_area(color=SKY, clip=True, point=HOVER)
             .encode(
                 x=t,
                 y=alt.Y(
                     "kv_usage:Q", title="KV cache", scale=alt.Scale(domain=[0, 1]), axis=alt.Axis(format="%")
                 ),
-                tooltip=tooltips(samples),
+                tooltip=tooltips(samples.drop("t")),
             )
         )
         counts = samples.unpivot(
-            ["running", "waiting"], index="t_s", variable_name="state", value_name="requests"
+            ["running", "waiting"], index=["time", "t"], variable_name="state", value_name="requests"
         )
         queue = (
             plot(counts, height=80)
-            .mark_line(clip=True)
+            .mark_line(clip=True, point=HOVER)
             .encode(
-                x=t, y="requests:Q", color=colour("state", ["running", "waiting"]), tooltip=tooltips(counts)
+                x=t,
+                y="requests:Q",
+                color=colour("state", ["running", "waiting"]),
+                tooltip=tooltips(counts.drop("t")),
             )
         )
         panels += [use, queue]
@@ -139,14 +149,17 @@ ORDER BY gap_ms DESC LIMIT {_STALLS}""")
             ticks.encode(
                 x=t,
                 y=alt.Y("preemptions:Q", title="preempted", axis=alt.Axis(tickMinStep=1)),
-                tooltip=tooltips(preempted),
+                tooltip=tooltips(preempted.drop("t")),
             )
         )
-    panels.append(_waterfall(requests, stalls, scale))
+    panels.append(_waterfall(requests, stalls, clock, clock.x("start", *stretch_s)))
     sample = f" One request in {every} is drawn." if every > 1 else ""
     if end_ms - start_ms < run["duration_s"] * 1000:
         sample = f" It shows the stretch around the worst wait, of {run['duration_s']:,.0f} s in all.{sample}"
-    name = f"{run['config']}, position {run['position']}, at {run['load']}" if run["config"] else "The run"
+    load = label_words(run["load"])
+    name = f"{run['config']}, position {run['position']}, {load}" if run["config"] else "The run"
+    if (run["replicas"] or 1) > 1:
+        sample += " The cache and the queue are those of the fullest replica."
     caption = f"{name}. A stall is a gap of over five times the median TPOT.{sample}"
     chart = alt.vconcat(*panels, spacing=6).resolve_scale(color="independent")
     return Figure("The cache, the queue and each request", caption, chart, queries, run["source"])
@@ -166,7 +179,7 @@ def _worst_stretch(store: Store, run: dict[str, Any], this: str) -> tuple[int, i
     return start_ms, start_ms + length_ms
 
 
-def _waterfall(requests: pl.DataFrame, stalls: pl.DataFrame, scale: alt.Scale) -> Any:
+def _waterfall(requests: pl.DataFrame, stalls: pl.DataFrame, clock: Clock, x: alt.X) -> Any:
     requests = requests.with_row_index("row")
     phases = {"until the first token": GREY, "streaming": BLUE, "stall": ORANGE}
     spans = (
@@ -180,20 +193,25 @@ def _waterfall(requests: pl.DataFrame, stalls: pl.DataFrame, scale: alt.Scale) -
             ],
             how="diagonal",
         )
-        .drop("arrival_s", "first_token_s", "last_token_s", "gap_ms")
         .drop_nulls(["from_s", "to_s"])
+        .with_columns(
+            phase_ms=(pl.col("to_s") - pl.col("from_s")) * 1000,
+            start=clock.at(pl.col("from_s")),
+            end=clock.at(pl.col("to_s")),
+        )
+        .drop("arrival_s", "first_token_s", "last_token_s", "gap_ms", "from_s", "to_s")
     )
     height = min(max(6 * requests.height, 60), 330)
     return (
         plot(spans, height=height)
         .mark_rule(strokeWidth=min(0.75 * height / requests.height, 8), clip=True)
         .encode(
-            x=alt.X("from_s:Q", title="seconds from the first arrival", scale=scale),
-            x2="to_s:Q",
+            x=x,
+            x2="end:Q",
             y=alt.Y("row:O", title="requests, by arrival", axis=alt.Axis(labels=False, ticks=False)),
             color=alt.Color(
                 "phase:N", title=None, scale=alt.Scale(domain=list(phases), range=list(phases.values()))
             ),
-            tooltip=tooltips(spans.drop("row")),
+            tooltip=tooltips(spans.drop("row", "start", "end")),
         )
     )

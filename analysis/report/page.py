@@ -1,6 +1,8 @@
-"""A Page as one HTML file that asks the network for nothing."""
+"""A Summary and its charts as one HTML file that asks the network for nothing."""
 
 import json
+from collections.abc import Iterable
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,8 @@ import jinja2
 import vl_convert
 
 from tracefit.analysis.display import cell
-from tracefit.analysis.report.figure import RED, Figure, Page
+from tracefit.analysis.report.figure import RED, Figure
+from tracefit.analysis.report.summary import HEADINGS, Summary
 
 _STYLE = {
     "font": "system-ui, sans-serif",
@@ -27,11 +30,17 @@ _STYLE = {
         "titleFontSize": 12,
         "labelLimit": 340,
         "titleLimit": 340,
-        "columns": 3,
+        "columns": 4,
         "symbolOpacity": 1,
     },
     "header": {"labelFontSize": 12, "labelLimit": 260},
 }
+
+
+@cache
+def _vega() -> str:
+    bundle: str = vl_convert.javascript_bundle()  # type: ignore[call-arg]  # its stub omits the default
+    return bundle.replace("</script", "<\\/script")
 
 
 def _spec(figure: Figure) -> dict[str, Any]:
@@ -48,17 +57,17 @@ def _spec(figure: Figure) -> dict[str, Any]:
     return spec
 
 
-def render(page: Page) -> str:
+def render(summary: Summary, charts: Iterable[Figure | None]) -> str:
     """Jinja escapes all text, and its `tojson` keeps the charts' data from closing their script."""
-    figures = [figure for figure in page.figures if figure]
+    figures = [figure for figure in charts if figure]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["cell"] = cell
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    bundle: str = vl_convert.javascript_bundle()  # type: ignore[call-arg]  # its stub omits the default
     return template.render(
-        page=page,
+        summary=summary,
+        headings=HEADINGS,
         figures=figures,
         specs=json.loads(json.dumps([_spec(figure) for figure in figures], default=str)),
-        script=bundle.replace("</script", "<\\/script"),
+        script=_vega(),
         version=version("tracefit"),
     )

@@ -1,4 +1,6 @@
-"""The page of a plan."""
+"""Figures of a plan."""
+
+import re
 
 import altair as alt
 import polars as pl
@@ -6,97 +8,38 @@ import polars as pl
 from tracefit.analysis.planning import wording
 from tracefit.analysis.planning.plan import stored_plan
 from tracefit.analysis.planning.wording import Row
+from tracefit.analysis.report.facts import trace_rows
 from tracefit.analysis.report.figure import (
     BLUE,
     FITTED,
     GREY,
-    LOG,
-    LOG_AXIS,
     ORANGE,
     PALETTE,
     WIDTH,
+    Clock,
     Figure,
-    Page,
     colour,
     limit_line,
     plot,
     tooltips,
 )
+from tracefit.analysis.report.plan_summary import MOST_SETUPS
+from tracefit.analysis.report.traffic import traffic_figures
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.catalog import literal
-from tracefit.replay.simulator.calibration import built_in
-
-_MOST_SETUPS = 12
-_NOT_SHOWN = [
-    "Answer quality, at any precision.",
-    "Speculative decoding, disaggregated prefill and KV offload, which are not modelled.",
-    "Other traffic. The fleet is sized for the peak of this log; a busier day or longer prompts need "
-    "another plan.",
-    "The rest of the bill: storage, network, the router, and whether these GPUs can be had at these prices.",
-]
 
 
-def plan_page(store: Store, plan_id: str) -> Page:
+def plan_figures(store: Store, plan_id: str) -> list[Figure | None]:
     plan = stored_plan(store, plan_id)
-    rows = plan["candidates"]
-    page = Page(
-        plan_id.capitalize(), "simulated", plan["answers"], _trust(plan), plan["warnings"], limits=_NOT_SHOWN
-    )
-    leaders = wording.best_of_each_setup(rows)[:_MOST_SETUPS]
-    if rows:
-        page.trust.append(wording.TABLE_KEY)
-        page.tables["The cheapest deployments"] = wording.TABLE_COLUMNS, wording.table(rows)[:_MOST_SETUPS]
-        page.tables["To start one replica"] = (
-            ("setup", "command"),
-            [(wording.setup_of(row), row["serve_command"] + _changed(row)) for row in leaders[:3]],
-        )
-    if out := wording.ruled_out(plan)[:_MOST_SETUPS]:
-        page.tables["Ruled out"] = ("setup", "why"), out
+    leaders = wording.best_of_each_setup(plan["candidates"])[:MOST_SETUPS]
     ours = f"FROM plan_candidates WHERE plan_id = {literal(plan_id)} AND rank IS NOT NULL"
-    page.figures = [
-        _costs(plan, leaders, ours) if rows else None,
-        _cost_against_latency(plan, leaders, ours) if rows else None,
+    return [
+        _costs(plan, leaders, ours) if leaders else None,
+        _cost_against_latency(plan, leaders, ours) if leaders else None,
         _against_measured(store, plan),
-        _hours(plan) if plan["hourly_replicas"] else None,
+        _hours(store, plan) if plan["hourly_replicas"] else None,
+        *traffic_figures(store, plan["trace"], plan["trace_version"], with_cache=True),
     ]
-    return page
-
-
-def _trust(plan: Row) -> list[str]:
-    best = (plan["candidates"] or plan["rejected"])[0]
-    limits = [
-        f"{name} ≤ {plan[key]:,g} ms"
-        for name, key in (("TTFT", "slo_ttft_ms"), ("TPOT", "slo_tpot_ms"))
-        if plan[key]
-    ]
-    facts = [
-        f"{plan['simulated'] + plan['reused']:,} candidates for {plan['model']} were simulated on "
-        f"{plan['requests']:,} "
-        f"requests of {plan['trace']} ({plan['workload']}). The SLO is {' and '.join(limits)} for "
-        f"{100 * plan['slo_target']:g}% of requests."
-    ]
-    held_out = built_in().held_out
-    if best["slow_factor"] == 1:
-        facts.append("The step time was given, so the figures have no range.")
-    elif best["calibrated"]:
-        facts.append(
-            f"The step time of {best['gpu']} is calibrated on your own runs; the slow end takes "
-            f"{best['slow_factor']:.2f} times as long."
-        )
-    else:
-        facts.append(
-            "The step time is not calibrated. On public measurements that it had not seen, its median "
-            "error was "
-            f"{held_out['tpot']:.0f}% for TPOT and {held_out['ttft']:.0f}% for TTFT, and one in five fell "
-            f"outside the range, whose slow end takes {best['slow_factor']:.2f} times as long."
-        )
-        facts[-1] += f" Here, {best['evidence']}." if best["evidence"] else ""
-    if not plan["measured_runs"] and not plan["current_errors"]:
-        facts.append(
-            "Nothing in this plan was checked against a server. `tracefit plan --verify` writes the "
-            "experiments."
-        )
-    return facts
 
 
 def _costs(plan: Row, leaders: list[Row], ours: str) -> Figure:
@@ -157,18 +100,19 @@ def _cost_against_latency(plan: Row, leaders: list[Row], ours: str) -> Figure:
     for name in ("ttft", "tpot"):
         dots = (
             plot(rows, WIDTH // 2 - 10)
-            .mark_circle(size=55, opacity=0.75)
+            .mark_circle(size=110, opacity=0.8)
             .encode(
-                x=alt.X("usd_per_month:Q", title="$ a month", scale=LOG, axis=LOG_AXIS),
+                x=alt.X("usd_per_month:Q", title="$ a month", scale=FITTED, axis=alt.Axis(tickCount=5)),
                 y=alt.Y(f"{name}_p95_ms:Q", title=f"p95 {name.upper()}, ms"),
                 color=colour("setup", names),
                 tooltip=tooltips(rows),
             )
         )
-        panels.append(alt.layer(dots, *limit_line("y", plan[f"slo_{name}_ms"])))
+        today = limit_line("x", plan["current_usd_per_month"], "today")
+        panels.append(alt.layer(dots, *limit_line("y", plan[f"slo_{name}_ms"]), *today))
     caption = (
-        "Each dot is a config of one of the leading setups, with the replicas that it needs, at the "
-        "expected step time."
+        "Each dot is a candidate that meets the SLO, with the replicas that it needs, at the expected step "
+        "time. Lower and further left is better."
     )
     query = f"SELECT gpu, tensor_parallel_size, gpus_per_replica, {', '.join(columns)}\n{ours}"
     return Figure("Cost against latency", caption, alt.hconcat(*panels), [query], "simulated")
@@ -224,31 +168,30 @@ def _against_measured(store: Store, plan: Row) -> Figure | None:
     return Figure("Predicted against measured", caption, alt.layer(zero, dots), queries)
 
 
-def _hours(plan: Row) -> Figure:
+def _hours(store: Store, plan: Row) -> Figure:
     counts = plan["hourly_replicas"]
-    rows = pl.DataFrame({"hour": range(len(counts) + 1), "replicas": [*counts, counts[-1]]})
+    first_at = f"SELECT min(arrived_at) FROM {trace_rows(plan['trace'], plan['trace_version'])}"
+    # The hours count from the first request that was chosen, which is known only if all were.
+    whole = plan["trace_version"] and not re.search(r"(since|tenant|fraction|growth)=", plan["workload"])
+    clock = Clock(store.query(first_at).item() if whole and plan["speed"] in (1, None) else None)
+    start_s = pl.int_range(pl.len()) * 3600.0
+    rows = pl.DataFrame({"replicas": counts}).with_columns(
+        hour=clock.text(start_s), start=clock.at(start_s), end=clock.at(start_s + 3600)
+    )
     steps = (
-        plot(rows)
-        .mark_area(interpolate="step-after", color=BLUE, opacity=0.6)
+        plot(rows, height=160)
+        .mark_rect(color=BLUE, opacity=0.6)
         .encode(
-            x=alt.X("hour:Q", title="hours from the first request", axis=alt.Axis(tickMinStep=1)),
+            x=clock.x("start", 0, 3600 * len(counts)),
+            x2="end:Q",
             y=alt.Y("replicas:Q", axis=alt.Axis(tickMinStep=1)),
-            tooltip=tooltips(rows),
+            y2=alt.datum(0),
+            tooltip=tooltips(rows.drop("start", "end")),
         )
     )
     chart = alt.layer(steps, *limit_line("y", plan["candidates"][0]["replicas"], "fixed fleet"))
     query = (
         f"SELECT unnest(hourly_replicas) AS replicas FROM plans WHERE plan_id = {literal(plan['plan_id'])}"
     )
-    return Figure(
-        "Replicas hour by hour",
-        "What the busiest ten minutes of each hour need.",
-        chart,
-        [query],
-        "simulated",
-    )
-
-
-def _changed(row: wording.Row) -> str:
-    """As a comment, so that the command can still be pasted."""
-    return f"\n# changed: {', '.join(row['changed_flags'])}" if row["changed_flags"] else ""
+    caption = "What each hour needs, as a whole and in its busiest ten minutes."
+    return Figure("Replicas hour by hour", caption, chart, [query], "simulated")

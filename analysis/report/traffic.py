@@ -1,66 +1,113 @@
-"""Figures of a trace: when its requests came, how long they were, and how well the fit follows."""
+"""Figures of a trace: its load, its reuse, its lengths, and how well the fit follows."""
 
 import logging
+from dataclasses import replace
 
 import altair as alt
 import numpy as np
 import polars as pl
 
-from tracefit.analysis.report.figure import BLUE, GREY, LOG, LOG_AXIS, Figure, colour, plot, tooltips
+from tracefit.analysis.display import counted
+from tracefit.analysis.report.facts import trace_rows
+from tracefit.analysis.report.figure import (
+    HOVER,
+    LOG,
+    LOG_AXIS,
+    PALETTE,
+    Clock,
+    Figure,
+    colour,
+    plot,
+    tooltips,
+)
+from tracefit.analysis.report.load import Stretch, load_figure, load_sql
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.catalog import literal
-from tracefit.analysis.store.loading import load_period, not_at_hand
+from tracefit.analysis.store.loading import load_period, load_workload, not_at_hand
+from tracefit.replay.workload.curve import cache_curve
+from tracefit.replay.workload.diagnostics import CURVE_RESTS_ON
 from tracefit.replay.workload.fit import fit
+from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.synth import synth
 
 log = logging.getLogger(__name__)
 
-_BINS = 240
+_CURVE_REQUESTS = 100_000
 _DRAWN = 20_000
 
 
-def traffic_figures(store: Store, trace: str, version: int, run_id: str | None = None) -> list[Figure | None]:
-    """With `run_id`, the requests of that run stand out."""
+def traffic_figures(
+    store: Store, trace: str, version: int | None, run_id: str | None = None, *, with_cache: bool = False
+) -> list[Figure | None]:
+    """With `run_id`, the period of that run stands out."""
+    if not version:
+        return []
     if why := not_at_hand(store, trace, version):
         log.warning("The report leaves out the charts of the whole trace. %s", why)
         return []
-    rows = f"trace_version_requests WHERE trace = {literal(trace)} AND version = {version}"
-    return [_arrivals(store, rows, run_id), _lengths(store, rows), _fitted(store, rows, trace, version)]
+    rows = trace_rows(trace, version)
+    return [
+        _load(store, rows, run_id),
+        _cache(store, trace, version) if with_cache else None,
+        _lengths(store, rows),
+        _fitted(store, rows, trace, version),
+    ]
 
 
-def _arrivals(store: Store, rows: str, run_id: str | None) -> Figure | None:
-    span_s = store.query(f"SELECT max(arrival_s) FROM {rows}").item()
-    if not span_s:
+def _load(store: Store, rows: str, run_id: str | None) -> Figure | None:
+    began_at, last_s, (low_s, high_s) = store.query(
+        "SELECT min(arrived_at), max(arrival_s), coalesce(quantile_disc(arrival_s, [0.02, 0.98]), [0, 0]) "
+        f"FROM {rows}"
+    ).row(0)
+    if not last_s:
         return None
-    step_s = float(f"{max(span_s / _BINS, min(1, span_s / 10)):.1g}")
-    unit, unit_s = (
-        ("hours", 3600) if span_s > 4 * 3600 else ("minutes", 60) if span_s > 180 else ("seconds", 1)
-    )
-    ran = (
-        f"request_id IN (SELECT request_id FROM requests WHERE run_id = {literal(run_id)})"
-        if run_id
-        else "false"
-    )
-    sql = f"""
-SELECT floor(arrival_s / {step_s}) * {step_s} / {unit_s} AS {unit},
-       count(*) / {step_s} AS requests_per_s, count(*) FILTER ({ran}) / {step_s} AS replayed_per_s
-FROM {rows}
-GROUP BY 1 ORDER BY 1"""
-    data = store.query(sql)
-    bars = plot(data.with_columns(end=pl.col(unit) + step_s / unit_s), height=160).encode(
-        x=alt.X(f"{unit}:Q", title=f"{unit} from the first request", scale=alt.Scale(nice=False)),
-        x2="end:Q",
-        y2=alt.datum(0),
-        tooltip=tooltips(data),
-    )
-    title = "requests a second"
-    layers = [bars.mark_rect(color=GREY if run_id else BLUE).encode(y=alt.Y("requests_per_s:Q", title=title))]
+    start_s, end_s, note, marked = 0.0, last_s, "", []
+    if 0 < 4 * (reach_s := high_s - low_s) < last_s:  # a few strays would leave the rest no room
+        near = f"arrival_s BETWEEN {low_s - reach_s} AND {high_s + reach_s}"
+        start_s, end_s, strays = store.query(
+            f"SELECT min(arrival_s) FILTER ({near}), max(arrival_s) FILTER ({near}), "
+            f"count(*) FILTER (NOT {near}) FROM {rows}"
+        ).row(0)
+        note = f" It leaves out {counted(strays, 'request')} far from the rest."
     if run_id:
-        layers.append(bars.mark_rect(color=BLUE).encode(y=alt.Y("replayed_per_s:Q", title=title)))
-    caption = f"The log's request rate, in steps of {step_s:g} s." + (
-        " Blue is what was run." if run_id else ""
+        ran = f"request_id IN (SELECT request_id FROM requests WHERE run_id = {literal(run_id)})"
+        marked = (
+            store.query(f"SELECT min(arrival_s), max(arrival_s) FROM {rows} AND {ran}").drop_nulls().rows()
+        )
+        note += " The band is the period that was run."
+    stretch = Stretch(Clock(began_at), start_s, end_s, marked)
+    sql = load_sql(rows, stretch)
+    return replace(load_figure(store.query(sql), stretch, note), sql=[sql])
+
+
+def _cache(store: Store, trace: str, version: int) -> Figure | None:
+    workload = load_workload(store, trace, version, Selection(limit=_CURVE_REQUESTS))
+    if workload.reuse_basis is None or not (curve := cache_curve(workload)).ceiling:
+        return None
+    sizes = curve.sizes()
+    tenants = [*curve.tenants.items()][: len(PALETTE) - 1] if len(curve.tenants) > 1 else []
+    curves = {"all requests": curve} | {f"tenant {name}": each for name, each in tenants}
+    data = pl.concat(
+        pl.DataFrame({"requests": name, "cache_tokens": sizes, "hit_rate": each.hit_rates(sizes)})
+        for name, each in curves.items()
     )
-    return Figure("Arrivals", caption, alt.layer(*layers), [sql])
+    chart = (
+        plot(data, height=200)
+        .mark_line(point=HOVER)
+        .encode(
+            x=alt.X("cache_tokens:Q", title="prefix cache, tokens", scale=LOG, axis=LOG_AXIS),
+            y=alt.Y("hit_rate:Q", title="prompt tokens that hit", axis=alt.Axis(format="%")),
+            color=colour("requests", [*curves]),
+            tooltip=tooltips(data),
+        )
+    )
+    first = f", for the first {curve.requests:,} requests" * (curve.requests == _CURVE_REQUESTS)
+    basis = rule() if (rule := CURVE_RESTS_ON.get(curve.basis)) else ""
+    caption = (
+        f"The hit rate of one cache of each size{first}. It reaches {curve.ceiling:.0%} at "
+        f"{curve.enough_tokens:,} tokens. {basis and basis.removesuffix(basis.remedy)}"
+    )
+    return Figure("What a prefix cache is worth", caption, chart)
 
 
 def _lengths(store: Store, rows: str) -> Figure:
@@ -113,7 +160,7 @@ FROM {rows}"""
     )
     panels = [
         plot(data, width=335, height=200)
-        .mark_line()
+        .mark_line(point=HOVER)
         .encode(
             x=alt.X(f"{side}:Q", title=side.replace("_", " "), scale=LOG, axis=LOG_AXIS),
             y=alt.Y("share:Q", title="requests up to this length", axis=alt.Axis(format="%")),

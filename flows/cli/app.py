@@ -1,5 +1,6 @@
 """The command-line application, and the options that commands share."""
 
+import shlex
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -39,6 +40,11 @@ class Common:
     """The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store."""
     json: bool = False
     """Print one JSON value and nothing else on stdout."""
+
+    @property
+    def store_option(self) -> str:
+        """What a suggested command needs to use the same store."""
+        return f" --store {shlex.quote(str(self.store))}" if self.store else ""
 
     def open(self, *, create: bool = True) -> "Store":
         """The store that the user named. A command that only reads passes `create=False`."""

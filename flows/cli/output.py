@@ -13,6 +13,9 @@ from typing import Any
 
 from tracefit.analysis.display import cell as cell
 from tracefit.flows.messages import handled_by
+from tracefit.replay.diagnostic import worst_first
+
+log = logging.getLogger(__name__)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -31,6 +34,15 @@ def fail(message: str, status: int) -> int:
     """Print an error and hand back the exit status."""
     print(f"error: {printable(message)}", file=sys.stderr)
     return status
+
+
+def log_diagnostics(found: Iterable[str]) -> None:
+    """The worst first. One of severity `info` says what was assumed, and is a note."""
+    for each in worst_first(found):
+        if each.severity == "info":
+            log.info("note: %s", each)
+        else:
+            log.warning("%s", each)
 
 
 class _Formatter(logging.Formatter):

@@ -1,12 +1,9 @@
 """How a single run is shown."""
 
-import logging
 from typing import Any
 
 from tracefit.analysis.store import Store
-from tracefit.flows.cli.output import cell, print_json, print_table, say
-
-log = logging.getLogger(__name__)
+from tracefit.flows.cli.output import cell, log_diagnostics, print_json, print_table, say
 
 _LATENCIES = {
     "ttft": "TTFT",
@@ -25,8 +22,7 @@ def _classes(store: Store, run_id: str) -> list[dict[str, Any]]:
 def show_run(store: Store, run_id: str, as_json: bool, **more_json: object) -> int:
     """Print a run's `run_summary` row and its warnings, and return the exit status."""
     row = store.query("SELECT * FROM run_summary WHERE run_id = ?", [run_id]).row(0, named=True)
-    for warning in row["warnings"]:
-        log.warning("%s", warning)
+    log_diagnostics(row["warnings"])
     status = 0 if row["status"] == "complete" else 1
     classes = _classes(store, run_id) if row["slo_classes_short"] is not None else []
     if as_json:

@@ -1,20 +1,15 @@
 """How an experiment's outcome is shown."""
 
-import logging
-
 from tracefit.analysis.comparison import wording
 from tracefit.analysis.experiments.outcome import Outcome, shown_columns
-from tracefit.flows.cli.output import print_json, print_table, say
-
-log = logging.getLogger(__name__)
+from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 
 _MOST_CELLS = 3  # with more, the table of cells says it better than a comparison in each
 
 
 def show_outcome(outcome: Outcome, as_json: bool, **more: object) -> None:
     """Print the verdict, and log the warnings. `more` is added to the JSON."""
-    for warning in outcome.warnings:
-        log.warning("%s", warning)
+    log_diagnostics(outcome.warnings)
     if as_json:
         print_json(outcome.as_json() | more)
         return

@@ -1,6 +1,5 @@
 """`tracefit cache`."""
 
-import logging
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -10,7 +9,7 @@ from pydantic import Field
 from tracefit.analysis.slo import SloOptions
 from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, TRAFFIC, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
-from tracefit.flows.cli.output import print_json, print_table, say
+from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 from tracefit.replay.errors import InputError
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.spans import duration_text
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from tracefit.analysis.cache.savings import Savings
     from tracefit.replay.workload.curve import CacheCurve
 
-log = logging.getLogger(__name__)
 _BAR, _TENANTS_SHOWN, _SIZES_BY_TENANT = 30, 20, 4
 _BASES = {
     "hashes": "the log's prefix hashes",
@@ -95,8 +93,7 @@ def cache(
 
         saved = savings(fitted, curve, deployment, slo, saving.offload_gib)
         warnings = tuple(dict.fromkeys((*warnings, *fitted.warnings, *saved.warnings)))
-    for warning in warnings:
-        log.warning("%s", warning)
+    log_diagnostics(warnings)
     if common.json:
         about = {"trace": name, "workload": workload.label, "basis": curve.basis, "requests": curve.requests}
         print_json(

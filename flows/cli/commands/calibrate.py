@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, PLAN, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import VLLM_DEFAULTS, EngineOptions
-from tracefit.flows.cli.output import print_json, print_table, say
+from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 from tracefit.replay.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -69,8 +69,7 @@ def calibrate(
     result.calibration.write(out)
     if any(case.run_id for case in cases):
         save_predictions(common.open(), cases, result.calibration)
-    for warning in result.warnings:
-        log.warning("%s", warning)
+    log_diagnostics(result.warnings)
     if common.json:
         errors = [asdict(row) for row in result.errors]
         print_json(

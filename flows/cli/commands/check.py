@@ -1,7 +1,5 @@
 """`tracefit check`."""
 
-import logging
-
 from tracefit.flows.cli.app import (
     COMMON,
     EVERY_REQUEST,
@@ -13,9 +11,7 @@ from tracefit.flows.cli.app import (
     app,
 )
 from tracefit.flows.cli.live import UNJUDGED, JudgingParameters, ServerParameters
-from tracefit.flows.cli.output import print_json, print_table, say
-
-log = logging.getLogger(__name__)
+from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 
 _ENDINGS = {
     "ok": "No regression.",
@@ -62,8 +58,7 @@ def check(
     with server.target(store) as target:
         result = run_check(store, target, workload, load, label, reset=reset)
     run = result.run
-    for warning in () if share else run["warnings"]:
-        log.warning("%s", warning)
+    log_diagnostics(() if share else run["warnings"])
     if common.json:
         print_json(result.as_json(share=share))
     else:

@@ -1,71 +1,114 @@
 """`tracefit demo`."""
 
-import shlex
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tracefit.flows.cli.app import COMMON, START, Common, app
-from tracefit.flows.cli.output import print_table, say
+from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 
+if TYPE_CHECKING:
+    from tracefit.analysis.explain.incidents import Explanation
+    from tracefit.analysis.report.summary import Summary
+    from tracefit.analysis.store import Store
+
+_SAMPLES = Path(str(files("tracefit.sample_traces")))
 _LATEST = (
     "experiment = 'demo' AND execution = (SELECT max(execution) FROM experiments WHERE experiment = 'demo')"
 )
-_QUESTIONS = {
-    "cost": (
-        "What does a million output tokens cost?",
-        "SELECT config, source, cost_basis, avg(usd_per_m_output) AS usd_per_m_output FROM run_summary",
-    ),
+_QUERIES = {  # in --json
+    "cost": "SELECT config, source, cost_basis, avg(usd_per_m_output) AS usd_per_m_output FROM run_summary",
     "preemption": (
-        "Who was preempted, and for how long?",
         "SELECT config, source, request_id, basis, count(*) AS times, avg(stall_ms) AS stall_ms "
-        "FROM preemptions",
+        "FROM preemptions"
     ),
     "kv_fit": (
-        "Does the traffic fit the KV cache?",
         "SELECT config, source, kv_tokens, max(peak_kv_usage) AS peak_kv_usage, bool_and(fits) AS fits "
-        "FROM kv_fit",
+        "FROM kv_fit"
     ),
 }
+_NEXT = (
+    'sql "SELECT config, slo_attainment, ttft_p95_ms, usd_per_m_output FROM run_summary"',
+    "report demo --markdown",
+    "init YOUR_LOG",
+    "plan YOUR_LOG --model llama-3.1-8b --ttft-ms 1000 --tpot-ms 50",
+)
 
 
 @app.command(group=START)
 def demo(*, common: Common = COMMON) -> None:
-    """Run the whole pipeline on a sample log, with the emulator instead of a GPU.
+    """Take a sample gateway log through an incident, a plan and a replay, with the emulator for a GPU.
 
     Example: `tracefit demo`
     """
     from tracefit.analysis.experiments.outcome import outcome_of
-    from tracefit.flows.cli.verdict import show_outcome
+    from tracefit.analysis.report.writing import find_report, incident_report
     from tracefit.flows.prefect_server import prefect_api
 
-    store, samples = common.open(), Path(str(files("tracefit.sample_traces")))
-    with prefect_api():
-        from tracefit.flows.experiment import experiment_flow
+    store = common.open()
+    with ThreadPoolExecutor(1) as beside:
+        simulated = beside.submit(_explain_and_plan, store)  # while Prefect's server starts
+        with prefect_api():
+            from tracefit.flows.experiment import experiment_flow
 
-        result = experiment_flow(samples / "demo.toml", store.root)
+            explanation, plan = simulated.result()
+            result = experiment_flow(_SAMPLES / "demo.toml", store.root)
     outcome = outcome_of(store, result["experiment"], result["execution"])
-    queries = {
-        key: f"{start}\nWHERE {_LATEST}\nGROUP BY ALL ORDER BY ALL" for key, (_, start) in _QUESTIONS.items()
-    }
-    answers = {key: store.query(query) for key, query in queries.items()}
-    show_outcome(
-        outcome,
-        common.json,
-        report=result["report"],
-        **{key: rows.to_dicts() for key, rows in answers.items()},
-    )
+    incident, planned = incident_report(explanation), find_report(store, plan["plan_id"], "plan")
+    pages = {"incident": incident.write(store), "plan": planned.write(store), "replay": result["report"]}
+    log_diagnostics(dict.fromkeys([*explanation.warnings, *plan["warnings"], *outcome.warnings]))
     if common.json:
+        answers = {
+            key: store.query(f"{start} WHERE {_LATEST} GROUP BY ALL ORDER BY ALL").to_dicts()
+            for key, start in _QUERIES.items()
+        }
+        story = {"explanation": explanation.as_json(), "plan": plan, "reports": pages}
+        print_json(outcome.as_json() | {"report": result["report"]} | answers | story)
         return
-    for key, rows in answers.items():
-        say(f"\n{_QUESTIONS[key][0]}\n  {_QUESTIONS[key][1]} ...")
-        print_table(rows.columns, rows.iter_rows())
-    where = f" --store {shlex.quote(str(common.store))}" if common.store else ""
+    say("\n1. A gateway's log, invented for this demo (tracefit ingest)")
+    say(incident.summary.facts["Traffic"])
+    _show("2. What happened at 14:00? (tracefit explain)", incident.summary)
+    _show("3. What is the cheapest fleet that keeps the SLO? (tracefit plan)", planned.summary)
+    replayed = find_report(store, outcome.experiment, "experiment", outcome.execution)
+    _show("4. Does it hold when the incident is replayed, interleaved? (tracefit run)", replayed.summary)
+    say("\n5. The pages to forward (tracefit report)")
+    for name, page in pages.items():
+        say(f"  {name + ':':9} {page}")
     say("\nWhat to type next:")
-    for words in (
-        'sql "SELECT config, ttft_p95_ms, usd_per_m_output FROM run_summary"',
-        f"run {shlex.quote(str(samples / 'capacity.toml'))}",
-        "ingest YOUR_LOG --name prod",
-        "plan prod --model llama-3.1-8b --ttft-ms 1000 --tpot-ms 50",
-    ):
-        say(f"  tracefit {words}{where}")
-    say(f"\nReport: {result['report']}")
+    for words in _NEXT:
+        say(f"  tracefit {words}{common.store_option}")
+
+
+def _explain_and_plan(store: "Store") -> tuple["Explanation", dict[str, Any]]:
+    """Today's fleet and the SLO are those of demo.toml."""
+    from tracefit.analysis.explain.incidents import explain
+    from tracefit.analysis.explain.subject import Described, read_subject
+    from tracefit.analysis.planning.plan import make_plan, read_problem, stored_plan
+    from tracefit.analysis.planning.question import Question
+    from tracefit.analysis.store.traces import resolve_version
+    from tracefit.flows.secrets import read_secret
+
+    trace, _ = resolve_version(store, _SAMPLES / "gateway.csv")
+    question = Question(
+        trace=trace,
+        model="llama-3.1-8b",
+        gpu_file=_SAMPLES / "demo_prices.toml",
+        current="1xH100-SXM --tensor-parallel-size 2 --max-num-seqs 24",
+        ttft_ms=500,
+        tpot_ms=50,
+    )
+    flags = {"tensor_parallel_size": 2, "max_num_seqs": 24}
+    today = Described(question.model, gpu="H100-SXM", gpu_file=question.gpu_file, flags=flags)
+    explanation = explain(read_subject(store, trace, today, question, question.selection))
+    plan = make_plan(store, read_problem(store, question, read_secret))
+    return explanation, stored_plan(store, plan.plan_id)
+
+
+def _show(title: str, summary: "Summary") -> None:
+    say(f"\n{title}\n{summary.decision.removesuffix('.')}. [{'; '.join(summary.labels) or 'From the log'}]")
+    for line in summary.evidence:
+        say(line)
+    if summary.table:
+        say()
+        print_table(summary.table.columns, summary.table.rows)

@@ -1,6 +1,5 @@
 """`tracefit emulate`."""
 
-import logging
 import os
 import sys
 from typing import Annotated
@@ -9,10 +8,8 @@ from cyclopts import Parameter, validators
 
 from tracefit.flows.cli.app import COMMON, PLAN, Common, app
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
-from tracefit.flows.cli.output import print_json, say
+from tracefit.flows.cli.output import log_diagnostics, print_json, say
 from tracefit.replay.errors import InputError
-
-log = logging.getLogger(__name__)
 
 
 @app.command(group=PLAN)
@@ -47,8 +44,7 @@ def emulate(
     if flags.get("host", "127.0.0.1") not in ("127.0.0.1", "localhost"):
         raise InputError("The emulator listens on 127.0.0.1 only. Drop --host.")
     deployment = hardware.deployment(flags)
-    for warning in deployment.warnings:
-        log.warning("%s", warning)
+    log_diagnostics(deployment.warnings)
 
     from tracefit.replay.simulator.emulator.server import Emulator, serve
 

@@ -1,17 +1,15 @@
 """`tracefit explain`."""
 
-import logging
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracefit.flows.cli.app import ANSWER, COMMON, EVERY_REQUEST, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.live import UNJUDGED, JudgingParameters
-from tracefit.flows.cli.output import print_json, print_table, say
+from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 
 if TYPE_CHECKING:
     from tracefit.analysis.explain.incidents import Explanation
-
-log = logging.getLogger(__name__)
 
 
 @app.command(group=ANSWER)
@@ -20,6 +18,7 @@ def explain(
     /,
     *,
     at: str | None = None,
+    out: Path | None = None,
     judging: JudgingParameters = UNJUDGED,
     hardware: Hardware = NO_HARDWARE,
     engine: EngineOptions = VLLM_DEFAULTS,
@@ -37,16 +36,25 @@ def explain(
     at
         Only the incident at this time: 14:00 or 2026-03-02T14:00 (UTC unless it has a zone), or 25m from
         the start.
+    out
+        Also write the incidents as an offline page, or as Markdown if the name ends in .md.
     """
     from tracefit.analysis.explain import incidents
     from tracefit.analysis.explain.subject import Described, read_subject
 
     described = Described(**vars(hardware), flags=engine.given, price_per_hour=judging.price)
-    explanation = incidents.explain(read_subject(common.open(), subject, described, judging, selection), at)
+    store, report = common.open(), None
+    explanation = incidents.explain(read_subject(store, subject, described, judging, selection), at)
+    if out:
+        from tracefit.analysis.report.writing import incident_report
+
+        report = incident_report(explanation).write(store, out)
     if common.json:
-        print_json(explanation.as_json())
-    else:
-        show_explanation(explanation)
+        print_json(explanation.as_json() | {"report": report})
+        return
+    show_explanation(explanation)
+    if report:
+        say(f"\nReport: {report}")
 
 
 def show_explanation(explanation: "Explanation") -> None:
@@ -65,5 +73,4 @@ def show_explanation(explanation: "Explanation") -> None:
             if rows:
                 say()
                 print_table(columns, rows)
-    for warning in explanation.warnings:
-        log.warning("%s", warning)
+    log_diagnostics(explanation.warnings)

@@ -1,19 +1,16 @@
 """`tracefit fit`."""
 
-import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracefit.flows.cli.app import COMMON, TRAFFIC, Common, app
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
-from tracefit.flows.cli.output import cell, print_json, print_table, say
+from tracefit.flows.cli.output import cell, log_diagnostics, print_json, print_table, say
 
 if TYPE_CHECKING:
     from tracefit.analysis.fitting import Fitted
     from tracefit.analysis.likeness import Likeness
-
-log = logging.getLogger(__name__)
 
 
 @app.command(group=TRAFFIC)
@@ -54,8 +51,7 @@ def fit(
     deployment = hardware.deployment(engine.given) if hardware != NO_HARDWARE or engine.given else None
     store = common.open()
     chosen = load_to_fit(store, *resolve_version(store, trace), since, until)
-    for warning in chosen.warnings:
-        log.warning("%s", warning)
+    log_diagnostics(chosen.warnings)
     fitted = fit_trace(store, chosen, tables_only=tables_only)
     if out:
         out.write_text(fitted.profile.to_json(), encoding="utf-8")
@@ -64,8 +60,7 @@ def fit(
         from tracefit.analysis.likeness import likeness
 
         checked = likeness(chosen, fitted.profile, deployment)
-        for warning in checked.warnings:
-            log.warning("%s", warning)
+        log_diagnostics(checked.warnings)
     if common.json:
         print_json(fitted.row | asdict(fitted.quality) | {"out": out, "check": checked and asdict(checked)})
     else:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from tracefit.flows.cli.app import COMMON, TRAFFIC, Common, app
-from tracefit.flows.cli.output import print_json, print_table, say
+from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
 
@@ -67,8 +67,7 @@ def ingest(
 
 def show_trace(stored: "Ingested", as_json: bool) -> None:
     """Print what a trace now holds."""
-    for warning in stored.warnings:
-        log.warning("%s", warning)
+    log_diagnostics(stored.warnings)
     if as_json:
         print_json(asdict(stored))
     else:
@@ -78,8 +77,7 @@ def show_trace(stored: "Ingested", as_json: bool) -> None:
 def _show_preview(seen: "Preview", as_json: bool) -> None:
     for note in seen.notes:
         log.info("%s", note)
-    for warning in [*seen.bad_lines[:_SHOWN_BAD_LINES], *seen.warnings]:
-        log.warning("%s", warning)
+    log_diagnostics([*seen.bad_lines[:_SHOWN_BAD_LINES], *seen.warnings])
     if as_json:
         print_json(asdict(seen))
         return

@@ -16,7 +16,7 @@ from tracefit.flows.cli.app import (
     app,
 )
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
-from tracefit.flows.cli.output import print_json, print_table, say
+from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 from tracefit.replay.errors import InputError
 
 if TYPE_CHECKING:
@@ -63,8 +63,7 @@ def kv(
         fit = trace_fit(deployment, resolve_workload(common.open(), trace, selection), load)
     else:
         fit = kv_fit(deployment, parse_shape(shape) if shape else None)
-    for warning in fit.warnings:
-        log.warning("%s", warning)
+    log_diagnostics(fit.warnings)
     if common.json:
         if fit.message:
             log.warning("%s", fit.message)

@@ -11,7 +11,7 @@ from tracefit.analysis.planning.question import PlanOptions, Question
 from tracefit.analysis.slo import Slo
 from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, PLAN, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import VLLM_DEFAULTS, EngineOptions
-from tracefit.flows.cli.output import print_json, print_table, say
+from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 from tracefit.replay.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -92,8 +92,7 @@ def plan(
             write_verifications(store, planned, folder, tables, checking.finalists) if checking.verify else []
         )
         result = stored_plan(store, planned.plan_id) | {"verify": [str(each.file) for each in files]}
-    for warning in result["warnings"]:
-        log.warning("%s", warning)
+    log_diagnostics(result["warnings"])
     if checking.verify and not result["verify"]:
         log.warning("No candidate comes near the SLO, so there is nothing to verify.")
     if common.json:

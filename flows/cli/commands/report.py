@@ -13,6 +13,7 @@ def report(
     /,
     *,
     out: Path | None = None,
+    markdown: bool = False,
     kind: Literal["experiment", "plan", "run", "trace"] | None = None,
     execution: int | None = None,
     common: Common = COMMON,
@@ -26,16 +27,21 @@ def report(
     name
         An experiment, a plan, a run or a trace. Default: the newest experiment or plan.
     out
-        The file to write. Default: one under reports/ in the store.
+        The file to write; one that ends in .md gets the summary. Default: under reports/ in the store.
+    markdown
+        Print the summary as Markdown, for a pull request or a chat. No file is written without --out.
     kind
         Which is meant, where several have the name.
     execution
         Which execution of an experiment. Default: the latest.
     """
-    from tracefit.analysis.report.writing import write_report
+    from tracefit.analysis.report.markdown import to_markdown
+    from tracefit.analysis.report.writing import find_report
 
-    path = write_report(common.open(create=False), name, out, kind=kind, execution=execution)
+    store = common.open(create=False)
+    found = find_report(store, name, kind, execution)
+    path, text = found.write(store, out) if out or not markdown else None, to_markdown(found.summary)
     if common.json:
-        print_json({"report": path})
+        print_json({"report": path, "markdown": text})
     else:
-        say(f"Report: {path}")
+        say(text.rstrip() if markdown else f"Report: {path}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracefit.flows.cli.app import COMMON, MEASURE, Common, app
-from tracefit.flows.cli.output import fail, print_json, print_table, say
+from tracefit.flows.cli.output import fail, log_diagnostics, print_json, print_table, say
 from tracefit.replay.checks import NotKnown, refuse_failures
 from tracefit.replay.errors import InputError
 
@@ -93,8 +93,7 @@ def _dry_run(store: "Store", experiment: "Experiment", resumed: int | None, as_j
     ):
         checks = [*backend.preflight(booking, thorough=True)]
     expected, budget = estimate(experiment, left), experiment.file.budget
-    for warning in experiment.traffic.warnings if experiment.traffic else ():
-        log.warning("%s", warning)
+    log_diagnostics(experiment.traffic.warnings if experiment.traffic else ())
     priced = any(check.name == "budget" and check.status != "not checked" for check in checks)
     if budget and not priced and (expected.usd or 0) > budget.max_usd:
         log.warning(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tracefit.replay.backends.backend import Booking
 from tracefit.replay.backends.kinds.simulator import SimulatorSettings, deployment_of
 from tracefit.replay.backends.live import Launcher, LiveBackend
+from tracefit.replay.errors import InputError
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.local import LocalServer
 from tracefit.replay.workload.options import ClientOptions
@@ -25,7 +26,12 @@ class Emulator(LiveBackend[SimulatorSettings]):
 
     def check(self, configs: Sequence[Config], client: ClientOptions, max_usd: float | None) -> None:
         for config in configs:
-            deployment_of(self, config).check_runnable()
+            deployment = deployment_of(self, config)
+            deployment.check_runnable()
+            if deployment.replicas > 1:
+                raise InputError(
+                    f"The emulator is one server. Drop the replicas of {config.name}, or use the simulator."
+                )
 
     def launcher(self, booking: Booking) -> AbstractContextManager[Launcher]:
         server = LocalServer(self.kind, self.keys.startup_timeout, self.secret_env(booking), uses_gpus=False)

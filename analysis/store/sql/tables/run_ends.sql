@@ -41,12 +41,12 @@ CREATE TABLE run_ends (
     late_read_share DOUBLE,  -- The share of tokens whose time the client blurred by reading late.
     merged_share DOUBLE,  -- The share of tokens that came in one event or read with others.
     input_share DOUBLE,  -- The share of busy time that went to prompts, 0 to 1.
-    preemptions BIGINT,  -- Preemptions during the run; null where the server has no counter.
+    preemptions BIGINT,  -- Preemptions during the run, over all replicas; null where the server has no counter.
     recomputed_tokens BIGINT,  -- Tokens computed again after preemption; only a simulation knows them.
-    peak_kv_usage DOUBLE,  -- The highest sampled use of the KV cache, 0 to 1.
-    peak_waiting INTEGER,  -- The longest sampled queue in the server, in requests.
-    peak_in_flight INTEGER,  -- The most requests that were sent and unfinished at once, failed ones included.
-    peak_prefill_tokens BIGINT,  -- The most prompt tokens that were sent and still without a first token at once.
+    peak_kv_usage DOUBLE,  -- The highest sampled use of any one replica's KV cache, 0 to 1.
+    peak_waiting INTEGER,  -- The longest sampled queue of any one replica, in requests.
+    peak_in_flight INTEGER,  -- The most requests that were sent and unfinished at once, over all replicas, failed ones included.
+    peak_prefill_tokens BIGINT,  -- The most prompt tokens that were sent and still without a first token at once, over all replicas.
     prefix_hit_rate DOUBLE,  -- The share of prompt tokens found in the prefix cache.
     acceptance_rate DOUBLE,  -- The share of draft tokens that the server accepted; null without speculative decoding.
     slo_classes_short INTEGER  -- How many classes of the SLO miss their attainment; null if it has no classes.

@@ -1,4 +1,4 @@
--- A row is a run's KV cache against its traffic.
+-- A row is a run's KV cache against its traffic. A column named fleet_ is over all replicas, and one named replica_ is of one.
 WITH sizes AS (
     SELECT
         run_id,
@@ -7,6 +7,15 @@ WITH sizes AS (
         count(*) FILTER (status = 'never_fits') AS never_fit
     FROM parts.requests
     GROUP BY ALL
+), changes AS (
+    -- Replicas are sampled at different times, so each queue holds until its next sample.
+    SELECT run_id, t_us, waiting - lag(waiting, 1, 0) OVER (PARTITION BY run_id, replica ORDER BY t_us) AS change
+    FROM parts.server_metrics
+    WHERE waiting IS NOT NULL
+), queues AS (
+    SELECT run_id, max(waiting)::INTEGER AS peak_waiting
+    FROM (SELECT run_id, sum(change) OVER (PARTITION BY run_id ORDER BY t_us) AS waiting FROM changes)
+    GROUP BY run_id
 )
 SELECT
     s.run_id,
@@ -19,10 +28,10 @@ SELECT
     s.status,
     r.kv_tokens,
     s.peak_kv_usage,
-    round(s.peak_kv_usage * r.kv_tokens)::BIGINT AS peak_kv_tokens,  -- peak_kv_usage * kv_tokens.
+    round(s.peak_kv_usage * r.kv_tokens)::BIGINT AS peak_kv_tokens,  -- The same as replica_peak_kv_tokens.
     z.mean_tokens AS mean_request_tokens,  -- Mean prompt plus output of ok requests.
     z.longest AS longest_request_tokens,  -- The largest prompt plus output of an ok request.
-    floor(r.kv_tokens / z.mean_tokens)::BIGINT AS mean_requests_that_fit,  -- kv_tokens / mean_request_tokens.
+    floor(r.kv_tokens / z.mean_tokens)::BIGINT AS mean_requests_that_fit,  -- The same as replica_mean_requests_that_fit.
     s.peak_in_flight,
     s.peak_waiting,
     s.preemptions,
@@ -32,7 +41,19 @@ SELECT
         WHEN s.status <> 'complete' THEN NULL
         WHEN cache_full(s.peak_kv_usage, s.preemptions) THEN false
         WHEN s.failed = 0 THEN NOT cache_full(s.peak_kv_usage, s.preemptions)
-    END AS fits  -- Every request ran, with no preemption and peak use under 95%. False if one is too long for the cache or for max_model_len; null if the run broke or requests failed.
+    END AS fits,  -- Every request ran, with no preemption and peak use under 95%. False if one is too long for the cache or for max_model_len; null if the run broke or requests failed.
+    s.fleet_replicas,
+    r.kv_tokens * r.replicas AS fleet_kv_tokens,  -- replica_kv_tokens * fleet_replicas. A pool that only prefills is not counted.
+    floor(r.kv_tokens / z.mean_tokens)::BIGINT * r.replicas AS fleet_mean_requests_that_fit,  -- replica_mean_requests_that_fit * fleet_replicas; set it against fleet_peak_in_flight.
+    s.fleet_peak_in_flight,
+    q.peak_waiting AS fleet_peak_waiting,  -- The most requests in all replicas' queues at once, by each one's latest sample.
+    s.fleet_preemptions,
+    r.kv_tokens AS replica_kv_tokens,  -- Tokens that one replica's KV cache holds.
+    floor(r.kv_tokens / z.mean_tokens)::BIGINT AS replica_mean_requests_that_fit,  -- replica_kv_tokens / mean_request_tokens, rounded down.
+    s.replica_peak_kv_usage,
+    round(s.peak_kv_usage * r.kv_tokens)::BIGINT AS replica_peak_kv_tokens,  -- replica_peak_kv_usage * replica_kv_tokens.
+    s.replica_peak_waiting
 FROM run_summary AS s
 JOIN runs AS r USING (run_id)
 LEFT JOIN sizes AS z USING (run_id)
+LEFT JOIN queues AS q USING (run_id)

@@ -1,0 +1,109 @@
+"""A first experiment file for a log: it runs as it is, on the simulator, and its comments lead on."""
+
+import os
+from pathlib import Path
+
+import tomli_w
+
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.traces import resolve_version
+from tracefit.replay.errors import InputError
+from tracefit.replay.simulator.deployment import TENSOR_PARALLEL_SIZES, Deployment
+
+_WINDOW_S, _SHORTEST_CONTEXT = 600, 1024
+_FACTS = """
+SELECT count(*), max(arrival_s), max(prompt_tokens::BIGINT + output_tokens),
+    count(hash_ids) + count(cached_tokens) + count(session) > 0
+FROM trace_version_requests
+WHERE trace = $1 AND version = coalesce($2, (SELECT version FROM traces WHERE trace = $1))
+"""
+_FILE = """\
+# `tracefit run FILE` runs this, and with --dry-run only checks it. The manual's keys.md has every key.
+{name}
+
+[workload]
+# The log has {requests:,} requests. The longest has {longest:,} tokens, with its reply.
+{workload}
+
+[server]
+# The simulator needs no GPU, and its figures are estimates. To measure, choose another kind:
+#   "local"   starts vLLM on this machine
+#   "ssh"     starts it on host = "NAME"
+#   "runpod"  rents the GPU, and needs max_usd under [budget]
+#   "url"     uses the server at url = "http://...", and switch_command changes its config
+kind = "simulator"
+{server}
+
+# Any of vLLM's flags. The first config is the baseline, so make it what you run today.
+[configs.baseline]
+[configs.short-steps]
+max_num_batched_tokens = 1024  # prefills stall other replies less, and take more steps
+
+[protocol]
+rounds = 3  # how often each config runs, in an order that cancels drift
+{protocol}
+# Put your own limits here. [[slo.class]] tables add limits by tenant and by prompt length.
+[slo]
+ttft_ms = 2000
+tpot_ms = 50
+attainment = 0.95  # the share of requests that must meet both
+"""
+
+
+def _line(key: str, value: str | float, comment: str = "") -> str:
+    return tomli_w.dumps({key: value}).rstrip() + f"  # {comment}" * bool(comment)
+
+
+def _smallest_that_runs(deployment: Deployment) -> Deployment:
+    sizes = [deployment.with_flags(tensor_parallel_size=size) for size in TENSOR_PARALLEL_SIZES]
+    if found := next((each for each in sizes if not each.refusal()), None):
+        return found
+    raise InputError(f"{sizes[-1].refusal()} Choose another --gpu, or let `tracefit plan` find a layout.")
+
+
+def write_first_file(store: Store, log: str, model: str, gpu: str, out: Path | None) -> Path:
+    """`log` is a file or a stored trace. By default the file is named after it, in the working folder."""
+    deployment = Deployment.from_flags(model, gpu, {}, check=False)
+    trace, version = resolve_version(store, log)
+    out = out or Path(f"{Path(trace).name}.toml")
+    if out.exists():
+        raise InputError(f"{out} exists, and is left as it is. Name another file with --out.")
+    requests, span_s, longest, knows_reuse = store.query(_FACTS, [trace, version]).row(0)
+
+    def beside(name: str) -> str:
+        return os.path.relpath(name, out.parent) if Path(name).exists() else name
+
+    workload = [_line("trace", beside(log), "a log, relative to this file, or a stored trace")]
+    if not span_s:
+        workload += [_line("concurrency", 32, "the log has no times, so this many are kept in flight")]
+        workload += [_line("limit", 1000, "only the first requests")] * (requests > 1000)
+    elif span_s > _WINDOW_S:
+        workload += [_line("window", "busiest:10m", "the ten minutes with the most work")]
+    if not knows_reuse:
+        workload += [_line("prefix_reuse", 0, "the log does not say what share of prompt tokens repeat")]
+    context = min(max(1 << (longest - 1).bit_length(), _SHORTEST_CONTEXT), deployment.model.max_len)
+    if longest > context:
+        workload += [_line("too_long", "skip", "some requests exceed the model's context")]
+
+    deployment = _smallest_that_runs(deployment.with_flags(max_model_len=context))
+    assert deployment.gpu
+    server = [
+        _line("model", beside(model), "to measure, give its Hugging Face id"),
+        _line("gpu", deployment.gpu.name),
+        _line("gpu_count", deployment.tensor_parallel),
+    ]
+    if price := deployment.price_per_hour:
+        server += [_line("price_per_hour", round(price, 2), "an example: put in what the server costs you")]
+    server += [f"flags = {{ max_model_len = {context} }}  # for every config"]
+    search = _line("capacity", True, "find the highest load that keeps the SLO; false keeps the logged pace")
+    text = _FILE.format(
+        name=_line("name", out.stem),
+        requests=requests,
+        longest=longest,
+        workload="\n".join(workload),
+        server="\n".join(server),
+        protocol=f"{search}\n" * bool(span_s),
+    )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(text, encoding="utf-8")
+    return out
