@@ -33,8 +33,8 @@ _LABEL_WORDS = {
     "concurrency=": "with {} in flight",
     "window=busiest:": "the busiest {}",
     "window=": "the window {}",
-    "since=": "from {}",
-    "until=": "until {}",
+    "since=": "the log from {}",
+    "until=": "up to {}",
     "lead_in=": "after a lead-in of {}",
     "fraction=": "a share of {} of the sessions",
     "prefix_reuse=": "assuming a prefix reuse of {}",
@@ -53,7 +53,8 @@ def label_words(label: str) -> str:
                 return text.format(part.removeprefix(start))
         return part
 
-    return ", ".join(map(words, re.split(r" (?=[a-z_]+=)", label)))
+    text = ", ".join(map(words, re.split(r" (?=[a-z_]+=)", label))).replace(", up to ", " up to ")
+    return re.sub(r"^up to", "the log up to", re.sub(r"(\d{4}-\d\d-\d\d)T(?=\d\d:)", r"\1 ", text))
 
 
 def cell_words(workload: str, load: str) -> str:

@@ -239,7 +239,7 @@ EXAMPLE_PRICES = Rule(
     "example_prices",
     "warning",
     "The price of {gpus} is built in, and no quote ({source}).",
-    "Give yours with --gpu-file, or use --prices runpod.",
+    "Give yours with --gpu-file. A plan can also take --prices runpod.",
 )
 PLAN_OUTSIDE_TESTED = Rule(
     "plan_outside_tested",

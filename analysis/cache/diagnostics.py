@@ -37,9 +37,3 @@ OFFLOAD_TOO_SMALL = Rule(
     "so it adds little.",
     "Raise --offload-gib.",
 )
-PRICE_BUILT_IN = Rule(
-    "price_built_in",
-    "warning",
-    "The price of {gpu} is built in, and no quote ({source}).",
-    "Give yours with --gpu-file.",
-)

@@ -7,7 +7,7 @@ from tracefit.analysis.cache import diagnostics
 from tracefit.analysis.likeness import behaviour_of
 from tracefit.analysis.planning.fleet import size_fleet
 from tracefit.analysis.slo import Slo
-from tracefit.replay.diagnostics import OUTSIDE_TESTED
+from tracefit.replay.diagnostics import EXAMPLE_PRICES, OUTSIDE_TESTED
 from tracefit.replay.errors import InputError
 from tracefit.replay.progress import tracking
 from tracefit.replay.simulator.completeness import why_no_offload
@@ -96,7 +96,7 @@ def savings(
 def _cautions(deployment: Deployment) -> list[str]:
     warnings: list[str] = [*deployment.warnings]
     if deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:
-        warnings.append(diagnostics.PRICE_BUILT_IN(gpu=deployment.gpu.name, source=EXAMPLE_PRICE))
+        warnings.append(EXAMPLE_PRICES(gpus=deployment.gpu.name, source=EXAMPLE_PRICE))
     if any(group.kind != "full" for group in deployment.scheduler.cache_groups):
         warnings.append(diagnostics.NOT_ONE_LRU(model=deployment.model.name))
     if not deployment.scheduler.enable_prefix_caching:

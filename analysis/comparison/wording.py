@@ -121,8 +121,8 @@ def evidence(row: Row, cell: Sequence[Row]) -> str:
         )
         load = row["load"] or ""
         if load.startswith("speed"):
-            text += " over the window, idle time included. At one price, only the cost at capacity tells "
-            text += "configs apart."
+            text += " over the window, idle time included. At a fixed load that just follows the price; "
+            text += "the cost at capacity says more."
         else:
             text += " at capacity." if load == AT_CAPACITY else " over the measured window."
     return text

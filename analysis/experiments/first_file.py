@@ -10,7 +10,8 @@ from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import TENSOR_PARALLEL_SIZES, Deployment
 
-_WINDOW_S, _SHORTEST_CONTEXT = 600, 1024
+_WINDOWS_S = {"10m": 600, "1h": 3600, "24h": 86_400}
+_ENOUGH_REQUESTS, _SHORTEST_CONTEXT = 100, 1024
 _FACTS = """
 SELECT count(*), max(arrival_s), max(prompt_tokens::BIGINT + output_tokens),
     count(hash_ids) + count(cached_tokens) + count(session) > 0
@@ -77,8 +78,8 @@ def write_first_file(store: Store, log: str, model: str, gpu: str, out: Path | N
     if not span_s:
         workload += [_line("concurrency", 32, "the log has no times, so this many are kept in flight")]
         workload += [_line("limit", 1000, "only the first requests")] * (requests > 1000)
-    elif span_s > _WINDOW_S:
-        workload += [_line("window", "busiest:10m", "the ten minutes with the most work")]
+    elif full := [n for n, s in _WINDOWS_S.items() if _ENOUGH_REQUESTS <= requests * s / span_s < requests]:
+        workload += [_line("window", f"busiest:{full[0]}", "the period with the most work")]
     if not knows_reuse:
         workload += [_line("prefix_reuse", 0, "the log does not say what share of prompt tokens repeat")]
     context = min(max(1 << (longest - 1).bit_length(), _SHORTEST_CONTEXT), deployment.model.max_len)
@@ -102,7 +103,7 @@ def write_first_file(store: Store, log: str, model: str, gpu: str, out: Path | N
         longest=longest,
         workload="\n".join(workload),
         server="\n".join(server),
-        protocol=f"{search}\n" * bool(span_s),
+        protocol=f"{search}\n" * bool(span_s and requests >= _ENOUGH_REQUESTS),
     )
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")

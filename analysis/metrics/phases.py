@@ -1,8 +1,8 @@
 """The phases of a measured run's requests, inferred from their tokens and the server's queue.
 
 At each sample, the requests that the server counts as waiting are those that get their first token last.
-They wait for what was exhausted then: the sequence slots, else the cache, else the token budget. A reply
-decodes at the lower quartile of its gaps, and what it takes beyond that is put down to others' prefills.
+They wait for what was exhausted then or at the sample before: the slots, else the cache, else the token
+budget. A reply decodes at the lower quartile of its gaps, and the rest is put down to others' prefills.
 """
 
 import numpy as np
@@ -63,13 +63,17 @@ def _queued_us(requests: pl.DataFrame, blocked: pl.DataFrame, kv_tokens: int | N
     sent, first, prompt = (requests[name].to_numpy() for name in ("sent_us", "first_us", "prompt_tokens"))
     queued, pending, seen = np.zeros((len(sent), len(QUEUES))), np.zeros(0, np.int64), 0
     columns = blocked.select("t_us", "width_us", "waiting", "kv_usage", "no_slot", "no_room")
+    held_by, held_until = None, 0
     for t_us, width_us, count, kv_usage, no_slot, no_room in columns.iter_rows():
         arrived = int(np.searchsorted(sent, t_us, side="right"))
         pending, seen = np.concatenate([pending, np.arange(seen, arrived)]), arrived
         pending = pending[first[pending] > t_us]
         if len(waiting := pending[np.argsort(first[pending], kind="stable")[-count:]]):
             too_large = kv_tokens and prompt[waiting[0]] > (1 - kv_usage) * kv_tokens
-            cause = "sequence_slots" if no_slot else "kv_cache" if no_room or too_large else "token_budget"
+            full = "sequence_slots" if no_slot else "kv_cache" if no_room or too_large else None
+            # Between one request's end and the next admission nothing looks full, for a step.
+            cause = full or (held_by if t_us <= held_until else None) or "token_budget"
+            held_by, held_until = full, t_us + width_us * 3 // 2
             queued[waiting, QUEUES.index(cause)] += width_us
     within = np.minimum(1, (first - sent) / np.maximum(queued.sum(axis=1), 1))
     whole: Ints = (queued * within[:, None]).astype(np.int64)

@@ -196,7 +196,7 @@ def _against_today(plan: Row, best: Row) -> Iterator[str]:
         "moving": "moving to another GPU",
     }
     parts = (
-        f"{words} {'costs' if (usd := plan[f'saving_by_{step}']) < 0 else 'saves'} {dollars(abs(usd))}"
+        f"{words} {'adds' if (usd := plan[f'saving_by_{step}']) < 0 else 'saves'} {dollars(abs(usd))}"
         for step, words in steps.items()
     )
     yield f"{'; '.join(parts)}."

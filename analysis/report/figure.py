@@ -53,7 +53,9 @@ class Clock:
             form = next((form for most_s, form in steps.items() if span_s < most_s), "%Y-%m-%d")
             title = f"time in the log, UTC, from {start:%Y-%m-%d}"
             axis = alt.Axis(format=form, title=title if labelled else None, labelSeparation=8, **shown)
-            return alt.X(f"{column}:T", scale=alt.Scale(type="utc", domain=ends), axis=axis)
+            # Vega-Lite warns of a conflict if two layers give the same `domain` of dates.
+            scale = alt.Scale(type="utc", domainMin=ends[0], domainMax=ends[1])
+            return alt.X(f"{column}:T", scale=scale, axis=axis)
         unit, ms = ("hours", 3.6e6) if span_s > 14_400 else ("minutes", 6e4) if span_s > 300 else ("s", 1e3)
         step = ms * float(f"{span_s * 1000 / ms / 6:.1g}")
         axis = alt.Axis(

@@ -1,5 +1,7 @@
 """Figures of an explanation."""
 
+from functools import partial
+
 import altair as alt
 import duckdb
 import polars as pl
@@ -62,11 +64,11 @@ def _misses(explanation: Explanation, stretch: Stretch, note: str) -> Figure:
         missed_share=pl.mean("missed"),
     )
     data = stretch.binned(steps.sort("t_s"))
-    hover, axis = tooltips(data.drop("start", "end")), {"tickCount": 3, "minExtent": 40}
-    y = alt.Y("missed_share:Q", title="missed the SLO", axis=alt.Axis(format="%", **axis))
+    hover, axis = tooltips(data.drop("start", "end")), partial(alt.Axis, tickCount=3, minExtent=40)
+    y = alt.Y("missed_share:Q", title="missed the SLO", axis=axis(format="%"))
     panels = [stretch.bars(data, 95, not limits, y=y, y2=alt.datum(0), color=alt.value(RED), tooltip=hover)]
     for name in limits:
-        y = alt.Y(f"p95_{name}:Q", title=f"p95 {LIMITS[name]}, ms", axis=alt.Axis(**axis))
+        y = alt.Y(f"p95_{name}:Q", title=f"p95 {LIMITS[name]}, ms", axis=axis())
         bars = stretch.bars(
             data, 95, name == limits[-1], y=y, y2=alt.datum(0), color=alt.value(BLUE), tooltip=hover
         )

@@ -72,7 +72,8 @@ FROM shown GROUP BY 1, 2 ORDER BY 1, 2"""
 
 def load_figure(data: pl.DataFrame, stretch: Stretch, note: str) -> Figure:
     """`data` is the result of `load_sql`."""
-    tenants, data, panels = data["tenant"].unique().sort().to_list(), stretch.binned(data), []
+    tenants, data = data["tenant"].unique().sort().to_list(), stretch.binned(data)
+    panels: list[alt.LayerChart] = []
     for column, title in _PANELS.items():
         top = pl.col(column).cum_sum().over("start")
         stacked = data.select("time", "tenant", column, "start", "end", top=top, bottom=top - pl.col(column))

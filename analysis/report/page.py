@@ -1,6 +1,7 @@
 """A Summary and its charts as one HTML file that asks the network for nothing."""
 
 import json
+import re
 from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import version
@@ -9,6 +10,7 @@ from typing import Any
 
 import jinja2
 import vl_convert
+from markupsafe import Markup, escape
 
 from tracefit.analysis.display import cell
 from tracefit.analysis.report.figure import RED, Figure
@@ -57,11 +59,16 @@ def _spec(figure: Figure) -> dict[str, Any]:
     return spec
 
 
+def _flags_whole(text: str) -> Markup:
+    """A line must not break at a flag's hyphens."""
+    return Markup(re.sub(r"(?<!\S)--[a-z-]{1,32}", r'<span class="flag">\g<0></span>', str(escape(text))))
+
+
 def render(summary: Summary, charts: Iterable[Figure | None]) -> str:
     """Jinja escapes all text, and its `tojson` keeps the charts' data from closing their script."""
     figures = [figure for figure in charts if figure]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["cell"] = cell
+    environment.filters.update(cell=cell, flags=_flags_whole)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return template.render(
         summary=summary,

@@ -5,6 +5,7 @@ import re
 import altair as alt
 import polars as pl
 
+from tracefit.analysis.comparison.wording import metric_name
 from tracefit.analysis.planning import wording
 from tracefit.analysis.planning.plan import stored_plan
 from tracefit.analysis.planning.wording import Row
@@ -148,6 +149,7 @@ def _against_measured(store: Store, plan: Row) -> Figure | None:
             for row in rows
         ]
     )
+    frame = frame.with_columns(pl.col("metric").map_elements(metric_name, pl.String))
     height = 30 * frame["metric"].n_unique() + 10
     dots = (
         plot(frame, WIDTH - 100, height)

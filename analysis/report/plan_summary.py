@@ -70,7 +70,7 @@ def plan_summary(store: Store, plan: Row) -> Summary:
 
 def _evidence(plan: Row, best: Row) -> list[str]:
     grown = f" with {plan['growth']:g}× the users" * (plan["growth"] != 1)
-    grown += f" at {plan['speed']:g}× the logged speed" * (plan["speed"] not in (1, None))
+    grown += "" if plan["speed"] in (1, None) else f" at {plan['speed']:g}× the logged speed"
     found = [f"It is the cheapest deployment that meets the SLO{grown}."]
     if best["spares"]:
         found.append(f"That includes {counted(best['spares'], 'spare replica')}.")

@@ -102,10 +102,10 @@ def _cache(store: Store, trace: str, version: int) -> Figure | None:
         )
     )
     first = f", for the first {curve.requests:,} requests" * (curve.requests == _CURVE_REQUESTS)
-    basis = rule() if (rule := CURVE_RESTS_ON.get(curve.basis)) else ""
+    basis = rule().removesuffix(rule.remedy) if (rule := CURVE_RESTS_ON.get(curve.basis)) else ""
     caption = (
         f"The hit rate of one cache of each size{first}. It reaches {curve.ceiling:.0%} at "
-        f"{curve.enough_tokens:,} tokens. {basis and basis.removesuffix(basis.remedy)}"
+        f"{curve.enough_tokens:,} tokens. {basis}"
     )
     return Figure("What a prefix cache is worth", caption, chart)
 
@@ -165,7 +165,7 @@ FROM {rows}"""
             x=alt.X(f"{side}:Q", title=side.replace("_", " "), scale=LOG, axis=LOG_AXIS),
             y=alt.Y("share:Q", title="requests up to this length", axis=alt.Axis(format="%")),
             color=colour("line", ["real", "fitted"]),
-            strokeDash=alt.StrokeDash("line:N", scale=alt.Scale(domain=["real", "fitted"]), legend=None),
+            strokeDash=alt.StrokeDash("line:N", scale=alt.Scale(domain=["real", "fitted"]), title=None),
             order="share:Q",
             tooltip=tooltips(data),
         )

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 # One way, from the data sheets: PCIe 4 and 5 with 16 lanes, and the link of a Grace CPU.
 _PCIE_4_GB_S, _PCIE_5_GB_S, _GRACE_GB_S = 32, 64, 225
-_EFFICIENCY = 0.8  # an estimate
+_EFFICIENCY = 0.8  # an estimate; one large copy to an H200 reached 0.86
 
 
 def cpu_blocks(deployment: "Deployment") -> int:

@@ -114,3 +114,16 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_the_same(cli, tmp_path):
 )
 def test_a_bad_file_is_refused_with_its_cause(cli, tmp_path, text, message):
     assert message in cli("compare", figures(tmp_path, text), status=2).err
+
+
+def test_means_stand_beside_their_own_change_and_the_one_without_drift(cli, tmp_path):
+    """Two equal configs on a machine that gains a tenth a position: C only ran later."""
+    rows = "".join(f"{config},{100 * 1.1**i}\n" for i, config in enumerate(SIX))
+    file = figures(tmp_path, f"config,output_tok_s\n{rows}")
+    (row,) = (
+        r for r in cli("compare", file, "--json").json["comparisons"] if r["method"] == "drift_regression"
+    )
+    assert (row["baseline_value"], row["value"]) == pytest.approx((121, 133.1))
+    assert (row["raw_change_pct"], row["change_pct"]) == pytest.approx((10, 0), abs=1e-6)
+    assert row["adjusted_value"] == pytest.approx(121)
+    assert "+10.0% before drift is removed" in cli("compare", file).out

@@ -203,3 +203,12 @@ def test_the_operator_is_told_which_config_to_bring_up(server, experiment):
         os.write(terminal, b"\n")
     process.communicate()
     assert (process.returncode, len(server.bodies)) == (0, 16)
+
+
+def test_the_emulator_refuses_a_fleet_that_it_would_run_as_one_server(cli, experiment):
+    file = experiment(
+        '[workload]\ntrace = "trace.jsonl"\n[server]\nkind = "emulator"\nmodel = "llama-3.1-8b"\n'
+        'gpu = "H100"\n[configs.two]\nreplicas = 2'
+    )
+    result = cli("run", file, "--dry-run", status=2)
+    assert "use the simulator" in result.out + result.err

@@ -107,3 +107,10 @@ def test_a_regression_is_held_to_the_limit_that_it_broke(cli, logged, store_path
     explanation = explain_regression(open_store(store_path), {"run_id": run, "findings": [finding]})
     assert explanation.subject.slo.words == "TTFT ≤ 150 ms for 95% of requests"
     assert "sequence_slots" in [incident.cause for incident in explanation.incidents]
+
+
+def test_an_explanation_can_be_written_for_a_chat(cli, logged, tmp_path):
+    case = planted("prefill", 0)
+    cli("explain", logged(case), *SERVER, *words(case), *LIMITS, "--out", tmp_path / "why.md")
+    text = (tmp_path / "why.md").read_text()
+    assert text.startswith(f"## Tenant {case.tenant}") and "| simulated remedy |" in text

@@ -1,62 +1,47 @@
 """A page as Chromium shows it."""
 
-import json
-import os
-import re
 import shutil
-import subprocess
-import tempfile
-from dataclasses import dataclass
-from html.parser import HTMLParser
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync "
-    "--disable-component-update --enable-logging=stderr --virtual-time-budget=30000 --dump-dom"
-)
+from playwright.sync_api import Page, sync_playwright
 
-
-class Dom(HTMLParser):
-    """The visible text, the names of all elements, and the number of data marks in each chart."""
-
-    def __init__(self, html):
-        super().__init__()
-        self.text, self.tags, self.marks, self.drawn = "", set(), [], None
-        self.feed(html)
-
-    def handle_starttag(self, tag, attrs):
-        attrs = dict(attrs)
-        self.tags.add(tag)
-        if tag == "body":
-            self.drawn = attrs.get("data-drawn")
-        if attrs.get("id", "").startswith("chart-"):
-            self.marks.append(0)
-        if tag in ("path", "line") and attrs.get("role") == "graphics-symbol":
-            self.marks[-1] += 1
-
-    def handle_data(self, data):
-        if self.cdata_elem is None:
-            self.text += data
+DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 844}
+A4 = {"width": 718, "height": 1047}  # within margins of 1 cm
+MARKS = ":is(path, line)[role=graphics-symbol]"
 
 
 @dataclass
 class Visit:
-    dom: Dom
-    console: list
-    requests: list
+    page: Page
+    console: list = field(default_factory=list)
+    requests: list = field(default_factory=list)
+
+    def marks(self):
+        """The number of data marks in each chart, once all are drawn."""
+        self.page.wait_for_selector("body[data-drawn]")
+        return [chart.locator(MARKS).count() for chart in self.page.locator(".chart").all()]
+
+    def too_wide(self, selector):
+        """The elements whose content does not fit their width."""
+        return self.page.eval_on_selector_all(
+            selector, "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText)"
+        )
 
 
-def visit(page):
+@contextmanager
+def visit(file, viewport=DESKTOP, media="screen"):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert chromium, "install Chromium to run this test"
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        log = Path(folder, "net.json")
-        words = [chromium, *FLAGS.split(), f"--user-data-dir={folder}", f"--log-net-log={log}"]
-        words += ["--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * (os.geteuid() == 0)]
-        done = subprocess.run(
-            [*words, Path(page).as_uri()], capture_output=True, text=True, timeout=180, check=True
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"]
         )
-        events = [event.get("params", {}) for event in json.loads(log.read_text())["events"]]
-    # A file's origin is "null". The browser's own requests have none.
-    requests = [event["url"] for event in events if event.get("initiator") == "null"]
-    return Visit(Dom(done.stdout), re.findall(r":CONSOLE.*", done.stderr), requests)
+        seen, address = Visit(browser.new_page(viewport=viewport)), Path(file).as_uri()
+        seen.page.on("console", lambda message: seen.console.append(message.text))
+        seen.page.on("pageerror", lambda error: seen.console.append(error.message))
+        seen.page.on("request", lambda request: request.url == address or seen.requests.append(request.url))
+        seen.page.emulate_media(media=media)
+        seen.page.goto(address)
+        yield seen

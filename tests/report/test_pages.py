@@ -9,27 +9,26 @@ import pytest
 from tests.report.browser import visit
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"
-TRAFFIC = ["Arrivals", "Prompt and output lengths", "Fitted against real"]
+TRAFFIC = ["Load by tenant", "Prompt and output lengths", "Fitted against real"]
 
 
 def shown(cli, tmp_path, *words):
     """The page's text, once every chart has drawn with no request and no complaint."""
     out = tmp_path / "report.html"
     cli("report", *words, "--out", out)
-    page = visit(out)
-    assert page.console == page.requests == []
-    assert int(page.dom.drawn) == len(page.dom.marks) > 0
-    assert all(page.dom.marks), page.dom.marks
-    assert "img" not in page.dom.tags
-    return page.dom.text
+    with visit(out) as seen:
+        assert seen.marks() and all(seen.marks()), seen.marks()
+        assert seen.console == seen.requests == []
+        assert seen.page.locator("img").count() == 0 and "<span" not in seen.page.inner_text("body")
+        return seen.page.inner_text("body")
 
 
 @pytest.mark.system
 def test_the_browser_would_notice_a_request_and_an_error(tmp_path):
     (tmp_path / "bad.html").write_text('<img src="http://127.0.0.1:1234/a.png"><script>nope()</script>')
-    page = visit(tmp_path / "bad.html")
-    assert page.requests == ["http://127.0.0.1:1234/a.png"]
-    assert "nope" in page.console[0]
+    with visit(tmp_path / "bad.html") as seen:
+        assert seen.requests == ["http://127.0.0.1:1234/a.png"]
+        assert any("nope" in line for line in seen.console)
 
 
 @pytest.mark.system
@@ -81,7 +80,12 @@ def test_the_answer_comes_first_and_the_sql_of_each_chart_runs(cli, tmp_path, re
     body = (tmp_path / "demo.html").read_text().partition("<body>")[2].partition("<script")[0]
     answer = re.search(r'<p class="answer">(.*?)</p>', body)
     assert "95% interval" in answer[1] and "$" in answer[1]
-    assert body.index("EMULATED") < answer.start() < body.index("How far to trust") < body.index("chart-0")
+    assert (
+        body.index("Emulated, not measured")
+        < answer.start()
+        < body.index("How far to trust")
+        < body.index("chart-0")
+    )
     queries = re.findall(r"<pre>(.*?)</pre>", body, re.DOTALL)
     assert len(queries) >= body.count('class="chart"') >= 7
     for query in queries:

@@ -106,3 +106,23 @@ def test_offload_is_refused_where_it_is_not_simulated(cli, trace_file):
     assert (
         "native" in cli(*words, "--model", "llama-3.1-8b", "--kv-offloading-backend", "lmcache", status=2).err
     )
+
+
+def test_a_fleets_figures_and_a_replicas_have_names_of_their_own(cli, sql, trace_file):
+    """Twelve at once on three replicas of one slot and 100 blocks: each runs one and queues three."""
+    flags = ("--replicas", 3, "--max-num-seqs", 1, "--num-gpu-blocks-override", 101, "--max-model-len", 1024)
+    cli(
+        "simulate",
+        trace_file([(0, 100, 300)] * 12),
+        "--model",
+        "llama-3.1-8b",
+        "--gpu",
+        "H100",
+        *flags,
+        "--block-size",
+        16,
+    )
+    (fit,) = sql("FROM kv_fit")
+    assert fit["fleet_kv_tokens"] == 3 * fit["replica_kv_tokens"] == pytest.approx(3 * 1600, abs=48)
+    assert (fit["replica_mean_requests_that_fit"], fit["fleet_mean_requests_that_fit"]) == (4, 12)
+    assert (fit["replica_peak_waiting"], fit["fleet_peak_waiting"], fit["fleet_peak_in_flight"]) == (3, 9, 12)

@@ -77,7 +77,7 @@ def show_trace(stored: "Ingested", as_json: bool) -> None:
 def _show_preview(seen: "Preview", as_json: bool) -> None:
     for note in seen.notes:
         log.info("%s", note)
-    log_diagnostics([*seen.bad_lines[:_SHOWN_BAD_LINES], *seen.warnings])
+    log_diagnostics([*map(str, seen.bad_lines[:_SHOWN_BAD_LINES]), *seen.warnings])
     if as_json:
         print_json(asdict(seen))
         return
