@@ -38,7 +38,7 @@ _LABEL_WORDS = {
     "lead_in=": "after a lead-in of {}",
     "fraction=": "a share of {} of the sessions",
     "prefix_reuse=": "assuming a prefix reuse of {}",
-    "limit=": "first {} requests",
+    "limit=": "the first {} requests",
     "tenant=": "tenant {}",
     "growth=": "{}× the users",
 }

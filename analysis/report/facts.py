@@ -53,7 +53,7 @@ def run_traffic(store: Store, run: Row, load: str) -> str:
     logged = logged_period(store, run)
     chosen = re.sub(r"\b(since|until)=\S+", "", run["workload"]).strip() if logged else run["workload"]
     parts = run["trace"], label_words(chosen), logged and period(*logged), label_words(load)
-    what = ", ".join(filter(None, parts))
+    what = ", ".join(dict.fromkeys(filter(None, parts)))
     return f"{what}: {_lengths(*totals)}." if totals[0] and None not in totals else f"{what}."
 
 

@@ -44,7 +44,7 @@ def runs_where(store: Store, condition: str) -> pl.DataFrame:
 
 @dataclass(frozen=True)
 class Focus:
-    """The cell that a report leads with: the last, which has the user's own traffic and the highest load."""
+    """The cell that a report leads with: a sweep's best, else the last, which has the user's own traffic."""
 
     condition: str  # in SQL, for the execution
     runs: pl.DataFrame  # of all cells
@@ -59,7 +59,12 @@ class Focus:
         runs = runs_where(store, f"{ours} AND run_id IN (SELECT run_id FROM counted_runs)")
         if (served := runs.filter(pl.col("output_tokens") > 0)).is_empty():
             return None
-        first = served.filter(position=served["position"][0]).row(-1, named=True)
+        baseline = served.filter(position=served["position"][0])
+        first, best = baseline.row(-1, named=True), []
+        if (sweep := outcome.tables.get("sweep")) is not None:
+            for point in sweep.filter("is_best", workload=first["workload"]).to_dicts():
+                alike = baseline.filter(workload=point["workload"], load=point["load"]).to_dicts()
+                first, best = (alike[-1], [point["config"]]) if alike else (first, best)
         rows = [
             row
             for row in outcome.comparisons
@@ -69,7 +74,7 @@ class Focus:
             (row for row in rows if row["deciding"]),
             key=lambda row: row["change_pct"] * (-1 if row["metric"] in RATES else 1),
         )
-        configs = [*dict.fromkeys([first["config"], *(row["config"] for row in deciding)])]
+        configs = [*dict.fromkeys([first["config"], *best, *(row["config"] for row in deciding)])]
         return cls(ours, runs, first, rows, deciding, configs[:_MOST_CONFIGS])
 
     @property
@@ -105,6 +110,8 @@ def experiment_summary(store: Store, outcome: Outcome) -> Summary:
         summary.evidence = [evidence, *answers[1:]]
     else:
         summary.decision = _run_answer(first)
+    if focus.cell_runs.height < focus.runs.height:
+        summary.evidence.append(f"The figures below are for {cell_words(first['workload'], focus.load)}.")
     summary.source = first["source"]
     summary.table = _configs(store, focus, record["varied"] or [])
     summary.facts = _facts(store, focus.cell_runs, first, focus.load)

@@ -40,6 +40,13 @@ def test_the_summary_has_the_flags_the_attainment_the_money_and_the_trust(cli, t
     assert (tmp_path / "slots.md").read_text().strip() == text.strip()
 
 
+def test_the_table_under_a_sweeps_best_point_is_of_that_point(cli, released_store):
+    text = cli("report", "sweep", "--markdown", "--store", released_store).out
+    decision, row = text.splitlines()[0], next(line for line in text.splitlines() if "| default" in line)
+    assert "with 8 in flight" in decision and "$0.919" in decision
+    assert "| 100.0% | yes |" in row and "$0.919" in row
+
+
 def test_users_text_stays_text_in_markdown():
     assert escaped("a|b\n# [x](y) <img> *c* _d_ e_f") == r"a\|b \# \[x\](y) &lt;img&gt; \*c\* \_d\_ e_f"
 
@@ -47,7 +54,7 @@ def test_users_text_stays_text_in_markdown():
 @pytest.mark.parametrize(
     ("label", "words"),
     [
-        ("window=busiest:1m limit=36", "the busiest 1m, first 36 requests"),
+        ("window=busiest:1m limit=36", "the busiest 1m, the first 36 requests"),
         ("since=2026-03-02T14:00:00 until=20m", "the log from 2026-03-02 14:00:00 up to 20m"),
         ("until=20m", "the log up to 20m"),
         ("speed=1.5", "at 1.5× speed"),

@@ -109,11 +109,11 @@ def test_offload_is_refused_where_it_is_not_simulated(cli, trace_file):
 
 
 def test_a_fleets_figures_and_a_replicas_have_names_of_their_own(cli, sql, trace_file):
-    """Twelve at once on three replicas of one slot and 100 blocks: each runs one and queues three."""
+    """Twelve on three replicas of one slot and 100 blocks: each runs one and queues three."""
     flags = ("--replicas", 3, "--max-num-seqs", 1, "--num-gpu-blocks-override", 101, "--max-model-len", 1024)
     cli(
         "simulate",
-        trace_file([(0, 100, 300)] * 12),
+        trace_file([(0.001 * i, 100, 300) for i in range(12)]),
         "--model",
         "llama-3.1-8b",
         "--gpu",
