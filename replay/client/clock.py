@@ -9,15 +9,16 @@ from array import array
 # Linux can say when a packet arrived, which stays true however late we read it.
 KERNEL_STAMPS = sys.platform == "linux"
 SO_TIMESTAMPNS = 35
-STAMP_SPACE = socket.CMSG_SPACE(struct.calcsize("@ll"))
+STAMP_BYTES = struct.calcsize("@ll")
+STAMP_SPACE = socket.CMSG_SPACE(STAMP_BYTES)
 
 _STEP_NS = 100_000  # NTP slews both clocks alike, so a larger change between them is a step
 _CLEAN_READING_NS = 20_000
 
 
-def stamps_us(stamps: list[bytes], wall_zero_ns: int) -> list[int]:
+def stamps_us(stamps: bytes | bytearray, wall_zero_ns: int) -> list[int]:
     """The kernel's stamps, each seconds and nanoseconds, on the run's clock."""
-    numbers, (zero_s, zero_ns) = iter(array("l", b"".join(stamps))), divmod(wall_zero_ns, 1_000_000_000)
+    numbers, (zero_s, zero_ns) = iter(array("l", stamps)), divmod(wall_zero_ns, 1_000_000_000)
     return [(s - zero_s) * 1_000_000 + (ns - zero_ns) // 1000 for s, ns in zip(numbers, numbers, strict=True)]
 
 

@@ -7,6 +7,7 @@ import ssl
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +18,6 @@ READ, WRITE = select.POLLIN, select.POLLOUT  # epoll's flags have the same value
 _LONGEST_IDLE_S = 3.0  # servers close idle connections after 5 s; never race them
 _RETRY_AHEAD_S = 0.25
 _OPENED_A_ROUND = 8
-_HELD_READS = 48
 
 
 class Poller:
@@ -51,13 +51,14 @@ class Connection:
         "_to_tls",
         "_unsent",
         "_writing",
+        "endings",
         "fd",
-        "held",
-        "most_held",
+        "last_read",
         "opened",
         "poller",
         "ready",
         "sock",
+        "stamps",
         "tls",
         "user",
     )
@@ -69,11 +70,9 @@ class Connection:
         self.opened = time.monotonic()
         self.ready = False  # connected, and through its handshake
         self.user: Any = None  # what its reply belongs to
-        # Reads that are parsed later, each followed by its stamp; None while the next must be parsed at once.
-        self.held: list[bytes] | None = None
-        self.most_held = 2 * (
-            _HELD_READS + self.fd % _HELD_READS
-        )  # so that streams do not all fill up at once
+        # Of reads that end as expected, only the stamps and the last are kept, to be dealt with together.
+        self.endings: Iterator[bytes] = iter(())
+        self.stamps, self.last_read = bytearray(), b""
         self.tls: ssl.SSLObject | None = None
         self._plain, self._unsent, self._writing = b"", memoryview(b""), True
         if context:

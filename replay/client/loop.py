@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from .clock import KERNEL_STAMPS, STAMP_SPACE, Clock, stamps_us
-from .connections import WRITE, Connection, Origin, Poller, Pool
+from .clock import KERNEL_STAMPS, STAMP_BYTES, STAMP_SPACE, Clock, stamps_us
+from .connections import READ, WRITE, Connection, Origin, Poller, Pool
 from .messages import Ended, Metrics, Record, Request, Result, Settings, Started, framed
 from .pacing import NEVER, Job, Pacer
 from .prompts import Bodies, headers_for, redacted, request_head
-from .reply import END_OF_EVENT, Reply
+from .reply import Reply
 from .sampling import MetricsPage, sample_gpus
 
 # The loop never waits longer than a round, so a longer absence shows that it was busy or descheduled.
@@ -138,49 +138,52 @@ class Client:
     def _read_round(self, timeout_us: int) -> None:
         """Read every ready socket first, so that one look at the clock covers them.
 
-        A read in the middle of a stream is only kept, with its stamp, and parsed later with many others.
+        Of a read that just brings the next token, only the stamp is needed.
         """
         connections, reads = self._pool.open, []
-        for fd, events in self._poller.wait(timeout_us):
+        for fd, events in (ready := self._poller.wait(timeout_us)):
             connection = connections[fd]
             try:
-                if events & WRITE:
+                if events != READ and events & WRITE:
                     self._progress(connection, connection.on_writable)
-                if events != WRITE:
-                    reads.append((connection, connection.sock.recvmsg(_READ_BYTES, STAMP_SPACE)))
+                    if events == WRITE:
+                        continue
+                data, stamps, _, _ = connection.sock.recvmsg(_READ_BYTES, STAMP_SPACE)
+                if stamps and data.endswith(next(connection.endings, ())):
+                    connection.stamps += stamps[0][2]
+                    connection.last_read = data
+                else:
+                    reads.append((connection, data, stamps))
             except BlockingIOError:
                 pass
             except OSError as error:
                 self._closed(connection, self.clock.now_us(), error)
-        now_us, self._has_read = self.clock.now_us(), bool(reads)
+        now_us, self._has_read = self.clock.now_us(), bool(ready)
         wall_zero_ns = self.clock.wall_zero_ns()
         # An absence that began after the wait leaves its backlog to the next round.
         returned = now_us - self._last_round_us > _ABSENT_US
         absent, self._returned, self._last_round_us = returned or self._returned, returned, now_us
         if wall_zero_ns != self._held_zero_ns:  # the stamps that are held are from before the clock moved
-            for connection in connections.values():
-                self._parse_held(connection)
+            just_held = {fd for fd, _ in ready} - {connection.fd for connection, _, _ in reads}
+            for fd, connection in connections.items():
+                self._parse_held(connection, now_us if wall_zero_ns is None and fd in just_held else None)
             self._held_zero_ns = wall_zero_ns
-        holds = wall_zero_ns is not None and not absent
-        for connection, (data, stamps, _, _) in reads:
-            held = connection.held
-            if holds and held is not None and stamps and data.endswith(END_OF_EVENT):
-                held += data, stamps[0][2]
-                if len(held) > connection.most_held:
-                    self._parse_held(connection)
-                    self._close_if_done(connection)
-            elif stamps and wall_zero_ns is not None:
-                t_us = min(stamps_us([stamps[0][2]], wall_zero_ns)[0], now_us)
+        for connection, data, stamps in reads:
+            if stamps and wall_zero_ns is not None:
+                t_us = min(stamps_us(stamps[0][2], wall_zero_ns)[0], now_us)
                 self._parse(connection, data, t_us, absent, stamped=t_us != now_us)
             else:
                 self._parse(connection, data, now_us, absent, stamped=False)
 
-    def _parse_held(self, connection: Connection) -> None:
-        if held := connection.held:
+    def _parse_held(self, connection: Connection, last_us: int | None = None) -> None:
+        """`last_us` stands in for a last stamp that cannot be trusted."""
+        connection.endings = iter(())
+        if connection.stamps:
             assert self._held_zero_ns is not None
-            reply = connection.user.reply
-            reply.feed_many(held[::2], stamps_us(held[1::2], self._held_zero_ns))
-            connection.held = [] if reply.between_events else None
+            *times, stamp_us = stamps_us(connection.stamps, self._held_zero_ns)
+            connection.stamps.clear()
+            connection.user.reply.skipped(times)
+            connection.user.reply.feed(connection.last_read, stamp_us if last_us is None else last_us)
 
     def _close_if_done(self, connection: Connection) -> None:
         if (reply := connection.user.reply).done:
@@ -200,7 +203,8 @@ class Client:
             reply.feed(data, max(t_us, (job.sent_us or 0) + 1))
         if absent and reply.events - events > stamped:
             job.late_tokens += len(reply.token_us) - tokens - stamped
-        connection.held = [] if reply.between_events and not connection.tls else None
+        if stamped and not (reply.done or connection.tls):
+            connection.endings = reply.next_endings(data)
         self._close_if_done(connection)
 
     def _unusual_read(self, connection: Connection, data: bytes, t_us: int) -> bytes:
@@ -284,13 +288,10 @@ class Client:
         for connection in list(self._pool.open.values()):
             job = connection.user
             if isinstance(job, Job):
-                if connection.held:
-                    if (
-                        now_us - stamps_us(connection.held[-1:], self._held_zero_ns or 0)[0]
-                        < _STALLS_EVERY_US
-                    ):
+                if latest := connection.stamps[-STAMP_BYTES:]:
+                    if now_us - stamps_us(latest, self._held_zero_ns or 0)[0] < _STALLS_EVERY_US:
                         continue
-                    self._parse_held(connection)  # the last may be an error
+                    self._parse_held(connection)
                 times = job.reply.token_us
                 if job.reply.done:
                     self._close_if_done(connection)

@@ -2,6 +2,8 @@
 
 import re
 from array import array
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from operator import lt
 from typing import Any
@@ -11,7 +13,7 @@ import msgspec
 
 _LONGEST_BODY = 65_536  # of an error; the rest is dropped
 _LONGEST_EVENT = 8 << 20
-END_OF_EVENT = b"}\n\n\r\n"  # and of its HTTP chunk
+_ENDINGS = 256  # at a time, so that no stream holds up the loop for long
 _BURST_US, _EVENTS_A_BURST = 300, 4  # no engine takes a step in less
 
 
@@ -48,7 +50,13 @@ class _Event(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(_Event).decode
-_counts = re.compile(rb'"completion_tokens":(\d+)').findall  # within a string, its quotes would be escaped
+# The end of an event and of its HTTP chunk. Within a string, the quotes would be escaped.
+_ending = re.compile(rb'"completion_tokens":(\d+)([^{}]*\}\}\n\n\r\n)\Z').search
+
+
+@lru_cache(512)
+def _endings(after: int, rest: bytes) -> list[bytes]:
+    return [b'"completion_tokens":%d%b' % (after + 1 + i, rest) for i in range(_ENDINGS)]
 
 
 class Reply:
@@ -66,7 +74,7 @@ class Reply:
         self._most_tokens = 2 * output_tokens + 16
         self._parser: Any = httptools.HttpResponseParser(self)
         self._status = 0
-        self._streaming = self.between_events = False
+        self._streaming = self._between_events = False
         self._rest = b""
         self._failure: str | None = None
         self._finish_reason: str | None = None
@@ -77,35 +85,31 @@ class Reply:
     def feed(self, data: bytes, t_us: int) -> None:
         # Tokens share a time only if they share a read.
         self.read_us = t_us if t_us > self.read_us else self.read_us + 1
-        self.between_events = False
+        self._between_events = False
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             if not self.done:
                 self.fail("bad_reply", "the reply is not HTTP")
-        self.between_events &= data.endswith(END_OF_EVENT)
 
-    def feed_many(self, reads: list[bytes], t_us: list[int]) -> None:
-        """The same as `feed` for each of these reads, which began `between_events` and each end an event.
+    def next_endings(self, data: bytes) -> Iterator[bytes]:
+        """How the reads after `data`, the last that was fed, will end if each brings one more token.
 
-        Nearly always each is one HTTP chunk with one more token, and would leave the parser as it is. A few
-        searches of them all show that, and only the last is parsed.
+        Such a read would leave the parser as it is, so all but the last in a row may be `skipped`.
         """
-        plain, had = len(reads) - 1, len(self.token_us)
-        text = b"".join(reads[:plain])
-        if (
-            had + plain < self._output_tokens
-            and text.count(b"\r\n") == 2 * plain == 2 * text.count(b'"finish_reason":null')
-            and list(map(int, _counts(text))) == list(range(had + 1, had + plain + 1))
-            and b'"cached_tokens"' not in text
-            and all(map(lt, [self.read_us, *t_us], t_us))
-        ):
-            self.token_us.extend(t_us[:plain])
-            self.events += plain
-            reads, t_us = reads[plain:], t_us[plain:]
-        for data, at_us in zip(reads, t_us, strict=True):
-            if not self.done:
-                self.feed(data, at_us)
+        had = len(self.token_us)
+        if not (self._between_events and (found := _ending(data[-100:])) and int(found[1]) == had):
+            return iter(())
+        after = had - had % _ENDINGS
+        return iter(_endings(after, found[2])[had - after : max(self._output_tokens - 1 - after, 0)])
+
+    def skipped(self, t_us: list[int]) -> None:
+        """The same as `feed`, for reads at these times that had the expected endings."""
+        if not all(map(lt, [self.read_us, *t_us], t_us)):
+            t_us = [*accumulate(t_us, lambda before, at: max(before + 1, at), initial=self.read_us)][1:]
+        if t_us:
+            self.token_us.fromlist(t_us)
+            self.events, self.read_us = self.events + len(t_us), t_us[-1]
 
     def fail(self, reason: str, detail: str = "") -> None:
         """End the request. The first reason stands."""
@@ -126,12 +130,12 @@ class Reply:
             self.done = self._closed_properly = True
 
     def on_chunk_complete(self) -> None:
-        self.between_events = (
+        self._between_events = (
             self._streaming and not (self._rest or self._uncounted) and self.usage is not None
         )
 
     def on_body(self, chunk: bytes) -> None:
-        self.between_events = False
+        self._between_events = False
         if not self._streaming:
             self._rest = (self._rest + chunk)[:_LONGEST_BODY]
             return

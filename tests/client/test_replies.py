@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tracefit.replay.client.reply import END_OF_EVENT, Reply
+from tracefit.replay.client.reply import Reply
 
 WIRE = Path(__file__).parents[1] / "data" / "wire"
 RECORDINGS = sorted(WIRE.glob("*/*.http"))
@@ -49,17 +49,19 @@ def read(pieces, prompt_tokens, output_tokens):
 
 
 def read_in_bulk(pieces, prompt_tokens, output_tokens):
-    """As the client's loop does: a read that ends an event is held, and parsed with those after it."""
-    reply, held = Reply(prompt_tokens, output_tokens), []
+    """As the client's loop does: of reads in a row that end as expected, only the last is parsed."""
+    reply, held, endings = Reply(prompt_tokens, output_tokens), [], iter(())
     for t_us, piece in enumerate([*pieces, b""]):
-        if reply.between_events and piece.endswith(END_OF_EVENT):
+        if piece.endswith(next(endings, ())):
             held.append(t_us)
             continue
         if held:
-            reply.feed_many([pieces[t] for t in held], held)
+            reply.skipped(held[:-1])
+            reply.feed(pieces[held[-1]], held[-1])
             held = []
         if piece and not reply.done:
             reply.feed(piece, t_us)
+        endings = iter(()) if reply.done else reply.next_endings(piece)
     return reply.outcome(), list(reply.token_us)
 
 
