@@ -146,7 +146,8 @@ def _headline(tables: Mapping[str, pl.DataFrame]) -> list[str]:
         return [_best_point(rows) for rows in tables["sweep"].partition_by("workload")]
     if "shape_map" in tables and (shapes := tables["shape_map"].drop_nulls(COST).sort(COST)).height:
         low, high = (
-            f"{amount(COST, r[COST])} ({r['shape']} {label_words(r['load'])})" for r in shapes[[0, -1]].to_dicts()
+            f"{amount(COST, r[COST])} ({r['shape']} {label_words(r['load'])})"
+            for r in shapes[[0, -1]].to_dicts()
         )
         met = (
             f" {shapes['meets_slo'].sum()} of {shapes.height} cells meet the SLO."

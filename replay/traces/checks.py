@@ -58,11 +58,8 @@ def impossible(staging: Staging, locate: Locate) -> list[Diagnostic]:
     ]
     if any(result[2::2]):
         names = [name for name in _REPAIRS if name in staging.columns]
-        staging.db.execute(
-            f"UPDATE staged SET {', '.join(f'{name} = repaired.{name}' for name in names)} FROM "
-            f"(SELECT position, {', '.join(f'{_REPAIRS[name]} AS {name}' for name in names)} FROM {rows} "
-            f"WHERE {any_holds}) AS repaired WHERE staged.rowid = position"
-        )
+        staging.require(*POSSIBLE if "logged_ttft_ms" in names else ())
+        staging.repairs = {name: f"if(file < 0, {name}, {_REPAIRS[name]})" for name in names}
     return found
 
 

@@ -41,9 +41,9 @@ def preview(logs: Sequence[Log], options: ReadOptions) -> Preview:
             read_logs(logs, staging, Path(scratch), reading)
             totals = staging.totals()
             time = _DATE if reading.clock == DATES else "t_us / 1e6 AS arrival_s"
-            shown = [name for name in COLUMNS if name in staging.columns and name not in _NOT_SHOWN]
+            shown = staging.selected(name for name in COLUMNS if name not in _NOT_SHOWN)
             rows = f"FROM staged WHERE skip IS NULL ORDER BY t_us, rowid LIMIT {_SHOWN}"
-            first = staging.db.sql(f"SELECT {', '.join([time, *shown])} {rows}").to_arrow_table()
+            first = staging.db.sql(f"SELECT {time}, {shown} {rows}").to_arrow_table()
     return Preview(
         format="+".join(reading.formats),
         requests=totals.requests,

@@ -2,6 +2,9 @@
 
 from itertools import pairwise
 
+import numpy as np
+import pyarrow as pa
+
 from tracefit.replay.diagnostic import Diagnostic
 from tracefit.replay.traces import diagnostics
 from tracefit.replay.traces.formats.base import NO_USAGE, NOT_GENERATION, WRAPPER
@@ -10,6 +13,7 @@ from tracefit.replay.traces.table import SAMPLE_RECORDS
 
 _MAX_DEPTH = 32
 _LINKS_AT_ONCE = 500_000  # lists are built in memory
+_HASHES_AT_ONCE = 6_000_000
 _SHORT_ID = 12  # such an id may start again in each file, so the prompts must match too
 _LONGEST_REPLY_US = 600_000_000
 
@@ -167,9 +171,15 @@ def look_alike(staging: Staging) -> list[Diagnostic]:
 def _suspects(staging: Staging, key: str, condition: str, columns: str, hashed: str = "") -> int:
     """Rows whose key may repeat. Hashes find them cheaply, and the key itself then decides."""
     usable, hashed = f"FROM staged WHERE skip IS NULL AND {condition}", f"hash({hashed or key})"
+    parts, repeated = staging.rows // _HASHES_AT_ONCE + 1, []
+    for part in range(parts):  # sorting them takes a fraction of the time of GROUP BY
+        chosen = f" AND {hashed} % {parts} = {part}" * (parts > 1)
+        hashes = staging.db.execute(f"SELECT {hashed} AS hash {usable}{chosen}").fetchnumpy()["hash"]
+        hashes.sort()
+        repeated.append(hashes[1:][hashes[1:] == hashes[:-1]])
+    staging.db.register("repeated", pa.table({"hash": np.concatenate(repeated)}))
     found: int = staging.one(
         f"CREATE OR REPLACE TABLE suspects AS SELECT rowid AS position, file, {columns}, "
-        f"to_json(row({key}))::VARCHAR AS key {usable} AND {hashed} IN "
-        f"(SELECT {hashed} {usable} GROUP BY 1 HAVING count(*) > 1)"
+        f"to_json(row({key}))::VARCHAR AS key {usable} AND {hashed} IN (FROM repeated)"
     )[0]
     return found

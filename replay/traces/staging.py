@@ -1,11 +1,12 @@
 """The rows of an ingest, held in DuckDB, which spills them to disk, and never in Python."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from tracefit.replay.errors import InputError
@@ -76,6 +77,7 @@ class Staging:
         self.options = options
         self.columns = list(_ALWAYS)
         self.rows = 0
+        self.repairs: dict[str, str] = {}  # by column; made as rows are read, since an UPDATE is slow
         self.db = duckdb.connect(
             config={
                 "memory_limit": _MEMORY_LIMIT,
@@ -170,6 +172,12 @@ class Staging:
             f"WHERE {NEW} AND NOT coalesce({column} IN ({', '.join(map(literal, wanted))}), false)"
         )
 
+    def selected(self, names: Iterable[str]) -> str:
+        """A select list of those of these columns that are filled, with their repairs."""
+        return ", ".join(
+            f"{self.repairs.get(name, name)} AS {name}" for name in names if name in self.columns
+        )
+
     def requests(self) -> Iterator[pa.Table]:
         """The usable rows in arrival order, ties in file order, with the filled `COLUMNS`.
 
@@ -177,19 +185,14 @@ class Staging:
         """
         usable = "FROM staged WHERE skip IS NULL"
         early = f"SELECT t_us < lag(t_us) OVER () AS early {usable}"
-        key, order = (
-            ("t_us", "ORDER BY t_us, rowid")
-            if self.one(f"SELECT bool_or(early) FROM ({early})")[0]
-            else ("rowid", "")
-        )
+        key = "t_us" if self.one(f"SELECT bool_or(early) FROM ({early})")[0] else "rowid"
         marks = self.db.execute(f"SELECT {key} {usable} AND rowid % {_MARK_EVERY} = 0 ORDER BY 1").fetchall()
         step = _SLICE_ROWS // _MARK_EVERY
         bounds = [-(2**63), *(mark for (mark,) in marks[step::step]), 2**63 - 1]
-        filled = ", ".join(name for name in COLUMNS if name in self.columns)
-
         for low, high in pairwise(bounds):
             within = f"{key} >= {low} AND {key} < {high}"
-            yield self.db.sql(f"SELECT {filled} {usable} AND {within} {order}").to_arrow_table()
+            rows = self.db.sql(f"SELECT {self.selected(COLUMNS)} {usable} AND {within}").to_arrow_table()
+            yield rows if key == "rowid" else rows.take(np.argsort(rows["t_us"].to_numpy(), kind="stable"))
 
     def totals(self) -> Totals:
         """Sums over the usable rows. Without times, the order of the rows counts in the digest."""
@@ -197,10 +200,11 @@ class Staging:
         for name in self.columns[len(_ALWAYS) :]:
             if name in COLUMNS and name != "lineage":  # an empty column must hash as an absent one
                 row = f"xor({row}, if({name} IS NULL, 0::UBIGINT, hash('{name}', {name})))"
+        usable = f"SELECT rowid AS rowid, file, {self.selected(COLUMNS)} FROM staged WHERE skip IS NULL"
         *sums, digest = self.one(
             "SELECT count(*), count(*) FILTER (file >= 0), sum(prompt_tokens), sum(output_tokens), "
             "min(t_us), "
-            f"(max(t_us) - min(t_us))::DOUBLE / 1e6, sum(hash({row})) FROM staged WHERE skip IS NULL"
+            f"(max(t_us) - min(t_us))::DOUBLE / 1e6, sum(hash({row})) FROM ({usable})"
         )
         return Totals._make([*sums, f"{(digest or 0) % 2**64:016x}"])
 
