@@ -141,7 +141,7 @@ def load_workload(
         if selection.fraction is not None:  # a request's draw depends on its session, and on all before it
             columns += ["session", "hash_ids"]
             period_us = -math.inf, math.inf if totals.hash_block_size else until_us
-        if selection.grows:  # added users may come in any window
+        if selection.grows or selection == Selection():  # all is needed: added users come in any window
             if (trace := stored.read(TRACE_SCHEMA, period_us)).requests.is_empty():
                 raise select.nothing_matches(selection, stored.coverage)
             return select.select(trace, selection, now=now)
