@@ -38,6 +38,18 @@ def _start_in_pipeline(s: State, engine: Record, duration: int) -> None:
 
 
 @inlined
+def known_batch_ns(s: State, cost: Record, engine: Record, replica_tokens: int) -> float:
+    """`batch_ns`, worked out once for each size of a step that only decodes. A state keeps one cost."""
+    repeats = engine.sequences == engine.tokens == replica_tokens
+    known: float = s.decodes_ns[engine.sequences] if repeats else 0.0
+    if not known:
+        known = batch_ns(cost, engine, replica_tokens)
+        if repeats:
+            s.decodes_ns[engine.sequences] = known
+    return known
+
+
+@inlined
 def time_step(s: State, cost: Record, leader: Record) -> None:
     """Start the latest step of the engines in lockstep, at the pace of the slowest.
 
@@ -53,7 +65,7 @@ def time_step(s: State, cost: Record, leader: Record) -> None:
     for number in range(leader.number, leader.number + leader.lockstep):
         engine = s.engines[number]
         if engine.tokens:
-            duration = max(duration, duration_ns(cost, engine, batch_ns(cost, engine, tokens)))
+            duration = max(duration, duration_ns(cost, engine, known_batch_ns(s, cost, engine, tokens)))
     if leader.pipeline_parallel_size > 1:
         _start_in_pipeline(s, leader, duration)
     else:

@@ -15,6 +15,7 @@ def enqueue(s: State, engine: Record, index: int, preempted: bool) -> None:
     """Put a request in the waiting queue."""
     requests, anchor = s.requests, engine.waiting
     engine.num_waiting += 1
+    engine.only_decodes = False
     ahead, behind = requests[anchor].next, requests[anchor].prev
     at_front = preempted
     while engine.priority_scheduling:  # from both ends, since a backlog is mostly of one priority

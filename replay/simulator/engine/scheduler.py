@@ -70,7 +70,7 @@ def schedule(s: State, engine: Record) -> None:
     company = engine.num_running + engine.num_waiting > 1
     if engine.long_prefill_token_threshold and engine.enable_chunked_prefill and company:
         cap = engine.long_prefill_token_threshold
-    if engine.pipeline_parallel_size > 1 and engine.pp_microbatch_min_tokens:
+    if engine.pipeline_parallel_size > 1 and engine.pp_microbatch_min_tokens and not engine.only_decodes:
         budget = _microbatch(s, engine)
 
     _continue_running(s, engine, cap, budget)
@@ -173,6 +173,7 @@ def _microbatch(s: State, engine: Record) -> int:
                 decodes = request.computed >= request.prompt and not ends
                 decoding += 1 + request.drafts if decodes else 0
             index = request.next
+    engine.only_decodes = not (backlog or engine.num_waiting or engine.num_speculative_tokens)
     share: int = max(-(-backlog // engine.pipeline_parallel_size), engine.pp_microbatch_min_tokens)
     return min(budget, share + decoding)
 

@@ -39,6 +39,7 @@ class Traffic:
     measured: NDArray[np.bool_]
     hashes: Ints
     hash_starts: Ints
+    shared_hashes: Ints  # the leading ones that another request has too; no one can look for the rest
     hash_block_size: int
     next_turn: Ints
     think_s: NDArray[np.float64]  # before the next turn
@@ -50,10 +51,13 @@ class Traffic:
         """The arrays of `workload`. Sessions are linked only with `turns`."""
         frame = workload.requests
         starts, hashes = np.zeros(frame.height + 1, np.int64), np.zeros(0, np.int64)
+        shared = starts[1:]
         if workload.hash_block_size:
             flat, starts = flat_hashes(frame)
             hashes = np.array(flat, np.int64)
             chain_hashes(hashes, starts)
+            repeated = np.flatnonzero(pl.Series(hashes).is_duplicated().to_numpy())
+            shared = np.diff(np.searchsorted(repeated, starts))
         next_turn, think_s = np.full(frame.height, NONE, np.int64), np.zeros(frame.height)
         if turns:
             following = frame.with_row_index().select(
@@ -70,6 +74,7 @@ class Traffic:
             measured=~frame["lead_in"].to_numpy(),
             hashes=hashes,
             hash_starts=starts,
+            shared_hashes=shared,
             hash_block_size=workload.hash_block_size or 1,
             next_turn=next_turn,
             think_s=think_s,
@@ -126,7 +131,7 @@ class Simulation:
         self.requests["priority"] = traffic.priority
         self.requests["identity"], self.requests["first_hash"] = np.arange(count), traffic.hash_starts[:-1]
         if config.enable_prefix_caching and len(traffic.hashes):
-            hashed = np.minimum(np.diff(traffic.hash_starts) * traffic.hash_block_size, traffic.prompt)
+            hashed = np.minimum(traffic.shared_hashes * traffic.hash_block_size, traffic.prompt)
             self.requests["shared_blocks"] = hashed // config.block_size
 
         self.times = np.zeros(count, recorder.TIMES)

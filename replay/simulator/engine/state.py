@@ -150,6 +150,7 @@ ENGINE = record(
     ("in_flight", np.int64),  # entries in all of them
     ("routed", np.int64),  # requests sent to the replica, counted on its first rank
     ("added", np.int64),
+    ("only_decodes", np.bool_),  # so it was found, and nobody has been queued since
     ("loads", np.int64),  # running requests that wait for blocks from the CPU
     ("polled_load", np.int64),
     ("polled_step", np.int64),
@@ -199,6 +200,7 @@ class State(NamedTuple):
     slots: NDArray[np.int32]  # [engine, :]: its free slots come after the first `num_running`
     batches: Records  # [engine, turn, :]: the entries of each step in flight
     flights: Records  # [engine, turn]
+    decodes_ns: NDArray[np.float64]  # [requests]: `batch_ns` of a step that only decodes, once it is known
     acceptance: NDArray[np.int8]  # how many drafts a step accepts; each request starts somewhere in it
 
 
@@ -265,6 +267,7 @@ def new_state(
         slots=np.arange(count * slots, dtype=np.int32).reshape(count, slots),
         batches=np.zeros((count, config.max_concurrent_batches, slots), ENTRY),
         flights=np.zeros((count, config.max_concurrent_batches), FLIGHT),
+        decodes_ns=np.zeros(slots + 1),
         acceptance=acceptance_pattern(drafts, config.acceptance_rate),
     )
 

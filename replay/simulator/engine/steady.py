@@ -61,7 +61,7 @@ def foresee(s: State, r: Recorder, leader: Record, cost: Record) -> None:
         return
     for number in ranks:
         if s.engines[number].tokens:
-            s.engines[number].steady_ns = pricing.batch_ns(cost, s.engines[number], tokens)
+            s.engines[number].steady_ns = clock.known_batch_ns(s, cost, s.engines[number], tokens)
     _expect(leader, most)
 
 
