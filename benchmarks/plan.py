@@ -38,9 +38,12 @@ def main() -> int:
         measure(
             *TRACEFIT, "simulate", AZURE, "--model", MODEL, "--gpu", "H100", "--limit", 10, *store
         )  # compiles
-        theirs_s = min(aisimulate.predict(azure, folder).wall_s for _ in range(2))
+        after_s = aisimulate.predict(azure, folder).wall_s
         for case, (target, words) in CASES.items():
             ours = measure(*TRACEFIT, "plan", *words, "--json", *store)
+            # The faster of the predictions just before and after, because a shared machine's speed drifts.
+            before_s, after_s = after_s, aisimulate.predict(azure, folder).wall_s
+            theirs_s = min(before_s, after_s)
             plan = json.loads(ours.out)
             assert plan["simulated"] >= 200, plan["simulated"]
             assert plan["candidates"], plan["answers"]

@@ -78,7 +78,7 @@ PHASE_SCHEMA = pl.Schema(
 def conform(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     """`frame` with exactly the columns and types of `schema`; those that it lacks are null."""
     given = {column.name: column for column in frame.iter_columns()}
-    nothing = pl.Series(dtype=pl.Null).clear(frame.height)
+    nothing = pl.Series([None]).new_from_index(0, frame.height)
     columns = ((given.get(name, nothing).alias(name), dtype) for name, dtype in schema.items())
     return pl.DataFrame([each if each.dtype == dtype else each.cast(dtype) for each, dtype in columns])
 

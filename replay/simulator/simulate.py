@@ -65,7 +65,8 @@ def simulate(workload: Workload, load: Load, deployment: Deployment, *, token_ti
     ):
         info.warnings.append(diagnostics.NEVER_FITS(requests=too_large, room=config.longest_request - 1))
     info.warnings += workload.priority_warnings(config.priority_scheduling)
-    return Run(info, workload, load, _batches(simulation, workload.requests["request_id"], deployment, info))
+    ids = workload.requests["request_id"].to_numpy()
+    return Run(info, workload, load, _batches(simulation, ids, deployment, info))
 
 
 def _sample_every_s(traffic: Traffic, load: Load, deployment: Deployment) -> float:
@@ -83,9 +84,7 @@ def _sample_every_s(traffic: Traffic, load: Load, deployment: Deployment) -> flo
     )
 
 
-def _batches(
-    simulation: Simulation, ids: pl.Series, deployment: Deployment, info: RunInfo
-) -> Iterator[Tables]:
+def _batches(simulation: Simulation, ids: Ints, deployment: Deployment, info: RunInfo) -> Iterator[Tables]:
     unreported = simulation.times["measured"].copy()
     largest_batch = 0
     with tracking("Simulating", int(unreported.sum())) as task:
@@ -112,10 +111,10 @@ def _batches(
         info.warnings.append(diagnostics.OUTSIDE_TESTED(conditions=", ".join(outside)))
 
 
-def _request_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.DataFrame:
+def _request_rows(simulation: Simulation, ids: Ints, done: Ints) -> pl.DataFrame:
     requests, times = simulation.requests.take(done), simulation.times.take(done)
     columns = {
-        "request_id": ids.gather(done),
+        "request_id": ids[done],
         "prompt_tokens": requests["prompt"],
         "output_tokens": requests["delivered"],
         "cached_tokens": requests["first_hit"],
@@ -140,10 +139,10 @@ def _request_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.Data
     return conform(frame.drop(absent).hstack([status, *timed]), REQUEST_SCHEMA)
 
 
-def _phase_rows(simulation: Simulation, ids: pl.Series, done: Ints) -> pl.DataFrame:
+def _phase_rows(simulation: Simulation, ids: Ints, done: Ints) -> pl.DataFrame:
     served = done[simulation.requests["delivered"][done] > 0]
     spent = {f"{name}_us": ns // 1000 for name, ns in simulation.phases_ns(served).items()}
-    return conform(pl.DataFrame({"request_id": ids.gather(served), **spent}), PHASE_SCHEMA)
+    return conform(pl.DataFrame({"request_id": ids[served], **spent}), PHASE_SCHEMA)
 
 
 def _metric_rows(samples: Records, deployment: Deployment) -> pl.DataFrame:
@@ -159,14 +158,14 @@ def _metric_rows(samples: Records, deployment: Deployment) -> pl.DataFrame:
     return conform(pl.DataFrame(columns), METRIC_SCHEMA)
 
 
-def _preemption_rows(simulation: Simulation, ids: pl.Series) -> pl.DataFrame:
+def _preemption_rows(simulation: Simulation, ids: Ints) -> pl.DataFrame:
     log = simulation.preemptions
     if not len(log):
         return pl.DataFrame(schema=PREEMPTION_SCHEMA)
     victims = simulation.requests.take(log["request"])
     frame = pl.DataFrame(
         {
-            "request_id": ids.gather(log["request"]),
+            "request_id": ids[log["request"]],
             "t_us": log["t_ns"] // 1000,
             "stall_ns": log["stall_ns"],
             "tokens_at_risk": victims["prompt"] + log["generated"],

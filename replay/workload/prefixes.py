@@ -53,6 +53,8 @@ def implied_reuse(requests: pl.DataFrame) -> tuple[Ints, Literal["sessions", "ca
 
 def previous_turns(requests: pl.DataFrame) -> Ints:
     """The row of each request's previous turn, or NO_REQUEST. A sort takes less memory than a grouping."""
+    if not requests["session"].count():
+        return np.full(requests.height, NO_REQUEST, np.int64)
     keys = requests["session"].hash().to_numpy()
     order = np.argsort(keys, kind="stable")
     keys = keys[order]
