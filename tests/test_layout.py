@@ -45,6 +45,7 @@ def test_help_and_sql_load_no_heavy_library(released_store, words):
     assert out.splitlines()[-1] == "0 []"
 
 
+@pytest.mark.system
 def test_every_help_has_an_example_and_the_common_options(cli):
     assert "Example: tracefit demo" in cli("--help").out
     commands = [name for name in app if not name.startswith("-")]

@@ -8,6 +8,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from tests.fake_server import FakeServer
 
+pytestmark = pytest.mark.system
+
 PROSE = " ".join(f"{a}{b}{c} PRIVATE{a}," for a in "bdfgklmnprst" for b in "aeiou" for c in "bdgklmnpt")
 
 

@@ -10,7 +10,7 @@ from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.slo import Slo
 
 SAMPLES = Path(__file__).parents[2] / "sample_traces"
-pytestmark = pytest.mark.usefixtures("prefect")
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect")]
 
 FIXED_STEPS = """
 [server]
@@ -26,7 +26,6 @@ async_scheduling = false
 """
 
 
-@pytest.mark.system
 def test_a_sweep_finds_the_best_point_within_the_slo_and_a_knee(cli, sql):
     assert "SIMULATED: The best point within the SLO" in cli("run", SAMPLES / "sweep.toml").out
     points = sql("FROM sweep")
@@ -41,14 +40,12 @@ def test_a_sweep_finds_the_best_point_within_the_slo_and_a_knee(cli, sql):
     assert sql("FROM comparisons WHERE decision_eligible OR low_pct IS NOT NULL") == []
 
 
-@pytest.mark.system
 def test_a_grid_runs_every_combination_against_the_first(cli, sql):
     rows = cli("run", SAMPLES / "grid.toml", "--json").json["comparisons"]
     assert {row["baseline"] for row in rows} == {"max_num_batched_tokens=512 gpu_memory_utilization=0.3"}
     assert len(sql("SELECT DISTINCT max_num_batched_tokens, gpu_memory_utilization FROM cells")) == 6
 
 
-@pytest.mark.system
 def test_the_shape_map_keeps_shapes_apart_and_shows_the_published_directions(cli, sql):
     cli("run", SAMPLES / "shape_map.toml")
     cells = {(row["shape"], row["concurrency"]): row for row in sql("FROM shape_map")}
@@ -64,7 +61,6 @@ def test_the_shape_map_keeps_shapes_apart_and_shows_the_published_directions(cli
     )
 
 
-@pytest.mark.system
 def test_ttft_bends_upward_from_8k_to_32k_prompts(cli, experiment):
     text = (
         '[workload]\nshapes = ["8000/10", "32000/10"]\nspread = 0\nconcurrency = 1\n[server]\nkind = '
@@ -74,7 +70,6 @@ def test_ttft_bends_upward_from_8k_to_32k_prompts(cli, experiment):
     assert long["ttft_p50_ms"] > 4 * short["ttft_p50_ms"]
 
 
-@pytest.mark.system
 def test_static_batches_and_whole_prompts_show_the_published_directions(cli, sql):
     cli("run", SAMPLES / "static_batching.toml")
     rows = {(row["batching"], row["chunked_prefill"]): row for row in sql("FROM batching")}
@@ -83,7 +78,6 @@ def test_static_batches_and_whole_prompts_show_the_published_directions(cli, sql
     assert [row["preemptions"] for row in rows.values()] == [0] * 4
 
 
-@pytest.mark.system
 def test_the_preemption_example_names_each_victim(cli, sql):
     cli("run", SAMPLES / "preemption.toml")
     counted = sql("SELECT sum(preemptions) AS n FROM run_summary")
@@ -95,7 +89,6 @@ def test_the_preemption_example_names_each_victim(cli, sql):
     )
 
 
-@pytest.mark.system
 def test_capacity_is_the_rate_that_max_num_seqs_can_serve(cli, sql, experiment):
     # A request holds a seat for 10 steps of 10 ms, so a seat serves 10 a second. The log has 4 a second.
     text = (
@@ -136,7 +129,6 @@ def test_a_search_does_not_trust_what_cannot_last(figures, speed, note):
     assert found.note is None if note is None else note in found.note
 
 
-@pytest.mark.system
 def test_blocks_split_a_position_and_a_second_execution_stays_apart(cli, sql, experiment):
     path = experiment(
         f'[workload]\ntrace = "trace.jsonl"\nconcurrency = 2\n{FIXED_STEPS}[grid]\nmax_num_seqs = [1, '
@@ -174,7 +166,6 @@ def test_a_dry_run_gives_ceilings_with_no_traffic_and_no_key(cli, sql, server, e
 
 # The nightly example needs yesterday's logs; tests/flows runs it.
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("[!n]*.toml")), ids=lambda path: path.name)
-@pytest.mark.system
 def test_every_example_file_is_valid(cli, path):
     assert json.loads(cli("run", path, "--dry-run", "--json").out)["requests"] > 0
 

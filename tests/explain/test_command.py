@@ -62,6 +62,7 @@ def test_latencies_that_the_traffic_does_not_explain_are_said_to_lie_elsewhere(c
     assert "the cause lies elsewhere" in cli(*asked).out
 
 
+@pytest.mark.system
 def test_a_run_is_explained_by_its_id_and_has_no_incident_if_it_met_its_slo(cli, logged):
     case = planted("sequence_slots", 0)
     run = cli("simulate", logged(case), *SERVER, *words(case), *LIMITS, "--json").json["run_id"]
@@ -109,6 +110,7 @@ def test_a_regression_is_held_to_the_limit_that_it_broke(cli, logged, store_path
     assert "sequence_slots" in [incident.cause for incident in explanation.incidents]
 
 
+@pytest.mark.system
 def test_an_explanation_can_be_written_for_a_chat(cli, logged, tmp_path):
     case = planted("prefill", 0)
     cli("explain", logged(case), *SERVER, *words(case), *LIMITS, "--out", tmp_path / "why.md")

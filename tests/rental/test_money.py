@@ -24,6 +24,8 @@ from tracefit.replay.rental.renting import Renter
 from tracefit.replay.rental.runpod import RunPod
 from tracefit.replay.servers.watchdog import watchdog
 
+pytestmark = pytest.mark.system
+
 HOUR = 3600
 PROVISIONED = 'kind = "exec"\nexec = ["env"]\nprovision = "true"\nrelease = '
 
@@ -245,7 +247,6 @@ def test_reap_on_a_copy_of_a_live_store_deletes_no_machine_in_use(runpod, cli, s
     assert [row["action"] for row in cli("reap", "--json").json] == ["deleted"] * 2
 
 
-@pytest.mark.system
 def test_reap_loads_neither_prefect_nor_numba(runpod):
     code = "import sys,tracefit.flows.cli as c;c.main(['reap']);print({'prefect', 'numba'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("set()\n")

@@ -11,6 +11,8 @@ from tracefit.analysis.comparison.estimates import drift_regression
 from tracefit.replay.rental.provider import Need
 from tracefit.replay.rental.runpod import RunPod
 
+pytestmark = pytest.mark.system
+
 LLAMA = "meta-llama/Llama-3.3-70B-Instruct"
 ROOMY = f'{RENTED}\ngpu_count = 2\ndisk_gb = 200\nhf_token = "MY_TOKEN"'
 
@@ -61,7 +63,6 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("changes", "message"), FAULTS, ids=[message for _, message in FAULTS])
-@pytest.mark.system
 def test_a_dry_run_fails_with_the_remedy(trial, runpod, cli, changes, message):
     runpod.prices[MI300X] = 2.49
     path = trial.write(**{"server": ROOMY, "model": LLAMA} | changes)

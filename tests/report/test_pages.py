@@ -75,6 +75,7 @@ def test_a_report_on_ten_million_tokens_is_under_5_mb(cli, tmp_path):
     assert (tmp_path / "report.html").stat().st_size < 5_000_000
 
 
+@pytest.mark.system
 def test_the_answer_comes_first_and_the_sql_of_each_chart_runs(cli, tmp_path, released_store):
     cli("report", "demo", "--out", tmp_path / "demo.html", "--store", released_store)
     body = (tmp_path / "demo.html").read_text().partition("<body>")[2].partition("<script")[0]

@@ -40,6 +40,7 @@ def test_the_summary_has_the_flags_the_attainment_the_money_and_the_trust(cli, t
     assert (tmp_path / "slots.md").read_text().strip() == text.strip()
 
 
+@pytest.mark.system
 def test_the_table_under_a_sweeps_best_point_is_of_that_point(cli, released_store):
     text = cli("report", "sweep", "--markdown", "--store", released_store).out
     decision, row = text.splitlines()[0], next(line for line in text.splitlines() if "| default" in line)

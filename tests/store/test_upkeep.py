@@ -149,6 +149,7 @@ def test_list_show_and_delete(cli, sql, store, trace_file):
     assert sql("FROM trace_requests") == []
 
 
+@pytest.mark.system
 def test_a_plan_is_deleted_with_its_candidates(cli, released_store, monkeypatch, sql):
     monkeypatch.setenv("TRACEFIT_STORE", str(released_store))
     (plan,) = cli("list", "plans", "--json").json
@@ -168,6 +169,7 @@ def test_every_view_and_column_has_a_comment(store):
     assert [row for row in (*views, *columns) if not row[-1]] == []
 
 
+@pytest.mark.system
 def test_exports_stand_alone_and_text_stays_text(cli, store, tmp_path):
     stored_run(store, TWO, price_per_hour=1)
     cli("export", "--out", tmp_path / "all.duckdb")
@@ -211,6 +213,7 @@ def test_a_bad_query_is_bad_input(cli, store, query, text):
 
 
 @pytest.mark.timeout(120, method="thread")  # a signal could not end the query that this is about
+@pytest.mark.system
 def test_ctrl_c_stops_a_query_that_would_take_days(cli, store, request):
     endless = "SELECT sum(hash(i)) FROM range(1e14::BIGINT) AS t(i)"
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it

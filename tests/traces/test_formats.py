@@ -29,6 +29,7 @@ def test_vllm_info_log_is_refused_with_what_to_turn_on(cli, sql):
     assert sql("FROM traces") == []
 
 
+@pytest.mark.system
 def test_each_public_trace_gives_its_reference_figures(shared):
     store = open_store()
     for name, want in json.loads((shared / "traces" / "expected.json").read_text())["files"].items():

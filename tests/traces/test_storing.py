@@ -53,6 +53,7 @@ def test_s3_keys_prefixes_and_globs(cli, s3):
     assert "No log at" in cli("ingest", "s3://logs/none", status=2).err
 
 
+@pytest.mark.system
 def test_appending_keeps_a_row_as_often_as_the_file_that_holds_it_most(stored, write, sql):
     assert prompts(stored(write(table(3, 5, 5)))) == [3, 5, 5]
     assert prompts(stored(write(table(5, 7, 9)), write(table(7, 7, 9)))) == [3, 5, 5, 7, 7, 9]

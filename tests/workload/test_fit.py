@@ -123,6 +123,7 @@ def test_sessions_keep_their_length_pace_and_growth():
     assert got.growing > 0.8
 
 
+@pytest.mark.system
 def test_a_profile_is_shared_without_ids_and_mixed_by_weight(cli, sql, tmp_path):
     out = tmp_path / "agents.json"
     printed = cli("fit", SAMPLES / "agentic.jsonl", "--out", out).out

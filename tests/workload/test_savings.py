@@ -48,6 +48,7 @@ def test_a_router_or_offload_saves_the_replicas_that_recompute(cli, log):
     assert options["CPU offload"]["replicas"] < base["replicas"]
 
 
+@pytest.mark.system
 def test_an_slo_that_was_assumed_and_one_that_cannot_be_met_are_stated(cli, log):
     words = ("cache", log, *SERVER, "--limit", 20)
     assert "No SLO was given, so replicas are counted for TTFT ≤ 3,100 ms" in cli(*words).err
