@@ -60,7 +60,7 @@ class Focus:
         if (served := runs.filter(pl.col("output_tokens") > 0)).is_empty():
             return None
         baseline = served.filter(position=served["position"][0])
-        first, best = baseline.row(-1, named=True), []
+        first, best = baseline.row(-1, named=True), list[str]()
         if (sweep := outcome.tables.get("sweep")) is not None:
             for point in sweep.filter("is_best", workload=first["workload"]).to_dicts():
                 alike = baseline.filter(workload=point["workload"], load=point["load"]).to_dicts()
