@@ -85,7 +85,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(*((404, {"detail": "Not Found"}) if page is None else (200, page)))
 
     def event(self, value):
-        data = f"data: {value if isinstance(value, str) else json.dumps(value)}\n\n".encode()
+        text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))  # as vLLM does
+        data = f"data: {text}\n\n".encode()
         self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def do_POST(self):

@@ -154,6 +154,16 @@ def test_a_night_that_fails_is_published_all_the_same(trial, server, s3):
     ]
 
 
+def test_a_night_whose_check_regresses_says_why(trial, server, api):
+    write_log(trial.folder / "logs" / "1.csv", hours_ago(5))
+    server.fault = lambda body: "500" if len(server.bodies) == 3 + 4 else None  # within the check
+    path = trial.write(f'kind = "url"\nurl = "{server.url}"', "", None, NIGHTLY)
+    with pytest.raises(RunError, match=r"Regression: .*failed is 1"):
+        nightly_flow(path, [str(trial.folder / "logs")])
+    (artifact,) = api("artifacts/filter", artifacts={"key": {"any_": ["tracefit-trial-reference-explained"]}})
+    assert "Cause: unexplained" in artifact["data"]
+
+
 def test_the_nightly_example_is_valid(tmp_path, cli, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     shutil.copy(files("tracefit.sample_traces") / "nightly.toml", tmp_path)
