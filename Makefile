@@ -25,7 +25,7 @@ test: $(VENV)/dev-installed
 
 # Slower tests, and those that need sshd, Chromium, an older DuckDB or the last release.
 test-system: $(VENV)/dev-installed wheel $(OLD_DUCKDB) $(RELEASE)/installed
-	TRACEFIT_WHEEL=$$(ls "$(CURDIR)"/dist/*.whl) $(BIN)/pytest -m system -n 2 --dist loadfile
+	TRACEFIT_WHEEL=$$(ls "$(CURDIR)"/dist/*.whl) $(BIN)/pytest -m system -n 2 --dist loadfile --no-loadscope-reorder
 
 test-vllm: $(VENV)/dev-installed
 	sh tests/vllm/standin/install.sh "$(TRACEFIT_VLLM_VENV)" $(PYTHON)

@@ -1,4 +1,4 @@
-"""Writes the two reference pages from the code: `python -m docs.generate`. A test keeps them current."""
+"""Writes the two reference pages and the chart: `python -m docs.generate`. A test keeps them current."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
+from docs.chart import beside_peers
 from tracefit.analysis.experiments.file import ExperimentFile, sections
 from tracefit.analysis.store import catalog, open_store
 
@@ -68,7 +69,7 @@ def pages() -> dict[Path, str]:
     folder = Path(__file__).parent
     return {
         folder / name: "\n".join(lines) + "\n"
-        for name, lines in (("schema.md", schema()), ("keys.md", keys()))
+        for name, lines in (("schema.md", schema()), ("keys.md", keys()), ("benchmarks.svg", beside_peers()))
     }
 
 

@@ -42,5 +42,6 @@ def test_a_long_command_shows_how_far_it_is_and_its_output_stays_clean(server, t
 
 def test_a_plan_shows_how_many_setups_it_has_sized(trace_file):
     log = trace_file([(0.02 * i, 500 + i % 900, 50 + i % 200) for i in range(10_000)])
-    shown, _ = on_a_terminal("plan", log, "--model", "llama-3.3-70b", "--ttft-ms", 2000, "--tpot-ms", 50)
+    question = ("--model", "llama-3.3-70b", "--gpu", "H100", "--ttft-ms", 2000, "--tpot-ms", 50)
+    shown, _ = on_a_terminal("plan", log, *question)
     assert re.search(r"Sizing setups \d+% \(\d+ s\)", shown)

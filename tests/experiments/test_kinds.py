@@ -164,8 +164,11 @@ def test_a_dry_run_gives_ceilings_with_no_traffic_and_no_key(cli, sql, server, e
     assert server.bodies == sql("FROM runs") == []
 
 
-# The nightly example needs yesterday's logs; tests/flows runs it.
-@pytest.mark.parametrize("path", sorted(SAMPLES.glob("[!n]*.toml")), ids=lambda path: path.name)
+# The nightly example needs yesterday's logs; tests/flows runs it. The prices are no experiment.
+EXAMPLES = sorted({*SAMPLES.glob("*.toml")} - {SAMPLES / "nightly.toml", SAMPLES / "demo_prices.toml"})
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_every_example_file_is_valid(cli, path):
     assert json.loads(cli("run", path, "--dry-run", "--json").out)["requests"] > 0
 

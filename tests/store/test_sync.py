@@ -109,7 +109,11 @@ def test_a_worker_fetches_the_last_week_of_a_trace_and_no_run(url, fresh, day):
     sync(a, url), sync(worker, url, everything=False)
     assert ingest(worker, [day(20), day(21)], "prod", if_exists="append").added == 30
     left = [part for part in worker.parts() if part.name in SyncState.read(worker.generation()).unfetched]
-    assert [(part.table, part.spans[0].version) for part in left] == [("requests", 0), ("trace_requests", 1)]
+    assert [(part.table, part.spans[0].version) for part in left] == [
+        ("phases", 0),
+        ("requests", 0),
+        ("trace_requests", 1),
+    ]
     assert prompts(worker)[0] == prompt_at(DAY_S)
 
 

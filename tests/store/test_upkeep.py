@@ -61,7 +61,7 @@ def test_open_readers_see_each_row_once_through_a_compaction(cli, store):
         stored_run(store, TWO)
     notebook = analysis.connect(store.root)
     with analyst(store.root / "tracefit.duckdb") as ask:
-        assert cli("compact", "--json").json == {"parts_before": 9, "parts_after": 3}
+        assert cli("compact", "--json").json == {"parts_before": 12, "parts_after": 4}
         stored_run(store, TWO)
         assert ask("SELECT count(*) FROM tokens") == "20"
     cli("compact")
