@@ -92,12 +92,6 @@ def main() -> int:
         tracefit("ingest", tenfold)
         tracefit("ingest", MOONCAKE)
         command(one)  # compiles, and fills the page cache
-        stored_tenfold = command(tenfold.stem)
-        days = []
-        for share in (0.1, 1):
-            write_day(azure, log := folder / f"day-{100 * share:.0f}.csv", share)
-            tracefit("ingest", log)
-            days.append(tracefit("simulate", log.stem, "--model", MODEL, "--gpu", GPU, "--replicas", 64))
         # In turns, because a shared machine's speed drifts. Each side's best counts.
         turns = [
             (aisimulate.predict(one, folder), aisimulate.predict(azure, folder), command(AZURE))
@@ -106,6 +100,12 @@ def main() -> int:
         start_up, theirs, ours = (
             min(side, key=lambda usage: usage.wall_s) for side in zip(*turns, strict=True)
         )
+        stored_tenfold = command(tenfold.stem)
+        days = []
+        for share in (0.1, 1):
+            write_day(azure, log := folder / f"day-{100 * share:.0f}.csv", share)
+            tracefit("ingest", log)
+            days.append(tracefit("simulate", log.stem, "--model", MODEL, "--gpu", GPU, "--replicas", 64))
 
         count, their_s = len(azure.read_text().splitlines()), theirs.cpu_s - start_up.cpu_s
         our_s = in_memory_s(store, AZURE.stem, caching=False)
