@@ -43,8 +43,8 @@ def link(
     keep_total: bool,
     longest: Ints,
 ) -> int:
-    """Overwrite each request's first `wanted` hashes with a donor's. `distances` may be empty. Return
-    how many were overwritten.
+    """Fill `hashes`: each request's first `wanted` are a donor's, and the others new. `distances` may be
+    empty. Return how many are a donor's.
 
     `longest` is room for the requests that no later one matches in length, longest first.
     """
@@ -60,8 +60,11 @@ def link(
             donor = _latest(starts, longest, count, blocks)
             if len(distances):
                 donor = _nearest(starts, row, max(0, row - distances[row]), blocks, donor)
+        own, repeated, fresh = hashes[starts[row] :], hashes[starts[donor] :], starts[row]
+        for block in range(size):
+            own[block] = fresh + block
         for block in range(blocks):
-            hashes[starts[row] + block] = hashes[starts[donor] + block]
+            own[block] = repeated[block]
         while count and _size(starts, longest[count - 1]) <= size:
             count -= 1
         longest[count] = row

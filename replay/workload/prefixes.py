@@ -125,7 +125,7 @@ def _linked(
     from tracefit.replay.workload.linking import link  # numba takes half a second to import
 
     offsets = np.concatenate([[0], np.cumsum(prompts // block_size)]).astype(np.int64)
-    hashes, scratch = np.arange(offsets[-1]), np.empty(len(prompts), np.int64)
+    hashes, scratch = np.empty(offsets[-1], np.int64), np.empty(len(prompts), np.int64)
     back = np.zeros(0, np.int64) if distances is None else distances.copy()
     blocks = link(hashes, offsets, reused / block_size, previous.copy(), back, keep_total, scratch)
     return as_lists(hashes, offsets), blocks * block_size
