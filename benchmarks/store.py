@@ -109,6 +109,12 @@ def one_summary(store: Path) -> float:
     return timed(store, f"SELECT * FROM run_summary WHERE run_id = '{run_id}'", 40)[0]
 
 
+def summaries_in_turns(*stores: Path) -> list[float]:
+    """Each store's best. In turns, because a shared machine's speed drifts by more than the two differ."""
+    turns = [[*map(one_summary, stores)] for _ in range(5)]
+    return [min(times) for times in zip(*turns, strict=True)]
+
+
 def run(*words: object) -> Usage:
     usage = measure(*words)
     assert not usage.status, words
@@ -157,7 +163,7 @@ def tokens(folder: Path, scale: float) -> Iterator[bool]:
     count = timed(large, "SELECT sum(output_tokens) FROM run_summary", 1)[1][0][0]
     size = sum(file.stat().st_size for file in large.rglob("*") if file.is_file())
     yield within("bytes a token", size / float(str(count)), 2.5, f"{count:,} tokens")
-    alone, among = one_summary(small), one_summary(large)
+    alone, among = summaries_in_turns(small, large)
     detail = f"{among * 1000:.1f} against {alone * 1000:.1f} ms"
     yield within("run_summary of one run, against a store of only that run", among / alone, 1.5, detail)
     view_s, view_rows, gb = timed(large, BY_VIEW, 2)
@@ -169,7 +175,8 @@ def tokens(folder: Path, scale: float) -> Iterator[bool]:
     yield within("p99 gap by run, against a hand-written query", view_s / hand_s, 1.5, detail)
     yield within("its memory, GB", gb, 1.5)
     run(*TRACEFIT, "compact", "--store", large)
-    yield within("run_summary of one run after `compact`", one_summary(large) / one_summary(small), 1.5)
+    alone, among = summaries_in_turns(small, large)
+    yield within("run_summary of one run after `compact`", among / alone, 1.5)
     long = filled(folder / "long", 1, 46e6 * scale / OUTPUT_TOKENS)
     seconds, [[_, count]], gb = timed(long, "SELECT max(t_ms), count(*) FROM tokens", 1)
     yield within("max(t_ms) over one run, GB", gb, 1.5, f"{count:,} tokens in {seconds:.1f} s")
