@@ -113,11 +113,7 @@ def test_the_report_leads_with_the_answer_and_keeps_names_as_text(cli, sql, busy
     )
     plan = cli("plan", busy_log, *QUESTION, *words, "--json").json
     page = (tmp_path / cli("report", "--json").json["report"]).read_text().partition("<script")[0]
-    assert (
-        page.index("Simulated, not")
-        < page.index("<h1>Run ")
-        < page.index("How far to trust it")
-    )
+    assert page.index("Simulated, not") < page.index("<h1>Run ") < page.index("How far to trust it")
     assert f"${plan['candidates'][0]['usd_per_month']:,.0f} a month" in page
     assert all(
         title in page
