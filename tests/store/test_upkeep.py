@@ -20,6 +20,8 @@ from tests.made_runs import stored_run
 from tracefit import analysis
 from tracefit.analysis.store import catalog, open_store
 
+pytestmark = pytest.mark.system
+
 TWO = [
     made_runs.request(0, [10, 20, 30], tenant="=cmd|' /c calc'!A1"),
     made_runs.request(5, [15, 25], tenant='it\'s "b"'),
@@ -55,7 +57,6 @@ def test_runs_are_written_while_an_analyst_holds_the_views_open(store, sql, read
         assert len(sql("FROM tokens")) == 5
 
 
-@pytest.mark.system
 def test_open_readers_see_each_row_once_through_a_compaction(cli, store):
     for _ in range(3):
         stored_run(store, TWO)
@@ -72,7 +73,6 @@ def test_open_readers_see_each_row_once_through_a_compaction(cli, store):
     assert store.query("FROM tokens").height == 20
 
 
-@pytest.mark.system
 def test_two_processes_write_one_new_store_at_once(store_path, sql):
     code = (
         "import sys; from tests.made_runs import *; from tracefit.analysis.store import open_store;"
@@ -133,7 +133,6 @@ def test_a_query_for_one_run_opens_no_part_of_another(store):
             assert len(connection.sql(f"FROM {view} WHERE run_id = '{wanted}'").fetchall()) == rows
 
 
-@pytest.mark.system
 def test_list_show_and_delete(cli, sql, store, trace_file):
     gone, kept = stored_run(store, TWO), stored_run(store, TWO)
     cli("ingest", trace_file([(0, 5, 5)], "made"))
@@ -149,7 +148,6 @@ def test_list_show_and_delete(cli, sql, store, trace_file):
     assert sql("FROM trace_requests") == []
 
 
-@pytest.mark.system
 def test_a_plan_is_deleted_with_its_candidates(cli, released_store, monkeypatch, sql):
     monkeypatch.setenv("TRACEFIT_STORE", str(released_store))
     (plan,) = cli("list", "plans", "--json").json
@@ -169,7 +167,6 @@ def test_every_view_and_column_has_a_comment(store):
     assert [row for row in (*views, *columns) if not row[-1]] == []
 
 
-@pytest.mark.system
 def test_exports_stand_alone_and_text_stays_text(cli, store, tmp_path):
     stored_run(store, TWO, price_per_hour=1)
     cli("export", "--out", tmp_path / "all.duckdb")
@@ -193,7 +190,6 @@ def test_exports_stand_alone_and_text_stays_text(cli, store, tmp_path):
         assert [row["tenant"] for row in csv.DictReader(file)] == ["'" + TWO[0]["tenant"], TWO[1]["tenant"]]
 
 
-@pytest.mark.system
 def test_an_export_goes_to_s3(cli, store, s3, tmp_path):
     stored_run(store, TWO)
     assert "Check the location" in cli("export", "--out", "s3://results/all.duckdb", status=2).err
@@ -213,7 +209,6 @@ def test_a_bad_query_is_bad_input(cli, store, query, text):
 
 
 @pytest.mark.timeout(120, method="thread")  # a signal could not end the query that this is about
-@pytest.mark.system
 def test_ctrl_c_stops_a_query_that_would_take_days(cli, store, request):
     endless = "SELECT sum(hash(i)) FROM range(1e14::BIGINT) AS t(i)"
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
@@ -231,7 +226,6 @@ def test_reading_a_store_that_is_not_there_makes_none(cli, store_path):
     assert not store_path.exists()
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("version", ["1.1.3", "1.4.1"])
 def test_duckdb_1_queries_every_view_of_the_store_and_the_export(cli, tmp_path, released_store, version):
     python = Path(

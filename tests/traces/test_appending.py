@@ -10,8 +10,9 @@ from tests.traces.test_counting import CALLS, TREE, call, totals
 from tracefit import analysis
 from tracefit.replay.errors import InputError
 
+pytestmark = pytest.mark.system
 
-@pytest.mark.system
+
 @pytest.mark.parametrize(
     "nights",
     [
@@ -40,7 +41,6 @@ def test_a_reply_that_was_unfinished_last_night_is_finished_tonight(stored, writ
     assert stored(write(lines(reply(1, 900, 3)))).version == 2
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("names", [{}, {"session_id": "a"}])
 def test_running_totals_go_on_from_what_the_trace_has(stored, write, names):
     records = totals([*CALLS, (51, 9), (480, 33)], **names)

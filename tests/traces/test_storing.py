@@ -16,6 +16,8 @@ from tracefit.replay.traces.export import write_mooncake
 from tracefit.replay.workload.prefixes import ideal_reuse
 from tracefit.sample_traces import generate
 
+pytestmark = pytest.mark.system
+
 LOGS = Path(__file__).parents[1] / "data" / "logs"
 SAMPLES = Path(sample_traces.__file__).parent
 
@@ -43,7 +45,6 @@ def test_folders_globs_and_standard_input(cli, write, tmp_path, monkeypatch):
     assert "No log at" in cli("ingest", tmp_path / "*.none", status=2).err
 
 
-@pytest.mark.system
 def test_s3_keys_prefixes_and_globs(cli, s3):
     s3.create_bucket(Bucket="logs")
     s3.put_object(Bucket="logs", Key="prod/03/a.csv.gz", Body=gzip.compress(table(1, 2).encode()))
@@ -53,7 +54,6 @@ def test_s3_keys_prefixes_and_globs(cli, s3):
     assert "No log at" in cli("ingest", "s3://logs/none", status=2).err
 
 
-@pytest.mark.system
 def test_appending_keeps_a_row_as_often_as_the_file_that_holds_it_most(stored, write, sql):
     assert prompts(stored(write(table(3, 5, 5)))) == [3, 5, 5]
     assert prompts(stored(write(table(5, 7, 9)), write(table(7, 7, 9)))) == [3, 5, 5, 7, 7, 9]
