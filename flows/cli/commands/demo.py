@@ -1,5 +1,6 @@
 """`tracefit demo`."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
@@ -28,6 +29,11 @@ _QUERIES = {  # in --json
         "FROM kv_fit"
     ),
 }
+_COMPILE_EMULATOR = """
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.emulator.engine import LiveEngine
+LiveEngine(Deployment.from_flags("llama-3.1-8b", "H100-SXM", {}))"""
+_COMPILE_S = 120
 _NEXT = (
     'sql "SELECT config, slo_attainment, ttft_p95_ms, usd_per_m_output FROM run_summary"',
     "report demo --markdown",
@@ -45,14 +51,19 @@ def demo(*, common: Common = COMMON) -> None:
     from tracefit.analysis.experiments.outcome import outcome_of
     from tracefit.analysis.report.writing import find_report, incident_report
     from tracefit.flows.prefect_server import prefect_api
+    from tracefit.replay.servers.process import guarded
 
     store = common.open()
-    with ThreadPoolExecutor(1) as beside:
+    with (
+        ThreadPoolExecutor(1) as beside,
+        guarded([sys.executable, "-P", "-c", _COMPILE_EMULATOR], {}) as compiling,
+    ):
         simulated = beside.submit(_explain_and_plan, store)  # while Prefect's server starts
         with prefect_api():
             from tracefit.flows.experiment import experiment_flow
 
             explanation, plan = simulated.result()
+            compiling.wait(_COMPILE_S)  # or the first server would do it, with the other core idle
             result = experiment_flow(_SAMPLES / "demo.toml", store.root)
     outcome = outcome_of(store, result["experiment"], result["execution"])
     incident, planned = incident_report(explanation), find_report(store, plan["plan_id"], "plan")
