@@ -61,10 +61,10 @@ def link(
             if len(distances):
                 donor = _nearest(starts, row, max(0, row - distances[row]), blocks, donor)
         own, repeated, fresh = hashes[starts[row] :], hashes[starts[donor] :], starts[row]
-        for block in range(size):
-            own[block] = fresh + block
         for block in range(blocks):
             own[block] = repeated[block]
+        for block in range(blocks, size):
+            own[block] = fresh + block
         while count and _size(starts, longest[count - 1]) <= size:
             count -= 1
         longest[count] = row
