@@ -208,7 +208,7 @@ class Execution:
             model=config.model,
             gpu=config.gpu,
             engine=config.engine.name,
-            requested_config=dict(config.flags),
+            requested_config=dict(config.line.flags),
             warnings=[diagnostics.CANNOT_START(error=problem)],
         )
         label = replace(self._label(position), setup_s=clock.elapsed_s())

@@ -12,9 +12,11 @@ from tracefit.analysis.metrics.token_gaps import Ints, with_gaps
 from tracefit.analysis.slo import Slo
 from tracefit.replay.run import OK, Run, Tables
 
+# The first chunk counts as one token. Runs from before `first_tokens` was stored are taken to have had one.
+_TIMED_TOKENS = pl.col("output_tokens") - pl.col("first_tokens").fill_null(1) + 1
 LATENCIES_MS = {
     "ttft": latency(pl.col("arrival_us"), pl.col("first_us")) / 1000,
-    "tpot": tpot(pl.col("first_us"), pl.col("last_us"), pl.col("output_tokens")) / 1000,
+    "tpot": tpot(pl.col("first_us"), pl.col("last_us"), _TIMED_TOKENS) / 1000,
     "worst_gap": pl.col("worst_gap_us") / 1000,
     "e2e": latency(pl.col("arrival_us"), pl.col("last_us")) / 1000,
     "wait": (pl.col("sent_us") - pl.col("arrival_us")) / 1000,

@@ -24,7 +24,7 @@ def _count_each(marked: npt.NDArray[np.bool_], offsets: Ints) -> Ints:
 
 
 def with_gaps(requests: pl.DataFrame) -> pl.DataFrame:
-    """Replace `token_us` with its gaps, and with the two figures that a summary needs of them.
+    """Replace `token_us` with its gaps, and with the figures that a summary needs of them.
 
     A gap in microseconds is `gap_high` × 256 + `gap_low`, and a first token's is 0. The low byte is noise
     and the rest repeats, so apart they take about 1.5 bytes a token, even in a small file.
@@ -37,6 +37,9 @@ def with_gaps(requests: pl.DataFrame) -> pl.DataFrame:
     high, low = (gaps >> 8).astype(np.int32), gaps.astype(np.uint8)
     still = gaps <= 0
     moves = np.diff(offsets) - _count_each(still, offsets)
+    # Tokens that came with the first took no time that the client could see, so TPOT must not count them.
+    moved = np.append(np.flatnonzero(~still), len(gaps))
+    first_tokens = np.minimum(moved[np.searchsorted(moved, offsets[:-1])], offsets[1:]) - offsets[:-1]
     still[starts] = False
     still[:-1] |= still[1:]  # now the tokens that share their time with another
     # The lower quartile of a reply's gaps is a step that no prefill lengthened.
@@ -46,6 +49,7 @@ def with_gaps(requests: pl.DataFrame) -> pl.DataFrame:
     steady_us = np.zeros(len(moves), np.int64)
     steady_us[moves > 0] = gaps[quartiles[moves > 0]] * moves[moves > 0]
     return requests.drop("token_us").with_columns(
+        first_tokens=first_tokens,
         merged_tokens=_count_each(still, offsets),
         steady_us=pl.when(pl.Series(np.diff(offsets) > 0)).then(pl.Series(steady_us)),
         gap_high=as_lists(high, offsets),

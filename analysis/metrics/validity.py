@@ -1,6 +1,6 @@
 """How a run ended: its status, and what a reader of its figures must know."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import polars as pl
 
@@ -18,11 +18,12 @@ MERGED_SHARE = 0.10
 DRAIN_SHARE = 0.10
 
 
-def status_of(summary: Summary) -> str:
-    """The status of a run that reached its end."""
+def status_of(summary: Summary, found: Iterable[str]) -> str:
+    """The status of a run that reached its end, given its diagnostics."""
     if summary.failed == summary.requests:
         return "failed"
-    return "invalid" if summary.failed > INVALID_FAILED_SHARE * summary.requests else "complete"
+    mostly_served = summary.failed <= INVALID_FAILED_SHARE * summary.requests
+    return "complete" if mostly_served and not diagnostics.OTHER_TRAFFIC.among(found) else "invalid"
 
 
 def client_lateness(summary: Summary) -> Iterator[Diagnostic]:

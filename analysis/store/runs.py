@@ -260,7 +260,7 @@ def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clo
     ending = {
         "run_id": run_id,
         "ended_at": datetime.datetime.now(datetime.UTC),
-        "status": status or status_of(summary),
+        "status": status or status_of(summary, found),
         "clock": clock,
         "client_late": any(client_lateness(summary)),
         **diagnostics.as_columns(found),

@@ -168,11 +168,12 @@ def test_sql_and_python_have_the_same_definitions(store):
         np.array([each[name] for each in requests])
         for name in ("arrival_us", "first_us", "last_us", "output_tokens")
     )
+    with_the_first = np.array([each["token_us"].count(each["first_us"]) - 1 for each in requests])
     rows = store.query("FROM requests ORDER BY request_id")
     for column, microseconds in (
         ("ttft_ms", definitions.latency(arrival, first)),
         ("e2e_ms", definitions.latency(arrival, last)),
-        ("tpot_ms", definitions.tpot(first, last, tokens)),
+        ("tpot_ms", definitions.tpot(first, last, tokens - with_the_first)),
     ):
         np.testing.assert_array_equal(rows[column].to_numpy(), microseconds / 1000)
     ok = rows.filter(status="ok")

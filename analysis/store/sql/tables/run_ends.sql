@@ -20,10 +20,10 @@ CREATE TABLE run_ends (
     ttft_p50_ms DOUBLE,  -- Median time from arrival to first token over ok requests, ms.
     ttft_p95_ms DOUBLE,  -- 95th percentile of time from arrival to first token over ok requests, ms.
     ttft_p99_ms DOUBLE,  -- 99th percentile of time from arrival to first token over ok requests, ms.
-    tpot_mean_ms DOUBLE,  -- Mean (last token - first) / (tokens - 1) over ok requests, ms.
-    tpot_p50_ms DOUBLE,  -- Median (last token - first) / (tokens - 1) over ok requests, ms.
-    tpot_p95_ms DOUBLE,  -- 95th percentile of (last token - first) / (tokens - 1) over ok requests, ms.
-    tpot_p99_ms DOUBLE,  -- 99th percentile of (last token - first) / (tokens - 1) over ok requests, ms.
+    tpot_mean_ms DOUBLE,  -- Mean TPOT over ok requests, ms.
+    tpot_p50_ms DOUBLE,  -- Median TPOT over ok requests, ms.
+    tpot_p95_ms DOUBLE,  -- 95th percentile of TPOT over ok requests, ms.
+    tpot_p99_ms DOUBLE,  -- 99th percentile of TPOT over ok requests, ms.
     worst_gap_mean_ms DOUBLE,  -- Mean longest gap between a reply's tokens over ok requests, ms.
     worst_gap_p50_ms DOUBLE,  -- Median longest gap between a reply's tokens over ok requests, ms.
     worst_gap_p95_ms DOUBLE,  -- 95th percentile of longest gap between a reply's tokens over ok requests, ms.

@@ -9,7 +9,7 @@ SELECT
     e.ended_at,
     coalesce(
         e.status, CASE WHEN s.run_id IN (SELECT run_id FROM beating) THEN 'running' ELSE 'interrupted' END
-    ) AS status,  -- running, complete, invalid (over a tenth of requests failed), failed or interrupted.
+    ) AS status,  -- running, complete, invalid (over a tenth of requests failed, or the server had other traffic), failed or interrupted.
     coalesce(e.clock, s.clock) AS clock,
     coalesce(e.warnings, s.warnings) AS warnings
 FROM parts.run_starts AS s
