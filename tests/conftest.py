@@ -18,6 +18,7 @@ for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE", "VLLM_API_
 os.environ.update(
     DO_NOT_TRACK="1",
     PREFECT_HOME=_prefect_home.name,
+    XDG_STATE_HOME=f"{_prefect_home.name}/state",
     PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL",
     VLLM_NO_USAGE_STATS="1",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
