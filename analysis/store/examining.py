@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracefit.analysis.store import appending, catalog, damage, diagnostics
+from tracefit.analysis.store.changes import dropping
 from tracefit.analysis.store.damage import DamageError
+from tracefit.analysis.store.deletions import Deleted, delete
 from tracefit.analysis.store.manifest import Part, is_sound
-from tracefit.analysis.store.rewriting import rewrite
 from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
-from tracefit.analysis.store.upkeep import trace_edits
+from tracefit.analysis.store.upkeep import changes_of
 from tracefit.analysis.store.versions import History
 
 
@@ -82,11 +83,12 @@ def accept_loss(store: Store) -> None:
         runs = {span.owner for part in lost for span in part.spans if not span.trace}
         found = runs.union(_short_runs(store, lost)) & set(store.query("SELECT run_id FROM runs")["run_id"])
         diagnostics.add(store, ((run_id, diagnostics.RUN_ROWS_LOST()) for run_id in sorted(found)))
-        edits = []
+        edits, gone = [], [Deleted("part", part.name) for part in lost]
         for trace in _broken_traces(store, store.generation()):
             if not _salvage(store, trace):
-                edits += trace_edits(store, trace)
-        rewrite(store, edits, forget=lost)
+                edits += dropping(store, trace)
+                gone += changes_of(store, trace)
+        delete(store, gone, edits, forget=lost)
 
 
 def _salvage(store: Store, trace: str) -> bool:

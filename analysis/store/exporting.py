@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog, damage
 from tracefit.analysis.store.asking import write_csv
+from tracefit.analysis.store.remote import refuse_secrets
 from tracefit.analysis.store.store import Store
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.remote import filesystem, is_url, is_web, remotely
@@ -30,6 +31,7 @@ def export(
         for name, each in catalog.definitions().items()
         if each.kind == "views" and (tokens or name != "tokens")
     ]
+    refuse_secrets(str(out))
     remote = is_url(out)
     if remote and (file_format != "duckdb" or is_web(str(out))):
         raise InputError(

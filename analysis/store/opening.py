@@ -158,6 +158,10 @@ def _migrate(store: Store) -> None:
         set_aside = (file.name.replace("-", "/", 1) for file in store.root.glob("damaged/*.parquet"))
         listed = manifest.read(generation)
         manifest.extend(generation, (Part(name, 0, 0, None, 0) for name in set_aside if name not in listed))
+    if "deletions" not in marker.get("columns", {}):
+        from tracefit.analysis.store.sync_migration import set_aside as set_last_sync_aside
+
+        set_last_sync_aside(store)
     # From here on, an older release keeps out. Without `views`, the next command carries on after a kill.
     write_atomically(store.marker_file, json.dumps(_marker(generation)).encode())
     damage.list_parts(store)

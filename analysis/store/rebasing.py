@@ -1,105 +1,194 @@
-"""Putting a store's unsynced work on top of a remote that has moved on.
+"""Making one history of a trace out of two, and one series of an experiment's executions.
 
-Runs, plans and leases have ids of their own. Only the versions of a trace and the executions of an experiment
-are counted, so only they can clash: the remote's keep their numbers, and ours come after them.
+Runs, plans and leases have ids of their own. Only versions and executions are counted, so only they can
+clash: the remote's keep their numbers, and this store's come after them.
 """
 
 import logging
 import secrets
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
-from tracefit.analysis.store import appending, catalog, damage
-from tracefit.analysis.store.catalog import among, literal
-from tracefit.analysis.store.manifest import Part
-from tracefit.analysis.store.remote import Edit, SyncState
-from tracefit.analysis.store.rewriting import changing, rewrite
+from tracefit.analysis.store import appending, catalog
+from tracefit.analysis.store.catalog import literal
+from tracefit.analysis.store.changes import KEPT_FOR_RUNS, Changes, about
+from tracefit.analysis.store.deletions import EXECUTION_ID, tables_with
+from tracefit.analysis.store.remote import Edit
+from tracefit.analysis.store.rewriting import changing
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.traces import append_again
-from tracefit.analysis.store.upkeep import tables_with
 from tracefit.analysis.store.versions import History, Version
 from tracefit.replay.traces.staging import COLUMNS
 
 log = logging.getLogger(__name__)
 
-
-def rebase(store: Store, draft: Store, own: list[Part]) -> None:
-    """Settle the clashes in `draft`, which has the remote's parts and the parts `own` of `store`."""
-    if lost := damage.lost(store, own, store.generation()):
-        raise damage.DamageError(f"{damage.explain(store, lost[0])} Nothing was synced.")
-    edits = _renumbered_executions(store, draft, own)
-    ours = {span.owner: span.trace for part in own if part.table == "traces" for span in part.spans}
-    for trace in sorted({name for name in ours.values() if name}):
-        history = History(store, trace)
-        versions = [version for version in history.versions if str(version.batch) in ours]
-        theirs = [
-            version.batch for version in History(draft, trace).versions if str(version.batch) not in ours
-        ]
-        if theirs != [version.batch for version in history.versions if version not in versions]:
-            edits += _stored_again(history, draft, versions, own)
-    if edits:
-        state = SyncState.read(draft.generation())
-        rewrite(draft, edits, only=lambda part: state.standing(part) == "own")
+_EXECUTIONS = f"""
+SELECT experiment, execution, list(DISTINCT id) FROM (
+    SELECT experiment, execution, {EXECUTION_ID} AS id FROM parts.experiments
+    UNION ALL SELECT experiment, execution, lease FROM parts.leases WHERE execution IS NOT NULL
+) GROUP BY experiment, execution ORDER BY experiment, execution
+"""
 
 
-def _distinct(store: Store, parts: list[Part], table: str, *columns: str) -> set[tuple[str, int]]:
-    files = (store.generation() / part.name for part in parts if part.table == table)
-    with catalog.new_connection() as db:
-        rows = catalog.rows_of(table, filter(lambda file: file.exists(), files))
-        return set(db.execute(f"SELECT DISTINCT {', '.join(columns)} FROM {rows}").fetchall())
-
-
-def _renumbering(table: str, key: str, name: str, column: str, numbers: dict[int, int]) -> Edit:
-    cases = " ".join(f"WHEN {old} THEN {new}" for old, new in numbers.items())
-    return changing(table, f"{key} = {literal(name)}", {column: f"CASE {column} {cases} ELSE {column} END"})
-
-
-def _renumbered_executions(store: Store, draft: Store, own: list[Part]) -> list[Edit]:
-    def executions(of: Store, *, ours: bool) -> set[tuple[str, int]]:
-        parts = [part for part in of.parts("experiments") if (part in own) == ours]
-        return _distinct(of, parts, "experiments", "experiment", "execution")
-
-    begun = executions(store, ours=True) - executions(store, ours=False)  # the others were resumed
-    taken, edits = executions(draft, ours=False), []
-    for name in sorted({name for name, _ in begun & taken}):
-        last = max(number for other, number in taken if other == name)
-        numbers = {old: new for new, old in enumerate(sorted(n for e, n in begun if e == name), last + 1)}
-        for old, new in numbers.items():
+def renumbered_executions(ours: Store, theirs: Store) -> list[Edit]:
+    """The edits that give our executions the numbers that they have, or will have, among theirs."""
+    there = theirs.query(_EXECUTIONS).rows()
+    known = {each: number for _, number, ids in there for each in ids}
+    last = {name: number for name, number, _ in there}
+    cases: dict[str, str] = {}
+    for name, old, ids in ours.query(_EXECUTIONS).rows():
+        if not (new := next((known[each] for each in ids if each in known), None)):
+            new = last[name] = max(old, last.get(name, 0) + 1)
+        if new != old:
             log.info("Another store has run %s too, so this one's execution %s is now %s.", name, old, new)
-        edits += [
-            _renumbering(t, "experiment", name, "execution", numbers)
-            for t in tables_with("experiment", "execution")
-        ]
-    return edits
-
-
-def _stored_again(history: History, draft: Store, versions: list[Version], own: list[Part]) -> list[Edit]:
-    """Store our versions after the remote's, and give the edits by which what used them still does."""
-    trace, batches = history.trace, [str(version.batch) for version in versions]
-    users = dict.fromkeys(tables_with("trace", "trace_version"), "trace_version") | {"profiles": "version"}
-    used = {
-        row
-        for table, column in users.items()
-        for row in _distinct(history.store, own, table, "trace", column)
-    }
-    rewrite(
-        draft,
-        [Edit(table, among("batch", batches), owners=batches) for table in ("traces", "trace_requests")],
-    )
-    numbers = {}
-    for version in versions:
-        if version.appended:
-            append_again(draft, version, _added(history, version))
-        head = History(draft, trace).find()
-        if head and head.digest == version.digest:
-            numbers[version.version] = head.version
-        elif not version.appended or (trace, version.version) in used:
-            numbers[version.version] = _copy(history, version, draft)
-            if head and version.appended:  # the copy is only for those that used it; the latest has all
-                _copy(History(draft, trace), head, draft)
-    log.info("Another store has changed %s too, so this one's versions now follow its.", trace)
+            cases[name] = f"{cases.get(name, '')} WHEN {old} THEN {new}"
     return [
-        _renumbering(table, "trace", trace, column, numbers) for table, column in users.items() if numbers
+        changing(
+            table, f"experiment = {literal(name)}", {"execution": f"CASE execution {each} ELSE execution END"}
+        )
+        for name, each in cases.items()
+        for table in tables_with("experiment", "execution")
     ]
+
+
+@dataclass(frozen=True)
+class Rebase:
+    """Carries the changes of histories that were given up into `draft`, which has the one that was kept."""
+
+    draft: Store
+    changes: Changes
+    deleted: Collection[str]  # the ids of changes
+
+    def _split(self, history: History) -> tuple[list[Version], Version | None, list[Version]]:
+        """The replaced changes, the last replacement and the appends since, without deleted ones."""
+        made = [version for version in history.versions if self.changes.of(version.batch)]
+        last = max((i for i, version in enumerate(made) if not version.appended), default=-1)
+        older, base, appends = (
+            [version for version in some if self.changes.of(version.batch) not in self.deleted]
+            for some in (made[: max(last, 0)], made[max(last, 0) : last + 1], made[last + 1 :])
+        )
+        return older, next(iter(base), None), appends
+
+    def _seen(self, history: History) -> set[str]:
+        return self.changes.seen_in([str(version.batch) for version in history.versions])
+
+    def _missing(self, source: History, target: History) -> list[Version]:
+        """The versions of `source` whose changes `target` needs."""
+        (older, base, appends), (their_older, their_base, their_appends) = map(self._split, (source, target))
+        change, known = self.changes.of, self._seen(target)
+        ours, theirs = (version and change(version.batch) for version in (base, their_base))
+        # Two stores that each began with the same log have not replaced each other's trace.
+        same_log = base and their_base and base.digest == their_base.digest and not (older or their_older)
+        if ours == theirs or same_log:
+            current = {change(version.batch) for version in their_appends}
+            return [version for version in appends if change(version.batch) not in current]
+        # Two remotes may have had two replacements in either order. Then their ids decide, alike everywhere.
+        if base and (
+            not theirs or ours not in known or (theirs in self._seen(source) and str(ours) > theirs)
+        ):
+            return [*(version for version in older if change(version.batch) not in known), base, *appends]
+        return [version for version in appends if change(version.batch) not in known]
+
+    def replay(self, source: History) -> None:
+        """Store the changes of `source` after those that the draft has."""
+        trace = source.trace
+        for version in self._missing(source, History(self.draft, trace)):
+            head = History(self.draft, trace).find()
+            if version.appended:
+                append_again(self.draft, version, _added(source, version))
+            elif not head or head.digest != version.digest:
+                _copy(source, version, self.draft)
+            if (stored := History(self.draft, trace).find()) and stored != head:
+                self.changes.add(self.draft, stored.batch, self.changes.of(version.batch))
+                log.info(
+                    "This store's and the remote's changes to %s make version %s.", trace, stored.version
+                )
+        target = History(self.draft, trace)
+        for change in sorted(self._seen(source) - self._seen(target) - {*self.deleted}):
+            for head in target.versions[-1:]:
+                self.changes.add(self.draft, head.batch, change, only_seen=True)
+
+    def repointed(self, users: Store, source: History) -> list[Edit]:
+        """The edits by which the rows of `users` that name a version of `source` keep their requests."""
+        columns = dict.fromkeys(tables_with("trace", "trace_version"), "trace_version") | {
+            "profiles": "version"
+        }
+        used = {
+            table: set(
+                users.query(f"SELECT {column} FROM parts.{table} WHERE {about(table, source.trace)}")[column]
+            )
+            for table, column in columns.items()
+        }
+        anywhere = set().union(*used.values())
+        places = {
+            version.version: place
+            for version in source.versions
+            if version.version in anywhere
+            and (place := self._place(source, version, version.version in used["run_starts"] | used["plans"]))
+        }
+        edits = []
+        for table, column in columns.items():
+            rows, cases = about(table, source.trace), {}
+            if not used[table] - {None}:
+                continue
+            if table in ("run_starts", "plans", "experiments"):
+                found = places
+                names = "".join(f" WHEN {old} THEN {literal(name)}" for old, (name, _) in found.items())
+                cases["trace"] = f"CASE {column} WHEN 0 THEN trace{names} ELSE trace END"
+            else:  # profiles and cache curves go with a deleted trace
+                found = {old: place for old, place in places.items() if place[0] == source.trace}
+                edits.append(Edit(table, f"{rows} AND {column} NOT IN ({', '.join(map(str, [0, *found]))})"))
+            numbers = "".join(f" WHEN {old} THEN {new}" for old, (_, new) in found.items())
+            cases[column] = f"CASE {column} WHEN 0 THEN 0{numbers} END"
+            if any(found.get(old) != (source.trace, old) for old in used[table] - {None}):
+                edits.append(changing(table, rows, cases))
+        return edits
+
+    def _place(self, source: History, version: Version, needed: bool) -> tuple[str, int] | None:
+        """The draft's trace and version with the same requests. Deleted ones are kept only if `needed`."""
+        target = History(self.draft, source.trace)
+        if number := _same_requests(source, version, target):
+            return target.trace, number
+        earlier = (each for each in source.versions if each.version <= version.version)
+        if version.format != KEPT_FOR_RUNS:
+            head = target.find()
+            if head and not any(self.changes.of(each.batch) in self.deleted for each in earlier):
+                copy = self._copy_for_users(source, version)
+                self._copy_for_users(History(self.draft, target.trace), head)  # the latest still has all
+                return copy.trace, copy.version
+            name = f"{source.trace} (deleted {version.digest[:8]})"
+            target = History(self.draft, name)
+        if not needed:
+            return None
+        if not (number := _same_requests(source, version, target)):
+            kept = replace(version, trace=target.trace, format=KEPT_FOR_RUNS, appended=False)
+            number = self._copy_for_users(source, version, kept).version
+            log.warning(
+                "The trace %s was deleted in another store, but a run or a plan uses its version %s. That "
+                "version is kept as %r until they are deleted too.",
+                *(source.trace, version.version, target.trace),
+            )
+        return target.trace, number
+
+    def _copy_for_users(self, source: History, version: Version, record: Version | None = None) -> Version:
+        copy = _copy(source, version, self.draft, record)
+        self.changes.add(self.draft, copy.batch, None)
+        return copy
+
+
+def _same_requests(source: History, version: Version, target: History) -> int | None:
+    """The number of a version of `target` that has the same requests under the same ids."""
+    alike = [each for each in target.versions if each.digest == version.digest]
+    if same := [each for each in alike if each.batch == version.batch]:
+        return same[0].version
+
+    def checksum(history: History, of: Version) -> object:
+        with catalog.new_connection() as db:
+            row = f"(request_id, {', '.join(COLUMNS)})::VARCHAR"
+            return db.execute(f"SELECT sum(hash({row})) FROM {history.rows(of)}").fetchall()
+
+    wanted = checksum(source, version) if alike else None
+    return next((each.version for each in alike if checksum(target, each) == wanted), None)
 
 
 def _from(history: History, version: Version, first_id: int) -> str:
@@ -117,10 +206,11 @@ def _added(history: History, version: Version) -> str:
     return f"FROM (SELECT {columns} {rows} EXCEPT ALL SELECT {columns} {earlier}) ORDER BY t_us"
 
 
-def _copy(source: History, version: Version, draft: Store) -> int:
-    """Make the same requests the draft's latest version, and give its number."""
-    target, shared = History(draft, version.trace), 0
-    if version.appended and (head := target.find()):
+def _copy(source: History, version: Version, draft: Store, record: Version | None = None) -> Version:
+    """Make the same requests the latest version of a trace in the draft, which `record` describes."""
+    record = record or version
+    target, shared = History(draft, record.trace), 0
+    if record.appended and (head := target.find()):
         ours, theirs = (
             [*history.segments(each)][::-1] for history, each in ((source, version), (target, head))
         )
@@ -128,8 +218,6 @@ def _copy(source: History, version: Version, draft: Store) -> int:
             if a.batch != b.batch or a.shared_requests != shared:
                 break
             shared = min(a_until, b_until)
-    copy = replace(
-        version, version=target.last_number + 1, batch=secrets.randbits(63), shared_requests=shared
-    )
+    copy = replace(record, version=target.last_number + 1, batch=secrets.randbits(63), shared_requests=shared)
     appending.write_rows(draft, copy, _from(source, version, shared))
-    return copy.version
+    return copy

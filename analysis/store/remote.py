@@ -5,24 +5,28 @@ writer uploads its parts and then creates the next snapshot, which only one writ
 """
 
 import gzip
+import random
+import re
+import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from tracefit.analysis.store.manifest import Part
 from tracefit.analysis.store.store import FORMAT_VERSION, unique_name, write_atomically
-from tracefit.replay.errors import InputError
+from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.traces.remote import filesystem, is_url, is_web, remotely
 
 T = TypeVar("T")
 
 _STATE_FILE = "remote.json.gz"
 _TRANSFERS = 8
+_CONFLICTS = 10
 _UNREADABLE = (gzip.BadGzipFile, zlib.error, EOFError, msgspec.DecodeError)
 
 
@@ -35,38 +39,32 @@ class Edit(msgspec.Struct, frozen=True):
     owners: list[str] | None = None  # the runs or batches whose rows these are, which spares other parts
 
 
+def read_state(generation: Path, kind: type[T]) -> T | None:
+    with suppress(FileNotFoundError, *_UNREADABLE):
+        return msgspec.json.decode(gzip.decompress((generation / _STATE_FILE).read_bytes()), type=kind)
+    return None
+
+
 class SyncState(msgspec.Struct):
-    """It is kept in the generation, so that it changes together with the parts."""
+    """What a store knows of its last remote. It only saves work: a sync without it gives the same rows.
+
+    It is kept in the generation, so that it changes together with the parts.
+    """
 
     url: str | None = None
-    origin: str = ""  # tells the remote from another that took its place
-    number: int = 0  # of the snapshot that this store last saw
-    base: set[str] = set()  # that snapshot's parts
+    base: set[str] = set()  # the parts that the remote has had, as far as this store needs them
     unfetched: set[str] = set()  # those that are only there
-    replaced: set[str] = set()  # those that this store has rewritten or deleted
-    derived: set[str] = set()  # local parts that were rewritten from them
-    deletions: list[Edit] = []  # since then, to do again if the remote has moved on
-    # A push whose end was not seen: its snapshot's `writer`, its new rows' parts, and how many deletions.
-    writer: str = ""
-    pushed: set[str] = set()
-    pushed_deletions: int = 0
+    replaced: set[str] = set()  # those whose rows this store has rewritten or deleted
+    marks: dict[str, str] = {}  # the ETag or modification time of each file there
 
     @classmethod
     def read(cls, generation: Path) -> "SyncState":
         """That of a store that never synced, if the file is lost."""
-        with suppress(FileNotFoundError, *_UNREADABLE):
-            return msgspec.json.decode(gzip.decompress((generation / _STATE_FILE).read_bytes()), type=cls)
-        return cls()
+        return read_state(generation, cls) or cls()
 
     def write(self, generation: Path) -> None:
         if self.url:
             write_atomically(generation / _STATE_FILE, gzip.compress(msgspec.json.encode(self)))
-
-    def standing(self, part: Part) -> Literal["synced", "pushed", "own"]:
-        """Whether the remote has this part's rows, may have them, or has not."""
-        if part.name in self.base or part.name in self.derived:
-            return "synced"
-        return "pushed" if part.name in self.pushed else "own"
 
 
 class Snapshot(msgspec.Struct):
@@ -74,8 +72,25 @@ class Snapshot(msgspec.Struct):
     columns: dict[str, list[str]] = {}
     parts: list[Part] = []
     retired: dict[str, int] = {}  # parts that were replaced, and when: a worker may still fetch them
-    origin: str = ""
+    origin: str = ""  # tells the remote from another that took its place
     writer: str = ""
+
+
+def refuse_secrets(location: str) -> None:
+    """A bucket's URL is printed and stored, and its library would not take a key from it anyway."""
+    # In Azure's URLs, the container stands before an @.
+    if is_url(location) and re.search(r"://[^/]*:.*@|^(?!az|abfs)\w+://[^/]*@|\?", location, re.DOTALL):
+        raise InputError(
+            "The URL holds a key or a query, which would end up in logs and in the store. Give only the "
+            "bucket and the path, and put credentials in the environment, such as AWS_ACCESS_KEY_ID "
+            "and AWS_SECRET_ACCESS_KEY."
+        )
+
+
+def _http_status(error: BaseException) -> int | None:
+    """The status of the S3 reply behind an error of s3fs."""
+    reply = getattr(error.__cause__ or error, "response", None)
+    return reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(reply, dict) else None
 
 
 class Remote:
@@ -86,6 +101,7 @@ class Remote:
             raise InputError(
                 "A remote must be writable: give s3://, gs:// or az://BUCKET/PREFIX, or a folder."
             )
+        refuse_secrets(location)
         if is_url(location) and not location.startswith("file://"):
             self.url = location.rstrip("/")
             self._fs, self._root = filesystem(self.url)
@@ -125,16 +141,28 @@ class Remote:
                 "every part to a new remote."
             ) from None
 
+    def _create(self, path: str, data: bytes) -> bool:
+        """Write an object unless it exists, and give whether it was written."""
+        for attempt in range(_CONFLICTS):
+            try:
+                self._fs.pipe_file(path, data, mode="create")
+                return True
+            except OSError as error:
+                # s3fs raises FileExistsError only for the 412 of AWS itself, and not for MinIO's.
+                if isinstance(error, FileExistsError) or _http_status(error) == 412:
+                    return False
+                if _http_status(error) != 409:  # S3's answer while another write to the key is in flight
+                    raise
+            time.sleep(random.uniform(0, 0.2 * (attempt + 1)))
+        raise RunError(f"Other stores kept writing to {self.url}. Nothing is lost: sync again.")
+
     def require_conditional_writes(self) -> None:
         """Some servers that speak S3 ignore the condition, and would let one writer overwrite another."""
 
         def overwrites() -> bool:
             self._fs.pipe_file(path := f"{self._root}/tmp/{unique_name()}", b"1")
             try:
-                with suppress(FileExistsError):
-                    self._fs.pipe_file(path, b"2", mode="create")
-                    return True
-                return False
+                return self._create(path, b"2")
             finally:
                 self._fs.rm_file(path)
 
@@ -151,7 +179,7 @@ class Remote:
         def create() -> None:
             with suppress(FileExistsError):
                 if is_url(self.url):
-                    self._fs.pipe_file(path, data, mode="create")
+                    self._create(path, data)
                 else:  # a link appears whole, and only where nothing is
                     self._fs.pipe_file(draft := f"{self._root}/tmp/{unique_name()}", data)
                     Path(path).parent.mkdir(exist_ok=True)
@@ -162,6 +190,17 @@ class Remote:
 
         self._do(create)
         return self.snapshot(number).writer == snapshot.writer  # a retry may have met our own first try
+
+    def files(self) -> dict[str, tuple[int, str]]:
+        """The size of each part's file, and a mark that changes whenever it is written."""
+        found = self._do(lambda: self._fs.find(f"{self._root}/parts", detail=True))
+        return {
+            "/".join(path.split("/")[-2:]): (
+                about["size"],
+                str(about.get("ETag") or about.get("etag") or about.get("mtime")),
+            )
+            for path, about in found.items()
+        }
 
     def upload(self, generation: Path, parts: Sequence[Part]) -> None:
         self._each(

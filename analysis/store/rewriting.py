@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -46,51 +46,44 @@ def rewrite(
     edits: Sequence[Edit] = (),
     *,
     merge: bool = False,
-    only: Callable[[Part], bool] = lambda part: True,
     forget: Collection[Part] = (),
     add: Sequence[tuple[Path, Part]] = (),
-    deletion: bool = False,
 ) -> None:
     """Make all of these changes or none. The caller holds the lock.
 
-    `edits` and `merge` apply to the parts that `only` accepts. Parts in `forget` leave the manifest, and the
-    files in `add` join it. A `deletion` also holds for rows that the remote has gained meanwhile.
+    Parts in `forget` leave the manifest, and the files in `add` join it.
     """
     old = store.generation()
     parts = {part.name: part for part in store.parts() if part not in forget}
     with store.scratch() as scratch:
-        new, written, deletions = scratch / "next", [], []
+        new, written = scratch / "next", []
         new.mkdir()
         for table in catalog.table_names():
             own = [edit for edit in edits if edit.table == table]
-            candidates = [part for part in parts.values() if part.table == table and only(part)]
+            dropped = {owner for edit in own if not edit.replace for owner in edit.owners or ()}
+            for part in [part for part in parts.values() if part.table == table]:
+                if part.rows == sum(span.rows for span in part.spans if span.owner in dropped) > 0:
+                    del parts[part.name]  # it need not be read, nor fetched
+            candidates = [part for part in parts.values() if part.table == table]
             edited = [p for p in candidates if any(e.owners is None or p.owners & {*e.owners} for e in own)]
             small = _groups(candidates, SyncState.read(old)) if merge else []
             touched = sorted({*edited, *(part for group in small for part in group)}, key=lambda p: p.name)
             lost = damage.unavailable(store, touched, old)  # or a rewrite would give damage a new checksum
             for part in lost:
-                _trim(parts, part, {owner for e in own if not e.replace for owner in e.owners or ()})
-            if deletion:  # of rows that only this store has, the remote need not hear
-                state = SyncState.read(old)
-                shared = [part for part in edited if part not in lost and state.standing(part) != "own"]
-                deletions += [edit for edit in own if any(_matching(old, shared, [edit]))]
+                _trim(parts, part, dropped)
             groups = [[part for part in group if part not in lost] for group in small]
             alone = set(edited) - set(lost) - {part for group in groups for part in group}
             for group in filter(None, [*groups, *([part] for part in _matching(old, alone, own))]):
                 written.append((group, _write(old, group, own, new)))
         state = SyncState.read(old)
-        for group, result in written:
-            for source in group:
-                del parts[source.name]
-            if result and (standing := state.standing(group[0])) != "own":
-                (state.derived if standing == "synced" else state.pushed).add(result.name)
+        for source in (part for group, _ in written for part in group):
+            del parts[source.name]
         for file, part in add:
             install(file, new, part)
         link_parts(parts.values(), old, new)
         manifest.extend(new, [*parts.values(), *(p for _, p in written if p), *(p for _, p in add)])
-        state.replaced |= manifest.read(old).keys() - parts.keys()
+        state.replaced |= (manifest.read(old).keys() - parts.keys()) & state.base
         state.unfetched &= parts.keys()
-        state.deletions += deletions
         state.write(new)
         switch_to(store, new)
 
@@ -127,19 +120,17 @@ def _trim(parts: dict[str, Part], lost: Part, dropped: set[str]) -> None:
 
 
 def _groups(parts: list[Part], state: SyncState) -> list[list[Part]]:
-    """Small parts to merge. Rows that the remote has stay apart from those that it lacks."""
-    groups: list[list[Part]] = []
+    """Small parts to merge."""
+    groups: list[list[Part]] = [[]]
     parts = [part for part in parts if part.size < _SMALL_BYTES]
     if sum(part.name in state.unfetched for part in parts) < _WORTH_FETCHING:
         parts = [part for part in parts if part.name not in state.unfetched]
-    for standing in ("synced", "pushed", "own"):
-        groups.append([])
-        held = 0
-        for part in (p for p in parts if state.standing(p) == standing):
-            if (held := held + part.size) > _MERGED_BYTES:
-                groups.append([])
-                held = part.size
-            groups[-1].append(part)
+    held = 0
+    for part in parts:
+        if (held := held + part.size) > _MERGED_BYTES:
+            groups.append([])
+            held = part.size
+        groups[-1].append(part)
     return [group for group in groups if len(group) > 1]
 
 

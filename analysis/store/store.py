@@ -95,6 +95,21 @@ def parquet_options(schema: pa.Schema) -> dict[str, Any]:
     }
 
 
+def write_part(table: str, frame: pl.DataFrame, folder: Path) -> tuple[Path, Part]:
+    """Write `frame` into a scratch folder, ready to be committed. Columns that it lacks are null."""
+    schema = catalog.table_schema(table)
+    if unknown := set(frame.columns) - set(schema.names):
+        raise ValueError(f"{table} has no column {sorted(unknown)}")
+    rows, file = frame.to_arrow(), folder / "part"
+    columns = [
+        rows[f.name].cast(f.type) if f.name in frame.columns else pa.nulls(frame.height, f.type)
+        for f in schema
+    ]
+    pq.write_table(pa.table(columns, schema=schema), file, **parquet_options(schema))
+    one_run = table in catalog.NAMED_BY_RUN and frame["run_id"].n_unique() == 1
+    return file, manifest.describe(file, part_name(table, frame["run_id"][0] if one_run else None))
+
+
 class Store:
     """A store's folder. Get one from `open_store`."""
 
@@ -163,21 +178,9 @@ class Store:
 
     def append(self, table: str, frame: pl.DataFrame) -> None:
         """Commit `frame` as one part. Columns that it lacks are null."""
-        if frame.is_empty():
-            return
-        schema = catalog.table_schema(table)
-        if unknown := set(frame.columns) - set(schema.names):
-            raise ValueError(f"{table} has no column {sorted(unknown)}")
-        rows = frame.to_arrow()
-        columns = [
-            rows[f.name].cast(f.type) if f.name in frame.columns else pa.nulls(frame.height, f.type)
-            for f in schema
-        ]
-        with self.scratch() as folder:
-            pq.write_table(pa.table(columns, schema=schema), folder / "part", **parquet_options(schema))
-            one_run = table in catalog.NAMED_BY_RUN and frame["run_id"].n_unique() == 1
-            name = part_name(table, frame["run_id"][0] if one_run else None)
-            self.commit(folder / "part", manifest.describe(folder / "part", name))
+        if not frame.is_empty():
+            with self.scratch() as folder:
+                self.commit(*write_part(table, frame, folder))
 
     def append_row(self, table: str, row: dict[str, Any]) -> None:
         """Commit one row."""

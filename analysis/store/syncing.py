@@ -1,6 +1,6 @@
 """Keeping a store and its remote equal, while other stores do the same.
 
-A sync takes the remote's latest snapshot, puts this store's own changes on top, and offers the result as the
+A sync takes the remote's latest snapshot, merges it with this store's rows, and offers the result as the
 next snapshot. If another store was quicker, it does so again.
 """
 
@@ -12,14 +12,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
-from tracefit.analysis.store import catalog, damage, manifest
-from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store import catalog, damage, sync_migration
+from tracefit.analysis.store.manifest import is_sound
+from tracefit.analysis.store.merging import merge
 from tracefit.analysis.store.opening import publish, refuse_newer
-from tracefit.analysis.store.rebasing import rebase
 from tracefit.analysis.store.remote import Remote, Snapshot, SyncState
-from tracefit.analysis.store.rewriting import link_parts, rewrite, switch_to
 from tracefit.analysis.store.store import LARGE_TABLES, Store, unique_name
 from tracefit.replay.errors import InputError, RunError, TracefitError
 
@@ -53,11 +50,12 @@ def sync(store: Store, location: str | None = None, *, everything: bool = True, 
             refuse_newer(f"The remote {remote.url}", snapshot.format, snapshot.columns)
             if not (number or push):
                 raise InputError(f"There is no store at {remote.url}. Check the location.")
-            state = _settled(store, remote, number, snapshot)
+            state = _meet(store, remote, snapshot)
             # What a damaged manifest has forgotten comes back, and is never taken for deleted.
-            if state.number != number or state.base - state.replaced - {part.name for part in store.parts()}:
-                _pull(store, number, snapshot)
-            if (sent := _push(store, remote, snapshot) if push else 0) is not None:
+            news = {part.name for part in snapshot.parts} - state.replaced - {p.name for p in store.parts()}
+            if (last_sync := sync_migration.last_sync(store, snapshot.origin, number)) or news:
+                merge(store, snapshot, last_sync)
+            if (sent := _push(store, remote, number, snapshot) if push else 0) is not None:
                 break
             time.sleep(random.uniform(0, 0.2 * (attempt + 1)))
         else:
@@ -68,10 +66,16 @@ def sync(store: Store, location: str | None = None, *, everything: bool = True, 
         lost = damage.unavailable(store, wanted, generation, thorough=False)
         if folders != {*generation.iterdir()}:
             publish(store, generation)
+        if push:
+            number += {part.name for part in snapshot.parts} != {part.name for part in store.parts()}
+            sent += _send_again(store, remote)
         for part in lost:
-            log.warning("%s The remote has no good copy of it.", damage.explain(store, part))
+            log.warning(
+                "%s The remote has no good copy of it; a store that has one sends it at its next sync.",
+                damage.explain(store, part),
+            )
         received = len({part.name for part in snapshot.parts} - before)
-        return Synced(remote.url, SyncState.read(generation).number, received, sent, len(lost))
+        return Synced(remote.url, number, received, sent, len(lost))
 
 
 @contextmanager
@@ -100,91 +104,31 @@ def checkpoint(store: Store, *, required: bool = False) -> bool:
     return store.root in _attached
 
 
-def _settled(store: Store, remote: Remote, number: int, snapshot: Snapshot) -> SyncState:
-    """The store's state, after a push whose end it did not see, or with a remote that is new to it."""
-    state = SyncState.read(store.generation())
-    offered = remote.snapshot(state.number + 1) if state.writer and number > state.number else None
-    if offered and offered.writer == state.writer:
-        _accepted(state, offered)
-    state.writer, state.pushed = "", set()
-    if state.number and (state.origin != snapshot.origin or number < state.number):
+def _meet(store: Store, remote: Remote, snapshot: Snapshot) -> SyncState:
+    """Make this the store's remote. What a worker has left on another one is fetched first."""
+    if (state := SyncState.read(store.generation())).url != remote.url:
         damage.fetch_all(store)
-        state = SyncState()
-    state.url = remote.url
+        state = SyncState(remote.url)
+    state.base = {part.name for part in snapshot.parts} | state.unfetched
     state.write(store.generation())
     return state
 
 
-def _accepted(state: SyncState, snapshot: Snapshot) -> None:
-    state.number, state.origin, state.base = (
-        state.number + 1,
-        snapshot.origin,
-        {p.name for p in snapshot.parts},
-    )
-    state.replaced &= state.base
-    state.derived = (state.derived | state.pushed) - state.base
-    state.deletions = state.deletions[state.pushed_deletions :]
-    state.writer, state.pushed = "", set()
-
-
-def _pull(store: Store, number: int, snapshot: Snapshot) -> None:
-    """Build the result in a draft, so that a kill leaves the store as it was."""
-    old, state = store.generation(), SyncState.read(store.generation())
-    here, there = ({part.name: part for part in parts} for parts in (store.parts(), snapshot.parts))
-    own = [part for part in here.values() if state.standing(part) == "own" and part.name not in there]
-    _refuse_twins(own, snapshot)
-    replaced = state.base & state.replaced
-    if state.deletions or replaced - there.keys():  # both have rewritten a part, so the remote's stands
-        replaced, state.derived = set(), set()
-    kept = [*own, *(part for part in here.values() if part.name in state.derived)]
-    merged = [*kept, *(part for name, part in there.items() if name not in replaced)]
-    state.unfetched = {p.name for p in merged if p.name in there and not (old / p.name).exists()}
-    state.number, state.origin, state.base = number, snapshot.origin, set(there)
-    state.replaced = replaced
-    with store.scratch() as scratch:
-        draft, first = Store(scratch, private=True), scratch / "parts" / "1"
-        first.mkdir(parents=True)
-        link_parts(merged, old, first)
-        manifest.extend(first, merged)
-        state.write(first)
-        publish(draft, first)
-        damage.unavailable(draft, [p for p in merged if p.table not in LARGE_TABLES], first, thorough=False)
-        if state.deletions:
-            # A trace goes with the versions that it has gained, which `owners` does not name.
-            again = [
-                msgspec.structs.replace(e, owners=None) if "trace" in e.table else e for e in state.deletions
-            ]
-            rewrite(draft, again, only=lambda part: part.name in there)
-        rebase(store, draft, own)
-        switch_to(store, draft.generation())
-
-
-def _refuse_twins(own: list[Part], snapshot: Snapshot) -> None:
-    def records(parts: list[Part]) -> set[str]:
-        return {owner for part in parts if part.table in ("traces", "run_starts") for owner in part.owners}
-
-    if records(own) & records(snapshot.parts):
-        raise InputError(
-            "This store and the remote hold the same runs or traces in different parts, as copies of one "
-            "store do after a compaction, so a sync would count them twice. Sync into an empty folder."
-        )
-
-
-def _push(store: Store, remote: Remote, latest: Snapshot) -> int | None:
+def _push(store: Store, remote: Remote, number: int, latest: Snapshot) -> int | None:
     """The number of parts sent, or None if another store has written meanwhile."""
     generation, parts = store.generation(), store.parts()
-    state, names = SyncState.read(generation), {part.name for part in parts}
-    if names == state.base:
+    there, names = {part.name for part in latest.parts}, {part.name for part in parts}
+    if names == there:
         return 0
-    new = [part for part in parts if part.name not in state.base]
-    if lost := damage.lost(store, new, generation, thorough=True):
+    new = [part for part in parts if part.name not in there]
+    if lost := damage.unavailable(store, new, generation):
         raise damage.DamageError(f"{damage.explain(store, lost[0])} Nothing was sent.")
-    if not state.number:
+    if not (state := SyncState.read(generation)).marks:
         remote.require_conditional_writes()
     remote.upload(generation, new)
     now = int(time.time())
-    retired = dict.fromkeys(state.base - names, now) | latest.retired
-    expired = [name for name, since in retired.items() if now - since > _RETIRED_S and name not in names]
+    retired = {name: latest.retired.get(name, now) for name in (there | latest.retired.keys()) - names}
+    expired = [name for name, since in retired.items() if now - since > _RETIRED_S]
     remote.remove(expired)
     snapshot = Snapshot(
         columns=catalog.column_names(),
@@ -193,11 +137,25 @@ def _push(store: Store, remote: Remote, latest: Snapshot) -> int | None:
         origin=latest.origin or unique_name(),
         writer=unique_name(),
     )
-    state.writer, state.pushed_deletions = snapshot.writer, len(state.deletions)
-    state.pushed = {part.name for part in new} - state.derived
-    state.write(generation)
-    if not remote.commit(state.number + 1, snapshot):
+    if not remote.commit(number + 1, snapshot):
         return None
-    _accepted(state, snapshot)
+    state.base, state.replaced = names, set()
     state.write(generation)
     return len(new)
+
+
+def _send_again(store: Store, remote: Remote) -> int:
+    """Put back the parts that the remote has lost or something there has written to, and count them."""
+    generation, files = store.generation(), remote.files()
+    state = SyncState.read(generation)
+    held = [part for part in store.parts() if (generation / part.name).exists()]
+    bad = [part for part in held if files.get(part.name, (None,))[0] != part.size]
+    written = [p for p in held if p not in bad and state.marks.get(p.name) not in (None, files[p.name][1])]
+    with store.scratch() as scratch:
+        copies = zip(written, remote.download(written, scratch), strict=True)
+        bad += [part for part, file in copies if not is_sound(file, part, thorough=True)]
+    bad = [part for part in bad if is_sound(generation / part.name, part, thorough=True)]
+    remote.upload(generation, bad)
+    state.marks = {name: mark for name, (_, mark) in files.items()}
+    state.write(generation)
+    return len(bad)

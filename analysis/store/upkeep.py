@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from tracefit.analysis.store import catalog, damage, diagnostics
-from tracefit.analysis.store.catalog import among, literal
+from tracefit.analysis.store import damage, diagnostics
+from tracefit.analysis.store.catalog import among
+from tracefit.analysis.store.changes import Changes, about, batches_by_trace, dropping, no_longer_used
+from tracefit.analysis.store.deletions import EXECUTION_ID, Deleted, delete
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import changing, rewrite
 from tracefit.analysis.store.store import Store
@@ -33,43 +35,29 @@ def compact(store: Store, drop_tokens_before: datetime | None = None) -> tuple[i
         return before, len(store.parts())
 
 
-def tables_with(*columns: str) -> list[str]:
-    return [table for table, names in catalog.column_names().items() if set(columns) <= set(names)]
-
-
-def delete_runs(store: Store, run_ids: Sequence[str], also: Sequence[Edit] = ()) -> None:
+def delete_runs(store: Store, run_ids: Sequence[str], also: Sequence[Deleted] = ()) -> None:
     """Delete runs. Their positions count as not done, and their experiments' comparisons go with them."""
-    ids, these = list(run_ids), among("run_id", run_ids)
     with store.lock():
-        runs = store.query(
-            "SELECT run_id, experiment, execution, status FROM runs WHERE list_contains(?, run_id)", [ids]
-        )
         listed = {owner for part in store.parts("run_starts") for owner in part.owners}
-        if unknown := set(ids) - listed:
+        if unknown := set(run_ids) - listed:
             raise InputError(f"The store has no run {min(unknown)}. `tracefit list runs` shows them.")
-        if running := runs.filter(status="running")["run_id"].to_list():
-            raise InputError(f"Run {running[0]} is still running. Stop it first.")
-        executions = runs.drop_nulls("experiment").select("experiment", "execution").unique().rows()
-        edits = [
-            *(Edit(table, these, owners=ids) for table in tables_with("run_id")),
-            Edit("capacities", among("failed_run_id", ids)),
-            Edit("positions", f"list_has_any(run_ids, [{', '.join(map(literal, ids))}]::VARCHAR[])"),
-            *(Edit("comparisons", f"experiment = {literal(e)} AND execution = {n}") for e, n in executions),
-        ]
-        rewrite(store, [*edits, *also], deletion=True)
+        if running := set(run_ids) & set(
+            store.query("SELECT run_id FROM runs WHERE status = 'running'")["run_id"]
+        ):
+            raise InputError(f"Run {min(running)} is still running. Stop it first.")
+        delete(store, [*(Deleted("run", each) for each in run_ids), *also], no_longer_used(store, run_ids))
 
 
 def delete_experiment(store: Store, name: str) -> None:
     """Delete every execution of an experiment, with its runs."""
     with store.lock():
-        known = store.query("SELECT execution FROM experiments WHERE experiment = ?", [name])["execution"]
+        known = store.query(
+            f"SELECT {EXECUTION_ID} AS id FROM parts.experiments WHERE experiment = ?", [name]
+        )
         if known.is_empty():
             raise InputError(f"The store has no experiment {name!r}. `tracefit list experiments` shows them.")
         run_ids = store.query("SELECT run_id FROM runs WHERE experiment = ?", [name])["run_id"].to_list()
-        # A lease is the record of money spent and of a machine to tear down, so it stays.
-        own = ("experiments", "positions", "shapes", "capacities", "comparisons")
-        each = [f"experiment = {literal(name)} AND execution = {number}" for number in known]
-        delete_runs(store, run_ids, [Edit(table, where) for table in own for where in each])
+        delete_runs(store, run_ids, [Deleted("execution", each) for each in known["id"]])
 
 
 def delete_plans(store: Store, plan_ids: Sequence[str]) -> None:
@@ -77,22 +65,20 @@ def delete_plans(store: Store, plan_ids: Sequence[str]) -> None:
     with store.lock():
         if unknown := set(plan_ids) - set(store.query("SELECT plan_id FROM plans")["plan_id"]):
             raise InputError(f"The store has no plan {min(unknown)}. `tracefit list plans` shows them.")
-        edits = [Edit(table, among("plan_id", plan_ids)) for table in tables_with("plan_id")]
-        rewrite(store, edits, deletion=True)
+        delete(store, [Deleted("plan", each) for each in plan_ids], no_longer_used(store, plan_ids))
 
 
-def trace_edits(store: Store, name: str) -> list[Edit]:
-    """What drops every version of a trace."""
-    spans = (span for part in store.parts("traces", "trace_requests") for span in part.spans)
-    batches = sorted({span.owner for span in spans if span.trace == name})
-    where = f"trace = {literal(name)}"
-    return [Edit(table, where, owners=batches) for table in ("traces", "trace_requests") if batches]
+def changes_of(store: Store, trace: str) -> list[Deleted]:
+    """What is recorded when a trace is deleted."""
+    return [
+        Deleted("change", each) for each in Changes(store).seen_in(batches_by_trace(store).get(trace, []))
+    ]
 
 
 def delete_trace(store: Store, name: str) -> None:
     """Delete every version of a trace, with its profiles and cache curves."""
     with store.lock():
-        if not (edits := trace_edits(store, name)):
+        if not (edits := dropping(store, name)):
             raise InputError(f"The store has no trace {name!r}. `tracefit list traces` shows them.")
         for kind in ("run", "plan"):
             if users := store.query(f"SELECT {kind}_id FROM {kind}s WHERE trace = ?", [name]).rows():
@@ -100,6 +86,5 @@ def delete_trace(store: Store, name: str) -> None:
                     f"{len(users)} {kind}s use {name}, such as {users[0][0]}. Delete them first; nothing was "
                     "deleted."
                 )
-        windows = f"starts_with(trace, {literal(f'{name} [')})"
-        edits += [Edit(table, f"trace = {literal(name)}") for table in ("cache_curves", "cache_reuses")]
-        rewrite(store, [*edits, Edit("profiles", f"trace = {literal(name)} OR {windows}")], deletion=True)
+        edits += [Edit(table, about(table, name)) for table in ("profiles", "cache_curves", "cache_reuses")]
+        delete(store, changes_of(store, name), edits)

@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from tracefit.analysis.store import open_store, rewriting
+from tracefit.analysis.store import open_store, opening, rewriting
 
 DAY_S, MARCH_1 = 86_400, 1_772_323_200
 
@@ -16,6 +16,12 @@ def store(store_path):
 def no_readers(monkeypatch):
     """No analyst is about to open the store, so a rewrite need not wait for one."""
     monkeypatch.setattr(rewriting, "_OPENING_S", 0)
+
+
+@pytest.fixture
+def no_views_file(monkeypatch, no_readers):
+    """Only analysts read that file, and writing it takes most of a rewrite's time."""
+    monkeypatch.setattr(opening, "_write_views", lambda store, _: (store.root / "tracefit.duckdb").touch())
 
 
 def write_log(path, seconds):

@@ -13,7 +13,7 @@ import pytest
 from tests.made_runs import request, stored_run
 from tests.store.conftest import DAMAGE, prompt_at, write_log
 from tests.store.kills import killed_at
-from tracefit.analysis.store import open_store, opening, upkeep
+from tracefit.analysis.store import open_store, upkeep
 from tracefit.analysis.store.damage import DamageError, require_runs
 from tracefit.analysis.store.examining import examine
 from tracefit.analysis.store.remote import Remote, SyncState
@@ -21,7 +21,7 @@ from tracefit.analysis.store.syncing import sync
 from tracefit.analysis.store.traces import ingest, load_trace
 from tracefit.replay.errors import InputError
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_readers")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_views_file")]
 SEEDS = range(int(os.environ.get("TRACEFIT_MODEL_SEEDS", 3)))
 STEPS = 40
 
@@ -187,9 +187,7 @@ ACTIONS = {
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_store_equals_the_model_or_says_what_is_damaged(tmp_path, monkeypatch, seed):
-    # Only analysts read the views file, and writing it takes most of a step's time.
-    monkeypatch.setattr(opening, "_write_views", lambda store, _: (store.root / "tracefit.duckdb").touch())
+def test_a_store_equals_the_model_or_says_what_is_damaged(tmp_path, seed):
     world = World(tmp_path, rng := random.Random(seed))
     for name in world.models:
         world.store(name)

@@ -1,21 +1,29 @@
 """Stores that share a remote."""
 
+import os
 import shutil
+import socket
+import subprocess
+from contextlib import suppress
 from datetime import UTC, datetime
 
+import boto3
+import httpx
 import pytest
+from botocore.exceptions import ClientError
 from s3fs import S3FileSystem
+from s3fs.errors import translate_boto_error
 
 from tests.made_runs import made_run, request, stored_run
 from tests.store.conftest import DAY_S, flip_a_bit, prompt_at, write_log
-from tracefit.analysis.store import open_store, remote, syncing, upkeep
+from tests.waiting import wait_for
+from tracefit.analysis.store import open_store, remote, upkeep
 from tracefit.analysis.store.remote import SyncState
 from tracefit.analysis.store.runs import Label, save_run
 from tracefit.analysis.store.syncing import sync
 from tracefit.analysis.store.traces import ingest, load_trace
-from tracefit.replay.errors import InputError
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_readers")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_views_file")]
 ONE = [request(0, [1, 2])]
 
 
@@ -77,9 +85,14 @@ def test_two_compactions_and_a_delete_leave_each_run_once(url, fresh):
 
 def test_a_kill_just_after_the_snapshot_was_created_sends_nothing_twice(url, fresh, monkeypatch):
     a, b = fresh("a"), fresh("b")
-    runs = [stored_run(a, ONE) for _ in range(2)]
+    runs, commit = [stored_run(a, ONE) for _ in range(2)], remote.Remote.commit
+
+    def killed_after(*args):
+        assert commit(*args)
+        raise KeyboardInterrupt
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(syncing, "_accepted", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(remote.Remote, "commit", killed_after)
         sync(a, url)
     runs.append(stored_run(a, ONE))
     sync(b, url), upkeep.compact(b), sync(b, url), upkeep.compact(a), sync(a, url), sync(b, url)
@@ -134,13 +147,76 @@ def test_a_remote_that_was_emptied_is_filled_again_and_deletes_nothing(url, fres
     assert run_ids(a) == sorted(runs)
 
 
-def test_a_compacted_copy_is_refused_and_not_counted_twice(url, fresh, tmp_path):
+def test_a_compacted_copy_is_not_counted_twice(url, fresh, tmp_path):
     a = fresh("a")
-    stored_run(a, ONE), stored_run(a, ONE)
+    runs = [stored_run(a, ONE), stored_run(a, ONE)]
     b = open_store(shutil.copytree(a.root, tmp_path / "b"))
-    sync(a, url), upkeep.compact(b)
-    with pytest.raises(InputError, match="count them twice"):
-        sync(b, url)
+    runs.append(stored_run(b, ONE))
+    sync(a, url), upkeep.compact(b), sync(b, url), sync(a, url)
+    assert run_ids(a) == run_ids(b) == sorted(runs)
+
+
+@pytest.fixture
+def minio(tmp_path, monkeypatch):
+    """A client of a real MinIO on 127.0.0.1, which tracefit uses too."""
+    assert shutil.which("minio"), "install conda-forge's minio-server, as .ci/run does"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+    key, secret = "tester", "a-test-password"
+    settings = {"ROOT_USER": key, "ROOT_PASSWORD": secret, "BROWSER": "off", "UPDATE": "off"}
+    ours = {"ENDPOINT_URL_S3": f"http://{address}", "ACCESS_KEY_ID": key, "SECRET_ACCESS_KEY": secret}
+    for name, value in (ours | {"DEFAULT_REGION": "us-east-1"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    words = ["minio", "server", "--quiet", "--address", address, "--certs-dir", tmp_path, tmp_path / "minio"]
+
+    def is_ready():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://{address}/minio/health/cluster").is_success
+
+    with subprocess.Popen(words, env=os.environ | {f"MINIO_{k}": v for k, v in settings.items()}) as process:
+        try:
+            wait_for(is_ready)
+            yield boto3.client("s3")
+        finally:
+            process.kill()
+
+
+def test_two_stores_share_a_real_minio_and_one_loses_the_race(cli, fresh, day, minio, monkeypatch):
+    minio.create_bucket(Bucket="stores")
+    a, b, url, upload = fresh("a"), fresh("b"), "s3://stores/prod", remote.Remote.upload
+    for store, number in ((a, 1), (b, 2)):
+        cli("ingest", day(number), "--name", "prod", "--append", "--store", store.root)
+
+    def overtaken(*args):
+        monkeypatch.setattr(remote.Remote, "upload", upload)
+        sync(b, url), upload(*args)
+
+    monkeypatch.setattr(remote.Remote, "upload", overtaken)
+    assert cli("sync", url, "--store", a.root, "--json").json["snapshot"] == 2
+    minio.delete_object(Bucket="stores", Key=f"prod/parts/{a.parts('trace_requests')[-1].name}")
+    assert cli("sync", "--store", a.root, "--json").json["sent"] == 1
+    cli("sync", url, "--pull")
+    assert prompts(open_store()) == [prompt_at(n * DAY_S + s) for n in (1, 2) for s in range(30)]
+
+
+def test_a_conditional_write_that_meets_another_in_flight_is_tried_again(cli, store, s3, monkeypatch):
+    s3.create_bucket(Bucket="busy")
+    run_id, pipe, refused = stored_run(store, ONE), S3FileSystem._pipe_file, set()
+
+    async def in_conflict_once(self, path, data, **options):
+        if options.get("mode") == "create" and path not in refused:
+            refused.add(path)
+            reply = {
+                "Error": {"Code": "ConditionalRequestConflict"},
+                "ResponseMetadata": {"HTTPStatusCode": 409},
+            }
+            raise translate_boto_error(ClientError(reply, "PutObject"))
+        await pipe(self, path, data, **options)
+
+    monkeypatch.setattr(S3FileSystem, "_pipe_file", in_conflict_once)
+    cli("sync", "s3://busy/prod")
+    cli("sync", "s3://busy/prod", "--pull", "--store", other := store.root.with_name("other"))
+    assert (len(refused), run_ids(open_store(other))) == (2, [run_id])
 
 
 def test_a_server_that_ignores_conditional_writes_is_refused(cli, store, s3, monkeypatch):
