@@ -4,7 +4,7 @@ from pathlib import Path
 
 import duckdb
 
-from tracefit.analysis.store import open_store
+from tracefit.analysis.store import damage, open_store
 
 
 def connect(store: str | Path | None = None) -> duckdb.DuckDBPyConnection:
@@ -12,4 +12,5 @@ def connect(store: str | Path | None = None) -> duckdb.DuckDBPyConnection:
 
     `store` defaults to $TRACEFIT_STORE, else ./tracefit-store.
     """
-    return open_store(store, create=False).connect()
+    opened = open_store(store, create=False)
+    return opened.connect(lost=damage.fetch_all(opened))

@@ -16,12 +16,12 @@ from tracefit.replay.interruptible import interruptibly
 
 def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
     """The answer to `query`, with distinct column names."""
-    damage.fetch_all(store)
+    lost = damage.fetch_all(store)
     try:
         try:  # defining every view takes half a second, which most queries can do without
-            table = _answer(store.connect(catalog.named_in(query)), query, limit)
+            table = _answer(store.connect(catalog.named_in(query), lost), query, limit)
         except duckdb.CatalogException:  # with all of them, DuckDB can suggest the nearest name
-            table = _answer(store.connect(), query, limit)
+            table = _answer(store.connect(lost=lost), query, limit)
     except (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException) as error:
         raise InputError(
             f"{error}\n`SHOW TABLES` lists the views, and `DESCRIBE NAME` their columns."
@@ -33,7 +33,8 @@ def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
         ):
             with store.reading() as generation:
                 if lost := damage.lost(store, store.parts(), generation, thorough=True):
-                    raise damage.DamageError(damage.explain(store, lost[0])) from None
+                    named = next((part for part in lost if part.name in str(error)), lost[0])
+                    raise damage.DamageError(damage.explain(store, named)) from None
         raise InputError(str(error)) from None
     names: list[str] = []
     for name in table.column_names:

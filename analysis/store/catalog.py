@@ -11,7 +11,7 @@ name, with NULL or the column's DEFAULT for what it lacks, so a new column rewri
 import graphlib
 import hashlib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -22,6 +22,13 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tracefit.analysis.store import manifest
+
+Locate = Callable[[Path, str], str]  # from a folder and a pattern to SQL for the files that match there
+
+_MISSING = (
+    "is damaged or missing, so the answer would lack rows. `tracefit doctor` says how to repair the store."
+)
 SQL_FOLDER = Path(__file__).parent / "sql"
 # Here a part that holds one run is named run-RUN_ID.*.parquet, and a merged one starts with a digit.
 NAMED_BY_RUN = ("run_starts", "run_ends", "requests", "server_metrics", "preemptions", "phases")
@@ -167,8 +174,13 @@ def among(column: str, values: Iterable[object]) -> str:
     return f"{column} IN ({', '.join(map(literal, values)) or 'NULL'})"
 
 
+def glob_text(folder: Path) -> str:
+    """A folder's path, with its wildcards escaped."""
+    return re.sub(r"([*?\[])", r"[\1]", folder.as_posix())
+
+
 def _pattern(folder: Path, files: str) -> str:
-    return literal(re.sub(r"([*?\[])", r"[\1]", folder.as_posix()) + "/" + files)
+    return literal(f"{glob_text(folder)}/{files}")
 
 
 def _selection(table: str, present: Collection[str]) -> str:
@@ -203,10 +215,17 @@ def rows_of(table: str, files: Iterable[Path]) -> str:
     return f"({_union(table, sources)})"
 
 
-def _parts_query(parts: Path, table: str) -> str:
+def table_query(
+    parts: Path, table: str, locate: Locate = _pattern, problems: Sequence[str] | None = None
+) -> str:
+    """A query for a table's rows.
+
+    With `problems`, even none, it fails if a listed part is missing or one of these queries has a row.
+    """
+
     def source(folder: Path) -> str:
         def files(names: str, options: str = "") -> str:
-            return f"read_parquet({_pattern(folder, names)}, hive_partitioning = false{options})"
+            return f"read_parquet({locate(folder, names)}, hive_partitioning = false{options})"
 
         if table not in NAMED_BY_RUN:
             return files("*.parquet")
@@ -220,25 +239,69 @@ def _parts_query(parts: Path, table: str) -> str:
 
     folders = (folder for folder in sorted(parts.iterdir()) if folder.name.partition(".")[0] == table)
     schemas = (folder / SCHEMA_PARTS[0] for folder in folders)
-    return _union(table, ((file, source(file.parent)) for file in schemas if file.exists()))
+    rows = _union(table, ((file, source(file.parent)) for file in schemas if file.exists()))
+    if problems is None:
+        return rows
+    found = " UNION ALL ".join([_missing_parts(parts, table, locate), *problems])
+    # Every column depends on the error, so that no filter can make DuckDB skip it.
+    nothing = ", ".join(f'failure::{kind} AS "{name}"' for name, kind, _ in columns()[table])
+    failure = "CASE WHEN count(*) > 0 THEN error(min(problem)) ELSE min(problem) END AS failure"
+    return (
+        f"SELECT {nothing} FROM (SELECT {failure} FROM ({found})) WHERE failure IS NOT NULL UNION ALL {rows}"
+    )
+
+
+def _missing_parts(parts: Path, table: str, locate: Locate) -> str:
+    # A part is written before its entry, so listing the entries first never finds a new one missing.
+    patterns = (
+        locate(folder, f"{table}{layout}/*{suffix}")
+        for folder, suffix in ((parts / manifest.ENTRIES, manifest.ENTRY), (parts, ".parquet"))
+        for layout in ("", ".*")
+    )
+    return (
+        rf"SELECT regexp_extract(file, '([^/]+/[^/]+)\.\w+$', 1) || {literal(f'.parquet {_MISSING}')} AS problem "
+        f"FROM glob([{', '.join(patterns)}]) GROUP BY problem HAVING bool_and(ends_with(file, '{manifest.ENTRY}'))"
+    )
 
 
 def define(
-    connection: duckdb.DuckDBPyConnection, parts: Path, live: Path, only: set[str] | None = None
+    connection: duckdb.DuckDBPyConnection,
+    parts: Path,
+    live: Path,
+    only: set[str] | None = None,
+    lost: Sequence[manifest.Part] | None = None,
 ) -> None:
-    """Create the views and macros over the parts in `parts`: all of them, with comments, or `only` some."""
-    connection.execute("BEGIN; CREATE SCHEMA IF NOT EXISTS parts")
-    connection.execute(f"CREATE VIEW IF NOT EXISTS parts.heartbeats AS FROM glob({_pattern(live, '*.beat')})")
+    """Create the views and macros over the parts in `parts`: all of them, with comments, or `only` some.
+
+    With `lost`, even if it is empty, a table fails when one of its parts is missing or is among those.
+    """
+    tables = {"heartbeats": f"FROM glob({_pattern(live, '*.beat')})"}
+    for table in table_names():
+        if only is None or f"parts.{table}" in only:
+            known = [f"SELECT {literal(f'{p.name} {_MISSING}')}" for p in lost or () if p.table == table]
+            tables[table] = table_query(parts, table, problems=None if lost is None else known[:1])
+    create(connection, tables, only)
+
+
+def create(
+    connection: duckdb.DuckDBPyConnection, tables: dict[str, str], only: set[str] | None = None
+) -> None:
+    """Create the views and macros over `tables`, which has a query for each, and for `heartbeats`."""
+    # Creating a view binds all that it reads, which is slow for real parts. So those come last.
+    statements = ["BEGIN", "CREATE SCHEMA IF NOT EXISTS parts"]
+    for table in tables:
+        empty = "SELECT '' AS file" if table == "heartbeats" else _union(table, ())
+        statements.append(f"CREATE OR REPLACE VIEW parts.{table} AS {empty}")
     for name, each in definitions().items():
-        if only is not None and name not in only:
-            continue
-        if each.kind == "tables":
-            connection.execute(f"CREATE VIEW {name} AS {_parts_query(parts, name.removeprefix('parts.'))}")
-        else:
-            connection.execute(f"CREATE VIEW {name} AS\n{each.text}" if each.kind == "views" else each.text)
+        if each.kind == "views" and (only is None or name in only):
+            statements.append(f"CREATE OR REPLACE VIEW {name} AS\n{each.text}")
+        elif each.kind == "macros" and (only is None or name in only):
+            statements.append(each.text.replace("CREATE MACRO", "CREATE OR REPLACE MACRO"))
+    connection.execute("\n;".join(statements))
     if only is None:
         add_comments(connection, "VIEW")
-    connection.execute("COMMIT")
+    real = (f"CREATE OR REPLACE VIEW parts.{table} AS {query}" for table, query in tables.items())
+    connection.execute(";".join([*real, "COMMIT"]))
 
 
 @cache

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog, manifest
-from tracefit.analysis.store.manifest import Part, is_sound
+from tracefit.analysis.store.manifest import Part, Span, is_sound
 from tracefit.analysis.store.remote import Remote, SyncState
 from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
 from tracefit.replay.errors import RunError
@@ -21,6 +22,15 @@ from tracefit.replay.errors import RunError
 log = logging.getLogger(__name__)
 
 _SCHEMA_STAMP = 1_000_000_000  # the modification time of a schema part that nothing has written to
+_UNKNOWN = "unknown-part-of-"
+# Once a loss is accepted, a run has a diagnostic, and a trace has a version that shares no earlier rows.
+_STATED = """
+SELECT 'trace_requests', batch::VARCHAR, requests - shared_requests, trace, version FROM parts.traces
+QUALIFY version >= coalesce(max(version) FILTER (shared_requests = 0) OVER (PARTITION BY trace), 0)
+UNION ALL
+SELECT 'requests', run_id, requests, NULL, 0 FROM parts.run_ends
+WHERE run_id NOT IN (SELECT run_id FROM parts.diagnostics WHERE code = 'run_rows_lost')
+"""
 ACCEPT = "If it is gone for good, `tracefit doctor --accept-loss` goes on without it."
 
 
@@ -178,6 +188,26 @@ def list_parts(store: Store) -> None:
                 install(Path(shutil.copyfile(generation / part.name, scratch / "part")), generation, part)
     manifest.extend(generation, parts)
     lost(store, parts, generation)  # which moves the damaged ones aside
+
+
+def list_shortfalls(store: Store) -> None:
+    """List the rows that a version or a run states and no listed part has, as a lost part.
+
+    So they are missed even if the manifest was lost with them. The caller holds the lock.
+    """
+    parts, held = store.parts("trace_requests", "requests"), Counter[str]()
+    earlier = [part for part in parts if _UNKNOWN in part.name]
+    for part in set(parts) - set(earlier):
+        held.update({span.owner: span.rows for span in part.spans})
+    short = []
+    if all(part.spans for part in parts):  # else a part of unknown content is lost, which explains it
+        for table, owner, rows, trace, version in store.query(_STATED).rows():
+            if rows > held[owner]:
+                span = Span(owner, rows - held[owner], trace, version)
+                name = f"{catalog.folder_of(table)}/{_UNKNOWN}{owner}.parquet"
+                short.append(Part(name, span.rows, 0, None, 0, (span,)))
+    struck = [msgspec.structs.replace(part, size=-1) for part in earlier if part not in short]
+    manifest.extend(store.generation(), [*struck, *(part for part in short if part not in earlier)])
 
 
 def _folders(generation: Path) -> list[Path]:

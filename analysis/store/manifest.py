@@ -2,12 +2,16 @@
 
 It is a file of lines, which only grows. A part is renamed into place before its line is written, so a kill
 leaves at worst a part that is not listed yet. Each line has a checksum too, and a bad one counts as absent.
+
+Each entry is also a file of its own. A view finds a missing part by comparing those files with the parts, and
+a lost manifest is written again from them.
 """
 
 import os
 import time
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +19,7 @@ import msgspec
 import polars as pl
 
 FILE = "manifest"
+ENTRIES, ENTRY = "listed", ".entry"
 # By generation, the entries that could not be written, on a disk that is full or read-only.
 unwritten: dict[Path, dict[str, "Part"]] = {}
 
@@ -107,19 +112,46 @@ def is_sound(file: Path, part: Part, *, thorough: bool) -> bool:
     return True
 
 
+def _parsed(lines: Iterable[bytes]) -> dict[str, Part]:
+    parts = (_decode(line[9:]) for line in lines if line[:8] == b"%08x" % zlib.crc32(line[9:]) and line[9:])
+    return {part.name: part for part in parts}
+
+
 def read(generation: Path) -> dict[str, Part]:
     """The parts by name."""
     path = generation / FILE
-    lines = path.read_bytes().split(b"\n") if path.exists() else []
-    parts = (_decode(line[9:]) for line in lines if line[:8] == b"%08x" % zlib.crc32(line[9:]) and line[9:])
-    listed = unwritten.get(generation, {}) | {part.name: part for part in parts}
+    listed = unwritten.get(generation, {}) | _parsed(path.read_bytes().split(b"\n") if path.exists() else [])
     return {name: part for name, part in listed.items() if part.size >= 0}
 
 
 def extend(generation: Path, parts: Iterable[Part]) -> None:
     """List more parts. The caller holds the lock."""
-    lines = (b"\n%08x %s" % (zlib.crc32(line), line) for line in map(msgspec.json.encode, parts))
+    lines = {part: b"%08x %s" % (zlib.crc32(line := msgspec.json.encode(part)), line) for part in parts}
     with (generation / FILE).open("ab") as file:
-        file.write(b"".join(lines))
+        file.write(b"".join(b"\n" + line for line in lines.values()))
         file.flush()
         os.fsync(file.fileno())
+    for part, line in lines.items():
+        entry = (generation / ENTRIES / part.name).with_suffix(ENTRY)
+        if part.size < 0:
+            entry.unlink(missing_ok=True)
+        else:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.write_bytes(line)
+
+
+def out_of_step(generation: Path) -> list[Part]:
+    """The parts that only the manifest lists, or only a file of their own. Listing them again mends that."""
+    listed, folder = read(generation), generation / ENTRIES
+    files = {
+        f"{table.name}/{name.removesuffix(ENTRY)}.parquet"
+        for table in folder.glob("*/")
+        for name in os.listdir(table)
+        if name.endswith(ENTRY)
+    }
+    forgotten = []
+    for name in sorted(files - listed.keys()):
+        with suppress(FileNotFoundError):  # it was struck just now
+            lines = [(folder / name).with_suffix(ENTRY).read_bytes()]
+            forgotten.append(_parsed(lines).get(name) or Part(name, 0, 0, None, 0))
+    return forgotten + [part for name, part in listed.items() if name not in files]

@@ -10,7 +10,7 @@ from typing import Any
 
 import duckdb
 
-from tracefit.analysis.store import catalog, damage, diagnostics, manifest
+from tracefit.analysis.store import catalog, damage, diagnostics, manifest, views_file
 from tracefit.analysis.store.manifest import Part
 from tracefit.analysis.store.store import (
     FORMAT_VERSION,
@@ -45,7 +45,7 @@ def open_store(path: str | Path | None = None, *, create: bool = True) -> Store:
         names = damage.unlisted(generation := store.generation())
         manifest.unwritten[generation] = {name: damage.entry_of(generation, name) for name in names}
     for part in (lost := damage.missed(store, _lost(store)))[:_NAMED_PARTS]:
-        log.warning("%s Until then, those rows are missing from SQL.", damage.explain(store, part))
+        log.warning("%s Until then, queries on its table fail.", damage.explain(store, part))
     if len(lost) > _NAMED_PARTS:
         log.warning(
             "%s more parts are damaged or missing. `tracefit doctor` lists them.", len(lost) - _NAMED_PARTS
@@ -137,6 +137,7 @@ def _bring_up_to_date(store: Store) -> None:
                 or not (store.root / VIEWS_FILE).exists()
                 or damage.stale_schema_parts(generation)
                 or damage.unlisted(generation)
+                or manifest.out_of_step(generation)
             )
 
     if is_stale():
@@ -153,7 +154,8 @@ def _migrate(store: Store) -> None:
     """From format 1, or from a kill. Each step only adds, and can be done again; no part is rewritten."""
     generation, marker = store.generation(), store.marker()
     if "views" in marker and marker["format"] > 1 and not (generation / manifest.FILE).exists():
-        log.warning("The store's manifest was lost, and is written again from the parts that are there.")
+        log.warning("The store's manifest was lost, and is written again.")
+    manifest.extend(generation, manifest.out_of_step(generation))
     if marker["format"] == 1:
         set_aside = (file.name.replace("-", "/", 1) for file in store.root.glob("damaged/*.parquet"))
         listed = manifest.read(generation)
@@ -162,10 +164,12 @@ def _migrate(store: Store) -> None:
         from tracefit.analysis.store.sync_migration import set_aside as set_last_sync_aside
 
         set_last_sync_aside(store)
+    pinned = {key: marker[key] for key in marker.keys() & {"views_read"}}
     # From here on, an older release keeps out. Without `views`, the next command carries on after a kill.
-    write_atomically(store.marker_file, json.dumps(_marker(generation)).encode())
+    write_atomically(store.marker_file, json.dumps(_marker(generation) | pinned).encode())
     damage.list_parts(store)
     damage.write_schema_parts(store, generation)
+    damage.list_shortfalls(store)
     only_text = store.query(
         "SELECT run_id, unnest(coalesce(e.warnings, s.warnings)) FROM parts.run_starts AS s "
         "LEFT JOIN parts.run_ends AS e USING (run_id) WHERE s.diagnostics IS NULL AND e.diagnostics IS NULL "
@@ -179,26 +183,25 @@ def publish(store: Store, generation: Path) -> None:
     """Point the views file and the marker at `generation`. The caller holds the lock."""
     store.live.mkdir(exist_ok=True)
     damage.write_schema_parts(store, generation)
-    if not store.private:
-        _write_views(store, generation)
-    marker = _marker(generation) | {"root": str(store.root), "views": catalog.digest()}
+    if store.private or _write_views(store, generation):
+        views: dict[str, Any] = {"views": catalog.digest()}
+    else:  # the next command tries again, and until then the old views need their generation
+        views = {"views_read": store.marker().get("views_read") or store.marker()["generation"]}
+    marker = _marker(generation) | {"root": str(store.root)} | views
     write_atomically(store.marker_file, json.dumps(marker).encode())
 
 
-def _write_views(store: Store, generation: Path) -> None:
+def _write_views(store: Store, generation: Path) -> bool:
+    """Replace the views file, unless a client has it open for writing, whose tables would then be lost."""
     views = store.root / VIEWS_FILE
-    with store.scratch() as scratch:
-        with catalog.new_connection() as connection:
-            # DuckDB 1.x must be able to open the file.
-            connection.execute(
-                f"ATTACH {catalog.literal(scratch / VIEWS_FILE)} AS tracefit (STORAGE_VERSION 'v1.0.0'); "
-                "USE tracefit"
-            )
-            catalog.define(connection, generation, store.live)
-        if views.exists():
+    with views_file.next_file(store, generation) as file:
+        if file and views.exists():
             # Analysts who have this file open still read the old generation; their locks on it show who does.
-            if store.generation() != generation:
-                link_or_copy(views, store.generation() / f"{unique_name()}.duckdb")
+            if (old := store.generation_of_views()) != generation and old.is_dir():
+                link_or_copy(views, old / f"{unique_name()}.duckdb")
             # After a kill between the next two steps, the next command writes the views again.
             write_atomically(store.marker_file, json.dumps(_marker(store.generation())).encode())
-        (scratch / VIEWS_FILE).replace(views)
+        if file:
+            Path(f"{views}.wal").unlink(missing_ok=True)  # the new file has what was in it
+            file.replace(views)
+    return bool(file)

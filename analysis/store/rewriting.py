@@ -6,8 +6,6 @@ The old generation keeps getting new parts, and is removed once its last reader 
 """
 
 import shutil
-import subprocess
-import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +13,7 @@ from pathlib import Path
 import msgspec
 import pyarrow.parquet as pq
 
-from tracefit.analysis.store import catalog, damage, manifest
+from tracefit.analysis.store import catalog, damage, manifest, views_file
 from tracefit.analysis.store.manifest import Part
 from tracefit.analysis.store.opening import publish
 from tracefit.analysis.store.remote import Edit, SyncState
@@ -34,11 +32,6 @@ _MERGED_BYTES = 16 << 20
 _WORTH_FETCHING = 16  # a worker leaves fewer small parts of a table on the remote as they are
 _ROWS_A_GROUP = {"requests": 4096}  # small enough that a query for one run skips the others' tokens
 _OPENING_S = 0.5  # between a reader's opening the views file and its locking it
-# DuckDB holds a POSIX lock on an open file. Those belong to a process, so another one has to look.
-_IS_LOCKED = (
-    "import fcntl, sys\nfor name in sys.argv[1:]: fcntl.lockf(open(name, 'r+b'), fcntl.LOCK_EX | "
-    "fcntl.LOCK_NB)"
-)
 
 
 def rewrite(
@@ -105,8 +98,9 @@ def switch_to(store: Store, folder: Path) -> None:
         return
     time.sleep(_OPENING_S)
     for generation in store.older_generations():
-        probe = [sys.executable, "-I", "-S", "-c", _IS_LOCKED, *map(str, generation.glob("*.duckdb"))]
-        if not in_use(generation) and subprocess.run(probe, capture_output=True).returncode == 0:
+        if generation == store.generation_of_views() or in_use(generation):
+            continue
+        if not views_file.is_open([*generation.glob("*.duckdb")]):
             shutil.rmtree(generation)
 
 

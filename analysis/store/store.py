@@ -128,6 +128,11 @@ class Store:
         """The folder of today's parts. Compacting and deleting start a new one."""
         return self.root / "parts" / str(self.marker()["generation"])
 
+    def generation_of_views(self) -> Path:
+        """The folder that the views file reads. It is an older one while a client has that open for writing."""
+        marker = self.marker()
+        return self.root / "parts" / str(marker.get("views_read") or marker["generation"])
+
     def older_generations(self) -> list[Path]:
         """Folders that are kept for readers who opened the store before it was last rewritten."""
         current = int(self.marker()["generation"])
@@ -214,16 +219,22 @@ class Store:
         finally:
             os.close(held)
 
-    def connect(self, only: set[str] | None = None) -> duckdb.DuckDBPyConnection:
-        """A connection with every view and macro, or `only` some. It is in memory, so it blocks no writer."""
+    def connect(self, only: set[str] | None = None, lost: Sequence[Part] = ()) -> duckdb.DuckDBPyConnection:
+        """A connection with every view and macro, or `only` some. It is in memory, so it blocks no writer.
+
+        A query on a table fails if one of its parts is missing, or is among `lost`.
+        """
         generation, reading = self._hold_generation()
         connection = catalog.new_connection()
         weakref.finalize(connection, os.close, reading)
-        catalog.define(connection, generation, self.live, only)
+        catalog.define(connection, generation, self.live, only, lost)
         return connection
 
     def query(self, sql: str, params: Sequence[Any] = ()) -> pl.DataFrame:
-        """The result of one of our own queries. Only the views that follow FROM or JOIN are defined."""
+        """The result of one of our own queries. Only the views that follow FROM or JOIN are defined.
+
+        It reads the parts that are there, as repairs and workers must. A caller checks those that it needs.
+        """
         generation, reading = self._hold_generation()
         try:
             # Connecting and defining cost more than most queries, so each thread keeps its last connection.

@@ -1,20 +1,23 @@
 """Writing `tracefit.duckdb`, the file of views that analysts open in a DuckDB client of their own.
 
-Three things set its views apart from those of our own connections:
+Three things set it apart from our own connections:
 
-- Each stands alone, since DuckDB looks up the names in an attached macro in the caller's database.
-- They find the parts beside the file that was opened, so that a copy of the store reads its own.
+- Each macro stands alone, since DuckDB looks up the names in an attached one in the caller's database.
+- The views find the parts beside the file that was opened, so that a copy of the store reads its own.
 - The file is the analysts' too: whatever else is in it is kept.
 """
 
+import errno
 import hashlib
 import logging
+import os
 import re
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 import duckdb
@@ -47,6 +50,10 @@ except OSError as error:
     print(error.errno)
 """
 _PYTHON = (sys.executable, "-I", "-S", "-c")
+_COPIED = (
+    " is an attached copy of a store, and would read the original. Run `tracefit list --store FOLDER` on the "
+    "copy once, and attach it again."
+)
 _MACRO = re.compile(r"CREATE MACRO \w+\((.*?)\) AS\s+(TABLE\b)?(.*)", re.DOTALL)
 _SOURCE = re.compile(r"\b(FROM|JOIN)\s+([\w.]+)(\s+AS\b)?")
 
@@ -91,7 +98,9 @@ def _opened(store: Store, file: Path) -> duckdb.DuckDBPyConnection:
         (store.root / "damaged").mkdir(exist_ok=True)
         kept = file.rename(store.root / "damaged" / f"{unique_name()}.duckdb")
         Path(f"{file}.wal").unlink(missing_ok=True)
-        log.warning("%s cannot be opened, and is written again. The old one is %s. (%s)", VIEWS_FILE, kept, error)
+        log.warning(
+            "%s cannot be opened, and is written again. The old one is %s. (%s)", VIEWS_FILE, kept, error
+        )
         return _opened(store, file)
 
 
@@ -118,31 +127,28 @@ def _define(connection: duckdb.DuckDBPyConnection, store: Store, generation: Pat
     def locate(folder: Path, files: str) -> str:
         return f"({root} || {literal(catalog.glob_text(folder.relative_to(store.root)) + '/' + files)})"
 
-    connection.execute("BEGIN")
     _make_room(connection)
-    connection.execute(f"CREATE SCHEMA IF NOT EXISTS parts; CREATE SCHEMA {mark}; CREATE VIEW {mark}.mark AS SELECT 1")
-    queries = {"parts.heartbeats": f"FROM glob({locate(store.live, '*.beat')})"}
+    connection.execute(f"CREATE SCHEMA {mark}; CREATE VIEW {mark}.mark AS SELECT 1")
+    tables = {
+        table: catalog.table_query(generation, table, locate, [a_copy]) for table in catalog.table_names()
+    }
+    tables["heartbeats"] = f"FROM glob({locate(store.live, '*.beat')})"
+    catalog.create(connection, tables)
+    queries = {f"parts.{table}": query for table, query in tables.items()}
     for name, each in catalog.definitions().items():
-        if each.kind == "tables":
-            queries[name] = catalog.table_query(generation, name.removeprefix("parts."), locate, [a_copy])
-        elif each.kind == "views":
+        if each.kind == "views":
             queries[name] = _with_sources(_with_macros(name), queries)
-        else:
-            connection.execute(_with_sources(_with_macros(name), queries, quoted=True).replace("CREATE", "CREATE OR REPLACE", 1))
-    connection.execute(";".join(f"CREATE OR REPLACE VIEW {name} AS {query}" for name, query in queries.items()))
-    catalog.add_comments(connection, "VIEW")
-    connection.execute("COMMIT; CHECKPOINT")
-
-
-_COPIED = (
-    " is an attached copy of a store, and would read the original. Run `tracefit list --store FOLDER` on the "
-    "copy once, and attach it again."
-)
+        elif each.kind == "macros" and catalog.reads(name):
+            alone = _with_sources(_with_macros(name), queries, quoted=True)
+            connection.execute(alone.replace("CREATE", "CREATE OR REPLACE", 1))
+    connection.execute("CHECKPOINT")
 
 
 def _make_room(connection: duckdb.DuckDBPyConnection) -> None:
     ours = "database_name = 'tracefit'"
-    marks = f"SELECT schema_name FROM duckdb_schemas() WHERE {ours} AND schema_name ~ 'tracefit_[0-9a-f]{{12}}'"
+    marks = (
+        f"SELECT schema_name FROM duckdb_schemas() WHERE {ours} AND schema_name ~ 'tracefit_[0-9a-f]{{12}}'"
+    )
     for (mark,) in connection.execute(marks).fetchall():
         connection.execute(f"DROP SCHEMA {mark} CASCADE")
     tables = f"SELECT lower(table_name) FROM duckdb_tables() WHERE {ours} AND schema_name = 'main'"
@@ -150,7 +156,12 @@ def _make_room(connection: duckdb.DuckDBPyConnection) -> None:
     for name in sorted(taken & catalog.definitions().keys()):
         other = next(each for n in count(1) if (each := f"own_{name}_{n}") not in taken)
         connection.execute(f"ALTER TABLE {name} RENAME TO {other}")
-        log.warning("Your table %s in %s has the name of one of the store's views, so it is now %s.", name, VIEWS_FILE, other)
+        log.warning(
+            "Your table %s in %s has the name of one of the store's views, so it is now %s.",
+            name,
+            VIEWS_FILE,
+            other,
+        )
 
 
 def _with_sources(sql: str, queries: dict[str, str], *, quoted: bool = False) -> str:

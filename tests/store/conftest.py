@@ -21,7 +21,9 @@ def no_readers(monkeypatch):
 @pytest.fixture
 def no_views_file(monkeypatch, no_readers):
     """Only analysts read that file, and writing it takes most of a rewrite's time."""
-    monkeypatch.setattr(opening, "_write_views", lambda store, _: (store.root / "tracefit.duckdb").touch())
+    monkeypatch.setattr(
+        opening, "_write_views", lambda store, _: not (store.root / "tracefit.duckdb").touch()
+    )
 
 
 def write_log(path, seconds):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.made_runs import request, stored_run
 from tests.store.kills import before_each_step
-from tracefit.analysis.store import catalog, damage, open_store, opening
+from tracefit.analysis.store import catalog, damage, open_store
 from tracefit.analysis.store.examining import examine
 from tracefit.analysis.store.syncing import sync
 
@@ -80,7 +80,7 @@ def test_the_migration_rewrites_no_part(released_original):
 
 
 @pytest.mark.system
-def test_the_migration_survives_a_kill_at_any_point(released_store, tmp_path, monkeypatch):
+def test_the_migration_survives_a_kill_at_any_point(released_store, tmp_path, request):
     def rows(store):
         tables = ("tokens", "trace_version_requests", "diagnostics", "runs")
         return [store.query(f"SELECT count(*) FROM {table}").item() for table in tables]
@@ -103,7 +103,7 @@ def test_the_migration_survives_a_kill_at_any_point(released_store, tmp_path, mo
     with before_each_step(keep):
         expected = rows(open_store(released_store))
     assert len(left) > 12
-    monkeypatch.setattr(opening, "_write_views", lambda store, _: (store.root / "tracefit.duckdb").touch())
+    request.getfixturevalue("no_views_file")
     for folder in left.values():
         store = open_store(folder)
         assert (rows(store), damage.fetch_all(store), damage.unlisted(store.generation())) == (

@@ -243,7 +243,7 @@ def test_a_deletion_from_before_they_were_recorded_still_holds(team, tmp_path, d
     ],
 )
 def test_a_url_with_a_secret_is_refused_without_showing_or_storing_it(cli, store, url):
-    for words in (("sync", url), ("export", "--out", url)):
+    for words in (("sync", url), ("export", "--out", url, "--format", "duckdb")):
         refusal = cli(*words, status=2)
         assert "in the environment" in refusal.err and "hunter2" not in refusal.out + refusal.err
     assert not list(store.root.glob("parts/*/remote.json.gz"))

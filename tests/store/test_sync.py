@@ -176,7 +176,7 @@ def minio(tmp_path, monkeypatch):
     with subprocess.Popen(words, env=os.environ | {f"MINIO_{k}": v for k, v in settings.items()}) as process:
         try:
             wait_for(is_ready)
-            yield boto3.client("s3")
+            yield boto3.Session().client("s3")
         finally:
             process.kill()
 
