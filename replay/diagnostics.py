@@ -27,7 +27,8 @@ CLIENT_READ_LATE = Rule(
 TOKENS_MERGED = Rule(
     "tokens_merged",
     "warning",
-    "{share:.0%} of tokens came merged with others, so single gaps are blurred; TPOT and throughput hold.",
+    "{share:.0%} of tokens came merged with others, so single gaps are blurred, and TTFT is that of "
+    "the first chunk.",
     "Check --stream-interval, buffering proxies and the API server's CPU.",
 )
 OVERLOADED = Rule(
@@ -76,8 +77,8 @@ NO_USAGE = Rule(
 STREAM_BUFFERED = Rule(
     "stream_buffered",
     "error",
-    "The tokens of {replies:,} replies came in bursts, so a proxy buffers the stream: TTFT is too long, and "
-    "TPOT too short.",
+    "The tokens of {replies:,} replies came in bursts, so a proxy buffers the stream: TTFT and the gaps "
+    "are the proxy's, and not the engine's.",
     "Turn its buffering off, as with proxy_buffering off in nginx.",
 )
 COUNTERS_FELL = Rule(
@@ -88,9 +89,9 @@ COUNTERS_FELL = Rule(
 )
 OTHER_TRAFFIC = Rule(
     "other_traffic",
-    "warning",
-    "The server had other traffic: it generated {generated:,.0f} tokens, and {ours:,} were ours.",
-    "Measure on an idle server.",
+    "error",
+    "The server had other traffic: it {counted}, and {ours:,} were ours.",
+    "The run is invalid. Measure on a server that nobody else uses.",
 )
 FLAGS_UNVERIFIED = Rule(
     "flags_unverified",

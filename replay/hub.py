@@ -8,6 +8,7 @@ from tracefit.replay.errors import InputError
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TIMEOUT_S = 20
+_OWN_TOKEN = "set HF_TOKEN to a token that may read it, or pass the path of its config.json"
 
 
 class Unreachable(InputError):
@@ -31,14 +32,16 @@ def config_file(model: str, revision: str | None) -> Path:
         return Path(
             hf_hub_download(model, "config.json", revision=revision, cache_dir=cache, endpoint=_url())
         )
-    except (OSError, ValueError) as error:
-        remedy = "set HF_TOKEN if it is gated, or pass the path of its config.json"
-        raise _failure(model, error, remedy) from None
+    except Unreachable:
+        raise
+    except Exception as error:  # those of its HTTP library share no base with its own
+        raise _failure(model, error, _OWN_TOKEN) from None
 
 
 def optional_file(model: str, name: str, revision: str | None) -> Path | None:
     """A file that only some checkpoints have. Offline, one that is not in the cache counts as missing."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     cache = os.environ.get("HF_HUB_CACHE")
     if cached := try_to_load_from_cache(model, name, cache, revision):  # or known to be missing
@@ -46,8 +49,12 @@ def optional_file(model: str, name: str, revision: str | None) -> Path | None:
     try:
         _check_online(model)
         return Path(hf_hub_download(model, name, revision=revision, cache_dir=cache, endpoint=_url()))
-    except (InputError, OSError, ValueError):
-        return None
+    except Exception as error:
+        offline = isinstance(error, Unreachable | LocalEntryNotFoundError) and _status(error) is None
+        if offline or _status(error) == 404:
+            return None
+        # To take a download that broke off for a missing file would mistake the model's precision.
+        raise _failure(model, error, _OWN_TOKEN) from None
 
 
 def checkpoint_bytes(model: str, revision: str | None, token: str | None) -> int:
@@ -83,9 +90,15 @@ def _check_online(model: str) -> None:
         )
 
 
+def _status(error: BaseException | None) -> int | None:
+    """The hub's answer. The library gives a 403 only as the cause of an error that blames the connection."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or _status(error.__cause__)
+
+
 def _failure(model: str, error: Exception, remedy: str) -> InputError:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
+    if (status := _status(error)) in (401, 403, 404):
         return InputError(
             f"Hugging Face answered {status} for {model}. Check the id and revision, and {remedy}."
         )

@@ -30,6 +30,8 @@ _FOLLOW_EVERY_S = 0.5
 _PROGRESS_EVERY_S = 5
 _PRIMING_CONCURRENCY = 8
 _DYING_S = 20
+# Other traffic below this share of ours, plus a probe or two, moves no figure that people compare.
+_OTHERS_SHARE, _PROBE_OUTPUT_TOKENS, _PROBE_PROMPT_TOKENS = 0.05, 50, 500
 
 
 class LiveServer:
@@ -111,7 +113,7 @@ class LiveServer:
                 while not over:
                     over = client.wait(_FOLLOW_EVERY_S)
                     for batch in reader.batches():
-                        ended.append(batch.requests["request_id"])
+                        ended.append(batch.requests.select("request_id", came="output_tokens"))
                         progress.add(batch.requests)
                         task.done = progress.done
                         yield batch
@@ -123,7 +125,8 @@ class LiveServer:
         info.clock = reader.clock
         if not reader.endings:
             raise RunError(f"The load generator stopped before the end. {output[-1500:] or 'It was killed.'}")
-        unsent = workload.measured.filter(~pl.col("request_id").is_in(pl.concat(ended).implode()))
+        sent = pl.concat(ended)
+        unsent = workload.measured.join(sent, on="request_id", how="anti", maintain_order="left")
         if unsent.height and not any(ending.gave_up for ending in reader.endings):
             raise RunError(f"The load generator lost {unsent.height:,} requests. {output[-1500:]}")
         yield Tables(
@@ -138,7 +141,9 @@ class LiveServer:
                 REQUEST_SCHEMA,
             )
         )
-        info.warnings += _diagnose(reader, progress, lead_in=workload.requests["lead_in"].any())
+        info.warnings += _diagnose(reader, progress)
+        replicas = len(self.checked.settings.metrics_urls)
+        info.warnings += _other_traffic(reader, workload.measured.join(sent, on="request_id"), replicas)
         speculates = reader.total("draft_tokens_total") or self.checked.speculates
         if speculates and not self.checked.settings.corpus:
             info.warnings.append(diagnostics.SPECULATION_ON_RANDOM_TOKENS())
@@ -155,7 +160,7 @@ class LiveServer:
         )
 
 
-def _diagnose(reader: JournalReader, progress: "_Progress", *, lead_in: bool) -> Iterator[str]:
+def _diagnose(reader: JournalReader, progress: "_Progress") -> Iterator[str]:
     for status, detail in reader.first_errors.items():
         yield diagnostics.FIRST_FAILURE(status=status, detail=detail)
     if any(ending.gave_up for ending in reader.endings):
@@ -168,20 +173,50 @@ def _diagnose(reader: JournalReader, progress: "_Progress", *, lead_in: bool) ->
         yield diagnostics.STREAM_BUFFERED(replies=reader.buffered)
     if reader.restarted:
         yield diagnostics.COUNTERS_FELL()
-    generated = reader.total("generated_total")
-    if progress.tokens and not lead_in and generated > 1.05 * progress.tokens + 50:
-        yield diagnostics.OTHER_TRAFFIC(generated=generated, ours=progress.tokens)
+
+
+def _other_traffic(reader: JournalReader, sent: pl.DataFrame, replicas: int) -> Iterator[str]:
+    """The server's counters, against the most that our requests can have added to them.
+
+    A request that failed here may have run to its end there, so each counts in full.
+    """
+    if reader.restarted:  # the counters are those of several servers in turn
+        return
+    prompt, output = sent.select(
+        pl.col("prompt_tokens").cast(pl.Int64).sum(),
+        pl.max_horizontal("output_tokens", "came").cast(pl.Int64).sum(),
+    ).row(0)
+    prompt += sum(ending.lead_in_prompt_tokens for ending in reader.endings)
+    output += sum(ending.lead_in_output_tokens for ending in reader.endings)
+    # A prefill replica counts each prompt too, and one output token for it.
+    twice = replicas > 1
+    for did, counter, ours, spare in (
+        (
+            "generated {:,.0f} tokens",
+            "generated_total",
+            output,
+            _PROBE_OUTPUT_TOKENS + (sent.height if twice else 0),
+        ),
+        (
+            "took {:,.0f} prompt tokens",
+            "prompted_total",
+            prompt,
+            _PROBE_PROMPT_TOKENS + (prompt if twice else 0),
+        ),
+    ):
+        if (counted := reader.total(counter)) > (1 + _OTHERS_SHARE) * ours + spare:
+            yield diagnostics.OTHER_TRAFFIC(counted=did.format(counted), ours=ours)
+            return
 
 
 class _Progress:
     def __init__(self, planned: int) -> None:
-        self.planned, self.done, self.failed, self.tokens = planned, 0, 0, 0
+        self.planned, self.done, self.failed = planned, 0, 0
         self._started = self._shown = time.monotonic()
 
     def add(self, requests: pl.DataFrame) -> None:
         self.done += requests.height
         self.failed += int((requests["status"] != OK).sum())
-        self.tokens += int(requests["output_tokens"].sum())
 
     def show(self) -> None:
         now = time.monotonic()

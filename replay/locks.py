@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from tracefit.replay.config.harmless import harmless_url
+
 log = logging.getLogger(__name__)
 
 
@@ -33,7 +35,7 @@ def locked(path: Path, waiting_for: str | None = None) -> Iterator[int | None]:
 
 def server_of(url: str) -> str:
     """One name for the spellings of a server's base URL."""
-    parts = urlsplit(url)
+    parts = urlsplit(harmless_url(url))
     host = "127.0.0.1" if parts.hostname in ("localhost", "::1", "0.0.0.0") else parts.hostname
     return f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}{parts.path}"
 

@@ -15,6 +15,7 @@ _NAMES = {
     "draft_tokens_total": ("vllm:spec_decode_num_draft_tokens_total",),
     "accepted_tokens_total": ("vllm:spec_decode_num_accepted_tokens_total",),
     "generated_total": ("vllm:generation_tokens_total",),
+    "prompted_total": ("vllm:prompt_tokens_total",),
 }
 METRIC_NAMES = [name for names in _NAMES.values() for name in names]
 

@@ -52,8 +52,10 @@ def reasons(
 ) -> Iterator[Diagnostic]:
     """What holds against every metric of a baseline's and a config's runs. `stored` has their diagnostics."""
     found = [(config, each) for run_id, config in runs["run_id", "config"].rows() for each in stored[run_id]]
-    for (config, _), error in {(c, each.code): each for c, each in found if each.severity == "error"}.items():
-        yield diagnostics.UNUSABLE_RUN(config=config, error=error)
+    errors = {(c, each.code): each for c, each in found if each.severity == "error"}
+    for (config, code), error in errors.items():
+        if code != "other_traffic":  # it has a reason of its own, below
+            yield diagnostics.UNUSABLE_RUN(config=config, error=error)
     for source in set(runs["source"]) - {"measured"}:
         yield diagnostics.NOT_MEASURED(source=source)
     if (

@@ -15,14 +15,22 @@ from tracefit.replay.backends.backend import Backend
 from tracefit.replay.backends.settings import ConfigKeys
 from tracefit.replay.config import shell
 from tracefit.replay.config.flags import Flags, flag, normal_flags
-from tracefit.replay.config.serve_line import SECRET, ServeLine, read_line
+from tracefit.replay.config.harmless import (
+    KEY_VARIABLES,
+    harmless_command,
+    harmless_env,
+    harmless_flags,
+    harmless_url,
+)
+from tracefit.replay.config.serve_line import ServeLine, read_line, read_line_to_run
 from tracefit.replay.errors import InputError
 from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.endpoint import base_url
 from tracefit.replay.servers.engines import ENGINES
 from tracefit.replay.workload.options import explain
 
 MOST_CONFIGS = 1000
-ADDRESS_FLAGS = (
+_ADDRESS_FLAGS = (
     "host",
     "port",
     "uds",
@@ -46,9 +54,12 @@ def configs_of(file: ExperimentFile, backend: Backend[Any]) -> list[Config]:
             f"The grid makes {count:,} configs, and the limit is {MOST_CONFIGS:,}. List fewer values."
         )
     configs: dict[str, Config] = {}
-    for (name, own), values in itertools.product(listed.items(), itertools.product(*file.grid.values())):
-        point = dict(zip(file.grid, values, strict=True))
-        full_name = " ".join(filter(None, (name, *(_label(*each, backend.folder) for each in point.items()))))
+    axes = [
+        zip(values, _labels(key, values, backend.folder), strict=True) for key, values in file.grid.items()
+    ]
+    for (name, own), chosen in itertools.product(listed.items(), itertools.product(*axes)):
+        point = {key: value for key, (value, _) in zip(file.grid, chosen, strict=True)}
+        full_name = " ".join(filter(None, (name, *(label for _, label in chosen))))
         own = dict(own)
         nested = own.pop("flags") if isinstance(own.get("flags"), dict) else {}
         try:
@@ -60,9 +71,29 @@ def configs_of(file: ExperimentFile, backend: Backend[Any]) -> list[Config]:
     return [*configs.values()]
 
 
-def _label(key: str, value: Any, folder: Path) -> str:
-    value = read_line(str(value), folder) if key == "serve" else value  # without its secrets
-    return f"{key}={str(value).lower() if isinstance(value, bool) else value}"
+def _labels(key: str, values: Sequence[Any], folder: Path) -> list[str]:
+    """The grid's values as they stand in the configs' names. If those would be alike, they are numbered."""
+    shown = [_harmless(key.replace("-", "_"), value, folder) for value in values]
+    texts = [str(each).lower() if isinstance(each, bool) else str(each) for each in shown]
+    if len(set(texts)) < len(set(map(str, values))):
+        texts = [f"#{number}" for number in range(1, len(values) + 1)]
+    return [f"{key}={text}" for text in texts]
+
+
+def _harmless(key: str, value: Any, folder: Path) -> Any:
+    match key, value:
+        case "serve", _:
+            return read_line(str(value), folder)
+        case "url", str():
+            return harmless_url(base_url(value))
+        case "env", dict():
+            return harmless_env({name: str(each) for name, each in value.items()})
+        case "command", str():
+            return " ".join(harmless_command(tuple(value.split())))
+        case "gpu" | "host" | "image" | "engine" | "api", str():
+            return value
+    name = next(iter(normal_flags({key: 0}))) if "." not in key else key
+    return harmless_flags({name: value})[name]
 
 
 def _config(file: ExperimentFile, backend: Backend[Any], name: str, written: Flags) -> Config:
@@ -82,7 +113,7 @@ def _config(file: ExperimentFile, backend: Backend[Any], name: str, written: Fla
     if "gpu" in own:  # it is there to be compared, so the server's fallbacks could make it the baseline's
         shared.pop("gpu_fallbacks")
     keys = ServerSection(**shared | own)
-    line = _line(keys.serve, folder)
+    line = _line(keys.serve, backend)
     if "serve" in own and line.model and "model" not in own:
         keys = keys.model_copy(update={"model": line.model})
     values = {**dict(keys), "model": keys.model or line.model}
@@ -91,29 +122,31 @@ def _config(file: ExperimentFile, backend: Backend[Any], name: str, written: Fla
     is_vllm = keys.engine == "vllm"
     layers = [
         line.flags,
-        _flags(keys.flags, is_vllm) | ({"revision": keys.revision} if keys.revision and is_vllm else {}),
+        _flags(keys.flags, is_vllm) | ({"revision": keys.revision} if keys.revision else {}),
     ]
     layers = [*(layers[::-1] if "serve" in own else layers), _flags(own_flags, is_vllm)]
     flags = {key: value for layer in layers for key, value in layer.items()}
-    if is_vllm and "revision" in own:
+    if "revision" in own:
         flags["revision"] = keys.revision
-    if is_vllm and file.protocol.cache == "disabled":
-        flags["enable_prefix_caching"] = False
 
     engine = ENGINES[keys.engine]
+    if keys.revision and not engine.takes_revision:
+        raise InputError(
+            f"{engine.name} has no flag for a revision. Download that commit and give its path as the model, "
+            "and set revision only in the other engines' configs."
+        )
     command, env = _command(keys.command or (line.command if keys.serve else engine.command))
     env |= {**line.env, **server.env, **(line.env if "serve" in own else {}), **own.get("env", {})}
-    if secret := next(filter(SECRET.fullmatch, env), None):
-        raise InputError(
-            f"Remove {secret} from env. Secrets are named in api_key or hf_token, never written here."
-        )
+    for key, variable in KEY_VARIABLES.items():
+        if variable in env:
+            raise InputError(f"Remove {variable} from env. Name the secret in {key} under [server].")
+    if backend.source == "measured":
+        flags, env = shell.fill(flags), shell.fill(env)
     model = values["model"]
     if backend.runs_here:
         model = _beside(folder, model)
         command = [_beside(folder, command[0]) or "", *command[1:]] if "/" in command[0] else command
     force = engine.force if keys.force is None else keys.force
-    if file.protocol.cache == "disabled" and keys.engine == "llama.cpp":
-        force = force | {"cache_prompt": False}
     model_flag = ("--model",) if command[-1].startswith("vllm.entrypoints.") else engine.model_flag
     config = Config(
         name=name,
@@ -129,15 +162,19 @@ def _config(file: ExperimentFile, backend: Backend[Any], name: str, written: Fla
         **{key: values[key] for key in ("gpu", "gpu_count", "price_per_hour", "url", "host", "image")},
     )
     config.parallel  # noqa: B018  # it refuses a size that is no count
-    return backend.configure(config)
+    return backend.configure(config.without_prefix_cache() if file.protocol.cache == "disabled" else config)
 
 
-def _line(text: str | None, folder: Path) -> ServeLine:
-    """tracefit chooses where a server listens."""
-    line = read_line(text or "", folder)
-    return replace(
-        line, flags={name: value for name, value in line.flags.items() if name not in ADDRESS_FLAGS}
-    )
+def _line(text: str | None, backend: Backend[Any]) -> ServeLine:
+    read = read_line_to_run if backend.source == "measured" else read_line
+    return for_an_experiment(read(text or "", backend.folder))
+
+
+def for_an_experiment(line: ServeLine) -> ServeLine:
+    """tracefit chooses where a server listens, and takes its keys by name under [server]."""
+    flags = {name: v for name, v in line.flags.items() if name not in (*_ADDRESS_FLAGS, *KEY_VARIABLES)}
+    env = {name: value for name, value in line.env.items() if name not in KEY_VARIABLES.values()}
+    return replace(line, flags=flags, env=env)
 
 
 def _flags(written: Flags, is_vllm: bool) -> dict[str, Any]:

@@ -135,6 +135,8 @@ class ExperimentFile(Options):
     """The `experiment` column of the store. Default: the file's name."""
     workload: WorkloadSection
     server: ServerSection
+    server_file: str | None = None
+    """A file whose [server] has further keys. `plan --verify` uses it for those that may hold a secret."""
     configs: dict[str, dict[str, Any]] = {}
     """Flags by config. The first is the baseline."""
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
@@ -147,6 +149,10 @@ class ExperimentFile(Options):
 def read_experiment(path: Path) -> ExperimentFile:
     """The file, checked. A key that is not known is an error that suggests the nearest one."""
     content = read_toml(path, "an experiment file")
+    if isinstance(content.get("server_file"), str) and isinstance(content.get("server"), dict):
+        content["server"] = (
+            read_server_file(path.parent / content["server_file"])["server"] | content["server"]
+        )
     try:
         return ExperimentFile.model_validate({"name": path.stem} | content)
     except ValidationError as error:
@@ -154,6 +160,22 @@ def read_experiment(path: Path) -> ExperimentFile:
             _unknown_key(problem["loc"]) for problem in error.errors() if problem["type"] == "extra_forbidden"
         ]
         raise InputError(f"{path}: {' '.join(unknown) or explain(error)}") from None
+
+
+def read_server_file(path: Path) -> dict[str, dict[str, Any]]:
+    """Its `[server]`, `[protocol]` and `[budget]`, with full paths, for use in another folder."""
+    content = read_toml(path, "a TOML file with an experiment's [server] table")
+    tables = {name: table for name, table in content.items() if name in ("server", "protocol", "budget")}
+    if "server" not in tables or not all(isinstance(table, dict) for table in tables.values()):
+        raise InputError(f"{path} has no [server] table. Write one as in an experiment file.")
+    server, folder = tables["server"], path.absolute().parent
+    for key in ("calibration", "gpu_file", "ssh_config"):
+        if key in server:
+            server[key] = str(folder / Path(str(server[key])).expanduser())
+    for command in (server.get(key) for key in ("command", "exec", "provision", "release", "list_machines")):
+        if isinstance(command, list) and command and "/" in str(command[0]):
+            command[0] = str(folder / command[0])
+    return tables
 
 
 def sections() -> dict[str, type[BaseModel]]:

@@ -58,7 +58,5 @@ def on_a_good_machine(session: Session, config: Config, work: Callable[[Target],
 @contextmanager
 def url_target(store: Store, endpoint: Endpoint, config: Config, options: ClientOptions) -> Iterator[Target]:
     """A running server, checked, and with no other load of ours on it while the block lasts."""
-    if options.cache == "disabled":
-        config = replace(config, flags={**config.flags, "enable_prefix_caching": False})
     with sole_load(partial(lock_file, store), server_of(endpoint.url)):
         yield Target(LiveServer(endpoint, config, options))

@@ -8,7 +8,8 @@ from pydantic import Field, field_validator, model_validator
 
 from tracefit.analysis.slo import Slo, SloOptions
 from tracefit.replay.config.flags import normal_flags
-from tracefit.replay.config.serve_line import ServeLine, read_line, without_secrets
+from tracefit.replay.config.harmless import harmless_flags
+from tracefit.replay.config.serve_line import ServeLine, read_line
 from tracefit.replay.errors import InputError
 from tracefit.replay.workload.options import Selection
 
@@ -84,7 +85,7 @@ class PlanOptions(SloOptions):
         return tuple(name.strip() for text in names for name in text.split(","))
 
     # A question is a flow's parameter, which Prefect stores. So its lines lose their secrets at once, and
-    # take in what their variables and --config files hold.
+    # take in their --config files and the variables that the simulator needs.
     @field_validator("serve")
     @classmethod
     def _as_it_is_printed(cls, text: str | None) -> str | None:
@@ -150,4 +151,4 @@ class Question(PlanOptions):
     @field_validator("flags")
     @classmethod
     def _keeps_no_secret(cls, flags: dict[str, Any]) -> dict[str, Any]:
-        return dict(without_secrets(normal_flags(flags)))
+        return harmless_flags(normal_flags(flags))

@@ -114,7 +114,9 @@ class Space:
     def changed_flags(self, candidate: Deployment) -> list[str]:
         """How its serve line differs from the user's own."""
         real = {name: value for name, value in self.given.items() if flag(name).effect != "unknown"}
-        return changes(real, candidate.serve_line.flags)
+        line = candidate.serve_line
+        withheld = (f"${name} (stands for a value that is not stored: set it)" for name in line.withheld)
+        return [*changes(real, line.flags), *withheld]
 
     def lowers_precision(self, candidate: Deployment) -> bool:
         """Against today's fleet, or else the checkpoint as it is."""

@@ -12,8 +12,8 @@ import polars as pl
 import tomli_w
 from pydantic import ValidationError
 
-from tracefit.analysis.experiments.configs import ADDRESS_FLAGS
-from tracefit.analysis.experiments.file import ServerSection
+from tracefit.analysis.experiments.configs import for_an_experiment
+from tracefit.analysis.experiments.file import ServerSection, read_server_file
 from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.planning.candidates import Candidate, finalists
 from tracefit.analysis.planning.demand import span_s
@@ -27,7 +27,6 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.prices import usd
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.gpus import gpu_named
-from tracefit.replay.text import read_toml
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load, explain
 from tracefit.replay.workload.select import OUTPUT_WEIGHT
@@ -36,7 +35,11 @@ log = logging.getLogger(__name__)
 
 Tables = dict[str, dict[str, Any]]
 
-_TABLES = ("server", "protocol", "budget")
+# The keys of [server] that are copied, beside numbers. A command, a URL or a header stays in the user's file.
+_COPIED = (
+    "kind", "model", "revision", "engine", "gpu", "host", "image", "python", "api_key", "hf_token",
+    "provider_key", "calibration", "gpu_file", "ssh_config",
+)  # fmt: skip
 _RENTED: Tables = {"server": {"kind": "runpod"}}
 _START_S = 1800  # to rent, download and load; it sets only the ceiling of the spend
 
@@ -54,10 +57,7 @@ def read_server(path: Path | None, space: Space) -> Tables:
     """Where finalists are measured: the `[server]`, `[protocol]` and `[budget]` of an experiment file."""
     if path is None:
         return _RENTED
-    tables = read_toml(path, "a TOML file with an experiment's [server] table")
-    tables = {name: table for name, table in tables.items() if name in _TABLES}
-    if "server" not in tables or not all(isinstance(table, dict) for table in tables.values()):
-        raise InputError(f"{path} has no [server] table. Write one as in an experiment file.")
+    tables = read_server_file(path)
     server = tables["server"]
     if "gpu_fallbacks" in server:
         raise InputError(f"A finalist is verified on its own GPU. Drop gpu_fallbacks from {path}.")
@@ -68,14 +68,7 @@ def read_server(path: Path | None, space: Space) -> Tables:
         raise InputError(f'Say which GPU that machine has, as in gpu = "H100-SXM" under [server] in {path}.')
     if not isinstance(tables.get("budget", {}).get("max_usd", 1), int | float):
         raise InputError(f"In {path}, max_usd must be a number.")
-    # The files are written elsewhere, so what lies beside this one gets its full path.
-    for key in ("calibration", "gpu_file", "ssh_config"):
-        if key in server:
-            server[key] = str(path.absolute().parent / Path(str(server[key])).expanduser())
-    for command in (server.get(key) for key in ("command", "exec", "provision", "release")):
-        if isinstance(command, list) and "/" in command[0]:
-            command[0] = str(path.absolute().parent / command[0])
-    return tables
+    return tables | {"source": {"file": str(path.absolute())}}
 
 
 def _backend(server: dict[str, Any], folder: Path) -> Backend[Any]:
@@ -151,7 +144,7 @@ def _experiment(
     tables: Tables,
     backend: Backend[Any],
     shares: int,
-) -> Tables:
+) -> dict[str, Any]:
     demand, deployment = plan.problem.demand, finalist.deployment
     price = round((finalist.gpu.price_per_hour or 0) * deployment.parallel.gpus, 4)
     server = {"model": deployment.model.serve_as} | tables["server"]
@@ -164,12 +157,13 @@ def _experiment(
     budget = dict(tables.get("budget", {"max_usd": ceiling * shares} if tables is _RENTED else {}))
     if "max_usd" in budget:
         budget["max_usd"] = math.floor(budget["max_usd"] / shares * 100) / 100
-    line = deployment.serve_line
-    flags = {name: value for name, value in line.flags.items() if name not in ADDRESS_FLAGS}
+    line = for_an_experiment(deployment.serve_line)
+    copied = {key: value for key, value in server.items() if key in _COPIED or isinstance(value, int | float)}
     return {
+        **({"server_file": tables["source"]["file"]} if copied != server else {}),
         "workload": workload,
-        "server": server,
-        "configs": {"finalist": flags | ({"env": dict(line.env)} if line.env else {})},
+        "server": copied,
+        "configs": {"finalist": dict(line.flags) | ({"env": dict(line.env)} if line.env else {})},
         "protocol": {"rounds": 1} | tables.get("protocol", {}),
         "slo": plan.problem.slo.model_dump(mode="json", by_alias=True, exclude_none=True),
         **({"budget": budget} if budget else {}),

@@ -1,10 +1,10 @@
 """A plan in words, for the terminal, the report and Prefect's artifact alike."""
 
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from tracefit.analysis.display import counted
+from tracefit.replay.config import shell
 from tracefit.replay.config.serve_line import to_words
 from tracefit.replay.simulator.deployment import Deployment
 
@@ -28,7 +28,7 @@ def fleet_words(fleet: Deployment) -> str:
     """As --current takes it."""
     assert fleet.gpu
     flags = {**fleet.with_flags(replicas=None).flags.given, **fleet.line.flags}
-    return shlex.join([f"{fleet.replicas}x{fleet.gpu.name}", *to_words(flags)])
+    return shell.join([f"{fleet.replicas}x{fleet.gpu.name}", *to_words(flags)])
 
 
 def setup_of(row: Row) -> str:

@@ -45,7 +45,7 @@ class ConfigKeys(Options):
     tokenizer: str | None = None
     """A Hugging Face id or tokenizer.json, for prompts of text. Default: the model's."""
     env: dict[str, str] = {}
-    """Environment variables for the server. Not for secrets."""
+    """Environment variables for the server. "${NAME}" in a value is read from tracefit's own environment."""
     gpu: str | None = None
     """The kind of GPU, such as H100-SXM."""
     gpu_count: int | None = Field(None, gt=0, le=4096)

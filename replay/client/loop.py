@@ -27,6 +27,7 @@ _STALLS_EVERY_US = 200_000
 _OFTEN_US, _PAGES_APART = 200_000, 20
 _GIVE_UP_AFTER = 50  # connections in a row that failed
 _READY_WITHIN_US = 3_000_000
+_COUNTERS_LAG_US = 100_000  # a server may count a token a little after it has sent it
 _READ_BYTES = 65_536
 
 
@@ -55,6 +56,7 @@ class Client:
             for url in (settings.metrics_urls if self._samples else ())
         ]
         self._last_round_us = self._page_us = self._spare_wanted = self._failed_connections = 0
+        self._lead_in_prompt_tokens = self._lead_in_output_tokens = 0
 
     def get_ready(self) -> None:
         """Build the first bodies, open the first connections, and read the server's counters."""
@@ -98,7 +100,9 @@ class Client:
         if gpus:
             gpus.set()
         self._sample_and_wait(None)
-        self._write(Ended(clock.steps, gave_up=not pacer.finished))
+        self._write(
+            Ended(clock.steps, not pacer.finished, self._lead_in_prompt_tokens, self._lead_in_output_tokens)
+        )
 
     def _use_slack(self, due_us: int) -> int:
         """Work ahead while nothing is due, and return how long the loop may then wait."""
@@ -260,11 +264,14 @@ class Client:
         self._failed_connections = self._failed_connections + 1 if status == "connect_failed" else 0
         self._pacer.ended(job, t_us)
         if request.lead_in:
+            if status != "ok" or t_us > -_COUNTERS_LAG_US:
+                self._lead_in_prompt_tokens += request.prompt_tokens
+                self._lead_in_output_tokens += max(request.output_tokens, len(reply.token_us))
             return
         assert job.sent_us is not None and job.due_us is not None
         # An error may quote the prompt, and that of a corpus is the user's own text.
         quoted = self._settings.corpus and status.startswith(("http_", "error_"))
-        detail = "" if quoted else redacted(reply.detail, self._headers)
+        detail = "" if quoted else redacted(reply.detail, self._headers, self._settings.url)
         self._write(
             Result(
                 request_id=request.request_id,

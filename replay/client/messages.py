@@ -93,6 +93,9 @@ class GpuSample(msgspec.Struct, tag=True, array_like=True):
 class Ended(msgspec.Struct, tag=True, array_like=True):
     clock_steps: int
     gave_up: bool  # the server could not be reached any more
+    # The most that the lead-in's requests can have added to the server's counters after time 0.
+    lead_in_prompt_tokens: int = 0
+    lead_in_output_tokens: int = 0
 
 
 Record = Started | Result | Metrics | GpuSample | Ended

@@ -109,9 +109,10 @@ def headers_for(url: str, server_url: str, headers: Mapping[str, str]) -> Mappin
     return headers if urlsplit(url)[:2] == urlsplit(server_url)[:2] else {}
 
 
-def redacted(text: str, headers: Mapping[str, str]) -> str:
-    """A gateway may quote a key in its error."""
-    for value in headers.values():
-        if len(key := value.rpartition(" ")[2]) > 3:
+def redacted(text: str, headers: Mapping[str, str], url: str) -> str:
+    """A gateway's error may quote a key, from a header or from the path before /v1."""
+    in_headers = (value.rpartition(" ")[2] for value in headers.values())
+    for key in (*in_headers, *urlsplit(url).path.rpartition("/v1/")[0].split("/")):
+        if len(key) > 3:
             text = text.replace(key, "***")
     return text

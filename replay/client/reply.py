@@ -22,6 +22,7 @@ class _Delta(msgspec.Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    tool_calls: Any = None
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -79,7 +80,9 @@ class Reply:
         self._failure: str | None = None
         self._finish_reason: str | None = None
         self._uncounted: list[int] = []  # the characters of each of the last events, if they had no count
-        self._ends_empty = False
+        self._ends_empty = self._has_text = False
+        self._empty_events = 0
+        self._bad_usage = ""
         self._closed_properly = False
 
     def feed(self, data: bytes, t_us: int) -> None:
@@ -98,7 +101,12 @@ class Reply:
         Such a read would leave the parser as it is, so all but the last in a row may be `skipped`.
         """
         had = len(self.token_us)
-        if not (self._between_events and (found := _ending(data[-100:])) and int(found[1]) == had):
+        if not (
+            self._has_text
+            and self._between_events
+            and (found := _ending(data[-100:]))
+            and int(found[1]) == had
+        ):
             return iter(())
         after = had - had % _ENDINGS
         return iter(_endings(after, found[2])[had - after : max(self._output_tokens - 1 - after, 0)])
@@ -170,12 +178,18 @@ class Reply:
         if usage is not None:
             self.usage = usage
             if usage.prompt_tokens_details is not None:
-                self.cached_tokens = usage.prompt_tokens_details.cached_tokens
+                self._note_cached(usage.prompt_tokens_details.cached_tokens)
+            if (usage.completion_tokens or 0) < 0:
+                self._bad_usage = f"the server counted {usage.completion_tokens} output tokens"
         if not event.choices:
             if event.error is not None or event.object == "error":
                 self.fail("error_in_stream", _message(event))
             return
         choice, times, was_finished = event.choices[0], self.token_us, self._finish_reason
+        if not self._has_text:
+            delta = choice.delta or _Delta()
+            self._has_text = bool(_text(choice) or choice.token_ids or delta.tool_calls)
+            self._empty_events += "" in (choice.text, delta.content) and not delta.role
         if choice.finish_reason:
             self._finish_reason = choice.finish_reason
         count = usage.completion_tokens if usage else None
@@ -192,10 +206,17 @@ class Reply:
             if count:
                 self._settle(count)
 
+    def _note_cached(self, tokens: int | None) -> None:
+        if tokens is None or 0 <= tokens <= self._prompt_tokens:
+            self.cached_tokens = tokens
+        else:
+            self._bad_usage = (
+                f"the server counted {tokens} cached tokens in a prompt of {self._prompt_tokens}"
+            )
+
     def _note_uncounted(self, choice: _Choice, *, may_be_empty: bool) -> None:
         """Take the event for one token, until a count says otherwise. A token may have no text."""
-        delta = choice.delta or _Delta()
-        size = len(choice.text or delta.content or delta.reasoning or delta.reasoning_content or "")
+        delta, size = choice.delta or _Delta(), len(_text(choice))
         if choice.finish_reason and not size:  # a token with no text, or only the end
             self._ends_empty = True
             may_be_empty &= choice.finish_reason == "length" and len(self.token_us) < self._output_tokens
@@ -251,6 +272,13 @@ class Reply:
         if self.usage and self.usage.prompt_tokens not in (None, self._prompt_tokens):
             self.detail = f"the server counted {self.usage.prompt_tokens} for {self._prompt_tokens} sent"
             return "prompt_mismatch"
+        if self._bad_usage:
+            self.detail = self._bad_usage
+            return "bad_usage"
+        # Special tokens and halves of a character have no text, but vLLM still sends an event for each.
+        if not self._has_text and self._empty_events < self._output_tokens:
+            self.detail = f"the server counted {self._output_tokens} tokens and sent no text"
+            return "no_text"
         return "ok"
 
     def _match_final_count(self) -> None:
@@ -273,6 +301,11 @@ class Reply:
         if self._status != 200:
             return f"http_{self._status}"
         return "error_in_stream" if self.detail else "not_streamed"
+
+
+def _text(choice: _Choice) -> str:
+    delta = choice.delta or _Delta()
+    return choice.text or delta.content or delta.reasoning or delta.reasoning_content or ""
 
 
 def _message(event: _Event) -> str:

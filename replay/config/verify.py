@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from tracefit.replay.config.flags import Flag, Flags, flag, table
-from tracefit.replay.config.serve_line import without_secrets
+from tracefit.replay.config.harmless import harmless_flags
 from tracefit.replay.config.topology import ParallelConfig
 
 _ABSENT = object()
@@ -49,11 +49,9 @@ def _verdicts(flags: Flags, settings: Flags) -> dict[str, bool | None]:
 
 def mismatches(flags: Flags, settings: Flags) -> list[str]:
     """Each flag that the server contradicts."""
-    return [
-        f"{name} is {_reported(flag(name), settings)}, not {flags[name]}"
-        for name, agrees in _verdicts(flags, settings).items()
-        if agrees is False
-    ]
+    wrong = [name for name, agrees in _verdicts(flags, settings).items() if agrees is False]
+    found = harmless_flags({name: _reported(flag(name), settings) for name in wrong})
+    return [f"{name} is {found[name]}, not {harmless_flags(flags)[name]}" for name in wrong]
 
 
 def unverified(flags: Flags, settings: Flags) -> list[str]:
@@ -68,7 +66,7 @@ def effective_config(flags: Flags, settings: Flags) -> dict[str, Any]:
     if isinstance(speculation := found.get("speculative_config"), dict):  # it embeds whole model configs
         kept = ("method", "model", "num_speculative_tokens", *flags.get("speculative_config", ()))
         found["speculative_config"] = {key: speculation[key] for key in kept if key in speculation}
-    return dict(without_secrets({name: value for name, value in found.items() if value is not _ABSENT}))
+    return harmless_flags({name: value for name, value in found.items() if value is not _ABSENT})
 
 
 def stated_kv_tokens(settings: Flags) -> int | None:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from tracefit.replay.errors import RunError
 from tracefit.replay.servers.remote.transport import Transport
@@ -66,6 +66,7 @@ class Provider(ABC):
     name: ClassVar[str]
     lists_machines: ClassVar[bool] = True  # otherwise only a lease knows of them
     patience_s: ClassVar[float] = 6 * 3600  # for which a watchdog keeps trying to delete
+    going_s: ClassVar[float] = 30  # for which a machine may still be seen after it was told to go
     boot_timeout_s: float = 900
 
     @abstractmethod
@@ -86,7 +87,7 @@ class Provider(ABC):
 
     @abstractmethod
     def delete(self, machine_id: str) -> None:
-        """Deleting a machine that is gone is no error."""
+        """Return once the machine is seen to be gone, or raise. It may have been gone before."""
 
     @abstractmethod
     def transport(self, machine: Machine) -> AbstractContextManager[Transport]:
@@ -96,9 +97,16 @@ class Provider(ABC):
     def arguments(self) -> list[object]:
         """As JSON, what its class needs in another process to delete a machine. It may hold a key."""
 
-    def stored_arguments(self) -> list[object] | None:
-        """The same, if `reap` can only get them from the lease."""
+    def stored_arguments(self, name: str) -> dict[str, Any] | None:
+        """What `reap` needs from the lease to make this provider again. It holds no key."""
         return None
+
+    def goes(self, is_there: Callable[[], object]) -> bool:
+        """Whether a machine that was told to go is seen to be gone, soon enough."""
+        deadline = time.monotonic() + self.going_s
+        while (there := is_there()) and time.monotonic() < deadline:
+            time.sleep(1)
+        return not there
 
     def last_lines(self, machine_id: str) -> str:
         """The end of the machine's own log, as a sentence to add to an error."""

@@ -1,9 +1,10 @@
 """The last layer of tear-down: find the machines whose lease is over, with or without a store."""
 
-import json
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Literal
 
 from tracefit.replay.errors import RunError
@@ -39,7 +40,7 @@ def reap(
     known = {row.lease: row for row in ledger.rows() if row.provider == provider.name} if ledger else {}
     machines = list(provider.machines())
     findings = [
-        _judge(provider, machine, ledger, known.get(machine.name), owner, dry_run)
+        _judge(provider.delete, machine, ledger, known.get(machine.name), owner, dry_run)
         for machine in machines
         if leases.parse_name(machine.name)
     ]
@@ -53,7 +54,7 @@ def reap_provisioned(ledger: Ledger, owner: str | None = None, *, dry_run: bool 
     """The same for machines of the user's own commands, which only their leases know."""
     return [
         _judge(
-            Commands(*json.loads(row.provider_arguments)),
+            partial(_release, row.provider_arguments),
             Machine(row.lease, row.lease, "running", row.price_per_hour),
             ledger,
             row,
@@ -65,8 +66,12 @@ def reap_provisioned(ledger: Ledger, owner: str | None = None, *, dry_run: bool 
     ]
 
 
+def _release(stored_arguments: str, name: str) -> None:
+    Commands.of_lease(name, stored_arguments).delete(name)
+
+
 def _judge(
-    provider: Provider,
+    delete: Callable[[str], None],
     machine: Machine,
     ledger: Ledger | None,
     row: LeaseRow | None,
@@ -79,8 +84,8 @@ def _judge(
     about = (machine.name, owner, deadline, machine.price_per_hour)
     with locked(lease.lock_file) if lease else nullcontext() as lock:
         held_here = bool(lease and row and row.holder == lease.holder)
-        # A release command runs as us, so one that another store recorded is run only for our own name.
-        if owner != leases.owner_name(our_name) and not (held_here or (lease and provider.lists_machines)):
+        # A release command runs as us, so that of another store's lease is run only for our own name.
+        if owner != leases.owner_name(our_name) and not (held_here or (row and not row.provider_arguments)):
             return Finding(*about, "kept", f"it is {owner}'s")
         if deadline.timestamp() <= leases.now():
             reason = "its deadline has passed"
@@ -92,7 +97,7 @@ def _judge(
         if dry_run:
             return Finding(*about, "would delete", reason)
         try:
-            provider.delete(machine.id)
+            delete(machine.id)
         except RunError as error:
             return Finding(*about, "failed", str(error))
         if lease:

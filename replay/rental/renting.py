@@ -154,7 +154,7 @@ class Renter:
     ) -> Iterator[Rented]:
         assert lock is not None
         allowance = Allowance(self.max_usd, self._spent_usd(), deadline)
-        allowance.price_per_hour, arguments = offer.price_per_hour, self.provider.stored_arguments()
+        allowance.price_per_hour, arguments = offer.price_per_hour, self.provider.stored_arguments(lease.name)
         if machine:
             lease.note("taken over", holder=lease.holder)
         else:

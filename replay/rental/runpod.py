@@ -120,6 +120,8 @@ class RunPod(Provider):
         response = self._api.request("DELETE", f"/v2/pods/{machine_id}")
         if not response.is_success and response.status_code != 404:
             raise RunError(f"RunPod refused to delete {machine_id} ({self._api.problem(response)}).")
+        if not self.goes(lambda: self.machine(machine_id)):
+            raise RunError(f"RunPod agreed to delete {machine_id}, and still has it. See RunPod's console.")
 
     @contextmanager
     def transport(self, machine: Machine) -> Iterator[Transport]:

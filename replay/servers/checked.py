@@ -7,6 +7,7 @@ import msgspec
 
 from tracefit.replay import diagnostics
 from tracefit.replay.client.messages import Settings
+from tracefit.replay.config.harmless import harmless_model
 from tracefit.replay.config.topology import ParallelConfig
 from tracefit.replay.config.verify import effective_config, mismatches, stated_kv_tokens, unverified
 from tracefit.replay.errors import InputError, RunError
@@ -26,8 +27,11 @@ _LOADING_S = 600  # transformers loads the model at its first request
 
 class CheckedServer:
     def __init__(self, endpoint: Endpoint, config: Config, options: ClientOptions) -> None:
-        self._endpoint, self._config, self._options = endpoint, config, options
         self.facts = read_facts(endpoint, config)
+        if options.cache == "disabled":  # only now is it known which engine answers
+            found = replace(config, engine=self.facts.engine).without_prefix_cache()
+            self.facts, config = replace(self.facts, engine=found.engine), replace(config, flags=found.flags)
+        self._endpoint, self._config, self._options = endpoint, config, options
         wrong = [
             each for replica in self.facts.replicas for each in mismatches(config.flags, replica.settings)
         ]
@@ -122,7 +126,7 @@ class CheckedServer:
         first, *others = (effective_config(config.flags, replica.settings) for replica in facts.replicas)
         info = RunInfo(
             source="emulated" if facts.emulated else "measured",
-            model=facts.weights,
+            model=harmless_model(facts.weights),
             model_revision=first.get("revision"),
             gpu=config.gpu or facts.replicas[0].emulated_gpu or endpoint.gpu,
             gpu_count=config.gpu_count or (parallel.total_gpus if parallel else None),
@@ -131,7 +135,7 @@ class CheckedServer:
             endpoint=endpoint.name,
             engine=facts.engine.name,
             engine_version=facts.replicas[0].version,
-            requested_config=dict(config.flags),
+            requested_config=dict(config.line.flags),
             effective_config=first,
             unverified=[] if facts.emulated and endpoint.ours else unverified(config.flags, facts.settings),
             kv_tokens=stated_kv_tokens(facts.settings),

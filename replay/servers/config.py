@@ -1,12 +1,14 @@
 """One config of a server, and the command line that starts it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tracefit.replay.config.flags import Flags
-from tracefit.replay.config.serve_line import ServeLine, to_words
+from tracefit.replay.config.harmless import key_like, withheld
+from tracefit.replay.config.serve_line import ServeLine
 from tracefit.replay.config.topology import ParallelConfig
+from tracefit.replay.errors import InputError
 from tracefit.replay.servers.engines import ENGINES, Engine
 from tracefit.replay.workload.options import Options
 
@@ -37,11 +39,40 @@ class Config:
 
     @property
     def line(self) -> ServeLine:
-        return ServeLine(self.model, self.flags, self.env)
+        """What may be stored and printed of it."""
+        return ServeLine(self.model, self.flags, self.env).harmless()
+
+    @property
+    def secrets(self) -> list[str]:
+        """The values that are not in `line`, which the server may repeat in its log."""
+        line = self.line
+        return [
+            *withheld(self.model, line.model),
+            *withheld(self.flags, line.flags),
+            *withheld(self.env, line.env),
+            *key_like(word for word in self.engine.command if not word.startswith(("/", "~", "."))),
+        ]
 
     @property
     def parallel(self) -> ParallelConfig:
         return ParallelConfig.of(self.flags)
+
+    def without_prefix_cache(self) -> "Config":
+        """The same, with its engine's own switch for that."""
+        engine = self.engine
+        flags = {name: value for name, value in self.flags.items() if name != "enable_prefix_caching"}
+        if engine.name == "vllm":
+            flags = {**self.flags, "enable_prefix_caching": False}
+        elif engine.name == "sglang":
+            flags["disable_radix_cache"] = True
+        elif engine.name == "llama.cpp":
+            engine = replace(engine, force=engine.force | {"cache_prompt": False})
+        elif engine.name == "tensorrt-llm" or flags.get("continuous_batching"):
+            raise InputError(
+                f"tracefit can neither turn off the prefix cache of {engine.name} nor see that it is off. "
+                "Use the cache setting cold, and turn it off in the engine's own config."
+            )
+        return replace(self, flags=flags, engine=engine)
 
     def command(self, port: int) -> list[str]:
         """The words that start this config on 127.0.0.1."""
@@ -51,7 +82,7 @@ class Config:
             *self.engine.model_flag,
             str(self.model),
             *address,
-            *to_words(self.flags),
+            *self.engine.words(self.flags),
         ]
 
     def environment(self) -> dict[str, str]:

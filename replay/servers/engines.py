@@ -1,10 +1,12 @@
 """The serving engines that tracefit knows, and how each is forced to give an exact number of tokens."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 EngineName = Literal["vllm", "transformers", "llama.cpp", "sglang", "tensorrt-llm"]
 Api = Literal["completions", "chat"]
+_DASHED_IN_TENSORRT = ("generation_config", "grpc_protocol", "telemetry", "no_telemetry")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,25 @@ class Engine:
     takes_token_ids: bool = True
     connect_ahead: bool = True
     owner: str | None = None  # the owned_by of its /v1/models
+    takes_revision: bool = True
+
+    def words(self, flags: Mapping[str, Any]) -> list[str]:
+        """Flags as this engine's command takes them."""
+        from tracefit.replay.config.serve_line import to_words  # every command imports this module
+
+        words: list[str] = []
+        for name, value in flags.items():
+            own = to_words({name: value})
+            if self.name == "tensorrt-llm" and name not in _DASHED_IN_TENSORRT:
+                own = (
+                    []
+                    if value is False
+                    else [w.replace(f"--{name.replace('_', '-')}", f"--{name}", 1) for w in own]
+                )
+            elif self.name == "sglang" and value is False:  # its switches have no --no- form
+                own = []
+            words += own
+        return words
 
 
 ENGINES: dict[str, Engine] = {
@@ -37,6 +58,7 @@ ENGINES: dict[str, Engine] = {
         force={"generation_config": '{"eos_token_id":-1}'},  # it refuses ignore_eos and min_tokens
         api="chat",
         takes_token_ids=False,
+        takes_revision=False,
     ),
     "llama.cpp": Engine(
         "llama.cpp",
@@ -45,6 +67,7 @@ ENGINES: dict[str, Engine] = {
         model_flag=("--model",),
         connect_ahead=False,  # an idle connection holds one of its few threads
         owner="llamacpp",
+        takes_revision=False,
     ),
     "sglang": Engine(
         "sglang",

@@ -20,6 +20,10 @@ def main(command: list[str]) -> int:
     signals: list[int] = []
     for name in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(name, lambda number, _: signals.append(number))
+    # As activating its venv would: vLLM looks on PATH for the tools beside it, such as ninja.
+    folder, path = os.path.dirname(command[0]), os.environ.get("PATH", os.defpath)
+    if os.path.isabs(folder) and os.path.basename(folder) == "bin" and folder not in path.split(os.pathsep):
+        os.environ["PATH"] = folder + os.pathsep + path
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     except OSError as error:

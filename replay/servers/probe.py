@@ -11,6 +11,7 @@ import httpx
 
 from tracefit.replay.client.prompts import headers_for
 from tracefit.replay.config.flags import Flags
+from tracefit.replay.config.harmless import harmless_url
 from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.server_metrics import parse_metrics, samples
 from tracefit.replay.servers.config import Config
@@ -113,8 +114,8 @@ def _reaching(endpoint: Endpoint, url: str) -> Iterator[httpx.Client]:
             yield http
     except httpx.HTTPError as error:
         raise RunError(
-            f"Cannot reach {url}: {error or type(error).__name__}. Check the URL and that the server is up. "
-            "For a private certificate authority, set SSL_CERT_FILE."
+            f"Cannot reach {harmless_url(url)}: {error or type(error).__name__}. Check the URL and that the "
+            "server is up. For a private certificate authority, set SSL_CERT_FILE."
         ) from None
 
 
@@ -124,8 +125,8 @@ def _named_replica(endpoint: Endpoint, metrics_url: str) -> Replica:
         found = None if "workers" in _object(http.get("/workers")) else _replica(http, metrics_url, card)
     if not found or not (found.metrics_url or card.get("owned_by") not in (None, "vllm", _GATEWAY_OWNER)):
         raise InputError(
-            f"{metrics_url} does not have the metrics of one engine. Give each replica's own address, and "
-            "start it without --disable-log-stats."
+            f"{harmless_url(metrics_url)} does not have the metrics of one engine. Give each replica's own "
+            "address, and start it without --disable-log-stats."
         )
     return found
 
@@ -139,14 +140,29 @@ def _replica(http: httpx.Client, metrics_url: str, card: Card) -> Replica | None
     info = _object(http.get("/server_info", params={"config_format": "json"}))
     props = _object(http.get("/props")) if card.get("owned_by") == ENGINES["llama.cpp"].owner else {}
     slots = {"parallel": props["total_slots"]} if "total_slots" in props else {}
-    version = _object(http.get("/version")).get("version") or props.get("build_info")
+    own = _sglang_settings(http, info) if card.get("owned_by") == ENGINES["sglang"].owner else {}
+    version = _object(http.get("/version")).get("version") or props.get("build_info") or own.get("version")
     return Replica(
         card,
-        _cache_labels(text) | _flatten(info.get("vllm_config")) | _limits(card) | slots,
+        _cache_labels(text) | _flatten(info.get("vllm_config")) | own | _limits(card) | slots,
         str(version) if version else None,
         metrics_url if parse_metrics(text) else None,
         (info.get("tracefit_emulator") or {}).get("gpu"),
     )
+
+
+def _sglang_settings(http: httpx.Client, info: dict[str, Any]) -> dict[str, Any]:
+    """Its flags are at the top level, under their shortest spelling. Older versions have another route."""
+    info = info or _object(http.get("/get_server_info"))
+    sizes = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
+    if not info.get("enable_dp_attention"):  # its ranks then share the GPUs of tp_size
+        sizes["dp"] = "data"
+    return info | {
+        spelling: info[f"{short}_size"]
+        for short, kind in sizes.items()
+        for spelling in (short, f"{kind}_parallel_size")
+        if f"{short}_size" in info
+    }
 
 
 def _limits(card: Card) -> dict[str, Any]:
@@ -189,8 +205,9 @@ def check_authorized(response: httpx.Response, endpoint: Endpoint) -> None:
     if response.status_code in (401, 403):
         problem = "refused the API key" if endpoint.headers else "needs an API key"
         raise InputError(
-            f"{endpoint.url} {problem} (HTTP {response.status_code}). Put the key in an environment variable "
-            "and name it in --api-key-env or --header-env, or in api_key or header_env under [server]."
+            f"{harmless_url(endpoint.url)} {problem} (HTTP {response.status_code}). Put the key in an "
+            "environment variable and name it in --api-key-env or --header-env, or in api_key or header_env "
+            "under [server]."
         )
 
 
@@ -201,8 +218,8 @@ def _model_card(response: httpx.Response, endpoint: Endpoint, config: Config) ->
     if config.model is None:
         if not cards:
             raise RunError(
-                f"{endpoint.url}/v1/models lists no model (HTTP {response.status_code}). Check the URL, or "
-                "name the model with --model."
+                f"{harmless_url(endpoint.url)}/v1/models lists no model (HTTP {response.status_code}). Check "
+                "the URL, or name the model with --model."
             )
         if len({card.get("root") or card["id"] for card in cards if not card.get("parent")}) > 1:
             raise InputError(f"The server has {names}. Choose one with --model.")
@@ -212,7 +229,7 @@ def _model_card(response: httpx.Response, endpoint: Endpoint, config: Config) ->
         if card := next((card for card in cards if wanted and card.get(key) == wanted), None):
             return card
     if cards and config.engine.name == "vllm":
-        raise InputError(f"The server has {names}, and not {config.model}. Correct the model's name.")
+        raise InputError(f"The server has {names}, and not {config.line.model}. Correct the model's name.")
     return {"id": config.model, "owned_by": cards[0].get("owned_by") if cards else None}
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from tracefit.replay.config.harmless import masked
 from tracefit.replay.servers import guardian
 
 _LAST_LINES = 25
@@ -27,9 +28,8 @@ def free_port() -> int:
 
 def last_lines(log: str, secrets: Sequence[str] = ()) -> str:
     """The end of a server's log, fit to show. vLLM prints the cause far above the last traceback."""
-    for secret in filter(None, secrets):
-        log = log.replace(secret, "***")
-    lines = [line[:300] for line in log.splitlines() if line.strip() and not _PROMPT.search(line)]
+    whole = masked(log, secrets).splitlines()
+    lines = [line[:300] for line in whole if line.strip() and not _PROMPT.search(line)]
     causes = [line for line in lines[:-_LAST_LINES] if "Error: " in line][-2:]
     return "\n".join(f"    {line}" for line in (*causes, *lines[-_LAST_LINES:]))
 

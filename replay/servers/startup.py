@@ -48,10 +48,13 @@ _FAULTS: tuple[tuple[str, type[RunError], str], ...] = (
         "The machine's GPU does not work. Check it with nvidia-smi, or use another machine.",
     ),
     (
-        r"GatedRepoError|access a gated repo|Invalid (user token|credentials in Authorization)",
+        r"GatedRepoError|access a gated repo|Invalid (user token|credentials in Authorization)"
+        r"|Make sure your token has the correct permissions|HfHubHTTPError:.*\b40[13]\b"
+        r"|\b40[13] (Forbidden|Unauthorized|Client Error).*(huggingface|hf)\.co"
+        r"|RepositoryNotFoundError.*\b401|\b403 Forbidden: .*(token|gated)",
         SetupFault,
-        "Hugging Face refused the token, or none was given. Accept the model's terms, and name a token that "
-        "may read it in hf_token under [server].",
+        "Hugging Face refused the token, or none was given. Check the model's id, accept its terms, and "
+        "name a token that may read it in hf_token under [server].",
     ),
     (r"No space left on device", SetupFault, "The machine's disk is full. Free some, or raise disk_gb."),
     (r"out of memory|KV cache|error: (unrecognized|argument)|validation error", CannotStart, ""),
@@ -113,5 +116,5 @@ class Watch:
             time.sleep(0.25)
 
     def _told(self, problem: str) -> str:
-        lines = last_lines(self.process.output(), self.secrets)
+        lines = last_lines(self.process.output(), [*self.secrets, *self.config.secrets])
         return f"The server for {self.config.name} {problem} Its last lines:\n{lines}"

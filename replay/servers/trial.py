@@ -16,7 +16,7 @@ from tracefit.replay.servers.probe import check_authorized, session
 USER_AGENT = "tracefit-trial"
 PROMPT_TOKENS = 8
 _OUTPUT_TOKENS = 4  # some versions refuse min_tokens only above 1
-_SERVED = ("ok", "short_output", "long_output", "prompt_mismatch")
+_SERVED = ("ok", "short_output", "long_output", "prompt_mismatch", "bad_usage", "no_text")
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ def send(endpoint: Endpoint, engine: Engine, model: str, text: str | None, timeo
         f"HTTP/1.1 {response.status_code} X\r\nContent-Type: {kind}\r\n\r\n".encode() + response.content, 0
     )
     status = reply.outcome()
-    detail = redacted(reply.detail or ("" if status in _SERVED else response.text), endpoint.headers)
+    detail = redacted(
+        reply.detail or ("" if status in _SERVED else response.text), endpoint.headers, settings.url
+    )
     return Answer(status, " ".join(detail.split())[:300], reply.usage.prompt_tokens if reply.usage else None)
 
 
@@ -87,7 +89,7 @@ def negotiate(endpoint: Endpoint, engine: Engine, model: str, timeout_s: float) 
             return engine, answer
     if all(answer.status.startswith(("http_4", "not_streamed")) for answer in answers):
         raise RunError(
-            f"{endpoint.url} streams neither token ids, text nor chat, so nothing was measured. Check the "
+            f"{endpoint.name} streams neither token ids, text nor chat, so nothing was measured. Check the "
             f"URL, the model and --engine. It answered {'; '.join(dict.fromkeys(map(str, answers)))}"
         )
     return engine, answers[0]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tracefit.replay.config.flags import NEWEST_VLLM, flag, normal_flags
-from tracefit.replay.config.serve_line import ServeLine, without_secrets
+from tracefit.replay.config.serve_line import ServeLine
 from tracefit.replay.config.topology import ParallelConfig
 from tracefit.replay.diagnostic import Diagnostic
 from tracefit.replay.errors import InputError
@@ -78,11 +78,12 @@ class Deployment:
         cls, model: Model, gpu: Gpu | None, line: ServeLine, fit: Calibration | None = None
     ) -> "Deployment":
         """Part the flags of `line` into those that are simulated and those that are carried along."""
+        line = line.harmless()
         carried = {name: value for name, value in line.flags.items() if name not in EngineFlags.model_fields}
         flags = EngineFlags.read(line.flags)
         scaling = {"rope_scaling": flags.rope_scaling} if flags.rope_scaling else {}
         model = overridden(model, scaling | (flags.hf_overrides or {}))
-        return cls(model, gpu, flags, fit, replace(line, flags=without_secrets(carried)))
+        return cls(model, gpu, flags, fit, replace(line, flags=carried))
 
     @property
     def serve_line(self) -> ServeLine:

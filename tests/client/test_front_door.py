@@ -205,3 +205,17 @@ def test_a_proxy_that_buffers_is_named(cli, sql, server, trace_file):
     server.events = replying(0.1, *[" a"] * 40)
     result = cli("replay", trace_file([(0.15 * i, 10, 40) for i in range(3)]), "--url", server.url)
     assert "stream_buffered" in codes(sql) and re.search("proxy_buffering off", result.err)
+
+
+def test_sglangs_flags_are_read_and_a_cache_that_is_on_is_not_called_disabled(cli, sql, server, trace_file):
+    info = {"disable_radix_cache": False, "tp_size": 2, "api_key": "PLANTED", "version": "0.5.9"}
+    server.card, server.pages = {"owned_by": "sglang"}, {"/server_info": info, "/version": None}
+    words = ("replay", trace_file([(0, 10, 2)]), "--url", server.url, "--cache", "disabled")
+    assert "disable_radix_cache is False" in cli(*words, status=1).err
+    info["disable_radix_cache"] = True
+    cli(*words)
+    (run,) = sql("FROM runs")
+    assert (run["cache"], run["unverified"], run["gpu_count"]) == ("disabled", [], 2)
+    assert run["engine_version"] == "0.5.9" and "PLANTED" not in str(run)
+    server.card = {"owned_by": "tensorrt_llm"}
+    assert "prefix cache of tensorrt-llm" in cli(*words, status=2).err

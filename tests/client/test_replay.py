@@ -217,3 +217,66 @@ def test_bad_usage_names_the_cause(cli, trace_file, words, status, text):
     error = cli("replay", trace_file([(0, 10, 2)]), *words, status=status).err
     assert text in error
     assert "secret" not in error
+
+
+def token(count, text=" x", **usage):
+    return {"choices": [{"text": text}], "usage": {"prompt_tokens": 100, "completion_tokens": count, **usage}}
+
+
+def cached(tokens):
+    return [token(1), token(2), token(3, prompt_tokens_details={"cached_tokens": tokens})]
+
+
+REPLIES = [
+    (cached(100), "ok", 100),
+    *((cached(n), "bad_usage", None) for n in (4294967295, 10_000, 101, -500, 10**30)),
+    ([token(-7), token(2), token(3)], "bad_usage", None),
+    (
+        [token(3, prompt_tokens=2**40, prompt_tokens_details={"cached_tokens": 2**40})],
+        "prompt_mismatch",
+        None,
+    ),
+    ([token(3, "")], "no_text", None),
+    ([token(n, None) for n in (1, 2, 3)], "no_text", None),
+    ([*[{"choices": [{"text": ""}]}] * 2, token(3) | {"choices": []}], "no_text", None),
+    ([{"choices": [{"finish_reason": "length"}]}, token(3) | {"choices": []}], "no_text", None),
+    ([token(n, "") for n in (1, 2, 3)], "ok", None),  # special tokens, as in vLLM's recorded replies
+]
+
+
+def test_impossible_counts_and_replies_with_no_text_are_failures(cli, sql, server, trace_file):
+    server.events = lambda _: REPLIES[len(server.bodies) - 1][0]
+    trace = trace_file([(i, 100, 3) for i in range(len(REPLIES))])
+    assert "4294967295 cached" in cli("replay", trace, "--url", server.url, "--concurrency", 1, status=1).err
+    rows = sql("SELECT status, cached_tokens FROM requests ORDER BY request_id")
+    assert [tuple(row.values()) for row in rows] == [(status, tokens) for _, status, tokens in REPLIES]
+
+
+def test_tpot_leaves_out_the_tokens_of_the_first_chunk(cli, sql, server, trace_file):
+    later = [each for count in range(21, 31) for each in (0.01, token(count))]
+    server.events = lambda _: [token(20, " x" * 20), 0.05, *later]
+    row = cli("replay", trace_file([(0, 100, 30)]), "--url", server.url, "--json").json
+    (request,), (times,) = sql("FROM requests"), sql("SELECT list(t_ms ORDER BY t_ms) AS ms FROM tokens")
+    after_the_first = sum(t > times["ms"][0] for t in times["ms"])  # 10, unless two events shared a read
+    expected = (request["e2e_ms"] - request["ttft_ms"]) / after_the_first
+    assert after_the_first <= 10 and row["tpot_p50_ms"] == request["tpot_ms"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("lead_in", [(), ("--lead-in", "0.3s")])
+@pytest.mark.parametrize("others", [(0, 0), (0, 1000), (5000, 1)], ids=["none", "output", "prompts"])
+def test_a_run_that_shared_its_server_is_invalid(cli, sql, server, trace_file, lead_in, others):
+    """The server counts each request whole when it comes. The last hangs up, and is counted too."""
+
+    def metrics():
+        shared = len(server.bodies) >= (7 if lead_in else 4) + 8
+        prompts = sum(len(body["prompt"]) for body in server.bodies) + shared * others[0]
+        outputs = sum(body["max_tokens"] for body in server.bodies) + shared * others[1]
+        return f"vllm:prompt_tokens_total {prompts}\nvllm:generation_tokens_total {outputs}\n"
+
+    server.metrics, server.fault = metrics, lambda body: "hang_up" if body["max_tokens"] == 900 else None
+    rows = [(t / 10, 900, 200) for t in range(6)] + [(0.6 + t / 100, 10, 20) for t in range(11)]
+    words = ("--url", server.url, "--window", "0.55s:1s", *lead_in, "--price", 2, "--json")
+    row = cli("replay", trace_file([*rows, (0.72, 10, 900)]), *words, status=int(any(others))).json
+    assert (row["requests"], row["failed"]) == (12, 1)
+    assert sql("SELECT status FROM runs") == [{"status": "invalid" if any(others) else "complete"}]
+    assert (row["usd_per_m_output"] is None) == any(others)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,7 @@ from tests.config import lines
 from tracefit.analysis.experiments.configs import backend_of, configs_of
 from tracefit.analysis.experiments.file import read_experiment
 from tracefit.replay.config.flags import normal_flags, table
-from tracefit.replay.config.serve_line import ServeLine, read_line, to_words
+from tracefit.replay.config.serve_line import ServeLine, read_line, read_line_to_run, to_words
 from tracefit.replay.config.topology import ParallelConfig
 from tracefit.replay.config.verify import effective_config, mismatches, stated_kv_tokens, unverified
 from tracefit.replay.errors import InputError
@@ -34,6 +35,7 @@ def test_a_script_gives_its_model_flags_and_variables_and_no_secret():
             "tensor_parallel_size": 2,
             "max_model_len": "32K",
             "trust_remote_code": True,
+            "api_key": "${VLLM_API_KEY:?}",
             "enable_auto_tool_choice": True,
             "tool_call_parser": "hermes",
             "served_model_name": ["prod", "prod $2"],
@@ -41,7 +43,12 @@ def test_a_script_gives_its_model_flags_and_variables_and_no_secret():
             "enable_prefix_caching": False,
             "compilation_config": {"pass_config": {"fuse_allreduce_rms": True}},
         },
-        {"TP": "2", "CUDA_VISIBLE_DEVICES": "0,1", "VLLM_ATTENTION_BACKEND": "FLASHINFER"},
+        {
+            "HF_TOKEN": "${HF_TOKEN:?}",
+            "TP": "2",
+            "CUDA_VISIBLE_DEVICES": "0,1",
+            "VLLM_ATTENTION_BACKEND": "FLASHINFER",
+        },
         ("/opt/venv/bin/vllm", "serve"),
     )
 
@@ -72,6 +79,7 @@ def test_the_line_overrides_its_config_file(tmp_path, encoding):
     flags = {
         "max_num_seqs": 4,
         "block_size": 32,
+        "api_key": "${VLLM_API_KEY:?}",
         "compilation_config": {"mode": 3},
         "async_scheduling": False,
     }
@@ -101,7 +109,17 @@ def test_a_bad_line_names_its_fault(text, message):
 @given(lines.configs(), st.dictionaries(st.sampled_from(["A", "VLLM_X"]), lines.texts))
 def test_any_line_that_we_print_reads_back_the_same(flags, env):
     line = ServeLine("org/m", flags, env)
-    assert read_line(str(line)) == line
+    assert read_line_to_run(str(line), Path()) == line
+    assert read_line(str(line.harmless())) == line.harmless() == read_line(str(line))
+
+
+def test_aliases_in_a_config_file_work_unless_they_multiply(cli, tmp_path):
+    (file := tmp_path / "v.yaml").write_text("max-num-seqs: &n 64\nblock-size: *n\n")
+    assert read_line(f"--config {file}").flags == {"max_num_seqs": 64, "block_size": 64}
+    nested = [f"a{i}: &a{i} [{', '.join([f'*a{i - 1}'] * 9)}]" for i in range(1, 12)]
+    for text in ("\n".join(["a0: &a0 [x]", *nested]), "a: &a [*a]"):
+        file.write_text(text)
+        assert "aliases" in cli("kv", "--gpu", "H100", "--serve", f"{LLAMA} --config {file}", status=2).err
 
 
 def test_keys_of_a_file_become_flags_that_exist():
@@ -173,6 +191,7 @@ def test_a_plans_line_keeps_what_was_given_and_lists_what_changed(cli, trace_fil
     assert printed.flags["max_model_len"] == 32 * 1024  # so that is no change
     assert sorted(change.partition(" (")[2] for change in best["changed_flags"]) == [
         "added)",
+        *["stands for a value that is not stored: set it)"] * 2,
         "was 2)",
         "was 999)",
     ]
@@ -244,3 +263,32 @@ def test_the_cache_size_is_that_of_one_engine_as_it_states_it():
         1600,
         2900,
     )
+
+
+@pytest.mark.parametrize(
+    ("keys", "ending"),
+    [
+        (
+            'engine = "sglang"\nmax_running_requests = 8\nenable_metrics = false\n'
+            '[protocol]\ncache = "disabled"',
+            "--revision abc1234 --max-running-requests 8 --disable-radix-cache",
+        ),
+        (
+            'engine = "tensorrt-llm"\nmax-batch-size = 8\ntrust_remote_code = true\n'
+            "enable_attention_dp = false",
+            "--revision abc1234 --max_batch_size 8 --trust_remote_code",
+        ),
+        ('engine = "tensorrt-llm"\n[protocol]\ncache = "disabled"', InputError("prefix cache")),
+        ('engine = "llama.cpp"', InputError("no flag for a revision")),
+    ],
+)
+def test_another_engine_gets_each_setting_in_its_own_spelling_or_is_refused(tmp_path, keys, ending):
+    head = '[workload]\nshapes = "chat"\nconcurrency = 1\n[server]\nkind = "ssh"\nhost = "box"\nmodel = "o/m"'
+    (tmp_path / "e.toml").write_text(f'{head}\nrevision = "abc1234"\n[configs.a]\n{keys}')
+    file = read_experiment(tmp_path / "e.toml")
+    if isinstance(ending, InputError):
+        with pytest.raises(InputError, match=str(ending)):
+            configs_of(file, backend_of(file, tmp_path))
+    else:
+        (config,) = configs_of(file, backend_of(file, tmp_path))
+        assert " ".join(config.command(1)).endswith(f"--port 1 {ending}")

@@ -205,7 +205,6 @@ def test_the_watchdog_acts_at_its_deadline_and_not_once_it_is_dismissed(tmp_path
         ({"server": 'kind = "exec"\nexec = ["env"]\nprovision = "true"'}, "go together"),
         ({"server": f"{PROVISIONED}'true'", "max_usd": None}, "Renting needs a limit"),
         ({"server": f"{PROVISIONED}'true'"}, "cannot be kept without a price"),
-        ({"server": f"{PROVISIONED}'API_TOKEN=abcdef0123456789 down'"}, "seems to hold a secret"),
         ({"server": 'kind = "local"\nprovision = "true"'}, "provision has no effect"),
         ({"server": 'kind = "simulator"\ngpu_count = 3\nflags = { replicas = 2 }'}, "cannot share 3 GPUs"),
         ({"server": 'kind = "simulator"\ngpu_count = 3\nflags = { replicas = 0 }'}, "replicas is a whole"),

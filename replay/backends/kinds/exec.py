@@ -1,6 +1,5 @@
 """A host behind any command that passes stdin and stdout, which the user's own commands may rent."""
 
-import re
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -11,20 +10,20 @@ from pathlib import Path
 from tracefit.replay.backends.backend import Booking
 from tracefit.replay.backends.hosts import HostBackend, RentalSettings
 from tracefit.replay.backends.settings import Command
+from tracefit.replay.config.harmless import key_like
 from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.rental.commands import Commands
 from tracefit.replay.rental.leases import session_of
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.remote.link import Link, Unreachable
 from tracefit.replay.servers.remote.transport import Transport
+from tracefit.replay.servers.user_command import words_of
 from tracefit.replay.workload.options import ClientOptions
-
-_WRITTEN_SECRET = re.compile(r"(token|key|secret|password)[= ]['\"]?[\w-]{12,}(?![\w./-])", re.IGNORECASE)
 
 
 class ExecSettings(RentalSettings):
     per_config = ("exec", "image")
-    exclusive = ("exec", "image", "provision", "release")
+    exclusive = ("exec", "image", "provision", "release", "list_machines")
 
     exec: Command | None = None
     """For exec: the words that run a program on the host, such as ["kubectl", "exec", "-i", "POD", "--"]."""
@@ -32,7 +31,10 @@ class ExecSettings(RentalSettings):
     """For exec: creates the machine {name}, and returns when it is up. {gpu}, {gpu_count} and {deadline} are
     filled in too."""
     release: Command | None = None
-    """For exec: deletes the machine {name}. It must succeed for one that is gone already."""
+    """For exec: deletes the machine {name}. tracefit then checks that it is gone."""
+    list_machines: Command | None = None
+    """For exec: prints the names of the machines that exist. Default: a machine is gone when release has
+    succeeded and exec no longer reaches it."""
 
 
 class Exec(HostBackend[ExecSettings]):
@@ -58,16 +60,11 @@ class Exec(HostBackend[ExecSettings]):
             raise InputError(
                 "With provision, there is one exec, under [server]. Write {name} for the machine."
             )
-        for command in (settings.exec, settings.release) if self.rents else ():
-            if _WRITTEN_SECRET.search(command if isinstance(command, str) else " ".join(command or ())):
-                raise InputError(
-                    "exec and release are stored with the lease, for `reap`, and one seems to hold a secret. "
-                    "Have the command read it from the environment."
-                )
         super().check(configs, client, max_usd)
 
     def check_this_machine(self, configs: Sequence[Config]) -> None:
-        listed = (each for each in (self.settings.provision, self.settings.release) if isinstance(each, list))
+        renting = (self.settings.provision, self.settings.release, self.settings.list_machines)
+        listed = (each for each in renting if isinstance(each, list))
         for command in (*(self.own(config).exec or "" for config in configs), *listed):
             if not shutil.which(program := self._words(command)[0]):
                 raise InputError(
@@ -75,9 +72,8 @@ class Exec(HostBackend[ExecSettings]):
                 )
 
     def connect(self, config: Config, booking: Booking, stack: ExitStack) -> tuple[Link, str]:
-        transport = Transport(
-            str(config.host), self._words(self.own(config).exec or ""), self.settings.python
-        )
+        words = self._words(self.own(config).exec or "")
+        transport = Transport(str(config.host), words, self.settings.python, key_like(words))
         try:
             return self.link(transport, booking, stack), f"exec:{config.host}"
         except Unreachable as error:
@@ -90,15 +86,17 @@ class Exec(HostBackend[ExecSettings]):
         own = self.settings
         assert own.exec and own.release and own.provision
         return Commands(
-            self._words(own.exec), own.python, own.release, str(self.folder), own.provision, own.boot_timeout
+            own.exec,
+            own.python,
+            own.release,
+            str(self.folder),
+            own.list_machines,
+            own.provision,
+            own.boot_timeout,
         )
 
     def _words(self, command: str | Sequence[str]) -> list[str]:
-        try:
-            program, *words = shlex.split(command) if isinstance(command, str) else command
-        except ValueError:
-            raise InputError("exec cannot be split into words. Write it as a list.") from None
-        return [str(self.path(program)) if "/" in program else program, *words]
+        return words_of(command, self.folder)
 
 
 BACKEND = Exec

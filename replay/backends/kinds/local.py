@@ -28,7 +28,9 @@ class Local(LiveBackend[Settings]):
     @contextmanager
     def launcher(self, booking: Booking) -> Iterator[Launcher]:
         visible = ({**os.environ, **c.env}.get("CUDA_VISIBLE_DEVICES") or "0" for c in booking.configs)
-        gpus = {f"GPU {index}" for indexes in visible for index in indexes.split(",")}
+        # Slurm numbers each job's GPUs from 0.
+        job = f" of job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
+        gpus = {f"GPU {index}{job}" for indexes in visible for index in indexes.split(",")}
         with sole_load(booking.ledger.lock_file, *(gpus if shutil.which("nvidia-smi") else ())):
             yield Launcher(LocalServer(self.kind, self.keys.startup_timeout, self.secret_env(booking)).serve)
 

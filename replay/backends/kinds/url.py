@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 import time
@@ -17,15 +16,16 @@ from pydantic import BeforeValidator
 from tracefit.replay.backends.backend import Booking, ReadSecret
 from tracefit.replay.backends.live import Launcher, LiveBackend
 from tracefit.replay.backends.settings import SECRET_NAME, Command, OneOrMore, Settings
-from tracefit.replay.config.serve_line import to_words
+from tracefit.replay.config import shell
+from tracefit.replay.config.harmless import harmless_url
 from tracefit.replay.config.verify import mismatches
 from tracefit.replay.errors import InputError
 from tracefit.replay.locks import server_of, sole_load
-from tracefit.replay.rental.commands import filled
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint, base_url, metrics_url, read_headers
 from tracefit.replay.servers.probe import is_healthy, read_facts
 from tracefit.replay.servers.startup import CannotStart
+from tracefit.replay.servers.user_command import filled
 from tracefit.replay.workload.options import ClientOptions
 
 _LINGERING_S = 10  # after a switch, the old server may go on answering for a moment
@@ -61,7 +61,7 @@ class UrlSettings(Settings):
             api_key_name or (os.environ.get("VLLM_API_KEY") and "VLLM_API_KEY"),
         )
         headers = read_headers(name and read_secret(name), self.header, self.header_env, read_secret)
-        return Endpoint(url, url, headers, [*dict.fromkeys(map(metrics_url, self.metrics_url))])
+        return Endpoint(url, harmless_url(url), headers, [*dict.fromkeys(map(metrics_url, self.metrics_url))])
 
 
 class Url(LiveBackend[UrlSettings]):
@@ -111,8 +111,8 @@ class Url(LiveBackend[UrlSettings]):
             self._switch(config, command)
             self._wait_for(endpoint, config)
         elif self._needs_operator(config, booking.configs):
-            flags = shlex.join(to_words(config.flags)) or "no further flags"
-            asking = f"Bring up {config.name} at {endpoint.url} with {flags}, then press Enter: "
+            flags = shell.join(config.engine.words(config.line.flags)) or "no further flags"
+            asking = f"Bring up {config.name} at {endpoint.name} with {flags}, then press Enter: "
             print(asking, end="", file=sys.stderr, flush=True)
             if not sys.stdin.readline():
                 raise InputError("The terminal closed. Go on with --resume, or add a switch_command.")
@@ -120,14 +120,7 @@ class Url(LiveBackend[UrlSettings]):
         yield endpoint
 
     def _switch(self, config: Config, command: str | list[str]) -> None:
-        flags = to_words(config.flags)
-        if isinstance(command, str):
-            words, env = filled(command.replace("{flags}", '"$@"'), {"config": str(config.name)})
-            words += flags
-        else:
-            words, env = filled(command, {"config": str(config.name)})
-            words = [each for word in words for each in (flags if word == "{flags}" else [word])]
-        env["TRACEFIT_FLAGS"] = shlex.join(flags)
+        words, env = filled(command, {"config": str(config.name)}, config.engine.words(config.flags))
         env["TRACEFIT_FLAGS_JSON"] = json.dumps(dict(config.flags), default=str)
         try:
             # Its output goes to our stderr, and not to a pipe that a server which it starts would keep open.
@@ -169,7 +162,7 @@ class Url(LiveBackend[UrlSettings]):
                 return
             time.sleep(0.25)
         raise CannotStart(
-            f"{endpoint.url} was not ready with {config.name} within startup_timeout ({timeout_s:g} s)."
+            f"{endpoint.name} was not ready with {config.name} within startup_timeout ({timeout_s:g} s)."
         )
 
 

@@ -43,6 +43,17 @@ def downloaded(model: str, env: dict[str, str]) -> list[int]:
     return [size, incomplete]
 
 
+def usable_cores() -> float:
+    """Slurm limits a job by affinity, and a container runtime by a quota in cgroup v2 or v1."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", n).read_text() for n in names).split())
+            if quota > 0:
+                return min(cores, quota / period)
+    return cores
+
+
 class Job:
     """A command under the guardian, which ends it when the keeper goes, however that happens."""
 
@@ -95,15 +106,22 @@ class Keeper:
             "home": os.path.expanduser("~"),
             "folder": os.getcwd(),
             "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "cores": usable_cores(),
+            "slurm_cpus": sorted(os.sched_getaffinity(0)) if "SLURM_JOB_ID" in os.environ else None,
         }
+
+    def free_shm_bytes(self) -> int | None:
+        return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
     def downloaded(self, model: str, env: dict[str, str]) -> list[int]:
         return downloaded(model, {**os.environ, **env})
 
     def claim(self) -> bool:
-        """Take the host's one lock, which every user and every worker of tracefit shares."""
+        """Take the lock that every user of the host shares. A Slurm job has GPUs and a lock of its own."""
         if self._claim is None:
-            path = os.path.join(tempfile.gettempdir(), "tracefit-host.lock")
+            path = os.path.join(
+                tempfile.gettempdir(), f"tracefit-host{os.environ.get('SLURM_JOB_ID', '')}.lock"
+            )
             self._claim = os.open(path, os.O_RDONLY | (0 if os.path.exists(path) else os.O_CREAT), 0o444)
         try:
             fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _CLIENT = "tracefit_client"
 _DEPENDENCIES = ("httptools", "msgspec")
 _OLDEST_PYTHON = [3, 10]
+_FEWEST_CORES = 2
 _STOP_S = 90
 
 
@@ -63,10 +64,17 @@ class Host:
         facts = link.call("facts")
         self.python, self.home, self.folder = (str(facts[key]) for key in ("python", "home", "folder"))
         self.visible_gpus: str | None = facts["visible_gpus"]
+        self.slurm_cpus: list[int] | None = facts["slurm_cpus"]
         if facts["version"] < _OLDEST_PYTHON:
             raise InputError(
                 f"{self.python} on {link.name} is older than Python 3.10. Name another in python under "
                 "[server], such as the one that vLLM is installed in."
+            )
+        if facts["cores"] < _FEWEST_CORES:
+            raise InputError(
+                f"{link.name} gives us {facts['cores']:g} CPU, so vLLM and the load generator would wait for "
+                "each other and every timing would be too long. Ask for 8 or more: with --cpus-per-task for "
+                "salloc, or limits.cpu for a pod."
             )
         if not link.call("claim"):
             log.info("Waiting for %s, which another run of tracefit is using.", link.name)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import secrets
 import select
 import subprocess
@@ -27,6 +28,12 @@ SILENCE_S = 2 * RECONNECT_S  # after which the host stops our jobs by itself
 _HURRIED_S = 5  # for reconnecting while cleaning up
 _REPLY_S = 120
 _PING_S = 30
+# What srun, kubectl and docker say of a job, pod or container that will not come back.
+_ENDED = re.compile(
+    r"job \d+ has expired|Invalid job id|already completing or completed|\(NotFound\)|in a completed pod"
+    r"|No such container|container \S+ is not running",
+    re.IGNORECASE,
+)
 
 
 class Unreachable(RunError):
@@ -38,12 +45,14 @@ class Link:
 
     def __init__(self, transport: Transport, session: str, while_away: Callable[[], None]) -> None:
         self.name, self.command, self._while_away = transport.name, transport.command, while_away
+        self._secrets = transport.secrets
         self._identity = (session, secrets.token_hex(4), SILENCE_S)
         self._process: subprocess.Popen[bytes] | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts as long as the link
         self._unread = bytearray()
         self._turn = threading.Lock()
         self._lost: str | None = None
+        self.has_ended = False  # so nothing is left to tidy there
 
     def opening(self, purpose: str) -> str:
         """The first line of a connection."""
@@ -75,9 +84,13 @@ class Link:
             try:
                 reply = self._exchange(method, arguments)
             except Unreachable as error:
+                if _ENDED.search(str(error)):
+                    self.has_ended = True
+                    self._lost = f"{self.name} has ended, and our jobs with it. {error}"
+                    break
                 if away_since is None:
                     away_since = time.monotonic()
-                    log.warning("The connection to %s dropped. Its jobs go on; reconnecting.", self.name)
+                    log.warning("The connection to %s dropped, so it is made again. %s", self.name, error)
                     continue
                 if time.monotonic() - away_since > (_HURRIED_S if hurried else RECONNECT_S):
                     self._lost = f"Lost {self.name}. {error}"
@@ -139,7 +152,9 @@ class Link:
                 said = os.pread(self._errors.fileno(), 65_536, 0).decode(errors="replace")
                 program = os.path.basename(self.command[0])
                 raise Unreachable(
-                    f"{program} said:\n{last_lines(said)}" if said else f"{program} gave no answer."
+                    f"{program} said:\n{last_lines(said, self._secrets)}"
+                    if said
+                    else f"{program} gave no answer."
                 )
             self._unread += data
         line = self._unread[:end].decode(errors="replace")
@@ -170,7 +185,9 @@ def linked(
             pings.join()
             link.hang_up()
             with suppress(OSError, subprocess.SubprocessError):  # the watchdog then keeps trying
-                if tidy:
+                if link.has_ended:
+                    dismiss()
+                elif tidy:
                     ending = link.opening("end").encode()
                     subprocess.run(link.command, input=ending, capture_output=True, timeout=60, check=True)
                     dismiss()

@@ -5,12 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+from tracefit.replay.config.flags import number_in
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint, bearer
 from tracefit.replay.servers.remote.host import Host, Job, Loopback
-from tracefit.replay.servers.startup import Watch
+from tracefit.replay.servers.startup import SetupFault, Watch
 from tracefit.replay.simulator.gpus import is_amd
+from tracefit.replay.text import MIB
 
+_WORKERS_SHM_BYTES = 160 * MIB  # the ring through which the engine reaches several workers
 _AMD_DEVICES = (
     "--device=/dev/kfd",
     "--device=/dev/dri",
@@ -34,6 +37,7 @@ class RemoteServer:
     def serve(self, config: Config) -> Iterator[Endpoint]:
         host, port = self.host, self.host.link.call("free_port")
         image = config.image if self.uses_docker else None
+        self._check_shared_memory(config)
         job, env = self._start(config, port, image)
         watch = Watch(config, job, [*self.secret_env.values()], host.check)
         endpoint = Endpoint(
@@ -47,7 +51,7 @@ class RemoteServer:
             samples_gpus=bool(host.gpu),
             gpu=host.gpu,
             gpu_uuid=host.gpu_uuid,
-            visible_gpus=env.get("CUDA_VISIBLE_DEVICES", None if image else host.visible_gpus),
+            visible_gpus=env.get("CUDA_VISIBLE_DEVICES", host.visible_gpus),
             machine=host.machine,
             price_per_hour=self.price_per_hour,
         )
@@ -61,6 +65,31 @@ class RemoteServer:
         finally:
             job.stop()
 
+    def _check_shared_memory(self, config: Config) -> None:
+        """With too little, vLLM may load the whole model before it fails."""
+        if config.engine.name != "vllm":
+            return
+        needed = _WORKERS_SHM_BYTES if config.parallel.gpus > config.parallel.data else 0
+        if config.flags.get("kv_offloading_backend", "native") == "native":
+            needed += int((number_in(config.flags.get("kv_offloading_size")) or 0) * 1024 * MIB)
+        if needed and (free := self.host.link.call("free_shm_bytes")) is not None and free < needed:
+            raise SetupFault(
+                f"{config.name} needs {needed // MIB:,} MiB in /dev/shm, and {self.name} has "
+                f"{free // MIB:,}. In a pod, mount an emptyDir with medium: Memory there. For Docker, use "
+                "--ipc=host."
+            )
+
+    def _docker_gpus(self) -> str:
+        """Docker's daemon sees every GPU, and numbers them otherwise than a Slurm job does."""
+        host = self.host
+        uuids = host.gpu_uuid.split(",") if host.gpu_uuid else []
+        by_index = {str(index): uuid for index, uuid in enumerate(uuids)}
+        if host.visible_gpus:
+            uuids = [by_index.get(each, each) for each in host.visible_gpus.split(",")]
+        elif not host.slurm_cpus:
+            return "all"
+        return f'"device={",".join(uuids)}"'  # Docker reads the option as CSV
+
     def _start(self, config: Config, port: int, image: str | None) -> tuple[Job, dict[str, str]]:
         home, env = self.host.home, {**config.environment(), **self.secret_env}
         model = _at_home(str(config.model), home)
@@ -73,17 +102,19 @@ class RemoteServer:
         env = caches | env
         volumes = [f"{folder}:{folder}" for folder in caches.values()]
         volumes += [f"{model}:{model}:ro"] if model.startswith("/") else []
+        # Those that may be secret are passed by name, which keeps them out of the process list.
+        private = {name: env[name] for name, shown in config.line.env.items() if shown != env[name]}
+        private |= self.secret_env
         docker = [
             *("docker", "run", "--rm", f"--name={container}", "--ipc=host"),
-            *(_AMD_DEVICES if is_amd(config.gpu) or "rocm" in image else ("--gpus=all",)),
+            *(_AMD_DEVICES if is_amd(config.gpu) or "rocm" in image else (f"--gpus={self._docker_gpus()}",)),
+            *([f"--cpuset-cpus={','.join(map(str, cpus))}"] if (cpus := self.host.slurm_cpus) else []),
             "--network=host",  # Docker's port proxy would be in every timing
             *(f"--volume={volume}" for volume in volumes),
-            *(f"--env={name}" if name in self.secret_env else f"--env={name}={env[name]}" for name in env),
+            *(f"--env={name}" if name in private else f"--env={name}={env[name]}" for name in env),
             *(f"--entrypoint={program}", image, *words),
         ]
-        return self.host.start(
-            docker, self.secret_env, home, after=["docker", "rm", "--force", container]
-        ), env
+        return self.host.start(docker, private, home, after=["docker", "rm", "--force", container]), env
 
 
 def _at_home(path: str, home: str) -> str:

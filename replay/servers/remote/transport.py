@@ -3,7 +3,7 @@
 import shlex
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tracefit.replay.servers.remote import agent
@@ -28,6 +28,7 @@ class Transport:
     name: str  # for messages
     prefix: Sequence[str]  # such as kubectl exec -i POD --
     python: str = "python3"
+    secrets: Sequence[str] = field(default=(), repr=False)  # in the prefix; its errors may repeat them
 
     @property
     def command(self) -> list[str]:
