@@ -1,11 +1,12 @@
 """Fitting stored traces, and keeping their profiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from tracefit.analysis.store.loading import TIMES_AND_LENGTHS, load_period
 from tracefit.analysis.store.store import Store
@@ -13,8 +14,12 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.drift import mean_rate
 from tracefit.replay.workload.fit import fit, lengths
+from tracefit.replay.workload.log_models import Served
+from tracefit.replay.workload.offered import offered, unserved_notes
+from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.profile import Profile
 from tracefit.replay.workload.quality import Quality, judge
+from tracefit.replay.workload.select import of_model
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,25 @@ def load_to_fit(
     since: str | None,
     until: str | None,
     now: datetime | None = None,
+    log_model: str | None = None,
+    served: Served | None = None,
 ) -> Trace:
-    """A period of a stored trace, with only the columns that a fit reads."""
-    columns = (*TIMES_AND_LENGTHS, "session", "hash_ids", "cached_tokens", "logged_e2e_ms", "think_s")
-    return load_period(store, name, version, since, until, now=now, columns=columns)
+    """The load that a stored trace offered in a period, with only the columns that a fit reads."""
+    columns = (
+        *TIMES_AND_LENGTHS,
+        "session",
+        "hash_ids",
+        "cached_tokens",
+        "logged_e2e_ms",
+        "think_s",
+        "model",
+    )
+    trace = offered(load_period(store, name, version, since, until, now=now, columns=columns))
+    choice = of_model(trace, trace.requests, Selection(log_model=log_model), now or datetime.now(UTC), served)
+    warnings = (*trace.warnings, *choice.warnings, *unserved_notes(choice.requests))
+    return replace(
+        trace, requests=choice.requests.with_columns(model=pl.lit(None, pl.String)), warnings=warnings
+    )
 
 
 def fit_trace(store: Store, trace: Trace, *, tables_only: bool = False) -> Fitted:

@@ -10,6 +10,7 @@ from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import load_trace
 from tracefit.replay.config.flags import flag
 from tracefit.replay.simulator.flags import EngineFlags
+from tracefit.replay.workload.offered import offered
 
 _DRAFTING = ("method", "model", "num_speculative_tokens")
 _NOT_THE_SERVERS = ("step_ms", "token_ms", "revision", "dtype")
@@ -46,6 +47,6 @@ def with_trace(
     """The run's `rows` with these columns of its trace, if it ran stored requests; and the hashes' size."""
     if not run["trace_version"]:
         return rows, None
-    trace = load_trace(store, run["trace"], run["trace_version"])
+    trace = offered(load_trace(store, run["trace"], run["trace_version"]))
     logged = trace.requests.select("request_id", *columns)
     return rows.join(logged, "request_id", "left", maintain_order="left"), trace.hash_block_size

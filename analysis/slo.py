@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
+from unicodedata import normalize
 
 from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -51,7 +52,9 @@ class SloClass(Limits):
     @classmethod
     def _one_or_more(cls, value: Any) -> Any:
         names = [value] if isinstance(value, str | int) else value
-        return [str(n) if type(n) is int else n for n in names] if isinstance(names, list) else names
+        if not isinstance(names, list):
+            return names
+        return [normalize("NFC", str(name)) if type(name) in (int, str) else name for name in names]
 
     @model_validator(mode="after")
     def _can_match(self) -> Self:

@@ -14,13 +14,15 @@ from tracefit.analysis.metrics.definitions import tpot
 from tracefit.analysis.rebuilding import server_flags, stored_runs, with_trace
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
-from tracefit.analysis.store.traces import resolve_workload
+from tracefit.analysis.store.loading import load_workload
+from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.traces.checks import POSSIBLE
 from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.options import Load, Selection
-from tracefit.replay.workload.select import select
+from tracefit.replay.workload.select import verbatim
 from tracefit.replay.workload.workload import Workload
 
 MOST_REQUESTS = 20_000  # of one source; a fit simulates them a hundred times
@@ -106,16 +108,18 @@ def cases_of(store: Store, source: str, described: Described, selection: Selecti
     if selection.grows:
         raise InputError("Logged latencies belong to the logged traffic. Drop --growth.")
     try:
-        workload = resolve_workload(store, source, selection)
+        trace = resolve_version(store, source)
     except InputError as error:
         raise InputError(f"{source} is no stored run or experiment, and as a trace: {error}") from None
     deployment = described.deployment(source, None, None, {})
-    return [log_case(workload, deployment)]
+    return [log_case(load_workload(store, *trace, selection, served=Served.by(deployment)), deployment)]
 
 
 def log_case(workload: Workload, deployment: Deployment) -> Case:
     """A production log with its own latencies, on the fleet that served it."""
-    possible = workload.requests.with_columns(pl.sql_expr(sql).alias(name) for name, sql in POSSIBLE.items())
+    possible = workload.accepted.requests.with_columns(
+        pl.sql_expr(sql).alias(name) for name, sql in POSSIBLE.items()
+    )
     return _case(workload.trace, deployment, replace(workload, requests=possible), Load(too_long="skip"))
 
 
@@ -146,7 +150,7 @@ def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case
     hash_block_size = None
     if run["cache"] != "disabled":
         rows, hash_block_size = with_trace(store, run, rows, "hash_ids")
-    workload = select(Trace.from_frame(name, rows, hash_block_size), Selection())
+    workload = verbatim(Trace.from_frame(name, rows, hash_block_size))
     load = Load(concurrency=run["concurrency"], too_long="skip")
     return replace(
         _case(name, deployment, workload, load, kv_tokens), source=run["source"], run_id=run["run_id"]
@@ -192,5 +196,5 @@ def folder_case(folder: Path, described: Described) -> Case:
     deployment = described.deployment(
         str(folder), str(model or ""), str(gpu), {k: v for k, v in flags.items() if v is not None}
     )
-    workload = select(Trace.from_frame(folder.name, read_requests(folder)), Selection(prefix_reuse=0))
+    workload = verbatim(Trace.from_frame(folder.name, read_requests(folder)), prefix_reuse=0)
     return replace(_case(folder.name, deployment, workload, Load(), kv_tokens), front_end=False)

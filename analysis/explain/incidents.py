@@ -21,6 +21,7 @@ from tracefit.replay.workload.spans import duration_text, parse_duration, parse_
 
 _MOST_INCIDENTS, _MOST_TENANTS = 10, 8
 _FEWEST_CALM = 20  # requests
+_CALM_SHARE = 0.2  # of the time. If less of it is calm, the usual load is that of the whole log.
 _NEAR_S = 300  # to the time that was asked for
 _REPRODUCED = 0.3  # of the misses
 _PLAUSIBLE = 1.5  # times as slow or as fast as the simulator
@@ -192,7 +193,10 @@ def _incident(
             timed, evidence = twins, again.filter("missed") if twin else missed
     cause = cause_of(evidence, timed.filter(is_calm))
     loads = subject.outcomes.with_columns(pl.col("cached_tokens").fill_null(timed["cached_tokens"]))
-    tenant, change = whose_load(loads, period, cause, loads.filter(is_calm), calm_s)
+    usual, usual_s = loads.filter(is_calm), calm_s
+    if usual.height and calm_s < _CALM_SHARE * (span_s := loads["arrival_s"][-1] - loads["arrival_s"][0]):
+        usual, usual_s = loads, span_s
+    tenant, change = whose_load(loads, period, cause, usual, usual_s)
     if not twin and subject.deployment and subject.source != "simulated" and not change.rose:
         cause = "unexplained"  # its queue was real, but the traffic did not make it
     if cause == "unexplained":

@@ -26,9 +26,10 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.traces.checks import POSSIBLE
 from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.options import Selection
-from tracefit.replay.workload.select import select
-from tracefit.replay.workload.workload import Workload
+from tracefit.replay.workload.select import verbatim
+from tracefit.replay.workload.workload import WAS_REJECTED, Workload
 
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
 _PHASE_SUMS = ", ".join(f"sum(if(phase = '{c.removesuffix('_ms')}', ms, 0)) AS {c}" for c in PHASE_COLUMNS)
@@ -108,7 +109,7 @@ def read_subject(
     if not (slo := limits.read_slo()):
         raise InputError("A log has no SLO of its own. Give one, such as --ttft-ms 500 or --slo FILE.")
     deployment = described.deployment()
-    workload = under_slo(resolve_workload(store, name, chosen), slo)
+    workload = under_slo(resolve_workload(store, name, chosen, served=Served.by(deployment)), slo)
     as_logged = not (
         chosen.grows or chosen.fraction or chosen.tenant
     )  # else the latencies are of other traffic
@@ -130,25 +131,27 @@ def log_subject(
         *ASKED,
         "cached_tokens",
         *(pl.lit(None, pl.Float64).alias(name) for name in ("worst_gap_ms", *PHASE_COLUMNS)),
-        failed=False,
+        failed=WAS_REJECTED,
         ttft_ms=ttft,
         tpot_ms=tpot(ttft, e2e, pl.col("output_tokens")),
         e2e_ms=e2e,
     )
     limited = {name for each in slo.resolved for name in each.limits}
-    unknown = {name for name in limited if logged[name].count() < logged.height / 2}
+    unknown = {name for name in limited if logged[name].count() < (~logged["failed"]).sum() / 2}
     warnings, is_logged = [*workload.warnings, *deployment.warnings], as_logged and unknown != limited
     if is_logged and unknown:
         warnings.append(diagnostics.LIMITS_NOT_LOGGED(limits=", ".join(sorted(unknown))))
     total = pl.col("prompt_tokens") + pl.col("output_tokens")
     if over := logged.filter(total > deployment.scheduler.max_model_len).height:
         warnings.append(diagnostics.OVER_THE_CONTEXT(requests=over, limit=deployment.scheduler.max_model_len))
+    if not is_logged:
+        logged = simulated(workload, deployment).with_columns(pl.col("failed") | logged["failed"])
     return Subject(
         workload.trace,
         "logged" if is_logged else "simulated",
         slo,
         workload,
-        logged if is_logged else simulated(workload, deployment),
+        logged,
         deployment,
         price or deployment.price_per_hour,
         warnings,
@@ -220,6 +223,7 @@ def _workload(store: Store, run: Mapping[str, Any], outcomes: pl.DataFrame) -> W
             output_tokens=pl.when(outcomes["failed"]).then("output_tokens").otherwise("came")
         )
     reuse = re.search(r"\bprefix_reuse=([\d.]+)", run["workload"])
-    chosen = Selection(prefix_reuse=float(reuse[1]) if reuse else None)
-    workload = select(Trace.from_frame(run["trace"] or "", rows, block_size), chosen)
+    workload = verbatim(
+        Trace.from_frame(run["trace"] or "", rows, block_size), float(reuse[1]) if reuse else None
+    )
     return replace(workload, requests=workload.requests.with_columns(ARRIVAL + outcomes["arrival_s"][0]))

@@ -30,6 +30,7 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.prices import monthly
 from tracefit.replay.simulator.gpus import Gpu, known_gpus
 from tracefit.replay.simulator.prediction import evidence_of, ranges_of
+from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -64,10 +65,14 @@ def read_problem(store: Store, question: Question, read_secret: Callable[[str], 
     catalogue = _catalogue(question.prices, read_secret) if question.prices else None
     slo = question.slo
     space = space_of(question, slo, catalogue)
+    served = Served.by(space.base)
 
     def demand_with(users: float, speed: float) -> Demand:
         selection = question.selection.model_copy(update={"growth": None if users == 1 else users})
-        whole, is_peak = resolve_workload(store, question.trace, selection), bool(selection.window)
+        whole, is_peak = (
+            resolve_workload(store, question.trace, selection, served=served),
+            bool(selection.window),
+        )
         return demand_of(whole, space.max_model_len, speed=speed, too_long=question.too_long, is_peak=is_peak)
 
     demand = demand_with(question.users, question.speed)

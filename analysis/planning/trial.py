@@ -87,6 +87,13 @@ def run_trial(
     return judged(simulation, window, fleet, load, ttft_factor, stopped_s[0])
 
 
+def missed_requests(window: Window, fleet: Deployment, load: Load) -> Flags:
+    """The measured requests that miss the SLO, at the expected pace."""
+    simulation = Simulation(window.traffic, load, fleet)
+    simulation.advance()
+    return _misses(simulation, window, 1.0, None)[0]
+
+
 def _misses(
     simulation: Simulation, window: Window, ttft_factor: float, now_s: float | None
 ) -> tuple[Flags, Flags]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tracefit.analysis.metrics.attainment import Flags
 from tracefit.analysis.metrics.definitions import tpot
 from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.analysis.planning.candidates import Candidate
@@ -14,14 +15,15 @@ from tracefit.analysis.planning.fleet import Goal
 from tracefit.analysis.planning.question import ApiPrices
 from tracefit.analysis.planning.replicas import Search, Trials
 from tracefit.analysis.planning.space import why_not
-from tracefit.analysis.planning.trial import run_trial
+from tracefit.analysis.planning.trial import missed_requests, run_trial
+from tracefit.analysis.planning.window import Window
 from tracefit.replay.errors import InputError
 from tracefit.replay.prices import monthly
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.prefixes import ideal_reuse
-from tracefit.replay.workload.workload import Workload
+from tracefit.replay.workload.workload import WAS_REJECTED, Workload
 
 Row = dict[str, Any]  # some columns of the `plans` view
 
@@ -70,18 +72,38 @@ def today(goal: Goal, current: Deployment, logged_peak: Workload) -> Row:
             f"Today's fleet, as --current describes it, cannot hold the log's longest request of "
             f"{demand.longest_request:,} tokens. Check its flags, or set --max-model-len and --too-long."
         )
-    peak = run_trial(goal.task.windows[0], current, Load(speed=demand.speed), to_the_end=True)
-    whole = goal.on_the_whole(current)
+    peak, whole = goal.task.windows[0], goal.whole
+    (in_peak, peak_meets), (in_whole, whole_meets) = (
+        _as_served(goal, workload, window, current)
+        for workload, window in ((demand.peak, peak), (demand.whole, whole))
+    )
     return {
         "current_usd_per_month": monthly(current.price_per_hour),
-        "current_slo_attainment": peak.attained.overall,
-        "current_worst_hour_attainment": whole.worst_hour.attainment,
-        "current_meets_slo": peak.meets and whole.meets,
-        "current_errors": _against_the_log(logged_peak, current),
+        "current_slo_attainment": peak.limits.attained(in_peak, peak.traffic.measured).overall,
+        "current_worst_hour_attainment": whole.worst_hour(in_whole).attainment,
+        "current_meets_slo": peak_meets and whole_meets,
+        "current_errors": _against_the_log(logged_peak.accepted, current),
     }
 
 
+def _as_served(goal: Goal, workload: Workload, window: Window, current: Deployment) -> tuple[Flags, bool]:
+    """Who misses the SLO on today's fleet, and whether it holds. What it turned away misses, and is no load."""
+    missed = workload.requests.select(WAS_REJECTED).to_series().to_numpy().copy()
+    if (accepted := workload.accepted).measured.is_empty():
+        return window.traffic.measured, False
+    served, load = (
+        Window.of(accepted, goal.slo, is_whole=window.is_whole, is_peak=window.is_peak),
+        Load(speed=goal.demand.speed),
+    )
+    missed[~missed] = missed_requests(served, current, load)
+    missed &= window.traffic.measured
+    # A trial also tells whether a backlog grows in the peak.
+    return missed, window.keeps(missed) and (not window.is_peak or run_trial(served, current, load).meets)
+
+
 def _against_the_log(peak: Workload, current: Deployment) -> list[Row]:
+    if peak.measured.is_empty():
+        return []
     ttft, e2e = (peak.requests[f"logged_{name}_ms"].to_numpy() for name in ("ttft", "e2e"))
     logged = {"ttft": ttft, "tpot": tpot(ttft, e2e, peak.requests["output_tokens"].to_numpy()), "e2e": e2e}
     simulation = Simulation(Traffic.of(peak), Load(), current)

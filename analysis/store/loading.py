@@ -1,5 +1,6 @@
 """Loading a stored trace: all of it, a period of it, or only the requests that a selection chooses."""
 
+import json
 import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from difflib import get_close_matches
 import polars as pl
 
 from tracefit.analysis.store import catalog
+from tracefit.analysis.store.appending import STABLE_ID
 from tracefit.analysis.store.damage import DamageError
 from tracefit.analysis.store.remote import SyncState
 from tracefit.analysis.store.store import Store
@@ -19,6 +21,8 @@ from tracefit.replay.interruptible import interruptibly
 from tracefit.replay.traces.reading import DATES
 from tracefit.replay.traces.trace import TRACE_SCHEMA, Trace
 from tracefit.replay.workload import select
+from tracefit.replay.workload.log_models import Served
+from tracefit.replay.workload.offered import LIKENESS
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.spans import parse_duration, parse_moment
 from tracefit.replay.workload.workload import Workload
@@ -37,27 +41,34 @@ class _Stored:
         self,
         columns: Collection[str],
         times_us: tuple[float, float] = (-math.inf, math.inf),
-        ids: tuple[float, float] = (0, math.inf),
+        positions: tuple[float, float] = (0, math.inf),
     ) -> Trace:
-        """The requests from the first of each pair up to the second. Other columns are null."""
+        """The requests from the first of each pair up to the second. Other columns are null.
+
+        `columns` may name `position`, the place of a request in the version.
+        """
         version, in_time = self.version, overlapping(*times_us)
         rows = self.history.rows(
-            version, lambda s: in_time(s) and ids[0] <= s.last_id and s.first_id < ids[1]
+            version, lambda s: in_time(s) and positions[0] <= s.last_id and s.first_id < positions[1]
         )
-        bounds = zip(("t_us >=", "t_us <", "request_id >=", "request_id <"), (*times_us, *ids), strict=True)
+        bounds = zip(
+            ("t_us >=", "t_us <", "request_id >=", "request_id <"), (*times_us, *positions), strict=True
+        )
         within = " AND ".join(f"{test} {int(bound)}" for test, bound in bounds if math.isfinite(bound))
         derived = {
+            "request_id": STABLE_ID,
+            "position": "request_id",
             "arrival_s": f"(t_us - {version.first_us or 0})::DOUBLE / 1e6",
             "arrived_at": "make_timestamptz(t_us)" if version.clock == DATES else "NULL",
         }
-        kinds = dict(TRACE_SCHEMA)
-        if len(columns) < len(TRACE_SCHEMA):  # then only which requests share a session counts, not its name
+        kinds = dict(TRACE_SCHEMA) | {"position": pl.Int64()}
+        if "log_id" not in columns:  # then only which requests share a session counts, not its name
             derived["session"], kinds["session"] = "if(session IS NULL, NULL, hash(session))", pl.UInt64()
         with catalog.new_connection() as db:
             db.execute("SET enable_external_file_cache = false")
             source, values = (
-                f"FROM {rows} WHERE {within}",
-                {name: derived.get(name, name) for name in columns},
+                f"FROM (FROM {rows} WHERE {within})",
+                {name: derived.get(name, name) for name in (*columns, "position", "outcome")},
             )
             counts = f"SELECT {', '.join(f'count({value})' for value in values.values())} {source}"
             # A column of nulls costs nothing as a constant, and as much as any other when it is read.
@@ -68,11 +79,19 @@ class _Stored:
             pl.col(name).cast(kind) if name in frame.columns else pl.lit(None, kind).alias(name)
             for name, kind in kinds.items()
         )
-        if not requests["request_id"].is_sorted():
-            requests = requests.sort("request_id")
-        return Trace(
-            version.trace, requests, version.hash_block_size, version.version, tuple(version.warnings)
-        )
+        if not requests["position"].is_sorted():
+            requests = requests.sort("position")
+        requests, unserved = requests if "position" in columns else requests.drop("position"), None
+        if requests["outcome"].count():
+            requests, unserved = requests.filter(pl.col("outcome").is_null()), requests.drop_nulls("outcome")
+        stored = version.hash_block_size, version.version, tuple(version.warnings), version.digest
+        return Trace(version.trace, requests, *stored, unserved)
+
+    @property
+    def may_have_several_models(self) -> bool:
+        """Models that only unserved requests name are not in a version's list, and older versions have none."""
+        version = self.version
+        return version.models is None or len(json.loads(version.models)) + bool(version.unserved) > 1
 
     def period_us(self, selection: Selection, now: datetime) -> tuple[float, float]:
         """The times between which a selection chooses."""
@@ -90,7 +109,7 @@ class _Stored:
     def coverage(self) -> str:
         version = self.version
         first_at = _EPOCH + timedelta(microseconds=version.first_us or 0) if version.clock == DATES else None
-        return select.coverage_text(version.trace, version.requests, version.span_s, first_at)
+        return select.coverage_text(version.trace, version.served, version.span_s, first_at)
 
 
 @contextmanager
@@ -121,6 +140,7 @@ def load_period(
     """A stored trace between two times. With only some `columns`, sessions are numbers."""
     selection = Selection(since=since, until=until)
     with _opened(store, name, version) as stored:
+        columns = {*columns, *(LIKENESS if stored.version.unserved else ())}
         trace = stored.read(columns, stored.period_us(selection, now or datetime.now(UTC)))
         if trace.requests.is_empty() and not may_be_empty:
             raise select.nothing_matches(selection, stored.coverage)
@@ -128,7 +148,13 @@ def load_period(
 
 
 def load_workload(
-    store: Store, name: str, version: int | None, selection: Selection, *, now: datetime | None = None
+    store: Store,
+    name: str,
+    version: int | None,
+    selection: Selection,
+    *,
+    now: datetime | None = None,
+    served: Served | None = None,
 ) -> Workload:
     """As `select` on the whole trace. It chooses by times and lengths, and then reads what it chose."""
     now = now or datetime.now(UTC)
@@ -136,6 +162,8 @@ def load_workload(
         totals, (since_us, until_us) = stored.version, stored.period_us(selection, now)
         lead_in_us = 1e6 * parse_duration(selection.lead_in, "lead_in") + 1 if selection.lead_in else 0
         columns, period_us = [*TIMES_AND_LENGTHS], (since_us - lead_in_us, until_us)
+        if stored.may_have_several_models or selection.log_model is not None:
+            columns.append("model")
         if selection.tenant is not None:
             columns.append("tenant")
         if selection.fraction is not None:  # a request's draw depends on its session, and on all before it
@@ -144,22 +172,33 @@ def load_workload(
         if selection.grows or selection == Selection():  # all is needed: added users come in any window
             if (trace := stored.read(TRACE_SCHEMA, period_us)).requests.is_empty():
                 raise select.nothing_matches(selection, stored.coverage)
-            return select.select(trace, selection, now=now)
+            return select.select(trace, selection, now=now, served=served)
         only_limit = len(columns) == len(TIMES_AND_LENGTHS) and not (
             selection.since or selection.until or selection.window
         )
         first = selection.limit if only_limit and totals.requests > _CHEAP_ROWS else None
-        outline = stored.read(columns, period_us, (0, first or math.inf))
-        chosen, warnings = select.choose(outline, selection, now, stored.coverage)
+        columns += LIKENESS if totals.unserved else ()
+        outline = stored.read({*columns, "position"}, period_us, (0, first or math.inf))
+        if outline.requests.is_empty():
+            raise select.nothing_matches(selection, stored.coverage)
+        choice = select.choose(outline, selection, now, served, stored.coverage)
         if first and first < totals.requests and totals.span_s:
-            warnings += select.against_the_mean(
-                chosen, totals.prompt_tokens, totals.output_tokens, totals.span_s
+            sums = totals.prompt_tokens, totals.output_tokens, totals.span_s
+            choice = replace(
+                choice, warnings=(*choice.warnings, *select.against_the_mean(choice.requests, *sums))
             )
-        flags = chosen.select("request_id", "lead_in")
-        del outline, chosen
-        trace = stored.read(TRACE_SCHEMA, ids=(flags[0, 0], flags[-1, 0] + 1))
-        requests = trace.requests.join(flags, on="request_id", maintain_order="left")
-        return select.as_workload(trace, selection, requests, warnings)
+        # Choosing has spread the times and filled in lengths, so these columns are not read again.
+        chosen = choice.requests.select(*{*columns, "position", "lead_in"} - {"session", "hash_ids"})
+        del outline
+        low, high = chosen.select(low=pl.min("position"), high=pl.max("position")).row(0)
+        trace = stored.read(TRACE_SCHEMA, positions=(low, high + 1))
+        rest = trace.requests
+        if trace.unserved is not None:  # a drawn prompt is not the text that the hashes stand for
+            known = pl.when(pl.col("prompt_tokens").is_not_null()).then("hash_ids")
+            rest = pl.concat([rest, trace.unserved.with_columns(hash_ids=known)])
+        rest = rest.select("request_id", pl.exclude(chosen.columns))
+        requests = chosen.join(rest, on="request_id", maintain_order="left").select(*TRACE_SCHEMA, "lead_in")
+        return select.as_workload(trace, replace(choice, requests=requests))
 
 
 def not_at_hand(store: Store, name: str, version: int) -> str | None:

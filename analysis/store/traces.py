@@ -25,13 +25,14 @@ from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.versions import History, Version
 from tracefit.replay.diagnostic import as_diagnostic
 from tracefit.replay.errors import InputError
-from tracefit.replay.traces import repeats
+from tracefit.replay.traces import repeats, unserved
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import DATES, NO_CLOCK, OWN_CLOCK, BadLine, Reading, read_logs
 from tracefit.replay.traces.remote import is_url
 from tracefit.replay.traces.sources import STDIN, Frame, Log, default_name, find_sources
 from tracefit.replay.traces.staging import COLUMNS, Staging
 from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.workload import Workload
 
@@ -58,7 +59,9 @@ class Ingested:
     output_tokens: int
     span_s: float | None
     added: int  # 0 if the store had it all already
+    models: dict[str, int] = field(default_factory=dict)  # the requests of each
     skipped: dict[str, int] = field(default_factory=dict)
+    unserved: dict[str, int] = field(default_factory=dict)  # skipped records that are kept as demand
     bad_lines: list[BadLine] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what was guessed or assumed in reading
     warnings: list[str] = field(default_factory=list)  # about the traffic, which its runs repeat
@@ -108,7 +111,8 @@ def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "repl
     times = (
         pl.col("arrived_at").dt.epoch("us") if dated else (pl.col("arrival_s") * 1e6).round().cast(pl.Int64)
     )
-    rows = trace.requests.with_columns(t_us=times, jitter_us=None, lineage=None).select(*COLUMNS)
+    rows = pl.concat([trace.requests, *([] if trace.unserved is None else [trace.unserved])])
+    rows = rows.with_columns(t_us=times, jitter_us=None, lineage=None).select(*COLUMNS)
     clock = DATES if dated else OWN_CLOCK if trace.timed else NO_CLOCK
 
     def read(staging: Staging, _scratch: Path, reading: Reading, _earlier: object) -> None:
@@ -116,6 +120,7 @@ def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "repl
         reading.warnings += trace.warnings
         staging.db.register("given", rows.to_arrow())
         staging.add_rows("FROM given", file=0)
+        staging.run("UPDATE staged SET skip = NULL WHERE skip IS NOT NULL")
 
     repaired = _repair(store, _checked(trace.name), _DEFAULTS, lambda _: iter([read]))
     return _store(store, trace.name, _DEFAULTS, read, if_exists, repaired)
@@ -141,7 +146,8 @@ def append_again(store: Store, version: Version, rows: str) -> None:
             repeats.name_spans(staging)
             earlier(staging)
             repeats.drop_wrappers(staging, nested=version.format != "table")
-            repeats.drop_repeats(staging, several_files=True)
+        repeats.drop_repeats(staging, several_files=bool(earlier))
+        unserved.keep(staging, several_files=bool(earlier))
 
     _store(store, version.trace, _DEFAULTS, read, "append", [], version.format)
 
@@ -173,10 +179,15 @@ def resolve_trace(store: Store, name_or_path: str | Path) -> Trace:
 
 
 def resolve_workload(
-    store: Store, name_or_path: str | Path, selection: Selection, *, now: datetime | None = None
+    store: Store,
+    name_or_path: str | Path,
+    selection: Selection,
+    *,
+    now: datetime | None = None,
+    served: Served | None = None,
 ) -> Workload:
-    """The chosen requests of a stored trace or of a log. The others are not loaded."""
-    return load_workload(store, *resolve_version(store, name_or_path), selection, now=now)
+    """The chosen requests of a stored trace or of a log, for the `served` model. The others are not loaded."""
+    return load_workload(store, *resolve_version(store, name_or_path), selection, now=now, served=served)
 
 
 def _exists(path: str) -> bool:
@@ -194,13 +205,20 @@ def _checked(name: str) -> str:
 
 @contextmanager
 def _drafted(
-    store: Store, options: ReadOptions, read: Reader, history: History, parent: Version | None
+    store: Store,
+    options: ReadOptions,
+    read: Reader,
+    history: History,
+    parent: Version | None,
+    *,
+    served_only: bool = False,
 ) -> Iterator[tuple[Draft, Reading, Path]]:
     """What `read` stages, added to `parent`; what it found; and a scratch folder."""
     reading, earlier = Reading(), None
     if parent:
         history.require(parent)
         reading = Reading(parent.clock, parent.hash_block_size, warnings=[*parent.warnings])
+        reading.stored_requests = parent.served
         if parent.first_us is not None and parent.last_us is not None:
             reading.stored_us = parent.first_us, parent.last_us
         earlier = partial(appending.stage_earlier, history, parent)
@@ -208,6 +226,8 @@ def _drafted(
         staging = Staging(scratch, options)
         with staging.db:
             read(staging, scratch, reading, earlier)
+            if served_only and "outcome" in staging.columns:
+                staging.run("DELETE FROM staged WHERE outcome IS NOT NULL")
             yield appending.draft(history, parent, staging, scratch), reading, scratch
 
 
@@ -235,11 +255,14 @@ def _remake(store: Store, version: Version, options: ReadOptions, read: Reader) 
     for appended in [True] if version.shared_requests else [version.appended, not version.appended]:
         with suppress(InputError, DamageError):
             parent = history.find(version.version - 1) if appended else None
-            with _drafted(store, options, read, history, parent) as (draft, _, scratch):
-                if draft.shared == version.shared_requests and _adds_up(draft, version):
-                    parts = appending.write_batch(
-                        draft, version.trace, version.version, version.batch, scratch
-                    )
+            drafting = _drafted(store, options, read, history, parent, served_only=not version.unserved)
+            with drafting as (draft, _, scratch):
+                same_rows = (draft.shared, draft.totals.requests) == (
+                    version.shared_requests,
+                    version.requests,
+                )
+                if same_rows and _adds_up(draft, version):
+                    parts = appending.write_batch(draft, version, scratch)
                     left = Edit("trace_requests", f"batch = {version.batch}", owners=[str(version.batch)])
                     rewrite(store, [left], add=parts)
                     log.warning("%s version %s was damaged, and is repaired.", version.trace, version.version)
@@ -269,7 +292,7 @@ def _store(
                 reading.notes.append(f"The store has another trace named {taken}, so this log is {name}.")
                 history = History(store, name)
             # A log that is only being run may be any version. One that is ingested must become the latest.
-            same = _same(history, digest, latest=if_exists != "rename") if totals.added else parent
+            same = _same(history, digest, latest=if_exists != "rename") if draft.changes else parent
             if not same and if_exists == "refuse" and options == _DEFAULTS:
                 same = _read_before(history, draft, reading)
             if history.last_number and not same and if_exists == "refuse":
@@ -298,19 +321,25 @@ def _store(
                 skipped=json.dumps(dict(reading.skipped.most_common())),
                 warnings=_one_of_each(reading.warnings),
                 appended=append,
+                unserved=totals.unserved,
+                models=json.dumps(totals.models),
+                first_new_id=history.next_id,
             )
             if not same:
                 appending.write_version(store, version, draft, scratch)
+            models = history.models(version)
     return Ingested(
         trace=name,
         version=version.version,
-        format="+".join(reading.formats) or "synthetic",
-        requests=version.requests,
+        format="+".join(reading.formats) or version.format,
+        requests=version.served,
         prompt_tokens=version.prompt_tokens,
         output_tokens=version.output_tokens,
         span_s=version.span_s,
         added=0 if same else totals.added,
+        models=models,
         skipped=dict(reading.skipped.most_common()),
+        unserved=reading.unserved,
         bad_lines=reading.bad_lines,
         notes=reading.notes,
         warnings=_one_of_each(reading.warnings),
@@ -318,7 +347,7 @@ def _store(
 
 
 def _adds_up(draft: Draft, version: Version) -> bool:
-    stated = ("requests", "prompt_tokens", "output_tokens", "first_us", "span_s")
+    stated = ("served", "prompt_tokens", "output_tokens", "first_us", "span_s")
     return all(getattr(draft.totals, name) == getattr(version, name) for name in stated)
 
 

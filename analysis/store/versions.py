@@ -1,9 +1,11 @@
 """A trace's versions, and where their requests are.
 
 A version keeps the first `shared_requests` of the one before, and has the rest in a batch of its own. So an
-append stores only the requests from its earliest new one on.
+append stores only the requests from its earliest new one on. Those move to other positions, and keep their
+ids in `stable_id`, so that the requests of an earlier run still join to them.
 """
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -30,13 +32,16 @@ class Version:
     clock: str
     first_us: int | None
     span_s: float | None
-    requests: int
+    requests: int  # all of its rows, with the `unserved` ones
     prompt_tokens: int
     output_tokens: int
     hash_block_size: int | None
     skipped: str
     warnings: Sequence[str]
     appended: bool
+    unserved: int
+    models: str | None  # JSON
+    first_new_id: int | None  # of the requests that it added; None where ids are positions
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> "Version":
@@ -47,6 +52,10 @@ class Version:
     @property
     def last_us(self) -> int | None:
         return None if self.first_us is None else self.first_us + round((self.span_s or 0) * 1e6)
+
+    @property
+    def served(self) -> int:
+        return self.requests - self.unserved
 
     @property
     def own_requests(self) -> int:
@@ -79,6 +88,22 @@ class History:
                 f"again with --replace. {damage.ACCEPT}"
             )
         return found[0] if found else None
+
+    @property
+    def next_id(self) -> int:
+        """A request id above those of every version."""
+        firsts = (v.shared_requests if v.first_new_id is None else v.first_new_id for v in self.versions)
+        return max(
+            (first + v.own_requests for first, v in zip(firsts, self.versions, strict=True)), default=0
+        )
+
+    def models(self, version: Version) -> dict[str, int]:
+        """The served requests of each logged model, the most first."""
+        if version.models is not None:
+            return dict(json.loads(version.models))
+        rows = f"FROM {self.rows(version)} WHERE model IS NOT NULL AND outcome IS NULL"
+        with catalog.new_connection() as db:
+            return dict(db.execute(f"SELECT model, count(*) {rows} GROUP BY 1 ORDER BY 2 DESC, 1").fetchall())
 
     def segments(self, version: Version) -> Iterator[tuple[Version, int]]:
         """The versions whose batches make up this one, latest first, each with the id at which it ends."""

@@ -6,9 +6,9 @@ import tomllib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.text import read_toml
@@ -16,6 +16,12 @@ from tracefit.replay.workload.options import Options, explain
 
 EXAMPLE_PRICE = "example price, December 2026"
 _GPU_FILE = "a TOML file with a table for each GPU, such as [H100-SXM] and price_per_hour = 2.49"
+
+Family = Literal["ampere", "ada", "hopper", "blackwell", "blackwell-rtx"]
+
+
+def _lower_case(value: object) -> object:
+    return re.sub(r"[\s_]+", "-", value.strip().lower()) if isinstance(value, str) else value
 
 
 class Gpu(Options):
@@ -31,7 +37,7 @@ class Gpu(Options):
     """Left out where the GPU has no 8-bit float arithmetic."""
     tflops_fp4: float | None = Field(default=None, ge=0.01)
     """Likewise for 4 bits."""
-    family: Literal["ampere", "ada", "hopper", "blackwell", "blackwell-rtx"] | None = None
+    family: Annotated[Family | None, BeforeValidator(_lower_case)] = None
     """Whose operator efficiencies it has. Left out, it takes the median of all."""
     link_gb_s: float = Field(default=32, ge=0.1)
     """To the other GPUs of a replica, one way. The default is PCIe 4."""

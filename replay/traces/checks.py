@@ -5,14 +5,20 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+import numpy as np
+
 from tracefit.replay.diagnostic import Diagnostic
+from tracefit.replay.errors import InputError
 from tracefit.replay.traces import diagnostics
-from tracefit.replay.traces.staging import NEW, Staging
+from tracefit.replay.traces.staging import IMPOSSIBLE_COUNT, NEW, STRAY_TIME, Staging
 
 Locate = Callable[[int], str]  # from a staged row to its file and line
 
 MIN_TTFT_MS = 2
 MAX_TOKENS_A_SECOND = 1500  # in one stream
+MAX_PROMPT_TOKENS, MAX_OUTPUT_TOKENS = 12_000_000, 2_000_000  # the longest context is 10 million
+_MOST_SET_ASIDE = 0.05  # of the requests; a single one always may be
+_BEFORE_LLMS_US = 1_420_070_400 * 10**6  # 2015
 _HOUR_US = 3_600_000_000
 _YEAR_US = 365 * 24 * _HOUR_US
 _SAMPLE_ROWS = 20_000
@@ -30,9 +36,10 @@ POSSIBLE = {
     "logged_e2e_ms": f"CASE WHEN {_FAST_REPLY} THEN NULL ELSE logged_e2e_ms END",
 }
 _REPAIRS = POSSIBLE | {"cached_tokens": "if(cached_tokens > prompt_tokens, prompt_tokens, cached_tokens)"}
-_OPTIONAL = {*_REPAIRS, "total_differs"}
+_OPTIONAL = {*_REPAIRS, "total_differs", "unread_latency"}
 _CHECKS: dict[str, Callable[..., Diagnostic]] = {
     "total_differs": diagnostics.TOTAL_DIFFERS,
+    "unread_latency": diagnostics.LATENCY_UNREADABLE,
     "cached_tokens > prompt_tokens": diagnostics.CACHED_OVER_PROMPT,
     _TOO_SHORT: partial(diagnostics.TTFT_TOO_SHORT, limit_ms=MIN_TTFT_MS),
     _WHOLE: diagnostics.TTFT_IS_DURATION,
@@ -56,56 +63,91 @@ def impossible(staging: Staging, locate: Locate) -> list[Diagnostic]:
         for rule, count, first in zip(_CHECKS.values(), result[::2], result[1::2], strict=True)
         if count
     ]
-    if any(result[2::2]):
+    if any(result[4::2]):
         names = [name for name in _REPAIRS if name in staging.columns]
         staging.require(*POSSIBLE if "logged_ttft_ms" in names else ())
         staging.repairs = {name: f"if(file < 0, {name}, {_REPAIRS[name]})" for name in names}
     return found
 
 
-def stray_arrivals(
-    staging: Staging, locate: Locate, stored_us: tuple[int, int] | None, *, dated: bool
-) -> list[Diagnostic]:
-    """Arrivals far outside the time of the stored trace and of nine tenths of the new requests."""
-    stride = staging.rows // _SAMPLE_ROWS + 1
-    sample = f"SELECT t_us FROM staged WHERE rowid % {stride} = 0 AND {NEW} ORDER BY 1"
-    times = staging.db.execute(sample).fetchnumpy()["t_us"].tolist()
-    trimmed = math.ceil(len(times) / 20)
-    usual = [times[trimmed], times[-1 - trimmed]] if len(times) >= 5 else []
-    least = 6 * _HOUR_US
-    if stored_us:  # appends may be weeks apart, but not years
-        if not usual or max(usual[0] - stored_us[1], stored_us[0] - usual[1]) > _YEAR_US:
-            usual, least = [], _YEAR_US
-        usual += stored_us
-    if not usual:
-        return []
-    low, high = min(usual), max(usual)
-    reach = max(min(10 * (high - low), max(high - low, _YEAR_US)), least)
-    far, gap = f"(t_us < {low - reach} OR t_us > {high + reach})", f"greatest({low} - t_us, t_us - {high})"
-    count, gap_us, row, time_us, earliest, latest = staging.one(
-        f"SELECT count(*), max({gap}), arg_max(rowid, {gap}), arg_max(t_us, {gap}), min(t_us), max(t_us) "
-        f"FROM staged WHERE {far} AND {NEW}"
-    )
+def impossible_counts(staging: Staging, locate: Locate) -> list[Diagnostic]:
+    """Set aside the rows that no context window holds."""
+    too_long = f"(prompt_tokens > {MAX_PROMPT_TOKENS} OR output_tokens > {MAX_OUTPUT_TOKENS})"
+    count, first = staging.one(f"SELECT count(*), min(rowid) FROM staged WHERE {too_long} AND file >= 0")
     if not count:
         return []
-    time, flags = f"{time_us / 1e6:,.0f} s", ["--window"]
-    if dated:
-        first, last = staging.one(
-            f"SELECT least(min(t_us), {low}), greatest(max(t_us), {high}) FROM staged "
-            f"WHERE {NEW} AND NOT {far}"
+    (count,) = staging.one(f"SELECT count(*) FROM staged WHERE {too_long} AND {NEW}")
+    found = diagnostics.IMPOSSIBLE_COUNT(
+        count=count, prompt=MAX_PROMPT_TOKENS, output=MAX_OUTPUT_TOKENS, where=locate(first)
+    )
+    _set_aside(
+        staging, too_long, IMPOSSIBLE_COUNT, count, 0, "more tokens than any context window holds", found
+    )
+    return [found] if count else []
+
+
+def stray_arrivals(
+    staging: Staging, locate: Locate, stored_us: tuple[int, int] | None, stored: int, *, dated: bool
+) -> list[Diagnostic]:
+    """Set aside arrivals far outside the time of the `stored` requests and of nearly all of the new ones."""
+    if not (usual := _usual_period(staging, stored_us, dated=dated)):
+        return []
+    low, high = usual
+    far, gap = f"(t_us < {low} OR t_us > {high})", f"greatest({low} - t_us, t_us - {high})"
+    count, row, time_us = staging.one(
+        f"SELECT count(*), arg_max(rowid, {gap}), arg_max(t_us, {gap}) FROM staged WHERE {far} AND {NEW}"
+    )
+    time = _moment(time_us or 0) if dated else f"{(time_us or 0) / 1e6:,.0f} s"
+    found = diagnostics.STRAYS_SET_ASIDE(count=count, where=count and locate(row), time=time)
+    _set_aside(staging, far, STRAY_TIME, count, stored, "a stray time, far from the other arrivals", found)
+    return [found] if count else []
+
+
+def _usual_period(
+    staging: Staging, stored_us: tuple[int, int] | None, *, dated: bool
+) -> tuple[int, int] | None:
+    """The times between which an arrival is not stray."""
+    stride = staging.rows // _SAMPLE_ROWS + 1
+    sample = f"SELECT t_us FROM staged WHERE rowid % {stride} = 0 AND {NEW} ORDER BY 1"
+    times = staging.db.execute(sample).fetchnumpy()["t_us"]
+    if dated and len(times) and times[-1] > _BEFORE_LLMS_US:  # a missing time is often written as 1970
+        times = times[times > _BEFORE_LLMS_US]
+    trimmed = math.ceil(len(times) * _MOST_SET_ASIDE)
+    usual = [times[trimmed], times[-1 - trimmed]] if len(times) >= 5 else []
+    if stored_us and (not usual or max(usual[0] - stored_us[1], stored_us[0] - usual[1]) > _YEAR_US):
+        return stored_us[0] - _YEAR_US, stored_us[1] + _YEAR_US  # appends may be weeks apart, but not years
+    if not usual:
+        return (_BEFORE_LLMS_US, 2**62) if dated and len(times) and times[0] > _BEFORE_LLMS_US else None
+    low, high = min([*usual, *(stored_us or ())]), max([*usual, *(stored_us or ())])
+    reach = max(min(10 * (high - low), max(high - low, _YEAR_US)), 6 * _HOUR_US)
+    first, last = low - reach, high + reach
+    # The outermost hundredth is also stray beyond a silence that is longer than the rest of the log.
+    silence, few = max(2 * (high - low), _HOUR_US // 4), len(times) // 100
+    for index in np.flatnonzero(np.diff(times) > silence):
+        if index < few and times[index] < low:
+            first = max(first, min(times[index + 1], low) - silence)
+        elif index >= len(times) - 1 - few and times[index + 1] > high:
+            last = min(last, max(times[index], high) + silence)
+    return int(first), int(last)
+
+
+def _set_aside(
+    staging: Staging, condition: str, reason: str, count: int, stored: int, fault: str, found: Diagnostic
+) -> None:
+    """Skip the `count` usable rows that meet the condition, unless the rest would understate the load."""
+    if count > 1:
+        (rows,) = staging.one(f"SELECT count(*) FROM staged WHERE {NEW}")
+        if count > _MOST_SET_ASIDE * (rows + stored):
+            raise InputError(
+                f"{count:,} of {rows:,} requests have {fault} (see {found.values['where']}). That is too many "
+                "to leave out, so nothing was stored. Correct them, or ingest them under a name of their own."
+            )
+    if count:
+        staging.run(f"UPDATE staged SET skip = '{reason}' WHERE {NEW} AND {condition}")
+    if "outcome" in staging.columns:
+        staging.run(
+            f"UPDATE staged SET outcome = NULL WHERE file >= 0 AND outcome IS NOT NULL AND {condition}"
         )
-        time, flags = _moment(time_us), [f"--since {_moment(first)}"] * (earliest < low)
-        flags += [f"--until {_moment(last + 1_000_000)}"] * (latest > high)
-    size, unit = (_YEAR_US, "years") if gap_us >= _YEAR_US else (24 * _HOUR_US, "days")
-    return [
-        diagnostics.STRAY_ARRIVAL(
-            count=count,
-            gap=f"{gap_us / size:.1f} {unit}",
-            where=locate(row),
-            time=time,
-            flags=" ".join(flags),
-        )
-    ]
 
 
 def _moment(time_us: int) -> str:

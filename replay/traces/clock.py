@@ -5,14 +5,14 @@ from numpy.typing import NDArray
 
 SAMPLE_ROWS = 100_000
 _TICKS_US = (86_400_000_000, 3_600_000_000, 60_000_000, 10_000_000, 1_000_000, 100_000, 10_000, 1000)
-_LEAST_EVIDENCE = 5  # distinct times
+LEAST_EVIDENCE = 5  # distinct times
 
 
 def tick_us(times_us: NDArray[np.int64]) -> int:
     """The step between the readings that the clock can give, or 1 if none shows."""
     distinct = np.unique(times_us)
     gaps = np.diff(distinct)
-    if not len(gaps) or (len(distinct) < _LEAST_EVIDENCE and len(distinct) == len(times_us)):
+    if not len(gaps) or (len(distinct) < LEAST_EVIDENCE and len(distinct) == len(times_us)):
         return 1
     low, typical = np.quantile(gaps, [0.25, 0.5])
     if 2 * len(distinct) < len(times_us) and low > 0.9 * typical:  # a sampler's period, round or not

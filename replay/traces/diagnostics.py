@@ -11,6 +11,13 @@ NO_TOKEN_COUNTS = Rule(
     "heavier.",
     "Streams often need stream_options.include_usage.",
 )
+IMPOSSIBLE_COUNT = Rule(
+    "trace_impossible_count",
+    "warning",
+    "{count:,} record(s) with over {prompt:,} prompt or {output:,} output tokens were set aside, since no "
+    "context window holds them (first: {where}).",
+    "Check whether the log has rows of totals.",
+)
 TOKENS_ESTIMATED = Rule(
     "trace_tokens_estimated",
     "warning",
@@ -59,6 +66,20 @@ IDS_NOT_UNIQUE = Rule(
     "{count:,} records were dropped as repeats by their request id, though their times or counts differ.",
     "If the ids are not unique, name a column that is with --map id=COLUMN.",
 )
+CORRECTED = Rule(
+    "trace_corrected",
+    "info",
+    "{count:,} request(s) came again under their id with token counts that differ, and now have the corrected "
+    "counts.",
+    "",
+)
+COPIES_DROPPED = Rule(
+    "trace_copies_dropped",
+    "info",
+    "{count:,} row(s) have the counts of another and its time to the millisecond, and were dropped as "
+    "duplicates.",
+    "If they are separate requests, ingest with --repeats keep.",
+)
 LOOKS_REPEATED = Rule(
     "trace_looks_repeated",
     "warning",
@@ -78,9 +99,27 @@ NESTED_CALLS = Rule(
 COARSE_CLOCK = Rule(
     "trace_coarse_clock",
     "warning",
-    "The log's clock is coarse: it ticks every {tick_s:.5g} s, so the requests of a tick arrive as one "
-    "burst, which raises TTFT.",
-    "Ingest with --jitter to spread them.",
+    "The log's clock is coarse: it ticks every {tick_s:.5g} s,",
+    "so runs spread the requests of each tick over it at random. Bursts shorter than a tick are not in the log.",
+)
+TIMES_ARE_ENDS = Rule(
+    "trace_times_are_ends",
+    "info",
+    "The log's {column} marks the end of each reply, so an arrival is that time minus the duration.",
+    "If it is the arrival, ingest with {flag}.",
+)
+STRAYS_SET_ASIDE = Rule(
+    "trace_strays_set_aside",
+    "warning",
+    "{count:,} request(s) with a stray time, far from the other arrivals, were set aside (the farthest: "
+    "{where}, at {time}).",
+    "Check the clock that wrote them.",
+)
+LATENCY_UNREADABLE = Rule(
+    "trace_latency_unreadable",
+    "warning",
+    "{count:,} requests have a latency that cannot be read as a time (first: {where}). It was left out.",
+    "Check the column with --dry-run, and name another with --map duration_ms=COLUMN or ttft_ms=COLUMN.",
 )
 SAME_TIME = Rule(
     "trace_same_time", "warning", "{count:,} requests have the very same time.", "Check the time column."

@@ -20,12 +20,11 @@ def write_mooncake(trace: Trace, path: Path | str) -> None:
 
     Sharing of any origin is carried over, in whole blocks. Tenants, models and sessions are left out.
     """
-    from tracefit.replay.workload.options import Selection
-    from tracefit.replay.workload.select import select
+    from tracefit.replay.workload.select import verbatim
 
     if not trace.timed:
         raise InputError(f"{trace.name} has no arrival times, which Mooncake needs. Use synth with --rate.")
-    workload = select(trace, Selection())
+    workload = verbatim(trace)
     for warning in workload.warnings:
         log.warning("%s", warning)
     requests = workload.requests.select(

@@ -1,6 +1,7 @@
 """How logs are read. The command line and the flows share this model."""
 
 from typing import Literal
+from unicodedata import normalize
 
 from pydantic import Field
 
@@ -14,8 +15,10 @@ class ReadOptions(Options):
     """The log's format, if it is not to be detected. An unknown name lists them all."""
     map: list[str] = Field(default=[])
     """FIELD=COLUMN, repeatable, such as prompt_tokens=usage.input. An unknown field lists them all."""
+    log_model: list[str] = Field(default=[])
+    """Keep only the requests that the log has under this model's name. Repeatable."""
     model: list[str] = Field(default=[])
-    """Keep only this model's requests. Repeatable."""
+    """The same as --log-model."""
     tenant: list[str] = Field(default=[])
     """Keep only this tenant's requests. Repeatable."""
     hash_block_size: int | None = Field(None, gt=0, lt=2**24)
@@ -32,13 +35,21 @@ class ReadOptions(Options):
     """The workbook's sheet, where several have different columns."""
     counts: Literal["own", "running"] | None = None
     """Whether a record's counts are its own or running totals, if that is not to be detected."""
+    repeats: Literal["keep", "drop"] | None = None
+    """Whether rows with the same time and counts are separate requests or copies, if the log does not show."""
     chars_per_token: float | None = Field(None, ge=0.1, le=20)
     """Estimate tokens from lengths in characters: 0.1 to 20, and about 4 for English."""
     tokenizer: str | None = None
     """Count text with this tokenizer (a Hugging Face id or a tokenizer.json) where the log has no counts."""
     jitter: bool = False
-    """Spread arrivals at random within the tick of a coarse clock, keeping their order."""
+    """Store arrivals spread within the tick of a coarse clock, so that SQL sees them as a run would."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seed for the jitter: 0 to 2^63 - 1."""
     max_bad_share: float = Field(0.05, ge=0, le=1)
     """Fail, storing nothing, past this share of bad lines (0 to 1). Above 0, a single bad line passes."""
+
+    @property
+    def only(self) -> dict[str, list[str]]:
+        """For each column that is filtered, the names that are kept."""
+        wanted = {"model": self.log_model + self.model, "tenant": self.tenant}
+        return {key: [normalize("NFC", name) for name in names] for key, names in wanted.items() if names}

@@ -13,14 +13,25 @@ import duckdb
 
 from tracefit.replay.errors import InputError
 from tracefit.replay.progress import tracking
-from tracefit.replay.traces import checks, clock, diagnostics, formats, repeats, sums
+from tracefit.replay.traces import (
+    checks,
+    clock,
+    diagnostics,
+    formats,
+    names,
+    repeats,
+    start_or_end,
+    sums,
+    unserved,
+)
 from tracefit.replay.traces.containers import open_tables
 from tracefit.replay.traces.formats import bailian, mapping, timing
-from tracefit.replay.traces.formats.base import NO_USAGE, Fields, Format
+from tracefit.replay.traces.formats.base import Fields, Format
+from tracefit.replay.traces.lakes import partitions_of
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.traces.record import NULL
-from tracefit.replay.traces.sources import Log, find_sources
-from tracefit.replay.traces.staging import BAD, BLANK, DUPLICATE, MALFORMED, Staging
+from tracefit.replay.traces.record import NULL, Record
+from tracefit.replay.traces.sources import Log, Source, find_sources, is_sidecar
+from tracefit.replay.traces.staging import BAD, BLANK, MALFORMED, Staging
 from tracefit.replay.traces.table import Table
 from tracefit.replay.traces.tokenizer import count_tokens, load_tokenizer
 
@@ -49,9 +60,11 @@ class Reading:
     clock: str | None = None
     hash_block_size: int | None = None
     stored_us: tuple[int, int] | None = None  # the first and last arrival of the trace that is appended to
+    stored_requests: int = 0
     formats: dict[str, Format] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
+    unserved: dict[str, int] = field(default_factory=dict)  # skipped records that are kept as demand
     bad_lines: list[BadLine] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # about this reading
     warnings: list[str] = field(default_factory=list)  # about the traffic: these follow it into every run
@@ -88,31 +101,54 @@ def read_logs(
     files: dict[int, _Staged] = {}
     # The last log's working copy stays, to find the line of a warning.
     with ExitStack() as folder, tracking("Reading") as task:
-        for source in find_sources(logs):
+        sources = find_sources(logs)
+        for source in sources:
             task.doing = f"Reading {source.name}" + f", after {staging.rows:,} records" * bool(staging.rows)
             folder.close()
             path = Path(folder.enter_context(tempfile.TemporaryDirectory(dir=scratch)))
-            for table in list(open_tables(source, path, formats.unpack, options.sheet)) or [
-                Table(source.name, path, [])
-            ]:
-                if staged := _read_table(table, staging, path, reading):
-                    files[len(reading.files) - 1] = staged
+            try:
+                files |= _read_source(source, staging, path, reading)
+            except InputError:
+                if len(sources) == 1 or not is_sidecar(source.name):
+                    raise
+                reading.notes.append(f"{source.name} is not a request log, and was passed over.")
         rows = sum(each.rows for each in files.values())
         task.doing = f"Checking {rows:,} records"
         _check(reading, reading.skipped + _tally(staging, rows), options)
+        if not files:
+            return
+        reading.notes += names.clean(staging, next(iter(files.values())).fields.columns)
+        if unsure := {number: each for number, each in files.items() if each.fields.may_be_end}:
+            column = next(iter(unsure.values())).fields.columns["arrival"]
+            reading.notes.append(start_or_end.settle(staging, [*unsure], column, reading.warnings))
+        unserved.mark(staging)
         if earlier:
             earlier(staging)
-        _count_once(staging, reading, list(files.values()), bool(stored or earlier) or len(files) > 1)
-        counts = _tally(staging, rows)
-        reading.skipped.update({reason: n for reason, n in counts.items() if reason not in (None, BLANK)})
-        _judge_uncounted(staging, reading, counts)
+        several_files = bool(stored or earlier) or len(files) > 1
+        _count_once(staging, reading, list(files.values()), several_files)
         locate = partial(_locate, staging, files)
-        reading.warnings += checks.impossible(staging, locate)
+        reading.warnings += checks.impossible_counts(staging, locate)
         if reading.clock != NO_CLOCK:
             reading.warnings += checks.stray_arrivals(
-                staging, locate, reading.stored_us, dated=reading.clock == DATES
+                staging, locate, reading.stored_us, reading.stored_requests, dated=reading.clock == DATES
             )
+        counts = _tally(staging, rows)
+        reading.skipped.update({reason: n for reason, n in counts.items() if reason not in (None, BLANK)})
+        if not counts[None]:
+            _check(reading, reading.skipped.copy(), options)
+        reading.warnings += checks.impossible(staging, locate)
+    _keep_unserved(staging, reading, counts[None], several_files)
     _judge_clock(staging, reading)
+
+
+def _read_source(source: Source, staging: Staging, scratch: Path, reading: Reading) -> dict[int, _Staged]:
+    """Its tables, by their number among the files."""
+    found = {}
+    tables = list(open_tables(source, scratch, formats.unpack, staging.options.sheet))
+    for table in tables or [Table(source.name, scratch, [])]:
+        if staged := _read_table(table, partitions_of(source.name), staging, scratch, reading):
+            found[len(reading.files) - 1] = staged
+    return found
 
 
 def _tally(staging: Staging, rows: int) -> Counter[Any]:
@@ -127,18 +163,24 @@ def _count_once(staging: Staging, reading: Reading, files: list[_Staged], severa
     if "previous_turn" in staging.columns:
         staging.run(bailian.NAME_SESSIONS)
     sums.skip_unmoved(staging)
+    insists = "requests" in mapping.parse_map(staging.options.map)
     before = diagnostics.RUNNING_TOTALS.among(reading.warnings)
-    reading.warnings += sums.to_differences(staging, files[0].fields, guessed=guessed, before=before)
+    running = sums.to_differences(staging, files[0].fields, guessed=guessed, before=before)
+    reading.warnings += running
+    if guessed and not (insists or staging.options.counts):
+        sums.refuse_scrapes(staging, files[0].table.name, files[0].fields, are_counters=bool(running))
+    if running or staging.options.counts == "running":
+        unserved.mark(staging)
     layouts = {str(each.fields.columns): each for each in reversed(files) if each.format is formats.TABLE}
-    for each in layouts.values() if "requests" not in mapping.parse_map(staging.options.map) else ():
+    for each in () if insists else layouts.values():
         sums.refuse_buckets(staging, each.table.name, each.first_row, each.rows)
     reading.warnings += repeats.drop_wrappers(staging, nested=not guessed)
-    for column, wanted in (("model", staging.options.model), ("tenant", staging.options.tenant)):
-        if wanted:
-            staging.keep_only(column, wanted)
+    for column, wanted in staging.options.only.items():
+        staging.keep_only(column, wanted, may_be_empty=bool(reading.stored_requests))
     if guessed and not timing.SAYS_START.search(files[0].fields.columns.get("arrival", "start").lower()):
         repeats.date_by_first_record(staging)
     reading.warnings += repeats.drop_repeats(staging, several_files=several_files)
+    reading.warnings += repeats.drop_copies(staging, guessed=guessed)
     if guessed or "node" in staging.columns:
         reading.warnings += repeats.look_alike(staging)
 
@@ -162,7 +204,9 @@ def _register_tokenizer(db: duckdb.DuckDBPyConnection, name: str) -> None:
     db.create_function("count_tokens", count, ["VARCHAR"], "BIGINT", type="arrow")  # type: ignore[call-overload]
 
 
-def _read_table(table: Table, staging: Staging, scratch: Path, reading: Reading) -> _Staged | None:
+def _read_table(
+    table: Table, partitions: dict[str, str | None], staging: Staging, scratch: Path, reading: Reading
+) -> _Staged | None:
     name, file = table.name, len(reading.files)
     reading.files.append(name)
     if not table.sample:
@@ -176,7 +220,8 @@ def _read_table(table: Table, staging: Staging, scratch: Path, reading: Reading)
     dropped = None
     while dropped is None:
         try:
-            found, record, fields = formats.interpret(table, staging.options)
+            record = Record(table, staging.options, partitions)
+            found, fields = formats.interpret(record)
             rows = staging.add(file, record, fields)
             dropped = table.dropped(staging.db, rows)
         except (duckdb.InvalidInputException, duckdb.IOException, duckdb.ConversionException):
@@ -234,28 +279,21 @@ def _check(reading: Reading, counts: Counter[Any], options: ReadOptions) -> None
             f"{bad:,} of {records:,} records are bad, over the limit of {options.max_bad_share:.4g} of them, "
             f"so nothing was stored. Repair them, or raise --max-bad-share.{listed}{columns}"
         )
-    if not counts[None]:
+    if not counts[None] and not reading.stored_requests:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
-        names = reading.files[0] + (" and the other files" if len(reading.files) > 1 else "")
+        logs = " and ".join([*reading.files[:1], *["the other files" for _ in reading.files[1:2]]])
         raise InputError(
-            f"No usable request in {names} ({reasons or 'no records'}). A request needs prompt and output "
+            f"No usable request in {logs or 'the folder'} ({reasons or 'no records'}). A request needs prompt and output "
             f"token counts above zero: turn on usage logging, or name their columns with --map.{columns}"
         )
 
 
-def _judge_uncounted(staging: Staging, reading: Reading, counts: Counter[Any]) -> None:
-    """A record with no counts is no lost request if another with its id has them, or a running total does."""
-    uncounted, requests = counts[NO_USAGE] + counts["zero_tokens"], counts[None] + counts[DUPLICATE]
-    if uncounted and "log_id" in staging.columns:
-        (uncounted,) = staging.one(
-            "SELECT count(DISTINCT log_id) + count(*) FILTER (log_id IS NULL) FROM staged AS record "
-            f"WHERE skip IN ('{NO_USAGE}', 'zero_tokens') AND NOT EXISTS "
-            "(FROM staged WHERE log_id = record.log_id AND prompt_tokens > 0 AND output_tokens > 0)"
-        )
-    if "running_total" not in staging.columns and uncounted > 0.05 * (requests + uncounted):
-        reading.warnings.append(
-            diagnostics.NO_TOKEN_COUNTS(uncounted=uncounted, requests=requests + uncounted)
-        )
+def _keep_unserved(staging: Staging, reading: Reading, served: int, several_files: bool) -> None:
+    untimed = 0 if reading.clock == NO_CLOCK else unserved.drop_untimed(staging)
+    if untimed > 0.05 * (served + untimed):
+        reading.warnings.append(diagnostics.NO_TOKEN_COUNTS(uncounted=untimed, requests=served + untimed))
+    unserved.keep(staging, several_files=several_files)
+    reading.unserved = unserved.counts(staging)
 
 
 def _judge_clock(staging: Staging, reading: Reading) -> None:

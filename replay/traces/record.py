@@ -21,7 +21,7 @@ NULL = "NULL"
 MAX_COUNT = 2**31 - 1
 _MAX_DEPTH = 6
 _MAX_PATHS = 5000
-_NO_NAME = ("", "-", "null", "none", "\\n")
+_NO_NAME = ("", "-", "null", "none", "\\n", "\\\\n")
 _NOTHING = (*_NO_NAME, "nan", "na", "n/a", "#n/a", "<na>")
 
 
@@ -51,13 +51,16 @@ def _walk(record: dict[str, Any], above: Keys = ()) -> Iterator[tuple[Keys, Any]
 class Record:
     """Each accessor takes dotted paths, tries them in turn, and gives `NULL` if the file can have none."""
 
-    def __init__(self, table: Table, options: ReadOptions) -> None:
+    def __init__(self, table: Table, options: ReadOptions, partitions: dict[str, str | None]) -> None:
+        """`partitions` are columns that the file's folders give. A column of its own comes first."""
         self.table, self.options = table, options
+        own = {plain(name) for record in table.sample[:50] for name in record} if partitions else set()
+        self._partitions = {name: value for name, value in partitions.items() if plain(name) not in own}
         self.sampled: dict[Keys, list[Any]] = {}
         self._rows: list[dict[Keys, Any]] = []
         for record in table.sample:
             self._rows.append(row := {})
-            for keys, value in _walk(record):
+            for keys, value in _walk(record | self._partitions):
                 if keys in self.sampled or len(self.sampled) < _MAX_PATHS:
                     values = self.sampled.setdefault(keys, [])
                     if value is not None and not (
@@ -174,6 +177,10 @@ class Record:
                 self._bad_counts.append(f"if({count} IS NULL, NOT {absent}, false)")
         return first_of(*counts)
 
+    def unreadable(self, value: str, *paths: str) -> str:
+        """SQL: the field has something, and yet `value`, which was read from it, is null."""
+        return f"if({value} IS NULL, NOT {_is_among(self.raw(*paths), _NOTHING)}, false)"
+
     def time(self, *paths: str, unit: str | None = None) -> Time | None:
         """A moment. `unit` is the format's own for numbers that are not dates."""
         if (text := self.raw(*paths)) == NULL:
@@ -212,6 +219,7 @@ class Record:
         """SQL: the record is not whole; and it is, but has none of the fields that were asked for."""
         asked = self._columns()
         others = (next(iter(row)) for row in self._rows if row and not any((name,) in row for name in asked))
+        others = (keys for keys in others if keys[0] not in self._partitions)
         for keys in list(dict.fromkeys(others))[:10] if self.table.delimiter is None else ():
             self._raw.setdefault(keys[:1], f"r{len(self._raw)}")
         nulls = [f"c{index} IS NULL" for index in range(len(self._columns()))]
@@ -261,6 +269,9 @@ class Record:
 
     def _column(self, path: str) -> str:
         keys = self.find(path)
+        if keys and keys[0] in self._partitions:
+            value = self._partitions[keys[0]]
+            return "NULL::VARCHAR" if value is None else f"{literal(value)}::VARCHAR"
         if keys is None:  # it may still come after the sample
             names = [*self._root, *path.split(".")]
             size = next((n for n in range(len(names) - 1, 0, -1) if self.has(".".join(names[:n]))), 0)

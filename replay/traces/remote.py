@@ -19,7 +19,7 @@ _SCHEMES = {
     **dict.fromkeys(("az", "abfs", "abfss"), _AZURE),
     **dict.fromkeys(("https", "http"), _WEB),
 }
-_ASK_AGAIN = (408, 429)
+_ASK_AGAIN = (408, 409, 429)
 _NO_ACCESS = r"^\w*(Credential|Authentication|ParamValidation|ProfileNotFound)|^OSError: Forbidden"
 
 
@@ -35,6 +35,8 @@ def is_web(url: str) -> bool:
 
 def public_name(text: str) -> str:
     """Text without the passwords and signatures that a link in it may carry."""
+    text = re.sub(r"(\w://)[^/@\s:]*:\S*@", r"\1", text)  # a secret key may have a slash in it
+    text = re.sub(r"(\w://[^?\s]*)\?\S*=\S*", r"\1", text)
     return re.sub(r"(https?://)(?:[^/@\s]*@)?([^?#\s]*)\S*", r"\1\2", text)
 
 
@@ -45,6 +47,9 @@ def filesystem(url: str) -> tuple[Any, str]:
     scheme = url.partition("://")[0]
     if scheme not in _SCHEMES:
         raise InputError(f"{scheme}:// cannot be read. Use s3://, gs://, az:// or https://, or a local file.")
+    if not is_web(url) and public_name(url) != url:
+        access = _SCHEMES[scheme][1]
+        raise InputError(f"{public_name(url)} has credentials in its URL. Take them out, and use {access}.")
     try:
         # A signed link must go out as it was given, so it is not quoted again.
         signed = {"encoded": True} if is_web(url) and "?" in url else {}

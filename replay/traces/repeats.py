@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from tracefit.replay.diagnostic import Diagnostic
-from tracefit.replay.traces import diagnostics
-from tracefit.replay.traces.formats.base import NO_USAGE, NOT_GENERATION, WRAPPER
+from tracefit.replay.errors import InputError
+from tracefit.replay.traces import clock, diagnostics
+from tracefit.replay.traces.formats.base import NO_USAGE, NOT_GENERATION, WRAPPER, ZERO_TOKENS
 from tracefit.replay.traces.staging import DUPLICATE, NEW, Staging, span_key
 from tracefit.replay.traces.table import SAMPLE_RECORDS
 
@@ -16,6 +17,11 @@ _LINKS_AT_ONCE = 500_000  # lists are built in memory
 _HASHES_AT_ONCE = 6_000_000
 _SHORT_ID = 12  # such an id may start again in each file, so the prompts must match too
 _LONGEST_REPLY_US = 600_000_000
+_SAME_START_US = 1_000_000
+_MOST_COPIES = 20  # of one record under its id
+_FIRST_CHUNK_TOKENS = 8  # a stream's first event may state so many
+_FINE_TICK_US = 1000
+_NUMBERED = "strlen(log_id) < 10 AND try_cast(log_id AS BIGINT) IS NOT NULL"  # a row number
 
 # Each request, under the key of its span, and the spans that it is known to have run in.
 _CALLS = f"""
@@ -42,7 +48,7 @@ WHERE depth = {depth} AND parent <> id AND id NOT IN (SELECT id FROM above WHERE
 _AROUND = """
 CREATE OR REPLACE TABLE around AS
     WITH inner_calls AS (SELECT *, id NOT IN (SELECT ancestor FROM above) AS innermost FROM calls)
-    SELECT span.id, span.file,
+    SELECT span.id, span.file, bool_or(call.file < 0) AS has_stored_calls,
         bool_or({nested} OR call.t_us <= span.t_us + span.logged_e2e_ms * 1e3) AS inside,
         sum(call.prompt) FILTER (innermost) / span.prompt AS prompts,
         sum(call.output) FILTER (innermost) / span.output AS outputs,
@@ -58,33 +64,61 @@ UPDATE staged SET skip = '{WRAPPER}' WHERE file >= 0 AND CASE
     WHEN skip IS NULL THEN node IN (SELECT id FROM around WHERE repeats AND file >= 0)
     WHEN skip = '{NO_USAGE}' OR (skip = '{NOT_GENERATION}' AND output_tokens > 0)
         THEN node IN (SELECT ancestor FROM above) END;
--- A stored span stays, so then it is the calls in it that come again.
+-- A stored span leaves once the calls in it are all there.
+UPDATE staged SET skip = '{WRAPPER}' WHERE rowid IN (
+    SELECT position FROM calls JOIN around USING (id) WHERE calls.file < 0 AND repeats AND has_stored_calls);
+-- If the trace has none of them, the span stands for them, and it is they that come again.
 UPDATE staged SET skip = '{DUPLICATE}' WHERE {NEW} AND node IN (
     SELECT id FROM calls WHERE file < 0
     UNION ALL
     SELECT above.id FROM above JOIN around ON around.id = ancestor
-    WHERE file < 0 AND (repeats OR (inside AND greatest(prompts, outputs) <= 1)))"""
+    WHERE file < 0 AND NOT has_stored_calls AND (repeats OR (inside AND greatest(prompts, outputs) <= 1)))"""
 _NOTE_LINEAGE = f"""
 UPDATE staged SET lineage = found.lineage FROM (
     SELECT id, list_prepend(id, list(ancestor ORDER BY depth)) AS lineage
     FROM above WHERE {{part}} GROUP BY id
 ) AS found WHERE {NEW} AND node = id"""
 
-# The record with the most output is the finished one, and the first time is the arrival. A stored request
-# gives way only to its own finished reply.
-_KEEP_FINISHED = f"""
-UPDATE staged SET skip = if(position = finished, NULL, '{DUPLICATE}'),
-    t_us = if(position = finished AND staged.file >= 0, first_us, t_us)
-FROM (
-    SELECT position, min(logged_us) OVER same AS first_us, first_value(position) OVER (
-        same ORDER BY prompt_tokens = stored DESC NULLS LAST, output_tokens DESC, file, position) AS finished
-    FROM (SELECT *, min(prompt_tokens) FILTER (file < 0) OVER (PARTITION BY key) AS stored FROM suspects)
-    WINDOW same AS (PARTITION BY key)
-) WHERE staged.rowid = position"""
-_UNLIKE = f"""
-SELECT coalesce(sum(greatest(prompts - 1, (span_us > {_LONGEST_REPLY_US})::INTEGER)), 0) FROM (
-    SELECT count(DISTINCT prompt_tokens) AS prompts, max(logged_us) - min(logged_us) AS span_us
-    FROM suspects GROUP BY key)"""
+# The records of one request agree on its prompt and its start, and its output only grows.
+_REUSED_IDS = f"""
+CREATE OR REPLACE TABLE reused AS SELECT log_id FROM (
+    SELECT log_id, count(DISTINCT prompt_tokens) AS prompts, count(DISTINCT output_tokens) AS outputs,
+        count(DISTINCT logged_us) AS times, max(logged_us) - min(logged_us) AS span_us,
+        arg_max(output_tokens, (logged_us, output_tokens)) < max(output_tokens) AS shrinks,
+        max(logged_us) > min(logged_us + logged_e2e_ms * 1e3) + {_SAME_START_US} AS one_after_another
+    FROM suspects GROUP BY log_id, key
+) WHERE prompts > 2 OR (prompts > 1 AND (times = 0 OR (times > 1 AND outputs > 1) OR span_us > {_SAME_START_US}))
+    OR (outputs > 1 AND span_us > {_LONGEST_REPLY_US}) OR shrinks OR one_after_another
+    OR times > outputs + {_MOST_COPIES};
+DELETE FROM suspects WHERE log_id IN (FROM reused)"""
+
+# A record with the time of an earlier one corrects it, if its prompt differs or a later file has it. Otherwise
+# the record with the most output is the finished one. The first time is the arrival.
+_CHOOSE_FINISHED = f"""
+CREATE OR REPLACE TABLE finished AS
+    WITH judged AS (
+        SELECT *, min(logged_us) OVER same AS first_us, CASE
+            WHEN first_us <> max(logged_us) OVER same THEN NULL
+            WHEN min(prompt_tokens) OVER same <> max(prompt_tokens) OVER same THEN [file, position]
+            WHEN output_tokens > {_FIRST_CHUNK_TOKENS} THEN [file, 0] END AS recency
+        FROM suspects WINDOW same AS (PARTITION BY key)
+    ), ranked AS (
+        SELECT *, (prompt_tokens, output_tokens) = first_value((prompt_tokens, output_tokens)) OVER (
+            PARTITION BY key ORDER BY recency DESC NULLS LAST, output_tokens DESC, file, position) AS is_final
+        FROM judged
+    )
+    SELECT position, first_us - logged_us AS shift_us,
+        row_number() OVER (PARTITION BY key ORDER BY is_final DESC, file, position) = 1 AS is_kept,
+        NOT is_final AND (file < 0 OR recency[2] > 0) AS is_corrected
+    FROM ranked;
+UPDATE staged SET skip = if(is_kept, NULL, '{DUPLICATE}'), t_us = t_us + if(is_kept AND file >= 0, shift_us, 0)
+FROM finished WHERE staged.rowid = position"""
+
+# Of rows with one time and prompt, those with other outputs show a client that sends a prompt several times.
+_COPIES = """
+SELECT coalesce(sum(copies), 0), count(*) - count(DISTINCT (t_us, prompt_tokens)) FROM (
+    SELECT any_value(t_us) AS t_us, any_value(prompt_tokens) AS prompt_tokens, count(*) - 1 AS copies
+    FROM suspects GROUP BY content)"""
 
 # Real logs repeat rows, so a row is kept as often as the side, such as the file, that holds it most.
 _KEEP_MOST = f"""
@@ -124,26 +158,96 @@ def drop_wrappers(staging: Staging, *, nested: bool) -> list[Diagnostic]:
 
 
 def drop_repeats(staging: Staging, *, several_files: bool) -> list[Diagnostic]:
-    """Skip requests that came before: by their id, and without one by their content."""
-    logged = "t_us - coalesce(jitter_us, 0)" if "jitter_us" in staging.columns else "t_us"
-    counts = f"{logged}, prompt_tokens, output_tokens"
-    names = [name for name in ("tenant", "model", "session", "hash_ids") if name in staging.columns]
-    content, has_ids, unlike = ", ".join([counts, *names]), "log_id" in staging.columns, 0
+    """Skip requests that came before: by their id, and without one that is theirs alone by their content."""
+    logged, content = _logged_time(staging), _content(staging)
+    has_ids, corrected = "log_id" in staging.columns, 0
+    staging.run("CREATE OR REPLACE TABLE reused (log_id VARCHAR)")
     if has_ids:
-        numbered = "strlen(log_id) < 10 AND try_cast(log_id AS BIGINT) IS NOT NULL"  # a row number
         short = f"strlen(log_id) < {_SHORT_ID}"
-        key = f"log_id, CASE WHEN {numbered} THEN hash({content}) WHEN {short} THEN prompt_tokens END"
-        columns = f"{logged} AS logged_us, prompt_tokens, output_tokens"
+        key = f"log_id, CASE WHEN {_NUMBERED} THEN hash({content}) WHEN {short} THEN prompt_tokens END"
+        duration = "logged_e2e_ms" if "logged_e2e_ms" in staging.columns else "NULL AS logged_e2e_ms"
+        columns = f"log_id, {logged} AS logged_us, prompt_tokens, output_tokens, {duration}"
         if _suspects(staging, key, "log_id IS NOT NULL", columns, hashed="log_id"):
-            staging.run(_KEEP_FINISHED)
-            (unlike,) = staging.one(_UNLIKE)
-    if several_files and _suspects(staging, content, "log_id IS NULL" if has_ids else "true", "file AS side"):
+            staging.run(_REUSED_IDS)
+            staging.run(_CHOOSE_FINISHED)
+            (corrected,) = staging.one("SELECT count(*) FROM finished WHERE is_corrected")
+    no_id = "(log_id IS NULL OR log_id IN (FROM reused))" if has_ids else "true"
+    if several_files and _suspects(staging, content, no_id, "file AS side"):
         staging.run(_KEEP_MOST)
     mixed = "SELECT count(log_id) NOT IN (0, count(*)) FROM staged WHERE skip IS NULL"
     if several_files and has_ids and staging.one(mixed)[0]:  # one copy was read with its id, one without
-        _suspects(staging, counts, "t_us IS NOT NULL", "log_id IS NULL AS side")
+        _suspects(
+            staging, f"{logged}, prompt_tokens, output_tokens", "t_us IS NOT NULL", "log_id IS NULL AS side"
+        )
         staging.run(_KEEP_MOST)
-    return [diagnostics.IDS_NOT_UNIQUE(count=unlike)] if unlike else []
+    return [diagnostics.CORRECTED(count=corrected)] if corrected else []
+
+
+def drop_copies(staging: Staging, *, guessed: bool) -> list[Diagnostic]:
+    """Skip rows that have the time and the content of another, where that cannot be chance.
+
+    It can be if the clock is coarse or lengths hardly vary. Rows with different ids are one request only if
+    there are two of them, and such pairs are common or their ids are of two kinds.
+    """
+    told, logged = staging.options.repeats, _logged_time(staging)
+    log_id = "log_id" if "log_id" in staging.columns else "NULL::VARCHAR AS log_id"
+    columns = f"{logged} AS t_us, prompt_tokens, hash({_content(staging)}) AS content, {log_id}"
+    if told == "keep" or not _suspects(staging, f"{logged}, prompt_tokens", "t_us IS NOT NULL", columns):
+        return []
+    copies, parallel = staging.one(_COPIES)
+    sample = staging.db.sql(
+        f"SELECT DISTINCT * FROM (SELECT {logged} AS t_us, prompt_tokens, output_tokens FROM staged "
+        f"WHERE skip IS NULL AND t_us IS NOT NULL LIMIT {clock.SAMPLE_ROWS})"
+    ).pl()
+    (rows,) = staging.one(f"SELECT count(*) FROM staged WHERE {NEW}")
+    varied = sample.height >= 5 and sample.n_unique(["prompt_tokens", "output_tokens"]) > sample.height / 4
+    if not (told or (varied and copies > parallel)):
+        return []
+    is_fine = clock.tick_us(sample["t_us"].to_numpy()) <= _FINE_TICK_US
+    common = copies >= max(5, 0.05 * rows)
+    if not (told or is_fine or (guessed and common)):
+        return []
+    kinds = "count(DISTINCT regexp_extract(log_id, '^[A-Za-z]+[-_]')) OVER same"
+    (dropped,) = staging.one(f"""
+        UPDATE staged SET skip = '{DUPLICATE}' WHERE file >= 0 AND rowid IN (
+            SELECT position FROM suspects WINDOW same AS (PARTITION BY content)
+            QUALIFY row_number() OVER (same ORDER BY file, position) > 1
+                AND ({bool(told)} OR count(DISTINCT log_id) OVER same < 2
+                    OR ({is_fine} AND count(*) OVER same = 2 AND ({common} OR {kinds} = 2))))""")
+    if dropped and not (told or is_fine):
+        raise InputError(
+            f"{dropped:,} of {rows:,} rows have the time and the token counts of another row. The log's clock "
+            "is too coarse to show whether they are duplicates or separate requests. Add --repeats drop or "
+            "--repeats keep, or name a column of request ids with --map id=COLUMN."
+        )
+    return [diagnostics.COPIES_DROPPED(count=dropped)] if dropped and not told else []
+
+
+def drop_unserved_repeats(staging: Staging, *, several_files: bool) -> None:
+    """Clear the `outcome` of records whose request is there already, as served or as another such record."""
+    unserved, no_id = "outcome IS NOT NULL", "true"
+    if "log_id" in staging.columns:
+        # An id that very many of these records have is a placeholder.
+        staging.run(
+            f"INSERT INTO reused SELECT log_id FROM staged WHERE outcome <> '{NO_USAGE}' AND log_id IS NOT NULL "
+            f"GROUP BY 1 HAVING count(DISTINCT t_us) > {_MOST_COPIES}"
+        )
+        no_id = f"(log_id IS NULL OR log_id IN (FROM reused) OR ({_NUMBERED}))"
+        staging.run(f"""
+            UPDATE staged SET outcome = NULL WHERE rowid IN (
+                SELECT rowid FROM staged
+                WHERE (skip IS NULL OR {unserved}) AND NOT {no_id}
+                    AND log_id IN (SELECT log_id FROM staged WHERE {unserved})
+                QUALIFY {unserved} AND row_number() OVER (
+                    PARTITION BY log_id ORDER BY {unserved}, outcome = '{NO_USAGE}', file, t_us, rowid) > 1)""")
+    if several_files:
+        staging.run(f"""
+            UPDATE staged SET outcome = NULL WHERE file >= 0 AND rowid IN (
+                SELECT position FROM (
+                    SELECT rowid AS position, file, hash({_content(staging)}, outcome) AS key,
+                        row_number() OVER (PARTITION BY key, file ORDER BY rowid) AS copy
+                    FROM staged WHERE {unserved} AND {no_id})
+                QUALIFY row_number() OVER (PARTITION BY key, copy ORDER BY file, position) > 1)""")
 
 
 def date_by_first_record(staging: Staging) -> None:
@@ -152,7 +256,7 @@ def date_by_first_record(staging: Staging) -> None:
         staging.run(f"""
             UPDATE staged SET t_us = first_us FROM (
                 SELECT log_id AS id, min(t_us) AS first_us FROM staged
-                WHERE skip IN ('{NO_USAGE}', '{NOT_GENERATION}', 'zero_tokens') GROUP BY 1
+                WHERE skip IN ('{NO_USAGE}', '{NOT_GENERATION}', '{ZERO_TOKENS}') GROUP BY 1
             ) WHERE {NEW} AND log_id = id AND strlen(id) >= {_SHORT_ID}
                 AND t_us - first_us BETWEEN 1 AND {_LONGEST_REPLY_US}""")
 
@@ -166,6 +270,15 @@ def look_alike(staging: Staging) -> list[Diagnostic]:
     if alike < max(2, 0.15 * len(rows)) or kinds < max(4, min(len(rows) / 8, 50)):
         return []
     return [diagnostics.LOOKS_REPEATED(share=alike / len(rows))]
+
+
+def _logged_time(staging: Staging) -> str:
+    return "t_us - coalesce(jitter_us, 0)" if "jitter_us" in staging.columns else "t_us"
+
+
+def _content(staging: Staging) -> str:
+    names = [name for name in ("tenant", "model", "session", "hash_ids") if name in staging.columns]
+    return ", ".join([_logged_time(staging), "prompt_tokens", "output_tokens", *names])
 
 
 def _suspects(staging: Staging, key: str, condition: str, columns: str, hashed: str = "") -> int:

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, Protocol, runtime_checkable
 
 from tracefit.replay.errors import InputError
+from tracefit.replay.traces.lakes import refuse_tables
 from tracefit.replay.traces.remote import filesystem, is_url, is_web, public_name, remotely
 
 STDIN = "-"
@@ -20,6 +22,7 @@ CHUNK = 1 << 20
 MAX_DOCUMENT_BYTES = 256 << 20  # also the longest line, since a JSON document may be a single one
 _PACKED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _NOT_LOGS = (".md", ".crc", ".sha256", ".md5", ".tmp")
+_SIDECAR = re.compile(r"manifest|metadata|schema|readme|license|checksum|index|config|summary", re.IGNORECASE)
 _WHAT_TO_GIVE = "Give a file, a folder of logs, a glob, a URL (s3://, gs://, az://, https://) or -."
 
 
@@ -71,12 +74,18 @@ def find_sources(locations: Sequence[Log]) -> list[Source]:
             found = remotely(str(location), partial(_remote, str(location)))
         else:
             found = list(_on_disk(os.path.expanduser(location)))
-        if not found:
+            refuse_tables((Path(source.name).resolve().as_posix() for source in found), _names_on_disk)
+        if not found and not os.path.isdir(str(location)):
             raise InputError(f"No log at {public_name(str(location))}. {_WHAT_TO_GIVE}")
         sources += found
-    if not sources:
+    if not locations:
         raise InputError(f"No log was named. {_WHAT_TO_GIVE}")
     return sources
+
+
+def is_sidecar(name: str) -> bool:
+    """Whether an exporter may have put a file of this name beside the logs, to describe them."""
+    return bool(_SIDECAR.search(PurePosixPath(name).name))
 
 
 def check_room(name: str, path: Path, size: int) -> None:
@@ -145,6 +154,17 @@ def _is_log(relative: PurePosixPath | Path) -> bool:
     return not hidden and relative.suffix.lower() not in _NOT_LOGS
 
 
+def _names_on_disk(folder: str) -> list[str]:
+    return os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
+
+
+def _names_in_bucket(fs: Any, folder: str) -> list[str]:
+    try:
+        return list(fs.ls(folder, detail=False))
+    except (FileNotFoundError, PermissionError):  # a reader of one prefix may not see those above it
+        return []
+
+
 def _on_disk(location: str) -> Iterator[Source]:
     matches = [location] if os.path.exists(location) else sorted(glob.glob(location, recursive=True))
     seen: set[Path] = set()
@@ -184,7 +204,9 @@ def _remote(url: str) -> list[Source]:
         )
     except FileNotFoundError:
         return []
-    names = {key: f"{url.partition('://')[0]}://{key}" for key in sorted(keys)}
+    scheme = f"{url.partition('://')[0]}://"
+    refuse_tables(keys, partial(_names_in_bucket, fs), scheme)
+    names = {key: scheme + key for key in sorted(keys)}
     return [Source(name, partial(_download, name, fs, key)) for key, name in names.items()]
 
 

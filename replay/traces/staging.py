@@ -1,6 +1,6 @@
 """The rows of an ingest, held in DuckDB, which spills them to disk, and never in Python."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +15,9 @@ from tracefit.replay.traces.formats import base
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import MAX_COUNT, NULL, Record
 from tracefit.replay.traces.table import literal
+from tracefit.replay.traces.trace import CANCELLED, REJECTED
 
-# A stored request's columns after its id. `t_us` is the arrival on the log's clock, jitter included.
+# A stored request's columns after its id. `t_us` is the arrival, which is `jitter_us` after the logged time.
 COLUMNS = {
     "t_us": "BIGINT",
     "jitter_us": "BIGINT",
@@ -32,9 +33,11 @@ COLUMNS = {
     "logged_e2e_ms": "DOUBLE",
     "think_s": "DOUBLE",
     "lineage": "BIGINT[]",
+    "outcome": "VARCHAR",
 }
 _TYPES = COLUMNS | {"node": "BIGINT", "parent": "BIGINT", "previous_turn": "VARCHAR"}
-_TYPES |= {"total_differs": "BOOLEAN", "running_total": "DOUBLE"}
+_TYPES |= {"total_differs": "BOOLEAN", "running_total": "DOUBLE", "unread_latency": "BOOLEAN"}
+_TYPES |= {"failure": f"ENUM('{CANCELLED}', '{REJECTED}')"}
 _ALWAYS = ("t_us", "prompt_tokens", "output_tokens")
 _MEMORY_LIMIT = "850MB"
 _SLICE_ROWS, _MARK_EVERY = 400_000, 997
@@ -42,6 +45,7 @@ _SLICE_ROWS, _MARK_EVERY = 400_000, 997
 NEW = "skip IS NULL AND file >= 0"  # the usable rows of the logs that are being read
 EARLIER = -1  # the `file` of rows that the trace already had
 BLANK, DUPLICATE, MALFORMED, TOTAL_ROW = "blank", "duplicate", "malformed", "total_row"
+STRAY_TIME, IMPOSSIBLE_COUNT = "stray_time", "impossible_count"
 BAD = {
     MALFORMED: "not a whole record",
     "bad_count": "a token count is not a whole number from 0 to 2,147,483,647",
@@ -51,20 +55,36 @@ BAD = {
 _REASONS = (
     *BAD,
     *(base.FAILED, base.NOT_GENERATION, base.NO_USAGE, base.CACHE_HIT, base.WRAPPER),
-    *(BLANK, DUPLICATE, TOTAL_ROW, "zero_tokens", "other_model", "other_tenant"),
+    *(
+        BLANK,
+        DUPLICATE,
+        TOTAL_ROW,
+        STRAY_TIME,
+        IMPOSSIBLE_COUNT,
+        base.ZERO_TOKENS,
+        "other_model",
+        "other_tenant",
+    ),
 )
 
 
 class Totals(NamedTuple):
-    """The usable rows, summed."""
+    """The usable rows, summed. Tokens, `first_us` and `span_s` are those of the served requests."""
 
-    requests: int
-    added: int
+    requests: int  # served or not
+    added: int  # the served ones that are new
     prompt_tokens: int
     output_tokens: int
     first_us: int | None
     span_s: float | None
     digest: str  # equal for equal requests
+    unserved: int = 0
+    earliest_us: int | None = None  # served or not
+    models: Mapping[str, int] = {}  # the served requests of each
+
+    @property
+    def served(self) -> int:
+        return self.requests - self.unserved
 
 
 class Staging:
@@ -115,12 +135,16 @@ class Staging:
                 self.columns.append(name)
 
     def add_rows(self, query: str, file: int = EARLIER) -> None:
-        """Stage finished requests, which `query` gives in order: by default, those of a stored trace."""
+        """Stage finished requests, which `query` gives in order: by default, those of a stored trace.
+
+        Those with an outcome stay skipped until `unserved.keep` has compared them with the others.
+        """
         counts = self.one(f"SELECT {', '.join(f'count({name})' for name in COLUMNS)} FROM ({query})")
         filled = [name for name, count in zip(COLUMNS, counts, strict=True) if count]
         self.require(*filled)
+        skip = f"if(outcome IS NULL, NULL, '{base.FAILED}')::reason AS skip"
         self.rows += self.one(
-            f"INSERT INTO staged BY NAME SELECT {file} AS file, {', '.join(filled)} FROM ({query})"
+            f"INSERT INTO staged BY NAME SELECT {file} AS file, {skip}, {', '.join(filled)} FROM ({query})"
         )[0]
 
     def add(self, file: int, record: Record, fields: base.Fields) -> int:
@@ -132,13 +156,16 @@ class Staging:
         if "hash_ids" in values:
             values["hash_ids"] = _hashes(values["hash_ids"])
         self.require(*values)
+        failure = values.pop("failure", None)
         named = ", ".join(f"{sql} AS {name}" for name, sql in ({"model": NULL} | values).items())
         skip = _skip(record, fields)
         stored = ", ".join(f"{_checked(name)} AS {name}" for name in values)
+        if failure:
+            stored += f", if(skip = '{base.FAILED}', {failure}, NULL) AS failure"
         self.db.execute("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
         rows: int = self.one(
-            f"INSERT INTO staged BY NAME SELECT {file} AS file, {skip} AS skip, {stored} "
-            f"FROM (SELECT *, {named} FROM ({record.query()}))"
+            f"INSERT INTO staged BY NAME SELECT {file} AS file, skip, {stored} "
+            f"FROM (SELECT *, {skip} AS skip FROM (SELECT *, {named} FROM ({record.query()})))"
         )[0]
         self.rows += rows
         return rows
@@ -150,8 +177,8 @@ class Staging:
             f"WHERE file = {file} AND skip IN {tuple(BAD)} ORDER BY rowid LIMIT {limit}"
         ).fetchall()
 
-    def keep_only(self, column: str, wanted: list[str]) -> None:
-        """Skip the requests of other models or tenants. A name that no request has is an error."""
+    def keep_only(self, column: str, wanted: list[str], *, may_be_empty: bool) -> None:
+        """Skip the requests of other models or tenants. Unless `may_be_empty`, some must be left."""
         self.require(column)
         found = [
             row[0]
@@ -160,7 +187,7 @@ class Staging:
                 "count(*) DESC, 1"
             ).fetchall()
         ]
-        if not set(wanted) & set(found):
+        if not may_be_empty and not set(wanted) & set(found):
             remedy = (
                 f"It has: {', '.join(found[:20])}."
                 if found
@@ -201,12 +228,21 @@ class Staging:
             if name in COLUMNS and name != "lineage":  # an empty column must hash as an absent one
                 row = f"xor({row}, if({name} IS NULL, 0::UBIGINT, hash('{name}', {name})))"
         usable = f"SELECT rowid AS rowid, file, {self.selected(COLUMNS)} FROM staged WHERE skip IS NULL"
-        *sums, digest = self.one(
-            "SELECT count(*), count(*) FILTER (file >= 0), sum(prompt_tokens), sum(output_tokens), "
-            "min(t_us), "
-            f"(max(t_us) - min(t_us))::DOUBLE / 1e6, sum(hash({row})) FROM ({usable})"
+        served = "outcome IS NULL" if "outcome" in self.columns else "true"
+        prompts, outputs, first, last = (
+            f"{each} FILTER ({served})"
+            for each in ("sum(prompt_tokens)", "sum(output_tokens)", "min(t_us)", "max(t_us)")
         )
-        return Totals._make([*sums, f"{(digest or 0) % 2**64:016x}"])
+        *sums, digest, unserved, earliest_us = self.one(
+            f"SELECT count(*), count(*) FILTER (file >= 0 AND {served}), {prompts}, {outputs}, {first}, "
+            f"({last} - {first})::DOUBLE / 1e6, sum(hash({row})), count(*) FILTER (NOT ({served})), min(t_us) "
+            f"FROM ({usable})"
+        )
+        by_model = f"SELECT model, count(*) FROM ({usable}) WHERE {served} AND model IS NOT NULL GROUP BY 1"
+        models = (
+            self.db.execute(f"{by_model} ORDER BY 2 DESC, 1").fetchall() if "model" in self.columns else []
+        )
+        return Totals._make([*sums, f"{(digest or 0) % 2**64:016x}", unserved, earliest_us, dict(models)])
 
 
 def _hashes(text: str) -> str:
@@ -251,7 +287,7 @@ def _skip(record: Record, fields: base.Fields) -> str:
         ),
         (base.NOT_GENERATION, fields.other_records),
         (base.NO_USAGE, "prompt_tokens IS NULL OR output_tokens IS NULL"),
-        ("zero_tokens", "prompt_tokens <= 0 OR output_tokens <= 0"),
+        (base.ZERO_TOKENS, "prompt_tokens <= 0 OR output_tokens <= 0"),
     ]
     if fields.arrival:
         conditions.append(("bad_time", "t_us IS NULL"))

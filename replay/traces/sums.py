@@ -1,14 +1,18 @@
 """Records that add up other requests: usage reports, running totals, and a spreadsheet's last row."""
 
+import re
 from collections import defaultdict
 from itertools import pairwise
 from math import gcd
 
+import numpy as np
+
 from tracefit.replay.diagnostic import Diagnostic
+from tracefit.replay.errors import InputError
 from tracefit.replay.traces import diagnostics
 from tracefit.replay.traces.formats import mapping, usage
-from tracefit.replay.traces.formats.base import NO_USAGE, Fields
-from tracefit.replay.traces.staging import DUPLICATE, TOTAL_ROW, Staging
+from tracefit.replay.traces.formats.base import NO_USAGE, ZERO_TOKENS, Fields
+from tracefit.replay.traces.staging import DUPLICATE, NEW, TOTAL_ROW, Staging
 from tracefit.replay.traces.table import SAMPLE_RECORDS
 from tracefit.replay.traces.vocabulary import words
 
@@ -33,6 +37,29 @@ def refuse_buckets(staging: Staging, name: str, first_row: int, size: int) -> No
     if prompt > 2e6 or output > 2e5 or (on_hours and rows > 1 and (prompt > 5e4 or output > 8e3)):
         raise mapping.sums_refused(
             name, f"a typical one has {prompt:,.0f} prompt and {output:,.0f} output tokens"
+        )
+
+
+def refuse_scrapes(staging: Staging, name: str, fields: Fields, *, are_counters: bool) -> None:
+    """A server's metrics show by their names, or as counters or large sums that are read at a fixed period."""
+    column = fields.columns.get("prompt_tokens", "")
+    rows = staging.db.sql(
+        f"SELECT t_us, output_tokens FROM staged WHERE {NEW} AND t_us IS NOT NULL LIMIT {SAMPLE_RECORDS}"
+    ).fetchnumpy()
+    gaps_s = np.diff(np.unique(rows["t_us"])) / 1e6
+    period_s = round(float(np.median(gaps_s))) if len(gaps_s) >= _LEAST_STEPS else 0
+    periodic = period_s and np.mean(abs(gaps_s - period_s) < 0.05 * period_s) > 0.9
+    named = re.search(r"_tokens_(total|sum)$", column)
+    summed = periodic and period_s % 5 == 0 and (are_counters or np.median(rows["output_tokens"]) > 8e3)
+    if (
+        re.search(r"(vllm|sglang)[:_]\w+_(total|sum)\b", column)
+        or summed
+        or (periodic and named and are_counters)
+    ):
+        raise InputError(
+            f"{name} holds scrapes of a server's metrics, not requests: each value of {column} is the sum of "
+            "many requests. Use a log with a row for each request, such as your gateway's. If each record is "
+            f"one request after all, add:\n  {mapping.map_line({'requests': mapping.NONE})}"
         )
 
 
@@ -132,6 +159,6 @@ def _subtract(staging: Staging, keys: list[str]) -> None:
         )
         UPDATE staged SET {each("@_tokens = if(@ >= 0, @, NULL)")}, skip = coalesce(skip, CASE
             WHEN prompt = 0 AND output = 0 THEN '{DUPLICATE}'
-            WHEN least(prompt, output) = 0 THEN 'zero_tokens'
+            WHEN least(prompt, output) = 0 THEN '{ZERO_TOKENS}'
             WHEN opens AND prompt > 3 * prompts AND output > 3 * outputs THEN '{NO_USAGE}' END)
         FROM steps LEFT JOIN largest ON true WHERE staged.rowid = position""")

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 import polars as pl
 
+# Why a request was not served in full. With `no_usage` it was, but the log has no counts for it.
+CANCELLED, REJECTED, NO_USAGE = "cancelled", "rejected", "no_usage"
+
 TRACE_SCHEMA = pl.Schema(
     {
-        "request_id": pl.Int64(),  # 0-based, in arrival order
+        "request_id": pl.Int64(),  # a request keeps it in every version of its trace
         "arrival_s": pl.Float64(),  # from the first request; null when the log has no times
         "arrived_at": pl.Datetime("us", "UTC"),  # null when the log's times have no date
         "prompt_tokens": pl.Int32(),  # cached tokens included
@@ -20,6 +23,7 @@ TRACE_SCHEMA = pl.Schema(
         "logged_ttft_ms": pl.Float64(),
         "logged_e2e_ms": pl.Float64(),
         "think_s": pl.Float64(),  # from the end of the session's previous reply to this request
+        "outcome": pl.String(),  # null for a request that was served and counted
     }
 )
 
@@ -33,6 +37,8 @@ class Trace:
     hash_block_size: int | None = None
     version: int | None = None  # set once the trace is stored
     warnings: tuple[str, ...] = ()
+    digest: str | None = None  # of the stored version, by which it is known if a sync renumbers it
+    unserved: pl.DataFrame | None = None  # the requests that have an `outcome`; their counts may be null
 
     @classmethod
     def from_frame(cls, name: str, frame: pl.DataFrame, hash_block_size: int | None = None) -> "Trace":

@@ -26,7 +26,7 @@ def _part(side: str, name: str) -> str:
 def _side(role: str, side: str, whole: str, others: str, text: str) -> list[tuple[str, int, str]]:
     return [
         (role, WHOLE, whole),
-        (role, TOKENS, f"{_N}(uncached)?{side}{_TOKENS}|{_N}{_TOKENS}{side}|{others}"),
+        (role, TOKENS, f"{_N}(uncached)?{side}{_TOKENS}(total)?|{_N}{_TOKENS}{side}|{others}"),
         (role, LENGTH, f"({side}|{text})(len|length)"),
         (role, BARE, side),
         (role, CHARACTERS, f"{_N}({side}|{text})(len|length)?(in)?char(acter)?s?(count|len|length)?"),
@@ -63,7 +63,7 @@ _ROLES = [
 _NOT_A_COUNT = re.compile(
     r"\b(max|min|limits?|remaining|budget|avg|average|mean|median|p\d\d|per|costs?|prices?|pricing|usd|bytes"
     r"|cached?|reasoning|thinking|audio|image|video|accepted|rejected|embeddings?|headers|error|time|first"
-    r"|system|tool|text$|prompt eval$)\b"
+    r"|system|tool|grading|grader|judge|text$|prompt eval$)\b"
 )
 # What stands beside each API's prompt count, though a log's first records may not show it.
 DIALECTS = {

@@ -129,7 +129,7 @@ def rebuilt_from(workload: Workload, basis: Literal["hashes", "sessions", "cache
         return workload
     logged = workload.requests["cached_tokens"]
     requests = workload.requests.with_columns(logged.clear(len(logged)) if basis == "sessions" else logged)
-    stale = {diagnostics.REUSE_REBUILT.code, diagnostics.REUSE_UNKNOWN.code}
+    stale = {diagnostics.REUSE_REBUILT.code, diagnostics.REUSE_UNKNOWN.code, diagnostics.NO_REUSE_LOGGED.code}
     kept = tuple(each for each in workload.warnings if as_diagnostic(each).code not in stale)
     rebuilt = with_hashes(replace(workload, requests=requests, hash_block_size=None, warnings=kept))
     if rebuilt.reuse_basis != basis:

@@ -20,6 +20,39 @@ PEAK_NOT_SOUGHT = Rule(
 EMPTY_LEAD_IN = Rule(
     "empty_lead_in", "warning", "No traffic comes in the lead-in, so the run starts on an empty server.", ""
 )
+OTHER_MODELS = Rule(
+    "other_models",
+    "info",
+    "Only the {kept:,} requests for {models} are used; {left_out:,} requests for other models are left out.",
+    "Choose others with --log-model.",
+)
+SEVERAL_MODELS = Rule(
+    "several_models",
+    "warning",
+    "These requests are for several models together: {models}.",
+    "Choose one with --log-model.",
+)
+CANCELLED_COUNT = Rule(
+    "cancelled_requests",
+    "info",
+    "{count:,} of {requests:,} requests were cancelled or timed out. They count with the tokens that they used, "
+    "or with those of similar requests where the log has none.",
+    "",
+)
+REJECTED_COUNT = Rule(
+    "rejected_requests",
+    "warning",
+    "{count:,} of {requests:,} requests were turned away for overload. They are misses of the fleet that logged "
+    "them, and count as demand, with the lengths of similar requests.",
+    "A retry counts again unless the log gives it the same request id.",
+)
+NO_USAGE_COUNTS = Rule(
+    "no_usage_requests",
+    "warning",
+    "{count:,} of {requests:,} requests have no token counts in the log, and count with those of similar "
+    "requests.",
+    "Streams often need stream_options.include_usage.",
+)
 GROWTH_NOT_REACHED = Rule(
     "growth_not_reached",
     "warning",
@@ -55,6 +88,12 @@ REUSE_UNKNOWN = Rule(
     "warning",
     "Prefix reuse is unknown, so no prompt shares a prefix.",
     "Real reuse lowers the GPU count: state it with --prefix-reuse (0 for none).",
+)
+NO_REUSE_LOGGED = Rule(
+    "no_prefix_reuse_logged",
+    "info",
+    "The log's cached-token counts are all zero, so no prompt shares a prefix.",
+    "If its server did not report them or had no prefix cache, state the reuse with --prefix-reuse.",
 )
 REUSE_REBUILT = Rule(
     "prefix_reuse_rebuilt",

@@ -8,11 +8,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tracefit.replay.diagnostic import as_diagnostic
-from tracefit.replay.traces import clock
 from tracefit.replay.traces.diagnostics import TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import prefixes
 from tracefit.replay.workload.conversations import sample_sessions
+from tracefit.replay.workload.offered import offered
 from tracefit.replay.workload.prefixes import Ints
 from tracefit.replay.workload.profile import PARTS, Arrivals, Prefixes, Profile, PromptBin, Segment, Sessions
 from tracefit.replay.workload.quantiles import Quantiles
@@ -30,7 +30,7 @@ def fit(trace: Trace, *, tables_only: bool = False) -> Profile:
 
     Unless `tables_only`, a trace with sessions or shared hashes also gives a sample of whole sessions.
     """
-    requests = trace.requests
+    requests = (trace := offered(trace)).requests
     prompts, outputs = lengths(requests)
     sharing, reused = _prefixes(trace, prompts)
     segments = fit_lengths(prompts, outputs, reused)
@@ -40,7 +40,7 @@ def fit(trace: Trace, *, tables_only: bool = False) -> Profile:
     conversations = None
     if arrivals and not tables_only and (sessions or (sharing and sharing.distance)):
         session = session_numbers(requests, trace.hash_block_size)
-        conversations = sample_sessions(trace, session, _starts(arrivals, session, _tick_us(requests)))
+        conversations = sample_sessions(trace, session, _starts(arrivals, session))
     return Profile(
         profile_version=2 if conversations else 1,
         segments=segments,
@@ -88,17 +88,9 @@ def _times_us(requests: pl.DataFrame) -> Ints:
     return times_us
 
 
-def _tick_us(requests: pl.DataFrame) -> int:
-    return clock.tick_us(_times_us(requests.head(clock.SAMPLE_ROWS)))
-
-
 def _arrivals(requests: pl.DataFrame) -> Arrivals:
-    """Counts per second, or per tick of a coarser clock: a wider window would smooth real bursts away."""
-    times_us, tick = _times_us(requests), _tick_us(requests)
-    tied = len(np.unique(times_us[: clock.SAMPLE_ROWS])) < min(len(times_us), clock.SAMPLE_ROWS)
-    window_us = max(1_000_000, tick if tied else 0)
-    # A tick that wanders by a little must not fall into the window before its own.
-    times_us = times_us + (window_us // 2 if tick == window_us else 0)
+    """Counts per second: a wider window would smooth real bursts away."""
+    times_us, window_us = _times_us(requests), 1_000_000
     while len((found := np.unique(times_us // window_us, return_counts=True))[0]) > MAX_WINDOWS:
         window_us *= math.ceil(len(found[0]) / MAX_WINDOWS)
     return Arrivals(
@@ -106,20 +98,13 @@ def _arrivals(requests: pl.DataFrame) -> Arrivals:
     )
 
 
-def _starts(arrivals: Arrivals, session: Ints, tick_us: int) -> Arrivals:
-    """The counts of the sessions' first requests alone. The gaps between turns are in whole ticks of a coarse
-    clock, so the starts are too."""
+def _starts(arrivals: Arrivals, session: Ints) -> Arrivals:
+    """The counts of the sessions' first requests alone."""
     windows, firsts = np.cumsum(arrivals.steps), np.flatnonzero(np.bincount(session))
     begun = windows[np.searchsorted(np.cumsum(arrivals.counts), firsts, side="right")]
     found, counts = np.unique(begun, return_counts=True)
     steps, idle = np.diff(found, prepend=0).tolist(), int(windows[-1] - found[-1])
-    return Arrivals(
-        window_s=arrivals.window_s,
-        steps=steps,
-        counts=counts.tolist(),
-        idle=idle,
-        on_ticks=tick_us / 1e6 == arrivals.window_s,
-    )
+    return Arrivals(window_s=arrivals.window_s, steps=steps, counts=counts.tolist(), idle=idle)
 
 
 def _prefixes(trace: Trace, prompts: Ints) -> tuple[Prefixes | None, Ints | None]:

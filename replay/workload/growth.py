@@ -9,6 +9,7 @@ import polars as pl
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import diagnostics
+from tracefit.replay.workload.offered import offered
 from tracefit.replay.workload.prefixes import Ints, as_lists, flat_hashes, has_hashes
 from tracefit.replay.workload.quantiles import Floats, stratified
 from tracefit.replay.workload.sessions import session_numbers
@@ -17,6 +18,7 @@ from tracefit.replay.workload.shapes import check_positive, check_size
 # What only two sessions share is more likely one user's document, or a sub-agent, than a system prompt.
 _SESSIONS_OF_A_COMMON_PREFIX = 3
 HASH_RANGE = 2**48  # of the hashes that are drawn for one trace or profile
+_FIRST_ADDED_ID = 10**12
 _REACH_S, _REACH_GAPS = (60, 300), 30
 
 
@@ -25,12 +27,12 @@ def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
 
     The logged requests stay. An added session has the turns, think times and tenant of a logged one, starts
     some minutes from it, and has a text of its own but for the prefixes that many sessions have in common.
-    The requests are numbered anew, so the result is no version of a stored trace.
+    Added requests get ids that no stored one has, and the result is no version of a stored trace.
     """
     check_positive(growth=factor)
     if factor == 1:
         return trace
-    requests = trace.requests
+    requests = (trace := offered(trace, seed)).requests
     if not trace.timed or requests["arrival_s"][0] == requests["arrival_s"][-1]:
         raise InputError(
             f"Growth adds users over time, and the requests of {trace.name} do not arrive over time. "
@@ -49,8 +51,8 @@ def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
     warnings = trace.warnings
     if abs((reached := grown.height / requests.height) / factor - 1) > 0.05:
         warnings += (diagnostics.GROWTH_NOT_REACHED(reached=reached, asked=factor),)
-    grown = grown.sort("arrival_s", maintain_order=True).with_columns(request_id=pl.int_range(pl.len()))
-    return replace(trace, requests=grown, version=None, warnings=warnings)
+    grown = grown.sort("arrival_s", maintain_order=True)
+    return replace(trace, requests=grown, version=None, digest=None, warnings=warnings)
 
 
 def share_of_sessions(session: Ints, share: float, rng: np.random.Generator, *, at_least_one: bool) -> Ints:
@@ -71,6 +73,7 @@ def _added(requests: pl.DataFrame, session: Ints, rows: Ints, rng: np.random.Gen
     users = 2 * copy + wrapped  # the turns that went round the end are a session that was under way
     later_us = pl.Series(np.rint((moved + times[0] - times[rows]) * 1e6).astype(np.int64))
     added = requests[rows].with_columns(
+        request_id=_FIRST_ADDED_ID + pl.int_range(len(rows)),
         arrival_s=pl.col("arrival_s") + later_us / 1e6,
         arrived_at=pl.col("arrived_at") + later_us.cast(pl.Duration("us")),
         session=pl.format("{}+{}", "session", pl.Series(users + rng.integers(2**40))),

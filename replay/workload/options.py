@@ -50,6 +50,9 @@ class Selection(Options):
     """busiest:10m for the ten minutes with the most token work, or START:LENGTH such as 30m:10m."""
     tenant: str | None = None
     """Keep this tenant's requests, or those of several, such as search,support."""
+    log_model: str | None = None
+    """Keep the requests that the log has under this model's name, or under several: a,b or '*'. Default: the
+    name of the model that is served."""
     growth: float | None = Field(None, ge=0.001, le=1000)
     """This many times the users: sessions like the logged ones are added, at the logged pace."""
     fraction: str | float | None = None

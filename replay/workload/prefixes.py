@@ -38,8 +38,9 @@ def ideal_reuse(requests: pl.DataFrame, block_size: int | None) -> float:
 
 def implied_reuse(requests: pl.DataFrame) -> tuple[Ints, Literal["sessions", "cached_tokens"]] | None:
     """The tokens that each request repeats and the evidence for it, in a log without hashes."""
-    # Gateways write zero when the server reports nothing, so zeros alone are not evidence.
-    logged = (requests["cached_tokens"] > 0).any()
+    cached = requests["cached_tokens"]
+    if (logged := bool(cached.count())) and not (cached > 0).any():
+        return np.zeros(requests.height, np.int64), "cached_tokens"
     if not logged and requests["session"].null_count() == requests.height:
         return None
     prompts, previous = requests["prompt_tokens"].to_numpy(), previous_turns(requests)
@@ -47,7 +48,10 @@ def implied_reuse(requests: pl.DataFrame) -> tuple[Ints, Literal["sessions", "ca
     # A prompt shorter than the turn before it has had its history cut, which changes its start.
     reused[(previous == NO_REQUEST) | (reused > prompts)] = 0
     if logged:
-        reused = np.minimum(requests["cached_tokens"].fill_null(pl.Series(reused)).to_numpy(), prompts)
+        # vLLM leaves the count out where it is zero, so only beside zeros is a missing one unknown.
+        reused = np.minimum(
+            cached.fill_null(pl.Series(reused) if (cached == 0).any() else 0).to_numpy(), prompts
+        )
     return (reused.astype(np.int64), "cached_tokens" if logged else "sessions") if reused.any() else None
 
 

@@ -1,9 +1,11 @@
 """Choosing the requests of a trace that are run."""
 
 import re
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
+from unicodedata import normalize
 
 import numpy as np
 import polars as pl
@@ -11,9 +13,11 @@ import polars as pl
 from tracefit.replay.diagnostic import as_diagnostic
 from tracefit.replay.errors import InputError
 from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL
-from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload import diagnostics, prefixes
+from tracefit.replay.traces.trace import NO_USAGE, REJECTED, Trace
+from tracefit.replay.workload import diagnostics, log_models, prefixes
 from tracefit.replay.workload.growth import grow
+from tracefit.replay.workload.log_models import Served
+from tracefit.replay.workload.offered import offered, unserved_notes
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.sessions import session_numbers
 from tracefit.replay.workload.spans import duration_text, parse_duration, parse_moment, parse_share
@@ -24,29 +28,52 @@ _ARRIVAL = pl.col("arrival_s")
 _WORK = pl.col("prompt_tokens").cast(pl.Int64) + OUTPUT_WEIGHT * pl.col("output_tokens").cast(pl.Int64)
 
 
-def select(trace: Trace, selection: Selection, *, now: datetime | None = None) -> Workload:
-    """Apply, in this order: fraction, tenant, since and until, growth, window, limit. Ages count back from
-    `now`."""
-    return as_workload(trace, selection, *choose(trace, selection, now or datetime.now(UTC)))
+@dataclass(frozen=True)
+class Choice:
+    """The chosen rows, with the flag `lead_in`, and what to know of them."""
+
+    requests: pl.DataFrame
+    selection: Selection  # with the `log_model` that was found for the served model
+    warnings: tuple[str, ...]
+    undecided_models: Mapping[str, int] | None = None
+
+
+def select(
+    trace: Trace, selection: Selection, *, now: datetime | None = None, served: Served | None = None
+) -> Workload:
+    """Apply, in this order: fraction, model, tenant, since and until, growth, window, limit.
+
+    Ages count back from `now`. Of several logged models, the `served` one is taken if none is selected.
+    """
+    return as_workload(trace, choose(trace, selection, now or datetime.now(UTC), served))
+
+
+def verbatim(trace: Trace, prefix_reuse: float | None = None) -> Workload:
+    """All of `trace.requests` at the very times that they have, such as those of a run."""
+    requests = trace.requests.with_columns(lead_in=False)
+    return as_workload(trace, Choice(requests, Selection(prefix_reuse=prefix_reuse), trace.warnings))
 
 
 def choose(
-    trace: Trace, selection: Selection, now: datetime, coverage: str | None = None
-) -> tuple[pl.DataFrame, list[str]]:
-    """The chosen rows, with the flag `lead_in`, and what to know of the choice.
+    trace: Trace, selection: Selection, now: datetime, served: Served | None, coverage: str | None = None
+) -> Choice:
+    """Choose from the load that the trace offered.
 
-    It reads only ids, times, lengths, tenants if it chooses some, and for a fraction sessions or hashes;
-    growth needs every column. Where `trace` is only the part of one that can be chosen from,
-    `coverage` describes the whole.
+    It reads only ids, times, lengths and models, tenants if it chooses some, `offered.LIKENESS` if there are
+    unserved requests, and for a fraction sessions or hashes; growth needs every column. Where `trace` is only
+    the part of one that can be chosen from, `coverage` describes the whole.
     """
     if not trace.timed and (selection.window or selection.lead_in):
         raise InputError(f"{trace.name} has no arrival times, so it has no windows. Use --limit instead.")
+    trace = offered(trace, selection.seed)
     pool = trace.requests
     if selection.fraction is not None:
         pool = _fraction(trace, parse_share(selection.fraction, "fraction"), selection.seed)
+    by_model = of_model(trace, pool, selection, now, served)
+    pool, selection, warnings = by_model.requests, by_model.selection, [*by_model.warnings]
     if selection.tenant is not None and pool.height:
         pool = pool.filter(pl.col("tenant").is_in(_tenants(trace, selection.tenant)))
-    whole, warnings = _period(trace, pool, selection, now), list[str]()
+    whole = _period(trace, pool, selection, now)
     if selection.grows and whole.height:
         lead_in_s = parse_duration(selection.lead_in or "0", "lead_in")
         pool = pool.filter(
@@ -55,7 +82,8 @@ def choose(
             else True
         )
         grown = grow(Trace(trace.name, pool, trace.hash_block_size), selection.growth or 1, selection.seed)
-        pool, warnings = grown.requests, [*grown.warnings]
+        pool = grown.requests
+        warnings += grown.warnings
         whole = _period(trace, pool, selection, now)
     chosen, length_s = whole, None
     if selection.window and whole.height:
@@ -65,31 +93,59 @@ def choose(
     if selection.limit and selection.limit < chosen.height:
         chosen, length_s = chosen.head(selection.limit), None
 
+    warnings += unserved_notes(chosen)
     if trace.timed and chosen.height < whole.height:
         warnings += _against_the_whole(chosen, whole, length_s)
-    first_s, first_id = chosen["arrival_s"][0], chosen["request_id"][0]
     requests = chosen.with_columns(lead_in=False)
     if selection.lead_in:
-        since_s = first_s - parse_duration(selection.lead_in, "lead_in")
-        before = pool.filter(since_s <= _ARRIVAL, pl.col("request_id") < first_id)
+        since_s = chosen["arrival_s"][0] - parse_duration(selection.lead_in, "lead_in")
+        before = pool.head(pool["request_id"].index_of(chosen["request_id"][0]) or 0).filter(
+            since_s <= _ARRIVAL
+        )
         requests = pl.concat([before.with_columns(lead_in=True), requests])
         if before.is_empty():
             warnings.append(diagnostics.EMPTY_LEAD_IN())
-    return requests, warnings
+    return Choice(requests, selection, (*warnings_for(trace, requests), *warnings), by_model.undecided_models)
 
 
-def as_workload(trace: Trace, selection: Selection, requests: pl.DataFrame, warnings: list[str]) -> Workload:
+def of_model(
+    trace: Trace, pool: pl.DataFrame, selection: Selection, now: datetime, served: Served | None
+) -> Choice:
+    """Those of `pool` for the selected or the served model. A period with one model, or none, is used whole."""
+    period = _period(trace, trace.requests, selection, now)
+    models = log_models.counted(period)
+    if selection.log_model is None and len(models) > 1:
+        if served is None:
+            several = diagnostics.SEVERAL_MODELS(models=log_models.listed(models))
+            return Choice(pool, selection, (several,), models)
+        selection = selection.model_copy(update={"log_model": log_models.meant(trace.name, models, served)})
+    if selection.log_model in (None, "*") or period.is_empty():
+        return Choice(pool, selection, ())
+    names = log_models.named(trace.name, models, selection.log_model or "")
+    wanted = pl.col("model").is_in(names)
+    if (kept := period.filter(wanted))["outcome"].is_in([NO_USAGE, REJECTED]).fill_null(False).all():
+        raise InputError(
+            f"No request for {', '.join(names)} in {trace.name} has token counts here, so its load is not "
+            "known. Turn on usage logging for that model, or choose another period."
+        )
+    left_out = period.height - kept.height
+    note = diagnostics.OTHER_MODELS(kept=kept.height, models=", ".join(names), left_out=left_out)
+    return Choice(pool.filter(wanted), selection, (note,) if left_out else ())
+
+
+def as_workload(trace: Trace, choice: Choice) -> Workload:
     """What `choose` gave, with every column."""
-    first_s = requests.filter(~pl.col("lead_in"))["arrival_s"][0]
-    requests = with_think_times(requests.with_columns(_ARRIVAL - (first_s or 0.0)))
+    selection, first_s = choice.selection, choice.requests.filter(~pl.col("lead_in"))["arrival_s"][0]
     workload = Workload(
         trace.name,
         _label(selection),
-        requests,
+        with_think_times(choice.requests.with_columns(_ARRIVAL - (first_s or 0.0))),
         trace.hash_block_size,
-        None if selection.grows else trace.version,  # its ids are not those of the stored requests
+        None if selection.grows else trace.version,  # it has requests that no version has
         selection.seed,
-        (*warnings_for(trace, requests), *warnings),
+        choice.warnings,
+        trace_digest=None if selection.grows else trace.digest,
+        undecided_models=choice.undecided_models,
     )
     return with_hashes(workload, selection.prefix_reuse)
 
@@ -114,11 +170,12 @@ def period(
     trace: Trace, since: str | None, until: str | None = None, *, now: datetime | None = None
 ) -> Trace:
     """The part of a trace between two times, for fitting it or for comparing it with another part."""
-    selection = Selection(since=since, until=until)
-    requests = _period(trace, trace.requests, selection, now or datetime.now(UTC))
+    selection, now = Selection(since=since, until=until), now or datetime.now(UTC)
+    requests = _period(trace, trace.requests, selection, now)
     if requests.is_empty():
         raise nothing_matches(selection, _coverage(trace))
-    return replace(trace, requests=requests)
+    unserved = None if trace.unserved is None else _period(trace, trace.unserved, selection, now)
+    return replace(trace, requests=requests, unserved=unserved)
 
 
 def no_dates(name: str) -> InputError:
@@ -169,6 +226,7 @@ def _tenants(trace: Trace, text: str) -> list[str]:
         raise InputError(
             f"{trace.name} has no tenants here. Drop --tenant, or ingest the log with --map tenant=COLUMN."
         )
+    text = text if text in names else normalize("NFC", text)
     wanted = [text] if text in names else [name.strip() for name in text.split(",")]
     for name in wanted:
         if name not in names:
@@ -273,7 +331,9 @@ def with_hashes(workload: Workload, prefix_reuse: float | None = None) -> Worklo
         hashes = requests["hash_ids"]
         if missing := hashes.filter(hashes.list.len() > 0).explode().null_count():
             notes.append(diagnostics.HASHES_MISSING(missing=missing))
-    elif implied := prefixes.implied_reuse(requests):
+    elif (implied := prefixes.implied_reuse(requests)) and not implied[0].any():
+        basis, block_size, notes = implied[1], None, [diagnostics.NO_REUSE_LOGGED()]
+    elif implied:
         (reused, basis), block_size = implied, prefixes.BLOCK
         hashes, rebuilt = prefixes.rebuild_prefixes(requests, reused)
         requests = requests.with_columns(hashes)

@@ -1,16 +1,23 @@
 """The Workload: requests chosen from a trace, as the client and the simulator both take them."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import polars as pl
 
 from tracefit.replay.errors import InputError
-from tracefit.replay.workload import diagnostics
+from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL
+from tracefit.replay.traces.trace import REJECTED
+from tracefit.replay.workload import diagnostics, log_models
 from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.spans import duration_text
 
 Basis = Literal["hashes", "sessions", "cached_tokens", "prefix_reuse"]
+WAS_REJECTED = pl.col("outcome").eq_missing(REJECTED)
+_LONGEST_SILENCE_S = 14 * 86_400
 
 
 @dataclass(frozen=True)
@@ -32,11 +39,18 @@ class Workload:
     skipped: int = 0  # measured requests that were dropped for exceeding max_model_len
     clipped: int = 0  # and those that were shortened to fit it
     reuse_basis: Basis | None = None  # what the sharing comes from; None if it is unknown
+    trace_digest: str | None = None
+    undecided_models: Mapping[str, int] | None = None  # where the log has several, and none was chosen
 
     @property
     def measured(self) -> pl.DataFrame:
         """The requests without the lead-in."""
         return self.requests.filter(~pl.col("lead_in"))
+
+    @property
+    def accepted(self) -> "Workload":
+        """What loaded the fleet that logged it: all but the requests that it turned away."""
+        return replace(self, requests=self.requests.filter(~WAS_REJECTED))
 
     def priority_warnings(self, by_priority: bool) -> list[str]:
         """For a server that schedules `by_priority` or not. Priorities are the optional column `priority`."""
@@ -58,8 +72,26 @@ class Workload:
             raise InputError(
                 f"{self.trace} has no arrival times. Run it as a closed loop with --concurrency N."
             )
+        if self.undecided_models:
+            raise log_models.undecided(self.trace, self.undecided_models)
+        if not load.concurrency:
+            self._refuse_a_long_silence()
         closed = replace(self, requests=self.measured) if load.concurrency else self
         return closed if max_model_len is None else closed._within(max_model_len, load.too_long)
+
+    def _refuse_a_long_silence(self) -> None:
+        """Rates and costs a token would be those of the silence. A trace may have stored stray arrivals."""
+        times = self.requests["arrival_s"].to_numpy()
+        gap_s = float(np.diff(times).max(initial=0))
+        if gap_s > 10 * (times[-1] - times[0] - gap_s) and (
+            gap_s > _LONGEST_SILENCE_S or (gap_s > 6 * 3600 and STRAY_ARRIVAL.among(self.warnings))
+        ):
+            before = int(np.diff(times).argmax()) + 1
+            raise InputError(
+                f"In {self.trace}, no request arrives for {duration_text(gap_s)}, between the first {before:,} "
+                f"and the other {len(times) - before:,}. Some of them have stray times, or are of another "
+                "period. Choose one side with --since, --until or --window."
+            )
 
     def _within(self, max_model_len: int, too_long: str) -> "Workload":
         total = pl.col("prompt_tokens").cast(pl.Int64) + pl.col("output_tokens")

@@ -48,7 +48,8 @@ def read(write, tmp_path):
         with staging.db:
             paths = [write(log) if isinstance(log, str | bytes) else log for log in logs]
             read_logs(paths, staging, tmp_path, reading)
-            return pl.concat(map(pl.from_arrow, staging.requests())), reading
+            rows = pl.concat(map(pl.from_arrow, staging.requests()))
+            return rows.filter(pl.col("outcome").is_null()) if "outcome" in rows else rows, reading
 
     return run
 

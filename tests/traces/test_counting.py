@@ -46,8 +46,7 @@ def test_lines_of_one_reply_count_once_with_its_first_time_and_its_finished_coun
 def test_an_id_that_several_prompts_share_is_not_a_request_s(read):
     log = lines(*(call(n, *each, request_id=f"agent-task-number-{n // 4}") for n, each in enumerate(CALLS)))
     assert counts(read(log)[0]) == CALLS
-    frame, reading = read(log, map=["id=request_id"])
-    assert (frame.height, codes(reading)) == (2, ["ids_not_unique"])
+    assert counts(read(log, map=["id=request_id"])[0]) == CALLS
 
 
 def test_a_parent_that_adds_up_its_children_is_no_request_in_a_log_of_unknown_format(read):
@@ -238,9 +237,9 @@ def test_only_requests_without_counts_make_the_real_traffic_heavier(read):
     replies = [call(n, *each, type="reply") for n, each in enumerate(CALLS)]
     others = [{"timestamp": START, "type": kind} for kind in ("user", "tool_result")] + [{"note": "x"}]
     _, reading = read(lines(*replies, *others))
-    assert (reading.skipped, codes(reading)) == ({"not_generation": 3}, [])
+    assert (reading.skipped, reading.unserved) == ({"not_generation": 3}, {})
     _, reading = read(lines(*replies, call(9, None, None, type="reply"), call(9, None, None, type="stream")))
-    assert (reading.skipped, codes(reading)) == ({"no_usage": 2}, ["no_token_counts"])
+    assert (reading.skipped, reading.unserved) == ({"no_usage": 2}, {"no_usage": 2})
 
 
 @pytest.mark.parametrize(

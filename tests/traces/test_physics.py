@@ -30,18 +30,13 @@ def test_the_impossible_is_named_by_its_line_and_not_kept(read, figures, code, k
     ] * 30 + [kept]
 
 
-@pytest.mark.parametrize(
-    ("time", "remedy"),
-    [
-        ("2016-03-14 13:00:00", "--since 2026-03-14T13:00:00Z"),
-        ("2062-03-14 13:00:00", "--until 2026-03-14T13:00:30Z"),
-    ],
-)
-def test_a_stray_arrival_is_named_with_the_flag_that_leaves_it_out(read, time, remedy):
-    _, reading = read(HEADER + "".join(SOUND[:9]) + f"\n{time},900,201,128,150,4150\n" + "".join(SOUND[9:]))
-    assert codes(reading) == ["stray_arrival"]
+@pytest.mark.parametrize("time", ["2016-03-14 13:00:00", "2062-03-14 13:00:00", "1970-01-01 00:00:00"])
+def test_a_stray_arrival_is_set_aside_and_named(read, time):
+    frame, reading = read(
+        HEADER + "".join(SOUND[:9]) + f"\n{time},900,201,128,150,4150\n" + "".join(SOUND[9:])
+    )
+    assert (frame.height, reading.skipped, codes(reading)) == (30, {"stray_time": 1}, ["strays_set_aside"])
     assert "log0, line 12" in reading.warnings[0]
-    assert reading.warnings[0].endswith(remedy + ".")
 
 
 def test_a_quiet_weekend_is_no_stray_arrival(read):

@@ -66,6 +66,7 @@ def cache(
     from tracefit.analysis.store.loading import load_workload
     from tracefit.analysis.store.traces import resolve_version
     from tracefit.replay.workload.curve import cache_curve, rebuilt_from
+    from tracefit.replay.workload.log_models import Served
 
     if reuse_from and selection.prefix_reuse is not None:
         raise InputError("Give --reuse-from or --prefix-reuse, not both.")
@@ -74,7 +75,7 @@ def cache(
     saving = saving or SavingOptions()
     slo, store = saving.read_slo(), common.open()
     name, version = resolve_version(store, trace)
-    workload = load_workload(store, name, version, selection)
+    workload = load_workload(store, name, version, selection, served=deployment and Served.by(deployment))
     workload = rebuilt_from(workload, reuse_from) if reuse_from else workload
     if deployment:
         if workload.requests["arrival_s"].null_count():

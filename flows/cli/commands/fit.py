@@ -21,6 +21,7 @@ def fit(
     out: Path | None = None,
     since: str | None = None,
     until: str | None = None,
+    log_model: str | None = None,
     tables_only: bool = False,
     hardware: Hardware = NO_HARDWARE,
     engine: EngineOptions = VLLM_DEFAULTS,
@@ -42,15 +43,25 @@ def fit(
         Fit only requests from this time on: a date and time, or an age such as 1d.
     until
         Fit only requests before this time.
+    log_model
+        Fit only the requests that the log has under this model's name, or under several: a,b or '*'.
     tables_only
         Keep no sample of sessions, with its requests' lengths and gaps. Copies then lose the prefix tree.
     """
     from tracefit.analysis.fitting import fit_trace, load_to_fit
     from tracefit.analysis.store.traces import resolve_version
+    from tracefit.replay.workload.log_models import Served
 
     deployment = hardware.deployment(engine.given) if hardware != NO_HARDWARE or engine.given else None
     store = common.open()
-    chosen = load_to_fit(store, *resolve_version(store, trace), since, until)
+    chosen = load_to_fit(
+        store,
+        *resolve_version(store, trace),
+        since,
+        until,
+        log_model=log_model,
+        served=deployment and Served.by(deployment),
+    )
     log_diagnostics(chosen.warnings)
     fitted = fit_trace(store, chosen, tables_only=tables_only)
     if out:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tracefit.replay.traces.preview import Preview
 
 DETECT_EVERYTHING = ReadOptions()
-_SHOWN_BAD_LINES = 20
+_SHOWN_BAD_LINES, _SHOWN_NAMES = 20, 20
 
 log = logging.getLogger(__name__)
 
@@ -97,5 +97,12 @@ def _show_totals(title: str, read: "Ingested | Preview", added: int) -> None:
         say(f"  {side} tokens  {tokens:,} ({tokens / read.requests:,.0f} a request)")
     if added != read.requests:
         say(f"  new requests   {added:,}")
-    if read.skipped:
-        say(f"  skipped        {', '.join(f'{n:,} {reason}' for reason, n in read.skipped.items())}")
+    for label, counts in (
+        ("models", read.models),
+        ("skipped", read.skipped),
+        ("kept as demand", read.unserved),
+    ):
+        if counts:
+            shown = [f"{count:,} {name}" for name, count in counts.items()]
+            more = f", and {len(shown) - _SHOWN_NAMES:,} more" if len(shown) > _SHOWN_NAMES else ""
+            say(f"  {label:14} {', '.join(shown[:_SHOWN_NAMES])}{more}")

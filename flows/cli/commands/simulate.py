@@ -54,6 +54,7 @@ def simulate(
     from tracefit.replay import diagnostics
     from tracefit.replay.simulator import simulate as simulator
     from tracefit.replay.simulator.gpus import EXAMPLE_PRICE
+    from tracefit.replay.workload.log_models import Served
 
     flags = engine.given
     if acceptance_from:
@@ -62,9 +63,8 @@ def simulate(
         flags = flags | {"acceptance_rate": _acceptance_rate(common.open(), acceptance_from)}
     deployment = hardware.deployment(flags)
     store = common.open()
-    run = simulator.simulate(
-        under_slo(resolve_workload(store, trace, selection), judging.slo), load, deployment
-    )
+    workload = resolve_workload(store, trace, selection, served=Served.by(deployment))
+    run = simulator.simulate(under_slo(workload, judging.slo), load, deployment)
     price = judging.price or deployment.price_per_hour
     if not judging.price and deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:
         run.info.warnings.append(diagnostics.PRICE_ASSUMED(price_per_hour=price, source=EXAMPLE_PRICE))

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import duckdb
 
 from tracefit.replay.errors import InputError
+from tracefit.replay.traces.containers.lines import record_in
 from tracefit.replay.traces.decode import has_line_over
 from tracefit.replay.traces.table import (
     MAX_RECORD_BYTES,
@@ -87,7 +88,7 @@ class DelimitedTable(Table):
                     yield line, None
                 elif "".join(cells).strip() and _names(cells)[:width] != self.header:
                     fits = len(cells) >= width and not "".join(cells[width:]).strip()
-                    values = (cell.strip() or None for cell in cells)
+                    values = map(_value, cells)
                     yield line, dict(zip(self.header, values, strict=False)) if fits else None
 
     def _regular(self) -> bool:
@@ -128,6 +129,10 @@ def open_delimited(name: str, path: Path, scratch: Path, place: str = "line") ->
         for line, cells in islice(_rows(iter(head), delimiter), _TITLE_ROWS)
         if cells and len(cells) <= _MAX_COLUMNS
     ]
+    if headless := _without_header(head):
+        delimiter, width = headless
+        table = DelimitedTable(name, path, [], place, delimiter, header=_names([""] * width), header_line=0)
+        return table.carefully(scratch)
     if not candidates or (best := max(candidates))[0][1] < 2:
         raise InputError(
             f"{name} is not a log that tracefit can read: it has no records in JSON, and no row of column "
@@ -139,11 +144,28 @@ def open_delimited(name: str, path: Path, scratch: Path, place: str = "line") ->
     table = DelimitedTable(name, path, [], place, delimiter, header=_names(cells), header_line=-line)
     size = 0
     for _, record in islice(table.records(), SAMPLE_RECORDS):
-        if record and (size := size + sum(len(cell or "") for cell in record.values())) > 0:
+        if record and (size := size + sum(len(str(cell or "")) for cell in record.values())) > 0:
             table.sample.append(record)
         if size > SAMPLE_BYTES:
             break
-    return table if table.header_line == 1 else table.carefully(scratch)
+    has_maps = any(isinstance(cell, dict) for record in table.sample for cell in record.values())
+    return table if table.header_line == 1 and not has_maps else table.carefully(scratch)
+
+
+def _without_header(head: list[str]) -> tuple[str, int] | None:
+    """The delimiter and the width, if the first row already has numbers wherever the rows below it do."""
+    for delimiter in _DELIMITERS:
+        rows = [cells for _, cells in islice(_rows(iter(head), delimiter), _TITLE_ROWS) if cells]
+        numeric = [tuple(bool(_VALUE.fullmatch(cell.strip())) for cell in cells) for cells in rows]
+        if rows and sum(numeric[0]) >= 2 and 2 * numeric.count(numeric[0]) > len(rows):
+            return delimiter, len(rows[0])
+    return None
+
+
+def _value(cell: str) -> Any:
+    """ClickHouse writes a map, and pandas a dict, with single quotes."""
+    text = cell.strip()
+    return (record_in(text) if text.startswith("{'") else None) or text or None
 
 
 def _text(path: Path) -> IO[str]:

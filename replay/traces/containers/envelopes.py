@@ -30,6 +30,8 @@ _PAGES = _keys("data results records items logs requests rows batches traces")
 # and that do even beside counts, which are then their sum.
 _PARTS = _keys("spans observations requests calls llmcalls results records children childruns steps turns")
 _BODIES = _keys("input inputs output outputs request attributes")  # their lists repeat earlier calls
+_SETTINGS = _keys("config settings spec args params parameters")  # their lengths are asked for, not served
+_SUM = re.compile(r"accumulated|cumulative|total|stats|summary|model_?usage", re.IGNORECASE)
 _WRAPPED = _keys("_source jsonPayload textPayload")
 PAYLOADS = _keys("log message raw line msg logentry logmessage logline")
 _COLUMNS = _keys("columns meta fields schema rowtype columninfo columnmetadata header headers")
@@ -125,13 +127,18 @@ def _contents(document: dict[str, Any], unpack: Unpack, depth: int, whole: bool)
         return [None]
     lists = {path: each for path, each in lists.items() if not each or isinstance(each[0], dict | list | str)}
     own = has_counts(document) or any(plain(key) == "spanid" for key in document)
-    paths = [path for path in lists if _BODIES.isdisjoint(path)]
+    paths = [path for path in lists if _BODIES.isdisjoint(path) and _SETTINGS.isdisjoint(path)]
     if own:
         parts = (path for path in paths if path[-1] in _PARTS or path[0] in _PARTS)
         chosen = [path for path in parts if has_counts(lists[path], in_lists=True)]
+        chosen = [path for path in chosen if path[-1] in _PARTS] or chosen
+        name, total = _prompt_count(document) or ("", 0)
+        if not chosen and _SUM.search(name):  # under any name, a list that adds up to it has its requests
+            chosen = [path for path in paths if _prompts_in(lists[path]) == total > 0][:1]
     elif not (chosen := [path for path in paths if path[-1] in _RECORDS][:1]):
         holding = [path for path in paths if _holds_records(lists[path])]
-        chosen = [path for path in holding if path[0] in _PAGES] or holding
+        pages = [path for path in holding if path[0] in _PAGES]
+        chosen = [path for path in pages if path[-1] in _PAGES] or pages or holding
     if chosen:  # lists beside each other are records with different outcomes
         return [
             {**each, "outcome": "failed"} if isinstance(each, dict) and _FAILED.search(path[-1]) else each
@@ -142,9 +149,30 @@ def _contents(document: dict[str, Any], unpack: Unpack, depth: int, whole: bool)
     if own or depth or _is_request(document):
         return None
     top = {path: each for path, each in lists.items() if not each or isinstance(each[0], dict)}
-    pages = [each for path, each in top.items() if len(path) == 1 and path[0] in _PAGES]
-    others = [each for each in top.values() if each]
-    return max(pages, key=bool) if pages else others[0] if whole and len(others) == 1 else None
+    paged = [each for path, each in top.items() if len(path) == 1 and path[0] in _PAGES]
+    others = [each for path, each in top.items() if each and _SETTINGS.isdisjoint(path)]
+    return max(paged, key=bool) if paged else others[0] if whole and len(others) == 1 else None
+
+
+def _prompt_count(document: dict[str, Any], above: str = "") -> tuple[str, float] | None:
+    """The path and the value of its first prompt count that is not inside a list."""
+    for key, value in document.items():
+        path = f"{above}.{key}"
+        if isinstance(value, dict) and (found := _prompt_count(value, path)):
+            return found
+        name = vocabulary.side_of(key) if isinstance(value, int | float) else None
+        if name and name.role == vocabulary.PROMPT:
+            return path, value
+    return None
+
+
+def _prompts_in(entries: list[Any]) -> float:
+    """The sum of the entries' prompt counts. An entry that has none counts those in its own lists."""
+    return sum(
+        found[1] if (found := _prompt_count(entry)) else sum(_prompts_in(each) for _, each in _lists(entry))
+        for entry in entries
+        if isinstance(entry, dict)
+    )
 
 
 def _is_request(document: dict[str, Any]) -> bool:

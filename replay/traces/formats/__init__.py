@@ -14,14 +14,13 @@ from tracefit.replay.traces.formats import (
     mapping,
     mooncake,
     outcomes,
+    timing,
     usage,
     vllm_bench,
     weka,
 )
 from tracefit.replay.traces.formats.base import Fields, Format
-from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import Record
-from tracefit.replay.traces.table import Table
 
 _CONTAINERS = ("csv", "tsv", "json", "jsonl", "parquet", "xlsx")  # these are seen from a file's bytes
 
@@ -71,9 +70,10 @@ def unpack(document: dict[str, Any]) -> list[dict[str, Any]] | None:
     return vllm_bench.unpack(document) if records is None else records
 
 
-def interpret(table: Table, options: ReadOptions) -> tuple[Format, Record, Fields]:
+def interpret(record: Record) -> tuple[Format, Fields]:
     """The table's format, and the SQL that makes requests of its records."""
-    record, candidates = Record(table, options), named(options.format)
+    table, options = record.table, record.options
+    candidates = named(options.format)
     detected = _detect(record, candidates)
     found, told = detected or candidates[-1], mapping.parse_map(options.map)
     fields = Fields(hash_block_size=found.hash_block_size, notes=[found.note] if found.note else [])
@@ -100,7 +100,9 @@ def interpret(table: Table, options: ReadOptions) -> tuple[Format, Record, Field
     mapping.apply(record, fields, told)
     if adjust := _ADJUST.get(found.name):
         adjust(record, fields)
-    outcomes.apply(record, fields)
+    outcomes.apply(record, found, fields)
+    guessed_time = found.may_be_end or (found.guess and "arrival" not in known)
+    fields.may_be_end = guessed_time and "arrival" not in told and timing.may_be_end(fields.columns)
     if not (detected or record.has_counts):
         raise InputError(
             f"{table.name} lacks the fields of the {found.name} format. Leave out --format, or name its "
@@ -108,7 +110,7 @@ def interpret(table: Table, options: ReadOptions) -> tuple[Format, Record, Field
         )
     if found.guess:
         guessed.say(record, found, told, fields)
-    return found, record, fields
+    return found, fields
 
 
 def _detect(record: Record, candidates: list[Format]) -> Format | None:

@@ -271,10 +271,20 @@ def _refuse_what_has_no_counts(record: Record, columns: Columns) -> None:
         for side in ("prompt", "output")
         if not {f"{side}_{k}" for k in ("tokens", "text", "chars")} & columns.keys()
     ]
-    if missing:
-        line = mapping.map_line(
-            mapping.shown(record, columns) | {f"{side}_tokens": "COLUMN" for side in missing}
+    lists = (path for path in record.paths if "requests" in path.split(".") and record.values(path))
+    if missing and (
+        empty := next((path for path in lists if all(v == [] for v in record.values(path))), None)
+    ):
+        raise InputError(
+            f"{record.table.name} is a report that lists no single requests ({empty} is empty). Save it "
+            "again with a record for each request."
         )
+    if missing:
+        guesses = {
+            field: column for field, column in columns.items() if not field.endswith(("_text", "_chars"))
+        }
+        counts = {field: "COLUMN" for field in (PROMPT, OUTPUT) if field not in columns}
+        line = mapping.map_line(mapping.shown(record, guesses) | counts)
         raise InputError(
             f"Cannot tell which column of {record.table.name} holds the {' and the '.join(missing)} tokens. "
             f"The columns are: {mapping.column_list(record)}. Put one in place of COLUMN, and add:\n  {line}"

@@ -187,6 +187,8 @@ def _count_text(record: Record, fields: Fields, side: str, paths: dict[str, list
         counted = f"greatest(round(({characters}) / {options.chars_per_token:e}), sign({characters}))"
         fields.columns.pop(f"{side}_text", None)
         fields.warnings.append(diagnostics.TOKENS_ESTIMATED(ratio=options.chars_per_token))
+    elif f"{side}_tokens" in paths:
+        return
     elif lengths:
         both = paths.get("prompt_chars", []) + paths.get("output_chars", [])
         raise InputError(
@@ -195,9 +197,10 @@ def _count_text(record: Record, fields: Fields, side: str, paths: dict[str, list
             f"it has counts of tokens, name them:\n  {map_line({PROMPT: 'COLUMN', OUTPUT: 'COLUMN'})}"
         )
     elif texts:
+        missing = {field: "COLUMN" for field in (PROMPT, OUTPUT) if field not in paths}
         raise InputError(
             f"{name} has text in {texts[0]} and no count of its tokens. Count it with --tokenizer MODEL (it "
-            f"needs the tokenizer extra), or name a count:\n  {map_line({f'{side}_tokens': 'COLUMN'})}"
+            f"needs the tokenizer extra), or name a count:\n  {map_line(missing)}"
         )
     else:
         return
@@ -248,6 +251,9 @@ def _apply_times(
     fields.arrival = start
     fields.logged_e2e_ms = first_of(duration, since(start, end))
     fields.logged_ttft_ms = first_of(milliseconds("ttft"), since(start, moment("first_token")))
+    read = {"duration": duration, "ttft": milliseconds("ttft")}
+    if unread := [record.unreadable(sql, *either[field]) for field, sql in read.items() if sql != NULL]:
+        fields.unread_latency = f"nullif({' OR '.join(unread)}, false)"
     if "streamed" in paths and NULL not in (fields.logged_ttft_ms, fields.logged_e2e_ms):
         streamed = record.matches(either["streamed"][0], "^(true|t|yes|1)$")
         ttft = record.once(fields.logged_ttft_ms)  # a reply that comes whole has no first token

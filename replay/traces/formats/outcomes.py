@@ -5,8 +5,10 @@ import re
 from tracefit.replay.traces import numerals
 from tracefit.replay.traces.containers.envelopes import ENVELOPE
 from tracefit.replay.traces.formats import mapping
-from tracefit.replay.traces.formats.base import CACHE_HIT, FAILED, NOT_GENERATION, Columns, Fields
+from tracefit.replay.traces.formats.base import CACHE_HIT, FAILED, NOT_GENERATION, Columns, Fields, Format
 from tracefit.replay.traces.record import NULL, Record
+from tracefit.replay.traces.table import literal
+from tracefit.replay.traces.trace import CANCELLED, REJECTED
 from tracefit.replay.traces.vocabulary import plain, words
 
 _NAMES = {
@@ -23,14 +25,22 @@ _SHIPPERS = re.compile(rf"{ENVELOPE}\.(level|severity|status$)", re.IGNORECASE) 
 _NEUTRAL = {"response", "http", "status", "error", "cache", "info", "attributes", "tags", "otel", "prompt"}
 _NEUTRAL |= {"feedback", "span", ENVELOPE}
 _GUESSED_NEUTRAL = _NEUTRAL | {"metadata", "meta", "result", "metrics", "properties", "fields", "data", "llm"}
+_GRADING = re.compile(r"^(grading|assertion)[^.]*$", re.IGNORECASE)
 _YES = r"^(true|t|yes|y|1(\.0)?|wahr|vrai|verdadero)$"
 _NO = r"^(false|f|no|n|0(\.0)?|falsch|faux|falso)$"
 _NOTHING = rf"{_NO}|^(|-|none|null|nil|nan|n/?a|\\n|ok|success|no.?error|2\d\d|\{{\}}|\[\])$"
 _FAILURE = (
     r"^[45]\d\d(\D|$)|(^|[^a-z])(fail|time_?d?[_ ]?out|cancel|abort|rate[_ ]?limit|throttl"
-    r"|disconnect|interrupt|refused|reject|denied|blocked|expired|fatal|unavailable)"
+    r"|disconnect|interrupt|refused|reject|denied|blocked|expired|fatal|unavailable|overload|too.many|client.closed)"
     r"|^err|([^o_ ]|[^n]o)[_ .]?error$|exception$"
 )
+_CODE = r"(^|[ :(\"'])({})(\.0)?($|[ :,)\"'}}])"
+_OVERLOAD = _CODE.format("429|503|529") + (
+    "|rate.?limit|throttl|overload|too.?many.?req|resource.?exhausted|unavailable|queue.*full|^rejected$"
+)
+_NOT_PAID_FOR = "insufficient.?quota|budget|billing"  # these come as a 429 too
+_CUT_SHORT = _CODE.format("408|499|504") + "|cancel|abort|disconnect|interrupt|client.?closed|time.?d?.?out"
+_CAUSE = re.compile(r"(^|\.)(error|exception|status)[\w.]*(code|type|class|name|message)$", re.IGNORECASE)
 _HIT = rf"{_YES}|^(\w+[ _-])?hit\b"
 _OTHER_ENDPOINT = (
     r"(^|/)(models|embeddings|rerank|score|moderations|images|audio|files|tokenize|count_tokens|health"
@@ -44,15 +54,18 @@ def find(record: Record, columns: Columns, told: Columns, *, everywhere: bool) -
     neutral = above | (_GUESSED_NEUTRAL if everywhere else _NEUTRAL)
     found = {field: [columns[field]] if field in columns else [] for field in _NAMES if field not in told}
     used = {record.find(path) for column in columns.values() for path in re.split("[|+]", column)}
+    graded = everywhere and any(_GRADING.search(path) for path in record.paths)
     for path in record.paths:
         parent, _, leaf = path.rpartition(".")
+        if graded and not parent:  # there a test harness has its verdict on a reply that did come
+            continue
         if len(leaf) > 40 or record.find(path) in used or not neutral.issuperset(words(parent)):
             continue
         names = re.sub("^(genai|ai|llm)", "", plain(leaf)), plain(parent.rpartition(".")[2] + leaf)
         field = next((f for f in reversed(found) if any(re.fullmatch(_NAMES[f], n) for n in names)), None)
         if field and not _SHIPPERS.match(path) and _suits(record, field, path, columns):
             found[field].append(path)
-    if everywhere and "error" in found:  # the first failure may come after the sample
+    if everywhere and not graded and "error" in found:  # the first failure may come after the sample
         found["error"] += [path for path in ("error", "error_code") if not record.has(path)]
     return {field: "|".join(paths) for field, paths in found.items() if paths}
 
@@ -71,8 +84,8 @@ def _suits(record: Record, field: str, path: str, columns: Columns) -> bool:
     return not any(hits) or hits != [bool(tokens) for tokens in cached]
 
 
-def apply(record: Record, fields: Fields) -> None:
-    """Skip what these columns mark."""
+def apply(record: Record, found: Format, fields: Fields) -> None:
+    """Skip what these columns mark, and tell the failures that were still demand from the others."""
 
     def any_of(field: str, pattern: str, negate: str = "") -> list[str]:
         paths = (
@@ -83,9 +96,11 @@ def apply(record: Record, fields: Fields) -> None:
         return [f"{negate}{test}" for path in paths if (test := record.matches(path, pattern)) != NULL]
 
     failed = any_of("status", _FAILURE) + any_of("error", _NOTHING, "NOT ") + any_of("success", _NO)
+    cut_short = []
     for path in fields.columns.get("status", "").split("|"):
         if 200 in record.numbers(path):  # then 0 and -1 stand for a reply that never came
             failed.append(f"try_cast({record.raw(path)} AS DOUBLE) NOT BETWEEN 200 AND 299")
+            cut_short.append(f"try_cast({record.raw(path)} AS DOUBLE) <= 0")
     other = any_of("endpoint", _OTHER_ENDPOINT)
     if fields.model != NULL:
         other.append("if(output_tokens > 0, false, regexp_matches(model::VARCHAR, '(?i)embed|rerank'))")
@@ -93,3 +108,20 @@ def apply(record: Record, fields: Fields) -> None:
     late = [entry for entry in fields.skip if entry[0] == CACHE_HIT]
     fields.skip = [entry for entry in fields.skip if entry not in late]
     fields.skip += [(reason, " OR ".join(each)) for reason, each in conditions.items() if each] + late
+
+    told = [
+        path for field in ("status", "error") for path in fields.columns.get(field, "").split("|") if path
+    ]
+    flags = [path for path in told if re.search(_CUT_SHORT, plain(path))]  # such as `cancelled: true`
+    cut_short += [f"NOT {test}" for path in flags if (test := record.matches(path, _NOTHING)) != NULL]
+    paths = dict.fromkeys([*told, *found.causes, *[*filter(_CAUSE.search, record.paths)][:8]])
+    if texts := [text for path in paths if (text := record.raw(path)) != NULL]:
+
+        def any_has(pattern: str) -> str:
+            return " OR ".join(f"regexp_matches(lower(trim({text})), {literal(pattern)})" for text in texts)
+
+        fields.failure = f"""CASE
+            WHEN {" OR ".join([*other, any_has(_NOT_PAID_FOR)])} THEN NULL
+            WHEN {any_has(_OVERLOAD)} THEN '{REJECTED}'
+            WHEN {fields.other_records} THEN NULL
+            WHEN {" OR ".join([*cut_short, any_has(_CUT_SHORT)])} THEN '{CANCELLED}' END"""

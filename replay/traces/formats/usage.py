@@ -97,7 +97,7 @@ def _ranked(record: Record, paths: list[str]) -> list[str]:
         name = names[path]
         second = any(words.search(name.prefix) for words in (CUMULATIVE, MAYBE_CUMULATIVE, _SECOND_BEST))
         rare, native = rows[path] < most / 5, "native" in name.prefix
-        return rare, name.rank, second, -rows[path], not native, path.count(".")
+        return rare, name.rank, second, -rows[path], path.endswith("total"), not native, path.count(".")
 
     return sorted(paths, key=order)
 
@@ -179,6 +179,7 @@ def _whole(record: Record, group: _Group, fields: Fields, *, by_row: bool) -> di
         return list(dict.fromkeys(parts + named))
 
     whole = [prompt, *left_out(prompt, prompts, (CACHED, WRITTEN)), *left_out(prompt, prompts, (PREFIX,))]
+    served_prefix = [path for path in beside[PREFIX] if path.endswith("prefix_tokens") and path not in whole]
     thoughts = left_out(outputs[0], replies, (REASONING,)) if outputs else []
     stated = [
         total == (tokens or 0) + (reply or 0)
@@ -193,7 +194,7 @@ def _whole(record: Record, group: _Group, fields: Fields, *, by_row: bool) -> di
     return {
         PROMPT: ["+".join(dict.fromkeys(whole))],
         OUTPUT: ["+".join([*outputs[:1], *thoughts]), *alone] if outputs else [],
-        CACHED: beside[CACHED],
+        CACHED: [*beside[CACHED], *served_prefix],
         TOTAL: beside[TOTAL],
         **{role: [path for path in beside[role] if record.values(path)] for role in (WRITTEN, REASONING)},
     }

@@ -5,6 +5,9 @@ SELECT seen.trace, seen.version, seen.clock, seen.first_us, stored.batch,
         PARTITION BY seen.trace, seen.version ORDER BY stored.version DESC
         ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
     ), seen.requests) AS until_id
-FROM (FROM parts.traces QUALIFY NOT latest OR version = max(version) OVER (PARTITION BY trace)) AS seen
+FROM (
+    FROM parts.traces WHERE NOT latest OR format <> 'deleted'
+    QUALIFY NOT latest OR version = max(version) OVER (PARTITION BY trace)
+) AS seen
 JOIN parts.traces AS stored ON stored.trace = seen.trace AND stored.version <= seen.version
 QUALIFY until_id > stored.shared_requests;

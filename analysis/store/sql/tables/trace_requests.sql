@@ -1,9 +1,10 @@
--- A row is a request, as the version of a trace that first had it at this position stored it.
+-- A row is a request, as the version of a trace that first had it at this position stored it. Here
+-- request_id is that position. The views show stable_id under that name, where a row has one.
 CREATE TABLE trace_requests (
     trace VARCHAR, -- the trace's name
     version INTEGER,
     batch BIGINT,
-    request_id BIGINT, -- 0-based, in arrival order
+    request_id BIGINT, -- never given to another request of the trace; from 0 in arrival order, until late logs are appended
     t_us BIGINT,
     jitter_us BIGINT,
     prompt_tokens INTEGER, -- the whole prompt, cached tokens included
@@ -17,5 +18,7 @@ CREATE TABLE trace_requests (
     logged_ttft_ms DOUBLE, -- time to first token as logged, milliseconds
     logged_e2e_ms DOUBLE, -- time to last token as logged, milliseconds
     think_s DOUBLE, -- from the end of the session's previous reply to this request as logged, seconds
-    lineage BIGINT[] -- hashes of the ids of its span and of the spans that it ran in
+    lineage BIGINT[], -- hashes of the ids of its span and of the spans that it ran in
+    outcome VARCHAR,
+    stable_id BIGINT
 );

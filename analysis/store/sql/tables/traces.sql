@@ -6,7 +6,7 @@ CREATE TABLE traces (
     shared_requests BIGINT, -- leading requests that are those of the version before, and not stored again
     digest VARCHAR, -- equal for equal content
     stored_at TIMESTAMPTZ, -- when this version was stored
-    format VARCHAR, -- of the logs that this version added, or synthetic
+    format VARCHAR, -- of the logs that this version added; synthetic; or deleted, for a version that is kept only for the runs that used it
     sources VARCHAR[], -- the logs that this version added
     clock VARCHAR, -- dates, own (times without a date) or none (lengths only)
     first_us BIGINT,
@@ -18,5 +18,8 @@ CREATE TABLE traces (
     skipped VARCHAR, -- JSON: records of the added logs that were left out, by reason
     warnings VARCHAR[], -- what may mislead in this traffic
     diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[],
-    appended BOOLEAN -- whether it adds to the version before, and does not replace it
+    appended BOOLEAN, -- whether it adds to the version before, and does not replace it
+    unserved BIGINT DEFAULT 0, -- further requests that were cancelled, rejected or logged with no usage; see trace_demand
+    models VARCHAR, -- JSON: the usable requests of each model that the log names
+    first_new_id BIGINT
 );

@@ -1,2 +1,2 @@
--- A row is a logged request, in the latest version of its trace.
-SELECT * FROM trace_rows(true)
+-- A row is a logged request that was served and has its token counts, in the latest version of its trace.
+SELECT * EXCLUDE (outcome) FROM trace_rows(true) WHERE outcome IS NULL

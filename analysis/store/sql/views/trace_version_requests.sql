@@ -1,2 +1,2 @@
--- A row is a logged request in one version of a trace. Join runs on trace and version = trace_version.
-SELECT * FROM trace_rows(false)
+-- A row is a served request in one version of a trace. Join runs on trace and version = trace_version.
+SELECT * EXCLUDE (outcome) FROM trace_rows(false) WHERE outcome IS NULL

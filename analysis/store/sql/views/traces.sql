@@ -8,11 +8,14 @@ SELECT
     clock,
     CASE WHEN clock = 'dates' THEN to_timestamp(first_us::DOUBLE / 1e6) END AS first_at, -- the first arrival, UTC
     span_s,
-    requests,
+    requests - unserved AS requests, -- usable requests
     prompt_tokens,
     output_tokens,
     hash_block_size,
     skipped,
-    warnings
+    warnings,
+    unserved,
+    models
 FROM parts.traces
+WHERE format <> 'deleted'
 QUALIFY version = max(version) OVER (PARTITION BY trace)
