@@ -195,7 +195,8 @@ def _incident(
     loads = subject.outcomes.with_columns(pl.col("cached_tokens").fill_null(timed["cached_tokens"]))
     usual, usual_s = loads.filter(is_calm), calm_s
     if usual.height and calm_s < _CALM_SHARE * (span_s := loads["arrival_s"][-1] - loads["arrival_s"][0]):
-        usual, usual_s = loads, span_s
+        # The usual requests would not have waited in this period's queue.
+        usual, usual_s = loads.with_columns(pl.col("e2e_ms").clip(0, usual["e2e_ms"].median())), span_s
     tenant, change = whose_load(loads, period, cause, usual, usual_s)
     if not twin and subject.deployment and subject.source != "simulated" and not change.rose:
         cause = "unexplained"  # its queue was real, but the traffic did not make it

@@ -87,7 +87,7 @@ def today(goal: Goal, current: Deployment, logged_peak: Workload) -> Row:
 
 
 def _as_served(goal: Goal, workload: Workload, window: Window, current: Deployment) -> tuple[Flags, bool]:
-    """Who misses the SLO on today's fleet, and whether it holds. What it turned away misses, and is no load."""
+    """Who misses the SLO on today's fleet, and whether it holds. Rejected requests miss, and add no load."""
     missed = workload.requests.select(WAS_REJECTED).to_series().to_numpy().copy()
     if (accepted := workload.accepted).measured.is_empty():
         return window.traffic.measured, False

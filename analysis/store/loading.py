@@ -89,7 +89,7 @@ class _Stored:
 
     @property
     def may_have_several_models(self) -> bool:
-        """Models that only unserved requests name are not in a version's list, and older versions have none."""
+        """A version's list lacks the models that only unserved requests name, and old ones have none."""
         version = self.version
         return version.models is None or len(json.loads(version.models)) + bool(version.unserved) > 1
 

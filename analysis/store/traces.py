@@ -186,7 +186,7 @@ def resolve_workload(
     now: datetime | None = None,
     served: Served | None = None,
 ) -> Workload:
-    """The chosen requests of a stored trace or of a log, for the `served` model. The others are not loaded."""
+    """The chosen requests of a stored trace or a log, for the `served` model. No others are loaded."""
     return load_workload(store, *resolve_version(store, name_or_path), selection, now=now, served=served)
 
 

@@ -18,6 +18,7 @@ MIN_TTFT_MS = 2
 MAX_TOKENS_A_SECOND = 1500  # in one stream
 MAX_PROMPT_TOKENS, MAX_OUTPUT_TOKENS = 12_000_000, 2_000_000  # the longest context is 10 million
 _MOST_SET_ASIDE = 0.05  # of the requests; a single one always may be
+_FEWEST_WRONG_TOTALS, _SPECIAL_TOKENS = 5, 8  # a total may count a few tokens that the parts leave out
 _BEFORE_LLMS_US = 1_420_070_400 * 10**6  # 2015
 _HOUR_US = 3_600_000_000
 _YEAR_US = 365 * 24 * _HOUR_US
@@ -36,9 +37,9 @@ POSSIBLE = {
     "logged_e2e_ms": f"CASE WHEN {_FAST_REPLY} THEN NULL ELSE logged_e2e_ms END",
 }
 _REPAIRS = POSSIBLE | {"cached_tokens": "if(cached_tokens > prompt_tokens, prompt_tokens, cached_tokens)"}
-_OPTIONAL = {*_REPAIRS, "total_differs", "unread_latency"}
+_OPTIONAL = {*_REPAIRS, "unexplained", "unread_latency"}
 _CHECKS: dict[str, Callable[..., Diagnostic]] = {
-    "total_differs": diagnostics.TOTAL_DIFFERS,
+    "unexplained <> 0": diagnostics.TOTAL_DIFFERS,
     "unread_latency": diagnostics.LATENCY_UNREADABLE,
     "cached_tokens > prompt_tokens": diagnostics.CACHED_OVER_PROMPT,
     _TOO_SHORT: partial(diagnostics.TTFT_TOO_SHORT, limit_ms=MIN_TTFT_MS),
@@ -63,11 +64,28 @@ def impossible(staging: Staging, locate: Locate) -> list[Diagnostic]:
         for rule, count, first in zip(_CHECKS.values(), result[::2], result[1::2], strict=True)
         if count
     ]
+    if result[0] >= _FEWEST_WRONG_TOTALS:
+        _refuse_missing_tokens(staging, result[0], locate(result[1]))
     if any(result[4::2]):
         names = [name for name in _REPAIRS if name in staging.columns]
         staging.require(*POSSIBLE if "logged_ttft_ms" in names else ())
         staging.repairs = {name: f"if(file < 0, {name}, {_REPAIRS[name]})" for name in names}
     return found
+
+
+def _refuse_missing_tokens(staging: Staging, count: int, where: str) -> None:
+    """Totals that are well above their parts show tokens, often of reasoning, that the load would lack."""
+    missing, outputs = staging.one(
+        f"SELECT sum(unexplained) FILTER (unexplained > {_SPECIAL_TOKENS}), sum(output_tokens) FROM staged "
+        f"WHERE {NEW}"
+    )
+    if (missing or 0) > _MOST_SET_ASIDE * outputs:
+        raise InputError(
+            f"{count:,} requests state a total that their prompt and output do not add up to (first: "
+            f"{where}), and {missing:,} tokens are in neither. If those are output, such as reasoning, add "
+            "--map output_tokens=none, which takes the total less the prompt. If they have a column, add it "
+            "with --map prompt_tokens=A+B. To ignore the total, add --map total_tokens=none."
+        )
 
 
 def impossible_counts(staging: Staging, locate: Locate) -> list[Diagnostic]:
@@ -139,8 +157,8 @@ def _set_aside(
         (rows,) = staging.one(f"SELECT count(*) FROM staged WHERE {NEW}")
         if count > _MOST_SET_ASIDE * (rows + stored):
             raise InputError(
-                f"{count:,} of {rows:,} requests have {fault} (see {found.values['where']}). That is too many "
-                "to leave out, so nothing was stored. Correct them, or ingest them under a name of their own."
+                f"{count:,} of {rows:,} requests have {fault} (see {found.values['where']}). That is too "
+                "many to leave out, so nothing was stored. Correct them, or ingest them under another name."
             )
     if count:
         staging.run(f"UPDATE staged SET skip = '{reason}' WHERE {NEW} AND {condition}")

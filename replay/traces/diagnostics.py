@@ -45,12 +45,6 @@ CACHED_OVER_PROMPT = Rule(
     "cached tokens were cut to the prompt.",
     "If the log's prompt count leaves them out, add them with --map prompt_tokens=PROMPT+CACHED.",
 )
-OTHER_COUNTS = Rule(
-    "trace_other_counts",
-    "warning",
-    "Some records have counts in {other} and none in {used}, and are left out.",
-    "If they are requests of their own, name both: --map 'prompt_tokens={used}|{other}', and the output too.",
-)
 RUNNING_TOTALS = Rule(
     "trace_running_totals",
     "warning",
@@ -69,8 +63,8 @@ IDS_NOT_UNIQUE = Rule(
 CORRECTED = Rule(
     "trace_corrected",
     "info",
-    "{count:,} request(s) came again under their id with token counts that differ, and now have the corrected "
-    "counts.",
+    "{count:,} request(s) came again under their id with token counts that differ, and now have the "
+    "corrected counts.",
     "",
 )
 COPIES_DROPPED = Rule(
@@ -83,9 +77,9 @@ COPIES_DROPPED = Rule(
 LOOKS_REPEATED = Rule(
     "trace_looks_repeated",
     "warning",
-    "{share:.0%} of the log's first requests have the very counts of the one before, though lengths vary, so "
-    "one request may be counted several times.",
-    "Name what ties its records together: --map id=COLUMN, or --map span=COLUMN --map parent=COLUMN.",
+    "{share:.0%} of the log's first requests have the token counts of the one before. Their ids differ, so "
+    "they count as separate requests.",
+    "If one request is logged under several ids, add --repeats drop, or name its id with --map id=COLUMN.",
 )
 NESTED_CALLS = Rule(
     "trace_nested_calls",
@@ -100,7 +94,8 @@ COARSE_CLOCK = Rule(
     "trace_coarse_clock",
     "warning",
     "The log's clock is coarse: it ticks every {tick_s:.5g} s,",
-    "so runs spread the requests of each tick over it at random. Bursts shorter than a tick are not in the log.",
+    "so runs spread the requests of each tick over it at random. Bursts shorter than a tick are not "
+    "in the log.",
 )
 TIMES_ARE_ENDS = Rule(
     "trace_times_are_ends",

@@ -36,7 +36,7 @@ class ReadOptions(Options):
     counts: Literal["own", "running"] | None = None
     """Whether a record's counts are its own or running totals, if that is not to be detected."""
     repeats: Literal["keep", "drop"] | None = None
-    """Whether rows with the same time and counts are separate requests or copies, if the log does not show."""
+    """Whether rows that repeat another's counts are separate requests or copies, if the log does not show."""
     chars_per_token: float | None = Field(None, ge=0.1, le=20)
     """Estimate tokens from lengths in characters: 0.1 to 20, and about 4 for English."""
     tokenizer: str | None = None

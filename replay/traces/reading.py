@@ -121,7 +121,7 @@ def read_logs(
         if unsure := {number: each for number, each in files.items() if each.fields.may_be_end}:
             column = next(iter(unsure.values())).fields.columns["arrival"]
             reading.notes.append(start_or_end.settle(staging, [*unsure], column, reading.warnings))
-        unserved.mark(staging)
+        unserved.mark(staging, timed=reading.clock != NO_CLOCK)
         if earlier:
             earlier(staging)
         several_files = bool(stored or earlier) or len(files) > 1
@@ -137,7 +137,8 @@ def read_logs(
         if not counts[None]:
             _check(reading, reading.skipped.copy(), options)
         reading.warnings += checks.impossible(staging, locate)
-    _keep_unserved(staging, reading, counts[None], several_files)
+    unserved.keep(staging, several_files=several_files)
+    reading.unserved = unserved.counts(staging)
     _judge_clock(staging, reading)
 
 
@@ -170,7 +171,7 @@ def _count_once(staging: Staging, reading: Reading, files: list[_Staged], severa
     if guessed and not (insists or staging.options.counts):
         sums.refuse_scrapes(staging, files[0].table.name, files[0].fields, are_counters=bool(running))
     if running or staging.options.counts == "running":
-        unserved.mark(staging)
+        unserved.mark(staging, timed=reading.clock != NO_CLOCK)
     layouts = {str(each.fields.columns): each for each in reversed(files) if each.format is formats.TABLE}
     for each in () if insists else layouts.values():
         sums.refuse_buckets(staging, each.table.name, each.first_row, each.rows)
@@ -182,7 +183,7 @@ def _count_once(staging: Staging, reading: Reading, files: list[_Staged], severa
     reading.warnings += repeats.drop_repeats(staging, several_files=several_files)
     reading.warnings += repeats.drop_copies(staging, guessed=guessed)
     if guessed or "node" in staging.columns:
-        reading.warnings += repeats.look_alike(staging)
+        reading.warnings += repeats.drop_look_alikes(staging)
 
 
 def _locate(staging: Staging, files: dict[int, _Staged], row: int) -> str:
@@ -283,17 +284,10 @@ def _check(reading: Reading, counts: Counter[Any], options: ReadOptions) -> None
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
         logs = " and ".join([*reading.files[:1], *["the other files" for _ in reading.files[1:2]]])
         raise InputError(
-            f"No usable request in {logs or 'the folder'} ({reasons or 'no records'}). A request needs prompt and output "
-            f"token counts above zero: turn on usage logging, or name their columns with --map.{columns}"
+            f"No usable request in {logs or 'the folder'} ({reasons or 'no records'}). A request needs "
+            "prompt and output token counts above zero: turn on usage logging, or name their columns with "
+            f"--map.{columns}"
         )
-
-
-def _keep_unserved(staging: Staging, reading: Reading, served: int, several_files: bool) -> None:
-    untimed = 0 if reading.clock == NO_CLOCK else unserved.drop_untimed(staging)
-    if untimed > 0.05 * (served + untimed):
-        reading.warnings.append(diagnostics.NO_TOKEN_COUNTS(uncounted=untimed, requests=served + untimed))
-    unserved.keep(staging, several_files=several_files)
-    reading.unserved = unserved.counts(staging)
 
 
 def _judge_clock(staging: Staging, reading: Reading) -> None:

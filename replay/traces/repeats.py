@@ -87,13 +87,14 @@ CREATE OR REPLACE TABLE reused AS SELECT log_id FROM (
         arg_max(output_tokens, (logged_us, output_tokens)) < max(output_tokens) AS shrinks,
         max(logged_us) > min(logged_us + logged_e2e_ms * 1e3) + {_SAME_START_US} AS one_after_another
     FROM suspects GROUP BY log_id, key
-) WHERE prompts > 2 OR (prompts > 1 AND (times = 0 OR (times > 1 AND outputs > 1) OR span_us > {_SAME_START_US}))
+) WHERE prompts > 2
+    OR (prompts > 1 AND (times = 0 OR (times > 1 AND outputs > 1) OR span_us > {_SAME_START_US}))
     OR (outputs > 1 AND span_us > {_LONGEST_REPLY_US}) OR shrinks OR one_after_another
     OR times > outputs + {_MOST_COPIES};
 DELETE FROM suspects WHERE log_id IN (FROM reused)"""
 
-# A record with the time of an earlier one corrects it, if its prompt differs or a later file has it. Otherwise
-# the record with the most output is the finished one. The first time is the arrival.
+# A record with the time of an earlier one corrects it, if its prompt differs or a later file has it.
+# Otherwise the record with the most output is the finished one. The first time is the arrival.
 _CHOOSE_FINISHED = f"""
 CREATE OR REPLACE TABLE finished AS
     WITH judged AS (
@@ -111,7 +112,8 @@ CREATE OR REPLACE TABLE finished AS
         row_number() OVER (PARTITION BY key ORDER BY is_final DESC, file, position) = 1 AS is_kept,
         NOT is_final AND (file < 0 OR recency[2] > 0) AS is_corrected
     FROM ranked;
-UPDATE staged SET skip = if(is_kept, NULL, '{DUPLICATE}'), t_us = t_us + if(is_kept AND file >= 0, shift_us, 0)
+UPDATE staged SET skip = if(is_kept, NULL, '{DUPLICATE}'),
+    t_us = t_us + if(is_kept AND file >= 0, shift_us, 0)
 FROM finished WHERE staged.rowid = position"""
 
 # Of rows with one time and prompt, those with other outputs show a client that sends a prompt several times.
@@ -216,30 +218,33 @@ def drop_copies(staging: Staging, *, guessed: bool) -> list[Diagnostic]:
                     OR ({is_fine} AND count(*) OVER same = 2 AND ({common} OR {kinds} = 2))))""")
     if dropped and not (told or is_fine):
         raise InputError(
-            f"{dropped:,} of {rows:,} rows have the time and the token counts of another row. The log's clock "
-            "is too coarse to show whether they are duplicates or separate requests. Add --repeats drop or "
-            "--repeats keep, or name a column of request ids with --map id=COLUMN."
+            f"{dropped:,} of {rows:,} rows have the time and the token counts of another row. The log's "
+            "clock is too coarse to show whether they are duplicates or separate requests. Add --repeats "
+            "drop or --repeats keep, or name a column of request ids with --map id=COLUMN."
         )
     return [diagnostics.COPIES_DROPPED(count=dropped)] if dropped and not told else []
 
 
 def drop_unserved_repeats(staging: Staging, *, several_files: bool) -> None:
-    """Clear the `outcome` of records whose request is there already, as served or as another such record."""
+    """Leave out unserved records whose request is there already, as served or as another such record."""
     unserved, no_id = "outcome IS NOT NULL", "true"
     if "log_id" in staging.columns:
         # An id that very many of these records have is a placeholder.
         staging.run(
-            f"INSERT INTO reused SELECT log_id FROM staged WHERE outcome <> '{NO_USAGE}' AND log_id IS NOT NULL "
-            f"GROUP BY 1 HAVING count(DISTINCT t_us) > {_MOST_COPIES}"
+            f"INSERT INTO reused SELECT log_id FROM staged WHERE outcome <> '{NO_USAGE}' "
+            f"AND log_id IS NOT NULL GROUP BY 1 HAVING count(DISTINCT t_us) > {_MOST_COPIES}"
         )
         no_id = f"(log_id IS NULL OR log_id IN (FROM reused) OR ({_NUMBERED}))"
+        # A stored one keeps its outcome, since it must leave the trace's totals as it entered them.
         staging.run(f"""
-            UPDATE staged SET outcome = NULL WHERE rowid IN (
+            UPDATE staged SET outcome = if(file < 0, outcome, NULL), skip = if(file < 0, '{DUPLICATE}', skip)
+            WHERE rowid IN (
                 SELECT rowid FROM staged
                 WHERE (skip IS NULL OR {unserved}) AND NOT {no_id}
                     AND log_id IN (SELECT log_id FROM staged WHERE {unserved})
                 QUALIFY {unserved} AND row_number() OVER (
-                    PARTITION BY log_id ORDER BY {unserved}, outcome = '{NO_USAGE}', file, t_us, rowid) > 1)""")
+                    PARTITION BY log_id ORDER BY {unserved}, outcome = '{NO_USAGE}', file, t_us, rowid
+                ) > 1)""")
     if several_files:
         staging.run(f"""
             UPDATE staged SET outcome = NULL WHERE file >= 0 AND rowid IN (
@@ -261,15 +266,28 @@ def date_by_first_record(staging: Staging) -> None:
                 AND t_us - first_us BETWEEN 1 AND {_LONGEST_REPLY_US}""")
 
 
-def look_alike(staging: Staging) -> list[Diagnostic]:
+def drop_look_alikes(staging: Staging) -> list[Diagnostic]:
     """Lengths that vary, yet often equal those just before, show copies that no id has tied together."""
     first = f"SELECT rowid AS position, * FROM staged WHERE {NEW} LIMIT {SAMPLE_RECORDS}"
     query = f"SELECT prompt_tokens, output_tokens FROM ({first}) ORDER BY t_us, position"
     rows = staging.db.execute(query).fetchall()
     alike, kinds = sum(a == b for a, b in pairwise(rows)), len({output for _, output in rows})
-    if alike < max(2, 0.15 * len(rows)) or kinds < max(4, min(len(rows) / 8, 50)):
+    told = staging.options.repeats
+    if told == "keep" or alike < max(2, 0.15 * len(rows)) or kinds < max(4, min(len(rows) / 8, 50)):
         return []
-    return [diagnostics.LOOKS_REPEATED(share=alike / len(rows))]
+    if told == "drop":
+        staging.run(f"""
+            UPDATE staged SET skip = '{DUPLICATE}' WHERE file >= 0 AND rowid IN (
+                SELECT rowid FROM staged WHERE skip IS NULL QUALIFY (prompt_tokens, output_tokens)
+                    = lag((prompt_tokens, output_tokens)) OVER (ORDER BY t_us, file, rowid))""")
+        return []
+    if "log_id" in staging.columns:  # by the log's own word they are separate requests
+        return [diagnostics.LOOKS_REPEATED(share=alike / len(rows))]
+    raise InputError(
+        f"{alike / len(rows):.0%} of the log's first rows have the token counts of the row before, though "
+        "lengths vary, so a request may be logged several times. Name a column of request ids with --map "
+        "id=COLUMN, or add --repeats drop or --repeats keep."
+    )
 
 
 def _logged_time(staging: Staging) -> str:

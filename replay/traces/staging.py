@@ -36,7 +36,7 @@ COLUMNS = {
     "outcome": "VARCHAR",
 }
 _TYPES = COLUMNS | {"node": "BIGINT", "parent": "BIGINT", "previous_turn": "VARCHAR"}
-_TYPES |= {"total_differs": "BOOLEAN", "running_total": "DOUBLE", "unread_latency": "BOOLEAN"}
+_TYPES |= {"unexplained": "BIGINT", "running_total": "DOUBLE", "unread_latency": "BOOLEAN"}
 _TYPES |= {"failure": f"ENUM('{CANCELLED}', '{REJECTED}')"}
 _ALWAYS = ("t_us", "prompt_tokens", "output_tokens")
 _MEMORY_LIMIT = "850MB"
@@ -151,7 +151,7 @@ class Staging:
         """Stage a file's records, and give their number."""
         values = {name: getattr(fields, name, NULL) for name in _TYPES}
         values["t_us"] = fields.arrival.sql if fields.arrival else NULL
-        values["total_differs"] = fields.stated_total
+        values["unexplained"] = fields.stated_total
         values = {name: sql for name, sql in values.items() if name in _ALWAYS or sql != NULL}
         if "hash_ids" in values:
             values["hash_ids"] = _hashes(values["hash_ids"])
@@ -235,8 +235,8 @@ class Staging:
         )
         *sums, digest, unserved, earliest_us = self.one(
             f"SELECT count(*), count(*) FILTER (file >= 0 AND {served}), {prompts}, {outputs}, {first}, "
-            f"({last} - {first})::DOUBLE / 1e6, sum(hash({row})), count(*) FILTER (NOT ({served})), min(t_us) "
-            f"FROM ({usable})"
+            f"({last} - {first})::DOUBLE / 1e6, sum(hash({row})), count(*) FILTER (NOT ({served})), "
+            f"min(t_us) FROM ({usable})"
         )
         by_model = f"SELECT model, count(*) FROM ({usable}) WHERE {served} AND model IS NOT NULL GROUP BY 1"
         models = (
@@ -263,8 +263,8 @@ def _checked(name: str) -> str:
         return span_key(name)
     if name == "cached_tokens":
         return f"if({name} >= 0, try_cast({name} AS INTEGER), NULL)"
-    if name == "total_differs":
-        return f"{name} > 0 AND {name} - prompt_tokens <> output_tokens"
+    if name == "unexplained":  # the tokens of a stated total that are in neither count
+        return f"if({name} > 0, try_cast({name} - prompt_tokens - output_tokens AS BIGINT), NULL)"
     if name.startswith("logged_"):  # logs write 0 for what they did not time
         return f"if({name} > 0, {name}, NULL)"
     return (

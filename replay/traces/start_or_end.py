@@ -14,7 +14,7 @@ from tracefit.replay.traces.staging import NEW, Staging
 Floats = NDArray[np.float64]
 Verdict = Literal["start", "end", "unclear"]
 
-_FEWEST_REQUESTS, _SHUFFLES = 50, 12
+_FEWEST_REQUESTS, _EDGE_REQUESTS, _SHUFFLES = 50, 20, 12
 _STANDARD_ERRORS = 6  # by which a reading must stand out from chance
 _CHANGES_LOAD, _DECIDES = 1.2, 1.5  # ratios between the two readings' burstiness
 
@@ -104,12 +104,23 @@ def _by_bursts(times: Floats, durations: Floats, tick_s: float) -> Verdict:
         for_ends += [np.exp(moved - logged)] if moved > chance else []
         for_starts += [np.exp(logged - moved)] if logged > chance else []
     if max(for_ends) < _CHANGES_LOAD:
-        return "start"
+        return "end" if _fades_in_and_out(times, durations) else "start"
     return "end" if max(for_ends) >= _DECIDES and max(for_starts) < _CHANGES_LOAD else "unclear"
 
 
+def _fades_in_and_out(times: Floats, durations: Floats) -> bool:
+    """Replies to a short stretch of steady traffic begin and stop gradually, and over a longer time."""
+
+    def edges(moments: Floats) -> Floats:
+        ordered = np.sort(moments)
+        return np.array([ordered[_EDGE_REQUESTS] - ordered[0], ordered[-1] - ordered[-1 - _EDGE_REQUESTS]])
+
+    shrinks = np.ptp(times - durations) / np.ptp(times)
+    return bool(shrinks < 0.97 and (2 * edges(times - durations) < shrinks * edges(times)).all())
+
+
 def _pattern(times: Floats, width_s: float) -> float:
-    """How far counts in neighbouring windows are from Poisson's, burstier or more even: |log Allan factor|."""
+    """How much burstier or more even than Poisson's the counts in windows are: |log Allan factor|."""
     windows, counts = np.unique(times // width_s, return_counts=True)
     neighbours = (counts[:-1] * counts[1:])[np.diff(windows) == 1].sum()
     return float(abs(np.log(max(((counts**2).sum() - neighbours) / len(times), 1e-3))))

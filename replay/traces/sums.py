@@ -41,7 +41,7 @@ def refuse_buckets(staging: Staging, name: str, first_row: int, size: int) -> No
 
 
 def refuse_scrapes(staging: Staging, name: str, fields: Fields, *, are_counters: bool) -> None:
-    """A server's metrics show by their names, or as counters or large sums that are read at a fixed period."""
+    """A server's metrics show by their names, or as counters or large sums read at a fixed period."""
     column = fields.columns.get("prompt_tokens", "")
     rows = staging.db.sql(
         f"SELECT t_us, output_tokens FROM staged WHERE {NEW} AND t_us IS NOT NULL LIMIT {SAMPLE_RECORDS}"

@@ -5,6 +5,7 @@ import polars as pl
 
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import prefixes
+from tracefit.replay.workload.disguise import disguise
 from tracefit.replay.workload.growth import own_text, share_of_sessions
 from tracefit.replay.workload.prefixes import NO_REQUEST, Ints
 from tracefit.replay.workload.profile import Arrivals, Conversations
@@ -15,7 +16,7 @@ from tracefit.replay.workload.workload import Workload
 SAMPLE_REQUESTS = 30_000  # about a megabyte
 _FEWEST_SAMPLED = 100  # sessions; fewer cannot stand for the others
 _REACH, _REACH_SESSIONS = 1 / 48, 30  # how far a session moves when it is used again, in order of starts
-_LONGEST_MS = 2**31 - 1
+_LONGEST_MS = 21 * 86_400_000
 
 
 def sample_sessions(trace: Trace, session: Ints, starts: Arrivals) -> Conversations | None:
@@ -27,22 +28,23 @@ def sample_sessions(trace: Trace, session: Ints, starts: Arrivals) -> Conversati
     if len(rows) > 2 * SAMPLE_REQUESTS or (len(rows) < len(session) and len(firsts) < _FEWEST_SAMPLED):
         return None
     sample = with_hashes(Workload("", "", with_think_times(trace.requests[rows]), trace.hash_block_size))
-    requests = sample.requests
-    reuse = prefixes.hash_reuse(requests, sample.hash_block_size or prefixes.BLOCK)
+    requests, block_size = sample.requests, sample.hash_block_size or prefixes.BLOCK
+    reuse = prefixes.hash_reuse(requests, block_size)
 
-    def milliseconds(seconds: pl.Expr) -> list[int | None]:
-        return requests.select((seconds * 1000).round().clip(0, _LONGEST_MS).cast(pl.Int64))[:, 0].to_list()
+    def milliseconds(seconds: pl.Expr) -> pl.Expr:
+        return (seconds * 1000).round().clip(0, _LONGEST_MS).cast(pl.Int64)
 
-    return Conversations(
-        starts=starts,
-        session=number.tolist(),
-        prompt=requests["prompt_tokens"].to_list(),
-        output=requests["output_tokens"].to_list(),
-        gap_ms=[gap or 0 for gap in milliseconds(pl.col("arrival_s").diff().over(pl.lit(pl.Series(number))))],
-        think_ms=milliseconds(pl.col("think_s").fill_nan(None)) if requests["think_s"].count() else None,
-        repeats=reuse["reused"].to_list(),
-        back=reuse["distance"].fill_null(0).to_list(),
+    logged = requests.select(
+        session=pl.Series(number),
+        prompt=pl.col("prompt_tokens").cast(pl.Int64),
+        output="output_tokens",
+        gap_ms=milliseconds(pl.col("arrival_s").diff().over(pl.lit(pl.Series(number)))).fill_null(0),
+        think_ms=milliseconds(pl.col("think_s").fill_nan(None)),
+        repeats=reuse["reused"].cast(pl.Int64),
+        back=reuse["distance"].fill_null(0),
     )
+    columns = disguise(logged, block_size).select(each.name for each in logged if each.count())
+    return Conversations(starts=starts, **columns.to_dict(as_series=False))
 
 
 def choose_sessions(sample: Conversations, count: int, rng: np.random.Generator) -> pl.DataFrame:

@@ -35,15 +35,15 @@ SEVERAL_MODELS = Rule(
 CANCELLED_COUNT = Rule(
     "cancelled_requests",
     "info",
-    "{count:,} of {requests:,} requests were cancelled or timed out. They count with the tokens that they used, "
-    "or with those of similar requests where the log has none.",
+    "{count:,} of {requests:,} requests were cancelled or timed out. They count with the tokens that they "
+    "used, or with those of similar requests where the log has none.",
     "",
 )
 REJECTED_COUNT = Rule(
     "rejected_requests",
     "warning",
-    "{count:,} of {requests:,} requests were turned away for overload. They are misses of the fleet that logged "
-    "them, and count as demand, with the lengths of similar requests.",
+    "{count:,} of {requests:,} requests were turned away for overload. They are misses of the fleet that "
+    "logged them, and count as demand, with the lengths of similar requests.",
     "A retry counts again unless the log gives it the same request id.",
 )
 NO_USAGE_COUNTS = Rule(

@@ -45,7 +45,7 @@ def counted(requests: pl.DataFrame) -> dict[str, int]:
 
 
 def meant(trace: str, models: Mapping[str, int], served: Served) -> str:
-    """The `log_model` that selects the served model's requests. It is an error if the names do not show it."""
+    """The `log_model` that selects the served model's requests. The names must show which they are."""
     if found := [name for name in models if any(_ends_with(name, alias) for alias in served.aliases)]:
         return ",".join(found)
     for key in (_last_part, _family):

@@ -1,4 +1,4 @@
-"""From what a log holds to the load that was offered: every request, each with lengths and a time of its own."""
+"""From a log to the load that was offered: every request, each with lengths and a time of its own."""
 
 from dataclasses import replace
 

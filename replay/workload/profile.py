@@ -83,7 +83,7 @@ class Sessions(Options):
 
 
 class Conversations(Options):
-    """A sample of whole sessions. Each list has a number for each of their requests, in order of arrival."""
+    """Whole sessions like the logged ones. Each list has a number for each request, in order of arrival."""
 
     starts: Arrivals
     """When sessions began: all, and not only the sampled ones."""

@@ -111,7 +111,7 @@ def choose(
 def of_model(
     trace: Trace, pool: pl.DataFrame, selection: Selection, now: datetime, served: Served | None
 ) -> Choice:
-    """Those of `pool` for the selected or the served model. A period with one model, or none, is used whole."""
+    """The requests for the selected or the served model. A period with one model or none is used whole."""
     period = _period(trace, trace.requests, selection, now)
     models = log_models.counted(period)
     if selection.log_model is None and len(models) > 1:

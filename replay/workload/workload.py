@@ -88,9 +88,9 @@ class Workload:
         ):
             before = int(np.diff(times).argmax()) + 1
             raise InputError(
-                f"In {self.trace}, no request arrives for {duration_text(gap_s)}, between the first {before:,} "
-                f"and the other {len(times) - before:,}. Some of them have stray times, or are of another "
-                "period. Choose one side with --since, --until or --window."
+                f"In {self.trace}, no request arrives for {duration_text(gap_s)}, between the first "
+                f"{before:,} and the other {len(times) - before:,}. Some of them have stray times, or are of "
+                "another period. Choose one side with --since, --until or --window."
             )
 
     def _within(self, max_model_len: int, too_long: str) -> "Workload":

@@ -62,6 +62,19 @@ def test_latencies_that_the_traffic_does_not_explain_are_said_to_lie_elsewhere(c
     assert "the cause lies elsewhere" in cli(*asked).out
 
 
+def test_the_usual_load_of_a_day_that_is_overloaded_throughout_is_not_that_of_its_first_minutes(
+    cli, tmp_path
+):
+    rng = np.random.default_rng(0)
+    times = np.sort(np.append(rng.uniform(0, 240, 240), rng.uniform(240, 2400, 4750)))  # 1, then 2.2 a second
+    log = pl.DataFrame({"timestamp": MIDNIGHT + times, "prompt_tokens": 100, "output_tokens": 100})
+    log.write_csv(tmp_path / "day.csv")
+    asked = ("explain", tmp_path / "day.csv", *SERVER, "--max-num-seqs", 1, "--ttft-ms", 5000, "--json")
+    (incident,) = cli(*asked).json["incidents"]
+    assert incident["start_s"] == pytest.approx(240, abs=60)
+    assert incident["load_change"]["requests"] == pytest.approx(2.2 / (4990 / 2400), abs=0.1)
+
+
 @pytest.mark.system
 def test_a_run_is_explained_by_its_id_and_has_no_incident_if_it_met_its_slo(cli, logged):
     case = planted("sequence_slots", 0)

@@ -171,11 +171,13 @@ def test_a_gpu_file_adds_and_reprices(cli, tmp_path):
     file = tmp_path / "gpus.toml"
     file.write_text(
         "[h100]\nprice_per_hour = 1.5\n[Mine]\nmemory_gib = 80.19\nbandwidth_gb_s = 900\ntflops = 99\n"
+        'family = "Hopper"\n'
     )
     assert (find_gpu("NVIDIA H100 80GB HBM3", file).price_per_hour, find_gpu("H100", file).tflops) == (
         1.5,
         989,
     )
+    assert find_gpu("mine", file).family == "hopper"
     own = cli("kv", "--model", "llama-3.1-8b", "--gpu", "mine", "--gpu-file", file, "--json").json
     assert own["kv_tokens"] - cli("kv", *LLAMA, "--json").json["kv_tokens"] == 2**30 // 131_072
     for text, message in (

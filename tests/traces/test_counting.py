@@ -1,5 +1,6 @@
 """One request counts once, sums are not requests, and no part of a count is dropped."""
 
+import shlex
 from itertools import accumulate
 
 import pytest
@@ -71,11 +72,11 @@ def test_two_spans_with_one_response_id_are_one_call(read):
     assert counts(read(lines(span("a"), span("b")))[0]) == [(9, 4)]
 
 
-def test_copies_that_nothing_ties_together_are_pointed_out(read):
-    frame, reading = read(
-        lines(*(call(n + late, *each) for n, each in enumerate(CALLS) for late in (0, 0.001)))
-    )
-    assert (frame.height, codes(reading)) == (16, ["looks_repeated"])
+def test_copies_that_nothing_ties_together_are_asked_about(read):
+    log = lines(*(call(n + late, *each) for n, each in enumerate(CALLS) for late in (0, 0.001)))
+    with pytest.raises(InputError, match="--repeats drop or --repeats keep"):
+        read(log)
+    assert (counts(read(log, repeats="drop")[0]), read(log, repeats="keep")[0].height) == ([*CALLS], 16)
 
 
 def totals(calls, prefix="", **more):
@@ -199,6 +200,23 @@ def test_a_total_that_the_parts_do_not_reach_is_reported_with_its_line(read):
     frame, reading = read(lines(call(0, 9, 4, total_tokens=13), call(1, 9, 4, total_tokens=90)))
     assert (counts(frame), codes(reading)) == ([(9, 4)] * 2, ["total_differs"])
     assert "log0, line 2" in reading.warnings[0]
+
+
+def test_totals_that_show_hidden_tokens_are_asked_about(read):
+    log = lines(*(call(n, 9, 4 + n, total_tokens=113 + n) for n in range(6)))
+    with pytest.raises(InputError, match="600 tokens are in neither"):
+        read(log)
+    assert counts(read(log, map=["output_tokens=none"])[0]) == [(9, 104 + n) for n in range(6)]
+    assert counts(read(log, map=["total_tokens=none"])[0]) == [(9, 4 + n) for n in range(6)]
+
+
+def test_records_with_their_counts_elsewhere_are_asked_about(read):
+    other = {"timestamp": START + 2000, "reply": {"meta": {"input_tokens": 70, "output_tokens": 7}}}
+    log = lines(*(call(n, *each) for n, each in enumerate(CALLS)), other)
+    with pytest.raises(InputError, match="If they are requests of their own") as refusal:
+        read(log)
+    both, own = (shlex.split(line)[1::2] for line in str(refusal.value).splitlines()[1::2])
+    assert (counts(read(log, map=both)[0]), counts(read(log, map=own)[0])) == ([*CALLS, (70, 7)], [*CALLS])
 
 
 MARKS = [

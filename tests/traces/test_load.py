@@ -144,12 +144,20 @@ def test_unserved_requests_are_kept_with_their_outcome_and_totals_keep_their_mea
         assert [row["output_tokens"] for row in ran[:48]] == rows["output_tokens"][:48].to_list()
 
 
+def test_a_rejection_without_a_time_arrives_with_the_record_before_it(cli, log, sql):
+    rows = failed(traffic(count=10), turned_away := pl.int_range(10).is_in([0, 6]), 429, counts=False)
+    cli("ingest", log(rows.with_columns(pl.when(~turned_away).then(TIME))))
+    found = sql("SELECT epoch(arrived_at) AS at FROM trace_demand WHERE outcome = 'rejected' ORDER BY 1")
+    assert [row["at"] for row in found] == pytest.approx(rows["timestamp"][[1, 5]], abs=1e-3, rel=0)
+
+
 def test_a_retry_under_the_same_id_is_one_request_across_appends(cli, log, sql):
     rows = traffic(count=20).with_columns(request_id=pl.format("req-0123456789-{}", pl.int_range(20)))
     attempts = failed(rows[10:].with_columns(TIME - 1), pl.lit(True), 429, counts=False)
     cli("ingest", log(pl.concat([rows[:10], attempts]), "first"), "--name", "prod")
     cli("ingest", log(rows[10:15], "second"), "--name", "prod", "--append")
-    assert sql("SELECT requests, unserved FROM traces") == [{"requests": 15, "unserved": 5}]
+    totals = sql("SELECT requests, unserved, prompt_tokens FROM traces")
+    assert totals == [{"requests": 15, "unserved": 5, "prompt_tokens": rows["prompt_tokens"][:15].sum()}]
     assert sql("SELECT count(*) AS n, count(DISTINCT log_id) AS ids FROM trace_demand") == [
         {"n": 20, "ids": 20}
     ]
@@ -188,7 +196,7 @@ def test_the_data_tells_a_start_from_an_end(read, tmp_path, logged, order):
 
 
 def test_a_time_that_is_bursty_either_way_is_asked_about(cli, log):
-    starts, ends = traffic(0, bursty=True), traffic(1, bursty=True)
+    starts, ends = traffic(0, count=2050, bursty=True), traffic(1, bursty=True)
     rows = pl.concat([starts, ends.with_columns(TIME + 200 + pl.col("latency_ms") / 1000)]).sort(TIME)
     error = " ".join(cli("ingest", log(rows), status=2).err.split())
     assert "Add --map arrival=timestamp or --map end=timestamp" in error

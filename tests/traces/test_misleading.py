@@ -170,7 +170,8 @@ def test_partition_folders_are_columns_and_a_manifest_beside_them_is_passed_over
     (tmp_path / "logs" / "manifest.json").write_text('{"entries": [{"url": "0.parquet"}]}')
     assert "manifest.json is not a request log" in cli("ingest", tmp_path / "logs").err
     rows = sql(
-        "SELECT tenant, count(*) AS n FROM trace_requests WHERE hour(arrived_at AT TIME ZONE 'UTC') = 13 GROUP BY 1 ORDER BY 2"
+        "SELECT tenant, count(*) AS n FROM trace_requests "
+        "WHERE hour(arrived_at AT TIME ZONE 'UTC') = 13 GROUP BY 1 ORDER BY 2"
     )
     assert [tuple(row.values()) for row in rows] == [("acme", 5), ("o'neil co", 6), (None, 7)]
 

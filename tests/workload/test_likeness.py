@@ -83,6 +83,32 @@ def test_drawn_sessions_keep_their_turns_think_times_and_prefix_tree(asked):
     assert ideal_reuse(requests, 16) == pytest.approx(20 / 28, abs=0.01)
 
 
+def test_a_profile_holds_no_row_of_the_log(cli, tmp_path):
+    rng, turns = np.random.default_rng(0), np.tile(np.arange(5), 400)
+    log = pl.DataFrame(
+        {
+            "timestamp": 1_772_460_000
+            + np.repeat(rng.uniform(0, 3000, 400), 5)
+            + 60 * turns
+            + rng.random(2000),
+            "session_id": np.repeat(np.arange(400), 5).astype(str),
+            "prompt_tokens": rng.integers(100, 900, (400, 5)).cumsum(axis=1).ravel(),
+            "output_tokens": rng.integers(20, 900, 2000),
+        }
+    )
+    log.write_csv(tmp_path / "prod.csv")
+    cli("fit", tmp_path / "prod.csv", "--out", tmp_path / "profile.json")
+    profile = Profile.read(tmp_path / "profile.json")
+    held, drawn = profile.conversations, synth(profile).requests
+    lengths = ["prompt_tokens", "output_tokens"]
+    for pairs in (zip(held.prompt, held.output, strict=True), drawn[lengths].rows()):
+        assert len({*pairs} & {*log[lengths].rows()}) <= 10  # two unrelated logs like this share one or two
+    sessions = pl.DataFrame({"session_id": held.session, "prompt_tokens": held.prompt})
+    logged, kept = (rows.group_by("session_id").agg("prompt_tokens")[:, 1] for rows in (log, sessions))
+    assert not {*map(tuple, logged)} & {*map(tuple, kept)}
+    assert drawn[lengths].sum().row(0) == pytest.approx(log[lengths].sum().row(0), rel=0.01)
+
+
 def test_a_trace_too_short_for_its_sessions_says_that_it_lost_reuse():
     profile = fit(chats())
     assert "against the profile's 71%" in synth(profile, duration_s=30, rate=10).warnings[0]

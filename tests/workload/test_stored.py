@@ -14,7 +14,7 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL, TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.fit import fit
-from tracefit.replay.workload.options import Selection
+from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.profile import Profile
 from tracefit.replay.workload.select import select
 from tracefit.replay.workload.synth import synth
@@ -87,16 +87,17 @@ def test_a_fit_of_its_few_columns_is_the_fit_of_all(store):
     assert fit(load_to_fit(store, "t", None, None, None)) == fit(load_trace(store, "t"))
 
 
-def test_a_stray_arrival_is_no_longer_mentioned_once_it_is_left_out(cli, tmp_path):
-    times = [START - timedelta(days=900), *(START + timedelta(seconds=s) for s in range(60))]
-    (log := tmp_path / "t.csv").write_text(
-        "timestamp,prompt_tokens,output_tokens\n" + "".join(f"{t},9,9\n" for t in times)
+def test_a_stray_arrival_that_an_earlier_release_stored_is_refused_until_it_is_left_out(store):
+    trace = load_trace(store, "t")
+    early = trace.requests[:1].with_columns(
+        pl.col("arrived_at") - timedelta(days=2), pl.col("arrival_s") - 2 * 86_400
     )
-    assert "stray" in cli("fit", log).err
-    assert "stray" not in cli("fit", "t", "--since", "2026-02-01").err
-    for since, mentioned in (("2020-01-01", True), ("2026-02-01", False)):
-        warnings = resolve_workload(open_store(), "t", Selection(since=since)).warnings
-        assert STRAY_ARRIVAL.among(warnings) is mentioned
+    warning = STRAY_ARRIVAL(count=1, gap="2d", where="t.csv", time="2026-02-27", flags="--since 2026-03-01")
+    trace = replace(trace, requests=pl.concat([early, trace.requests]), warnings=(warning,))
+    with pytest.raises(InputError, match="Some of them have stray times"):
+        select(trace, Selection()).prepare(Load(), None)
+    kept = select(trace, Selection(since="2026-03-01")).prepare(Load(), None)
+    assert (kept.requests.height, STRAY_ARRIVAL.among(kept.warnings)) == (300, False)
 
 
 def test_estimated_lengths_stay_labelled_through_a_profile(store):

@@ -38,7 +38,7 @@ def fit(
     trace
         A stored trace or a log file.
     out
-        Also write the profile to this file. It holds no names, ids or dates, so it can be shared.
+        Also write the profile to this file. It holds no name, id, date or logged row, so it can be shared.
     since
         Fit only requests from this time on: a date and time, or an age such as 1d.
     until
@@ -46,7 +46,7 @@ def fit(
     log_model
         Fit only the requests that the log has under this model's name, or under several: a,b or '*'.
     tables_only
-        Keep no sample of sessions, with its requests' lengths and gaps. Copies then lose the prefix tree.
+        Keep only tables of lengths, and no model sessions. Copies then lose the prefix tree.
     """
     from tracefit.analysis.fitting import fit_trace, load_to_fit
     from tracefit.analysis.store.traces import resolve_version
@@ -114,9 +114,9 @@ def show_fit(fitted: "Fitted") -> None:
         say(f"Sessions: {sessions.turns.count:,}, of {turns:.1f} turns on average")
     if sample := profile.conversations:
         say(
-            f"The profile holds the lengths, gaps and prefix tree of {max(sample.session) + 1:,} "
-            f"{'' if sessions else 'inferred '}sessions, with {len(sample.session):,} requests. "
-            "--tables-only leaves them out."
+            f"The profile keeps the prefix tree of {max(sample.session) + 1:,} "
+            f"{'' if sessions else 'inferred '}sessions with {len(sample.session):,} requests, whose lengths "
+            "and gaps are changed at random. --tables-only leaves them out."
         )
     if (halves := quality.halves) is None:
         say("\nThere are too few requests to judge the fit.")

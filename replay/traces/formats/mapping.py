@@ -156,6 +156,8 @@ def _add_parts(record: Record, fields: Fields, paths: dict[str, list[str]], told
         record.number(*paths.get(field, []), whole=True) for field in (WRITTEN, REASONING, "running_total")
     )
     fields.stated_total = total
+    if told.get(OUTPUT) == NONE and total != NULL:
+        fields.output_tokens = f"{total} - ({fields.prompt_tokens})"
     prompt, output = fields.prompt_tokens, fields.output_tokens
     cache = plus("0", fields.cached_tokens, written)
     if PROMPT not in told and cache != "0":

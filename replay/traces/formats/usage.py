@@ -40,7 +40,7 @@ def find(record: Record, found: Format, known: Columns, fields: Fields) -> Colum
     if PROMPT in known and not found.usage:
         groups = [_group(record, known[PROMPT], counts)] if found.guess else []
     else:
-        groups = _guess(record, counts, fields, spans=spans) if found.guess else []
+        groups = _guess(record, counts, spans=spans) if found.guess else []
         groups = groups or [_group(record, path, counts) for path in found.usage]
     outputs = _ranked(
         record, [path for path in counts if _is(path, OUTPUT) and not _taken(record, path, known)]
@@ -119,7 +119,7 @@ def _group(record: Record, prompt: str, counts: list[str]) -> _Group:
     return _Group(prompt, name, beside, _rows(record, prompt), tuple(above) if re.search(r"\d", key) else ())
 
 
-def _guess(record: Record, counts: list[str], fields: Fields, *, spans: bool) -> list[_Group]:
+def _guess(record: Record, counts: list[str], *, spans: bool) -> list[_Group]:
     """The best group, and those that other records of the log have in its place."""
     prompts = _ranked(record, [path for path in counts if _is(path, PROMPT)])
     if not prompts:
@@ -140,7 +140,14 @@ def _guess(record: Record, counts: list[str], fields: Fields, *, spans: bool) ->
             covered |= group.rows
     left = (each for each in others if each.rows - covered - sums and record.values(*each.beside[OUTPUT]))
     if other := next((each for each in left if each.name.rank <= rank and not each.summed), None):
-        fields.warnings.append(diagnostics.OTHER_COUNTS(used=first.prompt, other=other.prompt))
+        own = dict(zip((PROMPT, OUTPUT), [first.prompt, *first.beside[OUTPUT]], strict=False))
+        theirs = {PROMPT: other.prompt, OUTPUT: other.beside[OUTPUT][0]}
+        both = {role: f"{path}|{theirs[role]}" for role, path in own.items()}
+        raise InputError(
+            f"Some records of {record.table.name} have counts in {other.prompt} and none in {first.prompt}. "
+            f"If they are requests of their own, add:\n  {mapping.map_line(both)}\nIf they repeat or add up "
+            f"other records, add:\n  {mapping.map_line(own)}"
+        )
     return groups
 
 
