@@ -26,7 +26,7 @@ from tracefit.replay.servers.remote.transport import Transport, opening
 from tracefit.replay.servers.user_command import Command, filled, words_of
 from tracefit.replay.text import read_toml
 
-_RELEASE_S = 420  # with the checks before and after it, within the 600 for which a watchdog waits
+_RELEASE_S = 400  # with the checks before and after it, within the 600 for which a watchdog waits
 _REACH_S = 60  # provision has waited for the machine, so it must answer soon
 _ASK_S = 45
 _ALIVE = "tracefit-is-there"
@@ -35,7 +35,7 @@ _TO_DELETE = ("exec", "release", "list_machines")  # the keys of [server] that d
 
 @dataclass
 class Commands(Provider):
-    """A machine counts as running until the cloud no longer lists it, or else until it no longer answers."""
+    """A machine counts as running while the cloud lists it, or while it answers."""
 
     name = "exec"
     lists_machines = False
@@ -117,23 +117,29 @@ class Commands(Provider):
                 )
             _lock_file(machine_id).unlink(missing_ok=True)
         status, output = self._run(self.release, machine_id, _RELEASE_S)
+        ended = "exited with status 0" if status == 0 else "failed"
         # A network that is down fails release and exec alike, so only a list can overrule a failure.
         if status != 0 and not self.list_machines:
             problem = (
                 "release failed. Without list_machines, it must succeed for a machine that is gone, too."
             )
-        elif not self.goes(lambda: self._is_there(machine_id)):
-            seen = "list_machines still prints its name" if self.list_machines else "exec still reaches it"
-            problem = f"release {'failed' if status != 0 else 'exited with status 0'}, and {seen}."
+        elif not self.goes(lambda: self._is_listed(machine_id)):
+            problem = f"release {ended}, and list_machines still prints its name."
+        elif not self.goes(lambda: self._answers(machine_id)):  # a list may cut a long name short
+            problem = f"release {ended}, and exec still reaches it."
         else:
             with suppress(OSError):
                 _private_file(machine_id).unlink()
             return
         raise self._not_gone(machine_id, problem, output)
 
-    def _is_there(self, name: str) -> bool:
+    def _answers(self, name: str) -> bool:
+        # An error may quote the command, so the mark must be a line of its own.
+        return _ALIVE in self._run([*self._exec, "echo", _ALIVE], name, _ASK_S)[1].splitlines()
+
+    def _is_listed(self, name: str) -> bool:
         if not self.list_machines:
-            return _ALIVE in self._run([*self._exec, "echo", _ALIVE], name, _ASK_S)[1].split()
+            return False
         status, output = self._run(self.list_machines, name, _ASK_S, errors=False)
         if status != 0:
             raise self._not_gone(name, "list_machines failed, so the machine is not known to be gone.", "")

@@ -33,8 +33,8 @@ class ExecSettings(RentalSettings):
     release: Command | None = None
     """For exec: deletes the machine {name}. tracefit then checks that it is gone."""
     list_machines: Command | None = None
-    """For exec: prints the names of the machines that exist. Default: a machine is gone when release has
-    succeeded and exec no longer reaches it."""
+    """For exec: prints the names of the machines that exist. One is gone when it is not among them and exec
+    no longer reaches it. Without this key, release must have succeeded too."""
 
 
 class Exec(HostBackend[ExecSettings]):
