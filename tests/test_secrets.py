@@ -1,6 +1,7 @@
 """A unique secret in every place where a user can type one, and none in anything that is kept or shown."""
 
 import gzip
+import hashlib
 import json
 import re
 import shlex
@@ -13,6 +14,7 @@ import pytest
 
 from tests.fake_server import FakeServer
 from tests.rental.conftest import FAKE_VLLM
+from tracefit.replay.errors import InputError
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
 PLANTED = re.compile(r"Planted\w+|86753091\d")
@@ -63,7 +65,7 @@ def kept(shown, sql, store_path, folder):
     folder.mkdir()
     for number, row in enumerate(sql("SELECT run_id AS id FROM runs UNION ALL SELECT plan_id FROM plans")):
         shown("report", row["id"], "--out", folder / f"{number}.html")
-    shown("export", "runs", "--out", folder / "runs.csv")
+    shown("export", "--format", "csv", "--out", folder / "views")
     shown("sync", folder / "remote")
     return [*shown.texts, *contents(store_path, folder)]
 
@@ -77,6 +79,7 @@ def test_a_pasted_line_and_a_url_leave_no_secret(shown, sql, trace_file, store_p
     shown("simulate", trace, "--gpu", "H100", "--serve", line)
     signed = "vllm serve https://files/m.gguf?sig=PlantedModel22"
     shown("kv", "--gpu", "H100", "--serve", signed, status=2)
+    shown("kv", "--gpu", "H100", "--model", signed.split()[-1], status=2)
     (tmp_path / "box.toml").write_text(
         '[server]\nkind = "exec"\nexec = ["env", "A=PlantedExec23"]\nenv = { B = "PlantedEnv24" }'
     )
@@ -103,6 +106,22 @@ def test_a_pasted_line_and_a_url_leave_no_secret(shown, sql, trace_file, store_p
     assert flags["hf_overrides"]["max_position_embeddings"] == 65536
 
 
+def test_a_key_in_a_log_or_in_a_buckets_url_is_not_kept(shown, sql, store_path, tmp_path):
+    key = "sk-proj-PlantedTenant40aB3dE5fG7hJ9kL1mN"
+    rows = (f"{1.8e9 + i + 0.25},100,4,{key if i else 'web'}\n" for i in range(5))
+    (log := tmp_path / "log.csv").write_text("timestamp,prompt_tokens,output_tokens,user\n" + "".join(rows))
+    shown("ingest", log)
+    shown("simulate", "log", "--model", LLAMA, "--gpu", "H100")
+    shown("ingest", "s3://PlantedId41:PlantedBucket42@bucket/log.csv", status=2)
+    shown("sync", "s3://PlantedId43:PlantedBucket44@bucket/store", status=2)
+    shown("export", "--out", "s3://PlantedId45:PlantedBucket46@bucket/a.duckdb", status=2)
+    assert found_in(kept(shown, sql, store_path, tmp_path / "out")) == []
+    assert sql("SELECT tenant, count(*) AS n FROM requests GROUP BY ALL ORDER BY n") == [
+        {"tenant": "web", "n": 1},
+        {"tenant": f"key-{hashlib.sha256(key.encode()).hexdigest()[:12]}", "n": 4},
+    ]
+
+
 @pytest.mark.parametrize(
     ("front", "flags", "variable"),
     [
@@ -115,7 +134,8 @@ def test_a_line_that_is_handed_back_keeps_its_key(
     cli, trace_file, tmp_path, monkeypatch, front, flags, variable
 ):
     monkeypatch.setenv("KEY", "PlantedKey3")
-    line = f"""{front} vllm serve {LLAMA} --host 0.0.0.0 {flags} --media-io-kwargs '{{"a": "Planted4", "n": 2}}'"""
+    line = f"{front} vllm serve {LLAMA} --host 0.0.0.0 {flags}"
+    line += """ --media-io-kwargs '{"a": "Planted4", "n": 2}'"""
     words = ("--gpu", "H100", "--max-num-seqs", 64, "--ttft-ms", 900, "--serve", line, "--json")
     result = cli("plan", trace_file([(i, 100, 4) for i in range(5)]), *words)
     best = result.json["candidates"][0]
@@ -133,6 +153,38 @@ def test_a_line_that_is_handed_back_keeps_its_key(
     assert seen[seen.index("--api-key") + 1 if flags else -1] == "my key"
     assert json.loads(seen[seen.index("--media-io-kwargs") + 1]) == {"a": "mine", "n": 2}
     assert variable == "KEY" or started(MEDIA_IO_KWARGS_A="mine") == []  # never an open server
+
+
+def records_of(prefect):
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=10)
+    newest = {"flow_runs": "START_TIME_DESC", "task_runs": "EXPECTED_START_TIME_DESC"}
+    newest |= {"logs": "TIMESTAMP_DESC", "artifacts": "CREATED_DESC"}
+    return {
+        kind: httpx.post(f"{prefect}/{kind}/filter", json={"sort": by}).text for kind, by in newest.items()
+    }
+
+
+@pytest.mark.system
+def test_prefect_records_no_secret_of_a_flows_parameters(prefect, server, trace_file, store_path):
+    from tracefit.flows.check import check_flow
+
+    trace = str(trace_file([(0, 20, 4)] * 3))
+    server.pages = {"/PlantedUrl50/v1/models": {"data": [{"id": "fake"}]}}
+    check_flow(trace, f"{server.url}/PlantedUrl50", load={"concurrency": 1}, header=["X-Key=PlantedHeader51"])
+    assert server.asked[-1][1]["X-Key"] == "PlantedHeader51"
+    for typed in (
+        {"url": f"{server.url}?key=PlantedQuery52"},
+        {"api_key": "sk-PlantedKey53"},
+        {"header_env": ["X-Key=PlantedHeader54"]},
+        {"remote": "s3://PlantedId55:PlantedBucket56@bucket/store"},
+    ):
+        with pytest.raises(InputError):
+            check_flow(**{"trace": trace, "url": server.url} | typed)
+    records = records_of(prefect)
+    assert "X-Key=***" in records["flow_runs"] and "s3://***@bucket/store" in records["flow_runs"]
+    assert found_in([*records.items(), *contents(store_path)]) == []
 
 
 @pytest.mark.system
@@ -181,18 +233,11 @@ max_usd = 5
     planning = f"""
 from tracefit.analysis.planning.question import Question
 from tracefit.flows.plan import plan_flow
-plan_flow(Question(trace="trace", serve={LINE!r}, gpu=["H100"], ttft_ms=900, flags={{"max_num_seqs": 64, "api_key": "PlantedFlow38"}}))
+flags = {{"max_num_seqs": 64, "api_key": "PlantedFlow38"}}
+plan_flow(Question(trace="trace", serve={LINE!r}, gpu=["H100"], ttft_ms=900, flags=flags))
 """
     flow = subprocess.run([sys.executable, "-c", planning], capture_output=True, text=True, check=True)
-
-    from prefect.logging.handlers import APILogWorker
-
-    APILogWorker.drain_all(timeout=10)
-    newest = {"flow_runs": "START_TIME_DESC", "task_runs": "EXPECTED_START_TIME_DESC"}
-    newest |= {"logs": "TIMESTAMP_DESC", "artifacts": "CREATED_DESC"}
-    records = {
-        kind: httpx.post(f"{prefect}/{kind}/filter", json={"sort": by}).text for kind, by in newest.items()
-    }
+    records = records_of(prefect)
     assert "FLASHINFER" in records["flow_runs"] and "--plugin-login ***" in records["logs"]
     texts = [*kept(shown, sql, store_path, tmp_path / "out"), *records.items(), ("flow", flow.stderr)]
     assert found_in(texts) == []

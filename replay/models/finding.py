@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tracefit.replay import hub
+from tracefit.replay.config.harmless import harmless_model
 from tracefit.replay.errors import InputError
 from tracefit.replay.models.model import Model
 from tracefit.replay.models.reading import MODEL_OPT, read_config
@@ -38,14 +39,16 @@ def find_model(name: str, revision: str | None = None) -> Model:
             name, str(file.parent), _checkpoint(file, beside if beside.is_file() else None, name)
         )
     if name.endswith(".json"):
-        raise InputError(f"There is no file {name}. Check the path of the model's config.json.")
+        raise InputError(
+            f"There is no file {harmless_model(name)}. Check the path of the model's config.json."
+        )
     if hub.is_id(name):
         files = hub.config_file(name, revision), hub.optional_file(name, _MODEL_OPT_FILE, revision)
         return read_config(name, name, _checkpoint(*files, name))
     near = difflib.get_close_matches(name.lower(), built_in_models(), n=1)
     raise InputError(
-        f"Unknown model {name!r}.{f' Did you mean {near[0]}?' if near else ''} Give a Hugging Face id, "
-        f"the path of a config.json, or one of {', '.join(built_in_models())}."
+        f"Unknown model {harmless_model(name)!r}.{f' Did you mean {near[0]}?' if near else ''} "
+        f"Give a Hugging Face id, the path of a config.json, or one of {', '.join(built_in_models())}."
     )
 
 
