@@ -38,7 +38,7 @@ _SHARED = (
 
 _ALIKE = """
 SELECT s.*, o.engine, o.engine_version, v.verdicts,
-    s.client_late OR s.run_id IN (SELECT run_id FROM diagnostics WHERE code = 'other_traffic') AS doubtful
+    s.run_id IN (SELECT run_id FROM diagnostics WHERE code = 'other_traffic') AS shared
 FROM runs AS r
 JOIN runs AS o ON o.endpoint = r.endpoint AND o.workload_digest = r.workload_digest AND o.load = r.load
     AND o.cache = r.cache AND o.source = r.source AND o.model = r.model AND o.experiment IS NULL
@@ -94,25 +94,28 @@ def judge_run(store: Store, run_id: str, *, reset: bool = False) -> Check:
     require_runs(store, ())  # or a history that has lost runs would pass for the whole of it
     alike = store.query(_ALIKE, [run_id])
     run = alike.filter(run_id=run_id).drop("verdicts").row(0, named=True)
-    doubtful = run.pop("doubtful")
+    shared = run.pop("shared")
     earlier = alike.filter(pl.col("run_id") != run_id).with_columns(pl.col("verdicts").fill_null([]))
     resets = pl.col("verdicts").list.contains("reset").cum_sum()
     # A regression never becomes the new normal by itself.
     history = (
         earlier.filter(resets == resets.max())
         .filter(
-            ~pl.col("verdicts").list.contains("regression"), ~pl.col("doubtful"), status="complete", failed=0
+            ~pl.col("verdicts").list.contains("regression"),
+            ~(pl.col("client_late") | pl.col("shared")),
+            status="complete",
+            failed=0,
         )
         .tail(_MOST_RUNS)
     )
     metrics = ["output_tok_s"] if run["load"].startswith("concurrency") else []
     metrics = [name for name in (*metrics, "ttft_p95_ms", "tpot_p50_ms") if run[name]]
-    findings = [
-        Finding(name, run[name], "reset")
-        if reset
-        else _judge(name, run[name], history[name], len(metrics), doubtful)
-        for name in metrics
-    ]
+    if shared or reset:  # a run that shared its server neither passes nor starts a history
+        findings = [Finding(name, run[name], "doubtful" if shared else "reset") for name in metrics]
+    else:
+        findings = [
+            _judge(name, run[name], history[name], len(metrics), run["client_late"]) for name in metrics
+        ]
     if run["failed"] or not findings:
         findings.append(Finding("failed", run["failed"], "regression", history.height, usual=0))
     store.append(
@@ -122,7 +125,7 @@ def judge_run(store: Store, run_id: str, *, reset: bool = False) -> Check:
     return Check(run, findings)
 
 
-def _judge(metric: str, value: float, history: pl.Series, metrics: int, doubtful: bool) -> Finding:
+def _judge(metric: str, value: float, history: pl.Series, metrics: int, client_late: bool) -> Finding:
     """Against a one-sided prediction interval for the next run's log."""
     logs = np.log(history.filter(history > 0).to_numpy())
     count = len(logs)
@@ -135,7 +138,7 @@ def _judge(metric: str, value: float, history: pl.Series, metrics: int, doubtful
     limit = max(float(margin), math.log1p(_SMALLEST_CHANGE))
     change = math.log(value) - float(logs.mean())
     verdict = "regression" if worse * change > limit else "ok"
-    if doubtful and verdict == "regression":  # a late client or other traffic can only make a run look worse
+    if client_late and verdict == "regression":  # a late client can only make a run look worse
         verdict = "doubtful"
     return Finding(
         metric,

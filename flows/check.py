@@ -9,11 +9,10 @@ from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 
 from tracefit.analysis.check import run_check
-from tracefit.analysis.experiments.targets import url_target
+from tracefit.analysis.experiments.targets import url_target, url_workload
 from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label
-from tracefit.analysis.store.traces import resolve_workload
 from tracefit.flows.artifacts import (
     artifact_key,
     logging_to_prefect,
@@ -21,6 +20,7 @@ from tracefit.flows.artifacts import (
     publish_table,
 )
 from tracefit.flows.clock import scheduled_time
+from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work
@@ -51,6 +51,7 @@ def check_task(
         return run_check(store, target, workload, load, label, reset=reset).as_json()
 
 
+@recorded_without_secrets
 @flow(name="tracefit-check")
 def check_flow(
     trace: str,
@@ -85,7 +86,7 @@ def check_flow(
         slo: The limits by which attainment is counted.
         reset: Start a new history at this run, after a change that was meant.
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
-        header: More headers, each as NAME=VALUE. Prefect stores these, so they are not for secrets.
+        header: More headers, each as NAME=VALUE. A deployment holds these as they are typed.
         header_env: Secret headers, each as NAME=VARIABLE or NAME=prefect:BLOCK.
         metrics_url: The /metrics of each replica behind a router.
         tokenizer: A Hugging Face id or tokenizer.json, for prompts of text. Default: the model's.
@@ -93,15 +94,17 @@ def check_flow(
         remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
     with logging_to_prefect(), worker_store(store, remote) as opened:
-        workload = resolve_workload(opened, trace, selection or Selection(), now=scheduled_time())
         front = UrlSettings(
             url=url, header=header or [], header_env=header_env or [], metrics_url=metrics_url or []
         )
+        endpoint = front.endpoint(api_key, read_secret)
+        config = Config(model=model, tokenizer=tokenizer, prompts=prompts)
+        workload = url_workload(opened, trace, selection or Selection(), endpoint, config, scheduled_time())
         with paid_work():
             result = check_task(
                 opened,
-                front.endpoint(api_key, read_secret),
-                Config(model=model, tokenizer=tokenizer, prompts=prompts),
+                endpoint,
+                config,
                 client or ClientOptions(),
                 workload,
                 load or Load(),

@@ -102,13 +102,14 @@ FLAGS_UNVERIFIED = Rule(
 NO_METRICS = Rule(
     "no_metrics",
     "info",
-    "The server has no vLLM /metrics, so KV use and preemptions are not known.",
+    "The server has no vLLM /metrics, so KV use, preemptions and other traffic are not known.",
     "If it is a gateway, name each engine behind it with --metrics-url.",
 )
 ENGINES_HIDDEN = Rule(
     "engines_hidden",
     "warning",
-    "A router or gateway answers for the engines, so their kind, version, GPUs and cache use are not known.",
+    "A router or gateway answers for the engines, so their kind, version, GPUs, cache use and other "
+    "traffic are not known.",
     "Name each replica with --metrics-url.",
 )
 REPLICAS_DIFFER = Rule(

@@ -9,21 +9,26 @@ from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.errors import InputError
 from tracefit.replay.simulator.deployment import TENSOR_PARALLEL_SIZES, Deployment
+from tracefit.replay.workload import log_models
 
 _WINDOWS_S = {"10m": 600, "1h": 3600, "24h": 86_400}
 _ENOUGH_REQUESTS, _SHORTEST_CONTEXT = 100, 1024
-_FACTS = """
-SELECT count(*), max(arrival_s), max(prompt_tokens::BIGINT + output_tokens),
-    count(hash_ids) + count(cached_tokens) + count(session) > 0
+_ROWS = """
 FROM trace_version_requests
 WHERE trace = $1 AND version = coalesce($2, (SELECT version FROM traces WHERE trace = $1))
 """
+_FACTS = f"""
+SELECT count(*), max(arrival_s) - min(arrival_s), max(prompt_tokens::BIGINT + output_tokens),
+    count(hash_ids) + count(cached_tokens) + count(session) > 0
+{_ROWS} AND ($3::VARCHAR[] IS NULL OR list_contains($3, model))
+"""
+_MODELS = f"SELECT model, count(*) AS n {_ROWS} AND model IS NOT NULL GROUP BY model ORDER BY n DESC, model"
 _FILE = """\
 # `tracefit run FILE` runs this, and with --dry-run only checks it. The manual's keys.md has every key.
 {name}
 
 [workload]
-# The log has {requests:,} requests. The longest has {longest:,} tokens, with its reply.
+# The log has {requests:,} requests to serve. The longest has {longest:,} tokens, with its reply.
 {workload}
 
 [server]
@@ -62,19 +67,28 @@ def _smallest_that_runs(deployment: Deployment) -> Deployment:
     raise InputError(f"{sizes[-1].refusal()} Choose another --gpu, or let `tracefit plan` find a layout.")
 
 
-def write_first_file(store: Store, log: str, model: str, gpu: str, out: Path | None) -> Path:
+def write_first_file(
+    store: Store, log: str, model: str, gpu: str, out: Path | None, log_model: str | None = None
+) -> Path:
     """`log` is a file or a stored trace. By default the file is named after it, in the working folder."""
     deployment = Deployment.from_flags(model, gpu, {}, check=False)
     trace, version = resolve_version(store, log)
     out = out or Path(f"{Path(trace).name}.toml")
     if out.exists():
         raise InputError(f"{out} exists, and is left as it is. Name another file with --out.")
-    requests, span_s, longest, knows_reuse = store.query(_FACTS, [trace, version]).row(0)
+    models: dict[str, int] = dict(store.query(_MODELS, [trace, version]).rows())
+    if log_model is None and len(models) > 1:
+        log_model = log_models.meant(trace, models, log_models.Served.by(deployment))
+    names = None if log_model in (None, "*") else log_models.named(trace, models, log_model or "")
+    requests, span_s, longest, knows_reuse = store.query(_FACTS, [trace, version, names]).row(0)
 
     def beside(name: str) -> str:
         return os.path.relpath(name, out.parent) if Path(name).exists() else name
 
     workload = [_line("trace", beside(log), "a log, relative to this file, or a stored trace")]
+    if log_model is not None:
+        others = sum(count for name, count in models.items() if names and name not in names)
+        workload += [_line("log_model", log_model, f"{others:,} requests for other models are left out")]
     if not span_s:
         workload += [_line("concurrency", 32, "the log has no times, so this many are kept in flight")]
         workload += [_line("limit", 1000, "only the first requests")] * (requests > 1000)

@@ -3,8 +3,11 @@
 import logging
 from typing import Any
 
+import polars as pl
+
 from tracefit.analysis.check import Check, Finding, run_check
 from tracefit.analysis.experiments.execution import Execution
+from tracefit.analysis.experiments.schedule import served_by
 from tracefit.analysis.experiments.targets import on_a_good_machine
 from tracefit.analysis.store.runs import Label
 from tracefit.analysis.store.traces import load_trace, save_trace
@@ -27,10 +30,14 @@ def check_baseline(execution: Execution, session: Session, reference: str, *, re
     store, experiment = execution.store, execution.experiment
     if store.query("SELECT 1 FROM traces WHERE trace = ?", [reference]).is_empty():
         assert experiment.traffic
-        chosen = experiment.traffic.measured
+        # They were chosen for this server, under however many names the log had them.
+        chosen = experiment.traffic.measured.with_columns(model=pl.lit(None, pl.String))
         save_trace(store, Trace.from_frame(reference, chosen, experiment.traffic.hash_block_size))
         log.info(f"Pinned these {chosen.height:,} requests as {reference}, which every later check replays.")
-    workload, baseline = select(load_trace(store, reference), Selection()), experiment.configs[0]
+    trace, baseline = load_trace(store, reference), experiment.configs[0]
+    if (workload := select(trace, Selection())).undecided_models:
+        own = Selection(log_model=experiment.file.workload.log_model)
+        workload = select(trace, own, served=served_by(experiment.backend, baseline))
     label = Label(config=baseline.name, price_per_hour=baseline.price_per_hour, slo=experiment.file.slo)
     log.info("Checking %s on %s", baseline.name, reference)
     load = experiment.cells[0].load

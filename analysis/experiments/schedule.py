@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,15 +18,17 @@ from tracefit.analysis.comparison.eligibility import HARDWARE
 from tracefit.analysis.comparison.metrics import COST
 from tracefit.analysis.experiments.configs import backend_of, configs_of, varied
 from tracefit.analysis.experiments.file import ExperimentFile, WorkloadSection, read_experiment
+from tracefit.analysis.experiments.targets import served_at
 from tracefit.analysis.fitting import fit_trace
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.loading import load_workload
-from tracefit.analysis.store.traces import resolve_workload
+from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.backends.backend import Backend
-from tracefit.replay.errors import InputError
+from tracefit.replay.errors import InputError, TracefitError
 from tracefit.replay.schedule import check_processes
 from tracefit.replay.servers.config import Config
 from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import select
 from tracefit.replay.workload.shapes import parse_shape, shape_trace
@@ -141,17 +144,20 @@ def load_experiment(
     file, folder = read_experiment(path), path.absolute().parent
     backend = backend_of(file, folder)
     configs, section = configs_of(file, backend), file.workload
-    traffic = None
+    traffic = stored = None
     if resumed and resumed["trace"] and resumed["trace_source"] == section.trace:
-        traffic = load_workload(
-            store, resumed["trace"], resumed["trace_version"], section.selection(), now=now
-        )
+        stored = resumed["trace"], resumed["trace_version"]
     elif section.trace:
         beside = folder / Path(section.trace).expanduser()
         is_path = beside.exists() or (
             any(mark in section.trace for mark in "/*") and "://" not in section.trace
         )
-        traffic = resolve_workload(store, beside if is_path else section.trace, section.selection(), now=now)
+        stored = resolve_version(store, beside if is_path else section.trace)
+    if stored:
+        traffic = load_workload(store, *stored, section.selection(), now=now)
+        if traffic.undecided_models:
+            served = served_by(backend, configs[0])
+            traffic = load_workload(store, *stored, section.selection(), now=now, served=served)
     cells = [
         Cell(_shape(section, shape, load), load)
         for shape in dict.fromkeys(section.shapes)
@@ -167,6 +173,14 @@ def load_experiment(
         )
     _check(experiment)
     return experiment
+
+
+def served_by(backend: Backend[Any], baseline: Config) -> Served:
+    """The baseline's model decides which logged requests all configs get."""
+    with suppress(TracefitError):  # the file's own names may do, and otherwise the choice is refused
+        if endpoint := backend.running(baseline):
+            return served_at(endpoint, baseline)
+    return Served.of(baseline.line.model, flags=baseline.flags)
 
 
 def _shape(section: WorkloadSection, shape: str, load: Load) -> Workload:

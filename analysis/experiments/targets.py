@@ -3,20 +3,26 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from typing import TypeVar
 
 from tracefit.analysis.locks import lock_file
 from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.store import Store
+from tracefit.analysis.store.loading import load_workload
 from tracefit.analysis.store.runs import Label, recording
+from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.backends.backend import Server, Session
+from tracefit.replay.config.harmless import harmless_model
 from tracefit.replay.live import LiveServer
 from tracefit.replay.locks import server_of, sole_load
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
+from tracefit.replay.servers.probe import read_facts
 from tracefit.replay.servers.startup import MachineFault
-from tracefit.replay.workload.options import ClientOptions, Load
+from tracefit.replay.workload.log_models import Served
+from tracefit.replay.workload.options import ClientOptions, Load, Selection
 from tracefit.replay.workload.workload import Workload
 
 T = TypeVar("T")
@@ -60,3 +66,23 @@ def url_target(store: Store, endpoint: Endpoint, config: Config, options: Client
     """A running server, checked, and with no other load of ours on it while the block lasts."""
     with sole_load(partial(lock_file, store), server_of(endpoint.url)):
         yield Target(LiveServer(endpoint, config, options))
+
+
+def served_at(endpoint: Endpoint, config: Config) -> Served:
+    """What a running server calls the model that `config` asks for."""
+    facts = read_facts(endpoint, config)
+    return Served([harmless_model(facts.weights)], facts.aliases)
+
+
+def url_workload(
+    store: Store,
+    trace: str,
+    selection: Selection,
+    endpoint: Endpoint,
+    config: Config,
+    now: datetime | None = None,
+) -> Workload:
+    """The chosen requests for a running server. It is asked for its model only if the log has several."""
+    load = partial(load_workload, store, *resolve_version(store, trace), selection, now=now)
+    workload = load()
+    return load(served=served_at(endpoint, config)) if workload.undecided_models else workload

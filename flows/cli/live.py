@@ -11,13 +11,14 @@ from pydantic import Field
 
 from tracefit.analysis.slo import Slo, SloOptions
 from tracefit.replay.servers.engines import ENGINES, Api, EngineName
-from tracefit.replay.workload.options import ClientOptions
+from tracefit.replay.workload.options import ClientOptions, Selection
 
 if TYPE_CHECKING:
     from tracefit.analysis.experiments.targets import Target
     from tracefit.analysis.store import Store
     from tracefit.replay.servers.config import Config
     from tracefit.replay.servers.endpoint import Endpoint
+    from tracefit.replay.workload.workload import Workload
 
 
 class ServerOptions(ClientOptions):
@@ -63,6 +64,12 @@ class ServerOptions(ClientOptions):
         return Config(
             model=self.model, engine=engine, tokenizer=self.tokenizer, gpu=self.gpu, prompts=self.prompts
         )
+
+    def workload(self, store: "Store", trace: str, selection: Selection) -> "Workload":
+        """The chosen requests. Of a log with several models, they are those for the server's."""
+        from tracefit.analysis.experiments.targets import url_workload
+
+        return url_workload(store, trace, selection, self.endpoint(), self.config())
 
     def target(self, store: "Store") -> AbstractContextManager["Target"]:
         """Wait until the server is free of our other runs, and check it, with one small request."""

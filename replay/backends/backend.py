@@ -14,6 +14,7 @@ from tracefit.replay.errors import InputError
 from tracefit.replay.rental.leases import Ledger
 from tracefit.replay.rental.provider import Offer, Provider
 from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.servers.startup import MachineFault
 from tracefit.replay.workload.options import ClientOptions, Load
 
@@ -121,6 +122,10 @@ class Backend(ABC, Generic[S]):
 
     def check_this_machine(self, configs: Sequence[Config]) -> None:
         """Refuse at once if this machine cannot bring the configs up."""
+
+    def running(self, config: Config) -> Endpoint | None:
+        """Where that config is served already, if it is."""
+        return None
 
     def secret_names(self) -> list[str]:
         """Those that a run will read."""

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 EngineName = Literal["vllm", "transformers", "llama.cpp", "sglang", "tensorrt-llm"]
 Api = Literal["completions", "chat"]
-_DASHED_IN_TENSORRT = ("generation_config", "grpc_protocol", "telemetry", "no_telemetry")
+_DASHED_IN_TENSORRT = ("generation_config", "grpc_protocol", "telemetry", "no_telemetry", "openengine_")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Engine:
         words: list[str] = []
         for name, value in flags.items():
             own = to_words({name: value})
-            if self.name == "tensorrt-llm" and name not in _DASHED_IN_TENSORRT:
+            if self.name == "tensorrt-llm" and not name.startswith(_DASHED_IN_TENSORRT):
                 own = (
                     []
                     if value is False

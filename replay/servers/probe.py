@@ -41,6 +41,7 @@ class Replica:
 class Facts:
     model: str  # the name to put in requests
     weights: str  # the model behind that name
+    aliases: Sequence[str]  # every other name under which the server offers those weights
     engine: Engine
     replicas: Sequence[Replica]  # never empty; behind a router that hides them, one that tells little
     hidden: bool  # a router or gateway answers, and no engine behind it was read
@@ -88,7 +89,7 @@ def is_healthy(endpoint: Endpoint) -> bool:
 def read_facts(endpoint: Endpoint, config: Config) -> Facts:
     """Check that the server can be used, and read its model, limits and settings."""
     with _reaching(endpoint, endpoint.url) as http:
-        card = _model_card(http.get("/v1/models"), endpoint, config)
+        card = _model_card(listing := http.get("/v1/models"), endpoint, config)
         gateway = card.get("owned_by") == _GATEWAY_OWNER
         # vllm-router hands every other route to a replica of its choice, so no two answers need agree.
         routed = gateway or (not endpoint.ours and "workers" in _object(http.get("/workers")))
@@ -98,9 +99,12 @@ def read_facts(endpoint: Endpoint, config: Config) -> Facts:
     first = replicas[0].card if replicas else card
     owners = {engine.owner: engine for engine in ENGINES.values() if engine.owner}
     found = owners.get(first.get("owned_by", ""), config.engine)
+    weights = str(card.get("root") or first.get("root") or behind or card["id"])
+    names = [card["id"], *(each["id"] for each in _cards(listing) if each.get("root") == weights)]
     return Facts(
         model=card["id"],
-        weights=str(card.get("root") or first.get("root") or behind or card["id"]),
+        weights=weights,
+        aliases=[name for name in dict.fromkeys(names) if name != weights],
         engine=found if config.engine.name == "vllm" != found.name else config.engine,
         replicas=replicas or [Replica(card, _limits(card))],
         hidden=not replicas,

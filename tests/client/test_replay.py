@@ -280,3 +280,17 @@ def test_a_run_that_shared_its_server_is_invalid(cli, sql, server, trace_file, l
     assert (row["requests"], row["failed"]) == (12, 1)
     assert sql("SELECT status FROM runs") == [{"status": "invalid" if any(others) else "complete"}]
     assert (row["usd_per_m_output"] is None) == any(others)
+
+
+@pytest.mark.system
+def test_two_replays_from_separate_stores_are_both_invalid(cli, server, trace_file, tmp_path):
+    both = threading.Barrier(2)
+    server.fault = lambda _: both.wait(60) and None  # each request waits for one of the other replay's
+    server.metrics = lambda: f"vllm:generation_tokens_total {50 * len(server.bodies)}\n"
+    words = ["replay", trace_file([(0, 10, 50)] * 6), "--url", server.url, "--concurrency", "1", "--store"]
+    other = subprocess.Popen([*TRACEFIT, *words, tmp_path / "b"])
+    assert "other traffic" in cli(*words, tmp_path / "a", status=1).err
+    assert other.wait() == 1
+    for name in "ab":
+        rows = cli("sql", "SELECT status, failed FROM run_summary", "--json", "--store", tmp_path / name).json
+        assert rows == [{"status": "invalid", "failed": 0}]

@@ -52,3 +52,10 @@ def test_the_command_exits_1_on_a_regression_and_shares_no_address(cli, server, 
     assert shared[1].json["verdict"] == "regression"
     for result in shared:
         assert "127.0.0.1" not in result.out + result.err and "acme" not in result.out
+
+
+def test_a_run_that_shared_its_server_neither_passes_nor_resets(cli, sql, server, trace_file):
+    server.metrics = lambda: f"vllm:generation_tokens_total {1000 * len(server.bodies)}\n"
+    words = ("check", trace_file([(0, 10, 10)] * 2), "--url", server.url, "--concurrency", 2, "--reset")
+    assert "other traffic" in cli(*words, status=1).out
+    assert sql("SELECT DISTINCT verdict FROM checks") == [{"verdict": "doubtful"}]

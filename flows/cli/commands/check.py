@@ -50,10 +50,9 @@ def check(
     """
     from tracefit.analysis.check import run_check
     from tracefit.analysis.store.runs import Label
-    from tracefit.analysis.store.traces import resolve_workload
 
     store = common.open()
-    workload = resolve_workload(store, trace, selection)
+    workload = server.workload(store, trace, selection)
     label = Label(price_per_hour=judging.price, slo=judging.slo)
     with server.target(store) as target:
         result = run_check(store, target, workload, load, label, reset=reset)

@@ -14,6 +14,7 @@ def init(
     *,
     model: str = "llama-3.1-8b",
     gpu: str = "H100-SXM",
+    log_model: str | None = None,
     out: Path | None = None,
     common: Common = COMMON,
 ) -> None:
@@ -29,12 +30,14 @@ def init(
         A built-in name, a Hugging Face id, or a config.json.
     gpu
         A built-in name.
+    log_model
+        The log's name for that model, or several: a,b or '*'. Default: the name that matches --model.
     out
         The file to write. Default: the log's name with .toml, in this folder.
     """
     from tracefit.analysis.experiments.first_file import write_first_file
 
-    file = write_first_file(common.open(), log, model, gpu, out)
+    file = write_first_file(common.open(), log, model, gpu, out, log_model)
     if common.json:
         print_json({"file": file})
     else:

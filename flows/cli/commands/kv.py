@@ -59,8 +59,10 @@ def kv(
     deployment = hardware.deployment(engine.given, check=False)
     if trace:
         from tracefit.analysis.store.traces import resolve_workload
+        from tracefit.replay.workload.log_models import Served
 
-        fit = trace_fit(deployment, resolve_workload(common.open(), trace, selection), load)
+        workload = resolve_workload(common.open(), trace, selection, served=Served.by(deployment))
+        fit = trace_fit(deployment, workload, load)
     else:
         fit = kv_fit(deployment, parse_shape(shape) if shape else None)
     log_diagnostics(fit.warnings)

@@ -41,11 +41,10 @@ def replay(
         Unmeasured requests to send first.
     """
     from tracefit.analysis.store.runs import Label
-    from tracefit.analysis.store.traces import resolve_workload
     from tracefit.flows.cli.results import show_run
 
     store = common.open()
-    workload = resolve_workload(store, trace, selection)
+    workload = server.workload(store, trace, selection)
     label = Label(price_per_hour=judging.price, slo=judging.slo)
     with server.target(store) as target:
         workload = target.prepare(workload, load)

@@ -22,7 +22,7 @@ from tracefit.replay.config.verify import mismatches
 from tracefit.replay.errors import InputError
 from tracefit.replay.locks import server_of, sole_load
 from tracefit.replay.servers.config import Config
-from tracefit.replay.servers.endpoint import Endpoint, base_url, metrics_url, read_headers
+from tracefit.replay.servers.endpoint import Endpoint, base_url, checked_key, metrics_url, read_headers
 from tracefit.replay.servers.probe import is_healthy, read_facts
 from tracefit.replay.servers.startup import CannotStart
 from tracefit.replay.servers.user_command import filled
@@ -71,6 +71,13 @@ class Url(LiveBackend[UrlSettings]):
 
     def start_s(self, configs: Sequence[Config]) -> float:
         return 60.0 * any(self.own(c).switch_command or self._needs_operator(c, configs) for c in configs)
+
+    def running(self, config: Config) -> Endpoint | None:
+        def read(name: str) -> str:  # a Prefect block can be read only once the flow runs
+            return checked_key(os.environ.get(name.removeprefix("env:")), name)
+
+        own = self.own(config)
+        return None if own.switch_command else own.endpoint(self.keys.api_key, read)
 
     def secret_names(self) -> list[str]:
         return [
