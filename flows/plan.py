@@ -25,6 +25,7 @@ from tracefit.analysis.planning.window import Task
 from tracefit.analysis.report.writing import find_report
 from tracefit.analysis.store import Store
 from tracefit.flows.artifacts import artifact_key, logging_to_prefect, publish_summary
+from tracefit.flows.clock import scheduled_time
 from tracefit.flows.experiment import experiment_flow
 from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
@@ -110,7 +111,7 @@ def plan_flow(
     """Make a plan, and return what `tracefit plan --json` prints.
 
     Args:
-        question: The trace, the model, the SLO and the search.
+        question: The trace, the model, the SLO and the search. Its since counts from the scheduled time.
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
         dask: The address of a Dask scheduler. Default: this machine's cores.
         verify: Write an experiment file for each finalist.
@@ -124,7 +125,8 @@ def plan_flow(
         raise InputError("The loop starts servers and may spend money. Say where, with --server FILE.toml.")
     with logging_to_prefect(), worker_store(store, remote) as opened:
         fan_out = on_dask(dask) if dask else as_tasks
-        problem, folder = read_problem(opened, question, read_secret), out or opened.root / "plans"
+        problem = read_problem(opened, question, read_secret, scheduled_time())
+        folder = out or opened.root / "plans"
         tables = read_server(server, problem.space)
         plan = make_plan(opened, problem, fan_out)
         files = write_verifications(opened, plan, folder, tables, finalists) if verify or loop else []

@@ -57,7 +57,7 @@ class JournalReader:
             start = file.seek(self._offset)
             while self._offset - start < _BATCH_BYTES and len(head := file.read(4)) == 4:
                 try:
-                    records.append(_decode(file.read(int.from_bytes(head, "little"))))
+                    records.append(_checked(_decode(file.read(int.from_bytes(head, "little")))))
                 except msgspec.DecodeError:
                     break
                 self._offset = file.tell()
@@ -96,6 +96,15 @@ class JournalReader:
         if not figures or record.t_us < 0:
             return None
         return {"t_us": record.t_us, "replica": record.replica, **figures, **self._gpus}
+
+
+def _checked(record: Record) -> Record:
+    """The client of an earlier release wrote down whatever count the server gave."""
+    if not isinstance(record, Result) or 0 <= (record.cached_tokens or 0) <= record.prompt_tokens:
+        return record
+    detail = f"the server counted {record.cached_tokens} cached tokens in a prompt of {record.prompt_tokens}"
+    failure = {"status": "bad_usage", "detail": detail} if record.status == OK else {}
+    return msgspec.structs.replace(record, cached_tokens=None, **failure)
 
 
 def _requests(results: list[Result], replica: int | None) -> pl.DataFrame:

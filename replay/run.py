@@ -3,12 +3,13 @@
 Times are whole microseconds from the first measured arrival. Lead-in and warm-up requests have no rows.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import polars as pl
 
+from tracefit.replay.errors import InputError
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 
@@ -137,9 +138,20 @@ class Run:
     workload: Workload  # as run: after `Workload.prepare`
     load: Load
     batches: Iterable[Tables]
+    without_tokens: Tables | None = field(default=None, init=False, repr=False)  # what `summarize` has read
+    _begun: object = field(default=None, init=False, repr=False)
+
+    def read(self) -> Iterable[Tables]:
+        """The batches. Those that are made as they are read would come up short a second time."""
+        if self._begun is self.batches and isinstance(self.batches, Iterator):
+            raise InputError(
+                "This run's rows have been read already, or their reading broke off. Run it again."
+            )
+        self._begun = self.batches
+        return self.batches
 
     def collect(self) -> Tables:
         """Finish the run and hold all of its rows in memory."""
-        tables = Tables.concat(self.batches)
+        tables = Tables.concat(self.read())
         self.batches = [tables]
         return tables

@@ -27,7 +27,7 @@ _RUNS = """
 SELECT s.* EXCLUDE (load), r.workload_digest, r.model_revision, r.engine_version, r.gpu_uuid, r.machine,
        r.requested_config, r.effective_config, r.unverified, c.note, c.failed_speed / c.speed AS bracket,
        s.load, coalesce(c.offered_s, s.duration_s) AS seconds, c.run_id IS NOT NULL AS at_capacity
-FROM counted_runs AS k
+FROM execution_runs AS k
 JOIN run_summary AS s USING (run_id)
 JOIN runs AS r USING (run_id)
 LEFT JOIN parts.capacities AS c USING (run_id)

@@ -19,7 +19,7 @@ FROM runs AS r LEFT JOIN parts.run_ends AS e USING (run_id) {_OURS}
 """
 _RENTED_GPUS = f"""
 SELECT DISTINCT r.config, l.gpu
-FROM counted_runs AS r JOIN parts.run_starts AS s USING (run_id) JOIN leases AS l ON l.lease = s.machine
+FROM execution_runs AS r JOIN parts.run_starts AS s USING (run_id) JOIN leases AS l ON l.lease = s.machine
 {_OURS}
 """
 

@@ -21,6 +21,7 @@ from tracefit.replay.backends.backend import Session
 from tracefit.replay.errors import InputError
 from tracefit.replay.run import Run, RunInfo
 from tracefit.replay.servers.startup import CannotStart
+from tracefit.replay.workload.spans import scheduled_period
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,8 @@ class Execution:
                 store.append(
                     "shapes", shape_shares(experiment).with_columns(experiment=pl.lit(name), execution=number)
                 )
+            section = experiment.file.workload
+            since, until = scheduled_period(section.since, section.until, experiment.as_of)
             record = {
                 "experiment": name,
                 "execution": number,
@@ -85,6 +88,8 @@ class Execution:
                 "metric": experiment.file.protocol.metric,
                 "positions": len(experiment.positions()),
                 "varied": varied(experiment.configs),
+                "period_since": since if traffic else None,
+                "period_until": until if traffic else None,
             }
             store.append_row("experiments", record)
         return cls(store, experiment, number)

@@ -57,7 +57,7 @@ def outcome_of(
         save_comparisons(store, rows)
     runs = store.query(
         "SELECT run_id, config, status, requests, warnings FROM run_summary "
-        f"SEMI JOIN counted_runs USING (run_id) {_OURS} ORDER BY started_at",
+        f"SEMI JOIN execution_runs USING (run_id) {_OURS} ORDER BY started_at",
         key,
     )
     done = store.query(

@@ -19,7 +19,7 @@ from tracefit.analysis.comparison.metrics import COST
 from tracefit.analysis.experiments.configs import backend_of, configs_of, varied
 from tracefit.analysis.experiments.file import ExperimentFile, WorkloadSection, read_experiment
 from tracefit.analysis.experiments.targets import served_at
-from tracefit.analysis.fitting import fit_trace
+from tracefit.analysis.fitting import fit_trace, load_to_fit
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.loading import load_workload
 from tracefit.analysis.store.traces import resolve_version
@@ -27,7 +27,6 @@ from tracefit.replay.backends.backend import Backend
 from tracefit.replay.errors import InputError, TracefitError
 from tracefit.replay.schedule import check_processes
 from tracefit.replay.servers.config import Config
-from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import select
@@ -226,17 +225,22 @@ def _check(experiment: Experiment) -> None:
 
 
 def fit_traffic(store: Store, experiment: Experiment) -> None:
-    """Store a profile of the chosen requests. That of a window is named after it, beside the whole
-    trace's.
-    """
-    if traffic := experiment.traffic:
-        name = traffic.trace if traffic.label == "all" else f"{traffic.trace} [{traffic.label}]"
-        chosen = Trace.from_frame(name, traffic.measured, traffic.hash_block_size)
-        row = fit_trace(store, replace(chosen, version=traffic.trace_version)).row
-        log.info(
-            f"Fitted {name}: {row['requests']:,} requests, with a median prompt of {row['prompt_p50']:,.0f} "
-            f"tokens and a median output of {row['output_p50']:,.0f}."
+    """Store a profile of the experiment's whole period, of which it may replay only a window."""
+    if not (traffic := experiment.traffic):
+        return
+    section = experiment.file.workload
+    try:
+        period = load_to_fit(
+            store, traffic.trace, traffic.trace_version, section.since, section.until, experiment.as_of
         )
+        row = fit_trace(store, period).row
+    except InputError as error:  # the replay needs no profile
+        log.warning("%s was not fitted. %s", traffic.trace, error)
+        return
+    log.info(
+        f"Fitted {traffic.trace}: {row['requests']:,} requests, with a median prompt of "
+        f"{row['prompt_p50']:,.0f} tokens and a median output of {row['output_p50']:,.0f}."
+    )
 
 
 def shape_shares(experiment: Experiment) -> pl.DataFrame:

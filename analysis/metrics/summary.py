@@ -79,19 +79,24 @@ class Summary:
 
 
 def summarize(run: Run, slo: Slo | None = None) -> Summary:
-    """Finish `run` and give its figures, holding no more token times than one batch has."""
+    """Finish `run` and give its figures. It may be summarized again, such as under another SLO."""
+    run.without_tokens = run.without_tokens or _without_tokens(run)
+    return summarize_tables(run.without_tokens, timed=not run.load.concurrency, slo=slo)
+
+
+def _without_tokens(run: Run) -> Tables:
+    """Read the run's batches, holding no more token times than one batch has."""
     slim = (
         Tables(with_gaps(batch.requests).drop("gap_high", "gap_low"), batch.metrics, batch.preemptions)
-        for batch in run.batches
+        for batch in run.read()
     )
     batches = [*slim] or [Tables(with_gaps(Tables().requests))]
     tenants = run.workload.requests.select("request_id", "tenant")
-    tables = Tables(
+    return Tables(
         pl.concat(batch.requests for batch in batches).join(tenants, on="request_id", how="left"),
         pl.concat(batch.metrics for batch in batches),
         pl.concat(batch.preemptions for batch in batches),
     )
-    return summarize_tables(tables, timed=not run.load.concurrency, slo=slo)
 
 
 def summarize_tables(tables: Tables, *, timed: bool, slo: Slo | None) -> Summary:

@@ -31,6 +31,7 @@ from tracefit.replay.prices import monthly
 from tracefit.replay.simulator.gpus import Gpu, known_gpus
 from tracefit.replay.simulator.prediction import evidence_of, ranges_of
 from tracefit.replay.workload.log_models import Served
+from tracefit.replay.workload.spans import scheduled_period
 from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Problem:
     demand: Demand
     slo: Slo
     logged_peak: Workload  # without growth, as today's fleet served it
+    period: tuple[datetime.datetime | None, datetime.datetime | None] = None, None  # since and until
 
     def with_calibrations(self, paths: Sequence[Path]) -> "Problem":
         """The same traffic and prices. The new calibrations go before any that it had."""
@@ -60,8 +62,11 @@ class Plan:
     candidates: list[Candidate]  # best first; those that miss the SLO come last
 
 
-def read_problem(store: Store, question: Question, read_secret: Callable[[str], str]) -> Problem:
-    """Refuse whatever can be refused before the search."""
+def read_problem(
+    store: Store, question: Question, read_secret: Callable[[str], str], now: datetime.datetime | None = None
+) -> Problem:
+    """Refuse whatever can be refused before the search. Ages count back from `now`."""
+    now = now or datetime.datetime.now(datetime.UTC)
     catalogue = _catalogue(question.prices, read_secret) if question.prices else None
     slo = question.slo
     space = space_of(question, slo, catalogue)
@@ -70,7 +75,7 @@ def read_problem(store: Store, question: Question, read_secret: Callable[[str], 
     def demand_with(users: float, speed: float) -> Demand:
         selection = question.selection.model_copy(update={"growth": None if users == 1 else users})
         whole, is_peak = (
-            resolve_workload(store, question.trace, selection, served=served),
+            resolve_workload(store, question.trace, selection, now=now, served=served),
             bool(selection.window),
         )
         return demand_of(whole, space.max_model_len, speed=speed, too_long=question.too_long, is_peak=is_peak)
@@ -79,7 +84,8 @@ def read_problem(store: Store, question: Question, read_secret: Callable[[str], 
     if question.hourly:
         autoscaling.check_length(demand)
     logged = demand_with(1, 1) if space.current and question.users != 1 else demand
-    return Problem(question, catalogue, space, demand, slo, logged.peak)
+    period = scheduled_period(question.selection.since, question.selection.until, now)
+    return Problem(question, catalogue, space, demand, slo, logged.peak, period)
 
 
 def _catalogue(name: str, read_secret: Callable[[str], str]) -> dict[str, Gpu]:
@@ -121,6 +127,8 @@ def make_plan(
         "trace": demand.whole.trace,
         "trace_version": demand.whole.trace_version,
         "workload": demand.peak.label,
+        "period_since": problem.period[0],
+        "period_until": problem.period[1],
         "requests": demand.peak.measured.height,
         "model": space.model.name,
         **problem.slo.as_columns(),

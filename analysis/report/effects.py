@@ -38,7 +38,7 @@ def of_cell(row: Row) -> str:
     return (
         f"experiment = {literal(row['experiment'])} AND execution = {row['execution']}\n"
         f"    AND workload = {literal(row['workload'])} AND {load} AND run_id IN (SELECT run_id FROM "
-        "counted_runs)"
+        "execution_runs)"
     )
 
 

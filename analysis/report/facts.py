@@ -12,9 +12,14 @@ from tracefit.analysis.store.loading import not_at_hand
 from tracefit.replay.workload.spans import duration_text
 
 
-def trace_rows(trace: str, version: int | None) -> str:
-    """What follows FROM to read the requests of a trace."""
-    return f"trace_version_requests WHERE trace = {literal(trace)} AND version = {version or 0}"
+def trace_rows(
+    trace: str, version: int | None, since: datetime | None = None, until: datetime | None = None
+) -> str:
+    """What follows FROM to read the requests of a trace, or those between two times."""
+    bounds = (f" AND arrived_at {test} {literal(at)}" for test, at in ((">=", since), ("<", until)) if at)
+    return (
+        f"trace_version_requests WHERE trace = {literal(trace)} AND version = {version or 0}{''.join(bounds)}"
+    )
 
 
 def _lengths(requests: int, tenants: int, prompt: float, output: float) -> str:
@@ -28,13 +33,22 @@ def _lengths(requests: int, tenants: int, prompt: float, output: float) -> str:
 _TOTALS = "count(*), count(DISTINCT tenant), avg(prompt_tokens), avg(output_tokens)"
 
 
-def trace_traffic(store: Store, trace: str, version: int | None) -> str | None:
-    """None if the store no longer has all of it."""
+def trace_traffic(
+    store: Store,
+    trace: str,
+    version: int | None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+) -> str | None:
+    """The requests between two times. None if the store no longer has all of the trace."""
     if not version or not_at_hand(store, trace, version):
         return None
+    rows = trace_rows(trace, version, since, until)
     first_at, span_s, *totals = store.query(
-        f"SELECT min(arrived_at), max(arrival_s), {_TOTALS} FROM {trace_rows(trace, version)}"
+        f"SELECT min(arrived_at), max(arrival_s) - min(arrival_s), {_TOTALS} FROM {rows}"
     ).row(0)
+    if not totals[0]:
+        return None
     when = f", over {duration_text(span_s)}" if span_s else ""
     when = f", from {period(first_at, first_at + timedelta(seconds=span_s))}" if first_at else when
     return f"{_lengths(*totals)}{when}."
@@ -42,6 +56,8 @@ def trace_traffic(store: Store, trace: str, version: int | None) -> str | None:
 
 def logged_period(store: Store, run: Row) -> tuple[datetime, datetime] | None:
     """When the log has the run's first and last request, if it has dates."""
+    if run.get("period_start"):
+        return run["period_start"], run["period_end"]
     ran = f"request_id IN (SELECT request_id FROM requests WHERE run_id = {literal(run['run_id'])})"
     rows = trace_rows(run["trace"] or "", run["trace_version"])
     first_at, last_at = store.query(f"SELECT min(arrived_at), max(arrived_at) FROM {rows} AND {ran}").row(0)

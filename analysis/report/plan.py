@@ -39,7 +39,14 @@ def plan_figures(store: Store, plan_id: str) -> list[Figure | None]:
         _cost_against_latency(plan, leaders, ours) if leaders else None,
         _against_measured(store, plan),
         _hours(store, plan) if plan["hourly_replicas"] else None,
-        *traffic_figures(store, plan["trace"], plan["trace_version"], with_cache=True),
+        *traffic_figures(
+            store,
+            plan["trace"],
+            plan["trace_version"],
+            with_cache=True,
+            since=plan["period_since"],
+            until=plan["period_until"],
+        ),
     ]
 
 

@@ -59,9 +59,11 @@ def plan_summary(store: Store, plan: Row) -> Summary:
         summary.facts["Price"] = (
             f"For a GPU an hour: {each}. Planned on {day(plan['made_at'])}; a month is {HOURS_A_MONTH} hours."
         )
-    whole = trace_traffic(store, plan["trace"], plan["trace_version"])
+    since, until = plan["period_since"], plan["period_until"]
+    whole = trace_traffic(store, plan["trace"], plan["trace_version"], since, until)
+    whose = f"The chosen period of {plan['trace']}" if since or until else plan["trace"]
     summary.facts["Traffic"] = (
-        (f"{plan['trace']} has {whole} " if whole else "")
+        (f"{whose} has {whole} " if whole else "")
         + f"The peak that was sized for is {counted(plan['requests'], 'request')} "
         + f"({label_words(plan['workload'])})."
     )

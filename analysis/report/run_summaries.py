@@ -56,7 +56,7 @@ class Focus:
     @classmethod
     def of(cls, store: Store, outcome: Outcome) -> "Focus | None":
         ours = f"experiment = {literal(outcome.experiment)} AND execution = {outcome.execution}"
-        runs = runs_where(store, f"{ours} AND run_id IN (SELECT run_id FROM counted_runs)")
+        runs = runs_where(store, f"{ours} AND run_id IN (SELECT run_id FROM execution_runs)")
         if (served := runs.filter(pl.col("output_tokens") > 0)).is_empty():
             return None
         baseline = served.filter(position=served["position"][0])

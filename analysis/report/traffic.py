@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from datetime import datetime, timedelta
 
 import altair as alt
 import numpy as np
@@ -37,32 +38,41 @@ _DRAWN = 20_000
 
 
 def traffic_figures(
-    store: Store, trace: str, version: int | None, run_id: str | None = None, *, with_cache: bool = False
+    store: Store,
+    trace: str,
+    version: int | None,
+    run_id: str | None = None,
+    *,
+    with_cache: bool = False,
+    since: datetime | None = None,
+    until: datetime | None = None,
 ) -> list[Figure | None]:
-    """With `run_id`, the period of that run stands out."""
+    """Of the requests between `since` and `until`. With `run_id`, the period of that run stands out."""
     if not version:
         return []
     if why := not_at_hand(store, trace, version):
         log.warning("The report leaves out the charts of the whole trace. %s", why)
         return []
-    rows = trace_rows(trace, version)
+    rows = trace_rows(trace, version, since, until)
+    period = Selection(since=since.isoformat() if since else None, until=until.isoformat() if until else None)
     return [
         _load(store, rows, run_id),
-        _cache(store, trace, version) if with_cache else None,
+        _cache(store, trace, version, period) if with_cache else None,
         _lengths(store, rows),
-        _fitted(store, rows, trace, version),
+        _fitted(store, rows, trace, version, period),
     ]
 
 
 def _load(store: Store, rows: str, run_id: str | None) -> Figure | None:
-    began_at, last_s, (low_s, high_s) = store.query(
-        "SELECT min(arrived_at), max(arrival_s), coalesce(quantile_disc(arrival_s, [0.02, 0.98]), [0, 0]) "
-        f"FROM {rows}"
+    began_at, first_s, last_s, (low_s, high_s) = store.query(
+        "SELECT min(arrived_at), min(arrival_s), max(arrival_s), "
+        f"coalesce(quantile_disc(arrival_s, [0.02, 0.98]), [0, 0]) FROM {rows}"
     ).row(0)
-    if not last_s:
+    if last_s == first_s:
         return None
-    start_s, end_s, note, marked = 0.0, last_s, "", []
-    if 0 < 4 * (reach_s := high_s - low_s) < last_s:  # a few strays would leave the rest no room
+    began_at = began_at and began_at - timedelta(seconds=first_s)  # the clock counts from the trace's start
+    start_s, end_s, note, marked = first_s, last_s, "", []
+    if 0 < 4 * (reach_s := high_s - low_s) < last_s - first_s:  # a few strays would leave the rest no room
         near = f"arrival_s BETWEEN {low_s - reach_s} AND {high_s + reach_s}"
         start_s, end_s, strays = store.query(
             f"SELECT min(arrival_s) FILTER ({near}), max(arrival_s) FILTER ({near}), "
@@ -80,8 +90,8 @@ def _load(store: Store, rows: str, run_id: str | None) -> Figure | None:
     return replace(load_figure(store.query(sql), stretch, note), sql=[sql])
 
 
-def _cache(store: Store, trace: str, version: int) -> Figure | None:
-    workload = load_workload(store, trace, version, Selection(limit=_CURVE_REQUESTS))
+def _cache(store: Store, trace: str, version: int, period: Selection) -> Figure | None:
+    workload = load_workload(store, trace, version, period.model_copy(update={"limit": _CURVE_REQUESTS}))
     if workload.reuse_basis is None or not (curve := cache_curve(workload)).ceiling:
         return None
     sizes = curve.sizes()
@@ -140,7 +150,7 @@ GROUP BY ALL"""
     )
 
 
-def _fitted(store: Store, rows: str, trace: str, version: int) -> Figure:
+def _fitted(store: Store, rows: str, trace: str, version: int, period: Selection) -> Figure:
     shares = np.arange(1, 200) / 200
     quantiles = "[i / 200 FOR i IN range(1, 200)]"
     sql = f"""
@@ -149,7 +159,14 @@ SELECT unnest({quantiles}) AS share,
        unnest(quantile_cont(output_tokens, {quantiles})) AS output_tokens
 FROM {rows}"""
     # Only lengths are drawn, so arrivals that no profile could repeat, such as a stray one, are no obstacle.
-    lengths = load_period(store, trace, version, columns=("request_id", "prompt_tokens", "output_tokens"))
+    lengths = load_period(
+        store,
+        trace,
+        version,
+        period.since,
+        period.until,
+        columns=("request_id", "prompt_tokens", "output_tokens"),
+    )
     drawn = synth(fit(lengths), requests=_DRAWN).requests
     sides = ("prompt_tokens", "output_tokens")
     fitted = pl.DataFrame(

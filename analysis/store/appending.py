@@ -154,12 +154,11 @@ def write_version(store: Store, version: Version, drafted: Draft, scratch: Path)
 
 
 def write_rows(store: Store, version: Version, rows: str) -> None:
-    """Store a version whose own requests are those of the query `rows`."""
-    totals = Totals(version.requests, 0, 0, 0, None, None, "")
+    """Store a version whose own requests are those of the query `rows`. A null `stable_id` gets a new id."""
+    totals = Totals(version.requests, version.served, 0, 0, None, None, "")
     with store.scratch() as scratch, catalog.new_connection() as db:
         db.execute(f"SET temp_directory = {catalog.literal(scratch / 'spill')}; SET memory_limit = '1GB'")
-        columns = f"{', '.join(COLUMNS)}, {STABLE_ID} AS stable_id"
-        own = slices(db.sql(f"SELECT {columns} FROM ({rows}) ORDER BY request_id"))
+        own = slices(db.sql(f"SELECT {', '.join(COLUMNS)}, stable_id FROM ({rows}) ORDER BY request_id"))
         write_version(store, version, Draft(totals, version.shared_requests, own), scratch)
 
 

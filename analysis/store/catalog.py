@@ -259,8 +259,9 @@ def _missing_parts(parts: Path, table: str, locate: Locate) -> str:
         for layout in ("", ".*")
     )
     return (
-        rf"SELECT regexp_extract(file, '([^/]+/[^/]+)\.\w+$', 1) || {literal(f'.parquet {_MISSING}')} AS problem "
-        f"FROM glob([{', '.join(patterns)}]) GROUP BY problem HAVING bool_and(ends_with(file, '{manifest.ENTRY}'))"
+        rf"SELECT regexp_extract(file, '([^/]+/[^/]+)\.\w+$', 1) || {literal(f'.parquet {_MISSING}')} "
+        f"AS problem FROM glob([{', '.join(patterns)}]) "
+        f"GROUP BY problem HAVING bool_and(ends_with(file, '{manifest.ENTRY}'))"
     )
 
 

@@ -13,6 +13,11 @@ from tracefit.analysis.store.store import Store
 KEPT_FOR_RUNS = "deleted"  # the `format` of a deleted trace's version that a run or a plan still uses
 
 
+def deleted_name(trace: str, digest: str) -> str:
+    """What a run calls a deleted trace, so that it never joins to another log that takes the name."""
+    return f"{trace} (deleted {digest[:8]})"
+
+
 def batches_by_trace(store: Store) -> dict[str, list[str]]:
     """The batch of each version of each trace, oldest first. It reads only the manifest."""
     found: dict[str, list[str]] = {}
@@ -61,7 +66,7 @@ def dropping(store: Store, trace: str, but: Collection[str] = ()) -> list[Edit]:
 
 
 def about(table: str, trace: str) -> str:
-    """The condition for a table's rows that belong to a trace. A window's profile has the window's name."""
+    """The condition for a table's rows that belong to a trace. An older profile may have a window's name."""
     windows = f" OR starts_with(trace, {literal(f'{trace} [')})" if table == "profiles" else ""
     return f"(trace = {literal(trace)}{windows})"
 

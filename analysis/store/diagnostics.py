@@ -22,6 +22,12 @@ RUN_ROWS_LOST = Rule(
     "Some of the run's stored rows were lost to damage, so only its summary is whole.",
     "Run it again, or delete it.",
 )
+JOURNAL_UNREADABLE = Rule(
+    "journal_unreadable",
+    "error",
+    "The run was killed and its journal could not be read, so its last requests are missing.",
+    "Run it again, or delete it.",
+)
 TRACE_ROWS_LOST = Rule(
     "trace_rows_lost",
     "warning",

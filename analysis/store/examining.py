@@ -1,5 +1,6 @@
 """Checking every byte of a store, and going on without what is lost for good."""
 
+import json
 import secrets
 import shutil
 from collections import Counter
@@ -8,10 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracefit.analysis.store import appending, catalog, damage, diagnostics
-from tracefit.analysis.store.changes import dropping
+from tracefit.analysis.store.appending import STABLE_ID
+from tracefit.analysis.store.changes import about, deleted_name, dropping
 from tracefit.analysis.store.damage import DamageError
 from tracefit.analysis.store.deletions import Deleted, delete
 from tracefit.analysis.store.manifest import Part, is_sound
+from tracefit.analysis.store.rewriting import changing
 from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
 from tracefit.analysis.store.upkeep import changes_of
 from tracefit.analysis.store.versions import History
@@ -86,7 +89,10 @@ def accept_loss(store: Store) -> None:
         edits, gone = [], [Deleted("part", part.name) for part in lost]
         for trace in _broken_traces(store, store.generation()):
             if not _salvage(store, trace):
+                name = catalog.literal(deleted_name(trace, secrets.token_hex(4)))
+                unlinked = {"trace": name, "trace_version": "NULL"}
                 edits += dropping(store, trace)
+                edits += [changing(table, about(table, trace), unlinked) for table in ("run_starts", "plans")]
                 gone += changes_of(store, trace)
         delete(store, gone, edits, forget=lost)
 
@@ -97,23 +103,25 @@ def _salvage(store: Store, trace: str) -> bool:
     for version in reversed(history.versions):
         with suppress(DamageError), catalog.new_connection() as db:
             rows = history.rows(version, whole=False)
-            requests, prompt_tokens, output_tokens, first_us, span_s = db.execute(
-                "SELECT count(*), sum(prompt_tokens), sum(output_tokens), min(t_us), "
-                f"(max(t_us) - min(t_us))::DOUBLE / 1e6 FROM {rows}"
+            prompts, outputs, first, last = (
+                f"{each} FILTER (outcome IS NULL)"
+                for each in ("sum(prompt_tokens)", "sum(output_tokens)", "min(t_us)", "max(t_us)")
+            )
+            requests, unserved, prompt_tokens, output_tokens, first_us, span_s = db.execute(
+                f"SELECT count(*), count(outcome), {prompts}, {outputs}, {first}, "
+                f"({last} - {first})::DOUBLE / 1e6 FROM {rows}"
             ).fetchall()[0]
-            if not requests:
+            if requests == unserved:
                 return False
             # The latest record may be lost too: then the stored rows tell how many there were.
-            stated = max(
-                version.requests,
-                *(
-                    s.last_id + 1
-                    for p in history.parts
-                    for s in p.spans
-                    if s.trace == trace and s.version > version.version
-                ),
-                0,
-            )
+            later = [
+                s for p in history.parts for s in p.spans if s.trace == trace and s.version > version.version
+            ]
+            stated = max([version.requests, *(span.last_id + 1 for span in later)])
+            models = db.execute(
+                f"SELECT model, count(*) FROM {rows} WHERE model IS NOT NULL AND outcome IS NULL "
+                "GROUP BY 1 ORDER BY 2 DESC, 1"
+            ).fetchall()
             left = replace(
                 version,
                 version=history.last_number + 1,
@@ -131,7 +139,11 @@ def _salvage(store: Store, trace: str) -> bool:
                     diagnostics.TRACE_ROWS_LOST(lost=stated - requests, requests=stated),
                 ],
                 appended=False,
+                unserved=unserved,
+                models=json.dumps(dict(models)),
+                # Runs keep the ids of lost requests, which are therefore never given again.
+                first_new_id=history.next_id + sum(span.rows for span in later),
             )
-            appending.write_rows(store, left, f"FROM {rows}")
+            appending.write_rows(store, left, f"SELECT * REPLACE ({STABLE_ID} AS stable_id) FROM {rows}")
             return True
     return False

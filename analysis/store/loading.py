@@ -24,7 +24,7 @@ from tracefit.replay.workload import select
 from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.offered import LIKENESS
 from tracefit.replay.workload.options import Selection
-from tracefit.replay.workload.spans import parse_duration, parse_moment
+from tracefit.replay.workload.spans import parse_duration, parse_moment, scheduled_until
 from tracefit.replay.workload.workload import Workload
 
 TIMES_AND_LENGTHS = ("request_id", "arrival_s", "arrived_at", "prompt_tokens", "output_tokens")
@@ -138,7 +138,7 @@ def load_period(
     may_be_empty: bool = False,
 ) -> Trace:
     """A stored trace between two times. With only some `columns`, sessions are numbers."""
-    selection = Selection(since=since, until=until)
+    selection = Selection(since=since, until=scheduled_until(since, until) if now else until)
     with _opened(store, name, version) as stored:
         columns = {*columns, *(LIKENESS if stored.version.unserved else ())}
         trace = stored.read(columns, stored.period_us(selection, now or datetime.now(UTC)))
@@ -156,7 +156,12 @@ def load_workload(
     now: datetime | None = None,
     served: Served | None = None,
 ) -> Workload:
-    """As `select` on the whole trace. It chooses by times and lengths, and then reads what it chose."""
+    """As `select` on the whole trace. It chooses by times and lengths, and then reads what it chose.
+
+    `now` is the time for which the job was scheduled.
+    """
+    if now:
+        selection = selection.model_copy(update={"until": scheduled_until(selection.since, selection.until)})
     now = now or datetime.now(UTC)
     with _opened(store, name, version) as stored:
         totals, (since_us, until_us) = stored.version, stored.period_us(selection, now)

@@ -16,9 +16,11 @@ from tracefit.analysis.store.manifest import Part
 from tracefit.analysis.store.opening import publish
 from tracefit.analysis.store.rebasing import Rebase, renumbered_executions
 from tracefit.analysis.store.remote import Edit, Snapshot, SyncState
+from tracefit.analysis.store.request_ids import places_of_runs, renumbered_requests
 from tracefit.analysis.store.rewriting import link_parts, rewrite, switch_to
 from tracefit.analysis.store.store import LARGE_TABLES, Store
 from tracefit.analysis.store.versions import History
+from tracefit.replay.errors import RunError
 
 _TRACE_TABLES = ("traces", "trace_requests")
 
@@ -39,6 +41,12 @@ def merge(store: Store, snapshot: Snapshot, last_sync: sync_migration.LastSync |
         deleted = _all_deletions(store, theirs, changes)
         our_edits, their_edits = deletions.edits_for(store, deleted), deletions.edits_for(theirs, deleted)
         given_up = _choose_histories(store, theirs, changes, ids_of("change", deleted))
+        # Where the runs' requests are is noted before any edit, to follow them to where they end up.
+        origins = [
+            (places_of_runs(source), {each.trace: History(source, each.trace) for each, _ in given_up})
+            for source in (theirs, store)
+            if given_up
+        ]
         for history, kept in given_up:
             is_ours = history.store is store
             (our_edits if is_ours else their_edits).extend(dropping(history.store, history.trace, kept))
@@ -56,6 +64,13 @@ def merge(store: Store, snapshot: Snapshot, last_sync: sync_migration.LastSync |
         for side, source in ((theirs, theirs), (ours, store)):
             histories = [history for history, _ in given_up if history.store is source]
             _edit(side, [edit for history in histories for edit in rebase.repointed(side, history)])
+        for (side, source), (before, known) in zip(((theirs, theirs), (ours, store)), origins, strict=False):
+            after = places_of_runs(ours, theirs)
+            traces = {history.trace for history, _ in given_up if history.store is source}
+            with store.scratch() as scratch:
+                edits = renumbered_requests(side, before, known, after, theirs, traces, scratch)
+                _refuse_running(store, edits)
+                _edit(side, edits)
         _take(theirs, ours, [part for part in ours.parts() if part.table not in _TRACE_TABLES])
         _edit(theirs, no_longer_used(theirs))
         state = SyncState.read(theirs.generation())
@@ -89,6 +104,16 @@ def _draft(store: Store, parts: Sequence[Part]) -> Iterator[Store]:
 def _edit(draft: Store, edits: Sequence[Edit], forget: Collection[Part] = ()) -> None:
     if edits or forget:
         rewrite(draft, edits, forget=forget)
+
+
+def _refuse_running(store: Store, edits: Sequence[Edit]) -> None:
+    """The rows that a run has yet to write would keep their old ids."""
+    for run_id in sorted({owner for edit in edits for owner in edit.owners or ()}):
+        if (store.live / run_id).is_dir():
+            raise RunError(
+                f"Run {run_id} is replaying a trace that another store has changed too. Nothing was synced: "
+                "sync again when the run has ended."
+            )
 
 
 def _take(draft: Store, source: Store, parts: Sequence[Part]) -> None:

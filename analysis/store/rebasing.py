@@ -8,12 +8,15 @@ import logging
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from tracefit.analysis.store import appending, catalog
+from tracefit.analysis.store.appending import STABLE_ID
 from tracefit.analysis.store.catalog import literal
-from tracefit.analysis.store.changes import KEPT_FOR_RUNS, Changes, about
+from tracefit.analysis.store.changes import KEPT_FOR_RUNS, Changes, about, deleted_name
 from tracefit.analysis.store.deletions import EXECUTION_ID, tables_with
 from tracefit.analysis.store.remote import Edit
+from tracefit.analysis.store.request_ids import with_ids_in
 from tracefit.analysis.store.rewriting import changing
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.traces import append_again
@@ -22,6 +25,8 @@ from tracefit.replay.traces.staging import COLUMNS
 
 log = logging.getLogger(__name__)
 
+# The ids that the requests of a copied version get. Those that the latest version lacks get new ones.
+_Ids = Literal["new", "their own", "the latest version's"]
 _EXECUTIONS = f"""
 SELECT experiment, execution, list(DISTINCT id) FROM (
     SELECT experiment, execution, {EXECUTION_ID} AS id FROM parts.experiments
@@ -97,7 +102,7 @@ class Rebase:
             if version.appended:
                 append_again(self.draft, version, _added(source, version))
             elif not head or head.digest != version.digest:
-                _copy(source, version, self.draft)
+                _copy(source, version, self.draft, "new", version)
             if (stored := History(self.draft, trace).find()) and stored != head:
                 self.changes.add(self.draft, stored.batch, self.changes.of(version.batch))
                 log.info(
@@ -153,16 +158,16 @@ class Rebase:
         if version.format != KEPT_FOR_RUNS:
             head = target.find()
             if head and not any(self.changes.of(each.batch) in self.deleted for each in earlier):
-                copy = self._copy_for_users(source, version)
-                self._copy_for_users(History(self.draft, target.trace), head)  # the latest still has all
+                copy = self._copy_for_users(source, version, "the latest version's", version)
+                # The latest version still has every request.
+                self._copy_for_users(History(self.draft, target.trace), head, "their own", head)
                 return copy.trace, copy.version
-            name = f"{source.trace} (deleted {version.digest[:8]})"
-            target = History(self.draft, name)
+            target = History(self.draft, deleted_name(source.trace, version.digest))
         if not needed:
             return None
         if not (number := _same_requests(source, version, target)):
             kept = replace(version, trace=target.trace, format=KEPT_FOR_RUNS, appended=False)
-            number = self._copy_for_users(source, version, kept).version
+            number = self._copy_for_users(source, version, "their own", kept).version
             log.warning(
                 "The trace %s was deleted in another store, but a run or a plan uses its version %s. That "
                 "version is kept as %r until they are deleted too.",
@@ -170,14 +175,14 @@ class Rebase:
             )
         return target.trace, number
 
-    def _copy_for_users(self, source: History, version: Version, record: Version | None = None) -> Version:
-        copy = _copy(source, version, self.draft, record)
+    def _copy_for_users(self, source: History, version: Version, ids: _Ids, record: Version) -> Version:
+        copy = _copy(source, version, self.draft, ids, record)
         self.changes.add(self.draft, copy.batch, None)
         return copy
 
 
 def _same_requests(source: History, version: Version, target: History) -> int | None:
-    """The number of a version of `target` that has the same requests under the same ids."""
+    """The number of a version of `target` that has the same requests in the same order."""
     alike = [each for each in target.versions if each.digest == version.digest]
     if same := [each for each in alike if each.batch == version.batch]:
         return same[0].version
@@ -206,11 +211,10 @@ def _added(history: History, version: Version) -> str:
     return f"FROM (SELECT {columns} {rows} EXCEPT ALL SELECT {columns} {earlier}) ORDER BY t_us"
 
 
-def _copy(source: History, version: Version, draft: Store, record: Version | None = None) -> Version:
+def _copy(source: History, version: Version, draft: Store, ids: _Ids, record: Version) -> Version:
     """Make the same requests the latest version of a trace in the draft, which `record` describes."""
-    record = record or version
     target, shared = History(draft, record.trace), 0
-    if record.appended and (head := target.find()):
+    if (head := target.find()) and record.appended:
         ours, theirs = (
             [*history.segments(each)][::-1] for history, each in ((source, version), (target, head))
         )
@@ -218,6 +222,15 @@ def _copy(source: History, version: Version, draft: Store, record: Version | Non
             if a.batch != b.batch or a.shared_requests != shared:
                 break
             shared = min(a_until, b_until)
+    rows, first_id = f"({_from(source, version, shared)})", target.next_id
+    if ids == "new":
+        value = "NULL::BIGINT"
+    elif ids == "their own" or not head:
+        value, first_id = STABLE_ID, max(first_id, source.next_id)
+    else:  # the whole version is matched, so that equal requests pair up as they do for its runs
+        rows = f"({with_ids_in(target, head, source.rows(version))}) WHERE request_id >= {shared}"
+        value = f"coalesce(new_id, {first_id - shared} + request_id)"
     copy = replace(record, version=target.last_number + 1, batch=secrets.randbits(63), shared_requests=shared)
-    appending.write_rows(draft, copy, _from(source, version, shared))
+    copy = replace(copy, first_new_id=first_id)
+    appending.write_rows(draft, copy, f"SELECT * REPLACE ({value} AS stable_id) FROM {rows}")
     return copy

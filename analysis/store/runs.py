@@ -16,8 +16,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
+import duckdb
 import polars as pl
 
 from tracefit.analysis.metrics.phases import infer_phases
@@ -27,10 +29,12 @@ from tracefit.analysis.metrics.token_gaps import with_gaps
 from tracefit.analysis.metrics.validity import client_lateness, diagnose, status_of
 from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import diagnostics
+from tracefit.analysis.store.changes import deleted_name
 from tracefit.analysis.store.store import Store, in_use, unique_name
 from tracefit.replay.diagnostics import RUN_FAILED
 from tracefit.replay.errors import TracefitError
 from tracefit.replay.run import Run, Tables
+from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -70,9 +74,11 @@ class Recording:
         tenants = run.workload.requests.select("request_id", "tenant")
         tenants.write_parquet(self.folder / _TENANTS)
         self.unfinished = True
-        self.store.append_row("run_starts", _start_record(self.run_id, run, label))
+        with self.store.lock():
+            record = _start_record(self.run_id, run, label) | _trace_of(self.store, run.workload)
+            self.store.append_row("run_starts", record)
         try:
-            _write_batches(self.store, self.run_id, run.batches, tenants)
+            _write_batches(self.store, self.run_id, run.read(), tenants)
         except BaseException as error:
             if close := getattr(run.batches, "close", None):
                 close()  # stops the client, so that its journal is final
@@ -136,9 +142,21 @@ def recover_interrupted(store: Store) -> None:
                     "SELECT 1 FROM parts.run_starts ANTI JOIN parts.run_ends USING (run_id) WHERE run_id = ?"
                 )
                 if store.query(unended, [folder.name]).height:
-                    _salvage(store, folder.name, "interrupted", [])
-                    log.info("Run %s was interrupted; its finished requests are kept.", folder.name)
+                    _recover(store, folder)
                 _clear(store, folder.name)
+
+
+def _recover(store: Store, folder: Path) -> None:
+    try:
+        _salvage(store, folder.name, "interrupted", [])
+        log.info("Run %s was interrupted; its finished requests are kept.", folder.name)
+    except Exception as error:  # whatever a journal holds, the store must open
+        if isinstance(error, OSError | duckdb.IOException) and not isinstance(error, FileNotFoundError):
+            raise  # the disk is at fault, and the next command tries again
+        (store.root / "damaged").mkdir(exist_ok=True)
+        kept = folder.rename(store.root / "damaged" / folder.name)
+        log.warning("The journal of run %s cannot be read (%s), and is now in %s.", folder.name, error, kept)
+        _finish(store, folder.name, "interrupted", [diagnostics.JOURNAL_UNREADABLE()], None)
 
 
 def _renew_heartbeat(store: Store, run_id: str) -> None:
@@ -168,8 +186,8 @@ def _start_record(run_id: str, run: Run, label: Label) -> dict[str, Any]:
         "run_id": run_id,
         "started_at": datetime.datetime.now(datetime.UTC),
         "tracefit_version": version("tracefit"),
-        "trace": workload.trace,
-        "trace_version": workload.trace_version,
+        "period_start": workload.measured["arrived_at"].min(),
+        "period_end": workload.measured["arrived_at"].max(),
         "workload": workload.label,
         "workload_digest": workload.digest(),
         "planned_requests": workload.measured.height,
@@ -182,6 +200,18 @@ def _start_record(run_id: str, run: Run, label: Label) -> dict[str, Any]:
         "gate": run.load.gate,
         **diagnostics.as_columns([*workload.warnings, *run.info.warnings]),
     }
+
+
+def _trace_of(store: Store, workload: Workload) -> dict[str, Any]:
+    """A delete or a sync since the requests were chosen may have given their version's number to others."""
+    trace, number, digest = workload.trace, workload.trace_version, workload.trace_digest
+    stored = "SELECT 1 FROM parts.traces WHERE trace = ? AND version = ? AND digest = ?"
+    if number and digest and store.query(stored, [trace, number, digest]).is_empty():
+        trace, number = deleted_name(trace, digest), None
+        log.warning(
+            "%s has changed since the run's requests were chosen, so the run names %r.", workload.trace, trace
+        )
+    return {"trace": trace, "trace_version": number}
 
 
 def _write_batches(store: Store, run_id: str, batches: Iterable[Tables], tenants: pl.DataFrame) -> None:

@@ -129,7 +129,7 @@ class Store:
         return self.root / "parts" / str(self.marker()["generation"])
 
     def generation_of_views(self) -> Path:
-        """The folder that the views file reads. It is an older one while a client has that open for writing."""
+        """The folder that the views file reads. It stays behind while a client has that open for writing."""
         marker = self.marker()
         return self.root / "parts" / str(marker.get("views_read") or marker["generation"])
 

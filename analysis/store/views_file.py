@@ -115,13 +115,15 @@ def _define(connection: duckdb.DuckDBPyConnection, store: Store, generation: Pat
         f"""json_serialize_plan('FROM tracefit.{mark}.mark'), '{{"error":false')"""
     )
     beside = f"left(current_setting('temp_directory'), -{len(VIEWS_FILE) + 4})"
-    root = rf"CASE WHEN {opened_here} THEN regexp_replace({beside}, '([*?\[])', '[\1]', 'g') ELSE {literal(folder + '/')} END"
+    escaped = rf"regexp_replace({beside}, '([*?\[])', '[\1]', 'g')"
+    root = f"CASE WHEN {opened_here} THEN {escaped} ELSE {literal(folder + '/')} END"
     # An attached copy would read the original. DuckDB 1.x gives a path as it was typed.
     a_copy = (
         f"SELECT path || {literal(_COPIED)} AS problem FROM duckdb_databases() "
         f"WHERE database_name IN (SELECT database_name FROM duckdb_schemas() WHERE schema_name = '{mark}') "
         f"AND parse_filename(path) = '{VIEWS_FILE}' AND NOT (database_name = 'tracefit' AND {opened_here}) "
-        rf"AND NOT ends_with({literal(store.root / VIEWS_FILE)}, regexp_replace(path, '^(.*/)?\.\.?/|^(\w)', '/\2'))"
+        f"AND NOT ends_with({literal(store.root / VIEWS_FILE)}, "
+        r"regexp_replace(path, '^(.*/)?\.\.?/|^(\w)', '/\2'))"
     )
 
     def locate(folder: Path, files: str) -> str:
@@ -171,7 +173,8 @@ def _with_sources(sql: str, queries: dict[str, str], *, quoted: bool = False) ->
         keyword, name, alias = found.groups()
         if name not in queries:
             return found[0]
-        source = f"query({literal(queries[name])})" if quoted else f"({queries[name]})"
+        # DuckDB 1.1 drops an alias that directly follows query().
+        source = f"(FROM query({literal(queries[name])}))" if quoted else f"({queries[name]})"
         return f"{keyword} {source}{alias or ' AS ' + name.rpartition('.')[2]}"
 
     return _SOURCE.sub(expanded, sql)

@@ -105,7 +105,9 @@ class Staging:
                 "autoinstall_known_extensions": False,
             }
         )
-        self.db.execute("SET enable_progress_bar = false")
+        # In Jupyter without ipywidgets the bar is off, and DuckDB refuses any attempt to set it.
+        if self.db.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
+            self.db.execute("SET enable_progress_bar = false")
         # This optimizer lifts the slow spellings out of the branches that seldom need them.
         self.db.execute("SET disabled_optimizers = 'common_subexpressions'")
         self.db.execute("SET threads = least(current_setting('threads'), 4)")  # each holds buffers

@@ -26,10 +26,13 @@ def no_views_file(monkeypatch, no_readers):
     )
 
 
-def write_log(path, seconds):
+def write_log(path, seconds, cancelled=()):
     """A request at each of these seconds from 1 March. Its id and its prompt length follow from its time."""
-    rows = (f"{uuid.UUID(int=s)},{MARCH_1 + s}.25,{prompt_at(s)},7\n" for s in seconds)
-    path.write_text("request_id,timestamp,prompt_tokens,output_tokens\n" + "".join(rows))
+    rows = (
+        f"{uuid.UUID(int=s)},{MARCH_1 + s}.25,{prompt_at(s)},7,{499 if s in cancelled else 200}\n"
+        for s in seconds
+    )
+    path.write_text("request_id,timestamp,prompt_tokens,output_tokens,status\n" + "".join(rows))
     return path
 
 

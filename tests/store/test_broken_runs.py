@@ -3,13 +3,17 @@
 import json
 from dataclasses import replace
 
+import msgspec
+import numpy as np
 import pytest
 
 from tests.made_runs import made_run, request
+from tracefit import replay
 from tracefit.analysis.metrics.summary import summarize
 from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import diagnostics
-from tracefit.analysis.store.runs import Label, save_run
+from tracefit.analysis.store.runs import Label, Recording, save_run
+from tracefit.replay.client.messages import Result
 from tracefit.replay.diagnostic import Diagnostic
 from tracefit.replay.errors import RunError
 from tracefit.replay.run import Tables
@@ -77,3 +81,42 @@ def test_a_diagnostic_keeps_its_code_and_values(store):
     assert json.loads(store.query("SELECT \"values\" FROM diagnostics WHERE code = 'some_code'").item()) == {
         "count": 3
     }
+
+
+def killed_with(store, *replies):
+    """A run whose writer died with these replies in its journal, each as (cached tokens, token times)."""
+    this = Recording(store, "killed")
+    this.folder.mkdir()
+    store.append_row("run_starts", {"run_id": "killed", "planned_requests": 9, "lead_in_requests": 0})
+    made_run(GOOD).workload.requests.select("request_id", "tenant").write_parquet(
+        this.folder / "tenants.parquet"
+    )
+    with (this.folder / "journal").open("wb") as journal:
+        for number, (cached, times) in enumerate(replies):
+            record = msgspec.msgpack.encode(Result(number, "ok", 100, cached, 0, 0, 0, 0, times, True, ""))
+            journal.write(len(record).to_bytes(4, "little") + record)
+
+
+def test_impossible_counts_in_a_journal_fail_their_requests_and_block_no_command(store, sql):
+    times = np.array([10, 20]).tobytes()
+    killed_with(store, *((cached, times) for cached in (64, 4_294_967_295, 10_000, -500)))
+    rows = sql("SELECT status, cached_tokens FROM requests ORDER BY request_id")
+    assert [tuple(row.values()) for row in rows] == [("ok", 64), *[("bad_usage", None)] * 3]
+    assert sql("SELECT status, failed FROM run_summary") == [{"status": "interrupted", "failed": 3}]
+
+
+def test_a_journal_that_cannot_be_read_is_set_aside_and_its_run_says_so(store, sql):
+    killed_with(store, (0, b"odd"))
+    assert sql(
+        "SELECT status FROM runs JOIN diagnostics USING (run_id) WHERE code = 'journal_unreadable'"
+    ) == [{"status": "interrupted"}]
+    assert (store.root / "damaged" / "killed" / "journal").exists() and not list(store.live.iterdir())
+
+
+def test_a_run_is_summarized_again_under_another_slo_and_is_never_read_twice():
+    workload = replay.select(replay.shape_trace("100/10", 20, rate=1), replay.Selection())
+    run = replay.simulate(workload, replay.Load(), replay.Deployment.from_flags("llama-3.1-8b", "H100", {}))
+    loose, strict = (summarize(run, Slo(ttft_ms=limit)) for limit in (10_000, 0.01))
+    assert (loose.requests, loose.slo_attainment, strict.requests, strict.slo_attainment) == (20, 1, 20, 0)
+    with pytest.raises(replay.InputError, match="read already"):
+        run.collect()

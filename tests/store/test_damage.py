@@ -142,9 +142,12 @@ def test_compact_removes_what_a_killed_ingest_left(cli, sql, store, day, three_d
 
 
 @system
-@pytest.mark.parametrize("which", ["moved", "format 1"])
+@pytest.mark.parametrize("which", ["moved", "copied", "format 1"])
 def test_reads_work_where_no_byte_can_be_written(store, three_days, released_store, tmp_path, which):
-    root = released_store if which == "format 1" else shutil.move(store.root, tmp_path / "moved")
+    if which == "copied":  # as `cp -r` does it, with new modification times
+        root = shutil.copytree(store.root, tmp_path / "copied", copy_function=shutil.copy)
+    else:
+        root = released_store if which == "format 1" else shutil.move(store.root, tmp_path / "moved")
     name = "support" if which == "format 1" else "prod"
     load = (
         f"from tracefit import analysis as a; print(a.load_trace(a.open_store({str(root)!r}), {name!r}).name)"

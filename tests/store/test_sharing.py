@@ -25,8 +25,13 @@ FORMAT_2 = Path(__file__).parents[1] / "data" / "format-2"
 JOINED = """
 SELECT run_id, count(*) AS requests, count(*) FILTER (q.prompt_tokens = t.prompt_tokens) AS own
 FROM requests AS q JOIN runs AS r USING (run_id)
-LEFT JOIN trace_version_requests AS t
+LEFT JOIN trace_rows(false) AS t
     ON (t.trace, t.version, t.request_id) = (r.trace, r.trace_version, q.request_id)
+GROUP BY run_id
+"""
+OBVIOUS = """
+SELECT run_id, count(*) AS joined, count(*) FILTER (q.prompt_tokens = t.prompt_tokens) AS own
+FROM requests AS q JOIN runs USING (run_id) JOIN trace_demand AS t USING (trace, request_id)
 GROUP BY run_id
 """
 
@@ -43,8 +48,9 @@ class Member:
     def sql(self, query):
         return [tuple(row.values()) for row in self("sql", query, "--json").json]
 
-    def ingest(self, seconds, *how, name="prod"):
-        self("ingest", write_log(self.folder / f"{min(seconds)}.csv", seconds), "--name", name, *how)
+    def ingest(self, seconds, *how, name="prod", cancelled=()):
+        log = write_log(self.folder / f"{min(seconds)}.csv", sorted([*seconds, *cancelled]), cancelled)
+        self("ingest", log, "--name", name, *how)
 
     def sync(self, *remotes):
         for remote in remotes:
@@ -54,8 +60,8 @@ class Member:
         query = f"SELECT floor(epoch(arrived_at))::BIGINT - {MARCH_1} FROM {view} ORDER BY 1"
         return [second for (second,) in self.sql(query)]
 
-    def prepared_run(self, trace="prod"):
-        workload = resolve_workload(open_store(self.root), trace, Selection())
+    def prepared_run(self, trace="prod", **selection):
+        workload = resolve_workload(open_store(self.root), trace, Selection(**selection))
         rows = workload.requests.select("request_id", "prompt_tokens").to_dicts()
         run = made_run(
             [request(i, [i + 1], prompt_tokens=row["prompt_tokens"]) for i, row in enumerate(rows)]
@@ -147,6 +153,83 @@ def test_a_run_keeps_its_requests_when_another_log_takes_its_traces_name(pair, r
         assert member.sql("FROM runs JOIN trace_requests USING (trace)") == []
     a("delete", "run", run_id), a.sync("shared"), b.sync("shared")
     assert b.seconds("trace_version_requests") == [11, 12, 13, 14, 15, 16]
+
+
+def test_runs_on_two_stores_clashing_appends_both_join_to_their_own_requests(pair):
+    a, b = pair
+    a.ingest([10, 30], "--append", cancelled=[31]), b.ingest([0, 20, 30], "--append", cancelled=[21, 31])
+    expected = sorted([(a.run(), 8, 8), (b.run(), 10, 10)])
+    a.sync("shared"), b.sync("shared"), a.sync("shared")
+    a.ingest([7], "--append")
+    for member in (a, b):
+        assert sorted(member.sql(OBVIOUS)) == sorted(member.sql(JOINED)) == expected
+    assert b.seconds() == [0, 1, 2, 3, 4, 5, 10, 20, 30]
+    assert b.seconds("trace_demand WHERE outcome = 'cancelled'") == [21, 31]
+    assert b.sql("SELECT requests, unserved, output_tokens FROM traces") == [(9, 2, 63)]
+
+
+@system
+@pytest.mark.parametrize("first", ["replace", "append"])
+def test_a_replacement_that_meets_an_append_joins_no_run_to_other_requests(pair, first):
+    a, b = pair
+    a.ingest([11, 12, 13], "--replace", cancelled=[10]), b.ingest([6, 7], "--append")
+    replaced, appended = a.run(), b.run()
+    for member in (a, b, a) if first == "replace" else (b, a, b):
+        member.sync("shared")
+    for member in (a, b):
+        assert sorted(member.sql(JOINED)) == sorted([(replaced, 4, 4), (appended, 7, 7)])
+        # An append that comes second is added to the replacement.
+        still_there = [(appended, 2, 2)] if first == "replace" else []
+        assert sorted(member.sql(OBVIOUS)) == sorted([(replaced, 4, 4), *still_there])
+
+
+@system
+def test_a_run_with_growth_names_no_version_and_still_joins_to_its_own_requests(pair):
+    a, b = pair
+    a.ingest([10, 11], "--append"), b.ingest([20, 21], "--append")
+    run_id = save_run(open_store(b.root), b.prepared_run(growth=2))
+    a.sync("shared"), b.sync("shared")
+    assert b.sql(OBVIOUS) == [(run_id, 7, 7)]
+    assert b.sql("SELECT count(DISTINCT request_id) = count(*) AND count(*) > 7 FROM requests") == [(True,)]
+
+
+@system
+def test_a_sync_waits_for_a_run_whose_ids_it_would_change_and_a_later_run_is_not_misjoined(pair):
+    a, b = pair
+    a.ingest([10, 11], "--append"), b.ingest([20, 21], "--append"), a.sync("shared")
+    running, waiting = b.prepared_run(), b.prepared_run()
+
+    def with_a_sync(batches):
+        assert "when the run has ended" in b("sync", b.folder / "shared", status=1).err
+        yield from batches
+
+    run_id = save_run(open_store(b.root), replace(running, batches=with_a_sync(running.batches)))
+    b.sync("shared")
+    late = save_run(open_store(b.root), waiting)
+    assert b.sql(OBVIOUS) == [(run_id, 7, 7)]
+    assert sorted(b.sql(JOINED)) == sorted([(run_id, 7, 7), (late, 7, 0)])
+
+
+@system
+def test_an_accepted_loss_keeps_outcomes_and_ids_and_a_lost_trace_joins_to_no_other(team):
+    a = team[0]
+    a.ingest([1, 2], cancelled=[3]), a.ingest([11, 12, 13], "--append", cancelled=[14, 15])
+    run_id = a.run()
+
+    def lose_the_first_part():
+        store = open_store(a.root)
+        part = min(store.parts("trace_requests"), key=lambda part: part.spans[0].version)
+        (store.generation() / part.name).unlink()
+        a("doctor", "--accept-loss")
+
+    lose_the_first_part()
+    assert a.sql("SELECT requests, unserved, output_tokens, span_s FROM traces") == [(3, 2, 21, 2)]
+    a.ingest([20, 21, 22], "--append")
+    assert a.sql(OBVIOUS) == [(run_id, 5, 5)]
+    for part in open_store(a.root).generation().glob("trace_requests*/2*"):
+        part.unlink()
+    a("doctor", "--accept-loss"), a.ingest([31, 32])
+    assert a.sql(OBVIOUS) == []
 
 
 @system
@@ -269,11 +352,11 @@ class World:
 
     def append(self, member):
         name, seconds = self.rng.choice(["prod", "test"]), sorted(self.unused.pop() for _ in range(3))
-        member.ingest(seconds, "--append", name=name)
+        member.ingest(seconds[1:], "--append", name=name, cancelled=seconds[:1])
         self.happened(member, "append", name, seconds)
 
     def run(self, member):
-        for name, count in member.sql("SELECT trace, requests FROM traces WHERE trace = 'prod'"):
+        for name, count in member.sql("SELECT trace, requests + unserved FROM traces WHERE trace = 'prod'"):
             self.happened(member, "run", member.run(name), count)
 
     def delete_run(self, member):
@@ -303,9 +386,18 @@ class World:
             later = [seen for i, of, seen in self.known(member, "delete trace") if of == name and i > number]
             if not any(number in seen for seen in later):
                 (may if later else must).update(seconds)
-        found = member.seconds()
+        found = member.seconds("trace_demand")
         assert must <= set(found) <= must | may and len(found) == len(set(found))
         assert sorted(member.sql(JOINED)) == sorted((run_id, n, n) for run_id, n in self.runs(member).items())
+        # Only a deletion may part a run from the latest version, and nothing may join it to other requests.
+        joined = member.sql(OBVIOUS)
+        assert all(count == own for _, count, own in joined)
+        if all(name != "prod" for _, name, _ in self.known(member, "delete trace")):
+            assert {run_id: own for run_id, _, own in joined} == self.runs(member)
+        stated = member.sql(
+            "SELECT coalesce(sum(requests), 0)::INT, coalesce(sum(unserved), 0)::INT FROM traces"
+        )
+        assert stated == [(len(found) // 3 * 2, len(found) // 3)]
         return found
 
 
@@ -313,7 +405,7 @@ class World:
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TRACEFIT_MODEL_SEEDS", 2))))
 def test_three_stores_and_two_remotes_never_lose_double_or_revive_a_row(team, seed):
     world = World(team, rng := random.Random(seed))
-    actions = {"append": 5, "run": 2, "delete_run": 1, "delete_trace": 2, "compact": 2, "sync": 9}
+    actions = {"append": 5, "run": 4, "delete_run": 1, "delete_trace": 2, "compact": 2, "sync": 9}
     for member in team:
         world.append(member)
     for action in rng.choices([*actions], [*actions.values()], k=30):

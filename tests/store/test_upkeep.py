@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
@@ -17,6 +16,7 @@ import pytest
 
 from tests import made_runs
 from tests.made_runs import stored_run
+from tests.store.clients import analyst, old_python
 from tracefit import analysis
 from tracefit.analysis.store import catalog, open_store
 
@@ -26,26 +26,6 @@ TWO = [
     made_runs.request(0, [10, 20, 30], tenant="=cmd|' /c calc'!A1"),
     made_runs.request(5, [15, 25], tenant='it\'s "b"'),
 ]
-READER = """
-import duckdb, sys
-connection = duckdb.connect(sys.argv[1], read_only=sys.argv[2] == "True")
-for query in sys.stdin:
-    print(connection.sql(query).fetchall()[0][0], flush=True)
-"""
-
-
-@contextmanager
-def analyst(path, read_only=True, python=sys.executable):
-    """Another process that holds a DuckDB file open, as a function from a query to its first value."""
-    words = [python, "-c", READER, str(path), str(read_only)]
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def ask(query):
-            print(query, file=process.stdin, flush=True)
-            return process.stdout.readline().strip()
-
-        assert ask("SELECT 1") == "1"
-        yield ask
 
 
 @pytest.mark.parametrize("read_only", [True, False])
@@ -111,15 +91,14 @@ def test_a_store_from_a_newer_version_is_refused_untouched(cli, store, later):
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:100], lambda data: data[:4] + bytes(len(data) - 8) + data[-4:]]
 )
-def test_a_damaged_part_is_named_and_hides_no_other(cli, store, damage):
+def test_a_damaged_part_is_named_and_fails_only_queries_on_its_table(cli, store, damage):
     stored_run(store, TWO)
     part = store.generation() / store.parts("requests")[-1].name
     stored_run(store, TWO)
     part.write_bytes(damage(part.read_bytes()))
     for _ in range(2):
-        result = cli("sql", "FROM tokens", "--json")
-        assert len(result.json) == 5
-        assert part.name in result.err
+        assert part.name in cli("sql", "FROM tokens", status=1).err
+    assert len(cli("sql", "FROM run_summary", "--json").json) == 2
 
 
 def test_a_query_for_one_run_opens_no_part_of_another(store):
@@ -228,13 +207,7 @@ def test_reading_a_store_that_is_not_there_makes_none(cli, store_path):
 
 @pytest.mark.parametrize("version", ["1.1.3", "1.4.1"])
 def test_duckdb_1_queries_every_view_of_the_store_and_the_export(cli, tmp_path, released_store, version):
-    python = Path(
-        os.environ.get("TRACEFIT_CACHE", Path.home() / ".cache/tracefit"),
-        f"duckdb-{version}",
-        "bin",
-        "python",
-    )
-    assert python.exists(), "run this with `make test-system`, which installs the older DuckDB"
+    python = old_python(version)
     store = open_store(released_store)
     cli("export", "--out", tmp_path / "all.duckdb", "--store", store.root)
     views = [name for name, each in catalog.definitions().items() if each.kind == "views"]

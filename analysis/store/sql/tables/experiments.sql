@@ -12,5 +12,7 @@ CREATE TABLE experiments (
     trace VARCHAR,
     trace_version INTEGER,
     positions INTEGER,
-    varied VARCHAR[]  -- What the configs differ in on purpose, such as max_num_seqs or gpu.
+    varied VARCHAR[],  -- What the configs differ in on purpose, such as max_num_seqs or gpu.
+    period_since TIMESTAMPTZ,
+    period_until TIMESTAMPTZ
 )

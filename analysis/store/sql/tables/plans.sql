@@ -72,5 +72,7 @@ CREATE TABLE plans (
     repeated_prefix_share DOUBLE,  -- With an API's price: the share of prompt tokens that an endless cache would serve.
     measured_runs VARCHAR[],  -- The runs that the loop measured and calibrated this plan on.
     answers VARCHAR[],  -- The answer, in sentences.
-    warnings VARCHAR[]  -- Each warning about the plan, with its remedy.
+    warnings VARCHAR[],  -- Each warning about the plan, with its remedy.
+    period_since TIMESTAMPTZ,  -- The time that `since` stood for; null without one.
+    period_until TIMESTAMPTZ  -- The time at which the chosen period ends; null if it is open.
 )

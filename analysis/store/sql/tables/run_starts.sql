@@ -50,5 +50,7 @@ CREATE TABLE run_starts (
     clock VARCHAR,  -- What stamped the tokens: kernel, monotonic or simulated.
     warnings VARCHAR[],  -- The message of each of the run's diagnostics.
     diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[],
-    prompts VARCHAR  -- random for random tokens, or corpus for the user's own text; null if not known.
+    prompts VARCHAR,  -- random for random tokens, or corpus for the user's own text; null if not known.
+    period_start TIMESTAMPTZ,  -- When the log has the first request that the run measured; null if it has no dates.
+    period_end TIMESTAMPTZ  -- When it has the last.
 )

@@ -5,7 +5,7 @@ WITH searches AS (
     FROM parts.capacities AS c
     JOIN runs AS r ON r.run_id = c.failed_run_id
     LEFT JOIN parts.run_ends AS e ON e.run_id = c.run_id
-    LEFT JOIN cost AS k ON k.run_id = c.run_id AND k.cost_basis = 'capacity'
+    LEFT JOIN cost_history AS k ON k.run_id = c.run_id AND k.cost_basis = 'capacity'
     WHERE c.failed_run_id IN (SELECT unnest(run_ids) FROM parts.positions)
 )
 SELECT

@@ -3,7 +3,7 @@ WITH counted AS (
     SELECT *, count(*) OVER (PARTITION BY experiment, execution, position, workload, load) AS blocks,
         min(run_id) OVER (PARTITION BY experiment, execution, position, workload, load) AS first_block
     FROM run_summary
-    WHERE run_id IN (SELECT run_id FROM counted_runs) AND role = 'measure' AND requests > 0
+    WHERE run_id IN (SELECT run_id FROM execution_runs) AND role = 'measure' AND requests > 0
 ), by_position AS (
     SELECT run_id, ttft_p50_ms, ttft_p95_ms, ttft_p99_ms, tpot_p50_ms, tpot_p99_ms, worst_gap_p50_ms, worst_gap_p99_ms, wait_p50_ms
     FROM counted WHERE blocks = 1

@@ -1,4 +1,4 @@
--- A row is a tenant's part of a run's cost on one basis: its tokens at the split prices, a cached one counting a tenth. The parts sum to the bill.
+-- A row is a tenant's part of a run's cost on one basis: its tokens at the split prices, a cached one counting a tenth. The parts sum to the bill. Superseded runs have no rows.
 WITH used AS (
     SELECT
         run_id,
@@ -29,5 +29,6 @@ SELECT
         AS usd,  -- Its output at split_usd_per_m_output, plus its share of the prompts' cost, in which a cached token counts a tenth, $; null unless the run is complete.
     c.status,
     u.cached_tokens  -- Its prompt tokens that hit the prefix cache; null where the server does not say.
-FROM cost AS c
+FROM cost_history AS c
 JOIN shared AS u USING (run_id)
+WHERE c.run_id NOT IN (SELECT run_id FROM superseded_runs)

@@ -39,7 +39,9 @@ SELECT
     e.peak_prefill_tokens AS fleet_peak_prefill_tokens,  -- The most prompt tokens without a first token at once, over all replicas.
     e.preemptions AS fleet_preemptions,  -- Preemptions over all replicas.
     e.peak_kv_usage AS replica_peak_kv_usage,  -- The highest sampled use of any one replica's KV cache, 0 to 1.
-    e.peak_waiting AS replica_peak_waiting  -- The longest sampled queue of any one replica, in requests.
+    e.peak_waiting AS replica_peak_waiting,  -- The longest sampled queue of any one replica, in requests.
+    r.period_start,
+    r.period_end
 FROM runs AS r
 LEFT JOIN parts.run_ends AS e USING (run_id)
 LEFT JOIN parts.capacities AS c USING (run_id)
