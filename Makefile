@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 OLD_DUCKDB = $(TRACEFIT_CACHE)/duckdb-1.1.3 $(TRACEFIT_CACHE)/duckdb-1.4.1
-RELEASE = $(TRACEFIT_CACHE)/release-b2f7ecc
+RELEASES = $(TRACEFIT_CACHE)/release-b2f7ecc/installed $(TRACEFIT_CACHE)/release-b0e9d49/installed
 
 export TRACEFIT_CACHE ?= $(HOME)/.cache/tracefit
 export TRACEFIT_VLLM_VENV = $(TRACEFIT_CACHE)/vllm-0.35.0
@@ -23,8 +23,8 @@ demo: $(VENV)/installed
 test: $(VENV)/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
-# Slower tests, and those that need sshd, Chromium, an older DuckDB or the last release.
-test-system: $(VENV)/dev-installed wheel $(OLD_DUCKDB) $(RELEASE)/installed
+# Slower tests, and those that need sshd, Chromium, an older DuckDB or the earlier releases.
+test-system: $(VENV)/dev-installed wheel $(OLD_DUCKDB) $(RELEASES)
 	TRACEFIT_WHEEL=$$(ls "$(CURDIR)"/dist/*.whl) $(BIN)/pytest -m system -n 2 --dist loadfile --no-loadscope-reorder
 
 test-vllm: $(VENV)/dev-installed

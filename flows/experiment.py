@@ -30,6 +30,7 @@ from tracefit.flows.artifacts import (
 )
 from tracefit.flows.assets import asset
 from tracefit.flows.clock import scheduled_time
+from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work, retrying
@@ -55,6 +56,7 @@ class ExperimentFailed(RunError):
         self.result = result or {}
 
 
+@recorded_without_secrets
 @flow(name="tracefit-experiment")
 def experiment_flow(
     file: Path, store: Path | None = None, resume: bool = False, remote: str | None = None

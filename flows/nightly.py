@@ -19,6 +19,7 @@ from tracefit.flows.artifacts import logging_to_prefect
 from tracefit.flows.check import announce, attach_explanation, fail_unless_passed
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.experiment import ExperimentFailed, begun, carry_out
+from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.remote import worker_store
 from tracefit.flows.tasks import retrying
 from tracefit.flows.traffic import drift_task, read_into
@@ -48,6 +49,7 @@ def publish_task(store: Store, folder: str) -> None:
     log.info("Published %s.", out)
 
 
+@recorded_without_secrets
 @flow(name="tracefit-nightly")
 def nightly_flow(
     file: Path,

@@ -27,6 +27,7 @@ from tracefit.analysis.store import Store
 from tracefit.flows.artifacts import artifact_key, logging_to_prefect, publish_summary
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.experiment import experiment_flow
+from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work
@@ -96,6 +97,7 @@ def on_dask(address: str) -> FanOut:
     return fan_out
 
 
+@recorded_without_secrets
 @flow(name="tracefit-plan", task_runner=ThreadPoolTaskRunner[Any](CORES))
 def plan_flow(
     question: Question,

@@ -11,6 +11,7 @@ from prefect.cache_policies import NO_CACHE
 
 from tracefit.analysis.store import open_store
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
+from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.reaping import reap_everywhere
 from tracefit.flows.remote import sync_task
 from tracefit.flows.tasks import retrying
@@ -38,6 +39,7 @@ def reap_task(
         raise RunError(f"Could not delete {', '.join(failed)}. Do it in the provider's console.")
 
 
+@recorded_without_secrets
 @flow(name="tracefit-reap")
 def reap_flow(
     provider: str = "runpod",

@@ -17,6 +17,7 @@ from tracefit.analysis.store.traces import IfExists, ingest, resolve_version
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
 from tracefit.flows.assets import asset
 from tracefit.flows.clock import scheduled_time
+from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.remote import worker_store
 from tracefit.flows.tasks import retrying
 from tracefit.replay.traces.options import ReadOptions
@@ -26,6 +27,7 @@ from tracefit.replay.workload.spans import parse_moment
 log = logging.getLogger(__name__)
 
 
+@recorded_without_secrets
 @flow(name="tracefit-ingest")
 def ingest_flow(
     logs: list[str],
@@ -73,6 +75,7 @@ def _ingest(
     return result
 
 
+@recorded_without_secrets
 @flow(name="tracefit-fit")
 def fit_flow(
     trace: str,

@@ -16,6 +16,17 @@ def write_log(path, start, prompt_tokens=20, requests=8):
     path.write_text("timestamp,prompt_tokens,output_tokens\n" + "".join(rows))
 
 
+def scheduled_for(moment, work):
+    """Do `work` within a flow run that was scheduled for `moment`, as one of a backfill is."""
+    from prefect import flow, get_client
+    from prefect.flow_engine import run_flow
+    from prefect.states import Scheduled
+
+    backfill = flow(lambda: work(), name="backfill")
+    with get_client(sync_client=True) as client:
+        return run_flow(backfill, client.create_flow_run(backfill, state=Scheduled(scheduled_time=moment)))
+
+
 def hours_ago(hours):
     return datetime.now(UTC) - timedelta(hours=hours)
 

@@ -1,4 +1,4 @@
-"""The two promises to users of release b2f7ecc: their programs keep working, and what they stored opens.
+"""The two promises to users of each release: their programs keep working, and what they stored opens.
 
 b2f7ecc.txt is what surface.py wrote under that release. It is never edited.
 """
@@ -17,21 +17,30 @@ from tests.release import surface
 from tracefit import analysis, replay
 
 ROOT = Path(__file__).parents[2]
-RELEASE = Path(os.environ.get("TRACEFIT_CACHE", Path.home() / ".cache/tracefit"), "release-b2f7ecc")
+CACHE = Path(os.environ.get("TRACEFIT_CACHE", Path.home() / ".cache/tracefit"))
+FIRST, LAST = "b2f7ecc", "b0e9d49"
 PROMISED = set((Path(__file__).parent / "b2f7ecc.txt").read_text(encoding="utf-8").splitlines())
-# That release gave these for an interrupted run as if it were whole.
+DECLARED = ("command", "python", "file experiment", "entrypoint", "sql")
+# The first release gave these for an interrupted run as if it were whole.
 NULL_IF_BROKEN = ("overloaded", "fits", "usd_per_m_output", "split_usd_per_m_input", "split_usd_per_m_output")
 
 
-def under_release(*words):
-    python = RELEASE / "bin" / "python"
-    return subprocess.run([python, *map(str, words)], cwd=RELEASE, capture_output=True, text=True)
+def under(release, *words):
+    folder = CACHE / f"release-{release}"
+    assert folder.exists(), "run this with `make test-system`, which installs the releases"
+    words = [folder / "bin" / "python", *map(str, words)]
+    return subprocess.run(words, cwd=folder, capture_output=True, text=True)
+
+
+def command(release, *words, status=0):
+    done = under(release, "-m", "tracefit.flows.cli", *words, "--json")
+    assert done.returncode == status, done.stderr
+    return done.stderr + done.stdout if status else json.loads(done.stdout)
 
 
 def test_commands_flags_file_keys_sql_names_and_signatures_are_all_still_there(store_path):
     today = surface.declared(ROOT, store_path)
-    kinds = ("command", "python", "file experiment", "entrypoint", "sql")
-    assert sorted(n for n in PROMISED - today if n.startswith(kinds) and " requires " not in n) == []
+    assert sorted(n for n in PROMISED - today if n.startswith(DECLARED) and " requires " not in n) == []
     functions = {line.split()[1] for line in PROMISED if line.startswith("python")}
     assert sorted(n for n in today - PROMISED if " requires " in n and n.split()[1] in functions) == []
 
@@ -43,15 +52,18 @@ def test_json_keys_written_files_and_routes_are_all_still_there(tmp_path, prefec
     assert sorted(line for line in PROMISED - today if line.startswith(kinds)) == []
 
 
+@pytest.fixture(scope="module", params=[FIRST, LAST])
+def release(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
+def written(tmp_path_factory, release):
     """A folder in which the release itself has worked, with its own answer for every view."""
-    assert RELEASE.exists(), "run this with `make test-system`, which installs the release"
     folder = tmp_path_factory.mktemp("release")
-    export = ("export", "--out", folder / "views", "--format", "parquet", "--store", folder / "store")
-    for words in ((surface.__file__, RELEASE / "source", folder), ("-m", "tracefit.flows.cli", *export)):
-        done = under_release(*words)
-        assert done.returncode == 0, done.stderr
+    done = under(release, surface.__file__, CACHE / f"release-{release}" / "source", folder)
+    assert done.returncode == 0, done.stderr
+    command(release, "export", "--out", folder / "views", "--format", "parquet", "--store", folder / "store")
     return folder
 
 
@@ -61,8 +73,12 @@ def upgraded(written, store_path):
 
 
 @pytest.mark.system
-def test_the_list_is_the_releases_own(written):
-    assert set((written / "surface.txt").read_text(encoding="utf-8").splitlines()) == PROMISED
+def test_the_list_is_the_first_releases_own_and_the_lasts_names_are_still_there(written, release, store_path):
+    names = set((written / "surface.txt").read_text(encoding="utf-8").splitlines())
+    if release == FIRST:
+        assert names == PROMISED
+    gone = names - surface.declared(ROOT, store_path)
+    assert sorted(name for name in gone if name.startswith(DECLARED) and " requires " not in name) == []
 
 
 @pytest.mark.system
@@ -82,10 +98,8 @@ def test_every_view_gives_the_rows_that_the_release_gave(written, upgraded):
             order = [name for name, kind in then.schema.items() if not (kind.is_float() or kind.is_nested())]
             order += [name for name, kind in then.schema.items() if kind.is_float()]
             assert_frame_equal(now.sort(order), then.sort(order), rel_tol=1e-9)
-    assert upgraded.query("SELECT count(*), count(prompts) FROM runs").row(0) == (
-        runs.height,
-        0,
-    )  # a newer column
+    newer = upgraded.query("SELECT count(*), count(period_start) FROM runs")
+    assert newer.row(0) == (runs.height, 0)
     assert [analysis.load_trace(upgraded, "prod", v).requests.height for v in (1, 2, 3)] == [300, 500, 600]
 
 
@@ -104,15 +118,46 @@ def test_work_goes_on_with_its_store_profile_and_calibration(written, upgraded, 
 
 @pytest.mark.system
 @pytest.mark.parametrize(("model", "gpus"), [("llama-3.1-8b", 1), ("gpt-oss-120b", 2), ("llama-3.3-70b", 4)])
-def test_a_calibration_of_format_1_predicts_what_it_did_under_that_release(
-    written, cli, tmp_path, model, gpus
-):
+def test_a_calibration_of_format_1_predicts_what_it_did_under_that_release(cli, tmp_path, model, gpus):
     fitted = json.loads((ROOT / "tests" / "data" / "format-1" / "calibration.json").read_text())
     fitted["tested"][0]["model"] = model
     (tmp_path / "fit.json").write_text(json.dumps(fitted))
-    words = ("simulate", ROOT / "sample_traces" / "support.csv", "--model", model, "--gpu", "H100", "--json")
+    words = ("simulate", ROOT / "sample_traces" / "support.csv", "--model", model, "--gpu", "H100")
     words += ("--tensor-parallel-size", gpus, "--concurrency", 32, "--calibration", tmp_path / "fit.json")
-    then = json.loads(under_release("-m", "tracefit.flows.cli", *words, "--store", tmp_path / "old").stdout)
-    now = cli(*words).json
+    then = command(FIRST, *words, "--store", tmp_path / "old")
+    now = cli(*words, "--json").json
     for figure in ("ttft_mean_ms", "tpot_mean_ms", "e2e_p95_ms"):
         assert now[figure] == pytest.approx(then[figure], rel=0.001)
+
+
+@pytest.mark.system
+def test_a_plan_whose_growth_compressed_time_reads_as_a_speed(cli, sql, store_path):
+    words = (
+        "plan",
+        ROOT / "sample_traces" / "support.csv",
+        *surface.SERVER,
+        "--ttft-ms",
+        500,
+        "--limit",
+        100,
+    )
+    plan = command(FIRST, *words, "--max-num-seqs", 64, "--growth", 3, "--store", store_path)
+    assert sql("SELECT speed, growth FROM plans") == [{"speed": 3, "growth": 1}]
+    assert sql("SELECT DISTINCT growth FROM plan_candidates") == [{"growth": 1}]
+    page = cli("report", plan["plan_id"], "--markdown").out
+    assert "at 3× the logged speed" in page and "the users" not in page
+
+
+@pytest.mark.system
+def test_the_last_releases_remote_is_taken_over_and_that_release_then_refuses_it(cli, sql, tmp_path):
+    """It knows neither deletions nor unserved requests, so it would bring back the one and count the other."""
+    remote, old, new = tmp_path / "remote", ("--store", tmp_path / "old"), ("--store", tmp_path / "store")
+    command(LAST, "ingest", ROOT / "sample_traces" / "support.csv", *old)
+    command(LAST, "sync", remote, *old)
+    cli("sync", remote)
+    assert sql("SELECT count(*) AS n FROM trace_requests") == [{"n": 877}]
+    cli("delete", "trace", "support"), cli("sync")
+    assert "Upgrade tracefit" in command(LAST, "sync", *old, status=2)
+    assert "Upgrade tracefit" in command(LAST, "list", *new, status=2)
+    cli("sync", *old)
+    assert cli("sql", "FROM traces", "--json", *old).json == []
