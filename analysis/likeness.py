@@ -43,7 +43,8 @@ class Likeness:
 def behaviour(trace: Trace, deployment: Deployment, warnings: list[str] | None = None) -> Behaviour:
     """At the recorded times. Requests past max_model_len are clipped, which `warnings` is told."""
     load = Load(too_long="clip")
-    workload = select(trace, Selection()).prepare(load, deployment.scheduler.max_model_len)
+    whole = select(trace, Selection(log_model="*"))  # the models were chosen when it was fitted
+    workload = whole.prepare(load, deployment.scheduler.max_model_len)
     if warnings is not None:
         warnings += (each for each in workload.warnings if each not in trace.warnings)
     return behaviour_of(workload, deployment, load)

@@ -17,6 +17,8 @@ Verdict = Literal["start", "end", "unclear"]
 _FEWEST_REQUESTS, _EDGE_REQUESTS, _SHUFFLES = 50, 20, 12
 _STANDARD_ERRORS = 6  # by which a reading must stand out from chance
 _CHANGES_LOAD, _DECIDES = 1.2, 1.5  # ratios between the two readings' burstiness
+_INDEPENDENT = 0.8  # the mixing from which waits hardly depend on the time
+_READINGS: tuple[Verdict, Verdict] = ("start", "end")
 
 
 def settle(staging: Staging, files: list[int], column: str, warnings: list[str]) -> str:
@@ -26,9 +28,10 @@ def settle(staging: Staging, files: list[int], column: str, warnings: list[str])
     """
     chosen = f"file IN ({', '.join(map(str, files))})"
     session = "session" if "session" in staging.columns else "NULL::VARCHAR"
+    ttft = "logged_ttft_ms" if "logged_ttft_ms" in staging.columns else "NULL::DOUBLE"
     sample = staging.db.sql(
-        f"SELECT file, t_us, logged_e2e_ms / 1e3 AS duration_s, {session} AS session FROM staged "
-        f"WHERE {chosen} AND {NEW} AND logged_e2e_ms < 1e9 LIMIT {clock.SAMPLE_ROWS}"
+        f"SELECT file, t_us, logged_e2e_ms / 1e3 AS duration_s, {ttft} / 1e3 AS ttft_s, output_tokens, "
+        f"{session} AS session FROM staged WHERE {chosen} AND {NEW} AND logged_e2e_ms < 1e9 LIMIT {clock.SAMPLE_ROWS}"
     ).pl()
     verdict = "end" if diagnostics.TIMES_ARE_ENDS.among(warnings) else _judge(sample)
     as_start, as_end = map_line({"arrival": column}), map_line({"end": column})
@@ -53,12 +56,11 @@ def _judge(sample: pl.DataFrame) -> Verdict:
         return "start"
     times_us = sample["t_us"].to_numpy()
     tick_s = clock.tick_us(times_us) / 1e6
-    times, durations = (times_us - times_us.min()) / 1e6, sample["duration_s"].to_numpy()
-    sample = sample.with_columns(time_s=times)
+    sample = sample.with_columns(time_s=(times_us - times_us.min()) / 1e6)
     evidence = {_by_order(sample, tick_s), _by_turns(sample, tick_s)} - {None}
     if len(evidence) == 1:
         return "end" if "end" in evidence else "start"
-    return _by_bursts(times, durations, tick_s)
+    return _by_shape(sample, tick_s)
 
 
 def _by_order(sample: pl.DataFrame, tick_s: float) -> Verdict | None:
@@ -87,25 +89,60 @@ def _by_turns(sample: pl.DataFrame, tick_s: float) -> Verdict | None:
     return "start" if as_starts < as_ends else "end"
 
 
-def _by_bursts(times: Floats, durations: Floats, tick_s: float) -> Verdict:
-    """Durations blur arrivals towards a Poisson process, and only each request's own undoes the blur.
+def _by_shape(sample: pl.DataFrame, tick_s: float) -> Verdict:
+    """The right reading is the simpler account of the traffic. Each pair is of the logged and the moved times.
 
-    So the times are ends if subtracting the durations gives a pattern that neither the times themselves
-    have, nor the times less shuffled durations. If no reading has a pattern, both give the same load.
+    Bursts alone do not decide: a queue makes durations depend on the time, and moving by those makes bursts.
     """
     rng = np.random.default_rng(0)
-    times = times + tick_s * rng.random(len(times))
+    durations, outputs = sample["duration_s"].to_numpy(), sample["output_tokens"].to_numpy()
+    times = sample["time_s"].to_numpy() + tick_s * rng.random(sample.height)
+    waits = durations - outputs * np.quantile(durations / outputs, 0.1)
+    if sample["ttft_s"].count() > 0.9 * sample.height:
+        waits = sample["ttft_s"].fill_null(strategy="mean").to_numpy()
+    lengths_mixed, waits_mixed = (
+        np.array([_mixing(values, moments, rng) for moments in (times, times - durations)])
+        for values in (outputs, waits)
+    )
+    gains, chance = _burst_gains(times, durations, tick_s, rng), 3 / np.sqrt(sample.height)
+    # Replies end in the order of their lengths, but requests do not arrive in it.
+    mixed = lengths_mixed.argmax()
+    needed = chance / 2 if gains[mixed] >= _DECIDES else 0.05 + chance
+    if lengths_mixed[mixed] > 0.95 - chance / 4 and np.ptp(lengths_mixed) > max(0.05, needed):
+        return _READINGS[mixed]
+    # Requests that arrive together wait about as long.
+    if waits_mixed.max() < _INDEPENDENT:
+        if (closer_as_ends := waits_mixed[0] - waits_mixed[1]) > chance / 2:
+            return "end"
+        if closer_as_ends < -chance / 6:
+            return "start"
+        if gains.max() >= _DECIDES:
+            return "unclear"
+    if gains[1] < _CHANGES_LOAD:
+        return "end" if _fades_in_and_out(times, durations) else "start"
+    only_moved = gains[1] >= _DECIDES and gains[0] < _CHANGES_LOAD
+    return "end" if only_moved and waits_mixed[1] >= _INDEPENDENT else "unclear"
+
+
+def _mixing(values: Floats, moments: Floats, rng: np.random.Generator) -> float:
+    """How unlike the values of neighbours in time are: 1 if they are independent, and 0 if they are sorted."""
+    ranks = np.lexsort((rng.random(len(values)), values)).argsort() / len(values)
+    return float(3 * np.abs(np.diff(ranks[moments.argsort()])).mean())
+
+
+def _burst_gains(times: Floats, durations: Floats, tick_s: float, rng: np.random.Generator) -> Floats:
+    """How many times the other reading's pattern each one has, where shuffled durations do not give it.
+
+    Durations blur arrivals towards a Poisson process, and only each request's own undoes the blur.
+    """
     low, high = np.quantile(durations, [0.1, 0.9])
-    for_ends, for_starts = [1.0], [1.0]
+    gains = np.ones(2)
     for width_s in (width for width in (high - low) / np.array([2, 4, 16]) if width >= max(tick_s, 0.05)):
-        logged, moved = _pattern(times, width_s), _pattern(times - durations, width_s)
+        patterns = np.array([_pattern(times, width_s), _pattern(times - durations, width_s)])
         shuffled = [_pattern(times - rng.permutation(durations), width_s) for _ in range(_SHUFFLES)]
         chance = np.mean(shuffled) + _STANDARD_ERRORS * max(float(np.std(shuffled)), 0.01)
-        for_ends += [np.exp(moved - logged)] if moved > chance else []
-        for_starts += [np.exp(logged - moved)] if logged > chance else []
-    if max(for_ends) < _CHANGES_LOAD:
-        return "end" if _fades_in_and_out(times, durations) else "start"
-    return "end" if max(for_ends) >= _DECIDES and max(for_starts) < _CHANGES_LOAD else "unclear"
+        gains = np.maximum(gains, np.where(patterns > chance, np.exp(patterns - patterns[::-1]), 1))
+    return gains
 
 
 def _fades_in_and_out(times: Floats, durations: Floats) -> bool:
@@ -116,7 +153,11 @@ def _fades_in_and_out(times: Floats, durations: Floats) -> bool:
         return np.array([ordered[_EDGE_REQUESTS] - ordered[0], ordered[-1] - ordered[-1 - _EDGE_REQUESTS]])
 
     shrinks = np.ptp(times - durations) / np.ptp(times)
-    return bool(shrinks < 0.97 and (2 * edges(times - durations) < shrinks * edges(times)).all())
+    return (
+        len(times) >= 10 * _EDGE_REQUESTS
+        and shrinks < 0.97
+        and bool((2 * edges(times - durations) < shrinks * edges(times)).all())
+    )
 
 
 def _pattern(times: Floats, width_s: float) -> float:

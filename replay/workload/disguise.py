@@ -10,6 +10,10 @@ from tracefit.replay.workload.quantiles import Floats, stratified
 
 _LEAST_CHANGE, _MOST_CHANGE = 0.02, 0.12
 _COMMON_SHARE, _COMMON_SESSIONS = 0.05, 20  # a value that is this common is a template's, not a user's
+_MOST_ROOM_MS, _MOST_TOKENS = (
+    10_000,
+    4000,
+)  # a change is a share of at most these, since the tails rest on them
 _STRETCH_REQUESTS, _SWAPPED_REQUESTS = 500, 25
 
 
@@ -22,25 +26,32 @@ def disguise(rows: pl.DataFrame, block_size: int) -> pl.DataFrame:
     digest = hashlib.sha256(rows.select("prompt", "output", "gap_ms").to_numpy().tobytes())
     rng, session = np.random.default_rng(int(digest.hexdigest(), 16)), rows["session"].to_numpy()
     prompt, repeats = _prompts(rows, block_size, rng)
-    return rows.with_columns(
-        (pl.col("gap_ms") * pl.Series(_factors(rows["gap_ms"], session, rng))).round().cast(pl.Int64),
-        (pl.col("think_ms") * pl.Series(_factors(rows["think_ms"], session, rng))).round().cast(pl.Int64),
+    # A turn moves by a share of the shorter gap beside it, so moves do not add up along a session.
+    gap = pl.col("gap_ms")
+    room = pl.min_horizontal(gap, gap.shift(-1).over("session"), _MOST_ROOM_MS)
+    moved = (room * pl.Series(_changes(rows["gap_ms"], session, rng))).round().cast(pl.Int64)
+    rows = rows.with_columns(moved=moved)
+    return rows.select(
+        "session",
+        "back",
+        gap + pl.col("moved") - pl.col("moved").shift(fill_value=0).over("session"),
+        (pl.col("think_ms") * pl.Series(1 + _changes(rows["think_ms"], session, rng))).round().cast(pl.Int64),
         prompt=prompt,
         repeats=repeats,
         output=rows["output"].gather(_similar_rows(rows["prompt"].to_numpy(), rng)),
     )
 
 
-def _factors(values: pl.Series, session: Ints, rng: np.random.Generator) -> Floats:
-    """A factor near 1 for each value. Neighbours by size change in opposite directions, so totals hold."""
+def _changes(values: pl.Series, session: Ints, rng: np.random.Generator) -> Floats:
+    """A share by which to change each value. Neighbours by size change in opposite directions, so totals hold."""
     count = len(values)
     change = _LEAST_CHANGE + (_MOST_CHANGE - _LEAST_CHANGE) * stratified(count // 2 + 1, rng)
     change *= rng.choice([-1, 1], len(change))
-    factors = np.empty(count)
-    factors[values.arg_sort().to_numpy()] = 1 + np.column_stack([change, -change]).ravel()[:count]
+    changes = np.empty(count)
+    changes[values.arg_sort().to_numpy()] = np.column_stack([change, -change]).ravel()[:count]
     is_common = (pl.len() >= _COMMON_SHARE * count) & (pl.col("session").n_unique() >= _COMMON_SESSIONS)
     common = pl.DataFrame({"value": values, "session": session}).select(is_common.over("value"))
-    return np.where(common.to_series().to_numpy(), 1.0, factors)
+    return np.where(common.to_series().to_numpy(), 0.0, changes)
 
 
 def _similar_rows(prompts: Ints, rng: np.random.Generator) -> Ints:
@@ -66,17 +77,18 @@ def _prompts(rows: pl.DataFrame, block_size: int, rng: np.random.Generator) -> t
     borrows = (author != NO_REQUEST) & (session != session[author])
     np.maximum.at(shared, author[borrows], repeats[borrows])
     own = prompt - shared
-    factors = _factors(pl.Series(own), session, rng)
-    new_own = np.rint(own * factors).astype(np.int64)
+    new_own = own + np.rint(own.clip(max=_MOST_TOKENS) * _changes(pl.Series(own), session, rng)).astype(
+        np.int64
+    )
     new_prompt, new_repeats = np.zeros((2, len(prompt)), np.int64)
     for row, first in enumerate(author.tolist()):
         if first != NO_REQUEST:
             place = repeats[row] + new_repeats[first] - repeats[first]
             if repeats[row] == prompt[first]:
                 place = new_prompt[first]
-            elif repeats[row] > shared[first]:
-                place += (repeats[row] - shared[first]) * (factors[first] - 1)
-                place = min(round(place / block_size), new_prompt[first] // block_size) * block_size
+            elif repeats[row] > shared[first]:  # it leaves out as many of the last blocks as it did
+                blocks = (new_prompt[first] // block_size) - (prompt[first] - repeats[row]) // block_size
+                place = max(blocks * block_size, place - repeats[row] + shared[first])
             new_repeats[row] = place
         new_prompt[row] = new_repeats[row] + shared[row] - repeats[row] + new_own[row]
     return new_prompt.clip(1), new_repeats

@@ -52,6 +52,14 @@ def test_a_logged_incident_has_a_clock_time_a_culprit_and_victims(cli, logged):
     assert "It runs from 2026-03-02 13:58" in cli(*asked, "--at", "9:00", status=2).err
 
 
+@pytest.mark.parametrize(("cause", "seed"), [("prefill", 2), ("sequence_slots", 1), ("kv_cache", 0)])
+def test_the_long_waits_of_an_incident_do_not_make_its_arrivals_look_like_ends(cli, sql, logged, cause, seed):
+    case = planted(cause, seed)
+    cli("ingest", logged(case))
+    arrivals = [row["at"] for row in sql("SELECT epoch(arrived_at) AS at FROM trace_requests ORDER BY 1")]
+    assert arrivals == pytest.approx(case.log["timestamp"], abs=1e-3, rel=0)
+
+
 def test_latencies_that_the_traffic_does_not_explain_are_said_to_lie_elsewhere(cli, logged):
     case = planted("prefill", 1, healthy=True)
     stalled = (case.log["timestamp"] - MIDNIGHT - 14 * 3600).is_between(0, 60)

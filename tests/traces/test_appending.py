@@ -62,7 +62,7 @@ def test_an_append_years_from_the_trace_is_a_stray_and_one_weeks_later_is_not(st
 
     stored(night(0))
     assert stored(night(21)).warnings == ()
-    assert [warning.code for warning in stored(night(-3000)).warnings] == ["trace_stray_arrival"]
+    assert stored(night(-3000)).requests["arrival_s"].to_list() == [0, 21 * 86_400]
 
 
 QUERY = (

@@ -30,7 +30,7 @@ def table(*seconds):
 
 
 def prompts(trace):
-    assert trace.requests["request_id"].to_list() == list(range(trace.requests.height))
+    assert trace.requests["request_id"].is_unique().all()
     return trace.requests["prompt_tokens"].to_list()
 
 

@@ -104,7 +104,7 @@ def test_logged_cached_counts_are_reproduced():
 
 
 def test_unknown_reuse_is_flagged_until_it_is_stated():
-    traffic = trace(list(range(500)), prompt_tokens=[1000] * 500, cached_tokens=[0] * 500)
+    traffic = trace(list(range(500)), prompt_tokens=[1000] * 500)
     assert "reuse is unknown" in select(traffic, Selection()).warnings[0]
     assert select(traffic, Selection(prefix_reuse=0)).warnings == ()
     stated = select(traffic, Selection(prefix_reuse=0.3))

@@ -285,8 +285,10 @@ def _refuse_what_has_no_counts(record: Record, columns: Columns) -> None:
         }
         counts = {field: "COLUMN" for field in (PROMPT, OUTPUT) if field not in columns}
         line = mapping.map_line(mapping.shown(record, guesses) | counts)
+        unnamed = ", which has no row of column names," if record.paths[:1] == ["column1"] else ""
         raise InputError(
-            f"Cannot tell which column of {record.table.name} holds the {' and the '.join(missing)} tokens. "
+            f"Cannot tell which column of {record.table.name}{unnamed} holds the {' and the '.join(missing)} "
+            "tokens. "
             f"The columns are: {mapping.column_list(record)}. Put one in place of COLUMN, and add:\n  {line}"
         )
 
