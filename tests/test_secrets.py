@@ -189,7 +189,7 @@ def test_prefect_records_no_secret_of_a_flows_parameters(prefect, server, trace_
 
 @pytest.mark.system
 def test_an_experiment_passes_its_secrets_on_and_keeps_none(
-    shown, sql, prefect, trace_file, store_path, tmp_path
+    shown, sql, prefect, server, trace_file, store_path, tmp_path
 ):
     """The second config cannot start, and its server prints all that it was given."""
     trace_file([(0, 20, 4)] * 3)
@@ -224,12 +224,30 @@ warmup = 0
 max_usd = 5
 """)
     shown("run", tmp_path / "e.toml", "--dry-run")
-    assert "--plugin-login ***" in shown("run", tmp_path / "e.toml", status=1).err
+    assert "--login *** fake" in shown("run", tmp_path / "e.toml", status=1).err
     given = json.loads((tmp_path / "starts").read_text())
     assert (given["env"]["GITHUB_PAT"], given["env"]["SENTRY_DSN"]) == ("PlantedPat2", "PlantedEnv34")
     assert {"PlantedFlag35", "PlantedGrid37", "https://otel/v1?token=PlantedUrl9"} <= set(given["words"])
     assert [run["status"] for run in sql("FROM runs ORDER BY position")] == ["complete", "failed"]
     shown("report", "e", "--out", store_path / "e.html")
+    server.pages = {"/PlantedUrl60/v1/models": {"data": [{"id": "fake"}]}}
+    (tmp_path / "u.toml").write_text(f"""
+[workload]
+trace = "trace.jsonl"
+[server]
+kind = "url"
+url = "{server.url}/PlantedUrl60/v1"
+header = ["X-Key=PlantedHeader61"]
+switch_command = "test {{config}} = one # PlantedSwitch62"
+flags = {{ plugin_login = "PlantedFlag63" }}
+[configs.one]
+[configs.two]
+[protocol]
+rounds = 1
+warmup = 0
+""")
+    shown("run", tmp_path / "u.toml", status=1)
+    assert server.bodies and server.asked[-1][1]["X-Key"] == "PlantedHeader61"
     planning = f"""
 from tracefit.analysis.planning.question import Question
 from tracefit.flows.plan import plan_flow
@@ -238,6 +256,6 @@ plan_flow(Question(trace="trace", serve={LINE!r}, gpu=["H100"], ttft_ms=900, fla
 """
     flow = subprocess.run([sys.executable, "-c", planning], capture_output=True, text=True, check=True)
     records = records_of(prefect)
-    assert "FLASHINFER" in records["flow_runs"] and "--plugin-login ***" in records["logs"]
+    assert "FLASHINFER" in records["flow_runs"] and "--login *** fake" in records["logs"]
     texts = [*kept(shown, sql, store_path, tmp_path / "out"), *records.items(), ("flow", flow.stderr)]
     assert found_in(texts) == []

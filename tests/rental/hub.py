@@ -14,6 +14,8 @@ MODELS = {
     ),
     "acme/new": (False, {"model.safetensors": 200, "consolidated.safetensors": 200}),
     "acme/small": (False, {"model.safetensors": 2}),
+    "acme/out-of-scope": (False, {}),  # a fine-grained token lacks the permission
+    "acme/cut": (False, {}),  # its downloads break off
 }
 
 
@@ -44,11 +46,14 @@ class Handler(BaseHTTPRequestHandler):
             }
         elif gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif model == "acme/out-of-scope":
+            status, headers = 403, {"X-Error-Message": "Please enable access to public gated repositories"}
         data = json.dumps(body).encode()
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(data)}).items():
             self.send_header(name, value)
         self.end_headers()
+        data = data[:5] if model == "acme/cut" else data
         self.wfile.write(data if self.command == "GET" else b"")
 
     do_HEAD = do_GET

@@ -131,3 +131,14 @@ def test_a_host_that_is_there_already(trial, sshd, cli, sql, through):
     (endpoint,) = {run["endpoint"] for run in sql("FROM runs")}
     assert endpoint.startswith(f"exec:{words[0]}-") and "planted" not in str(sql("FROM runs"))
     assert "-i" in cli("run", trial.write('kind = "exec"\nexec = ["false"]', max_usd=None), status=1).err
+
+
+def test_a_config_that_needs_more_than_a_pods_shared_memory_is_not_started(trial, cli, sql):
+    if os.geteuid():
+        pytest.skip("a mount namespace needs root")
+    pod = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=64m shm /dev/shm && exec "$@"', "sh"]
+    keys = f'kind = "exec"\nexec = {json.dumps(pod)}\npython = "{sys.executable}"'
+    for flag, needed in (("tensor_parallel_size = 2", "160"), ("kv_offloading_size = 4", "4,096")):
+        errors = cli("run", trial.write(keys, f"[configs.a]\n{flag}", max_usd=None), status=1).err
+        assert f"needs {needed} MiB in /dev/shm" in errors and "has 64." in errors
+    assert trial.starts() == [] and sql("FROM runs") == []

@@ -1,5 +1,8 @@
 """What is checked before any money is spent."""
 
+import os
+import traceback
+
 import numpy as np
 import pytest
 
@@ -67,6 +70,30 @@ def test_a_dry_run_fails_with_the_remedy(trial, runpod, cli, changes, message):
     runpod.prices[MI300X] = 2.49
     path = trial.write(**{"server": ROOMY, "model": LLAMA} | changes)
     assert message in cli("run", path, "--dry-run", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [("acme/out-of-scope", "answered 403 for acme/out-of-scope"), ("acme/cut", "Try again later")],
+)
+def test_kv_tells_a_refused_token_from_a_download_that_broke_off(cli, monkeypatch, model, message):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the library's own retries
+    errors = cli("kv", "--model", model, "--gpu", "H100", status=2).err
+    assert message in errors and "Traceback" not in errors and ("HF_TOKEN" in errors) == ("403" in message)
+
+
+def test_a_403_as_the_hubs_library_prints_it_rents_no_second_machine(trial, runpod, cli, sql, prefect):
+    """The library ends its traceback with an error that blames the connection."""
+    from huggingface_hub import hf_hub_download
+
+    with pytest.raises(OSError, match="connection") as raised:
+        hf_hub_download(
+            "acme/out-of-scope", "config.json", endpoint=os.environ["HF_ENDPOINT"], cache_dir=trial.folder
+        )
+    log = "".join(traceback.format_exception(raised.value))
+    (trial.folder / "log").write_text(f"{log}OSError: We couldn't connect to 'https://huggingface.co'")
+    assert "refused the token" in cli("run", trial.write(model="acme/small"), status=1).err
+    assert len(runpod.orders) == 1 and not runpod.pods and sql("FROM runs") == []
 
 
 def test_a_run_checks_the_same_before_it_rents(trial, runpod, cli, sql, prefect):
