@@ -192,7 +192,7 @@ def test_an_experiment_passes_its_secrets_on_and_keeps_none(
     shown, sql, prefect, server, trace_file, store_path, tmp_path
 ):
     """The second config cannot start, and its server prints all that it was given."""
-    trace_file([(0, 20, 4)] * 3)
+    trace_file([(i / 10, 20, 4) for i in range(3)])
     (talker := tmp_path / "talker").write_text('#!/bin/sh\necho "$@"; env | grep -e Plant -e 86753; exit 1\n')
     talker.chmod(0o755)
     flags = FLAGS.replace("-cc.", "--compilation-config.")
@@ -254,7 +254,8 @@ from tracefit.flows.plan import plan_flow
 flags = {{"max_num_seqs": 64, "api_key": "PlantedFlow38"}}
 plan_flow(Question(trace="trace", serve={LINE!r}, gpu=["H100"], ttft_ms=900, flags=flags))
 """
-    flow = subprocess.run([sys.executable, "-c", planning], capture_output=True, text=True, check=True)
+    flow = subprocess.run([sys.executable, "-c", planning], capture_output=True, text=True)
+    assert flow.returncode == 0, flow.stderr
     records = records_of(prefect)
     assert "FLASHINFER" in records["flow_runs"] and "--login *** fake" in records["logs"]
     texts = [*kept(shown, sql, store_path, tmp_path / "out"), *records.items(), ("flow", flow.stderr)]

@@ -284,11 +284,12 @@ def test_a_run_that_shared_its_server_is_invalid(cli, sql, server, trace_file, l
 
 @pytest.mark.system
 def test_two_replays_from_separate_stores_are_both_invalid(cli, server, trace_file, tmp_path):
+    """The other has a temporary folder of its own, as on another machine. Otherwise it would wait."""
     both = threading.Barrier(2)
     server.fault = lambda _: both.wait(60) and None  # each request waits for one of the other replay's
     server.metrics = lambda: f"vllm:generation_tokens_total {50 * len(server.bodies)}\n"
     words = ["replay", trace_file([(0, 10, 50)] * 6), "--url", server.url, "--concurrency", "1", "--store"]
-    other = subprocess.Popen([*TRACEFIT, *words, tmp_path / "b"])
+    other = subprocess.Popen([*TRACEFIT, *words, tmp_path / "b"], env=os.environ | {"TMPDIR": str(tmp_path)})
     assert "other traffic" in cli(*words, tmp_path / "a", status=1).err
     assert other.wait() == 1
     for name in "ab":

@@ -1,6 +1,7 @@
 """What is checked before any money is spent."""
 
 import os
+import subprocess
 import traceback
 
 import numpy as np
@@ -10,6 +11,7 @@ from tests.rental.conftest import RENTED
 from tests.rental.contract import assert_follows_the_spec
 from tests.rental.hub import TOKEN, Handler, Hub
 from tests.rental.runpod import H100, MI300X, RTX_4090
+from tests.waiting import TRACEFIT
 from tracefit.analysis.comparison.estimates import drift_regression
 from tracefit.replay.rental.provider import Need
 from tracefit.replay.rental.runpod import RunPod
@@ -76,9 +78,12 @@ def test_a_dry_run_fails_with_the_remedy(trial, runpod, cli, changes, message):
     ("model", "message"),
     [("acme/out-of-scope", "answered 403 for acme/out-of-scope"), ("acme/cut", "Try again later")],
 )
-def test_kv_tells_a_refused_token_from_a_download_that_broke_off(cli, monkeypatch, model, message):
-    monkeypatch.setattr("time.sleep", lambda _: None)  # between the library's own retries
-    errors = cli("kv", "--model", model, "--gpu", "H100", status=2).err
+def test_kv_tells_a_refused_token_from_a_download_that_broke_off(model, message):
+    done = subprocess.run(
+        [*TRACEFIT, "kv", "--model", model, "--gpu", "H100"], capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    errors = done.stderr
     assert message in errors and "Traceback" not in errors and ("HF_TOKEN" in errors) == ("403" in message)
 
 
