@@ -31,8 +31,10 @@ def settle(staging: Staging, files: list[int], column: str, warnings: list[str])
     ttft = "logged_ttft_ms" if "logged_ttft_ms" in staging.columns else "NULL::DOUBLE"
     sample = staging.db.sql(
         f"SELECT file, t_us, logged_e2e_ms / 1e3 AS duration_s, {ttft} / 1e3 AS ttft_s, output_tokens, "
-        f"{session} AS session FROM staged WHERE {chosen} AND {NEW} AND logged_e2e_ms < 1e9 LIMIT {clock.SAMPLE_ROWS}"
+        f"{session} AS session FROM staged WHERE {chosen} AND {NEW} AND logged_e2e_ms < 1e9 "
+        f"LIMIT {clock.SAMPLE_ROWS}"
     ).pl()
+    sample = sample.unique(["t_us", "duration_s", "output_tokens"], keep="first", maintain_order=True)
     verdict = "end" if diagnostics.TIMES_ARE_ENDS.among(warnings) else _judge(sample)
     as_start, as_end = map_line({"arrival": column}), map_line({"end": column})
     if verdict == "unclear":
@@ -90,7 +92,7 @@ def _by_turns(sample: pl.DataFrame, tick_s: float) -> Verdict | None:
 
 
 def _by_shape(sample: pl.DataFrame, tick_s: float) -> Verdict:
-    """The right reading is the simpler account of the traffic. Each pair is of the logged and the moved times.
+    """The right reading is the simpler account. Each pair of figures is of the logged and the moved times.
 
     Bursts alone do not decide: a queue makes durations depend on the time, and moving by those makes bursts.
     """
@@ -125,7 +127,7 @@ def _by_shape(sample: pl.DataFrame, tick_s: float) -> Verdict:
 
 
 def _mixing(values: Floats, moments: Floats, rng: np.random.Generator) -> float:
-    """How unlike the values of neighbours in time are: 1 if they are independent, and 0 if they are sorted."""
+    """How unlike the values of neighbours in time are: 1 if they are independent, and 0 if sorted."""
     ranks = np.lexsort((rng.random(len(values)), values)).argsort() / len(values)
     return float(3 * np.abs(np.diff(ranks[moments.argsort()])).mean())
 

@@ -43,7 +43,7 @@ def disguise(rows: pl.DataFrame, block_size: int) -> pl.DataFrame:
 
 
 def _changes(values: pl.Series, session: Ints, rng: np.random.Generator) -> Floats:
-    """A share by which to change each value. Neighbours by size change in opposite directions, so totals hold."""
+    """A share by which to change each value. Neighbours by size go opposite ways, so totals hold."""
     count = len(values)
     change = _LEAST_CHANGE + (_MOST_CHANGE - _LEAST_CHANGE) * stratified(count // 2 + 1, rng)
     change *= rng.choice([-1, 1], len(change))

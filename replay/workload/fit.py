@@ -22,6 +22,7 @@ from tracefit.replay.workload.sessions import session_numbers
 PROMPT_STEPS, OUTPUT_STEPS, OTHER_STEPS = 256, 64, 32
 MAX_SEGMENTS, MAX_BINS = 24, 16
 MAX_WINDOWS = 200_000  # that hold a request; past this they are widened, to keep the file small
+_FEW_SESSIONS = 1000  # up to which their starts are kept to a tenth of a second
 _SEGMENT_REQUESTS, _BIN_REQUESTS = 500, 25  # the fewest that are worth a table of their own
 
 
@@ -40,7 +41,7 @@ def fit(trace: Trace, *, tables_only: bool = False) -> Profile:
     conversations = None
     if arrivals and not tables_only and (sessions or (sharing and sharing.distance)):
         session = session_numbers(requests, trace.hash_block_size)
-        conversations = sample_sessions(trace, session, _starts(arrivals, session))
+        conversations = sample_sessions(trace, session, _starts(arrivals, session, _times_us(requests)))
     return Profile(
         profile_version=2 if conversations else 1,
         segments=segments,
@@ -98,13 +99,14 @@ def _arrivals(requests: pl.DataFrame) -> Arrivals:
     )
 
 
-def _starts(arrivals: Arrivals, session: Ints) -> Arrivals:
-    """The counts of the sessions' first requests alone."""
-    windows, firsts = np.cumsum(arrivals.steps), np.flatnonzero(np.bincount(session))
-    begun = windows[np.searchsorted(np.cumsum(arrivals.counts), firsts, side="right")]
-    found, counts = np.unique(begun, return_counts=True)
-    steps, idle = np.diff(found, prepend=0).tolist(), int(windows[-1] - found[-1])
-    return Arrivals(window_s=arrivals.window_s, steps=steps, counts=counts.tolist(), idle=idle)
+def _starts(arrivals: Arrivals, session: Ints, times_us: Ints) -> Arrivals:
+    """The counts of the sessions' first requests alone. A few long ones queue by how close they start."""
+    firsts = np.flatnonzero(np.bincount(session))
+    window_us = round(arrivals.window_s * 1e6) // (10 if len(firsts) <= _FEW_SESSIONS else 1)
+    found, counts = np.unique(times_us[firsts] // window_us, return_counts=True)
+    idle = round(arrivals.span_s * 1e6 / window_us) - 1 - int(found[-1])
+    steps = np.diff(found, prepend=0).tolist()
+    return Arrivals(window_s=window_us / 1e6, steps=steps, counts=counts.tolist(), idle=idle)
 
 
 def _prefixes(trace: Trace, prompts: Ints) -> tuple[Prefixes | None, Ints | None]:

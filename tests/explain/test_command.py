@@ -60,6 +60,13 @@ def test_the_long_waits_of_an_incident_do_not_make_its_arrivals_look_like_ends(c
     assert arrivals == pytest.approx(case.log["timestamp"], abs=1e-3, rel=0)
 
 
+def test_end_times_that_a_queue_leaves_in_doubt_are_asked_about(cli, logged):
+    log = pl.read_csv(path := logged(planted("kv_cache", 1))).drop("ttft_ms")
+    log.with_columns(pl.col("timestamp") + pl.col("latency_ms") / 1000).sort("timestamp").write_csv(path)
+    error = " ".join(cli("ingest", path, status=2).err.split())
+    assert "Add --map arrival=timestamp or --map end=timestamp" in error
+
+
 def test_latencies_that_the_traffic_does_not_explain_are_said_to_lie_elsewhere(cli, logged):
     case = planted("prefill", 1, healthy=True)
     stalled = (case.log["timestamp"] - MIDNIGHT - 14 * 3600).is_between(0, 60)

@@ -195,13 +195,6 @@ def test_the_data_tells_a_start_from_an_end(read, tmp_path, logged, order):
     )
 
 
-def test_a_time_that_is_bursty_either_way_is_asked_about(cli, log):
-    starts, ends = traffic(0, count=2050, bursty=True), traffic(1, bursty=True)
-    rows = pl.concat([starts, ends.with_columns(TIME + 200 + pl.col("latency_ms") / 1000)]).sort(TIME)
-    error = " ".join(cli("ingest", log(rows), status=2).err.split())
-    assert "Add --map arrival=timestamp or --map end=timestamp" in error
-
-
 def test_sessions_give_no_reuse_that_the_log_contradicts(cli, log):
     rows = with_sessions(traffic(count=200))
     cli("fit", log(rows))

@@ -70,6 +70,12 @@ def show(name: str, /, *, common: Common = COMMON) -> None:
             row |= found
     if not row:
         raise InputError(f"The store has no run or trace {name!r}. `tracefit list` shows them.")
+    if "models" in row and row["models"] is None:  # an earlier release stored no list
+        counted = (
+            "SELECT json_group_object(model, requests) FROM (SELECT model, count(*) AS requests "
+            "FROM trace_requests WHERE trace = ? AND model IS NOT NULL GROUP BY 1 ORDER BY 2 DESC)"
+        )
+        row["models"] = store.query(counted, [name]).item()
     if common.json:
         print_json(row)
     else:
