@@ -117,6 +117,8 @@ def _flag_value(name: str, value: Any) -> Any:
         return value if by_name or isinstance(value, bool) else variable_for(KEY_VARIABLES[name])
     if name == "model":
         return harmless_model(str(value))
+    if name == "served_model_name":  # the server tells it to every client
+        return value if "://" not in str(value) else variable_for(name)
     if row.takes == "json" and isinstance(value, str) and value.startswith("["):
         with suppress(ValueError, RecursionError):
             listed = json.loads(value)

@@ -131,6 +131,7 @@ def test_metrics_are_read_under_new_and_old_names():
         "prefix_queries_total": 3822,
         "prefix_hits_total": 736,
         "generated_total": 1004,
+        "prompted_total": 3822,
     }
     assert parse_metrics(page) == expected
     assert (

@@ -292,3 +292,7 @@ def test_another_engine_gets_each_setting_in_its_own_spelling_or_is_refused(tmp_
     else:
         (config,) = configs_of(file, backend_of(file, tmp_path))
         assert " ".join(config.command(1)).endswith(f"--port 1 {ending}")
+
+
+def test_a_served_name_is_kept_whatever_its_characters():
+    assert read_line("org/m --served-model-name 'prod@v2#a'").flags == {"served_model_name": "prod@v2#a"}

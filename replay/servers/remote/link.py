@@ -90,7 +90,7 @@ class Link:
                     break
                 if away_since is None:
                     away_since = time.monotonic()
-                    log.warning("The connection to %s dropped, so it is made again. %s", self.name, error)
+                    log.warning("The connection to %s dropped; reconnecting. %s", self.name, error)
                     continue
                 if time.monotonic() - away_since > (_HURRIED_S if hurried else RECONNECT_S):
                     self._lost = f"Lost {self.name}. {error}"
