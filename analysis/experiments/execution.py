@@ -21,7 +21,7 @@ from tracefit.replay.backends.backend import Session
 from tracefit.replay.errors import InputError
 from tracefit.replay.run import Run, RunInfo
 from tracefit.replay.servers.startup import CannotStart
-from tracefit.replay.workload.spans import scheduled_period
+from tracefit.replay.workload.spans import parse_period
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Execution:
                     "shapes", shape_shares(experiment).with_columns(experiment=pl.lit(name), execution=number)
                 )
             section = experiment.file.workload
-            since, until = scheduled_period(section.since, section.until, experiment.as_of)
+            since, until = parse_period(section.since, section.until, experiment.as_of)
             record = {
                 "experiment": name,
                 "execution": number,

@@ -31,7 +31,7 @@ from tracefit.replay.prices import monthly
 from tracefit.replay.simulator.gpus import Gpu, known_gpus
 from tracefit.replay.simulator.prediction import evidence_of, ranges_of
 from tracefit.replay.workload.log_models import Served
-from tracefit.replay.workload.spans import scheduled_period
+from tracefit.replay.workload.spans import parse_period
 from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ def read_problem(
     if question.hourly:
         autoscaling.check_length(demand)
     logged = demand_with(1, 1) if space.current and question.users != 1 else demand
-    period = scheduled_period(question.selection.since, question.selection.until, now)
+    period = parse_period(question.selection.since, question.selection.until, now)
     return Problem(question, catalogue, space, demand, slo, logged.peak, period)
 
 

@@ -24,7 +24,7 @@ from tracefit.replay.workload import select
 from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.offered import LIKENESS
 from tracefit.replay.workload.options import Selection
-from tracefit.replay.workload.spans import parse_duration, parse_moment, scheduled_until
+from tracefit.replay.workload.spans import parse_duration, parse_period
 from tracefit.replay.workload.workload import Workload
 
 TIMES_AND_LENGTHS = ("request_id", "arrival_s", "arrived_at", "prompt_tokens", "output_tokens")
@@ -98,12 +98,12 @@ class _Stored:
         if (selection.since or selection.until) and self.version.clock != DATES:
             raise select.no_dates(self.version.trace)
 
-        def moment_us(text: str | None, option: str, otherwise: float) -> float:
-            return (
-                (parse_moment(text, option, now) - _EPOCH) // timedelta(microseconds=1) if text else otherwise
-            )
-
-        return moment_us(selection.since, "since", -math.inf), moment_us(selection.until, "until", math.inf)
+        since, until = parse_period(selection.since, selection.until, now)
+        one_us = timedelta(microseconds=1)
+        return (
+            (since - _EPOCH) // one_us if since else -math.inf,
+            (until - _EPOCH) // one_us if until else math.inf,
+        )
 
     @property
     def coverage(self) -> str:
@@ -138,7 +138,7 @@ def load_period(
     may_be_empty: bool = False,
 ) -> Trace:
     """A stored trace between two times. With only some `columns`, sessions are numbers."""
-    selection = Selection(since=since, until=scheduled_until(since, until) if now else until)
+    selection = Selection(since=since, until=until)
     with _opened(store, name, version) as stored:
         columns = {*columns, *(LIKENESS if stored.version.unserved else ())}
         trace = stored.read(columns, stored.period_us(selection, now or datetime.now(UTC)))
@@ -156,12 +156,7 @@ def load_workload(
     now: datetime | None = None,
     served: Served | None = None,
 ) -> Workload:
-    """As `select` on the whole trace. It chooses by times and lengths, and then reads what it chose.
-
-    `now` is the time for which the job was scheduled.
-    """
-    if now:
-        selection = selection.model_copy(update={"until": scheduled_until(selection.since, selection.until)})
+    """As `select` on the whole trace. It chooses by times and lengths, and then reads what it chose."""
     now = now or datetime.now(UTC)
     with _opened(store, name, version) as stored:
         totals, (since_us, until_us) = stored.version, stored.period_us(selection, now)

@@ -45,7 +45,7 @@ class Selection(Options):
     since: str | None = None
     """Keep requests from this time on: a date and time (UTC unless it has a zone), or an age such as 1d."""
     until: str | None = None
-    """Keep requests before this time, written like since."""
+    """Keep requests before this time, written like since. Default: now, if since is an age."""
     window: str | None = None
     """busiest:10m for the ten minutes with the most token work, or START:LENGTH such as 30m:10m."""
     tenant: str | None = None

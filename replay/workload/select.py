@@ -20,7 +20,13 @@ from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.offered import offered, unserved_notes
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.sessions import session_numbers
-from tracefit.replay.workload.spans import duration_text, parse_duration, parse_moment, parse_share
+from tracefit.replay.workload.spans import (
+    duration_text,
+    parse_duration,
+    parse_moment,
+    parse_period,
+    parse_share,
+)
 from tracefit.replay.workload.workload import Basis, Workload
 
 OUTPUT_WEIGHT = 10  # token work is prompt + 10 × output: decoding a token costs far more than reading one
@@ -247,10 +253,11 @@ def _fraction(trace: Trace, share: float, seed: int) -> pl.DataFrame:
 def _period(trace: Trace, requests: pl.DataFrame, selection: Selection, now: datetime) -> pl.DataFrame:
     if (selection.since or selection.until) and trace.requests["arrived_at"].null_count():
         raise no_dates(trace.name)
-    if selection.since:
-        requests = requests.filter(pl.col("arrived_at") >= parse_moment(selection.since, "since", now))
-    if selection.until:
-        requests = requests.filter(pl.col("arrived_at") < parse_moment(selection.until, "until", now))
+    since, until = parse_period(selection.since, selection.until, now)
+    if since:
+        requests = requests.filter(pl.col("arrived_at") >= since)
+    if until:
+        requests = requests.filter(pl.col("arrived_at") < until)
     return requests
 
 

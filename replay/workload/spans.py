@@ -20,29 +20,22 @@ def parse_duration(text: str, option: str) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(plain))
 
 
-def is_age(text: str | None) -> bool:
-    return bool(text and text.strip() and not _PART.sub("", text.strip().lower()))
+def _is_age(text: str) -> bool:
+    return bool(text.strip()) and not _PART.sub("", text.strip().lower())
 
 
-def scheduled_until(since: str | None, until: str | None) -> str | None:
-    """In a scheduled job, the last day ends at the scheduled time, whatever was logged after it."""
-    return "0s" if until is None and is_age(since) else until
-
-
-def scheduled_period(
+def parse_period(
     since: str | None, until: str | None, now: datetime
 ) -> tuple[datetime | None, datetime | None]:
-    """The times between which a job that was scheduled for `now` chooses its requests."""
-    until = scheduled_until(since, until)
-    return parse_moment(since, "since", now) if since else None, parse_moment(
-        until, "until", now
-    ) if until else None
+    """The two ends of a period. A period such as the last day ends at `now`, as a backfill needs."""
+    end = parse_moment(until, "until", now) if until else now if since and _is_age(since) else None
+    return parse_moment(since, "since", now) if since else None, end
 
 
 def parse_moment(text: str, option: str, now: datetime) -> datetime:
     """A date and time (UTC unless it has a zone), or an age counted back from `now`."""
     try:
-        if is_age(text):
+        if _is_age(text):
             moment = now - timedelta(seconds=parse_duration(text, option))
         else:
             moment = datetime.fromisoformat(text.strip())

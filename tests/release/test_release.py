@@ -150,7 +150,7 @@ def test_a_plan_whose_growth_compressed_time_reads_as_a_speed(cli, sql, store_pa
 
 @pytest.mark.system
 def test_the_last_releases_remote_is_taken_over_and_that_release_then_refuses_it(cli, sql, tmp_path):
-    """It knows neither deletions nor unserved requests, so it would bring back the one and count the other."""
+    """It would bring deleted rows back, and count unserved requests as served."""
     remote, old, new = tmp_path / "remote", ("--store", tmp_path / "old"), ("--store", tmp_path / "store")
     command(LAST, "ingest", ROOT / "sample_traces" / "support.csv", *old)
     command(LAST, "sync", remote, *old)
