@@ -46,7 +46,7 @@ def of_days(*days):
 )
 def test_nothing_is_built_on_a_damaged_version_and_its_log_repairs_it(cli, store, day, three_days, how):
     DAMAGE[how](file_of(store, "trace_requests", 2))
-    assert "prod version 2" in cli("sql", "FROM trace_requests").err
+    assert "prod version 2" in cli("sql", "FROM trace_requests", status=1).err
     for command in (("ingest", day(4), "--name", "prod", "--append"), ("fit", "prod"), ("doctor",)):
         refusal = cli(*command, status=1)
         assert "day2.csv again" in refusal.err + refusal.out

@@ -69,10 +69,10 @@ class World:
             return Content(runs=runs)
         requests = load_trace(store, "prod").requests
         seconds = (requests["arrived_at"].dt.epoch("s") % 86_400).to_list()
-        assert requests["request_id"].to_list() == list(range(len(seconds)))
+        assert requests["request_id"].is_unique().all()
         assert requests["prompt_tokens"].to_list() == [prompt_at(second) for second in sorted(set(seconds))]
-        in_sql = store.query("SELECT prompt_tokens FROM trace_requests ORDER BY request_id")
-        assert in_sql["prompt_tokens"].equals(requests["prompt_tokens"])
+        in_sql = store.query("SELECT request_id, prompt_tokens FROM trace_requests ORDER BY arrival_s")
+        assert in_sql.equals(requests.select(in_sql.columns))
         assert store.query("SELECT requests FROM traces").item() == len(seconds)
         return Content(frozenset(seconds), runs)
 
@@ -138,11 +138,15 @@ class World:
             if Remote(self.url).latest() > before:
                 self.remote = self.remote.after(model.changes)
                 model.base, model.changes = self.remote, []
-            elif SyncState.read(self.store(name).generation()).number == before:
-                model.base = self.remote
-                if {part.name for part in self.store(name).parts()} == SyncState.read(
-                    self.store(name).generation()
-                ).base:
+            else:
+                store, there = (
+                    self.store(name),
+                    {part.name for part in Remote(self.url).snapshot(before).parts},
+                )
+                here = {part.name for part in store.parts()}
+                if there - SyncState.read(store.generation()).replaced <= here:  # it has merged, and not sent
+                    model.base = self.remote
+                if here == there:
                     model.changes = []
 
     def damage(self, name):
