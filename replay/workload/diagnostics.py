@@ -35,7 +35,7 @@ SEVERAL_MODELS = Rule(
 CANCELLED_COUNT = Rule(
     "cancelled_requests",
     "info",
-    "{count:,} of {requests:,} requests were cancelled or timed out. They count with the tokens that they "
+    "{count:,} of {requests:,} requests were cancelled or cut short. They count with the tokens that they "
     "used, or with those of similar requests where the log has none.",
     "",
 )

@@ -120,7 +120,9 @@ def _coarse_rows(requests: pl.DataFrame) -> tuple[Ints, int] | None:
     ties = np.count_nonzero(np.diff(times_us) == 0)
     if ties < _FEWEST_TIES or (distinct := len(times_us) - ties) == 1:
         return None
-    if distinct >= clock.LEAST_EVIDENCE and clock.is_coarse(times_us, tick := clock.tick_us(times_us)):
+    tick, dates_us = clock.tick_us(times_us), requests["arrived_at"].dt.epoch("us")
+    on_the_minute = tick == 60 * _SECOND_US and (dates_us % tick).max() == 0
+    if (distinct >= clock.LEAST_EVIDENCE or on_the_minute) and clock.is_coarse(times_us, tick):
         sizes = np.unique(times_us, return_counts=True)[1]
         by_design = tick > _SECOND_US and sizes.min() == sizes.max() and not requests["arrived_at"].count()
         return None if by_design else (np.arange(len(times_us)), tick)

@@ -55,6 +55,7 @@ DEFECTS = {
     "a stray time": lambda rows: pl.concat([rows, rows[:1].with_columns(TIME - 400 * 86_400)]),
     "end times": lambda rows: rows.with_columns((TIME + pl.col("latency_ms") / 1000).round(3)).sort(TIME),
     "cancelled": lambda rows: failed(rows, some(rows, 0.4), 499, counts=True),
+    "broken streams": lambda rows: failed(rows, some(rows, 0.4), 502, counts=True),
     "no usage": lambda rows: failed(
         rows, some(rows, 0.8) & (pl.col("tenant") == "search"), 200, counts=False
     ),
@@ -183,6 +184,12 @@ def test_whole_seconds_are_spread_over_their_second_by_the_seed(cli, log, sql):
     assert arrivals[0] == arrivals[1] != arrivals[2]
     assert 0.95 < np.ptp(arrivals[0]) < 1
     assert np.std(arrivals[0]) == pytest.approx(12**-0.5, rel=0.1)  # as of a uniform distribution
+
+
+def test_a_log_of_two_whole_minutes_is_spread_over_both(cli, log):
+    path = log(traffic(count=600).with_columns(TIME // 60 * 60).drop("latency_ms"))
+    run = cli("simulate", path, *SERVER, "--replicas", 4, "--json").json
+    assert run["ttft_p95_ms"] < 1000  # 300 requests at once would wait for seconds
 
 
 @pytest.mark.parametrize("order", ["timestamp", "arrived", "ended"])

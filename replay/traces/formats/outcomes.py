@@ -40,6 +40,7 @@ _OVERLOAD = _CODE.format("429|503|529") + (
 )
 _NOT_PAID_FOR = "insufficient.?quota|budget|billing"  # these come as a 429 too
 _CUT_SHORT = _CODE.format("408|499|504") + "|cancel|abort|disconnect|interrupt|client.?closed|time.?d?.?out"
+_SERVER_ERROR = _CODE.format(r"5\d\d")  # after some output, it has used the GPU as a cancelled request has
 _CAUSE = re.compile(r"(^|\.)(error|exception|status)[\w.]*(code|type|class|name|message)$", re.IGNORECASE)
 _HIT = rf"{_YES}|^(\w+[ _-])?hit\b"
 _OTHER_ENDPOINT = (
@@ -124,4 +125,5 @@ def apply(record: Record, found: Format, fields: Fields) -> None:
             WHEN {" OR ".join([*other, any_has(_NOT_PAID_FOR)])} THEN NULL
             WHEN {any_has(_OVERLOAD)} THEN '{REJECTED}'
             WHEN {fields.other_records} THEN NULL
-            WHEN {" OR ".join([*cut_short, any_has(_CUT_SHORT)])} THEN '{CANCELLED}' END"""
+            WHEN {" OR ".join([*cut_short, any_has(_CUT_SHORT)])} THEN '{CANCELLED}'
+            WHEN output_tokens > 0 AND ({any_has(_SERVER_ERROR)}) THEN '{CANCELLED}' END"""
