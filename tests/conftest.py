@@ -5,11 +5,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import duckdb
 import pytest
 from hypothesis import settings
 
 from tests.fake_server import FakeServer
-from tracefit.analysis.store import open_store
+from tracefit.analysis.store import open_store, opening, rewriting
 from tracefit.flows.cli import main
 
 _prefect_home = tempfile.TemporaryDirectory(prefix="tracefit-prefect-")
@@ -44,6 +45,30 @@ def store_path(tmp_path, monkeypatch):
     """Each test has a store of its own."""
     monkeypatch.setenv("TRACEFIT_STORE", str(tmp_path / "store"))
     return tmp_path / "store"
+
+
+@pytest.fixture
+def no_readers(monkeypatch):
+    """No analyst is about to open the store, so a rewrite need not wait for one."""
+    monkeypatch.setattr(rewriting, "_OPENING_S", 0)
+
+
+@pytest.fixture
+def no_views_file(monkeypatch, no_readers):
+    """Only analysts read that file, and defining its views takes a second or two for each new store."""
+
+    def write_empty(store, _generation):
+        if not (file := store.root / "tracefit.duckdb").exists():
+            duckdb.connect(file).close()
+        return True
+
+    monkeypatch.setattr(opening, "_write_views", write_empty)
+
+
+@pytest.fixture(autouse=True)
+def views_file_only_in_system_tests(request):
+    if not request.node.get_closest_marker("system"):
+        request.getfixturevalue("no_views_file")
 
 
 @pytest.fixture(scope="session")

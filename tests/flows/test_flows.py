@@ -25,7 +25,7 @@ from tracefit.replay.errors import InputError, RunError
 from tracefit.replay.locks import server_of, sole_load
 from tracefit.replay.rental import leases
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report", "no_views_file")]
 
 
 def test_ingest_appends_and_fit_shows_the_drift(tmp_path, api):

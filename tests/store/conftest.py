@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from tracefit.analysis.store import open_store, opening, rewriting
+from tracefit.analysis.store import open_store
 
 DAY_S, MARCH_1 = 86_400, 1_772_323_200
 
@@ -10,20 +10,6 @@ DAY_S, MARCH_1 = 86_400, 1_772_323_200
 @pytest.fixture
 def store(store_path):
     return open_store(store_path)
-
-
-@pytest.fixture
-def no_readers(monkeypatch):
-    """No analyst is about to open the store, so a rewrite need not wait for one."""
-    monkeypatch.setattr(rewriting, "_OPENING_S", 0)
-
-
-@pytest.fixture
-def no_views_file(monkeypatch, no_readers):
-    """Only analysts read that file, and writing it takes most of a rewrite's time."""
-    monkeypatch.setattr(
-        opening, "_write_views", lambda store, _: not (store.root / "tracefit.duckdb").touch()
-    )
 
 
 def write_log(path, seconds, cancelled=()):

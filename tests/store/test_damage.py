@@ -15,7 +15,7 @@ from tracefit.analysis.store import upkeep
 from tracefit.analysis.store.store import copy_of
 from tracefit.analysis.store.traces import ingest, load_trace
 
-pytestmark = pytest.mark.usefixtures("no_readers")
+pytestmark = pytest.mark.usefixtures("no_views_file")
 system = pytest.mark.system
 
 
