@@ -196,7 +196,8 @@ def _incident(
     usual, usual_s = loads.filter(is_calm), calm_s
     if usual.height and calm_s < _CALM_SHARE * (span_s := loads["arrival_s"][-1] - loads["arrival_s"][0]):
         # The usual requests would not have waited in this period's queue.
-        usual, usual_s = loads.with_columns(pl.col("e2e_ms").clip(0, usual["e2e_ms"].median())), span_s
+        calm_ms = usual.select(pl.median("e2e_ms")).item()
+        usual, usual_s = loads.with_columns(pl.col("e2e_ms").clip(0, calm_ms)), span_s
     tenant, change = whose_load(loads, period, cause, usual, usual_s)
     if not twin and subject.deployment and subject.source != "simulated" and not change.rose:
         cause = "unexplained"  # its queue was real, but the traffic did not make it

@@ -49,7 +49,7 @@ def with_gaps(requests: pl.DataFrame) -> pl.DataFrame:
     steady_us = np.zeros(len(moves), np.int64)
     steady_us[moves > 0] = gaps[quartiles[moves > 0]] * moves[moves > 0]
     return requests.drop("token_us").with_columns(
-        first_tokens=first_tokens,
+        first_tokens=first_tokens.clip(1),  # also where the token times were not kept
         merged_tokens=_count_each(still, offsets),
         steady_us=pl.when(pl.Series(np.diff(offsets) > 0)).then(pl.Series(steady_us)),
         gap_high=as_lists(high, offsets),

@@ -119,10 +119,11 @@ def _flag_value(name: str, value: Any) -> Any:
         return harmless_model(str(value))
     if name == "served_model_name":  # the server tells it to every client
         return value if "://" not in str(value) else variable_for(name)
-    if row.takes == "json" and isinstance(value, str) and value.startswith("["):
+    if row.takes == "json" and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
-            listed = json.loads(value)
-            return value if _by_name([name], listed, all_numbers=False) == listed else variable_for(name)
+            if isinstance(parsed := json.loads(value), dict):
+                return _flag_value(name, parsed)
+            return value if _by_name([name], parsed, all_numbers=False) == parsed else variable_for(name)
     if row.effect == "unknown" or row.takes == "json" or isinstance(value, Mapping):
         # The simulator reads these tables, so all of their numbers must come through.
         return _by_name([name], value, all_numbers=row.effect in ("simulated", "kernel_tuning"))

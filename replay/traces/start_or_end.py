@@ -154,12 +154,10 @@ def _fades_in_and_out(times: Floats, durations: Floats) -> bool:
         ordered = np.sort(moments)
         return np.array([ordered[_EDGE_REQUESTS] - ordered[0], ordered[-1] - ordered[-1 - _EDGE_REQUESTS]])
 
-    shrinks = np.ptp(times - durations) / np.ptp(times)
-    return (
-        len(times) >= 10 * _EDGE_REQUESTS
-        and shrinks < 0.97
-        and bool((2 * edges(times - durations) < shrinks * edges(times)).all())
-    )
+    shrinks = float(np.ptp(times - durations) / max(np.ptp(times), 1e-6))
+    if len(times) < 10 * _EDGE_REQUESTS or shrinks > 0.97:
+        return False
+    return bool((2 * edges(times - durations) < shrinks * edges(times)).all())
 
 
 def _pattern(times: Floats, width_s: float) -> float:

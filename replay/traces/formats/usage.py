@@ -141,8 +141,8 @@ def _guess(record: Record, counts: list[str], *, spans: bool) -> list[_Group]:
     left = (each for each in others if each.rows - covered - sums and record.values(*each.beside[OUTPUT]))
     if other := next((each for each in left if each.name.rank <= rank and not each.summed), None):
         own = dict(zip((PROMPT, OUTPUT), [first.prompt, *first.beside[OUTPUT]], strict=False))
-        theirs = {PROMPT: other.prompt, OUTPUT: other.beside[OUTPUT][0]}
-        both = {role: f"{path}|{theirs[role]}" for role, path in own.items()}
+        elsewhere = {PROMPT: other.prompt, OUTPUT: other.beside[OUTPUT][0]}
+        both = {role: f"{path}|{elsewhere[role]}" for role, path in own.items()}
         raise InputError(
             f"Some records of {record.table.name} have counts in {other.prompt} and none in {first.prompt}. "
             f"If they are requests of their own, add:\n  {mapping.map_line(both)}\nIf they repeat or add up "
