@@ -75,7 +75,9 @@ def cache(
     saving = saving or SavingOptions()
     slo, store = saving.read_slo(), common.open()
     name, version = resolve_version(store, trace)
-    workload = load_workload(store, name, version, selection, served=deployment and Served.by(deployment))
+    workload = load_workload(
+        store, name, version, selection, served=Served.by(deployment) if deployment else None
+    )
     workload = rebuilt_from(workload, reuse_from) if reuse_from else workload
     if deployment:
         if workload.requests["arrival_s"].null_count():

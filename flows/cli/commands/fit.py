@@ -60,7 +60,7 @@ def fit(
         since,
         until,
         log_model=log_model,
-        served=deployment and Served.by(deployment),
+        served=Served.by(deployment) if deployment else None,
     )
     log_diagnostics(chosen.warnings)
     fitted = fit_trace(store, chosen, tables_only=tables_only)
