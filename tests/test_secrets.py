@@ -70,6 +70,7 @@ def kept(shown, sql, store_path, folder):
     return [*shown.texts, *contents(store_path, folder)]
 
 
+@pytest.mark.system
 def test_a_pasted_line_and_a_url_leave_no_secret(shown, sql, trace_file, store_path, tmp_path, monkeypatch):
     trace = trace_file([(i / 10, 100, 4) for i in range(5)])
     (tmp_path / "v.yaml").write_text("kv-events-config: {topic: PlantedYaml19}\napi-key: PlantedYaml20\n")
@@ -106,6 +107,7 @@ def test_a_pasted_line_and_a_url_leave_no_secret(shown, sql, trace_file, store_p
     assert flags["hf_overrides"]["max_position_embeddings"] == 65536
 
 
+@pytest.mark.system
 def test_a_key_in_a_log_or_in_a_buckets_url_is_not_kept(shown, sql, store_path, tmp_path):
     key = "sk-proj-PlantedTenant40aB3dE5fG7hJ9kL1mN"
     rows = (f"{1.8e9 + i + 0.25},100,4,{key if i else 'web'}\n" for i in range(5))

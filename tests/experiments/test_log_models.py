@@ -44,6 +44,7 @@ def test_a_server_whose_model_is_not_in_the_log_gets_nothing(cli, server, log, c
     assert "--log-model" in error and server.bodies == []
 
 
+@pytest.mark.system
 def test_kv_counts_the_served_models_requests(cli, log):
     words = ("kv", log, "--gpu", "H100", "--json", "--model")
     assert cli(*words, "qwen3-32b").json["demand"]["requests"] == 5
