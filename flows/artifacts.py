@@ -12,9 +12,9 @@ from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.exceptions import MissingContextError
 
+from tracefit.analysis.document.markdown import to_markdown
+from tracefit.analysis.document.model import Document
 from tracefit.analysis.experiments.outcome import Outcome
-from tracefit.analysis.report.markdown import to_markdown
-from tracefit.analysis.report.summary import Summary
 from tracefit.flows.messages import handled_by
 
 log = logging.getLogger(__name__)
@@ -41,13 +41,13 @@ def publish_table(rows: Sequence[dict[str, Any]], description: str, *key: str) -
             create_table_artifact(json.loads(json.dumps(rows, default=str)), artifact_key(*key), description)
 
 
-def publish_summary(summary: Summary, description: str, *key: str) -> None:
+def publish_summary(summary: Document, description: str, *key: str) -> None:
     """What the report says, without its charts."""
     with unless_prefect_is_down():
         create_markdown_artifact(to_markdown(summary, whole=True), artifact_key(*key), description)
 
 
-def publish_outcome(outcome: Outcome, summary: Summary) -> None:
+def publish_outcome(outcome: Outcome, summary: Document) -> None:
     """The verdict as a Markdown artifact, and its deciding rows as a table."""
     columns = (
         "config",

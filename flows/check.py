@@ -8,9 +8,9 @@ from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 
-from tracefit.analysis.check import run_check
+from tracefit.analysis.experiments.check import run_check
 from tracefit.analysis.experiments.targets import url_target, url_workload
-from tracefit.analysis.slo import Slo
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label
 from tracefit.flows.artifacts import (
@@ -25,7 +25,7 @@ from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work
 from tracefit.replay.backends.kinds.url import UrlSettings
-from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.workload.options import ClientOptions, Load, Selection
@@ -136,8 +136,8 @@ def attach_explanation(store: Store, check: dict[str, Any]) -> None:
     """Give a regression its `explanation`, also as an artifact. It simulates, so rent nothing meanwhile."""
     if check["verdict"] != "regression":
         return
-    from tracefit.analysis.explain.regression import explain_regression
-    from tracefit.analysis.report.incident_summary import incident_summary
+    from tracefit.analysis.explanation.document import incident_summary
+    from tracefit.analysis.explanation.regression import explain_regression
 
     try:
         explanation = explain_regression(store, check)

@@ -16,10 +16,10 @@ from tracefit.analysis.experiments.booking import booking_of
 from tracefit.analysis.experiments.estimate import power_of
 from tracefit.analysis.experiments.execution import Execution, next_number, to_resume
 from tracefit.analysis.experiments.file import read_experiment
+from tracefit.analysis.experiments.locks import lock_file
 from tracefit.analysis.experiments.outcome import Outcome, outcome_of
 from tracefit.analysis.experiments.schedule import Experiment, Position, fit_traffic, load_experiment
-from tracefit.analysis.locks import lock_file
-from tracefit.analysis.report.writing import find_report
+from tracefit.analysis.reports.writing import find_report
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.syncing import checkpoint
 from tracefit.flows.artifacts import (
@@ -35,10 +35,10 @@ from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work, retrying
 from tracefit.replay.backends.backend import Session
-from tracefit.replay.checks import refuse_failures
-from tracefit.replay.errors import RunError
-from tracefit.replay.locks import locked
+from tracefit.replay.core.checks import refuse_failures
+from tracefit.replay.core.errors import RunError
 from tracefit.replay.rental.budget import BudgetReached
+from tracefit.replay.servers.locks import locked
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from tracefit.flows.remote import worker_store
 from tracefit.flows.tasks import retrying
 from tracefit.flows.traffic import drift_task, read_into
 from tracefit.replay.backends.backend import Session
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.remote import is_url, is_web
 from tracefit.replay.workload.spans import parse_moment

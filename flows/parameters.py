@@ -8,10 +8,10 @@ from prefect import Flow
 
 from tracefit.analysis.planning.question import read_fleet
 from tracefit.replay.backends.settings import SECRET_NAME
-from tracefit.replay.config.flags import normal_flags
-from tracefit.replay.config.harmless import harmless_flags, harmless_url
-from tracefit.replay.config.serve_line import read_line
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.flags import normal_flags
+from tracefit.replay.deployment.harmless import harmless_flags, harmless_url
+from tracefit.replay.deployment.serve_line import read_line
 from tracefit.replay.servers.endpoint import base_url
 
 F = TypeVar("F", bound=Flow[Any, Any])

@@ -21,9 +21,9 @@ from tracefit.analysis.planning.plan import Plan, make_plan, read_problem, store
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.sizing import Batch, Sizing, size_batch
 from tracefit.analysis.planning.verify import Verification, read_server, write_verifications
-from tracefit.analysis.planning.window import Task
-from tracefit.analysis.report.writing import find_report
+from tracefit.analysis.reports.writing import find_report
 from tracefit.analysis.store import Store
+from tracefit.analysis.whatif.window import Task
 from tracefit.flows.artifacts import artifact_key, logging_to_prefect, publish_summary
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.experiment import experiment_flow
@@ -31,7 +31,7 @@ from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work
-from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.workload.options import Selection
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from tracefit.replay.errors import RunError
+from tracefit.replay.core.errors import RunError
 from tracefit.replay.servers.process import free_port, guarded, last_lines
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.reaping import reap_everywhere
 from tracefit.flows.remote import sync_task
 from tracefit.flows.tasks import retrying
-from tracefit.replay.errors import RunError, TracefitError
+from tracefit.replay.core.errors import RunError, TracefitError
 from tracefit.replay.rental.reaping import Finding
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from pathlib import Path
 from tracefit.analysis.experiments.ledger import ledger_if_any
 from tracefit.flows.secrets import read_secret
 from tracefit.replay.backends import backends
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.rental.commands import Commands
 from tracefit.replay.rental.reaping import Finding, reap, reap_provisioned
 

@@ -3,7 +3,7 @@
 import os
 
 from tracefit.replay.backends.settings import SECRET_NAME
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.servers.endpoint import checked_key
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from prefect import Task
 from prefect._internal.concurrency.cancellation import shield
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 T = TypeVar("T", bound=Task[..., Any])
 

@@ -10,10 +10,10 @@ from prefect import flow, task
 from prefect.assets import materialize
 from prefect.cache_policies import NO_CACHE
 
-from tracefit.analysis.fitting import fit_trace, load_to_fit
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.loading import TIMES_AND_LENGTHS, load_period
 from tracefit.analysis.store.traces import IfExists, ingest, resolve_version
+from tracefit.analysis.traffic.fitting import fit_trace, load_to_fit
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
 from tracefit.flows.assets import asset
 from tracefit.flows.clock import scheduled_time

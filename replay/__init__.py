@@ -5,11 +5,11 @@ The names below are public; docs/python.md describes them. Sub-packages may chan
 
 from typing import TYPE_CHECKING
 
-from tracefit.replay.lazy import exports
+from tracefit.replay.core.lazy import exports
 
 if TYPE_CHECKING:
-    from tracefit.replay.errors import InputError, RunError, TracefitError
-    from tracefit.replay.run import Run
+    from tracefit.replay.core.errors import InputError, RunError, TracefitError
+    from tracefit.replay.runs.run import Run
     from tracefit.replay.simulator.deployment import Deployment
     from tracefit.replay.simulator.simulate import simulate
     from tracefit.replay.traces.options import ReadOptions
@@ -41,8 +41,8 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     {
-        "errors": "InputError RunError TracefitError",
-        "run": "Run",
+        "core.errors": "InputError RunError TracefitError",
+        "runs.run": "Run",
         "simulator.deployment": "Deployment",
         "simulator.simulate": "simulate",
         "traces.options": "ReadOptions",

@@ -3,7 +3,7 @@
 import polars as pl
 
 from tracefit.analysis.store.runs import Label, save_run
-from tracefit.replay.run import (
+from tracefit.replay.runs.run import (
     METRIC_SCHEMA,
     PREEMPTION_SCHEMA,
     REQUEST_SCHEMA,

@@ -14,7 +14,7 @@ import pytest
 
 from tests.fake_server import FakeServer
 from tests.rental.conftest import FAKE_VLLM
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
 PLANTED = re.compile(r"Planted\w+|86753091\d")

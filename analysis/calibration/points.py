@@ -15,16 +15,17 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 
 from tracefit.analysis.calibration.cases import METRICS, Case, Observation
 from tracefit.analysis.calibration.records import MOST_REQUESTS, read_requests
-from tracefit.replay.config.flags import table
-from tracefit.replay.config.serve_line import read_line
-from tracefit.replay.errors import InputError
-from tracefit.replay.models.finding import find_model
-from tracefit.replay.models.model import Model
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.options import explain
+from tracefit.replay.core.text import MIB, read_text
+from tracefit.replay.deployment.flags import table
+from tracefit.replay.deployment.gpus import find_gpu
+from tracefit.replay.deployment.models.finding import find_model
+from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.serve_line import read_line
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.gpus import find_gpu
-from tracefit.replay.text import MIB, read_text
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload.options import Load, explain
+from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)

@@ -11,16 +11,15 @@ import polars as pl
 
 from tracefit.analysis.calibration.cases import Case, Observation
 from tracefit.analysis.metrics.definitions import tpot
-from tracefit.analysis.rebuilding import server_flags, stored_runs, with_trace
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.loading import load_workload
+from tracefit.analysis.store.rebuilding import server_flags, stored_runs, with_trace
 from tracefit.analysis.store.traces import resolve_version
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.traces.checks import POSSIBLE
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import verbatim
 from tracefit.replay.workload.workload import Workload
@@ -112,7 +111,7 @@ def cases_of(store: Store, source: str, described: Described, selection: Selecti
     except InputError as error:
         raise InputError(f"{source} is no stored run or experiment, and as a trace: {error}") from None
     deployment = described.deployment(source, None, None, {})
-    return [log_case(load_workload(store, *trace, selection, served=Served.by(deployment)), deployment)]
+    return [log_case(load_workload(store, *trace, selection, served=deployment.log_names), deployment)]
 
 
 def log_case(workload: Workload, deployment: Deployment) -> Case:

@@ -17,9 +17,9 @@ from tracefit.analysis.store import Store
 from tracefit.analysis.store.catalog import among
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.diagnostics import of_runs
-from tracefit.replay.diagnostic import Diagnostic
-from tracefit.replay.errors import InputError
-from tracefit.replay.prices import usd
+from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.prices import usd
 
 Row = dict[str, Any]
 

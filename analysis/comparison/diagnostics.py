@@ -1,6 +1,6 @@
 """Every reason not to act on a comparison. One of severity `error` makes its verdict void."""
 
-from tracefit.replay.diagnostic import Rule
+from tracefit.replay.core.diagnostic import Rule
 
 _VOID = "The verdict is void: "
 

@@ -9,7 +9,7 @@ import polars as pl
 from tracefit.analysis.comparison import diagnostics
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, LATENCIES
 from tracefit.analysis.metrics.definitions import cache_full
-from tracefit.replay.diagnostic import Diagnostic
+from tracefit.replay.core.diagnostic import Diagnostic
 
 HARDWARE = {"gpu", "gpu_count", "host"}
 _CACHE_SIZE_FLAGS = {

@@ -5,7 +5,7 @@ import csv
 import re
 from pathlib import Path
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 _LARGEST_BYTES = 1 << 20
 _MOST_CONFIGS = 200

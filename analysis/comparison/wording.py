@@ -8,8 +8,8 @@ import polars as pl
 
 from tracefit.analysis.comparison.estimates import MOST_ROUNDS
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST
-from tracefit.analysis.display import cell_words, label_words
-from tracefit.replay.diagnostic import as_diagnostic
+from tracefit.analysis.document.words import cell_words, label_words
+from tracefit.replay.core.diagnostic import as_diagnostic
 
 Row = dict[str, Any]
 

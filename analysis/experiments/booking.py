@@ -7,7 +7,7 @@ from tracefit.analysis.experiments.ledger import StoreLedger
 from tracefit.analysis.experiments.schedule import Experiment
 from tracefit.analysis.store import Store
 from tracefit.replay.backends.backend import Booking, ReadSecret
-from tracefit.replay.prices import usd
+from tracefit.replay.core.prices import usd
 from tracefit.replay.servers.config import Config
 
 _OURS = "WHERE r.experiment = ? AND r.execution = ?"

@@ -13,21 +13,21 @@ from tracefit.analysis.experiments.file import ExperimentFile, ServerSection
 from tracefit.replay.backends import backends
 from tracefit.replay.backends.backend import Backend
 from tracefit.replay.backends.settings import ConfigKeys
-from tracefit.replay.config import shell
-from tracefit.replay.config.flags import Flags, flag, normal_flags
-from tracefit.replay.config.harmless import (
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.options import explain
+from tracefit.replay.deployment import shell
+from tracefit.replay.deployment.flags import Flags, flag, normal_flags
+from tracefit.replay.deployment.harmless import (
     KEY_VARIABLES,
     harmless_command,
     harmless_env,
     harmless_flags,
     harmless_url,
 )
-from tracefit.replay.config.serve_line import ServeLine, read_line, read_line_to_run
-from tracefit.replay.errors import InputError
+from tracefit.replay.deployment.serve_line import ServeLine, read_line, read_line_to_run
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import base_url
 from tracefit.replay.servers.engines import ENGINES
-from tracefit.replay.workload.options import explain
 
 MOST_CONFIGS = 1000
 _ADDRESS_FLAGS = (

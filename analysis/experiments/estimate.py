@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 
 from tracefit.analysis.experiments.schedule import Cell, Experiment, Position
-from tracefit.replay.live import WARM_UP_OUTPUT_TOKENS
-from tracefit.replay.prices import usd
+from tracefit.replay.core.prices import usd
+from tracefit.replay.deployment.gpus import built_in_name, find_gpu
 from tracefit.replay.servers.config import Config
-from tracefit.replay.simulator.gpus import built_in_name, find_gpu
+from tracefit.replay.servers.live import WARM_UP_OUTPUT_TOKENS
 
 # A rough server, for when nothing has been measured: a mid-sized model on a current GPU.
 _STEP_S = 0.02

@@ -8,18 +8,18 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.capacity import find_capacity
-from tracefit.analysis.display import cell_words
+from tracefit.analysis.document.words import cell_words
 from tracefit.analysis.experiments.configs import varied
 from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, blocks_of, shape_shares
 from tracefit.analysis.experiments.targets import Target, on_a_good_machine
 from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label, save_run, stored_summary
-from tracefit.replay import diagnostics
+from tracefit.analysis.whatif.capacity import find_capacity
 from tracefit.replay.backends.backend import Session
-from tracefit.replay.errors import InputError
-from tracefit.replay.run import Run, RunInfo
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.runs import diagnostics
+from tracefit.replay.runs.run import Run, RunInfo
 from tracefit.replay.servers.startup import CannotStart
 from tracefit.replay.workload.spans import parse_period
 

@@ -15,12 +15,13 @@ from pydantic import (
 )
 
 from tracefit.analysis.comparison.metrics import METRICS
-from tracefit.analysis.slo import Slo, SloClass
+from tracefit.analysis.metrics.slo import Slo, SloClass
 from tracefit.replay.backends import backends
 from tracefit.replay.backends.settings import OneOrMore, ServerKeys
-from tracefit.replay.errors import InputError
-from tracefit.replay.text import read_toml
-from tracefit.replay.workload.options import ClientOptions, Load, Options, Selection, explain
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.options import Options, explain
+from tracefit.replay.core.text import read_toml
+from tracefit.replay.workload.options import ClientOptions, Load, Selection
 
 
 class WorkloadSection(Selection):

@@ -8,13 +8,13 @@ from typing import Any
 
 import duckdb
 
-from tracefit.analysis.locks import lock_file
+from tracefit.analysis.experiments.locks import lock_file
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.syncing import checkpoint
-from tracefit.replay.errors import TracefitError
-from tracefit.replay.locks import locked
+from tracefit.replay.core.errors import TracefitError
 from tracefit.replay.rental.leases import LeaseRow
 from tracefit.replay.rental.teardown import tear_down
+from tracefit.replay.servers.locks import locked
 
 log = logging.getLogger(__name__)
 

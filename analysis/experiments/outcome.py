@@ -8,7 +8,7 @@ import polars as pl
 from tracefit.analysis.comparison.compare import Row, compare_experiment, find_execution, save_comparisons
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.diagnostics import of_runs
-from tracefit.replay.diagnostic import Diagnostic, as_diagnostic, worst_first
+from tracefit.replay.core.diagnostic import Diagnostic, as_diagnostic, worst_first
 
 _OURS = "WHERE experiment = ? AND execution = ?"
 _LATENCY = "ttft_p50_ms ttft_p99_ms tpot_p50_ms tpot_p99_ms"

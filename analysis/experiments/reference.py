@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.check import Check, Finding, run_check
+from tracefit.analysis.experiments.check import Check, Finding, run_check
 from tracefit.analysis.experiments.execution import Execution
 from tracefit.analysis.experiments.schedule import served_by
 from tracefit.analysis.experiments.targets import on_a_good_machine

@@ -7,18 +7,18 @@ from datetime import datetime
 from functools import partial
 from typing import TypeVar
 
-from tracefit.analysis.locks import lock_file
+from tracefit.analysis.experiments.locks import lock_file
 from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.loading import load_workload
 from tracefit.analysis.store.runs import Label, recording
 from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.backends.backend import Server, Session
-from tracefit.replay.config.harmless import harmless_model
-from tracefit.replay.live import LiveServer
-from tracefit.replay.locks import server_of, sole_load
+from tracefit.replay.deployment.harmless import harmless_model
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
+from tracefit.replay.servers.live import LiveServer
+from tracefit.replay.servers.locks import server_of, sole_load
 from tracefit.replay.servers.probe import read_facts
 from tracefit.replay.servers.startup import MachineFault
 from tracefit.replay.workload.log_models import Served

@@ -8,8 +8,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tracefit.analysis.metrics.definitions import attainment, reaches
-from tracefit.analysis.slo import LIMITS, Slo, SloClass
-from tracefit.replay.diagnostic import Rule
+from tracefit.analysis.metrics.slo import LIMITS, Slo, SloClass
+from tracefit.replay.core.diagnostic import Rule
 from tracefit.replay.workload.workload import Workload
 
 Flags = NDArray[np.bool_]

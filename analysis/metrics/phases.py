@@ -10,7 +10,7 @@ import polars as pl
 
 from tracefit.analysis.metrics.definitions import FULL_CACHE
 from tracefit.analysis.metrics.token_gaps import Ints
-from tracefit.replay.run import OK, PHASE_SCHEMA, QUEUES, Tables, conform
+from tracefit.replay.runs.run import OK, PHASE_SCHEMA, QUEUES, Tables, conform
 
 
 def infer_phases(tables: Tables, max_num_seqs: int | None, kv_tokens: int | None) -> pl.DataFrame:

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from tracefit.analysis.metrics.token_gaps import Ints, token_times
-from tracefit.replay.run import PREEMPTION_SCHEMA, conform
+from tracefit.replay.runs.run import PREEMPTION_SCHEMA, conform
 
 # The counter and the tokens reach us by different paths, and the counter only at each sample.
 _COUNTER_SLACK_US = 250_000

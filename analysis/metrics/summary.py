@@ -8,9 +8,9 @@ import polars as pl
 
 from tracefit.analysis.metrics.attainment import RequestLimits
 from tracefit.analysis.metrics.definitions import latency, reaches, tpot
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.metrics.token_gaps import Ints, with_gaps
-from tracefit.analysis.slo import Slo
-from tracefit.replay.run import OK, Run, Tables
+from tracefit.replay.runs.run import OK, Run, Tables
 
 # The first chunk counts as one token. Runs from before `first_tokens` was stored are taken to have had one.
 _TIMED_TOKENS = pl.col("output_tokens") - pl.col("first_tokens").fill_null(1) + 1

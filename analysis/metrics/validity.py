@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 import polars as pl
 
 from tracefit.analysis.metrics.summary import Summary
-from tracefit.replay import diagnostics
-from tracefit.replay.diagnostic import Diagnostic
-from tracefit.replay.run import OK
+from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.runs import diagnostics
+from tracefit.replay.runs.run import OK
 
 # Lateness below this, or below a fiftieth of the median TTFT, moves no figure that people compare.
 LATE_SEND_MS = 10.0

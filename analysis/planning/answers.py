@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from tracefit.analysis.display import counted
-from tracefit.analysis.planning.wording import Row, best_of_each_setup, dollars, fleet_of, setup_of
+from tracefit.analysis.document.words import counted, dollars
+from tracefit.analysis.planning.wording import Row, best_of_each_setup, fleet_of, setup_of
 
 _ROUTERS = {
     "round-robin": "a round-robin router",

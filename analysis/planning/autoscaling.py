@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracefit.analysis.planning.candidates import Candidate
-from tracefit.analysis.planning.demand import HOUR_S, Demand, busiest, span_s
 from tracefit.analysis.planning.fleet import Goal
 from tracefit.analysis.planning.question import Question
-from tracefit.analysis.planning.replicas import Search, Trials
-from tracefit.analysis.planning.trial import Trial, judged, run_trial
-from tracefit.analysis.planning.window import Window
-from tracefit.replay.errors import InputError
-from tracefit.replay.prices import monthly
+from tracefit.analysis.whatif.demand import HOUR_S, Demand, busiest, span_s
+from tracefit.analysis.whatif.replicas import Search, Trials
+from tracefit.analysis.whatif.trial import Trial, judged, run_trial
+from tracefit.analysis.whatif.window import Window
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.prices import monthly
 from tracefit.replay.simulator.engine.simulation import Simulation
 from tracefit.replay.workload.options import Load
 

@@ -9,15 +9,16 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from tracefit.analysis import metrics
+from tracefit.analysis import metrics, whatif
 from tracefit.analysis.planning.sizing import Batch, Sizing, off_centre, size_batch
-from tracefit.analysis.planning.window import Task
 from tracefit.analysis.store import Store
+from tracefit.analysis.whatif.window import Task
 from tracefit.replay import simulator
-from tracefit.replay.prices import monthly
-from tracefit.replay.progress import tracking
+from tracefit.replay.core.prices import monthly
+from tracefit.replay.core.progress import tracking
+from tracefit.replay.deployment import models
+from tracefit.replay.deployment.gpus import Gpu
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.simulator.prediction import ranges_of
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -147,7 +148,10 @@ def batch_key(task: Task, batch: Batch) -> str:
 @cache
 def _code_digest() -> str:
     """The code may change while the version's number does not."""
-    folders = (Path(__file__).parent, *(Path(str(each.__file__)).parent for each in (simulator, metrics)))
+    folders = (
+        Path(__file__).parent,
+        *(Path(str(each.__file__)).parent for each in (models, simulator, metrics, whatif)),
+    )
     return hashlib.sha256(
         b"".join(p.read_bytes() for f in folders for p in sorted(f.rglob("*.py")))
     ).hexdigest()

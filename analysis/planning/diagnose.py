@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from tracefit.analysis.metrics.attainment import under_slo
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.metrics.validity import DRAIN_SHARE
-from tracefit.analysis.planning.demand import Demand, span_s
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.space import Space
 from tracefit.analysis.planning.wording import Row, setup_of
-from tracefit.analysis.slo import Slo
-from tracefit.replay import diagnostics
+from tracefit.analysis.whatif.demand import Demand, span_s
+from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
+from tracefit.replay.runs import diagnostics
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.gpus import EXAMPLE_PRICE
 from tracefit.replay.simulator.prediction import ranges_of
 
 _FEWEST_REQUESTS = 200

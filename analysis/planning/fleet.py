@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.planning.candidates import Candidate
-from tracefit.analysis.planning.demand import Demand, demand_of
 from tracefit.analysis.planning.sizing import Batch, size_batch
-from tracefit.analysis.planning.trial import Pace, Trial, run_trial
-from tracefit.analysis.planning.window import Task, Window
-from tracefit.analysis.slo import Slo
+from tracefit.analysis.whatif.demand import Demand, demand_of
+from tracefit.analysis.whatif.trial import Pace, Trial, run_trial
+from tracefit.analysis.whatif.window import Task, Window
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload

@@ -1,6 +1,6 @@
 """The ways to lay a replica out over GPUs."""
 
-from tracefit.replay.config.flags import Flags
+from tracefit.replay.deployment.flags import Flags
 from tracefit.replay.simulator.deployment import Deployment
 
 MACHINE_GPUS = 8

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.slo import SloClass
 from tracefit.analysis.planning.candidates import CORES, Candidate
 from tracefit.analysis.planning.fleet import Goal
-from tracefit.analysis.planning.replicas import Search, Trials
 from tracefit.analysis.planning.sizing import Sizing
-from tracefit.analysis.slo import SloClass
-from tracefit.replay.config.serve_line import to_words
+from tracefit.analysis.whatif.replicas import Search, Trials
+from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.workload.options import Load

@@ -10,10 +10,10 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.planning import autoscaling, what_ifs, wording
+from tracefit.analysis.metrics.slo import Slo
+from tracefit.analysis.planning import autoscaling, what_ifs
 from tracefit.analysis.planning.answers import answers
 from tracefit.analysis.planning.candidates import Candidate, FanOut, Sizer, on_local_cores
-from tracefit.analysis.planning.demand import Demand, demand_of
 from tracefit.analysis.planning.diagnose import diagnose
 from tracefit.analysis.planning.fleet import Goal
 from tracefit.analysis.planning.long_prompts import long_prompts
@@ -21,16 +21,16 @@ from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.search import search
 from tracefit.analysis.planning.space import Space, space_of
 from tracefit.analysis.planning.what_ifs import Row
-from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.store import unique_name
 from tracefit.analysis.store.traces import resolve_workload
-from tracefit.replay.config.serve_line import to_words
-from tracefit.replay.errors import InputError
-from tracefit.replay.prices import monthly
-from tracefit.replay.simulator.gpus import Gpu, known_gpus
+from tracefit.analysis.whatif.demand import Demand, demand_of
+from tracefit.analysis.whatif.wording import fleet_words
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.prices import monthly
+from tracefit.replay.deployment.gpus import Gpu, known_gpus
+from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.simulator.prediction import evidence_of, ranges_of
-from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.spans import parse_period
 from tracefit.replay.workload.workload import Workload
 
@@ -70,7 +70,7 @@ def read_problem(
     catalogue = _catalogue(question.prices, read_secret) if question.prices else None
     slo = question.slo
     space = space_of(question, slo, catalogue)
-    served = Served.by(space.base)
+    served = space.base.log_names
 
     def demand_with(users: float, speed: float) -> Demand:
         selection = question.selection.model_copy(update={"growth": None if users == 1 else users})
@@ -138,7 +138,7 @@ def make_plan(
         "longest_request": demand.longest_request,
         "simulated": sum(bool(each.key) and not each.reused for each in candidates),
         "reused": sum(each.reused for each in candidates),
-        "current_fleet": wording.fleet_words(space.current) if space.current else None,
+        "current_fleet": fleet_words(space.current) if space.current else None,
         "measured_runs": list(measured_runs),
     }
     asked = {

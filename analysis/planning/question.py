@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tracefit.analysis.slo import Slo, SloOptions
-from tracefit.replay.config.flags import normal_flags
-from tracefit.replay.config.harmless import harmless_flags
-from tracefit.replay.config.serve_line import ServeLine, read_line
-from tracefit.replay.errors import InputError
+from tracefit.analysis.metrics.slo import Slo, SloOptions
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.flags import normal_flags
+from tracefit.replay.deployment.harmless import harmless_flags
+from tracefit.replay.deployment.serve_line import ServeLine, read_line
 from tracefit.replay.workload.options import Selection
 
 _PRICE = re.compile(r"\s*\$?(\d{1,6}(?:\.\d*)?|\.\d+)\s*")

@@ -5,16 +5,16 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tracefit.analysis.display import counted
+from tracefit.analysis.document.words import counted
 from tracefit.analysis.planning.candidates import Candidate, Sizer, finalists
-from tracefit.analysis.planning.demand import Demand
 from tracefit.analysis.planning.layouts import MACHINE_GPUS, layouts, replica_sizes
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.sizing import Batch, Sizing
 from tracefit.analysis.planning.space import BUDGETS, MAX_NUM_SEQS, Space, why_not
-from tracefit.analysis.planning.window import Task
+from tracefit.analysis.whatif.demand import Demand
+from tracefit.analysis.whatif.window import Task
+from tracefit.replay.deployment.gpus import Gpu
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.simulator.speculation import with_fewer_tokens
 
 log = logging.getLogger(__name__)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tracefit.analysis.capacity import find_capacity
-from tracefit.analysis.display import cell, counted
+from tracefit.analysis.document.words import cell, counted
+from tracefit.analysis.metrics.slo import LIMITS
 from tracefit.analysis.metrics.summary import Summary
-from tracefit.analysis.planning.replicas import Search, Trials
-from tracefit.analysis.planning.trial import Pace, Trial
-from tracefit.analysis.planning.window import Task
-from tracefit.analysis.slo import LIMITS
+from tracefit.analysis.whatif.capacity import find_capacity
+from tracefit.analysis.whatif.replicas import Search, Trials
+from tracefit.analysis.whatif.trial import Pace, Trial
+from tracefit.analysis.whatif.window import Task
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.prediction import outside_tested
 

@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tracefit.analysis.planning.demand import Demand
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.planning.layouts import SEARCHED
 from tracefit.analysis.planning.question import Question, read_fleet
-from tracefit.analysis.slo import Slo
-from tracefit.replay.config.flags import Flags, flag
-from tracefit.replay.config.serve_line import ServeLine, changes, read_line
-from tracefit.replay.errors import InputError
-from tracefit.replay.models.finding import served_model
-from tracefit.replay.models.model import Model
+from tracefit.analysis.whatif.demand import Demand
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.flags import Flags, flag
+from tracefit.replay.deployment.gpus import EXAMPLE_PRICE, Gpu, gpu_named, known_gpus
+from tracefit.replay.deployment.models.finding import served_model
+from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.serve_line import ServeLine, changes, read_line
 from tracefit.replay.simulator.calibration import Calibration, read_calibration
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.flags import EngineFlags
-from tracefit.replay.simulator.gpus import EXAMPLE_PRICE, Gpu, gpu_named, known_gpus
 from tracefit.replay.simulator.prediction import is_unmeasured
 
 MAX_NUM_SEQS = (32, 64, 128, 256, 512)

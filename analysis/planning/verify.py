@@ -16,19 +16,20 @@ from tracefit.analysis.experiments.configs import for_an_experiment
 from tracefit.analysis.experiments.file import ServerSection, read_server_file
 from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.planning.candidates import Candidate, finalists
-from tracefit.analysis.planning.demand import span_s
 from tracefit.analysis.planning.plan import Plan
 from tracefit.analysis.planning.space import Space
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import save_trace
+from tracefit.analysis.whatif.demand import span_s
 from tracefit.replay.backends import backends
 from tracefit.replay.backends.backend import Backend
-from tracefit.replay.errors import InputError
-from tracefit.replay.prices import usd
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.options import explain
+from tracefit.replay.core.prices import usd
+from tracefit.replay.deployment.gpus import gpu_named
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
-from tracefit.replay.simulator.gpus import gpu_named
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload.options import Load, explain
+from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.select import OUTPUT_WEIGHT
 
 log = logging.getLogger(__name__)

@@ -10,15 +10,15 @@ from tracefit.analysis.metrics.attainment import Flags
 from tracefit.analysis.metrics.definitions import tpot
 from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.analysis.planning.candidates import Candidate
-from tracefit.analysis.planning.demand import Demand
 from tracefit.analysis.planning.fleet import Goal
 from tracefit.analysis.planning.question import ApiPrices
-from tracefit.analysis.planning.replicas import Search, Trials
 from tracefit.analysis.planning.space import why_not
-from tracefit.analysis.planning.trial import missed_requests, run_trial
-from tracefit.analysis.planning.window import Window
-from tracefit.replay.errors import InputError
-from tracefit.replay.prices import monthly
+from tracefit.analysis.whatif.demand import Demand
+from tracefit.analysis.whatif.replicas import Search, Trials
+from tracefit.analysis.whatif.trial import missed_requests, run_trial
+from tracefit.analysis.whatif.window import Window
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.prices import monthly
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.workload.options import Load

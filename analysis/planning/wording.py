@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tracefit.analysis.display import counted
-from tracefit.replay.config import shell
-from tracefit.replay.config.serve_line import to_words
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.analysis.document.words import counted
 
 Row = dict[str, Any]
 
@@ -18,17 +15,6 @@ TABLE_KEY = (
     "Each row is a setup's best config. Replicas and costs hold at the slow end of the simulator's range; "
     "the other figures are for the expected step time."
 )
-
-
-def dollars(amount: float) -> str:
-    return f"{'-' if amount < 0 else ''}${abs(amount):,.{0 if abs(amount) >= 100 or not amount else 2}f}"
-
-
-def fleet_words(fleet: Deployment) -> str:
-    """As --current takes it."""
-    assert fleet.gpu
-    flags = {**fleet.with_flags(replicas=None).flags.given, **fleet.line.flags}
-    return shell.join([f"{fleet.replicas}x{fleet.gpu.name}", *to_words(flags)])
 
 
 def setup_of(row: Row) -> str:

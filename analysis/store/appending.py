@@ -17,7 +17,7 @@ from tracefit.analysis.store import catalog, diagnostics, manifest
 from tracefit.analysis.store.manifest import Part, Span
 from tracefit.analysis.store.store import Store, parquet_options, part_name
 from tracefit.analysis.store.versions import History, Version, overlapping
-from tracefit.replay.progress import tracking
+from tracefit.replay.core.progress import tracking
 from tracefit.replay.traces.diagnostics import RUNNING_TOTALS
 from tracefit.replay.traces.reading import DATES
 from tracefit.replay.traces.staging import COLUMNS, EARLIER, Staging, Totals, span_key

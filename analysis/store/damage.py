@@ -17,7 +17,7 @@ from tracefit.analysis.store import catalog, manifest
 from tracefit.analysis.store.manifest import Part, Span, is_sound
 from tracefit.analysis.store.remote import Remote, SyncState
 from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
-from tracefit.replay.errors import RunError
+from tracefit.replay.core.errors import RunError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from tracefit.analysis.store.store import Store
-from tracefit.replay.diagnostic import Diagnostic, Rule, as_diagnostic
+from tracefit.replay.core.diagnostic import Diagnostic, Rule, as_diagnostic
 from tracefit.replay.workload import diagnostics  # noqa: F401  # format 1 has its rules as text
 
 TOKEN_TIMES_DROPPED = Rule(

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog, damage
-from tracefit.analysis.store.asking import write_csv
+from tracefit.analysis.store.query import write_csv
 from tracefit.analysis.store.remote import refuse_secrets
 from tracefit.analysis.store.store import Store
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.remote import filesystem, is_url, is_web, remotely
 
 Format = Literal["duckdb", "parquet", "csv"]

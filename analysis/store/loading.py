@@ -16,8 +16,8 @@ from tracefit.analysis.store.damage import DamageError
 from tracefit.analysis.store.remote import SyncState
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.versions import History, Version, overlapping
-from tracefit.replay.errors import InputError
-from tracefit.replay.interruptible import interruptibly
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.interruptible import interruptibly
 from tracefit.replay.traces.reading import DATES
 from tracefit.replay.traces.trace import TRACE_SCHEMA, Trace
 from tracefit.replay.workload import select

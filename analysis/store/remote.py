@@ -19,7 +19,7 @@ import msgspec
 
 from tracefit.analysis.store.manifest import Part
 from tracefit.analysis.store.store import FORMAT_VERSION, unique_name, write_atomically
-from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.traces.remote import filesystem, is_url, is_web, remotely
 
 T = TypeVar("T")

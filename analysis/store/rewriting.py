@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog, damage, manifest, views_file
 from tracefit.analysis.store.manifest import Part
-from tracefit.analysis.store.opening import publish
+from tracefit.analysis.store.migrate import publish
 from tracefit.analysis.store.remote import Edit, SyncState
 from tracefit.analysis.store.store import (
     Store,

@@ -24,16 +24,16 @@ import polars as pl
 
 from tracefit.analysis.metrics.phases import infer_phases
 from tracefit.analysis.metrics.preemption import infer_preemptions
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.metrics.summary import Summary, summarize_tables
 from tracefit.analysis.metrics.token_gaps import with_gaps
 from tracefit.analysis.metrics.validity import client_lateness, diagnose, status_of
-from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import diagnostics
 from tracefit.analysis.store.changes import deleted_name
 from tracefit.analysis.store.store import Store, in_use, unique_name
-from tracefit.replay.diagnostics import RUN_FAILED
-from tracefit.replay.errors import TracefitError
-from tracefit.replay.run import Run, Tables
+from tracefit.replay.core.errors import TracefitError
+from tracefit.replay.runs.diagnostics import RUN_FAILED
+from tracefit.replay.runs.run import Run, Tables
 from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -247,7 +247,7 @@ def _stored(store: Store, table: str, run_id: str, columns: str = "*") -> pl.Dat
 
 def _salvage(store: Store, run_id: str, status: str, notes: list[str]) -> None:
     """End a broken run, first adding the rows that are only in its journal."""
-    from tracefit.replay.journal_reader import JOURNAL, JournalReader
+    from tracefit.replay.runs.journal_reader import JOURNAL, JournalReader
 
     folder = store.live / run_id
     requests = _stored(store, "requests", run_id, "request_id")

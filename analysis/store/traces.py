@@ -23,8 +23,8 @@ from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import rewrite
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.versions import History, Version
-from tracefit.replay.diagnostic import as_diagnostic
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.diagnostic import as_diagnostic
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import repeats, unserved
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import DATES, NO_CLOCK, OWN_CLOCK, BadLine, Reading, read_logs

@@ -10,7 +10,7 @@ from tracefit.analysis.store.deletions import EXECUTION_ID, Deleted, delete
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import changing, rewrite
 from tracefit.analysis.store.store import Store
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 
 def compact(store: Store, drop_tokens_before: datetime | None = None) -> tuple[int, int]:

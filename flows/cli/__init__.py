@@ -27,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from tracefit.flows.cli.app import app
     from tracefit.flows.cli.output import fail, logging_to_stderr
     from tracefit.flows.cli.status_line import status_line
-    from tracefit.replay.errors import TracefitError, is_interruption
-    from tracefit.replay.workload.options import explain
+    from tracefit.replay.core.errors import TracefitError, is_interruption
+    from tracefit.replay.core.options import explain
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character still gets the rest
         sys.stdout.reconfigure(errors="backslashreplace")

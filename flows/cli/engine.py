@@ -27,7 +27,7 @@ class Hardware:
     """A file from `tracefit calibrate`."""
 
     def deployment(self, flags: dict[str, Any], *, check: bool = True) -> "Deployment":
-        from tracefit.replay.config.serve_line import read_line
+        from tracefit.replay.deployment.serve_line import read_line
         from tracefit.replay.simulator.deployment import Deployment
 
         return Deployment.from_flags(

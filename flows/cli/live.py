@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 from pydantic import Field
 
-from tracefit.analysis.slo import Slo, SloOptions
+from tracefit.analysis.metrics.slo import Slo, SloOptions
 from tracefit.replay.servers.engines import ENGINES, Api, EngineName
 from tracefit.replay.workload.options import ClientOptions, Selection
 

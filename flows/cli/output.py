@@ -11,9 +11,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from tracefit.analysis.display import cell as cell
+from tracefit.analysis.document.words import cell as cell
 from tracefit.flows.messages import handled_by
-from tracefit.replay.diagnostic import worst_first
+from tracefit.replay.core.diagnostic import worst_first
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from tracefit.flows.cli.output import printable
-from tracefit.replay.progress import UNDER_WAY
+from tracefit.replay.core.progress import UNDER_WAY
 
 _AFTER_S = 1.0
 

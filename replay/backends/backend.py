@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Protocol, TypeVar, cast
 
 from tracefit.replay.backends.settings import ServerKeys, Settings
-from tracefit.replay.checks import Check
-from tracefit.replay.config.topology import ParallelConfig
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.checks import Check
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.rental.leases import Ledger
 from tracefit.replay.rental.provider import Offer, Provider
 from tracefit.replay.servers.config import Config
@@ -19,7 +19,7 @@ from tracefit.replay.servers.startup import MachineFault
 from tracefit.replay.workload.options import ClientOptions, Load
 
 if TYPE_CHECKING:
-    from tracefit.replay.run import Run
+    from tracefit.replay.runs.run import Run
     from tracefit.replay.workload.workload import Workload
 
 S = TypeVar("S", bound=Settings)

@@ -10,8 +10,8 @@ from pydantic import Field
 from tracefit.replay.backends.backend import Booking, S
 from tracefit.replay.backends.live import Launcher, LiveBackend
 from tracefit.replay.backends.settings import WEEK_S, Settings
-from tracefit.replay.checks import NotKnown
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.checks import NotKnown
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.rental.leases import session_of
 from tracefit.replay.rental.provider import Need, Provider
 from tracefit.replay.rental.renting import MOST_BAD_MACHINES, Rented, Renter

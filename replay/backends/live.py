@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from tracefit.replay import diagnostics
 from tracefit.replay.backends.backend import Backend, Booking, S, Server, Session
-from tracefit.replay.checks import Check, attempt
-from tracefit.replay.prices import usd
+from tracefit.replay.core.checks import Check, attempt
+from tracefit.replay.core.prices import usd
+from tracefit.replay.deployment.gpus import built_in_name
 from tracefit.replay.rental.budget import Allowance, over_budget
+from tracefit.replay.runs import diagnostics
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.servers.startup import MachineFault
-from tracefit.replay.simulator.gpus import built_in_name
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class LiveBackend(Backend[S]):
     def _start(
         self, launcher: Launcher, booking: Booking, allowance: Allowance | None, config: Config
     ) -> Iterator[Server]:
-        from tracefit.replay.live import LiveServer
+        from tracefit.replay.servers.live import LiveServer
 
         if allowance:
             allowance.switch(config.price_per_hour or 0)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
-from tracefit.replay import hub
-from tracefit.replay.checks import Check, NotKnown, attempt
-from tracefit.replay.config.flags import NEWEST_VLLM, flag, table
-from tracefit.replay.errors import InputError
-from tracefit.replay.models.finding import built_in_models, find_model
+from tracefit.replay.core.checks import Check, NotKnown, attempt
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment import hub
+from tracefit.replay.deployment.flags import NEWEST_VLLM, flag, table
+from tracefit.replay.deployment.gpus import built_in_name, find_gpu
+from tracefit.replay.deployment.models.finding import built_in_models, find_model
 from tracefit.replay.rental.images import has_newest_vllm, image_for
 from tracefit.replay.servers.config import Config
-from tracefit.replay.simulator.gpus import built_in_name, find_gpu
 from tracefit.replay.simulator.memory import GIB
 
 _CACHES_GB = 10  # for compiled graphs and downloads in progress

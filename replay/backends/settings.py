@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from tracefit.replay.core.options import Options
 from tracefit.replay.servers.engines import Api, EngineName
-from tracefit.replay.workload.options import Options
 
 SECRET_NAME = re.compile(r"(env:)?[A-Z_][A-Z0-9_]*|env:[A-Za-z_]\w*|prefect:[a-z0-9-]+")
 WEEK_S = 7 * 86_400

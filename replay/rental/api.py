@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import tenacity
 
-from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.rental.provider import AnswerLost, NotCreated
 
 _PATIENCE_S = 60

@@ -2,8 +2,8 @@
 
 import math
 
-from tracefit.replay.errors import InputError, RunError
-from tracefit.replay.prices import seconds_bought, usd
+from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.core.prices import seconds_bought, usd
 from tracefit.replay.rental import leases
 
 _TEAR_DOWN_S = 30  # stopping the jobs and deleting the machine is paid for too

@@ -16,15 +16,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracefit.replay.config.harmless import key_like
-from tracefit.replay.errors import InputError, RunError
-from tracefit.replay.locks import locked
+from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.core.text import read_toml
+from tracefit.replay.deployment.harmless import key_like
 from tracefit.replay.rental.leases import moment, session_of
 from tracefit.replay.rental.provider import Machine, Need, NeverBooted, Offer, Provider
+from tracefit.replay.servers.locks import locked
 from tracefit.replay.servers.process import guarded, last_lines
 from tracefit.replay.servers.remote.transport import Transport, opening
 from tracefit.replay.servers.user_command import Command, filled, words_of
-from tracefit.replay.text import read_toml
 
 _RELEASE_S = 400  # with the checks before and after it, within the 600 for which a watchdog waits
 _REACH_S = 60  # provision has waited for the machine, so it must answer soon

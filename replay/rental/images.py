@@ -2,9 +2,9 @@
 
 import re
 
-from tracefit.replay.config.flags import NEWEST_VLLM, release
-from tracefit.replay.errors import InputError
-from tracefit.replay.simulator.gpus import is_amd
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.flags import NEWEST_VLLM, release
+from tracefit.replay.deployment.gpus import is_amd
 
 _OFFICIAL = re.compile(r"(?:.*/)?vllm/vllm-openai(?::(?P<tag>[\w.-]+))?(?:@.*)?")
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from tracefit.replay.errors import RunError
+from tracefit.replay.core.errors import RunError
 from tracefit.replay.servers.remote.transport import Transport
 from tracefit.replay.servers.startup import MachineFault
 

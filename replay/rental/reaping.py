@@ -7,12 +7,12 @@ from datetime import datetime
 from functools import partial
 from typing import Literal
 
-from tracefit.replay.errors import RunError
-from tracefit.replay.locks import locked
+from tracefit.replay.core.errors import RunError
 from tracefit.replay.rental import leases
 from tracefit.replay.rental.commands import Commands
 from tracefit.replay.rental.leases import Lease, LeaseRow, Ledger
 from tracefit.replay.rental.provider import Machine, Provider
+from tracefit.replay.servers.locks import locked
 
 
 @dataclass(frozen=True)

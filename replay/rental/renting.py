@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from tracefit.replay.errors import RunError, TracefitError
-from tracefit.replay.locks import locked
-from tracefit.replay.prices import seconds_bought, usd
+from tracefit.replay.core.errors import RunError, TracefitError
+from tracefit.replay.core.prices import seconds_bought, usd
 from tracefit.replay.rental import leases
 from tracefit.replay.rental.budget import Allowance, BudgetReached, over_budget
 from tracefit.replay.rental.leases import Lease, LeaseRow, Ledger
@@ -26,6 +25,7 @@ from tracefit.replay.rental.provider import (
 )
 from tracefit.replay.rental.reaping import reap
 from tracefit.replay.rental.teardown import watched
+from tracefit.replay.servers.locks import locked
 from tracefit.replay.servers.remote.host import Host
 from tracefit.replay.servers.remote.link import Unreachable, linked
 from tracefit.replay.servers.startup import MachineFault, fault_in

@@ -11,14 +11,14 @@ from typing import Any
 
 import httpx
 
-from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.deployment.gpus import built_in_name
 from tracefit.replay.rental import access
 from tracefit.replay.rental.api import Api
 from tracefit.replay.rental.images import cuda_floor, image_for
 from tracefit.replay.rental.provider import AnswerLost, Machine, Need, NoCapacity, NotCreated, Offer, Provider
 from tracefit.replay.servers import process
 from tracefit.replay.servers.remote.transport import Transport, over_ssh
-from tracefit.replay.simulator.gpus import built_in_name
 
 _LOG_LINES, _LOG_QUIET_S = 40, 2
 

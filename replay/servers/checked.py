@@ -5,14 +5,14 @@ from functools import cached_property
 
 import msgspec
 
-from tracefit.replay import diagnostics
 from tracefit.replay.client.messages import Settings
-from tracefit.replay.config.harmless import harmless_model
-from tracefit.replay.config.topology import ParallelConfig
-from tracefit.replay.config.verify import effective_config, mismatches, stated_kv_tokens, unverified
-from tracefit.replay.errors import InputError, RunError
-from tracefit.replay.run import RunInfo
-from tracefit.replay.server_metrics import GPU_COMMAND, METRIC_NAMES
+from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.deployment.harmless import harmless_model
+from tracefit.replay.deployment.topology import ParallelConfig
+from tracefit.replay.deployment.verify import effective_config, mismatches, stated_kv_tokens, unverified
+from tracefit.replay.runs import diagnostics
+from tracefit.replay.runs.run import RunInfo
+from tracefit.replay.runs.server_metrics import GPU_COMMAND, METRIC_NAMES
 from tracefit.replay.servers import trial
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tracefit.replay.config.flags import Flags
-from tracefit.replay.config.harmless import key_like, withheld
-from tracefit.replay.config.serve_line import ServeLine
-from tracefit.replay.config.topology import ParallelConfig
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.options import Options
+from tracefit.replay.deployment.flags import Flags
+from tracefit.replay.deployment.harmless import key_like, withheld
+from tracefit.replay.deployment.serve_line import ServeLine
+from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.servers.engines import ENGINES, Engine
-from tracefit.replay.workload.options import Options
 
 
 @dataclass(frozen=True)

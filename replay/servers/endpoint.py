@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from urllib.parse import urlsplit
 
 from tracefit.replay.client.messages import HEADERS_VARIABLE
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 if TYPE_CHECKING:
     import httpx

@@ -25,7 +25,7 @@ class Engine:
 
     def words(self, flags: Mapping[str, Any]) -> list[str]:
         """Flags as this engine's command takes them."""
-        from tracefit.replay.config.serve_line import to_words  # every command imports this module
+        from tracefit.replay.deployment.serve_line import to_words  # every command imports this module
 
         words: list[str] = []
         for name, value in flags.items():

@@ -10,10 +10,10 @@ from typing import Any
 import httpx
 
 from tracefit.replay.client.prompts import headers_for
-from tracefit.replay.config.flags import Flags
-from tracefit.replay.config.harmless import harmless_url
-from tracefit.replay.errors import InputError, RunError
-from tracefit.replay.server_metrics import parse_metrics, samples
+from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.deployment.flags import Flags
+from tracefit.replay.deployment.harmless import harmless_url
+from tracefit.replay.runs.server_metrics import parse_metrics, samples
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.servers.engines import ENGINES, Engine

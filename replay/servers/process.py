@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from tracefit.replay.config.harmless import masked
+from tracefit.replay.deployment.harmless import masked
 from tracefit.replay.servers import guardian
 
 _LAST_LINES = 25

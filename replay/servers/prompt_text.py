@@ -7,8 +7,8 @@ from itertools import accumulate
 from pathlib import Path
 
 from tracefit.replay.client.messages import Corpus
-from tracefit.replay.errors import InputError
-from tracefit.replay.text import MIB, read_text
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.text import MIB, read_text
 from tracefit.replay.traces.tokenizer import load_tokenizer
 
 _USED_CHARACTERS, _FEWEST_TOKENS = 4_000_000, 64

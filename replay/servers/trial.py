@@ -8,7 +8,7 @@ import httpx
 from tracefit.replay.client.messages import Settings
 from tracefit.replay.client.prompts import redacted
 from tracefit.replay.client.reply import Reply
-from tracefit.replay.errors import RunError
+from tracefit.replay.core.errors import RunError
 from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.servers.engines import Engine
 from tracefit.replay.servers.probe import check_authorized, session

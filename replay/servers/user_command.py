@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 Command = str | Sequence[str]
 _PIECE = re.compile(r"""\\.|['"]|(?<!\$)\{(\w+)\}""", re.DOTALL)

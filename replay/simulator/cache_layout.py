@@ -4,8 +4,8 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from tracefit.replay.models.layers.layer import CacheSpec, Shard
-from tracefit.replay.models.model import Model
+from tracefit.replay.deployment.models.layers.layer import CacheSpec, Shard
+from tracefit.replay.deployment.models.model import Model
 from tracefit.replay.simulator.scheduler_config import CacheGroup
 from tracefit.replay.simulator.speculation import Speculation
 

@@ -7,10 +7,10 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, ValidationError, ValidationInfo, field_validator
 
-from tracefit.replay.errors import InputError
-from tracefit.replay.models.model import Model
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.options import Options, explain
+from tracefit.replay.deployment.models.model import Model
 from tracefit.replay.simulator.coefficients import Coefficients, Format1Coefficients
-from tracefit.replay.workload.options import Options, explain
 
 FORMAT_VERSION = 2
 _LARGEST_BYTES = 2**22

@@ -3,10 +3,10 @@
 import re
 from typing import TYPE_CHECKING
 
-from tracefit.replay import diagnostics
-from tracefit.replay.config.flags import flag
-from tracefit.replay.diagnostic import Diagnostic
-from tracefit.replay.models.finding import looks_quantized
+from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.deployment.flags import flag
+from tracefit.replay.deployment.models.finding import looks_quantized
+from tracefit.replay.runs import diagnostics
 from tracefit.replay.simulator import refusals
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from tracefit.replay.workload.options import Options
+from tracefit.replay.core.options import Options
 
 
 class Coefficients(Options):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.scheduler_config import CacheGroup
 
 if TYPE_CHECKING:

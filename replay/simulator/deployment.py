@@ -8,28 +8,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tracefit.replay.config.flags import NEWEST_VLLM, flag, normal_flags
-from tracefit.replay.config.serve_line import ServeLine
-from tracefit.replay.config.topology import ParallelConfig
-from tracefit.replay.diagnostic import Diagnostic
-from tracefit.replay.errors import InputError
-from tracefit.replay.models.finding import served_model
-from tracefit.replay.models.formats import WeightFormat
-from tracefit.replay.models.layers.layer import Shard
-from tracefit.replay.models.model import Model
-from tracefit.replay.models.reading import overridden
+from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.flags import NEWEST_VLLM, flag, normal_flags
+from tracefit.replay.deployment.gpus import Gpu, find_gpu
+from tracefit.replay.deployment.models.finding import served_model
+from tracefit.replay.deployment.models.formats import WeightFormat
+from tracefit.replay.deployment.models.layers.layer import Shard
+from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.models.reading import overridden
+from tracefit.replay.deployment.serve_line import ServeLine
+from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.simulator import cautions, completeness, memory, offload, refusals, sharding
 from tracefit.replay.simulator.cache_layout import CacheLayout, cache_layout, cached_layers
 from tracefit.replay.simulator.calibration import Calibration, built_in, read_calibration
 from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.flags import EngineFlags, Routing, Version
-from tracefit.replay.simulator.gpus import Gpu, find_gpu
 from tracefit.replay.simulator.links import machine_gpus
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
 from tracefit.replay.simulator.scheduler_config import REPORTED, SchedulerConfig
 from tracefit.replay.simulator.speculation import Speculation
 from tracefit.replay.simulator.step_cost import StepCost, linear_cost
 from tracefit.replay.simulator.step_time import step_cost
+from tracefit.replay.workload.log_models import Served
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
 
@@ -90,6 +91,11 @@ class Deployment:
         """What starts one replica on a real server."""
         real = {name: value for name, value in self.flags.given.items() if flag(name).effect == "simulated"}
         return replace(self.line, model=self.model.serve_as, flags={**real, **self.line.flags})
+
+    @property
+    def log_names(self) -> Served:
+        """The names under which a log may have this model's requests."""
+        return Served.of(self.model.name, self.model.serve_as, flags=self.line.flags)
 
     def with_flags(self, **changes: Any) -> "Deployment":
         """The same with other flags, unchecked. Those that override the model's config are not read again."""

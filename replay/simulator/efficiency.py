@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracefit.replay.models.formats import WeightFormat
-from tracefit.replay.simulator.gpus import Gpu
+from tracefit.replay.deployment.gpus import Gpu
+from tracefit.replay.deployment.models.formats import WeightFormat
 
 ANY_FAMILY = "any"  # the median of the others
 _PCIE_5_GB_S = 64

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, field_validator
 
-from tracefit.replay.config.flags import Flags, flag, normal_flags, number_in, release, table
-from tracefit.replay.errors import InputError
-from tracefit.replay.simulator.gpus import Gpu
-from tracefit.replay.workload.options import Options, explain
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.options import Options, explain
+from tracefit.replay.deployment.flags import Flags, flag, normal_flags, number_in, release, table
+from tracefit.replay.deployment.gpus import Gpu
 
 Routing = Literal["round-robin", "least-loaded", "prefix-aware", "sticky"]
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tracefit.replay.config.flags import number_in, release
+from tracefit.replay.deployment.flags import number_in, release
 
 if TYPE_CHECKING:
     from tracefit.replay.simulator.deployment import Deployment

@@ -3,12 +3,12 @@
 import math
 from typing import TYPE_CHECKING
 
-from tracefit.replay.config.topology import ParallelConfig
-from tracefit.replay.models.layers.experts import Experts
-from tracefit.replay.models.model import Model
+from tracefit.replay.deployment.gpus import Gpu
+from tracefit.replay.deployment.models.layers.experts import Experts
+from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.efficiency import efficiency
-from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ The constants were read off the start-up logs of vLLM 0.19 on H100s.
 
 from dataclasses import dataclass
 
-from tracefit.replay.models.layers.attention import Attention
-from tracefit.replay.models.layers.dense import Dense
-from tracefit.replay.models.model import Model
+from tracefit.replay.deployment.models.layers.attention import Attention
+from tracefit.replay.deployment.models.layers.dense import Dense
+from tracefit.replay.deployment.models.model import Model
 
 GIB = 2**30
 _SAMPLER_BYTES_PER_LOGIT = 15.5

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tracefit.replay.models.finding import built_in_models
+from tracefit.replay.deployment.models.finding import built_in_models
 from tracefit.replay.simulator.calibration import Ranges, Tested, built_in
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.efficiency import is_timed

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from tracefit.replay import diagnostics
-from tracefit.replay.diagnostic import Diagnostic
+from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.runs import diagnostics
 from tracefit.replay.simulator.memory import GIB
 
 if TYPE_CHECKING:

@@ -1,8 +1,8 @@
 """What one GPU holds of a model, under a ParallelConfig."""
 
-from tracefit.replay.config.topology import ParallelConfig
-from tracefit.replay.models.layers.layer import Matrix
-from tracefit.replay.models.model import Model
+from tracefit.replay.deployment.models.layers.layer import Matrix
+from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.simulator.speculation import Speculation
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from tracefit.replay import diagnostics
-from tracefit.replay.progress import tracking
-from tracefit.replay.run import (
+from tracefit.replay.core.progress import tracking
+from tracefit.replay.runs import diagnostics
+from tracefit.replay.runs.run import (
     METRIC_SCHEMA,
     OK,
     PHASE_SCHEMA,

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tracefit.replay.errors import InputError
-from tracefit.replay.models.finding import find_model
-from tracefit.replay.models.model import Model
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.models.finding import find_model
+from tracefit.replay.deployment.models.model import Model
 
 _MOST_TOKENS = 64
 _FROM_THE_TEXT = ("ngram", "ngram_gpu", "suffix")

@@ -9,15 +9,15 @@ from functools import cached_property
 from statistics import NormalDist
 from typing import TYPE_CHECKING
 
-from tracefit.replay.config.topology import ParallelConfig
-from tracefit.replay.models.layers.experts import Experts
-from tracefit.replay.models.layers.layer import Reach, Shard
-from tracefit.replay.models.model import LayerGroup, Model
+from tracefit.replay.deployment.gpus import Gpu
+from tracefit.replay.deployment.models.layers.experts import Experts
+from tracefit.replay.deployment.models.layers.layer import Reach, Shard
+from tracefit.replay.deployment.models.model import LayerGroup, Model
+from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.simulator import links
 from tracefit.replay.simulator.coefficients import Coefficients, Format1Coefficients
 from tracefit.replay.simulator.efficiency import Efficiency, efficiency, kernel
 from tracefit.replay.simulator.format_1 import format_1_cost
-from tracefit.replay.simulator.gpus import Gpu
 from tracefit.replay.simulator.graphs import graph_tokens
 from tracefit.replay.simulator.sharding import share_of
 from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from tracefit.replay.diagnostic import Diagnostic
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import diagnostics
 from tracefit.replay.traces.staging import IMPOSSIBLE_COUNT, NEW, STRAY_TIME, Staging
 

@@ -14,7 +14,7 @@ from typing import Any
 import chardet
 import pyarrow as pa
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import sources
 from tracefit.replay.traces.sources import CHUNK, Source, chunks_of, save
 

@@ -1,6 +1,6 @@
 """What a log may show about its traffic. These follow the trace into every run, plan and report."""
 
-from tracefit.replay.diagnostic import Rule
+from tracefit.replay.core.diagnostic import Rule
 
 # Counts
 

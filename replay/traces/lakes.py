@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 _DATA_FILE = re.compile(r"\.(parquet|avro|orc)$|/_delta_log/|metadata\.json(\.gz)?$")
 _READERS = {

@@ -5,7 +5,7 @@ from unicodedata import normalize
 
 from pydantic import Field
 
-from tracefit.replay.workload.options import Options
+from tracefit.replay.core.options import Options
 
 
 class ReadOptions(Options):

@@ -11,8 +11,8 @@ from typing import Any
 
 import duckdb
 
-from tracefit.replay.errors import InputError
-from tracefit.replay.progress import tracking
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.progress import tracking
 from tracefit.replay.traces import (
     checks,
     clock,

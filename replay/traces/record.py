@@ -9,7 +9,7 @@ from typing import Any
 
 import duckdb
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import numerals, times
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.projection import Keys, pointer, select_fields

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tracefit.replay.errors import InputError, RunError, TracefitError
+from tracefit.replay.core.errors import InputError, RunError, TracefitError
 
 T = TypeVar("T")
 

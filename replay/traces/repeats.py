@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from tracefit.replay.diagnostic import Diagnostic
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import clock, diagnostics
 from tracefit.replay.traces.formats.base import NO_USAGE, NOT_GENERATION, WRAPPER, ZERO_TOKENS
 from tracefit.replay.traces.staging import DUPLICATE, NEW, Staging, span_key

@@ -9,8 +9,8 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from tracefit.replay.errors import InputError
-from tracefit.replay.interruptible import interruptibly
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.interruptible import interruptibly
 from tracefit.replay.traces.formats import base
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import MAX_COUNT, NULL, Record

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import clock, diagnostics
 from tracefit.replay.traces.formats.mapping import map_line
 from tracefit.replay.traces.staging import NEW, Staging

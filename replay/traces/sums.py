@@ -7,8 +7,8 @@ from math import gcd
 
 import numpy as np
 
-from tracefit.replay.diagnostic import Diagnostic
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import diagnostics
 from tracefit.replay.traces.formats import mapping, usage
 from tracefit.replay.traces.formats.base import NO_USAGE, ZERO_TOKENS, Fields

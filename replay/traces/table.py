@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import duckdb
 import msgspec
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.sources import save
 
 SAMPLE_RECORDS = 2000

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 _TEXT_KEYS = (
     "system",

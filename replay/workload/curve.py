@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
-from tracefit.replay.diagnostic import as_diagnostic
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.diagnostic import as_diagnostic
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload import diagnostics
 from tracefit.replay.workload.quantiles import Floats
 from tracefit.replay.workload.select import with_hashes

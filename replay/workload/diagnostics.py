@@ -1,6 +1,6 @@
 """What to know about the requests that were chosen for a run."""
 
-from tracefit.replay.diagnostic import Rule
+from tracefit.replay.core.diagnostic import Rule
 
 _CHOSEN = "The chosen {length} carries {mean:.3g}× the trace's mean token work a second"
 _PEAK = _CHOSEN + ", and the busiest {length} carries {peak:,.2f}× as much as the chosen one."

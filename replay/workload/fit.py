@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tracefit.replay.diagnostic import as_diagnostic
+from tracefit.replay.core.diagnostic import as_diagnostic
 from tracefit.replay.traces.diagnostics import TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import prefixes

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import diagnostics
 from tracefit.replay.workload.offered import offered

@@ -4,15 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unicodedata import normalize
 
 import polars as pl
 
-from tracefit.replay.errors import InputError
-
-if TYPE_CHECKING:
-    from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.core.errors import InputError
 
 _SHOWN = 20
 # Words that tell checkpoints of one model apart, and that a gateway's name for it often lacks.
@@ -25,10 +22,6 @@ class Served:
 
     names: Sequence[str]
     aliases: Sequence[str] = ()
-
-    @classmethod
-    def by(cls, deployment: "Deployment") -> "Served":
-        return cls.of(deployment.model.name, deployment.model.serve_as, flags=deployment.line.flags)
 
     @classmethod
     def of(cls, *names: str | None, flags: Mapping[str, Any] | None = None) -> "Served":

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from tracefit.replay.diagnostic import as_diagnostic
+from tracefit.replay.core.diagnostic import as_diagnostic
 from tracefit.replay.traces import clock
 from tracefit.replay.traces.diagnostics import COARSE_CLOCK
 from tracefit.replay.traces.trace import CANCELLED, NO_USAGE, REJECTED, Trace

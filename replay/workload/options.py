@@ -1,42 +1,14 @@
 """The options of a run. The command line, the experiment file and the Python API all use these models."""
 
-import inspect
-import sys
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, model_validator
+
+from tracefit.replay.core.options import Options
 
 MAX_IN_FLIGHT = 1_000_000
 MAX_SEED = 2**63 - 1
 _WEEK_S = 604_800
-
-
-def _locate_modules(module: str) -> None:
-    """To find a model's docstrings, `inspect` would resolve the path of every module: 0.1 s."""
-    names = [name for name in [*sys.modules] if name == module or name.startswith("pydantic.")]
-    inspect.modulesbyfile.update({vars(sys.modules[name]).get("__file__", ""): name for name in names})
-
-
-_locate_modules(__name__)
-
-
-class Options(BaseModel):
-    """Settings that refuse unknown keys, NaN and infinity."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        _locate_modules(cls.__module__)
-        super().__init_subclass__(**keywords)
-
-
-def explain(error: ValidationError) -> str:
-    """Each problem as `key: what is wrong`. The value is left out, because it may be a secret."""
-    problems = (
-        (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))
-        for problem in error.errors()
-    )
-    return "; ".join(f"{key}: {text}" if key else text for key, text in problems)
 
 
 class Selection(Options):

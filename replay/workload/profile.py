@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from tracefit.replay.errors import InputError
-from tracefit.replay.workload.options import Options, explain
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.options import Options, explain
 from tracefit.replay.workload.quantiles import Quantiles, Whole
 
 PROFILE_VERSION = 2

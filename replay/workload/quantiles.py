@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from tracefit.replay.workload.options import Options
+from tracefit.replay.core.options import Options
 from tracefit.replay.workload.prefixes import Ints
 
 Floats = NDArray[np.float64]

@@ -10,8 +10,8 @@ from unicodedata import normalize
 import numpy as np
 import polars as pl
 
-from tracefit.replay.diagnostic import as_diagnostic
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.diagnostic import as_diagnostic
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL
 from tracefit.replay.traces.trace import NO_USAGE, REJECTED, Trace
 from tracefit.replay.workload import diagnostics, log_models, prefixes

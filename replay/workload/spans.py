@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _PART = re.compile(r"(\d{1,12}(?:\.\d+)?|\.\d+)\s*(ms|min|[smhdw])\s*")

@@ -4,7 +4,7 @@ between. Sessions, profiles and the cache curve are all read from it."""
 import numpy as np
 import polars as pl
 
-from tracefit.replay.simulator.engine.compiled import entry_point, inlined
+from tracefit.replay.core.compiled import entry_point, inlined
 from tracefit.replay.workload.prefixes import NO_REQUEST, Ints, flat_hashes
 
 _ODD_MULTIPLIER = 0x5851F42D4C957F2D

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL
 from tracefit.replay.traces.trace import REJECTED
 from tracefit.replay.workload import diagnostics, log_models

@@ -14,7 +14,7 @@ from tracefit.replay.client import pacing
 from tracefit.replay.client.clock import Clock
 from tracefit.replay.client.messages import Request, Settings
 from tracefit.replay.client.prompts import Bodies
-from tracefit.replay.server_metrics import parse_gpus, parse_metrics
+from tracefit.replay.runs.server_metrics import parse_gpus, parse_metrics
 
 
 def settings(**changes):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.made_runs import made_run, request
-from tracefit.analysis.check import judge_run
+from tracefit.analysis.experiments.check import judge_run
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.runs import save_run
 

@@ -8,7 +8,7 @@ from tests.made_runs import made_run, request
 from tracefit.analysis.comparison.compare import compare_experiment, find_execution
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.runs import Label, save_run
-from tracefit.replay.diagnostic import Diagnostic
+from tracefit.replay.core.diagnostic import Diagnostic
 from tracefit.replay.workload.options import Load
 
 

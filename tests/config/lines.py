@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from tracefit.replay.config.flags import table
+from tracefit.replay.deployment.flags import table
 
 _TEXT = st.text("ab Z9_-./:'\"$\\{}=#;|é\n", min_size=1, max_size=12)
 _WORD = st.text("abZ9_./", min_size=1, max_size=6)

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from tests.config import lines
 from tracefit.analysis.experiments.configs import backend_of, configs_of
 from tracefit.analysis.experiments.file import read_experiment
-from tracefit.replay.config.flags import normal_flags, table
-from tracefit.replay.config.serve_line import ServeLine, read_line, read_line_to_run, to_words
-from tracefit.replay.config.topology import ParallelConfig
-from tracefit.replay.config.verify import effective_config, mismatches, stated_kv_tokens, unverified
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.flags import normal_flags, table
+from tracefit.replay.deployment.serve_line import ServeLine, read_line, read_line_to_run, to_words
+from tracefit.replay.deployment.topology import ParallelConfig
+from tracefit.replay.deployment.verify import effective_config, mismatches, stated_kv_tokens, unverified
 from tracefit.replay.simulator.flags import EngineFlags
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tracefit.analysis.capacity import find_capacity
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.metrics.summary import Summary
-from tracefit.analysis.slo import Slo
+from tracefit.analysis.whatif.capacity import find_capacity
 
 SAMPLES = Path(__file__).parents[2] / "sample_traces"
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect")]

@@ -88,7 +88,7 @@ SIMULATED = 'kind = "simulator"\ngpu = "H100"\n'
 def test_an_experiment_takes_its_baselines_requests(
     cli, sql, server, log, tmp_path, prefect, monkeypatch, keys, workload, sent
 ):
-    monkeypatch.setattr("tracefit.analysis.report.writing.Report.write", lambda *_, **__: "no report")
+    monkeypatch.setattr("tracefit.analysis.reports.writing.Report.write", lambda *_, **__: "no report")
     server.model = QWEN
     result = cli("run", experiment_on(log, tmp_path, keys.replace("URL", server.url), workload))
     assert prompts(sql) == sent and f"{10 - len(sent)} requests for other models" in result.err

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from tracefit.analysis.slo import Slo
+from tracefit.analysis.metrics.slo import Slo
 
 CAUSES = ("sequence_slots", "kv_cache", "prefill", "decode")
 TENANTS = ("search", "support", "agents")

@@ -3,10 +3,10 @@
 import pytest
 
 from tests.explain.planted import CAUSES, SLO, planted
-from tracefit.analysis.explain.incidents import explain
-from tracefit.analysis.explain.subject import log_subject
+from tracefit.analysis.explanation.incidents import explain
+from tracefit.analysis.explanation.subject import log_subject
 from tracefit.analysis.metrics.summary import summarize
-from tracefit.replay.config.serve_line import from_words
+from tracefit.replay.deployment.serve_line import from_words
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.traces.trace import Trace

@@ -12,7 +12,7 @@ import pytest
 from tests.flows.conftest import NIGHTLY, hours_ago, table, write_log
 from tests.rental.conftest import RENTED
 from tests.waiting import TRACEFIT, wait_for
-from tracefit.analysis.locks import lock_file
+from tracefit.analysis.experiments.locks import lock_file
 from tracefit.analysis.store import open_store
 from tracefit.flows import tasks, traffic
 from tracefit.flows.assets import asset
@@ -21,9 +21,9 @@ from tracefit.flows.experiment import ExperimentFailed, experiment_flow
 from tracefit.flows.nightly import nightly_flow
 from tracefit.flows.reap import reap_flow
 from tracefit.flows.traffic import fit_flow, ingest_flow
-from tracefit.replay.errors import InputError, RunError
-from tracefit.replay.locks import server_of, sole_load
+from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.rental import leases
+from tracefit.replay.servers.locks import server_of, sole_load
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report", "no_views_file")]
 

@@ -8,13 +8,13 @@ import pytest
 from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_trace
-from tracefit.replay.config.serve_line import ServeLine
-from tracefit.replay.errors import InputError
-from tracefit.replay.models.finding import built_in_models, find_model
-from tracefit.replay.models.reading import read_config
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.gpus import find_gpu
+from tracefit.replay.deployment.models.finding import built_in_models, find_model
+from tracefit.replay.deployment.models.reading import read_config
+from tracefit.replay.deployment.serve_line import ServeLine
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
-from tracefit.replay.simulator.gpus import find_gpu
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import select
 

@@ -31,7 +31,7 @@ def test_the_answer_holds_in_an_hour_that_is_harder_than_the_busiest(
     cli, sql, trace_file, monkeypatch, tried_whole
 ):
     """The first hour needs 2 replicas. The third has a twentieth of its requests, in bursts of 5."""
-    monkeypatch.setattr("tracefit.analysis.planning.demand._MOST_TRIED_WHOLE", tried_whole)
+    monkeypatch.setattr("tracefit.analysis.whatif.demand._MOST_TRIED_WHOLE", tried_whole)
     times = [
         *np.arange(0, 3600, 0.6),
         *np.arange(3600, 7200, 60.0),

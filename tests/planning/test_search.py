@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from tests.simulator.drive import deployment, workload
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.metrics.summary import summarize
 from tracefit.analysis.planning import layouts, space
-from tracefit.analysis.planning.demand import demand_of
 from tracefit.analysis.planning.fleet import size_fleet
-from tracefit.analysis.planning.replicas import Search, Trials
-from tracefit.analysis.planning.trial import run_trial
-from tracefit.analysis.planning.window import Task, Window
-from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_workload
+from tracefit.analysis.whatif.demand import demand_of
+from tracefit.analysis.whatif.replicas import Search, Trials
+from tracefit.analysis.whatif.trial import run_trial
+from tracefit.analysis.whatif.window import Task, Window
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.simulate import simulate

@@ -3,7 +3,7 @@
 import pytest
 
 from tracefit.analysis.planning.layouts import layouts, replica_sizes
-from tracefit.replay.config.serve_line import to_words
+from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.speculation import with_fewer_tokens
 

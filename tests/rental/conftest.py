@@ -116,4 +116,4 @@ def assert_counted_once(sql, positions=2):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the report takes a quarter of a small experiment's time. Runs in other processes still do."""
-    monkeypatch.setattr("tracefit.analysis.report.writing.Report.write", lambda *_, **__: "no report")
+    monkeypatch.setattr("tracefit.analysis.reports.writing.Report.write", lambda *_, **__: "no report")

@@ -7,12 +7,12 @@ import pytest
 
 from tests import fake_server
 from tracefit.analysis.comparison.estimates import drift_regression
+from tracefit.replay.deployment.gpus import built_in_name
 from tracefit.replay.servers.checked import CheckedServer
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.servers.engines import ENGINES
 from tracefit.replay.servers.local import LocalServer
-from tracefit.replay.simulator.gpus import built_in_name
 from tracefit.replay.workload.options import ClientOptions
 
 

@@ -14,14 +14,14 @@ from tests.rental.runpod import H100, H100_PCIE, H200
 from tests.waiting import wait_for
 from tracefit.analysis.experiments.ledger import StoreLedger
 from tracefit.analysis.store import open_store
-from tracefit.replay.errors import InputError, RunError
-from tracefit.replay.locks import locked
+from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.rental import api, leases, provider, renting
 from tracefit.replay.rental.budget import Allowance, BudgetReached
 from tracefit.replay.rental.leases import Lease
 from tracefit.replay.rental.provider import Need
 from tracefit.replay.rental.renting import Renter
 from tracefit.replay.rental.runpod import RunPod
+from tracefit.replay.servers.locks import locked
 from tracefit.replay.servers.watchdog import watchdog
 
 pytestmark = pytest.mark.system

@@ -10,7 +10,7 @@ import pytest
 from tests.rental.conftest import CONFIGS, assert_counted_once
 from tests.rental.hosts import running_sshd
 from tests.waiting import TRACEFIT, wait_for
-from tracefit.replay.errors import RunError
+from tracefit.replay.core.errors import RunError
 from tracefit.replay.servers.remote import link
 from tracefit.replay.servers.remote.host import Host
 from tracefit.replay.servers.remote.link import linked

@@ -4,8 +4,8 @@ import datetime
 
 import pytest
 
-from tracefit.analysis.display import label_words
-from tracefit.analysis.report.markdown import escaped
+from tracefit.analysis.document.markdown import escaped
+from tracefit.analysis.document.words import label_words
 
 TRIAL = """name = "slots"
 [workload]

@@ -7,8 +7,8 @@ import pytest
 
 from tests.simulator.drive import workload
 from tests.simulator.test_kv import rows_of
-from tracefit.analysis.kv import kv_fit
-from tracefit.replay.models.finding import built_in_models
+from tracefit.analysis.whatif.kv import kv_fit
+from tracefit.replay.deployment.models.finding import built_in_models
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.workload.options import Load

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from tracefit.replay.errors import InputError
-from tracefit.replay.models.finding import built_in_models, find_model
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.gpus import find_gpu
+from tracefit.replay.deployment.models.finding import built_in_models, find_model
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.gpus import find_gpu
 
 LLAMA = ("--model", "llama-3.1-8b", "--gpu", "H100-SXM")
 

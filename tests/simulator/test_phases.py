@@ -12,7 +12,7 @@ from tracefit.analysis.metrics.phases import infer_phases
 from tracefit.analysis.metrics.token_gaps import with_gaps
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.runs import save_run
-from tracefit.replay.run import Tables
+from tracefit.replay.runs.run import Tables
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.workload.options import Load
 

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from tests.simulator.drive import deployment, tables, workload
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.deployment import Deployment
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from tests.simulator.drive import deployment, emulator, tables, workload
 from tests.simulator.test_kv import rows_of
-from tracefit.replay.config.serve_line import from_words
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.serve_line import from_words
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.flags import EngineFlags

@@ -9,14 +9,14 @@ import pytest
 
 from tests.made_runs import made_run, request
 from tracefit import replay
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.metrics.summary import summarize
-from tracefit.analysis.slo import Slo
 from tracefit.analysis.store import diagnostics
 from tracefit.analysis.store.runs import Label, Recording, save_run
 from tracefit.replay.client.messages import Result
-from tracefit.replay.diagnostic import Diagnostic
-from tracefit.replay.errors import RunError
-from tracefit.replay.run import Tables
+from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.core.errors import RunError
+from tracefit.replay.runs.run import Tables
 
 GOOD = [request(i, [i + 10, i + 20]) for i in range(20)]
 ROOMY = [{"t_us": 0, "replica": 0, "kv_usage": 0.1, "preemptions_total": 0}]

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from tests.made_runs import made_run, request, stored_run
 from tracefit.analysis.metrics import definitions
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.metrics.summary import summarize
 from tracefit.analysis.metrics.token_gaps import token_times, with_gaps
-from tracefit.analysis.slo import Slo
 from tracefit.analysis.store.runs import Label, save_run
-from tracefit.replay.prices import usd
+from tracefit.replay.core.prices import usd
 from tracefit.replay.workload.options import Load
 
 THREE = [

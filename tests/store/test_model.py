@@ -15,11 +15,11 @@ from tests.store.conftest import DAMAGE, prompt_at, write_log
 from tests.store.kills import killed_at
 from tracefit.analysis.store import open_store, upkeep
 from tracefit.analysis.store.damage import DamageError, require_runs
-from tracefit.analysis.store.examining import examine
 from tracefit.analysis.store.remote import Remote, SyncState
 from tracefit.analysis.store.syncing import sync
 from tracefit.analysis.store.traces import ingest, load_trace
-from tracefit.replay.errors import InputError
+from tracefit.analysis.store.verify import examine
+from tracefit.replay.core.errors import InputError
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_views_file")]
 SEEDS = range(int(os.environ.get("TRACEFIT_MODEL_SEEDS", 3)))

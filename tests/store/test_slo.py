@@ -5,10 +5,10 @@ import pytest
 
 from tests.made_runs import made_run, request, stored_run
 from tracefit.analysis.metrics.attainment import EMPTY_CLASS, under_slo
+from tracefit.analysis.metrics.slo import Slo, SloOptions
 from tracefit.analysis.metrics.summary import summarize
-from tracefit.analysis.slo import Slo, SloOptions
 from tracefit.analysis.store.runs import stored_summary
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 FILE = """
 [slo]

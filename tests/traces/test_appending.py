@@ -8,7 +8,7 @@ import pytest
 from tests.traces.conftest import START, counts, lines
 from tests.traces.test_counting import CALLS, TREE, call, totals
 from tracefit import analysis
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 pytestmark = pytest.mark.system
 

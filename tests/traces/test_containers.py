@@ -16,7 +16,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
 EXPECTED = {

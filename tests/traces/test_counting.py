@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 
 from tests.traces.conftest import START, codes, counts, lines
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 CALLS = [(913, 41), (377, 260), (1502, 87), (640, 133), (2210, 19), (95, 402), (1188, 76), (733, 218)]
 

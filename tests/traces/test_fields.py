@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.traces.conftest import lines
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
 

@@ -5,7 +5,7 @@ import pytest
 
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_trace
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload.prefixes import ideal_reuse
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"

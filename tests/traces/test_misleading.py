@@ -12,7 +12,7 @@ import pytest
 
 from tests.traces.conftest import START, codes, counts, lines
 from tests.traces.test_counting import CALLS, call, step
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 LOGS = Path(__file__).parents[1] / "data" / "logs" / "misleading"
 EXPECTED = json.loads((LOGS / "expected.json").read_text())["files"]

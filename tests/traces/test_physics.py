@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from tests.traces.conftest import START, codes, lines
-from tracefit.replay.diagnostic import as_diagnostic
+from tracefit.replay.core.diagnostic import as_diagnostic
 
 HEADER = "timestamp,prompt_tokens,output_tokens,cached_tokens,ttft_ms,duration_ms\n"
 SOUND = [f"{START + 1.013 * n},900,201,128,150,4150\n" for n in range(30)]

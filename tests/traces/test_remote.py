@@ -11,7 +11,7 @@ import pytest
 from tests.traces.buckets import gcs_emulator, proxy, serving
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import ingest
-from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.traces.remote import ATTEMPTS
 
 

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 HEADER = "timestamp,prompt_tokens,output_tokens"
 CLEAN = f"{HEADER}\n2026-03-14 13:00:01.5,1200,30\n2026-03-14 13:00:03,45,2000\n"

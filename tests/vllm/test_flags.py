@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 
 from tests.config import lines
-from tracefit.replay.config.flags import NEWEST_VLLM, number_in, resolve, table
-from tracefit.replay.config.serve_line import ServeLine, read_line
+from tracefit.replay.deployment.flags import NEWEST_VLLM, number_in, resolve, table
+from tracefit.replay.deployment.serve_line import ServeLine, read_line
 
 pytestmark = pytest.mark.vllm
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tracefit.replay.models.finding import find_model
+from tracefit.replay.deployment.models.finding import find_model
 
 pytestmark = pytest.mark.vllm
 UNKNOWN_TO_TRANSFORMERS = ("MiniMax-M3", "MiMo-7B", "Kimi-K3", "Nemotron-Super-49B", "Step-3.7")

@@ -7,7 +7,7 @@ from collections import Counter
 import httpx
 import pytest
 
-from tracefit.replay.server_metrics import samples
+from tracefit.replay.runs.server_metrics import samples
 
 pytestmark = pytest.mark.vllm
 

@@ -10,7 +10,7 @@ from scipy import stats
 from tracefit import sample_traces
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import load_trace, resolve_trace
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.drift import drift, ks, ks_2d
 from tracefit.replay.workload.fit import fit, fit_lengths, lengths

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.growth import grow
 from tracefit.replay.workload.options import Selection

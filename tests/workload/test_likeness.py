@@ -9,9 +9,9 @@ import polars as pl
 import pytest
 
 from tracefit import sample_traces
-from tracefit.analysis.likeness import behaviour, likeness
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import ingest, resolve_trace
+from tracefit.analysis.traffic.likeness import behaviour, likeness
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.flags import Routing
 from tracefit.replay.traces.options import ReadOptions

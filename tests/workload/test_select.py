@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.prefixes import NO_REQUEST, hash_reuse, ideal_reuse, link_prefixes

@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tracefit.analysis.fitting import load_to_fit
 from tracefit.analysis.store import loading, open_store
 from tracefit.analysis.store.traces import load_trace, resolve_workload, save_trace
-from tracefit.replay.errors import InputError
+from tracefit.analysis.traffic.fitting import load_to_fit
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL, TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.fit import fit

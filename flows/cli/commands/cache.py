@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter, validators
 from pydantic import Field
 
-from tracefit.analysis.slo import SloOptions
+from tracefit.analysis.metrics.slo import SloOptions
 from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, TRAFFIC, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.spans import duration_text
 
 if TYPE_CHECKING:
-    from tracefit.analysis.cache.curves import Figures
-    from tracefit.analysis.cache.savings import Savings
+    from tracefit.analysis.caching.curves import Figures
+    from tracefit.analysis.caching.savings import Savings
     from tracefit.replay.workload.curve import CacheCurve
 
 _BAR, _TENANTS_SHOWN, _SIZES_BY_TENANT = 30, 20, 4
@@ -62,11 +62,10 @@ def cache(
     reuse_from
         What tells which prompts repeat. Default: hashes, else cached tokens, else sessions.
     """
-    from tracefit.analysis.cache.curves import figures, save_curve
+    from tracefit.analysis.caching.curves import figures, save_curve
     from tracefit.analysis.store.loading import load_workload
     from tracefit.analysis.store.traces import resolve_version
     from tracefit.replay.workload.curve import cache_curve, rebuilt_from
-    from tracefit.replay.workload.log_models import Served
 
     if reuse_from and selection.prefix_reuse is not None:
         raise InputError("Give --reuse-from or --prefix-reuse, not both.")
@@ -75,9 +74,7 @@ def cache(
     saving = saving or SavingOptions()
     slo, store = saving.read_slo(), common.open()
     name, version = resolve_version(store, trace)
-    workload = load_workload(
-        store, name, version, selection, served=Served.by(deployment) if deployment else None
-    )
+    workload = load_workload(store, name, version, selection, served=deployment and deployment.log_names)
     workload = rebuilt_from(workload, reuse_from) if reuse_from else workload
     if deployment:
         if workload.requests["arrival_s"].null_count():
@@ -92,7 +89,7 @@ def cache(
     )
     saved, warnings = None, curve.warnings
     if deployment:
-        from tracefit.analysis.cache.savings import savings
+        from tracefit.analysis.caching.savings import savings
 
         saved = savings(fitted, curve, deployment, slo, saving.offload_gib)
         warnings = tuple(dict.fromkeys((*warnings, *fitted.warnings, *saved.warnings)))

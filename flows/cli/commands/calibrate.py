@@ -7,7 +7,7 @@ from pathlib import Path
 from tracefit.flows.cli.app import COMMON, EVERY_REQUEST, PLAN, Common, SelectionOptions, app
 from tracefit.flows.cli.engine import VLLM_DEFAULTS, EngineOptions
 from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 log = logging.getLogger(__name__)
 

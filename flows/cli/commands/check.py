@@ -48,7 +48,7 @@ def check(
     reset
         Start a new history at this run, after a change that was meant.
     """
-    from tracefit.analysis.check import run_check
+    from tracefit.analysis.experiments.check import run_check
     from tracefit.analysis.store.runs import Label
 
     store = common.open()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tracefit.flows.cli.app import COMMON, MEASURE, Common, app
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 _MOST_PRICE = 1_000_000
 

@@ -10,8 +10,8 @@ from tracefit.flows.cli.app import COMMON, START, Common, app
 from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from tracefit.analysis.explain.incidents import Explanation
-    from tracefit.analysis.report.summary import Summary
+    from tracefit.analysis.document.model import Document
+    from tracefit.analysis.explanation.incidents import Explanation
     from tracefit.analysis.store import Store
 
 _SAMPLES = Path(str(files("tracefit.sample_traces")))
@@ -49,7 +49,7 @@ def demo(*, common: Common = COMMON) -> None:
     Example: `tracefit demo`
     """
     from tracefit.analysis.experiments.outcome import outcome_of
-    from tracefit.analysis.report.writing import find_report, incident_report
+    from tracefit.analysis.reports.writing import find_report, incident_report
     from tracefit.flows.prefect_server import prefect_api
     from tracefit.replay.servers.process import guarded
 
@@ -93,8 +93,8 @@ def demo(*, common: Common = COMMON) -> None:
 
 def _explain_and_plan(store: "Store") -> tuple["Explanation", dict[str, Any]]:
     """Today's fleet and the SLO are those of demo.toml."""
-    from tracefit.analysis.explain.incidents import explain
-    from tracefit.analysis.explain.subject import Described, read_subject
+    from tracefit.analysis.explanation.incidents import explain
+    from tracefit.analysis.explanation.subject import Described, read_subject
     from tracefit.analysis.planning.plan import make_plan, read_problem, stored_plan
     from tracefit.analysis.planning.question import Question
     from tracefit.analysis.store.traces import resolve_version
@@ -116,7 +116,7 @@ def _explain_and_plan(store: "Store") -> tuple["Explanation", dict[str, Any]]:
     return explanation, stored_plan(store, plan.plan_id)
 
 
-def _show(title: str, summary: "Summary") -> None:
+def _show(title: str, summary: "Document") -> None:
     say(f"\n{title}\n{summary.decision.removesuffix('.')}. [{'; '.join(summary.labels) or 'From the log'}]")
     for line in summary.evidence:
         say(line)

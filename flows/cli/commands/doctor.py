@@ -13,8 +13,8 @@ from cyclopts import Parameter
 
 from tracefit.flows.cli.app import COMMON, START, Common, app
 from tracefit.flows.cli.output import print_json, say
-from tracefit.replay.checks import attempt
-from tracefit.replay.errors import TracefitError
+from tracefit.replay.core.checks import attempt
+from tracefit.replay.core.errors import TracefitError
 
 _USUAL_KEYS = {
     "RUNPOD_API_KEY": "to rent from RunPod",
@@ -57,21 +57,21 @@ class DoctorOptions:
 
 
 def _store(options: DoctorOptions, common: Common) -> Iterator[Finding]:
-    from tracefit.analysis.store import examining
-    from tracefit.analysis.store.opening import NoStore
+    from tracefit.analysis.store import verify
+    from tracefit.analysis.store.migrate import NoStore
 
     try:
         store = common.open(create=False)
     except NoStore as error:
         yield _not_set_up("store", str(error))
         return
-    problems = examining.examine(store)
+    problems = verify.examine(store)
     if problems and options.accept_loss:
-        examining.accept_loss(store)
+        verify.accept_loss(store)
         yield from (
             Finding("store", True, f"Accepted: {problem.partition('. ')[0]}.") for problem in problems
         )
-        problems = examining.examine(store)
+        problems = verify.examine(store)
     yield from (Finding("store", False, problem) for problem in problems)
     if not problems:
         yield Finding("store", True, f"{store.root} is whole: {len(store.parts()):,} parts.")
@@ -124,7 +124,7 @@ def _server(options: DoctorOptions, common: Common) -> Iterator[Finding]:
     if not options.url:
         return
     from tracefit.flows.cli.live import ServerOptions
-    from tracefit.replay import diagnostics
+    from tracefit.replay.runs import diagnostics
     from tracefit.replay.servers.checked import CheckedServer
 
     given = {name: value for name, value in asdict(options).items() if name in ServerOptions.model_fields}

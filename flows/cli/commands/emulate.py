@@ -9,7 +9,7 @@ from cyclopts import Parameter, validators
 from tracefit.flows.cli.app import COMMON, PLAN, Common, app
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.output import log_diagnostics, print_json, say
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 
 @app.command(group=PLAN)
@@ -36,7 +36,7 @@ def emulate(
     """
     import asyncio
 
-    from tracefit.replay.config.serve_line import from_words
+    from tracefit.replay.deployment.serve_line import from_words
 
     flags = from_words(other_flags) | engine.given
     if "model" in flags:

@@ -9,7 +9,7 @@ from tracefit.flows.cli.live import UNJUDGED, JudgingParameters
 from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from tracefit.analysis.explain.incidents import Explanation
+    from tracefit.analysis.explanation.incidents import Explanation
 
 
 @app.command(group=ANSWER)
@@ -39,14 +39,14 @@ def explain(
     out
         Also write the incidents as an offline page, or as Markdown if the name ends in .md.
     """
-    from tracefit.analysis.explain import incidents
-    from tracefit.analysis.explain.subject import Described, read_subject
+    from tracefit.analysis.explanation import incidents
+    from tracefit.analysis.explanation.subject import Described, read_subject
 
     described = Described(**vars(hardware), flags=engine.given, price_per_hour=judging.price)
     store, report = common.open(), None
     explanation = incidents.explain(read_subject(store, subject, described, judging, selection), at)
     if out:
-        from tracefit.analysis.report.writing import incident_report
+        from tracefit.analysis.reports.writing import incident_report
 
         report = incident_report(explanation).write(store, out)
     if common.json:
@@ -58,7 +58,7 @@ def explain(
 
 
 def show_explanation(explanation: "Explanation") -> None:
-    from tracefit.analysis.explain import wording
+    from tracefit.analysis.explanation import wording
 
     say(wording.headline(explanation))
     say(f"SLO: {explanation.subject.slo.words}")

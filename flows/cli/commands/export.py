@@ -5,7 +5,7 @@ from typing import Literal
 
 from tracefit.flows.cli.app import ANSWER, COMMON, Common, app
 from tracefit.flows.cli.output import print_json, say
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 
 @app.command(group=ANSWER)
@@ -39,7 +39,7 @@ def export(
         )
     if trace:
         from tracefit.analysis.store.traces import resolve_trace
-        from tracefit.replay.traces.export import write_mooncake
+        from tracefit.replay.workload.export import write_mooncake
 
         found = resolve_trace(common.open(), trace)
         write_mooncake(found, Path(out))

@@ -9,8 +9,8 @@ from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions,
 from tracefit.flows.cli.output import cell, log_diagnostics, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from tracefit.analysis.fitting import Fitted
-    from tracefit.analysis.likeness import Likeness
+    from tracefit.analysis.traffic.fitting import Fitted
+    from tracefit.analysis.traffic.likeness import Likeness
 
 
 @app.command(group=TRAFFIC)
@@ -48,9 +48,8 @@ def fit(
     tables_only
         Keep only tables of lengths, and no model sessions. Copies then lose the prefix tree.
     """
-    from tracefit.analysis.fitting import fit_trace, load_to_fit
     from tracefit.analysis.store.traces import resolve_version
-    from tracefit.replay.workload.log_models import Served
+    from tracefit.analysis.traffic.fitting import fit_trace, load_to_fit
 
     deployment = hardware.deployment(engine.given) if hardware != NO_HARDWARE or engine.given else None
     store = common.open()
@@ -60,7 +59,7 @@ def fit(
         since,
         until,
         log_model=log_model,
-        served=Served.by(deployment) if deployment else None,
+        served=deployment and deployment.log_names,
     )
     log_diagnostics(chosen.warnings)
     fitted = fit_trace(store, chosen, tables_only=tables_only)
@@ -68,7 +67,7 @@ def fit(
         out.write_text(fitted.profile.to_json(), encoding="utf-8")
     checked = None
     if deployment:
-        from tracefit.analysis.likeness import likeness
+        from tracefit.analysis.traffic.likeness import likeness
 
         checked = likeness(chosen, fitted.profile, deployment)
         log_diagnostics(checked.warnings)

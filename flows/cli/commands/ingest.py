@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from tracefit.flows.cli.app import COMMON, TRAFFIC, Common, app
 from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
 
 if TYPE_CHECKING:

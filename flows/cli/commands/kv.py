@@ -17,10 +17,10 @@ from tracefit.flows.cli.app import (
 )
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tracefit.analysis.kv import Demand, KvFit
+    from tracefit.analysis.whatif.kv import Demand, KvFit
 
 log = logging.getLogger(__name__)
 _BAR = 30
@@ -49,7 +49,7 @@ def kv(
     shape
         Prompt and output tokens of one request, such as 8000/1000.
     """
-    from tracefit.analysis.kv import kv_fit, trace_fit
+    from tracefit.analysis.whatif.kv import kv_fit, trace_fit
     from tracefit.replay.workload.shapes import parse_shape
 
     if trace and shape:
@@ -59,9 +59,8 @@ def kv(
     deployment = hardware.deployment(engine.given, check=False)
     if trace:
         from tracefit.analysis.store.traces import resolve_workload
-        from tracefit.replay.workload.log_models import Served
 
-        workload = resolve_workload(common.open(), trace, selection, served=Served.by(deployment))
+        workload = resolve_workload(common.open(), trace, selection, served=deployment.log_names)
         fit = trace_fit(deployment, workload, load)
     else:
         fit = kv_fit(deployment, parse_shape(shape) if shape else None)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from tracefit.flows.cli.app import COMMON, WATCH, Common, app
 from tracefit.flows.cli.output import print_json, print_table, say
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 
 @app.command(group=WATCH)

@@ -35,8 +35,8 @@ def report(
     execution
         Which execution of an experiment. Default: the latest.
     """
-    from tracefit.analysis.report.markdown import to_markdown
-    from tracefit.analysis.report.writing import find_report
+    from tracefit.analysis.document.markdown import to_markdown
+    from tracefit.analysis.reports.writing import find_report
 
     store = common.open(create=False)
     found = find_report(store, name, kind, execution)

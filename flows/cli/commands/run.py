@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from tracefit.flows.cli.app import COMMON, MEASURE, Common, app
 from tracefit.flows.cli.output import fail, log_diagnostics, print_json, print_table, say
-from tracefit.replay.checks import NotKnown, refuse_failures
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.checks import NotKnown, refuse_failures
+from tracefit.replay.core.errors import InputError
 
 if TYPE_CHECKING:
     from tracefit.analysis.experiments.estimate import Estimate

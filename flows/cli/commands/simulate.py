@@ -15,11 +15,11 @@ from tracefit.flows.cli.app import (
 from tracefit.flows.cli.engine import NO_HARDWARE, VLLM_DEFAULTS, EngineOptions, Hardware
 from tracefit.flows.cli.live import UNJUDGED, JudgingParameters
 from tracefit.flows.cli.output import print_table, say
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 if TYPE_CHECKING:
     from tracefit.analysis.store.store import Store
-    from tracefit.replay.run import RunInfo
+    from tracefit.replay.runs.run import RunInfo
     from tracefit.replay.simulator.deployment import Deployment
 
 
@@ -51,10 +51,9 @@ def simulate(
     from tracefit.analysis.store.runs import Label, save_run
     from tracefit.analysis.store.traces import resolve_workload
     from tracefit.flows.cli.results import show_run
-    from tracefit.replay import diagnostics
+    from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
+    from tracefit.replay.runs import diagnostics
     from tracefit.replay.simulator import simulate as simulator
-    from tracefit.replay.simulator.gpus import EXAMPLE_PRICE
-    from tracefit.replay.workload.log_models import Served
 
     flags = engine.given
     if acceptance_from:
@@ -63,7 +62,7 @@ def simulate(
         flags = flags | {"acceptance_rate": _acceptance_rate(common.open(), acceptance_from)}
     deployment = hardware.deployment(flags)
     store = common.open()
-    workload = resolve_workload(store, trace, selection, served=Served.by(deployment))
+    workload = resolve_workload(store, trace, selection, served=deployment.log_names)
     run = simulator.simulate(under_slo(workload, judging.slo), load, deployment)
     price = judging.price or deployment.price_per_hour
     if not judging.price and deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:

@@ -4,7 +4,7 @@ import sys
 
 from tracefit.flows.cli.app import ANSWER, COMMON, Common, app
 from tracefit.flows.cli.output import print_json, print_table
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 _TABLE_ROWS = 1000
 
@@ -24,7 +24,7 @@ def sql(query: str, /, *, csv: bool = False, common: Common = COMMON) -> None:
     """
     import logging
 
-    from tracefit.analysis.store.asking import ask, write_csv
+    from tracefit.analysis.store.query import ask, write_csv
 
     if csv and common.json:
         raise InputError("--csv and --json each choose the output: keep one.")

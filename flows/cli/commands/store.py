@@ -5,7 +5,7 @@ from typing import Literal
 
 from tracefit.flows.cli.app import COMMON, STORE, Common, app
 from tracefit.flows.cli.output import cell, fail, print_json, print_table, say
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload.spans import parse_moment
 
 _LISTS = {
@@ -128,13 +128,13 @@ def compact(*, drop_tokens_before: str | None = None, common: Common = COMMON) -
     drop_tokens_before
         Drop the token times of runs that ended before this date or age. Requests and summaries stay.
     """
-    from tracefit.analysis.store import examining, upkeep
+    from tracefit.analysis.store import upkeep, verify
 
     cutoff = drop_tokens_before and parse_moment(
         drop_tokens_before, "--drop-tokens-before", datetime.now(UTC)
     )
     store = common.open(create=False)
-    problems = examining.examine(store)
+    problems = verify.examine(store)
     before, after = upkeep.compact(store, cutoff or None)
     if common.json:
         print_json({"parts_before": before, "parts_after": after})

@@ -10,7 +10,7 @@ from cyclopts import Parameter, validators
 
 from tracefit.flows.cli.app import COMMON, TRAFFIC, Common, app
 from tracefit.flows.cli.commands.ingest import show_trace
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload.options import MAX_SEED
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def synth(
 
 
 def _part(store: "Store", text: str, *, labelled: bool) -> "Part":
-    from tracefit.analysis.fitting import resolve_profile
+    from tracefit.analysis.traffic.fitting import resolve_profile
     from tracefit.replay.workload.synth import Part
 
     weighted = None if Path(text).exists() else re.fullmatch(r"(.+)[:=](-?\d*\.?\d+)", text)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tracefit.replay.backends.backend import Booking
 from tracefit.replay.backends.kinds.simulator import SimulatorSettings, deployment_of
 from tracefit.replay.backends.live import Launcher, LiveBackend
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.local import LocalServer
 from tracefit.replay.workload.options import ClientOptions

@@ -10,8 +10,8 @@ from pathlib import Path
 from tracefit.replay.backends.backend import Booking
 from tracefit.replay.backends.hosts import HostBackend, RentalSettings
 from tracefit.replay.backends.settings import Command
-from tracefit.replay.config.harmless import key_like
-from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.deployment.harmless import key_like
 from tracefit.replay.rental.commands import Commands
 from tracefit.replay.rental.leases import session_of
 from tracefit.replay.servers.config import Config

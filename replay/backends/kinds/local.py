@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from tracefit.replay.backends.backend import Booking
 from tracefit.replay.backends.live import Launcher, LiveBackend
 from tracefit.replay.backends.settings import Settings
-from tracefit.replay.errors import InputError
-from tracefit.replay.locks import sole_load
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.local import LocalServer
+from tracefit.replay.servers.locks import sole_load
 
 
 class Local(LiveBackend[Settings]):

@@ -10,7 +10,7 @@ from tracefit.replay.backends.backend import Booking
 from tracefit.replay.backends.hosts import HostBackend, RentalSettings
 from tracefit.replay.backends.kinds.ssh import SshConfigSetting, ssh_options
 from tracefit.replay.backends.settings import SecretName
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.rental.provider import Offer
 from tracefit.replay.rental.runpod import RunPod
 from tracefit.replay.servers.config import Config

@@ -7,17 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tracefit.replay import diagnostics
 from tracefit.replay.backends.backend import Backend, Booking, Server, Session
 from tracefit.replay.backends.settings import Settings
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.runs import diagnostics
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.startup import CannotStart
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.workload.options import ClientOptions, Load
 
 if TYPE_CHECKING:
-    from tracefit.replay.run import Run
+    from tracefit.replay.runs.run import Run
     from tracefit.replay.workload.workload import Workload
 
 

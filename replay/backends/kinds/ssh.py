@@ -11,7 +11,7 @@ from pydantic import Field
 from tracefit.replay.backends.backend import Booking
 from tracefit.replay.backends.hosts import HostBackend, HostSettings
 from tracefit.replay.backends.settings import Settings
-from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.remote.link import Link, Unreachable
 from tracefit.replay.servers.remote.transport import checks_host_key, over_ssh

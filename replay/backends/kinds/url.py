@@ -16,13 +16,13 @@ from pydantic import BeforeValidator
 from tracefit.replay.backends.backend import Booking, ReadSecret
 from tracefit.replay.backends.live import Launcher, LiveBackend
 from tracefit.replay.backends.settings import SECRET_NAME, Command, OneOrMore, Settings
-from tracefit.replay.config import shell
-from tracefit.replay.config.harmless import harmless_url
-from tracefit.replay.config.verify import mismatches
-from tracefit.replay.errors import InputError
-from tracefit.replay.locks import server_of, sole_load
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment import shell
+from tracefit.replay.deployment.harmless import harmless_url
+from tracefit.replay.deployment.verify import mismatches
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint, base_url, checked_key, metrics_url, read_headers
+from tracefit.replay.servers.locks import server_of, sole_load
 from tracefit.replay.servers.probe import is_healthy, read_facts
 from tracefit.replay.servers.startup import CannotStart
 from tracefit.replay.servers.user_command import filled

@@ -17,7 +17,7 @@ from pathlib import Path
 import httpx
 
 from tracefit.replay.client.messages import HEADERS_VARIABLE
-from tracefit.replay.errors import InputError, RunError
+from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.servers import guardian
 from tracefit.replay.servers.local import GPU_IDENTITY_COMMAND, gpu_identity
 from tracefit.replay.servers.process import last_lines

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tracefit.replay.errors import RunError
+from tracefit.replay.core.errors import RunError
 from tracefit.replay.servers.process import last_lines
 from tracefit.replay.servers.remote import agent
 from tracefit.replay.servers.remote.transport import Transport, opening

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from tracefit.replay.config.flags import number_in
+from tracefit.replay.core.text import MIB
+from tracefit.replay.deployment.flags import number_in
+from tracefit.replay.deployment.gpus import is_amd
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint, bearer
 from tracefit.replay.servers.remote.host import Host, Job, Loopback
 from tracefit.replay.servers.startup import SetupFault, Watch
-from tracefit.replay.simulator.gpus import is_amd
-from tracefit.replay.text import MIB
 
 _WORKERS_SHM_BYTES = 160 * MIB  # the ring through which the engine reaches several workers
 _AMD_DEVICES = (

@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from tracefit.replay.config.flags import flag
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.flags import flag
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.emulator.completions import Ask, Reply
 from tracefit.replay.simulator.emulator.connection import Connection, HttpError, HttpRequest

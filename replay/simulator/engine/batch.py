@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tracefit.replay.core.compiled import compiled, inlined
 from tracefit.replay.simulator.engine import blocks, prefixes
-from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.state import Record, State
 
 _PATTERN_STRIDE = 7919  # between the starts of two requests in the pattern of acceptance

@@ -1,7 +1,7 @@
 """The paged KV cache: one free list for each engine, and the blocks that a request holds in each group."""
 
+from tracefit.replay.core.compiled import compiled, inlined
 from tracefit.replay.simulator.engine import prefixes
-from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.lists import push_back, push_front, unlink
 from tracefit.replay.simulator.engine.prefixes import find, key_of, skipped
 from tracefit.replay.simulator.engine.state import CHUNKED, ENDLESS, NONE, SLIDING, STATE, Record, State

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tracefit.replay.core.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.clock import NEVER
-from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.state import NONE, Record, Records, record
 
 PACING = record(

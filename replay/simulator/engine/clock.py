@@ -1,6 +1,6 @@
 """Putting times on the scheduler's steps. Times are whole nanoseconds."""
 
-from tracefit.replay.simulator.engine.compiled import compiled, inlined
+from tracefit.replay.core.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.pricing import batch_ns, duration_ns
 from tracefit.replay.simulator.engine.scheduler import end_load
 from tracefit.replay.simulator.engine.state import NONE, Record, State

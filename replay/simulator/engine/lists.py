@@ -1,6 +1,6 @@
 """Circular doubly linked lists over records with `prev` and `next`. An anchor node marks each list's ends."""
 
-from tracefit.replay.simulator.engine.compiled import inlined
+from tracefit.replay.core.compiled import inlined
 from tracefit.replay.simulator.engine.state import Records
 
 

@@ -5,10 +5,10 @@ At equal times the client acts first, so a request that arrives as a step is pla
 
 import numpy as np
 
+from tracefit.replay.core.compiled import compiled, entry_point, inlined
 from tracefit.replay.simulator.engine import client, clock, phases, recorder, routing, scheduler, steady
 from tracefit.replay.simulator.engine.client import Client
 from tracefit.replay.simulator.engine.clock import NEVER
-from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined
 from tracefit.replay.simulator.engine.phases import Phases
 from tracefit.replay.simulator.engine.recorder import Recorder
 from tracefit.replay.simulator.engine.reference import by_reference

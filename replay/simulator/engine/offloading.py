@@ -5,8 +5,8 @@ request's blocks become the newest when they are loaded or stored, and again whe
 last of all. Blocks before a load, which the GPU had, are not renewed.
 """
 
+from tracefit.replay.core.compiled import compiled
 from tracefit.replay.simulator.engine import blocks, prefixes
-from tracefit.replay.simulator.engine.compiled import compiled
 from tracefit.replay.simulator.engine.lists import push_back, unlink
 from tracefit.replay.simulator.engine.state import NONE, Record, State
 

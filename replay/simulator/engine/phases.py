@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.replay.run import PHASES, QUEUES
+from tracefit.replay.core.compiled import compiled, inlined
+from tracefit.replay.runs.run import PHASES, QUEUES
 from tracefit.replay.simulator.engine import pricing
-from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.state import ENGINE, NONE, Record, Records, State, record
 
 _CAUSES = len(QUEUES)  # the first phases, in the order of the scheduler's reasons for not admitting

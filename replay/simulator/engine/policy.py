@@ -1,6 +1,6 @@
 """vLLM's scheduling policy: who is admitted first, and who is preempted first."""
 
-from tracefit.replay.simulator.engine.compiled import compiled, inlined
+from tracefit.replay.core.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.lists import push_back, push_front
 from tracefit.replay.simulator.engine.state import Record, State
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined
+from tracefit.replay.core.compiled import compiled, entry_point, inlined
 from tracefit.replay.simulator.engine.lists import push_back
 from tracefit.replay.simulator.engine.state import CHUNKED, ENDLESS, FULL, NONE, SLIDING, STATE, Record, State
 

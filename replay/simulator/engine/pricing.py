@@ -5,7 +5,7 @@ Each operator is plain arithmetic, so that Python calls it too: with one step, o
 
 import numpy as np
 
-from tracefit.replay.simulator.engine.compiled import inlined, shared
+from tracefit.replay.core.compiled import inlined, shared
 from tracefit.replay.simulator.engine.state import Record, Records, record
 from tracefit.replay.simulator.step_cost import StepCost
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tracefit.replay.core.compiled import compiled, entry_point, inlined
 from tracefit.replay.simulator.engine import phases
-from tracefit.replay.simulator.engine.compiled import compiled, entry_point, inlined
 from tracefit.replay.simulator.engine.phases import Phases
 from tracefit.replay.simulator.engine.state import NONE, Record, Records, State, record
 

@@ -1,7 +1,7 @@
 """Which replica of a fleet, and which of its data-parallel ranks, gets a request."""
 
+from tracefit.replay.core.compiled import compiled, inlined
 from tracefit.replay.simulator.engine import prefixes
-from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.state import Record, State
 
 ROUND_ROBIN, LEAST_LOADED, PREFIX_AWARE, STICKY = range(4)

@@ -7,9 +7,9 @@ prompt plus the output that has been scheduled. Drafts count as accepted until t
 
 import numpy as np
 
+from tracefit.replay.core.compiled import compiled, inlined
 from tracefit.replay.simulator.engine import blocks, offloading, prefixes
 from tracefit.replay.simulator.engine.batch import put, put_plain_decodes, take_back
-from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.lists import push_back, unlink
 from tracefit.replay.simulator.engine.policy import enqueue, next_victim
 from tracefit.replay.simulator.engine.state import (

@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tracefit.replay.errors import InputError
-from tracefit.replay.run import PHASES
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.runs.run import PHASES
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine import client, clock, loop, phases, recorder, steady
 from tracefit.replay.simulator.engine.clock import NEVER

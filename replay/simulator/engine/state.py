@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.replay.config.topology import ParallelConfig
+from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.simulator.scheduler_config import CacheGroup, SchedulerConfig
 
 Record: TypeAlias = Any  # one element of a record array

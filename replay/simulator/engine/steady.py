@@ -7,8 +7,8 @@ would make a pass over the requests in each. The result is the same, to the nano
 import numpy as np
 from numpy.typing import NDArray
 
+from tracefit.replay.core.compiled import compiled, inlined
 from tracefit.replay.simulator.engine import blocks, clock, prefixes, pricing
-from tracefit.replay.simulator.engine.compiled import compiled, inlined
 from tracefit.replay.simulator.engine.recorder import Recorder, note_cache_use
 from tracefit.replay.simulator.engine.scheduler import is_idle
 from tracefit.replay.simulator.engine.state import NONE, Record, State

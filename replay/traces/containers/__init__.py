@@ -5,7 +5,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.containers import envelopes, lines
 from tracefit.replay.traces.containers.delimited import has_header, open_delimited
 from tracefit.replay.traces.containers.documents import open_json

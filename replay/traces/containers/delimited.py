@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import duckdb
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.containers.lines import record_in
 from tracefit.replay.traces.decode import has_line_over
 from tracefit.replay.traces.table import (

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.containers import lines
 from tracefit.replay.traces.decode import has_line_over
 from tracefit.replay.traces.sources import MAX_DOCUMENT_BYTES

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.containers import sglang_log, vllm_log
 from tracefit.replay.traces.containers.envelopes import PAYLOADS, Entry, has_counts, without
 from tracefit.replay.traces.table import SAMPLE_RECORDS, Numbered, parse_record

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tracefit.replay.errors import InputError, TracefitError
+from tracefit.replay.core.errors import InputError, TracefitError
 from tracefit.replay.traces.sources import save
 from tracefit.replay.traces.vocabulary import side_of
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import numerals
 from tracefit.replay.traces.containers.envelopes import ENVELOPE
 from tracefit.replay.traces.formats import mapping, timing

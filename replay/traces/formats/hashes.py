@@ -1,6 +1,6 @@
 """How many tokens a log's prefix hashes cover. A wrong size would give a wrong reuse that looks right."""
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.record import Record
 
 _SIZES = [1 << power for power in range(13)]

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import diagnostics
 from tracefit.replay.traces.containers.envelopes import ENVELOPE
 from tracefit.replay.traces.formats.base import Columns, Fields

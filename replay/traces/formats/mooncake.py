@@ -1,6 +1,6 @@
 """Mooncake's times are whole milliseconds. Other programs write its layout with seconds."""
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import diagnostics
 from tracefit.replay.traces.formats.base import Fields
 from tracefit.replay.traces.record import Record

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import diagnostics, vocabulary
 from tracefit.replay.traces.containers.envelopes import ENVELOPE
 from tracefit.replay.traces.formats import mapping

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tracefit.replay.errors import InputError
+from tracefit.replay.core.errors import InputError
 
 _ARRAYS = ("input_lens", "output_lens", "start_times", "ttfts", "latencies", "errors", "itls")
 

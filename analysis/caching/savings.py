@@ -1,0 +1,179 @@
+"""Where a deployment's cache lies on the curve, and what more cache or another router would save."""
+
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from tracefit.analysis.caching import diagnostics
+from tracefit.analysis.metrics.slo import Slo
+from tracefit.analysis.planning.fleet import size_fleet
+from tracefit.analysis.traffic.likeness import behaviour_of
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.progress import tracking
+from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
+from tracefit.replay.runs.diagnostics import EXAMPLE_PRICES, OUTSIDE_TESTED
+from tracefit.replay.simulator.completeness import why_no_offload
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.flags import Routing
+from tracefit.replay.simulator.memory import GIB
+from tracefit.replay.workload.curve import Curve
+from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.workload import Workload
+
+Flags = dict[str, str | float | bool]
+
+AS_IT_IS = "as it is"
+_SLO_FACTOR, _IDLE_REQUESTS = 3, 2000
+
+
+@dataclass(frozen=True)
+class Today:
+    """`replicas` are the user's, or else the fewest that meet the SLO."""
+
+    replicas: int
+    routing: str
+    cache_tokens: int  # of one engine's GPUs
+    hit_rate: float  # on the curve at that size
+    fleet_cache_tokens: int
+    fleet_hit_rate: float  # on the curve at that size: what a perfect router would get
+    simulated_hit_rate: float  # behind its own router, under load
+
+
+@dataclass(frozen=True)
+class Option:
+    """A change of flags, with the fewest replicas that then meet the SLO at the slow end of the range.
+
+    Savings are against the unchanged deployment sized in the same way, so that idle replicas are not in them.
+    """
+
+    change: str
+    flags: Flags
+    hit_rate: float | None = None  # in the busiest stretch
+    replicas: int | None = None
+    gpus: int | None = None
+    usd_per_month: float | None = None
+    saves_replicas: int | None = None
+    saves_usd_per_month: float | None = None
+    reason: str | None = None  # why it has no replicas
+    outside_tested: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Savings:
+    slo: Slo
+    today: Today
+    options: list[Option]
+    warnings: tuple[str, ...]
+
+
+def savings(
+    workload: Workload, curve: Curve, deployment: Deployment, slo: Slo | None, offload_gib: float
+) -> Savings:
+    """`workload` fits the deployment's max_model_len. `offload_gib` is the host memory for each GPU."""
+    if deployment.gpu is None:
+        raise InputError("Savings are counted in GPUs. Name one with --gpu.")
+    deployment.check_runnable()
+    warnings = _cautions(deployment)
+    if slo is None:
+        slo = _assumed_slo(workload, deployment)
+        warnings.append(diagnostics.SLO_ASSUMED(slo=slo.words, factor=_SLO_FACTOR))
+    options = _options(workload, deployment, slo, offload_gib)
+    if any(each.replicas and "kv_offloading_size" in each.flags for each in options):
+        warnings.append(diagnostics.HOST_MEMORY_NOT_PRICED(gib=offload_gib))
+        if offload_gib * GIB < deployment.kv_bytes:
+            warnings.append(diagnostics.OFFLOAD_TOO_SMALL(gib=deployment.kv_bytes / GIB))
+    if any(each.replicas and "kv_cache_dtype" in each.flags for each in options):
+        warnings.append(diagnostics.FP8_CACHE_UNTESTED())
+    if outside := options[0].outside_tested:
+        warnings.append(OUTSIDE_TESTED(conditions=", ".join(outside)))
+    fleet = deployment.with_flags(replicas=deployment.flags.replicas or options[0].replicas or 1)
+    one, engines = fleet.kv_tokens, fleet.replicas * fleet.parallel.data
+    alone, pooled = curve.hit_rates([one, one * engines]).tolist()
+    simulated = behaviour_of(workload, fleet, Load()).hit_rate
+    today = Today(fleet.replicas, fleet.routing, one, alone, one * engines, pooled, simulated)
+    return Savings(slo, today, options, tuple(warnings))
+
+
+def _cautions(deployment: Deployment) -> list[str]:
+    warnings: list[str] = [*deployment.warnings]
+    if deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:
+        warnings.append(EXAMPLE_PRICES(gpus=deployment.gpu.name, source=EXAMPLE_PRICE))
+    if any(group.kind != "full" for group in deployment.scheduler.cache_groups):
+        warnings.append(diagnostics.NOT_ONE_LRU(model=deployment.model.name))
+    if not deployment.scheduler.enable_prefix_caching:
+        warnings.append(diagnostics.CACHING_OFF())
+    return warnings
+
+
+def _assumed_slo(workload: Workload, deployment: Deployment) -> Slo:
+    """Without the cache, so that enough replicas meet it behind any router."""
+    some = workload.measured.gather_every(-(-workload.measured.height // _IDLE_REQUESTS))
+    idle = behaviour_of(
+        replace(workload, requests=some, hash_block_size=None), deployment, Load(concurrency=1)
+    )
+    ttft_ms, tpot_ms = (
+        ms and float(f"{_SLO_FACTOR * ms:.2g}") for ms in (idle.ttft_p95_ms, idle.tpot_p95_ms)
+    )
+    return Slo(ttft_ms=ttft_ms, tpot_ms=tpot_ms)
+
+
+def _changes(deployment: Deployment, offload_gib: float) -> dict[str, Flags]:
+    """Those that give the deployment more cache than it has."""
+    changes: dict[str, Flags] = {}
+    if not deployment.scheduler.enable_prefix_caching:
+        changes["prefix caching"] = {"enable_prefix_caching": True}
+    if deployment.kv_value_bytes > 1:
+        changes["fp8 KV cache"] = {"kv_cache_dtype": "fp8"}
+    size_gib = offload_gib * deployment.parallel.tensor * deployment.parallel.pipeline
+    if size_gib > (deployment.flags.kv_offloading_size or 0):
+        changes["CPU offload"] = {"kv_offloading_size": size_gib}
+    return changes
+
+
+def _options(workload: Workload, deployment: Deployment, slo: Slo, offload_gib: float) -> list[Option]:
+    """Each change alone. Then more cache with the best router, since a router decides what a cache gets."""
+
+    def sized(change: str, flags: Flags) -> Option:
+        changed = deployment.with_flags(**flags)
+        if reason := changed.refusal() or (changed.flags.kv_offloading_size and why_no_offload(changed)):
+            return Option(change, flags, reason=reason)
+        found = size_fleet(workload, changed, slo)
+        if not (replicas := found.sizing.replicas):
+            return Option(change, flags, reason=found.sizing.reason)
+        return Option(
+            change,
+            flags,
+            found.sizing.prefix_hit_rate,
+            replicas,
+            found.gpu_count(replicas),
+            found.usd_per_month or None,
+            outside_tested=tuple(found.sizing.outside_tested),
+        )
+
+    caches = _changes(deployment, offload_gib)
+    others = (name for name in get_args(Routing) if name != deployment.routing)
+    changes: dict[str, Flags] = {
+        AS_IT_IS: {},
+        **caches,
+        **{f"{name} router": {"routing": name} for name in others},
+    }
+    options = []
+    with tracking("Sizing the changes", len(changes)) as task:
+        for change, flags in changes.items():
+            options.append(sized(change, flags))
+            task.done += 1
+    routers = [each for each in options if each.replicas and each.change not in caches]
+    best = min(routers, key=lambda each: (each.replicas, -(each.hit_rate or 0)), default=None)
+    more = [each for each in options if each.replicas and each.change in caches]
+    router = [best] if best and best.flags else []
+    for parts in (*([*router, each] for each in more), *([[*router, *more]] if len(more) > 1 else [])):
+        if len(parts) > 1:
+            together = {name: value for each in parts for name, value in each.flags.items()}
+            options.append(sized(" + ".join(each.change for each in parts), together))
+    return [options[0], *(_against(options[0], each) for each in options[1:])]
+
+
+def _against(base: Option, option: Option) -> Option:
+    if not (base.replicas and option.replicas):
+        return option
+    usd = base.usd_per_month and option.usd_per_month and round(base.usd_per_month - option.usd_per_month, 2)
+    return replace(option, saves_replicas=base.replicas - option.replicas, saves_usd_per_month=usd)

@@ -1,0 +1,80 @@
+"""A Document and its charts as one HTML file that asks the network for nothing."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import vl_convert
+from markupsafe import Markup, escape
+
+from tracefit.analysis.document.figure import RED, Figure
+from tracefit.analysis.document.model import HEADINGS, Document
+from tracefit.analysis.document.words import cell
+
+_STYLE = {
+    "font": "system-ui, sans-serif",
+    "view": {"stroke": None},
+    "axis": {
+        "labelFontSize": 11,
+        "titleFontSize": 12,
+        "titleFontWeight": 500,
+        "gridColor": "#eceef1",
+        "labelLimit": 260,
+    },
+    "legend": {
+        "orient": "top",
+        "labelFontSize": 12,
+        "titleFontSize": 12,
+        "labelLimit": 340,
+        "titleLimit": 340,
+        "columns": 4,
+        "symbolOpacity": 1,
+    },
+    "header": {"labelFontSize": 12, "labelLimit": 260},
+}
+
+
+@cache
+def _vega() -> str:
+    bundle: str = vl_convert.javascript_bundle()  # type: ignore[call-arg]  # its stub omits the default
+    return bundle.replace("</script", "<\\/script")
+
+
+def _spec(figure: Figure) -> dict[str, Any]:
+    spec: dict[str, Any] = figure.chart.to_dict(validate=False)
+    spec.pop("$schema", None)
+    spec["config"] = _STYLE
+    if figure.source not in (None, "measured"):  # it stays on a screenshot that is passed around
+        spec["title"] = {
+            "text": f"{figure.source}, not measured".upper(),
+            "anchor": "end",
+            "color": RED,
+            "fontSize": 11,
+        }
+    return spec
+
+
+def _flags_whole(text: str) -> Markup:
+    """A line must not break at a flag's hyphens."""
+    return Markup(re.sub(r"(?<!\S)--[a-z-]{1,32}", r'<span class="flag">\g<0></span>', str(escape(text))))
+
+
+def render(summary: Document, charts: Iterable[Figure | None]) -> str:
+    """Jinja escapes all text, and its `tojson` keeps the charts' data from closing their script."""
+    figures = [figure for figure in charts if figure]
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(cell=cell, flags=_flags_whole)
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    return template.render(
+        summary=summary,
+        headings=HEADINGS,
+        figures=figures,
+        specs=json.loads(json.dumps([_spec(figure) for figure in figures], default=str)),
+        script=_vega(),
+        version=version("tracefit"),
+    )

@@ -1,0 +1,93 @@
+"""What a report says, apart from its charts. The page, the Markdown and Prefect's artifacts all show this."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from tracefit.replay.core.diagnostic import SEVERITIES, Severity, as_diagnostic
+
+Row = dict[str, Any]
+
+HEADINGS: dict[Severity, str] = {
+    "error": "These make the figures unusable",
+    "warning": "These may mislead",
+    "info": "Notes",
+}
+_SOURCES = {
+    "simulated": "Simulated, not measured on a GPU",
+    "emulated": "Emulated, not measured on a GPU",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+    def without_empty_columns(self) -> "Table":
+        kept = [i for i in range(len(self.columns)) if any(row[i] not in (None, "") for row in self.rows)]
+        return Table([self.columns[i] for i in kept], [[row[i] for i in kept] for row in self.rows])
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    lines: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    commands: Sequence[str] = ()
+
+
+@dataclass
+class Document:
+    """All up to `trust` is the first screen."""
+
+    title: str
+    decision: str
+    source: str | None = None
+    dated: datetime | None = None
+    caution: str | None = None  # why not to act on the decision, in a few words
+    evidence: list[str] = field(default_factory=list)
+    table: Table | None = None
+    facts: dict[str, str] = field(default_factory=dict)
+    trust: list[str] = field(default_factory=list)
+    warnings: Sequence[str] = ()
+    sections: list[Section] = field(default_factory=list)
+    limits: Sequence[str] = ()
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title} · {day(self.dated)}" if self.dated else self.title
+
+    @property
+    def labels(self) -> list[str]:
+        """What must be read before the decision."""
+        return [label for label in (self.caution, _SOURCES.get(self.source or "")) if label]
+
+    @property
+    def diagnostics(self) -> dict[Severity, list[str]]:
+        """The warnings by severity, the worst first. Those that differ only in figures are given once."""
+        alike: dict[str, list[str]] = {}
+        for warning in dict.fromkeys(self.warnings):
+            alike.setdefault(re.sub(r"\d[\d.,]*", "", warning), []).append(warning)
+        groups: dict[Severity, list[str]] = {severity: [] for severity in SEVERITIES}
+        for first, *others in alike.values():
+            more = f" ({len(others):,} more like it.)" * bool(others)
+            groups[as_diagnostic(first).severity].append(first + more)
+        return {severity: found for severity, found in groups.items() if found}
+
+
+def day(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d}"
+
+
+def period(start: datetime, end: datetime) -> str:
+    """Such as `2026-03-02 14:00:00 to 14:10:00 UTC`."""
+    first, last = (f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S}" for moment in (start, end))
+    return f"{first} to {last.removeprefix(first[:11])} UTC"
+
+
+def share(value: float | None) -> str | None:
+    """One miss in ten thousand is not shown as 100%."""
+    return None if value is None else f"{value if value == 1 else min(value, 0.999):.1%}"

@@ -1,0 +1,225 @@
+"""Simulating what might have prevented an incident."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+import numpy as np
+import polars as pl
+
+from tracefit.analysis.explanation.outcomes import ARRIVAL, END, attained, judged, simulated
+from tracefit.analysis.explanation.periods import Period
+from tracefit.analysis.explanation.subject import Subject
+from tracefit.replay.deployment.serve_line import to_words
+from tracefit.replay.simulator.completeness import why_no_offload
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.flags import Routing
+from tracefit.replay.workload.workload import Workload
+
+Kind = Literal["flag", "replicas", "router", "priority", "limit"]
+
+_LEAD_IN_S, _TO_WARM_A_CACHE_S = 120, 900
+_MOST_REPLICAS = 16  # times today's
+_OFFLOAD_GIB = 64  # for each GPU
+_BURST_S = 6  # of a rate limit's allowance
+
+
+@dataclass(frozen=True)
+class Remedy:
+    kind: Kind
+    change: str
+    flags: list[str]  # as `tracefit simulate` takes them
+    attainment: float  # of the period's requests; one that a limit rejects is a miss
+    others_attainment: float | None  # of those that are not the tenant's
+    restores_slo: bool  # in every class
+    extra_gpus: int
+    extra_usd_per_hour: float | None
+
+
+@dataclass(frozen=True)
+class Twin:
+    """The subject in the simulator, with its server's cache size and speed."""
+
+    subject: Subject
+    deployment: Deployment
+    slowdown: float = 1.0
+
+    def outcomes(self, workload: Workload, deployment: Deployment | None = None) -> pl.DataFrame:
+        deployment = deployment or self.deployment
+        if self.subject.kv_tokens:  # another config's cache is as far from the estimate as this one's
+            deployment = deployment.with_cache(
+                self.subject.kv_tokens * deployment.kv_tokens // self.deployment.kv_tokens
+            )
+        return judged(simulated(workload, deployment, self.slowdown), self.subject.slo)
+
+    def around(self, period: Period) -> Workload:
+        """The period's requests, after all that filled the server before and with those that followed."""
+        workload = self.subject.workload
+        present = self.subject.outcomes.filter(period.end_s >= ARRIVAL, period.start_s <= END)
+        first_s, last_s = present.select(ARRIVAL.min(), END.max().alias("end")).row(0)
+        first_s -= _TO_WARM_A_CACHE_S if workload.hash_block_size else _LEAD_IN_S
+        requests = workload.requests.filter(ARRIVAL.is_between(first_s, max(last_s, period.end_s)))
+        return replace(workload, requests=requests.with_columns(lead_in=pl.col("lead_in") | ~period.arrivals))
+
+
+def remedies(twin: Twin, period: Period, tenant: str | None) -> list[Remedy]:
+    """Those that help. The ones that restore the SLO come first, the cheapest of them first."""
+    trial = _Trial(twin, twin.around(period), tenant)
+    today = trial.of("flag", {})
+    found = [*trial.flags(), *trial.more_gpus(), *trial.for_the_tenant()]
+
+    def helps(remedy: Remedy) -> bool:
+        others = (remedy.others_attainment or 0) - (today.others_attainment or 0)
+        return remedy.restores_slo or max(remedy.attainment - today.attainment, others) >= 0.05
+
+    return sorted(
+        filter(helps, found),
+        key=lambda r: (
+            not r.restores_slo,
+            r.extra_gpus * r.restores_slo,
+            -round(r.attainment, 3),
+            r.extra_gpus,
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class _Trial:
+    twin: Twin
+    workload: Workload
+    tenant: str | None
+
+    def of(
+        self, kind: Kind, changes: dict[str, Any], change: str = "", workload: Workload | None = None
+    ) -> Remedy:
+        deployment = self.twin.deployment.with_flags(**changes)
+        return self._remedy(kind, changes, change, self.twin.outcomes(workload or self.workload, deployment))
+
+    def _remedy(self, kind: Kind, changes: dict[str, Any], change: str, outcomes: pl.DataFrame) -> Remedy:
+        slo, today, price = self.twin.subject.slo, self.twin.deployment, self.twin.subject.price_per_hour
+        others = (
+            outcomes.filter(pl.col("tenant").ne_missing(self.tenant)) if self.tenant else outcomes.clear()
+        )
+        extra = today.with_flags(**changes).parallel.total_gpus - today.parallel.total_gpus
+        result, words = attained(outcomes, slo), to_words(changes)
+        return Remedy(
+            kind,
+            change or shlex.join(words),
+            words,
+            result.overall,
+            attained(others, slo).overall if others.height else None,
+            not result.short,
+            extra,
+            price and price * extra / today.parallel.total_gpus if extra else 0.0,
+        )
+
+    def _starts(self, changes: dict[str, Any]) -> bool:
+        return not self.twin.deployment.with_flags(**changes).refusal()
+
+    def _best(self, kind: Kind, choices: list[dict[str, Any]]) -> Iterator[Remedy]:
+        """The first, and so the smallest, change that restores the SLO; else the one that comes nearest."""
+        tried: list[Remedy] = []
+        for changes in filter(self._starts, choices):
+            if tried and tried[-1].restores_slo:
+                break
+            tried.append(self.of(kind, changes))
+        if tried:
+            yield max(tried, key=lambda remedy: (remedy.restores_slo, round(remedy.attainment, 2)))
+
+    def flags(self) -> Iterator[Remedy]:
+        today = self.twin.deployment
+        config, flags = today.scheduler, today.flags
+        seqs, budget = config.max_num_seqs, config.max_num_batched_tokens
+        more_seqs = [seqs * 2**n for n in range(1, 8) if seqs * 2**n <= 2048]
+        settings: list[tuple[str, list[Any]]] = [
+            ("max_num_seqs", [*more_seqs, *(seqs >> n for n in range(1, 4) if seqs >> n)]),
+            (
+                "max_num_batched_tokens",
+                [2 * budget, 4 * budget, *(budget >> n for n in range(1, 5) if budget >> n)],
+            ),
+            ("long_prefill_token_threshold", [] if config.long_prefill_token_threshold else [budget // 4]),
+        ]
+        if not config.enable_prefix_caching and self.workload.hash_block_size:
+            settings.append(("enable_prefix_caching", [True]))
+        if flags.num_gpu_blocks_override and today.gpu:  # as far as the memory goes
+            most = today.with_flags(num_gpu_blocks_override=None).scheduler.num_gpu_blocks
+            settings.append(("num_gpu_blocks_override", [most] * (most > flags.num_gpu_blocks_override)))
+        if today.effective_config["gpu_memory_utilization"] < 0.95:
+            settings.append(("gpu_memory_utilization", [0.95]))
+        if today.kv_value_bytes > 1:
+            settings.append(("kv_cache_dtype", ["fp8"]))
+        if self.workload.hash_block_size and not (flags.kv_offloading_size or why_no_offload(today)):
+            settings.append(
+                ("kv_offloading_size", [_OFFLOAD_GIB * today.parallel.gpus // today.parallel.data])
+            )
+        for name, values in settings:
+            yield from self._best("flag", [{name: value} for value in values])
+        routers = [name for name in get_args(Routing) if name != today.routing and today.replicas > 1]
+        yield from self._best("router", [{"routing": name} for name in routers])
+
+    def more_gpus(self) -> Iterator[Remedy]:
+        """The fewest replicas that restore the SLO. Where none do, larger replicas may."""
+        today = self.twin.deployment
+        for changes in ({}, {"tensor_parallel_size": 2 * today.parallel.tensor}):
+            if changes and not (today.gpu and self._starts(changes)):
+                return
+            too_few = today.replicas - len(changes)
+            enough = too_few + 1
+            best = self.of("replicas", changes | {"replicas": enough})
+            first = best
+            while not best.restores_slo and enough < min(_MOST_REPLICAS * today.replicas, 2048):
+                too_few, enough = enough, 2 * enough
+                best = self.of("replicas", changes | {"replicas": enough})
+            while best.restores_slo and enough - too_few > 1:
+                between = (too_few + enough) // 2
+                if (middle := self.of("replicas", changes | {"replicas": between})).restores_slo:
+                    best, enough = middle, between
+                else:
+                    too_few = between
+            yield best if best.restores_slo else first
+            if best.restores_slo:
+                return
+
+    def for_the_tenant(self) -> Iterator[Remedy]:
+        requests = self.workload.requests
+        theirs = requests["tenant"].eq_missing(self.tenant)
+        if self.tenant is None or theirs.all():
+            return
+        given = pl.col("priority") if "priority" in requests.columns else pl.lit(0)
+        last = requests.with_columns(priority=pl.when(theirs).then(given.max() + 1).otherwise(given))
+        words = f"--scheduling-policy priority, with {self.tenant} served last"
+        yield self.of(
+            "priority", {"scheduling_policy": "priority"}, words, replace(self.workload, requests=last)
+        )
+
+        tokens = (requests["prompt_tokens"] + requests["output_tokens"]).to_numpy() * theirs.to_numpy()
+        times, in_period = requests["arrival_s"].to_numpy(), ~requests["lead_in"].to_numpy()
+        rate = tokens[in_period].sum() / max(np.ptp(times[in_period]), _BURST_S)
+        for share in (0.5, 0.25, 0.1) if rate else ():
+            a_minute = float(f"{60 * share * rate:.2g}")
+            remedy = self._limited(_admitted(times, tokens, a_minute / 60), a_minute)
+            if (remedy.others_attainment or 0) >= self.twin.subject.slo.attainment or share == 0.1:
+                yield remedy
+                return
+
+    def _limited(self, admitted: pl.Series, a_minute: float) -> Remedy:
+        requests = self.workload.requests
+        served = self.twin.outcomes(replace(self.workload, requests=requests.filter(admitted)))
+        rejected = requests.filter(~admitted, ~pl.col("lead_in")).select(
+            "tenant", "prompt_tokens", missed=True
+        )
+        words = (
+            f"limit {self.tenant} to {a_minute:,.0f} tokens a minute, rejecting {rejected.height:,} requests"
+        )
+        return self._remedy("limit", {}, words, pl.concat([served.select(rejected.columns), rejected]))
+
+
+def _admitted(times: Any, tokens: Any, a_second: float) -> pl.Series:
+    """A gateway's token bucket, which lets a request through while it is not in debt."""
+    admitted, allowance, before = [], a_second * _BURST_S, times[0]
+    for t_s, count in zip(times.tolist(), tokens.tolist(), strict=True):
+        allowance, before = min(allowance + (t_s - before) * a_second, a_second * _BURST_S), t_s
+        admitted.append(not count or allowance > 0)
+        allowance -= count * admitted[-1]
+    return pl.Series(admitted, dtype=pl.Boolean)

@@ -1,0 +1,228 @@
+"""What is explained: a stored run, or a log with the deployment that served it."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+import polars as pl
+
+from tracefit.analysis.explanation import diagnostics
+from tracefit.analysis.explanation.outcomes import ARRIVAL, ASKED, PHASE_COLUMNS, simulated
+from tracefit.analysis.metrics.attainment import under_slo
+from tracefit.analysis.metrics.definitions import tpot
+from tracefit.analysis.metrics.slo import Slo, SloOptions
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.damage import require_runs
+from tracefit.analysis.store.diagnostics import from_columns
+from tracefit.analysis.store.rebuilding import server_flags, stored_runs, with_trace
+from tracefit.analysis.store.traces import resolve_workload
+from tracefit.replay.core.diagnostic import as_diagnostic
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.serve_line import read_line
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.traces.checks import POSSIBLE
+from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload.options import Selection
+from tracefit.replay.workload.select import verbatim
+from tracefit.replay.workload.workload import WAS_REJECTED, Workload
+
+_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
+_PHASE_SUMS = ", ".join(f"sum(if(phase = '{c.removesuffix('_ms')}', ms, 0)) AS {c}" for c in PHASE_COLUMNS)
+_REQUESTS = f"""
+SELECT request_id, arrival_ms / 1000 AS arrival_s, tenant, prompt_tokens, output_tokens, cached_tokens,
+    status <> 'ok' AS failed, ttft_ms, tpot_ms, e2e_ms, worst_gap_ms, {", ".join(PHASE_COLUMNS)}
+FROM (FROM requests WHERE run_id = $1 AND arrival_ms IS NOT NULL)
+LEFT JOIN (
+    SELECT request_id, {_PHASE_SUMS} FROM request_phases WHERE run_id = $1
+    GROUP BY request_id HAVING NOT bool_or(phase = 'queue_or_prefill')
+) USING (request_id)
+ORDER BY arrival_ms, request_id
+"""
+
+
+@dataclass(frozen=True)
+class Described:
+    """What the user says of the deployment. It overrides what a run records."""
+
+    model: str | None = None
+    serve: str | None = None
+    gpu: str | None = None
+    gpu_file: Path | None = None
+    calibration: Path | None = None
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    price_per_hour: float | None = None  # of all of it
+
+    def deployment(
+        self, model: str | None = None, gpu: str | None = None, recorded: Mapping[str, Any] | None = None
+    ) -> Deployment:
+        line = read_line(self.serve or "")
+        found = Deployment.from_flags(
+            self.model or (None if line.model else model),
+            self.gpu or gpu,
+            {**(recorded or {}), **line.flags, **self.flags},
+            calibration=self.calibration,
+            gpu_file=self.gpu_file,
+            serve=line,
+        )
+        found.check_runnable()
+        return found
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    # Where its latencies come from. A log that has none is simulated.
+    source: Literal["measured", "emulated", "simulated", "logged"]
+    slo: Slo
+    workload: Workload
+    outcomes: pl.DataFrame  # a row for each measured request of the workload
+    deployment: Deployment | None  # None where it cannot be simulated
+    price_per_hour: float | None
+    warnings: list[str]
+    run_id: str | None = None
+    kv_tokens: int | None = None  # as a real server stated it
+    began_at: datetime | None = None  # in the log
+    speed: float = 1.0  # seconds of the log for each of the run
+
+    def clock(self, t_s: float) -> datetime | None:
+        return self.began_at and self.began_at + timedelta(seconds=t_s * self.speed)
+
+
+def read_subject(
+    store: Store, name: str, described: Described, limits: SloOptions, chosen: Selection
+) -> Subject:
+    """`name` is a run id, a stored trace or a log file."""
+    runs = stored_runs(store, "run_id = ?", [name])
+    if runs.height and chosen != Selection():
+        raise InputError(
+            "A run's requests are already chosen. Drop the selection, and pick a time with --at."
+        )
+    if runs.height:
+        return run_subject(store, runs.row(0, named=True), described, limits.read_slo())
+    if _RUN_ID.fullmatch(name):
+        raise InputError(f"The store has no run {name}. `tracefit list` shows those that it has.")
+    if not (slo := limits.read_slo()):
+        raise InputError("A log has no SLO of its own. Give one, such as --ttft-ms 500 or --slo FILE.")
+    deployment = described.deployment()
+    workload = under_slo(resolve_workload(store, name, chosen, served=deployment.log_names), slo)
+    as_logged = not (
+        chosen.grows or chosen.fraction or chosen.tenant
+    )  # else the latencies are of other traffic
+    return log_subject(workload, deployment, slo, described.price_per_hour, as_logged=as_logged)
+
+
+def log_subject(
+    workload: Workload,
+    deployment: Deployment,
+    slo: Slo,
+    price: float | None = None,
+    *,
+    as_logged: bool = True,
+) -> Subject:
+    if workload.requests["arrival_s"].null_count():
+        raise InputError(f"{workload.trace} has no arrival times, so nothing in it has a time to explain.")
+    ttft, e2e = (pl.sql_expr(POSSIBLE[f"logged_{name}_ms"]) for name in ("ttft", "e2e"))
+    logged = workload.measured.select(
+        *ASKED,
+        "cached_tokens",
+        *(pl.lit(None, pl.Float64).alias(name) for name in ("worst_gap_ms", *PHASE_COLUMNS)),
+        failed=WAS_REJECTED,
+        ttft_ms=ttft,
+        tpot_ms=tpot(ttft, e2e, pl.col("output_tokens")),
+        e2e_ms=e2e,
+    )
+    limited = {name for each in slo.resolved for name in each.limits}
+    unknown = {name for name in limited if logged[name].count() < (~logged["failed"]).sum() / 2}
+    warnings, is_logged = [*workload.warnings, *deployment.warnings], as_logged and unknown != limited
+    if is_logged and unknown:
+        warnings.append(diagnostics.LIMITS_NOT_LOGGED(limits=", ".join(sorted(unknown))))
+    total = pl.col("prompt_tokens") + pl.col("output_tokens")
+    if over := logged.filter(total > deployment.scheduler.max_model_len).height:
+        warnings.append(diagnostics.OVER_THE_CONTEXT(requests=over, limit=deployment.scheduler.max_model_len))
+    if not is_logged:
+        logged = simulated(workload, deployment).with_columns(pl.col("failed") | logged["failed"])
+    return Subject(
+        workload.trace,
+        "logged" if is_logged else "simulated",
+        slo,
+        workload,
+        logged,
+        deployment,
+        price or deployment.price_per_hour,
+        warnings,
+        began_at=workload.measured["arrived_at"][0],
+    )
+
+
+def run_subject(store: Store, run: Mapping[str, Any], described: Described, slo: Slo | None) -> Subject:
+    """`run` is a row of `stored_runs`, and `slo` replaces its own."""
+    run_id = run["run_id"]
+    if not (slo := slo or Slo.from_columns(_start(store, run_id))):
+        raise InputError(f"The run {run_id} has no SLO. Give one, such as --ttft-ms 500 or --slo FILE.")
+    require_runs(store, [run_id])
+    if (outcomes := store.query(_REQUESTS, [run_id])).is_empty():
+        raise InputError(f"The run {run_id} sent no request. Name another; `tracefit list` shows them.")
+    warnings: list[str] = [
+        w for w in from_columns(_end(store, run_id)) if as_diagnostic(w).severity != "info"
+    ]
+    workload = under_slo(_workload(store, run, outcomes), slo)
+    deployment, is_simulated = None, run["source"] == "simulated"
+    try:
+        if run["concurrency"] or run["engine"] != "vllm":
+            raise InputError("Only recorded timing on vLLM is simulated again, and this run had other.")
+        flags = json.loads(run["requested_config"]) if is_simulated else server_flags(run)
+        deployment = described.deployment(run["model"], run["gpu"], flags)
+    except InputError as error:
+        warnings.append(diagnostics.NOT_SIMULATED(reason=str(error)))
+    if is_simulated and deployment and outcomes["decode_ms"].count() == 0:  # it is older than phases
+        outcomes = simulated(workload, deployment)
+    first = workload.requests.row(0, named=True)
+    speed = run["speed"] or 1.0
+    dated = first["arrived_at"] and not run["concurrency"]
+    return Subject(
+        f"run {run_id}",
+        run["source"],
+        slo,
+        workload,
+        outcomes,
+        deployment,
+        described.price_per_hour
+        or run["price_per_hour"]
+        or (deployment.price_per_hour if deployment else None),
+        warnings,
+        run_id=run_id,
+        kv_tokens=None if is_simulated else run["kv_tokens"],
+        began_at=first["arrived_at"] - timedelta(seconds=first["arrival_s"] * speed) if dated else None,
+        speed=speed,
+    )
+
+
+def _start(store: Store, run_id: str) -> dict[str, Any]:
+    return store.query("FROM parts.run_starts WHERE run_id = ?", [run_id]).row(0, named=True)
+
+
+def _end(store: Store, run_id: str) -> dict[str, Any]:
+    ends = store.query("FROM parts.run_ends WHERE run_id = ?", [run_id])
+    return ends.row(0, named=True) if ends.height else _start(store, run_id)
+
+
+def _workload(store: Store, run: Mapping[str, Any], outcomes: pl.DataFrame) -> Workload:
+    """The requests at the times that they arrived, sharing prefixes as they did."""
+    rows = outcomes.select("request_id", *ASKED, "cached_tokens")
+    block_size = None
+    if run["trace_version"]:
+        rows = rows.drop("cached_tokens").rename({"output_tokens": "came"})
+        logged = ("hash_ids", "session", "cached_tokens", "arrived_at", "output_tokens")
+        rows, block_size = with_trace(store, run, rows, *logged)
+        rows = rows.with_columns(
+            output_tokens=pl.when(outcomes["failed"]).then("output_tokens").otherwise("came")
+        )
+    reuse = re.search(r"\bprefix_reuse=([\d.]+)", run["workload"])
+    workload = verbatim(
+        Trace.from_frame(run["trace"] or "", rows, block_size), float(reuse[1]) if reuse else None
+    )
+    return replace(workload, requests=workload.requests.with_columns(ARRIVAL + outcomes["arrival_s"][0]))

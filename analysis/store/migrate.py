@@ -1,0 +1,207 @@
+"""Opening a store: create it, check its format, and repair what a move, a crash or a bad disk did to it."""
+
+import errno
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from tracefit.analysis.store import catalog, damage, diagnostics, manifest, views_file
+from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store.store import (
+    FORMAT_VERSION,
+    VIEWS_FILE,
+    Store,
+    in_use,
+    link_or_copy,
+    unique_name,
+    write_atomically,
+)
+from tracefit.replay.core.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_NAMED_PARTS = 5
+
+
+class NoStore(InputError):
+    """The folder was never made a store."""
+
+
+def open_store(path: str | Path | None = None, *, create: bool = True) -> Store:
+    """The store at `path`, else at $TRACEFIT_STORE, else at ./tracefit-store."""
+    store = Store(Path(path or os.environ.get("TRACEFIT_STORE") or "tracefit-store").expanduser().resolve())
+    if not store.marker_file.exists():
+        _create(store, create)
+    _checked_marker(store)
+    store.clear_scratch()
+    manifest.unwritten.pop(store.generation(), None)
+    _lost(store)  # what follows must not read a damaged part
+    if not _brought_up_to_date(store):  # our own connections read it as it is
+        names = damage.unlisted(generation := store.generation())
+        manifest.unwritten[generation] = {name: damage.entry_of(generation, name) for name in names}
+    for part in (lost := damage.missed(store, _lost(store)))[:_NAMED_PARTS]:
+        log.warning("%s Until then, queries on its table fail.", damage.explain(store, part))
+    if len(lost) > _NAMED_PARTS:
+        log.warning(
+            "%s more parts are damaged or missing. `tracefit doctor` lists them.", len(lost) - _NAMED_PARTS
+        )
+    return store
+
+
+def _lost(store: Store) -> list[Part]:
+    """A part that was listed as damaged may have been put back since, and is then left to be listed again."""
+    with store.reading() as generation:
+        parts = manifest.read(generation).values()
+        return damage.lost(
+            store, (p for p in parts if p.crc is not None or not _is_back(p, generation)), generation
+        )
+
+
+def _is_back(part: Part, generation: Path) -> bool:
+    return (generation / part.name).exists() and damage.entry_of(generation, part.name).crc is not None
+
+
+def _brought_up_to_date(store: Store) -> bool:
+    try:
+        if writable := os.access(store.root, os.W_OK):
+            _bring_up_to_date(store)
+    except (OSError, duckdb.IOException) as error:
+        if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None):
+            raise
+        log.warning("The store can be read, but not written (%s). Free some disk space.", error)
+        return False
+    return writable
+
+
+def _create(store: Store, create: bool) -> None:
+    if store.root.is_file():
+        raise InputError(
+            f"The store must be a folder, and {store.root} is a file. Name its folder in --store."
+        )
+    # Only the marker may have been lost: then go on with the newest parts.
+    numbers = [int(p.name) for p in store.root.glob("parts/*") if p.name.isdigit()]
+    if not create and not numbers:
+        raise NoStore(
+            f"There is no store at {store.root}. Name yours with --store or $TRACEFIT_STORE, "
+            "or start one with `tracefit ingest LOG` or `tracefit demo`."
+        )
+    store.root.mkdir(parents=True, exist_ok=True)
+    with store.lock():
+        if not store.marker_file.exists():
+            generation = store.root / "parts" / str(max(numbers, default=1))
+            generation.mkdir(parents=True, exist_ok=True)
+            write_atomically(store.marker_file, json.dumps(_marker(generation)).encode())
+
+
+def _marker(generation: Path) -> dict[str, Any]:
+    return {"format": FORMAT_VERSION, "generation": int(generation.name), "columns": catalog.column_names()}
+
+
+def _checked_marker(store: Store) -> None:
+    try:
+        marker = store.marker()
+        found, _ = int(marker["format"]), store.generation().stat()
+        refuse_newer(f"The store at {store.root}", found, marker.get("columns", {}))
+    except (ValueError, KeyError, TypeError, AttributeError, FileNotFoundError):
+        raise InputError(
+            f"{store.marker_file} is damaged. Restore it, or delete it and run `tracefit doctor` to "
+            "rebuild it."
+        ) from None
+
+
+def refuse_newer(what: str, found: int, columns: Mapping[str, list[str]]) -> None:
+    """A rewrite here would drop the columns that this release does not know."""
+    known = catalog.column_names()
+    unknown = [
+        f"{table}.{name}" for table in columns for name in columns[table] if name not in known.get(table, ())
+    ]
+    if found > FORMAT_VERSION or unknown:
+        newer = f"format {found}" if found > FORMAT_VERSION else f"the column {unknown[0]}"
+        raise InputError(
+            f"{what} has {newer}, which this tracefit does not know. Upgrade tracefit to open it; nothing "
+            "was changed."
+        )
+
+
+def _bring_up_to_date(store: Store) -> None:
+    def is_stale() -> bool:
+        marker = store.marker()
+        with store.reading() as generation:
+            return bool(
+                (marker.get("root"), marker.get("views")) != (str(store.root), catalog.digest())
+                or not (store.root / VIEWS_FILE).exists()
+                or damage.stale_schema_parts(generation)
+                or damage.unlisted(generation)
+                or manifest.out_of_step(generation)
+            )
+
+    if is_stale():
+        with store.lock():
+            if is_stale():
+                _migrate(store)
+    if any(folder.is_dir() and not in_use(folder) for folder in store.live.glob("*")):
+        from tracefit.analysis.store.runs import recover_interrupted
+
+        recover_interrupted(store)
+
+
+def _migrate(store: Store) -> None:
+    """From format 1, or from a kill. Each step only adds, and can be done again; no part is rewritten."""
+    generation, marker = store.generation(), store.marker()
+    if "views" in marker and marker["format"] > 1 and not (generation / manifest.FILE).exists():
+        log.warning("The store's manifest was lost, and is written again.")
+    manifest.extend(generation, manifest.out_of_step(generation))
+    if marker["format"] == 1:
+        set_aside = (file.name.replace("-", "/", 1) for file in store.root.glob("damaged/*.parquet"))
+        listed = manifest.read(generation)
+        manifest.extend(generation, (Part(name, 0, 0, None, 0) for name in set_aside if name not in listed))
+    if "deletions" not in marker.get("columns", {}):
+        from tracefit.analysis.store.sync_migration import set_aside as set_last_sync_aside
+
+        set_last_sync_aside(store)
+    pinned = {key: marker[key] for key in marker.keys() & {"views_read"}}
+    # From here on, an older release keeps out. Without `views`, the next command carries on after a kill.
+    write_atomically(store.marker_file, json.dumps(_marker(generation) | pinned).encode())
+    damage.list_parts(store)
+    damage.write_schema_parts(store, generation)
+    damage.list_shortfalls(store)
+    only_text = store.query(
+        "SELECT run_id, unnest(coalesce(e.warnings, s.warnings)) FROM parts.run_starts AS s "
+        "LEFT JOIN parts.run_ends AS e USING (run_id) WHERE s.diagnostics IS NULL AND e.diagnostics IS NULL "
+        "AND run_id NOT IN (SELECT run_id FROM parts.diagnostics)"
+    )
+    diagnostics.add(store, (row for row in only_text.rows() if not (store.live / row[0]).is_dir()))
+    publish(store, generation)
+
+
+def publish(store: Store, generation: Path) -> None:
+    """Point the views file and the marker at `generation`. The caller holds the lock."""
+    store.live.mkdir(exist_ok=True)
+    damage.write_schema_parts(store, generation)
+    if store.private or _write_views(store, generation):
+        views: dict[str, Any] = {"views": catalog.digest()}
+    else:  # the next command tries again, and until then the old views need their generation
+        views = {"views_read": store.marker().get("views_read") or store.marker()["generation"]}
+    marker = _marker(generation) | {"root": str(store.root)} | views
+    write_atomically(store.marker_file, json.dumps(marker).encode())
+
+
+def _write_views(store: Store, generation: Path) -> bool:
+    """Replace the views file, unless a client has it open for writing, whose tables would then be lost."""
+    views = store.root / VIEWS_FILE
+    with views_file.next_file(store, generation) as file:
+        if file and views.exists():
+            # Analysts who have this file open still read the old generation; their locks on it show who does.
+            if (old := store.generation_of_views()) != generation and old.is_dir():
+                link_or_copy(views, old / f"{unique_name()}.duckdb")
+            # After a kill between the next two steps, the next command writes the views again.
+            write_atomically(store.marker_file, json.dumps(_marker(store.generation())).encode())
+        if file:
+            Path(f"{views}.wal").unlink(missing_ok=True)  # the new file has what was in it
+            file.replace(views)
+    return bool(file)

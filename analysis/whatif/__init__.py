@@ -1,0 +1,1 @@
+"""Simulating a fleet on a workload, and finding the smallest one that meets an SLO."""

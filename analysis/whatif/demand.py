@@ -1,0 +1,114 @@
+"""The traffic that a fleet must carry, and the windows of it on which fleets are tried."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.select import OUTPUT_WEIGHT
+from tracefit.replay.workload.spans import duration_text
+from tracefit.replay.workload.workload import Workload
+
+HOUR_S, PEAK_S = 3600, 600
+_LEAD_IN_S = 120
+_LEAD_IN_WITH_REUSE_S = 600  # a cache takes longer to fill than a batch does
+_SHORTEST_PEAK_S = 120  # after a speed-up has compressed it
+_MOST_TRIED_WHOLE = 30_000  # requests
+_ARRIVAL = pl.col("arrival_s")
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Fleets are tried on `peak` and on `others`, and the answer is checked on `whole`."""
+
+    whole: Workload
+    peak: Workload
+    others: tuple[Workload, ...]
+    speed: float
+
+    @cached_property
+    def longest_request(self) -> int:
+        lengths = pl.col("prompt_tokens").cast(pl.Int64) + pl.col("output_tokens")
+        return int(self.whole.requests.select(lengths.max()).item())
+
+    @property
+    def hours(self) -> int:
+        """Counted from the first request; the last may be a part of one."""
+        return int(self.whole.requests["arrival_s"][-1] // HOUR_S) + 1
+
+    @property
+    def tries_the_whole(self) -> bool:
+        return any(each is self.whole for each in (self.peak, *self.others))
+
+    def tokens_an_hour(self, column: str) -> float:
+        """The mean rate over the whole selection, at its speed."""
+        return (
+            int(self.whole.measured[column].cast(pl.Int64).sum()) / span_s(self.whole) * HOUR_S * self.speed
+        )
+
+    def hour(self, number: int) -> Workload:
+        """With its lead-in. Some request must arrive in it."""
+        return _part(self.whole, number * HOUR_S, HOUR_S, self.speed, f"hour {number}")
+
+
+def span_s(workload: Workload) -> float:
+    """n arrivals have n − 1 gaps between them, and take n gaps when the traffic goes on."""
+    times = workload.measured["arrival_s"].to_numpy()
+    return float(times[-1] - times[0]) * len(times) / max(1, len(times) - 1)
+
+
+def demand_of(
+    whole: Workload,
+    max_model_len: int,
+    *,
+    speed: float = 1.0,
+    too_long: Literal["refuse", "skip", "clip"] = "refuse",
+    is_peak: bool = False,
+) -> Demand:
+    """A window that the user chose `is_peak`, and so is a trace that is hardly longer than one."""
+    if whole.requests["arrival_s"].null_count() or not span_s(whole):
+        raise InputError(
+            f"A plan needs requests that arrive over time, and those chosen from {whole.trace} do not. "
+            "Choose more of it, or give it a rate with `tracefit synth`."
+        )
+    whole = whole.prepare(Load(too_long=too_long), max_model_len)
+    if not span_s(whole):
+        raise InputError("Too few requests fit max_model_len. Raise it, or choose --too-long clip.")
+    if is_peak or span_s(whole) <= 1.5 * _peak_s(speed):
+        return Demand(whole, whole, (), speed)
+    peak = busiest(whole, 0, np.inf, speed)
+    assert peak, "the selection is not empty"
+    return Demand(whole, peak, (whole,) if whole.requests.height <= _MOST_TRIED_WHOLE else (), speed)
+
+
+def _peak_s(speed: float) -> float:
+    return max(PEAK_S, _SHORTEST_PEAK_S * speed)
+
+
+def busiest(whole: Workload, since_s: float, until_s: float, speed: float) -> Workload | None:
+    """The window with the most token work between two times, with its lead-in. None if nothing arrives."""
+    times = whole.requests["arrival_s"].to_numpy()
+    first, last = np.searchsorted(times, [since_s, until_s])
+    if first == last:
+        return None
+    part, times, length_s = whole.requests[int(first) : int(last)], times[first:last], _peak_s(speed)
+    work = part["prompt_tokens"].to_numpy() + OUTPUT_WEIGHT * part["output_tokens"].to_numpy().astype(
+        np.int64
+    )
+    total, ends = np.concatenate([[0], np.cumsum(work)]), np.searchsorted(times, times + length_s)
+    start_s = float(times[(total[ends] - total[:-1]).argmax()])
+    label = f"window=busiest:{duration_text(length_s)}"
+    return _part(whole, start_s, min(length_s, until_s - start_s), speed, label)
+
+
+def _part(whole: Workload, start_s: float, length_s: float, speed: float, label: str) -> Workload:
+    lead_in_s = (_LEAD_IN_WITH_REUSE_S if whole.hash_block_size else _LEAD_IN_S) * max(1, speed)
+    begin, end = np.searchsorted(
+        whole.requests["arrival_s"].to_numpy(), [start_s - lead_in_s, start_s + length_s]
+    )
+    rows = whole.requests[int(begin) : int(end)].with_columns(_ARRIVAL - start_s, lead_in=start_s > _ARRIVAL)
+    return replace(whole, requests=rows, label=label if whole.label == "all" else f"{whole.label} {label}")

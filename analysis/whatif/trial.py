@@ -1,0 +1,185 @@
+"""One simulation of a fleet, judged by the SLO. It stops as soon as the SLO is out of reach."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from tracefit.analysis.metrics.attainment import Attained, Flags
+from tracefit.analysis.metrics.definitions import FULL_CACHE, cache_full
+from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.summary import Summary, backlog_grows
+from tracefit.analysis.whatif.window import Hour, Window
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.engine.simulation import Simulation
+from tracefit.replay.simulator.prediction import ranges_of
+from tracefit.replay.simulator.scheduler_config import SchedulerConfig
+from tracefit.replay.workload.options import Load
+
+Pace = Literal["slow", "expected", "fast"]  # the ends and the middle of the prediction's range
+
+_CHECKPOINTS = (0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9)  # shares of the arrivals' span
+
+
+@dataclass(frozen=True)
+class Trial:
+    """After an early stop the figures cover only the part that ran, and attainments are upper bounds."""
+
+    meets: bool
+    summary: Summary
+    attained: Attained
+    worst_hour: Hour
+    hardest_hour: int | None
+    limited_by: str  # what the misses, if there are any, come from
+    largest_batch: int
+    config: SchedulerConfig
+    blocks_needed: float  # a cache of at least this many never runs short; infinite if that is not known
+
+    def under(self, config: SchedulerConfig) -> "Trial | None":
+        """The same for a config with another max_num_seqs or cache size, if neither limit was felt."""
+        ours, theirs = self.config.num_gpu_blocks, config.num_gpu_blocks
+        if config == self.config:
+            return self
+        if self.largest_batch >= min(self.config.max_num_seqs, config.max_num_seqs):
+            return None
+        if ours != theirs and self.blocks_needed > (FULL_CACHE - config.watermark) * (min(ours, theirs) - 1):
+            return None
+        used = round((self.summary.peak_kv_usage or 0) * (ours - 1))
+        return replace(self, summary=replace(self.summary, peak_kv_usage=used / (theirs - 1)), config=config)
+
+    def rules_out(self, config: SchedulerConfig) -> bool:
+        """Raising a max_num_seqs that was never reached only takes memory from the cache."""
+        unused = self.largest_batch < self.config.max_num_seqs <= config.max_num_seqs
+        return not self.meets and unused and config.num_gpu_blocks <= self.config.num_gpu_blocks
+
+
+def run_trial(
+    window: Window, fleet: Deployment, load: Load, pace: Pace = "expected", *, to_the_end: bool = False
+) -> Trial:
+    """At an end of the range every step is scaled as TPOT is, and TTFT by what is left of its own range."""
+    traffic, ranges, end = window.traffic, ranges_of(fleet), 1 if pace == "slow" else 0
+    step_factor = 1.0 if pace == "expected" else ranges.tpot[end]
+    ttft_factor = 1.0 if pace == "expected" else ranges.ttft[end] / step_factor
+    stops = [] if to_the_end else [share * traffic.arrival_s[-1] / load.speed for share in _CHECKPOINTS]
+    cost = fleet.step_cost.scaled(step_factor)
+
+    def run(deployment: Deployment, until_preemption: bool) -> Simulation | None:
+        simulation = Simulation(traffic, load, deployment, cost=cost)
+        for stop_s in (*stops, None):
+            simulation.advance(stop_s)
+            if until_preemption and simulation.requests["preemptions"].any():
+                return None
+            if simulation.finished or not window.keeps(_misses(simulation, window, ttft_factor, stop_s)[0]):
+                break
+        stopped_s.append(stop_s)
+        return simulation
+
+    # Where no prompts are alike, only a preempted request can use the prefix cache. Until one is, blocks
+    # need only be counted, which is faster.
+    simulation, stopped_s = None, list[float | None]()
+    stateless = all(group.kind != "state" for group in fleet.scheduler.cache_groups)  # or the layout changes
+    if fleet.scheduler.enable_prefix_caching and stateless and not len(traffic.hashes):
+        counted = fleet.with_flags(enable_prefix_caching=False, kv_offloading_size=None)
+        simulation = run(counted, until_preemption=True)
+    simulation = simulation or run(fleet, until_preemption=False)
+    assert simulation
+    return judged(simulation, window, fleet, load, ttft_factor, stopped_s[0])
+
+
+def missed_requests(window: Window, fleet: Deployment, load: Load) -> Flags:
+    """The measured requests that miss the SLO, at the expected pace."""
+    simulation = Simulation(window.traffic, load, fleet)
+    simulation.advance()
+    return _misses(simulation, window, 1.0, None)[0]
+
+
+def _misses(
+    simulation: Simulation, window: Window, ttft_factor: float, now_s: float | None
+) -> tuple[Flags, Flags]:
+    """The measured requests that are sure to miss the SLO, and those of them whose first token is late."""
+    latencies, times = latencies_ms(simulation), simulation.times
+    unanswered = np.isnan(latencies["ttft"])
+    if now_s is not None:
+        latencies["ttft"][unanswered] = now_s * 1e3 - times["arrival_ns"][unanswered] / 1e6
+    more_ms = latencies["ttft"] * (ttft_factor - 1)
+    latencies |= {name: latencies[name] + more_ms for name in ("ttft", "e2e")}
+    over = window.limits.exceeded(latencies)
+    late = (unanswered & times["done"] | over.get("ttft", False)) & times["measured"]
+    return np.any([late, *over.values()], axis=0) & times["measured"], late
+
+
+def judged(
+    simulation: Simulation,
+    window: Window,
+    fleet: Deployment,
+    load: Load,
+    ttft_factor: float = 1.0,
+    now_s: float | None = None,
+) -> Trial:
+    """Of a simulation that has finished, or has come as far as `now_s`."""
+    config, measured, requests = fleet.scheduler, window.traffic.measured, simulation.requests
+    missed, late = _misses(simulation, window, ttft_factor, now_s)
+    attained, meets = window.limits.attained(missed, measured), window.keeps(missed)
+    prompt_tokens = int(requests["prompt"][measured].sum())
+    summary = Summary(
+        requests=int(measured.sum()),
+        failed=0,
+        prompt_tokens=prompt_tokens,
+        output_tokens=int(requests["delivered"][measured].sum()),
+        slo_attainment=attained.overall,
+        preemptions=len(simulation.preemptions),
+        peak_kv_usage=float(simulation.fullest["used_blocks"].max() / (config.num_gpu_blocks - 1)),
+        prefix_hit_rate=int(requests["first_hit"][measured].sum()) / prompt_tokens,
+    )
+    if simulation.finished:
+        watches_backlog = meets and window.is_peak and not load.concurrency
+        summary = _with_latencies(summary, simulation, ttft_factor, watches_backlog)
+    engines = simulation.state.engines
+    largest_batch = int(engines["most_running"].max())
+    # Admission asks for room for a whole request. With shared prefixes, any change of size changes the hits.
+    longest = int((requests["prompt"] + requests["output"]).max())
+    needed: float = engines["most_blocks"].max() + config.blocks_held(longest, decoding=False) + 1
+    if requests["shared_blocks"].any() or requests["preemptions"].any():
+        needed = np.inf
+    if 2 * np.count_nonzero(late) < np.count_nonzero(missed):
+        limited_by = "decode speed"
+    elif cache_full(summary.peak_kv_usage, summary.preemptions):
+        limited_by = "KV cache"
+    elif largest_batch >= config.max_num_seqs and not load.concurrency:
+        limited_by = "max_num_seqs"
+    else:
+        limited_by = "prefill speed"
+    hours = window.worst_hour(missed), window.hardest_hour(missed)
+    return Trial(
+        meets and not summary.overloaded,
+        summary,
+        attained,
+        *hours,
+        limited_by,
+        largest_batch,
+        config,
+        float(needed),
+    )
+
+
+def _with_latencies(summary: Summary, simulation: Simulation, ttft_factor: float, backlog: bool) -> Summary:
+    measured = simulation.times["measured"]
+    arrival, first, last = (simulation.times[f"{name}_ns"][measured] for name in ("arrival", "first", "last"))
+    columns = {"request_id": np.arange(len(first)), "arrival_us": arrival // 1000, "first_us": first // 1000}
+    p95 = {
+        name: float(np.percentile(known, 95))
+        for name, values in latencies_ms(simulation).items()
+        if len(known := values[measured & ~np.isnan(values)])
+    }
+    return replace(
+        summary,
+        overloaded=backlog and backlog_grows(pl.DataFrame(columns)),
+        span_s=float(arrival.max() - arrival.min()) / 1e9,
+        duration_s=float(last.max() - arrival.min()) / 1e9,
+        e2e_mean_ms=float((last - arrival).mean()) / 1e6,
+        ttft_p95_ms=p95["ttft"] * ttft_factor if "ttft" in p95 else None,
+        tpot_p95_ms=p95.get("tpot"),
+        e2e_p95_ms=p95.get("e2e"),
+        worst_gap_p95_ms=p95.get("worst_gap"),
+    )

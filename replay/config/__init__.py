@@ -1,1 +1,0 @@
-"""How a server is configured: vLLM's flags, the serve line, and the topology."""

@@ -1,0 +1,122 @@
+"""How numba compiles the simulator and the prefix tree, and where the machine code is kept."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import caching, codegen, compiler
+from numba.extending import register_jitable
+
+log = logging.getLogger(__name__)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Compiled code here allocates nothing, so reference counting, which would dominate its time, is off.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+@cache
+def _cache_folder(package: Path) -> Path | None:
+    """Named for the content of every source file, since numba misses a change in a callee's file."""
+    sources = b"".join(path.read_bytes() for path in [Path(__file__), *sorted(package.glob("*.py"))])
+    try:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        base = Path(os.environ.get("NUMBA_CACHE_DIR") or home / "tracefit" / "numba")
+        folder = base / hashlib.sha256(sources).hexdigest()[:16]
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+class _Unlinked(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """A function that becomes machine code only within an entry point.
+
+    numba would optimise and assemble it, with all that it calls, and then do the same for each caller.
+    """
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
+
+    @property
+    def codegen(self) -> Any:
+        """numba asks it to give the machine code its environment, which only Python objects need."""
+        return SimpleNamespace(set_env=lambda name, env: None)
+
+
+class _InternalCompiler(compiler.Compiler):  # type: ignore[misc]
+    def compile_extra(self, func: Any) -> Any:
+        self.state.library = _Unlinked(self.state.targetctx.codegen(), func.__qualname__)
+        return super().compile_extra(func)
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """numba would first import all that it can compile, SciPy too, which takes most of a second."""
+        loaded = self._load_overload(sig, target_context)
+        if loaded is None:
+            _announce()
+        return loaded
+
+
+@cache
+def _announce() -> None:
+    log.info("Compiling the simulator for this machine. That is done once, and takes about 15 s.")
+
+
+def _internal(function: Function, **options: bool | str) -> Function:
+    """Compiled once: numba would make a copy for each width of integer and each constant that is passed."""
+    dispatcher = numba.njit(no_cpython_wrapper=True, pipeline_class=_InternalCompiler, **options, **_OPTIONS)(
+        function
+    )
+    resolve = dispatcher.get_call_template
+
+    def widened(kind: Any) -> Any:
+        return numba.int64 if isinstance(kind, numba.types.Integer) else numba.types.unliteral(kind)
+
+    dispatcher.get_call_template = lambda args, kws: resolve([*map(widened, args)], kws)
+    return cast(Function, dispatcher)
+
+
+def compiled(function: Function) -> Function:
+    """For a function that only compiled code calls."""
+    return _internal(function)
+
+
+def inlined(function: Function) -> Function:
+    """The same, for one so small or so hot that passing the state to it would cost more than its work."""
+    return _internal(function, forceinline=True)
+
+
+def shared(function: Function) -> Function:
+    """For plain arithmetic that compiled code calls, and that Python runs as it is written."""
+    return cast(Function, register_jitable(_nrt=False, error_model="numpy")(function))
+
+
+def entry_point(function: Function) -> Function:
+    """For a function that Python calls. It is cached on disk with all that it calls, and frees the GIL."""
+    folder, usual = _cache_folder(Path(function.__code__.co_filename).parent), numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(folder)
+    try:
+        dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+        if folder:
+            dispatcher._cache = _Cache(function)
+        return cast(Function, dispatcher)
+    finally:
+        numba.config.CACHE_DIR = usual

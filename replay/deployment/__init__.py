@@ -1,0 +1,1 @@
+"""What is deployed: vLLM's flags, the serve line, models and GPUs."""

@@ -1,0 +1,1 @@
+"""A run, the schedule that it sends, and what is recorded of it."""
