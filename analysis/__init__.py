@@ -8,22 +8,68 @@ from typing import TYPE_CHECKING
 from tracefit.replay.core.lazy import exports
 
 if TYPE_CHECKING:
+    from tracefit.analysis.caching.cache import cache
+    from tracefit.analysis.caching.kv import kv
+    from tracefit.analysis.calibration.job import calibrate
+    from tracefit.analysis.experiments.compare import compare
+    from tracefit.analysis.experiments.replay import check, replay
     from tracefit.analysis.metrics.slo import Slo
     from tracefit.analysis.metrics.summary import Summary, summarize
+    from tracefit.analysis.planning.job import plan
     from tracefit.analysis.planning.question import Question
+    from tracefit.analysis.reports.explain import explain
+    from tracefit.analysis.reports.sharing import export, sync
+    from tracefit.analysis.reports.writing import report
+    from tracefit.analysis.runs.simulate import simulate
     from tracefit.analysis.store import open_store
+    from tracefit.analysis.store.loading import load_trace
     from tracefit.analysis.store.query import connect
-    from tracefit.analysis.store.traces import ingest, load_trace
+    from tracefit.analysis.traffic.fit import fit
+    from tracefit.analysis.traffic.ingest import ingest
 
-__all__ = ["Question", "Slo", "Summary", "connect", "ingest", "load_trace", "open_store", "summarize"]
+__all__ = [
+    "Question",
+    "Slo",
+    "Summary",
+    "cache",
+    "calibrate",
+    "check",
+    "compare",
+    "connect",
+    "explain",
+    "export",
+    "fit",
+    "ingest",
+    "kv",
+    "load_trace",
+    "open_store",
+    "plan",
+    "replay",
+    "report",
+    "simulate",
+    "summarize",
+    "sync",
+]
 __getattr__ = exports(
     __name__,
     {
-        "store.query": "connect",
-        "planning.question": "Question",
+        "caching.cache": "cache",
+        "caching.kv": "kv",
+        "calibration.job": "calibrate",
+        "experiments.compare": "compare",
+        "experiments.replay": "check replay",
         "metrics.slo": "Slo",
-        "store": "open_store",
-        "store.traces": "ingest load_trace",
         "metrics.summary": "Summary summarize",
+        "planning.job": "plan",
+        "planning.question": "Question",
+        "reports.explain": "explain",
+        "reports.sharing": "export sync",
+        "reports.writing": "report",
+        "runs.simulate": "simulate",
+        "store": "open_store",
+        "store.loading": "load_trace",
+        "store.query": "connect",
+        "traffic.fit": "fit",
+        "traffic.ingest": "ingest",
     },
 )

@@ -13,7 +13,8 @@ from benchmarks.fit_step_time import Study
 from benchmarks.measuring import within
 from benchmarks.public_points import GPU, HEADLINE, all_points, set_of, source_of
 from tracefit.analysis.calibration.calibrate import calibrate, median_pct
-from tracefit.analysis.calibration.records import Described, folder_case, observations
+from tracefit.analysis.calibration.records import folder_case, observations
+from tracefit.analysis.jobs.requests import ServerDescription
 from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.replay.simulator.calibration import built_in
 
@@ -37,7 +38,7 @@ def from_six_points(study: Study, name: str, draws: int) -> dict[str, float]:
 
 def from_first_requests(run: str) -> tuple[float, float]:
     """The error in percent of the other requests' mean end-to-end time: built in, and calibrated."""
-    case = folder_case(GPU / "runs" / run, Described())
+    case = folder_case(GPU / "runs" / run, ServerDescription())
     shown = replace(case, observed=observations(case.workload.requests.head(SHOWN_REQUESTS), run))
     real = case.workload.requests["logged_e2e_ms"].to_numpy()[SHOWN_REQUESTS:].mean()
     before, after = (

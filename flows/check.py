@@ -136,7 +136,7 @@ def attach_explanation(store: Store, check: dict[str, Any]) -> None:
     """Give a regression its `explanation`, also as an artifact. It simulates, so rent nothing meanwhile."""
     if check["verdict"] != "regression":
         return
-    from tracefit.analysis.explanation.document import incident_summary
+    from tracefit.analysis.explanation.document import incident_document
     from tracefit.analysis.explanation.regression import explain_regression
 
     try:
@@ -145,7 +145,7 @@ def attach_explanation(store: Store, check: dict[str, Any]) -> None:
         log.warning("The regression could not be explained. %s", error)
         return
     check["explanation"] = explanation.as_json()
-    publish_summary(incident_summary(explanation), "The regression, explained", check["trace"], "explained")
+    publish_summary(incident_document(explanation), "The regression, explained", check["trace"], "explained")
 
 
 def fail_unless_passed(check: dict[str, Any]) -> None:

@@ -14,8 +14,9 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from tracefit.analysis.calibration.calibrate import calibrate
 from tracefit.analysis.calibration.cases import Case
 from tracefit.analysis.calibration.predictions import save_predictions
-from tracefit.analysis.calibration.records import Described, cases_of
+from tracefit.analysis.calibration.records import cases_of
 from tracefit.analysis.experiments.schedule import load_experiment
+from tracefit.analysis.jobs.requests import ServerDescription
 from tracefit.analysis.planning.candidates import CORES, FanOut, batch_key
 from tracefit.analysis.planning.plan import Plan, make_plan, read_problem, stored_plan
 from tracefit.analysis.planning.question import Question
@@ -159,8 +160,10 @@ def _measure(store: Store, plan: Plan, files: Sequence[Verification]) -> dict[st
     for each in files:
         try:
             experiment_flow(each.file.absolute(), store.root)
-            described = Described(
-                question.model or plan.problem.space.model.serve_as, each.gpu, gpu_file=question.gpu_file
+            described = ServerDescription(
+                model=question.model or plan.problem.space.model.serve_as,
+                gpu=each.gpu,
+                gpu_file=question.gpu_file,
             )
             cases = cases_of(store, each.experiment, described, Selection())
         except (InputError, RunError) as error:

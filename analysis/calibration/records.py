@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from tracefit.analysis.calibration.cases import Case, Observation
+from tracefit.analysis.jobs.requests import ServerDescription
 from tracefit.analysis.metrics.definitions import tpot
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
@@ -28,29 +29,20 @@ MOST_REQUESTS = 20_000  # of one source; a fit simulates them a hundred times
 _FOLDS, _GROUPS, _SMALLEST_GROUP = 3, 3, 5
 
 
-@dataclass(frozen=True)
-class Described:
-    """What the user says of the server. It overrides what a source records."""
-
-    model: str | None = None
-    gpu: str | None = None
-    flags: Mapping[str, Any] = field(default_factory=dict)
-    gpu_file: Path | None = None
-
-    def deployment(
-        self, name: str, model: str | None, gpu: str | None, flags: Mapping[str, Any]
-    ) -> Deployment:
-        model, gpu = self.model or model, self.gpu or gpu
-        if not model or not gpu:
-            missing = "GPU" if model else "model"
-            raise InputError(
-                f"{name} does not say which {missing} served it. Name it with --{missing.lower()}."
-            )
-        flags = {"max_model_len": "auto", **flags, **self.flags}
-        deployment = Deployment.from_flags(model, gpu, flags, gpu_file=self.gpu_file)
-        if deployment.fixed_step_time:
-            raise InputError("Calibration fits the GPU model, which --step-ms replaces. Drop that flag.")
-        return deployment
+def _deployment(
+    described: ServerDescription, name: str, model: str | None, gpu: str | None, flags: Mapping[str, Any]
+) -> Deployment:
+    """What served a source. The user's description overrides what the source records."""
+    for what, known in (
+        ("model", model or described.model or described.serve),
+        ("GPU", gpu or described.gpu),
+    ):
+        if not known:
+            raise InputError(f"{name} does not say which {what} served it. Name it with --{what.lower()}.")
+    deployment = described.deployment(model, gpu, {"max_model_len": "auto", **flags})
+    if deployment.fixed_step_time:
+        raise InputError("Calibration fits the GPU model, which --step-ms replaces. Drop that flag.")
+    return deployment
 
 
 def observations(requests: pl.DataFrame, name: str) -> list[Observation]:
@@ -97,7 +89,7 @@ def _case(
     return Case(name, deployment, workload, load, observations(workload.requests, name), kv_tokens)
 
 
-def cases_of(store: Store, source: str, described: Described, selection: Selection) -> list[Case]:
+def cases_of(store: Store, source: str, described: ServerDescription, selection: Selection) -> list[Case]:
     """`source` is a run id, an experiment, a folder of records, a stored trace or a log file."""
     if Path(source, "meta.json").is_file():
         return [folder_case(Path(source), described)]
@@ -110,7 +102,7 @@ def cases_of(store: Store, source: str, described: Described, selection: Selecti
         trace = resolve_version(store, source)
     except InputError as error:
         raise InputError(f"{source} is no stored run or experiment, and as a trace: {error}") from None
-    deployment = described.deployment(source, None, None, {})
+    deployment = _deployment(described, source, None, None, {})
     return [log_case(load_workload(store, *trace, selection, served=deployment.log_names), deployment)]
 
 
@@ -122,13 +114,13 @@ def log_case(workload: Workload, deployment: Deployment) -> Case:
     return _case(workload.trace, deployment, replace(workload, requests=possible), Load(too_long="skip"))
 
 
-def run_case(store: Store, run: Mapping[str, Any], described: Described) -> Case:
+def run_case(store: Store, run: Mapping[str, Any], described: ServerDescription) -> Case:
     """A stored run, with the config and the cache size that were read back from its server."""
     name = f"Run {run['run_id']}"
     if run["status"] != "complete" or run["engine"] != "vllm":
         raise InputError(f"{name} is a {run['status']} run of {run['engine']}. Use a complete run of vLLM.")
     try:
-        deployment = described.deployment(name, run["model"], run["gpu"], server_flags(run))
+        deployment = _deployment(described, name, run["model"], run["gpu"], server_flags(run))
     except InputError as error:
         raise InputError(f"{name} cannot be calibrated on. {error}") from None
     # A cache that was fixed by hand says nothing of the GPU's memory.
@@ -180,7 +172,7 @@ def read_requests(folder: Path) -> pl.DataFrame:
     )
 
 
-def folder_case(folder: Path, described: Described) -> Case:
+def folder_case(folder: Path, described: ServerDescription) -> Case:
     """meta.json and requests.jsonl, as LLMServingSim's benchmark writes them from inside the engine."""
     try:
         meta = json.loads((folder / "meta.json").read_bytes())
@@ -192,8 +184,8 @@ def folder_case(folder: Path, described: Described) -> Case:
         raise InputError(
             f"Cannot read {folder}/meta.json ({error!r}). It needs model and engine_kwargs."
         ) from None
-    deployment = described.deployment(
-        str(folder), str(model or ""), str(gpu), {k: v for k, v in flags.items() if v is not None}
+    deployment = _deployment(
+        described, str(folder), str(model or ""), str(gpu), {k: v for k, v in flags.items() if v is not None}
     )
     workload = verbatim(Trace.from_frame(folder.name, read_requests(folder)), prefix_reuse=0)
     return replace(_case(folder.name, deployment, workload, Load(), kv_tokens), front_end=False)

@@ -1,4 +1,4 @@
-"""The rows of `comparisons`, for a stored experiment or for bare figures."""
+"""The rows of `comparisons`, for a stored experiment, for two runs or for bare figures."""
 
 import datetime
 import math
@@ -34,6 +34,14 @@ LEFT JOIN parts.capacities AS c USING (run_id)
 WHERE s.experiment = ? AND s.execution = ?
 ORDER BY s.position, s.started_at
 """
+_ONE_RUN = """
+SELECT s.*, r.workload_digest, r.model_revision, r.engine_version, r.gpu_uuid, r.machine, r.requested_config,
+    r.effective_config, r.unverified, NULL::VARCHAR AS note, s.duration_s AS seconds
+FROM (FROM run_summary WHERE run_id = $1) AS s JOIN (FROM runs WHERE run_id = $1) AS r USING (run_id)
+"""
+_UNFORCED = (
+    "SELECT DISTINCT run_id FROM parts.requests WHERE status IN ('short_output', 'long_output') AND {}"
+)
 _OK_REQUESTS = "SELECT * EXCLUDE (gap_high, gap_low) FROM parts.requests WHERE status = 'ok' AND {}"
 
 
@@ -72,11 +80,7 @@ def compare_experiment(store: Store, record: Row, price_per_hour: float | None =
     )
     if price_per_hour:
         runs = runs.with_columns(price_per_hour=pl.lit(price_per_hour))
-    unforced = store.query(
-        "SELECT DISTINCT run_id FROM parts.requests WHERE status IN ('short_output', 'long_output') "
-        "AND run_id IN (SELECT run_id FROM parts.run_starts WHERE experiment = ? AND execution = ?)",
-        key,
-    )["run_id"].to_list()
+    unforced = store.query(_UNFORCED.format(among("run_id", run_ids)))["run_id"].to_list()
     done = store.query(
         "SELECT DISTINCT position FROM parts.positions WHERE experiment = ? AND execution = ?", key
     ).height
@@ -118,6 +122,40 @@ def compare_experiment(store: Store, record: Row, price_per_hour: float | None =
             resolution=math.log(max(cell["bracket"].drop_nulls(), default=1)),
         )
     return rows
+
+
+def compare_runs(store: Store, baseline: str, other: str, price_per_hour: float | None = None) -> list[Row]:
+    """Compare two runs. Each is one observation, so the changes have no interval."""
+    if baseline == other:
+        raise InputError("Name two different runs.")
+    found = [store.query(_ONE_RUN, [run_id]) for run_id in (baseline, other)]
+    for run_id, run in zip((baseline, other), found, strict=True):
+        if run.is_empty() or not run["output_tokens"][0]:
+            raise InputError(f"The store has no run {run_id} with figures. `tracefit list runs` lists them.")
+    require_runs(store, {baseline, other})
+    runs = pl.concat(found).with_columns(config="run_id", position=pl.int_range(2), block=1)
+    if price_per_hour:
+        runs = runs.with_columns(price_per_hour=pl.lit(price_per_hour))
+    # Whatever differs between the two was chosen by whoever names them.
+    varied = ["model", "engine", *(["gpu"] if runs.select("gpu", "gpu_uuid").n_unique() > 1 else [])]
+    unforced = store.query(_UNFORCED.format(among("run_id", runs["run_id"])))["run_id"].to_list()
+    first, source = runs.row(0, named=True), min(runs["source"], key="measured".__eq__)
+    general = [*eligibility.reasons(runs, varied, first["load"], of_runs(store, runs["run_id"]))]
+    against = {other: _Reasons([*eligibility.voiding_reasons(runs, varied, unforced)], general, runs)}
+    positions = _by_position(store, runs)
+    shared = {
+        "experiment": None,
+        "execution": None,
+        "workload": first["workload"],
+        "load": first["load"],
+        "source": source,
+    }
+    deciding = deciding_metric(None, first["load"], priced=not positions[COST].null_count())
+    return [
+        *_compare_cell(
+            positions, baseline, against, shared, deciding=deciding, comparisons=1, interleaved=False
+        )
+    ]
 
 
 def compare_figures(

@@ -8,7 +8,7 @@ import polars as pl
 
 from tracefit.analysis.comparison.estimates import MOST_ROUNDS
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST
-from tracefit.analysis.document.words import cell_words, label_words
+from tracefit.analysis.document.words import cell_words, label_words, small_dollars
 from tracefit.replay.core.diagnostic import as_diagnostic
 
 Row = dict[str, Any]
@@ -33,7 +33,7 @@ def metric_name(metric: str) -> str:
 def amount(metric: str, value: float) -> str:
     """A value with its unit."""
     if metric == COST:
-        return f"${value:,.3f}" if value >= 0.01 else f"${value:.2g}"
+        return small_dollars(value)
     return f"{value:,.1f} {'ms' if metric.endswith('_ms') else 'tok/s'}"
 
 
@@ -77,7 +77,7 @@ def table(cell: Sequence[Row]) -> list[tuple[str, ...]]:
 
 def answers(cell: Sequence[Row]) -> list[str]:
     """For each config, the verdict in a sentence, with its dollars."""
-    return [f"{_label(row)}{claim(row)}: {evidence(row, cell)}" for row in cell if row["deciding"]]
+    return [f"{claim(row)}: {evidence(row, cell)}" for row in cell if row["deciding"]]
 
 
 def is_void(row: Row) -> bool:
@@ -128,18 +128,8 @@ def evidence(row: Row, cell: Sequence[Row]) -> str:
     return text
 
 
-def _label(row: Row) -> str:
-    return f"{row['source'].upper()}: " if row["source"] in ("simulated", "emulated") else ""
-
-
-def headline(tables: Mapping[str, pl.DataFrame], *, labelled: bool = True) -> list[str]:
-    """The answer of a capacity search, a sweep or a shape map; `labelled` if it was not measured."""
-    label = next((_label(table.row(0, named=True)) for table in tables.values() if labelled), "")
-    return [label + sentence for sentence in _headline(tables)]
-
-
-def _headline(tables: Mapping[str, pl.DataFrame]) -> list[str]:
-    """No answer is pooled over workloads."""
+def headline(tables: Mapping[str, pl.DataFrame]) -> list[str]:
+    """The answer of a capacity search, a sweep or a shape map. No answer is pooled over workloads."""
     if "capacity" in tables:
         return [_at_capacity(rows) for rows in tables["capacity"].partition_by("workload")]
     if "sweep" in tables and tables["sweep"]["meets_slo"].count():

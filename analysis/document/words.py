@@ -64,3 +64,8 @@ def cell_words(workload: str, load: str) -> str:
 
 def dollars(amount: float) -> str:
     return f"{'-' if amount < 0 else ''}${abs(amount):,.{0 if abs(amount) >= 100 or not amount else 2}f}"
+
+
+def small_dollars(amount: float) -> str:
+    """A price such as that of a million tokens."""
+    return f"${amount:,.3f}" if amount >= 0.01 else f"${amount:.2g}"

@@ -1,4 +1,4 @@
-"""The summaries of an experiment and of a run."""
+"""The document of an experiment, and what the page of a run shares with it."""
 
 import json
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ from tracefit.analysis.comparison import wording
 from tracefit.analysis.comparison.compare import find_execution
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST, RATES
 from tracefit.analysis.document.model import Document, Row, Section, Table, day, share
-from tracefit.analysis.document.words import cell_words, counted, dollars, label_words
+from tracefit.analysis.document.words import cell_words, counted, dollars
 from tracefit.analysis.experiments.outcome import Outcome, shown_columns
 from tracefit.analysis.metrics.slo import Slo
+from tracefit.analysis.runs.result import RunResult, run_answer
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.catalog import literal
 from tracefit.analysis.store.diagnostics import of_runs
@@ -86,7 +87,7 @@ class Focus:
         return alike if self.load == AT_CAPACITY else alike.filter(load=self.load)
 
 
-def experiment_summary(store: Store, outcome: Outcome) -> Document:
+def experiment_document(store: Store, outcome: Outcome) -> Document:
     record = find_execution(store, outcome.experiment, outcome.execution)
     title = f"Experiment {outcome.experiment}" + f", execution {outcome.execution}" * (outcome.execution != 1)
     summary = Document(
@@ -101,14 +102,14 @@ def experiment_summary(store: Store, outcome: Outcome) -> Document:
     first, deciding, cells = focus.first, focus.deciding, wording.cells_of(outcome.comparisons)
     where = f"For {cell_words(first['workload'], focus.load)}: " * (len(cells) > 1)
     answers = [f"{wording.claim(row)}: {wording.evidence(row, focus.comparisons)}" for row in deciding[:3]]
-    if lead := wording.headline(outcome.tables, labelled=False):
+    if lead := wording.headline(outcome.tables):
         summary.decision, summary.evidence = lead[0], [*lead[1:], *(where + each for each in answers)]
     elif deciding:
         summary.decision = where + wording.claim(deciding[0])
         evidence = wording.evidence(deciding[0], focus.comparisons)
         summary.evidence = [evidence, *answers[1:]]
     else:
-        summary.decision = _run_answer(first)
+        summary.decision = run_answer(first)
     if focus.cell_runs.height < focus.runs.height:
         summary.evidence.append(f"The figures below are for {cell_words(first['workload'], focus.load)}.")
     summary.source = first["source"]
@@ -204,21 +205,6 @@ def _facts(store: Store, runs: pl.DataFrame, first: Row, load: str) -> dict[str,
     }
 
 
-def _run_answer(run: Row) -> str:
-    if not run["output_tok_s"]:
-        return f"The run is {run['status']}, and has no figures."
-    cost = (
-        f", at {wording.amount(COST, run[COST])} per million output tokens over its window"
-        if run[COST]
-        else ""
-    )
-    return (
-        f"{run['requests']:,} requests {label_words(run['load'])} ran at {run['output_tok_s']:,.0f} output "
-        "tokens a second "
-        f"with a p95 TTFT of {run['ttft_p95_ms']:,.0f} ms{cost}."
-    )
-
-
 def _trust(runs: pl.DataFrame, deciding: list[Row]) -> list[str]:
     run = runs.row(0, named=True)
     served = ", ".join(
@@ -252,21 +238,13 @@ def _trust(runs: pl.DataFrame, deciding: list[Row]) -> list[str]:
     return facts
 
 
-def run_summary(store: Store, runs: pl.DataFrame) -> Document:
-    """`runs` has the run's one row of `runs_where`."""
+def run_document(store: Store, runs: pl.DataFrame) -> Document:
+    """A run's document, with what its page adds. `runs` has the run's one row of `runs_where`."""
     run = runs.row(0, named=True)
-    summary = Document(
-        f"Run {run['run_id']}",
-        _run_answer(run),
-        run["source"],
-        run["started_at"],
-        caution=None if run["status"] == "complete" else f"The run is {run['status']}",
-        warnings=of_runs(store, [run["run_id"]])[run["run_id"]] or run["warnings"] or (),
-        limits=_NOT_SHOWN,
-    )
-    if run["slo_attainment"] is not None:
-        summary.evidence.append(f"{share(run['slo_attainment'])} of its requests met the SLO.")
+    document = RunResult.of(store, run["run_id"]).document()
+    document.warnings = of_runs(store, [run["run_id"]])[run["run_id"]] or document.warnings
+    document.limits = _NOT_SHOWN
     if run["requests"]:
-        summary.facts = _facts(store, runs, run, run["load"])
-        summary.trust = [*_trust(runs, []), "It is one run of one config, so there is no interval."]
-    return summary
+        document.facts = _facts(store, runs, run, run["load"])
+        document.trust = [*_trust(runs, []), "It is one run of one config, so there is no interval."]
+    return document

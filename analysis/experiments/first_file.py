@@ -78,7 +78,7 @@ def write_first_file(
         raise InputError(f"{out} exists, and is left as it is. Name another file with --out.")
     models: dict[str, int] = dict(store.query(_MODELS, [trace, version]).rows())
     if log_model is None and len(models) > 1:
-        log_model = log_models.meant(trace, models, log_models.deployment.log_names)
+        log_model = log_models.meant(trace, models, deployment.log_names)
     names = None if log_model in (None, "*") else log_models.named(trace, models, log_model or "")
     requests, span_s, longest, knows_reuse = store.query(_FACTS, [trace, version, names]).row(0)
 

@@ -46,7 +46,7 @@ def incident_sections(explanation: Explanation) -> list[Section]:
     ]
 
 
-def incident_summary(explanation: Explanation) -> Document:
+def incident_document(explanation: Explanation) -> Document:
     subject, now = explanation.subject, datetime.now(UTC)
     requests, last_s = subject.outcomes, subject.outcomes["arrival_s"][-1]
     first_at, last_at = subject.clock(0), subject.clock(last_s)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracefit.analysis.explanation.incidents import Explanation, explain
-from tracefit.analysis.explanation.subject import Described, run_subject
+from tracefit.analysis.explanation.subject import run_subject
+from tracefit.analysis.jobs.requests import ServerDescription
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.rebuilding import stored_runs
@@ -22,4 +23,4 @@ def explain_regression(store: Store, check: Mapping[str, Any]) -> Explanation:
             limit_ms = float(f"{finding['usual'] * (1 + finding['limit_pct'] / 100):.4g}")
             slo = Slo.model_validate({name: limit_ms, "attainment": share})
     run = stored_runs(store, "run_id = ?", [check["run_id"]]).row(0, named=True)
-    return explain(run_subject(store, run, Described(), slo))
+    return explain(run_subject(store, run, ServerDescription(), slo))

@@ -3,18 +3,18 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import Any, Literal
 
 import polars as pl
 
 from tracefit.analysis.explanation import diagnostics
 from tracefit.analysis.explanation.outcomes import ARRIVAL, ASKED, PHASE_COLUMNS, simulated
+from tracefit.analysis.jobs.requests import PriceAndSlo, ServerDescription
 from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.metrics.definitions import tpot
-from tracefit.analysis.metrics.slo import Slo, SloOptions
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.diagnostics import from_columns
@@ -22,7 +22,6 @@ from tracefit.analysis.store.rebuilding import server_flags, stored_runs, with_t
 from tracefit.analysis.store.traces import resolve_workload
 from tracefit.replay.core.diagnostic import as_diagnostic
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.deployment.serve_line import read_line
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.traces.checks import POSSIBLE
 from tracefit.replay.traces.trace import Trace
@@ -42,34 +41,6 @@ LEFT JOIN (
 ) USING (request_id)
 ORDER BY arrival_ms, request_id
 """
-
-
-@dataclass(frozen=True)
-class Described:
-    """What the user says of the deployment. It overrides what a run records."""
-
-    model: str | None = None
-    serve: str | None = None
-    gpu: str | None = None
-    gpu_file: Path | None = None
-    calibration: Path | None = None
-    flags: Mapping[str, Any] = field(default_factory=dict)
-    price_per_hour: float | None = None  # of all of it
-
-    def deployment(
-        self, model: str | None = None, gpu: str | None = None, recorded: Mapping[str, Any] | None = None
-    ) -> Deployment:
-        line = read_line(self.serve or "")
-        found = Deployment.from_flags(
-            self.model or (None if line.model else model),
-            self.gpu or gpu,
-            {**(recorded or {}), **line.flags, **self.flags},
-            calibration=self.calibration,
-            gpu_file=self.gpu_file,
-            serve=line,
-        )
-        found.check_runnable()
-        return found
 
 
 @dataclass(frozen=True)
@@ -93,7 +64,7 @@ class Subject:
 
 
 def read_subject(
-    store: Store, name: str, described: Described, limits: SloOptions, chosen: Selection
+    store: Store, name: str, described: ServerDescription, limits: PriceAndSlo, chosen: Selection
 ) -> Subject:
     """`name` is a run id, a stored trace or a log file."""
     runs = stored_runs(store, "run_id = ?", [name])
@@ -102,17 +73,18 @@ def read_subject(
             "A run's requests are already chosen. Drop the selection, and pick a time with --at."
         )
     if runs.height:
-        return run_subject(store, runs.row(0, named=True), described, limits.read_slo())
+        return run_subject(store, runs.row(0, named=True), described, limits.slo, limits.price)
     if _RUN_ID.fullmatch(name):
         raise InputError(f"The store has no run {name}. `tracefit list` shows those that it has.")
     if not (slo := limits.read_slo()):
         raise InputError("A log has no SLO of its own. Give one, such as --ttft-ms 500 or --slo FILE.")
     deployment = described.deployment()
+    deployment.check_runnable()
     workload = under_slo(resolve_workload(store, name, chosen, served=deployment.log_names), slo)
     as_logged = not (
         chosen.grows or chosen.fraction or chosen.tenant
     )  # else the latencies are of other traffic
-    return log_subject(workload, deployment, slo, described.price_per_hour, as_logged=as_logged)
+    return log_subject(workload, deployment, slo, limits.price, as_logged=as_logged)
 
 
 def log_subject(
@@ -158,7 +130,13 @@ def log_subject(
     )
 
 
-def run_subject(store: Store, run: Mapping[str, Any], described: Described, slo: Slo | None) -> Subject:
+def run_subject(
+    store: Store,
+    run: Mapping[str, Any],
+    described: ServerDescription,
+    slo: Slo | None,
+    price: float | None = None,
+) -> Subject:
     """`run` is a row of `stored_runs`, and `slo` replaces its own."""
     run_id = run["run_id"]
     if not (slo := slo or Slo.from_columns(_start(store, run_id))):
@@ -175,7 +153,9 @@ def run_subject(store: Store, run: Mapping[str, Any], described: Described, slo:
         if run["concurrency"] or run["engine"] != "vllm":
             raise InputError("Only recorded timing on vLLM is simulated again, and this run had other.")
         flags = json.loads(run["requested_config"]) if is_simulated else server_flags(run)
-        deployment = described.deployment(run["model"], run["gpu"], flags)
+        found = described.deployment(run["model"], run["gpu"], flags)
+        found.check_runnable()
+        deployment = found
     except InputError as error:
         warnings.append(diagnostics.NOT_SIMULATED(reason=str(error)))
     if is_simulated and deployment and outcomes["decode_ms"].count() == 0:  # it is older than phases
@@ -190,9 +170,7 @@ def run_subject(store: Store, run: Mapping[str, Any], described: Described, slo:
         workload,
         outcomes,
         deployment,
-        described.price_per_hour
-        or run["price_per_hour"]
-        or (deployment.price_per_hour if deployment else None),
+        price or run["price_per_hour"] or (deployment.price_per_hour if deployment else None),
         warnings,
         run_id=run_id,
         kv_tokens=None if is_simulated else run["kv_tokens"],

@@ -1,4 +1,4 @@
-"""The summary of a plan."""
+"""The document of a plan."""
 
 from tracefit.analysis.document.model import Document, Row, Section, Table, day, share
 from tracefit.analysis.document.words import counted, dollars, label_words
@@ -17,7 +17,7 @@ _NOT_SHOWN = [
 ]
 
 
-def plan_summary(store: Store, plan: Row) -> Document:
+def plan_document(store: Store, plan: Row) -> Document:
     """`plan` is what `stored_plan` gives."""
     rows, slo = plan["candidates"], Slo.from_columns(plan)
     best, leaders = (rows or plan["rejected"])[0], wording.best_of_each_setup(rows)[:_FIRST_SETUPS]
@@ -34,6 +34,9 @@ def plan_summary(store: Store, plan: Row) -> Document:
         sections=[Section("The plan in full", plan["answers"])],
         limits=_NOT_SHOWN,
     )
+    if errors := [tuple(row.values()) for row in plan["current_errors"]]:
+        table = Table(("metric", "logged", "predicted", "error %"), errors)
+        summary.sections.insert(0, Section("Today's fleet, simulated, against the log", tables=[table]))
     if rows:
         summary.decision = (
             f"Run {wording.fleet_of(best, best['replicas'])}, at {dollars(best['usd_per_month'])} a month"
@@ -45,7 +48,7 @@ def plan_summary(store: Store, plan: Row) -> Document:
         commands = [f"# {wording.setup_of(row)}\n{row['serve_command']}" for row in leaders]
         summary.sections += [
             Section("The cheapest deployments", [wording.TABLE_KEY], [candidates]),
-            Section("To start one replica", commands=commands),
+            Section("To start one replica", [*map(_changes, leaders)], commands=commands),
         ]
     if out := wording.ruled_out(plan)[:MOST_SETUPS]:
         summary.sections.append(Section("Ruled out", tables=[Table(("setup", "why"), out)]))
@@ -67,6 +70,17 @@ def plan_summary(store: Store, plan: Row) -> Document:
         + f"({label_words(plan['workload'])})."
     )
     return summary
+
+
+def _changes(row: Row) -> str:
+    basis = (
+        "calibrated"
+        if row["calibrated"]
+        else "given step time"
+        if row["slow_factor"] == 1
+        else "not calibrated"
+    )
+    return f"{wording.setup_of(row)} ({basis}). Changed: {', '.join(row['changed_flags'] or ()) or 'nothing'}"
 
 
 def _evidence(plan: Row, best: Row) -> list[str]:

@@ -1,13 +1,16 @@
 """What a plan is asked. The command line and the flows take the same model."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from tracefit.analysis.jobs.job import Request
 from tracefit.analysis.metrics.slo import Slo, SloOptions
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.options import Options
 from tracefit.replay.deployment.flags import normal_flags
 from tracefit.replay.deployment.harmless import harmless_flags
 from tracefit.replay.deployment.serve_line import ServeLine, read_line
@@ -79,10 +82,11 @@ class PlanOptions(SloOptions):
     api_price: str | None = None
     """An API's $ per million input, output and cached tokens, such as 0.60/2.40 or 0.60/2.40/0.06."""
 
-    @field_validator("gpu")
+    @field_validator("gpu", mode="before")
     @classmethod
-    def _commas_part_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name.strip() for text in names for name in text.split(","))
+    def _commas_part_names(cls, names: str | Iterable[object]) -> tuple[str, ...]:
+        text = names if isinstance(names, str) else ",".join(map(str, names))
+        return tuple(name.strip() for name in text.split(",")) if text else ()
 
     # A question is a flow's parameter, which Prefect stores. So its lines lose their secrets at once, and
     # take in their --config files and the variables that the simulator needs.
@@ -126,7 +130,7 @@ class PlanOptions(SloOptions):
 
 
 class Question(PlanOptions):
-    """All that `tracefit plan` takes."""
+    """What a plan is asked, apart from how it is checked."""
 
     trace: str
     """A stored trace or a log file."""
@@ -152,3 +156,20 @@ class Question(PlanOptions):
     @classmethod
     def _keeps_no_secret(cls, flags: dict[str, Any]) -> dict[str, Any]:
         return harmless_flags(normal_flags(flags))
+
+
+class Checking(Options):
+    """Checking the plan on real servers."""
+
+    verify: bool = False
+    """Write an experiment file for each finalist, with the requests of its busiest replica."""
+    server: Path | None = None
+    """A TOML file whose [server], [protocol] and [budget] say where finalists run. Default: on RunPod."""
+    finalists: int = Field(3, ge=1, le=100)
+    """How many of the leading setups are verified."""
+    out: Path | None = None
+    """The folder for experiment and calibration files. Default: plans/ in the store."""
+
+
+class PlanRequest(Question, Request):
+    checking: Checking = Checking()

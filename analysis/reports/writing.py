@@ -1,30 +1,33 @@
-"""Choosing what a report is about, and writing it."""
+"""The `report` job: choosing what a page is about, and writing it."""
 
 import hashlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tracefit.analysis.document.figure import Figure
 from tracefit.analysis.document.html import render
 from tracefit.analysis.document.markdown import to_markdown
 from tracefit.analysis.document.model import Document
-from tracefit.analysis.experiments.document import experiment_summary, run_summary, runs_where
+from tracefit.analysis.document.result import Result
+from tracefit.analysis.experiments.document import experiment_document, run_document, runs_where
 from tracefit.analysis.experiments.outcome import outcome_of
-from tracefit.analysis.explanation.document import incident_sections, incident_summary
+from tracefit.analysis.explanation.document import incident_document, incident_sections
 from tracefit.analysis.explanation.incidents import Explanation, explain
-from tracefit.analysis.explanation.subject import Described, run_subject
-from tracefit.analysis.planning.document import plan_summary
+from tracefit.analysis.explanation.subject import run_subject
+from tracefit.analysis.jobs.job import StoreOrPath, job
+from tracefit.analysis.jobs.requests import ReportRequest, ServerDescription
+from tracefit.analysis.planning.document import plan_document
 from tracefit.analysis.planning.plan import stored_plan
 from tracefit.analysis.reports import incident, plan, subjects
 from tracefit.analysis.reports.traffic import traffic_figures
-from tracefit.analysis.store import Store
+from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.catalog import literal
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.rebuilding import stored_runs
-from tracefit.analysis.traffic.facts import trace_summary
+from tracefit.analysis.traffic.facts import trace_document
 from tracefit.replay.core.errors import InputError, TracefitError
 
 Kind = Literal["experiment", "plan", "run", "trace"]
@@ -55,16 +58,29 @@ class Report:
         return out
 
 
-def write_report(
-    store: Store,
-    name: str | None = None,
-    out: Path | None = None,
-    *,
-    kind: Kind | None = None,
-    execution: int | None = None,
-) -> Path:
-    """Write the report of an experiment, plan, run or trace. By default it goes to the store's `reports/`."""
-    return find_report(store, name, kind, execution).write(store, out)
+@dataclass(frozen=True)
+class ReportResult(Result):
+    report: Path | None
+    summary: Document
+    as_markdown: bool
+
+    def as_json(self) -> dict[str, Any]:
+        return {"report": self.report, "markdown": to_markdown(self.summary)}
+
+    def document(self) -> Document:
+        return self.summary
+
+    def __str__(self) -> str:
+        return to_markdown(self.summary).rstrip() if self.as_markdown else f"Report: {self.report}"
+
+
+@job(ReportRequest)
+def report(store: StoreOrPath, request: ReportRequest) -> ReportResult:
+    """Write the page of an experiment, plan, run or trace. By default it goes to the store's `reports/`."""
+    store = open_store(store, create=False)
+    found = find_report(store, request.name, request.kind, request.execution)
+    path = found.write(store, request.out) if request.out or not request.markdown else None
+    return ReportResult(path, found.summary, request.markdown)
 
 
 def find_report(store: Store, name: str | None, kind: Kind | None, execution: int | None = None) -> Report:
@@ -79,40 +95,40 @@ def find_report(store: Store, name: str | None, kind: Kind | None, execution: in
         outcome = outcome_of(store, subject, execution)
         stem = _stem("experiment {}" + f" execution {outcome.execution}" * (outcome.execution != 1), subject)
         return Report(
-            stem, experiment_summary(store, outcome), lambda: subjects.experiment_figures(store, outcome)
+            stem, experiment_document(store, outcome), lambda: subjects.experiment_figures(store, outcome)
         )
     if kind == "plan":
-        summary = plan_summary(store, stored_plan(store, subject))
+        summary = plan_document(store, stored_plan(store, subject))
         return Report(_stem("{}", subject), summary, lambda: plan.plan_figures(store, subject))
     if kind == "run":
         return _run_report(store, subject)
     trace = store.query("SELECT * FROM traces WHERE trace = ?", [subject]).row(0, named=True)
     return Report(
         _stem("trace {}", subject),
-        trace_summary(store, trace),
+        trace_document(store, trace),
         lambda: traffic_figures(store, subject, trace["version"], with_cache=True),
     )
 
 
 def incident_report(explanation: Explanation) -> Report:
     stem = _stem("incidents {}", explanation.subject.run_id or explanation.subject.name)
-    return Report(stem, incident_summary(explanation), lambda: incident.incident_figures(explanation))
+    return Report(stem, incident_document(explanation), lambda: incident.incident_figures(explanation))
 
 
 def _run_report(store: Store, run_id: str) -> Report:
     require_runs(store, [run_id])
     runs = runs_where(store, f"run_id = {literal(run_id)}")
-    run, summary, found = runs.row(0, named=True), run_summary(store, runs), None
+    run, summary, found = runs.row(0, named=True), run_document(store, runs), None
     if run["slo_classes_short"] or (run["slo_target"] and (run["slo_attainment"] or 0) < run["slo_target"]):
         try:
             stored = stored_runs(store, "run_id = ?", [run_id]).row(0, named=True)
-            found = explain(run_subject(store, stored, Described(), None))
+            found = explain(run_subject(store, stored, ServerDescription(), None))
         except TracefitError as error:
             summary.trust.append(f"Its incidents could not be explained. {error}")
     if found and found.incidents:
-        summary.evidence.append(f"{incident_summary(found).decision}.")
+        summary.evidence.append(f"{incident_document(found).decision}.")
         summary.warnings = [*summary.warnings, *found.warnings]
-        summary.sections = incident_sections(found)
+        summary.sections += incident_sections(found)
     return Report(
         _stem("run {}", run_id),
         summary,

@@ -32,8 +32,10 @@ class NoStore(InputError):
     """The folder was never made a store."""
 
 
-def open_store(path: str | Path | None = None, *, create: bool = True) -> Store:
+def open_store(path: Store | str | Path | None = None, *, create: bool = True) -> Store:
     """The store at `path`, else at $TRACEFIT_STORE, else at ./tracefit-store."""
+    if isinstance(path, Store):
+        return path
     store = Store(Path(path or os.environ.get("TRACEFIT_STORE") or "tracefit-store").expanduser().resolve())
     if not store.marker_file.exists():
         _create(store, create)

@@ -16,7 +16,7 @@ from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.interruptible import interruptibly
 
 
-def connect(store: str | Path | None = None) -> duckdb.DuckDBPyConnection:
+def connect(store: Store | str | Path | None = None) -> duckdb.DuckDBPyConnection:
     """A DuckDB connection with every view and macro of a store. It blocks no writer.
 
     `store` defaults to $TRACEFIT_STORE, else ./tracefit-store.

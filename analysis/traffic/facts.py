@@ -73,7 +73,7 @@ def run_traffic(store: Store, run: Row, load: str) -> str:
     return f"{what}: {_lengths(*totals)}." if totals[0] and None not in totals else f"{what}."
 
 
-def trace_summary(store: Store, trace: Row) -> Document:
+def trace_document(store: Store, trace: Row) -> Document:
     """`trace` is a row of `traces`."""
     count, span_s = trace["requests"], trace["span_s"]
     pace = f" over {duration_text(span_s)}, {count / span_s:.3g} a second" if span_s else ""

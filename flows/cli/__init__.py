@@ -33,9 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character still gets the rest
         sys.stdout.reconfigure(errors="backslashreplace")
     command, modules = "".join(words[:1]), [each.name for each in pkgutil.iter_modules(commands.__path__)]
-    module = "store" if command in ("list", "show", "delete", "compact") else command
-    for name in [module] if module in modules and command != "store" else modules:
-        importlib.import_module(f"{commands.__name__}.{name}")
+    for name in [command, "jobs", "store", *modules]:  # where it is likely to be, since each takes time
+        if name in modules and (command.startswith("-") or command not in app):
+            importlib.import_module(f"{commands.__name__}.{name}")
     try:
         with logging_to_stderr(), nullcontext() if command in _SERVERS else status_line(command):
             status = app(words, exit_on_error=False, print_error=False)

@@ -4,11 +4,9 @@ import shlex
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from cyclopts import App, Group, Parameter
-
-from tracefit.replay.workload.options import Load, Selection
 
 if TYPE_CHECKING:
     from tracefit.analysis.store import Store
@@ -53,8 +51,4 @@ class Common:
         return open_store(self.store, create=create)
 
 
-SelectionOptions = Annotated[Selection, Parameter(name="*", group="Which requests")]
-LoadOptions = Annotated[Load, Parameter(name="*", group="How they are offered")]
-
-# Defaults for the parameters above.
-COMMON, EVERY_REQUEST, RECORDED_TIMING = Common(), Selection(), Load()
+COMMON = Common()

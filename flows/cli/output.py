@@ -5,24 +5,17 @@ import decimal
 import json
 import logging
 import math
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
+from tracefit.analysis.document.terminal import printable, table_text
 from tracefit.analysis.document.words import cell as cell
 from tracefit.flows.messages import handled_by
 from tracefit.replay.core.diagnostic import worst_first
 
 log = logging.getLogger(__name__)
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Users' text cannot steer the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def say(text: str = "") -> None:
@@ -97,16 +90,4 @@ def print_json(value: Any) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Print aligned columns. Nothing is cut or wrapped, because a shortened number misleads."""
-    values = list(rows)
-    texts = [list(columns), *([printable(cell(v)).replace("\n", " ") for v in row] for row in values)]
-    widths = [max(len(row[i]) for row in texts) for i in range(len(columns))]
-    numeric = [
-        any(type(row[i]) in (int, float, decimal.Decimal) for row in values) for i in range(len(columns))
-    ]
-    texts.insert(1, ["─" * min(width, 60) for width in widths])
-    for row in texts:
-        padded = (
-            t.rjust(w) if right else t.ljust(w) for t, w, right in zip(row, widths, numeric, strict=True)
-        )
-        say("  ".join(padded).rstrip())
+    say(table_text(columns, rows))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from tracefit.flows.cli.output import printable
+from tracefit.analysis.document.terminal import printable
 from tracefit.replay.core.progress import UNDER_WAY
 
 _AFTER_S = 1.0

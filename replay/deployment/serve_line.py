@@ -171,6 +171,20 @@ def from_words(
     return from_file | flags | dotted | ({"model": models[0]} if models else {})
 
 
+def split_arguments(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The words of a command line that belong to no flag, and the flags with their values."""
+    arguments, flags = [], []
+    for written, values in _groups(words):
+        taken = 0
+        if written:
+            row = flag(resolve(written.removesuffix("+").split(".")[0])[0])
+            switched = bool(values) and values[0].lower() in _BOOLEANS
+            taken = switched if row.is_switch else len(values) if row.takes == "list" else 1
+            flags += [f"{written}={values[0]}"] if values and taken == 1 else [written, *values[:taken]]
+        arguments += values[taken:]
+    return arguments, flags
+
+
 def _groups(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     """Each flag as written, with the words up to the next."""
     groups: list[tuple[str, list[str]]] = []

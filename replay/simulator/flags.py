@@ -16,7 +16,44 @@ from tracefit.replay.deployment.gpus import Gpu
 Routing = Literal["round-robin", "least-loaded", "prefix-aware", "sticky"]
 
 
-class EngineFlags(Options):
+class FleetOptions(Options):
+    """The fleet and the simulation.
+
+    These are no flags of vLLM.
+    """
+
+    replicas: int | None = Field(default=None, gt=0, le=4096)
+    """Identical servers behind one router."""
+    routing: Routing | None = None
+    """How the router picks a replica. Default: least-loaded. Sticky keeps a session on one replica."""
+    prefill_replicas: int | None = Field(default=None, gt=0, le=4096)
+    """Disaggregate: this many further servers prefill, and hand the cache to the replicas, which decode."""
+    kv_transfer_gb_s: float | None = Field(default=None, gt=0)
+    """The network of each GPU between those two pools. Default: 50, which is 400 Gbit/s."""
+    router_delay_s: float | None = Field(default=None, ge=0.01, le=3600)
+    """The router polls the replicas this often, and knows only what the last poll said. Default: no delay."""
+    long_replicas: int | None = Field(default=None, gt=0, le=4096)
+    """This many of the replicas are a pool of their own, for long prompts."""
+    long_prompt_tokens: int | None = Field(default=None, gt=0, le=2**26)
+    """From this length on, a prompt goes to that pool."""
+    kv_offloading_gb_s: float | None = Field(default=None, ge=0.1)
+    """How fast each GPU loads offloaded blocks. Default: 80% of the peak of its link to the host."""
+    acceptance_rate: float | None = Field(default=None, ge=0, le=1)
+    """The share of drafted tokens that is accepted, as a measured run reports it."""
+    vllm_version: str | None = Field(default=None, pattern=r"^v?\d+\.\d+")
+    """Take the defaults and the scheduler of this vLLM version. Default: 0.35.0."""
+    step_ms: float | None = Field(default=None, ge=0, le=60_000)
+    """Replace the GPU model: a step lasts exactly this long, plus token-ms for each of its tokens."""
+    token_ms: float | None = Field(default=None, ge=0, le=1000)
+    """See step-ms."""
+
+    @field_validator("routing", mode="before")
+    @classmethod
+    def _either_separator(cls, value: Any) -> Any:
+        return value.replace("_", "-") if isinstance(value, str) else value
+
+
+class EngineFlags(FleetOptions):
     """What was asked for. A flag that is left out takes the default of `vllm_version` on that GPU."""
 
     max_num_seqs: int | None = Field(default=None, gt=0, le=65_536)
@@ -37,8 +74,6 @@ class EngineFlags(Options):
     """Give each GPU whole experts instead of a slice of every one."""
     speculative_config: dict[str, Any] | None = None
     """Speculative decoding, as in {"method": "mtp", "num_speculative_tokens": 2}."""
-    acceptance_rate: float | None = Field(default=None, ge=0, le=1)
-    """The share of drafted tokens that is accepted, as a measured run reports it."""
     enforce_eager: bool | None = None
     """Run without CUDA graphs."""
     stream_interval: int | None = Field(default=None, gt=0, le=4096)
@@ -83,28 +118,6 @@ class EngineFlags(Options):
     """Only vLLM's own offloading is simulated."""
     revision: str | None = None
     """The revision of a Hugging Face model."""
-    vllm_version: str | None = Field(default=None, pattern=r"^v?\d+\.\d+")
-    """Take the defaults and the scheduler of this vLLM version. Default: 0.35.0."""
-    step_ms: float | None = Field(default=None, ge=0, le=60_000)
-    """Replace the GPU model: a step lasts exactly this long, plus token-ms for each of its tokens."""
-    token_ms: float | None = Field(default=None, ge=0, le=1000)
-    """See step-ms."""
-    replicas: int | None = Field(default=None, gt=0, le=4096)
-    """Identical servers behind one router."""
-    prefill_replicas: int | None = Field(default=None, gt=0, le=4096)
-    """Disaggregate: this many further servers prefill, and hand the cache to the replicas, which decode."""
-    kv_transfer_gb_s: float | None = Field(default=None, gt=0)
-    """The network of each GPU between those two pools. Default: 50, which is 400 Gbit/s."""
-    routing: Routing | None = None
-    """How the router picks a replica. Default: least-loaded. Sticky keeps a session on one replica."""
-    router_delay_s: float | None = Field(default=None, ge=0.01, le=3600)
-    """The router polls the replicas this often, and knows only what the last poll said. Default: no delay."""
-    long_replicas: int | None = Field(default=None, gt=0, le=4096)
-    """This many of the replicas are a pool of their own, for long prompts."""
-    long_prompt_tokens: int | None = Field(default=None, gt=0, le=2**26)
-    """From this length on, a prompt goes to that pool."""
-    kv_offloading_gb_s: float | None = Field(default=None, ge=0.1)
-    """How fast each GPU loads offloaded blocks. Default: 80% of the peak of its link to the host."""
 
     @field_validator(
         "max_model_len",
@@ -123,11 +136,6 @@ class EngineFlags(Options):
     @classmethod
     def _json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
-
-    @field_validator("routing", mode="before")
-    @classmethod
-    def _either_separator(cls, value: Any) -> Any:
-        return value.replace("_", "-") if isinstance(value, str) else value
 
     @field_validator("kv_cache_dtype", mode="before")
     @classmethod

@@ -12,7 +12,7 @@ _WEEK_S = 604_800
 
 
 class Selection(Options):
-    """Which requests of a trace are run."""
+    """Which requests are run."""
 
     since: str | None = None
     """Keep requests from this time on: a date and time (UTC unless it has a zone), or an age such as 1d."""
@@ -45,7 +45,10 @@ class Selection(Options):
 
 
 class Load(Options):
-    """How the chosen requests are offered. The default is their recorded timing."""
+    """How the requests are offered.
+
+    The default is their recorded timing.
+    """
 
     speed: float = Field(1.0, ge=1e-6, le=1e9)
     """Compress the recorded timing by this factor."""

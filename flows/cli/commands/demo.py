@@ -6,8 +6,10 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tracefit import analysis
+from tracefit.analysis.document.terminal import to_text
 from tracefit.flows.cli.app import COMMON, START, Common, app
-from tracefit.flows.cli.output import log_diagnostics, print_json, print_table, say
+from tracefit.flows.cli.output import log_diagnostics, print_json, say
 
 if TYPE_CHECKING:
     from tracefit.analysis.document.model import Document
@@ -93,33 +95,23 @@ def demo(*, common: Common = COMMON) -> None:
 
 def _explain_and_plan(store: "Store") -> tuple["Explanation", dict[str, Any]]:
     """Today's fleet and the SLO are those of demo.toml."""
-    from tracefit.analysis.explanation.incidents import explain
-    from tracefit.analysis.explanation.subject import Described, read_subject
-    from tracefit.analysis.planning.plan import make_plan, read_problem, stored_plan
-    from tracefit.analysis.planning.question import Question
     from tracefit.analysis.store.traces import resolve_version
-    from tracefit.flows.secrets import read_secret
 
     trace, _ = resolve_version(store, _SAMPLES / "gateway.csv")
-    question = Question(
-        trace=trace,
-        model="llama-3.1-8b",
-        gpu_file=_SAMPLES / "demo_prices.toml",
-        current="1xH100-SXM --tensor-parallel-size 2 --max-num-seqs 24",
-        ttft_ms=500,
-        tpot_ms=50,
+    asked = {
+        "model": "llama-3.1-8b",
+        "gpu_file": _SAMPLES / "demo_prices.toml",
+        "ttft_ms": 500,
+        "tpot_ms": 50,
+    }
+    explanation = analysis.explain(
+        store, trace, **asked, gpu="H100-SXM", tensor_parallel_size=2, max_num_seqs=24
     )
-    flags = {"tensor_parallel_size": 2, "max_num_seqs": 24}
-    today = Described(question.model, gpu="H100-SXM", gpu_file=question.gpu_file, flags=flags)
-    explanation = explain(read_subject(store, trace, today, question, question.selection))
-    plan = make_plan(store, read_problem(store, question, read_secret))
-    return explanation, stored_plan(store, plan.plan_id)
+    plan = analysis.plan(
+        store, trace, **asked, current="1xH100-SXM --tensor-parallel-size 2 --max-num-seqs 24"
+    )
+    return explanation, plan.record
 
 
-def _show(title: str, summary: "Document") -> None:
-    say(f"\n{title}\n{summary.decision.removesuffix('.')}. [{'; '.join(summary.labels) or 'From the log'}]")
-    for line in summary.evidence:
-        say(line)
-    if summary.table:
-        say()
-        print_table(summary.table.columns, summary.table.rows)
+def _show(title: str, document: "Document") -> None:
+    say(f"\n{title}\n{to_text(document, whole=False)}")

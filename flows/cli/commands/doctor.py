@@ -123,14 +123,15 @@ def _prefect(options: DoctorOptions, common: Common) -> Iterator[Finding]:
 def _server(options: DoctorOptions, common: Common) -> Iterator[Finding]:
     if not options.url:
         return
-    from tracefit.flows.cli.live import ServerOptions
+    from tracefit.analysis.experiments.replay import connection_of
+    from tracefit.analysis.jobs.requests import LiveServerOptions
     from tracefit.replay.runs import diagnostics
     from tracefit.replay.servers.checked import CheckedServer
 
-    given = {name: value for name, value in asdict(options).items() if name in ServerOptions.model_fields}
-    server = ServerOptions(**given, stall_timeout_s=60)
+    given = {name: value for name, value in asdict(options).items() if name in LiveServerOptions.model_fields}
+    server = LiveServerOptions(**given, stall_timeout_s=60)
     try:
-        info = CheckedServer(server.endpoint(), server.config(), server).info()
+        info = CheckedServer(*connection_of(server), server).info()
     except TracefitError as error:
         yield Finding("server", False, str(error))
         return

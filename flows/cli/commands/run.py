@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracefit.flows.cli.app import COMMON, MEASURE, Common, app
+from tracefit.flows.cli.options import show
 from tracefit.flows.cli.output import fail, log_diagnostics, print_json, print_table, say
 from tracefit.replay.core.checks import NotKnown, refuse_failures
 from tracefit.replay.core.errors import InputError
@@ -35,11 +36,11 @@ def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: C
     resume
         Keep the finished positions of this experiment's latest execution, and run the rest.
     """
+    from tracefit.analysis.experiments.compare import CompareResult
     from tracefit.analysis.experiments.execution import to_resume
     from tracefit.analysis.experiments.file import read_experiment
     from tracefit.analysis.experiments.outcome import outcome_of
     from tracefit.analysis.experiments.schedule import load_experiment
-    from tracefit.flows.cli.verdict import show_outcome
     from tracefit.flows.prefect_server import prefect_api
 
     store = common.open()
@@ -59,7 +60,7 @@ def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: C
         except ExperimentFailed as error:
             result, failure = error.result, error
     outcome = outcome_of(store, result["experiment"], result["execution"])
-    show_outcome(outcome, common.json, report=result["report"])
+    show(CompareResult(outcome, store), common, report=result["report"])
     if not common.json:
         say(f"\nReport: {result['report']}")
     return fail(str(failure), 1) if failure else 0

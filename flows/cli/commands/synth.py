@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter, validators
 
 from tracefit.flows.cli.app import COMMON, TRAFFIC, Common, app
-from tracefit.flows.cli.commands.ingest import show_trace
+from tracefit.flows.cli.options import show
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload.options import MAX_SEED
 
@@ -95,7 +95,9 @@ def synth(
     stored = save_trace(
         store, dataclasses.replace(trace, name=name), if_exists="replace" if replace else "refuse"
     )
-    show_trace(stored, common.json)
+    from tracefit.analysis.traffic.ingest import IngestResult
+
+    show(IngestResult(**vars(stored)), common)
 
 
 def _part(store: "Store", text: str, *, labelled: bool) -> "Part":

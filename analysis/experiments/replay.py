@@ -1,0 +1,106 @@
+"""The `replay` and `check` jobs: one run on a server that is already up."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tracefit.analysis.document.model import Document, Table
+from tracefit.analysis.document.result import Result
+from tracefit.analysis.experiments.check import Check, run_check
+from tracefit.analysis.experiments.targets import Target, url_target, url_workload
+from tracefit.analysis.jobs.job import StoreOrPath, job
+from tracefit.analysis.jobs.requests import CheckRequest, LiveRequest, LiveServerOptions, ReplayRequest
+from tracefit.analysis.runs.result import RunResult
+from tracefit.analysis.store import Store, open_store
+from tracefit.analysis.store.runs import Label
+from tracefit.replay.backends.kinds.url import UrlSettings
+from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.endpoint import Endpoint, checked_key
+from tracefit.replay.servers.engines import ENGINES
+from tracefit.replay.workload.workload import Workload
+
+_VERDICTS = {
+    "ok": "No regression.",
+    "regression": "REGRESSION. If the change was meant, run the check once with --reset.",
+    "doubtful": "Not judged: the client fell behind or the server had other traffic. Run it again.",
+    "reset": "The history starts again at this run.",
+    "learning": "Not judged yet: a check needs three earlier runs of these requests on this server.",
+}
+_FINDINGS = ("metric", "value", "usual", "change_pct", "limit_pct", "history", "verdict")
+
+
+@dataclass(frozen=True)
+class CheckResult(Result):
+    check: Check
+    share: bool  # whether it must name no URL, host, trace or tenant
+
+    @property
+    def warnings(self) -> list[str]:
+        return [] if self.share else list(self.check.run["warnings"])
+
+    @property
+    def exit_status(self) -> int:
+        return int(self.check.verdict in ("regression", "doubtful"))
+
+    def as_json(self) -> dict[str, Any]:
+        return self.check.as_json(share=self.share)
+
+    def document(self) -> Document:
+        run = self.check.run
+        engine = " ".join(filter(None, (run["engine"], run["engine_version"])))
+        return Document(
+            "Check" if self.share else f"Run {run['run_id']} of {run['trace']} ({run['workload']})",
+            _VERDICTS[self.check.verdict],
+            run["source"],
+            evidence=[f"{run['requests']:,} requests at {run['load']} on {engine}."],
+            table=Table(
+                _FINDINGS, [[getattr(each, name) for name in _FINDINGS] for each in self.check.findings]
+            ),
+            warnings=self.warnings,
+        )
+
+
+@job(ReplayRequest)
+def replay(store: StoreOrPath, request: ReplayRequest) -> RunResult:
+    """Replay a trace once on a live server, and store every token's time."""
+    with _connected(store := open_store(store), request) as (target, workload, label):
+        workload = target.prepare(workload, request.load)
+        target.warm_up(workload, request.load, request.warmup)
+        run_id = target.measure(store, workload, request.load, label)
+    return RunResult.of(store, run_id)
+
+
+@job(CheckRequest)
+def check(store: StoreOrPath, request: CheckRequest) -> CheckResult:
+    """Replay a trace, and judge it against earlier runs of it on this server."""
+    with _connected(store := open_store(store), request) as (target, workload, label):
+        return CheckResult(
+            run_check(store, target, workload, request.load, label, reset=request.reset), request.share
+        )
+
+
+def connection_of(server: LiveServerOptions) -> tuple[Endpoint, Config]:
+    """How to reach the server, with its secrets read from the environment, and what to ask it for."""
+
+    def read(name: str) -> str:  # the name is not repeated, since it may be the key itself
+        option = "--api-key-env" if name in (server.api_key_env, "VLLM_API_KEY") else "--header-env"
+        return checked_key(os.environ.get(name), f"named by {option}")
+
+    settings = UrlSettings(**server.model_dump(include=set(UrlSettings.model_fields)))
+    engine = replace(ENGINES[server.engine], api=server.api or ENGINES[server.engine].api)
+    config = Config(
+        model=server.model, engine=engine, tokenizer=server.tokenizer, gpu=server.gpu, prompts=server.prompts
+    )
+    return settings.endpoint(server.api_key_env, read), config
+
+
+@contextmanager
+def _connected(store: Store, request: LiveRequest) -> Iterator[tuple[Target, Workload, Label]]:
+    """The server, checked and free of our other runs; the requests for its model; and the run's label."""
+    endpoint, config = connection_of(request.server)
+    workload = url_workload(store, request.trace, request.selection, endpoint, config)
+    label = Label(price_per_hour=request.judging.price, slo=request.judging.slo)
+    with url_target(store, endpoint, config, request.server) as target:
+        yield target, workload, label

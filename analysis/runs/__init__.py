@@ -1,0 +1,1 @@
+"""Simulating one run, and the result of a run of any source."""

@@ -1,0 +1,93 @@
+"""The `simulate` job."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tracefit.analysis.document.model import Document, Section, Table
+from tracefit.analysis.jobs.job import StoreOrPath, job
+from tracefit.analysis.jobs.requests import SimulateRequest
+from tracefit.analysis.metrics.attainment import under_slo
+from tracefit.analysis.runs.result import RunResult
+from tracefit.analysis.store import Store, open_store
+from tracefit.analysis.store.runs import Label, save_run
+from tracefit.analysis.store.traces import resolve_workload
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
+from tracefit.replay.runs import diagnostics
+from tracefit.replay.simulator import simulate as simulator
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.operators import typical_steps
+
+_TYPICAL_BATCH = """
+SELECT (SELECT median(running) FROM parts.server_metrics WHERE run_id = $1 AND running > 0),
+    avg(prompt_tokens), avg(output_tokens)
+FROM parts.requests WHERE run_id = $1 AND status = 'ok'
+"""
+
+
+@dataclass(frozen=True)
+class SimulateResult(RunResult):
+    steps: dict[str, Any] | None  # where a typical step's time goes; None if the step time was given
+    prediction: dict[str, Any]  # the range within which a real server is expected
+
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"steps": self.steps}
+
+    def document(self) -> Document:
+        document, p = super().document(), self.prediction
+        if self.steps:
+            document.sections.append(Section("A typical step", tables=[_step_table(self.steps)]))
+            document.trust.append(
+                f"Range ({'calibrated' if p['calibrated'] else 'not calibrated'}): below saturation, expect "
+                f"a real server's TPOT at {p['tpot_low']:.2f}× to {p['tpot_high']:.2f}× these figures, and "
+                f"its TTFT at {p['ttft_low']:.2f}× to {p['ttft_high']:.2f}×. Evidence: {p['evidence']}."
+            )
+        return document
+
+
+@job(SimulateRequest)
+def simulate(store: StoreOrPath, request: SimulateRequest) -> SimulateResult:
+    """Run a trace on a simulated vLLM, and store every token's time."""
+    measured, slo = {}, request.judging.slo
+    if request.acceptance_from:
+        if "acceptance_rate" in request.server.flags:
+            raise InputError("Give --acceptance-rate or --acceptance-from, not both.")
+        measured["acceptance_rate"] = _acceptance_rate(open_store(store), request.acceptance_from)
+    deployment = request.server.deployment(recorded=measured)
+    store = open_store(store)
+    workload = resolve_workload(store, request.trace, request.selection, served=deployment.log_names)
+    run = simulator.simulate(under_slo(workload, slo), request.load, deployment)
+    price = request.judging.price or deployment.price_per_hour
+    if not request.judging.price and deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:
+        run.info.warnings.append(diagnostics.PRICE_ASSUMED(price_per_hour=price, source=EXAMPLE_PRICE))
+    cache = "cold" if deployment.scheduler.enable_prefix_caching else "disabled"
+    run_id = save_run(store, run, Label(price_per_hour=price, slo=slo, cache=cache))
+    steps = None if deployment.fixed_step_time else _typical_steps(store, run_id, deployment)
+    stored = RunResult.of(store, run_id)
+    return SimulateResult(store, stored.summary, stored.slo_by_class, steps, run.info.prediction or {})
+
+
+def _acceptance_rate(store: Store, run_id: str) -> float:
+    rates = store.query("SELECT acceptance_rate FROM parts.run_ends WHERE run_id = ?", [run_id]).to_series()
+    if rates.is_empty():
+        raise InputError(f"The store has no finished run {run_id}. `tracefit list runs` lists them.")
+    if rates[0] is None:
+        raise InputError(f"The run {run_id} drafted no tokens. Name one with speculative decoding.")
+    return float(rates[0])
+
+
+def _typical_steps(store: Store, run_id: str, deployment: Deployment) -> dict[str, Any] | None:
+    batch, prompt, output = store.query(_TYPICAL_BATCH, [run_id]).row(0)
+    return (
+        typical_steps(deployment, (batch or 1) / deployment.parallel.data, prompt, output) if prompt else None
+    )
+
+
+def _step_table(steps: dict[str, Any]) -> Table:
+    titles = [
+        f"{name}: {step['tokens']:,} tokens of {step['requests']:,} requests" for name, step in steps.items()
+    ]
+    times = [step["operator_ms"] for step in steps.values()]
+    rows = [(name, *(each[name] for each in times)) for name in times[0] if any(each[name] for each in times)]
+    rows.append(("total", *(sum(each.values()) for each in times)))
+    return Table(("ms", *titles), [(name, *(round(ms, 2) for ms in row)) for name, *row in rows])
