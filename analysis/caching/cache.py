@@ -98,7 +98,9 @@ def cache(store: StoreOrPath, request: CacheRequest) -> CacheResult:
     deployment = request.server.deployment() if request.server.is_given or saving.model_fields_set else None
     slo, store = saving.read_slo(), open_store(store)
     name, version = resolve_version(store, request.trace)
-    workload = load_workload(store, name, version, selection, served=deployment and deployment.log_names)
+    workload = load_workload(
+        store, name, version, selection, served=deployment.log_names if deployment else None
+    )
     workload = rebuilt_from(workload, request.reuse_from) if request.reuse_from else workload
     if deployment:
         if workload.requests["arrival_s"].null_count():

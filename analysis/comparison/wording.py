@@ -1,6 +1,5 @@
 """A comparison in words, for the terminal, Prefect's artifact and the report alike."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -184,4 +183,4 @@ def _best_point(rows: pl.DataFrame) -> str:
 def cautions(rows: Sequence[Row]) -> list[str]:
     """Why the deciding rows are not decision-eligible. Of reasons that differ only in figures, the last."""
     reasons = (reason for row in rows if row["deciding"] for reason in row["reasons"])
-    return list({re.sub(r"[\d.,]+", "", reason): reason for reason in reasons}.values())
+    return list({as_diagnostic(reason).kind: reason for reason in reasons}.values())

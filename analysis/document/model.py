@@ -1,6 +1,5 @@
-"""What a report says, apart from its charts. The page, the Markdown and Prefect's artifacts all show this."""
+"""What a result says, apart from its charts. The terminal, Markdown and the page all render this."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -68,9 +67,9 @@ class Document:
     @property
     def diagnostics(self) -> dict[Severity, list[str]]:
         """The warnings by severity, the worst first. Those that differ only in figures are given once."""
-        alike: dict[str, list[str]] = {}
+        alike: dict[tuple[str, ...], list[str]] = {}
         for warning in dict.fromkeys(self.warnings):
-            alike.setdefault(re.sub(r"\d[\d.,]*", "", warning), []).append(warning)
+            alike.setdefault(as_diagnostic(warning).kind, []).append(warning)
         groups: dict[Severity, list[str]] = {severity: [] for severity in SEVERITIES}
         for first, *others in alike.values():
             more = f" ({len(others):,} more like it.)" * bool(others)

@@ -12,6 +12,7 @@ from tracefit.analysis.comparison.metrics import RATES
 from tracefit.analysis.experiments.targets import Target
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
+from tracefit.analysis.store.diagnostics import with_codes
 from tracefit.analysis.store.runs import Label
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
@@ -95,6 +96,7 @@ def judge_run(store: Store, run_id: str, *, reset: bool = False) -> Check:
     alike = store.query(_ALIKE, [run_id])
     run = alike.filter(run_id=run_id).drop("verdicts").row(0, named=True)
     shared = run.pop("shared")
+    run["warnings"] = with_codes(store, run_id, run["warnings"] or ())
     earlier = alike.filter(pl.col("run_id") != run_id).with_columns(pl.col("verdicts").fill_null([]))
     resets = pl.col("verdicts").list.contains("reset").cum_sum()
     # A regression never becomes the new normal by itself.

@@ -8,7 +8,7 @@ import polars as pl
 from tracefit.analysis.comparison.compare import Row, compare_experiment, find_execution, save_comparisons
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.diagnostics import of_runs
-from tracefit.replay.core.diagnostic import Diagnostic, as_diagnostic, worst_first
+from tracefit.replay.core.diagnostic import Diagnostic, worst_first
 
 _OURS = "WHERE experiment = ? AND execution = ?"
 _LATENCY = "ttft_p50_ms ttft_p99_ms tpot_p50_ms tpot_p99_ms"
@@ -56,7 +56,7 @@ def outcome_of(
     if price_per_hour is None and store.query(stored, key * 2).is_empty():
         save_comparisons(store, rows)
     runs = store.query(
-        "SELECT run_id, config, status, requests, warnings FROM run_summary "
+        "SELECT run_id, config, status, requests FROM run_summary "
         f"SEMI JOIN execution_runs USING (run_id) {_OURS} ORDER BY started_at",
         key,
     )
@@ -89,17 +89,16 @@ def outcome_of(
 
 def _one_of_each(store: Store, runs: pl.DataFrame) -> list[str]:
     """Warnings that differ only in their figures are shown once, with the configs that had them."""
-    stored = {str(each): each for found in of_runs(store, runs["run_id"]).values() for each in found}
-    each = runs.select("config", "warnings").explode("warnings").drop_nulls()
-    kinds = each.group_by(
-        pl.col("warnings").str.replace_all(r"[\d.,]+", "").alias("kind"), maintain_order=True
-    )
-    shown = kinds.agg(pl.col("warnings").first(), pl.col("config").unique(maintain_order=True))
+    alike: dict[tuple[str, ...], tuple[Diagnostic, list[str]]] = {}
+    for config, found in zip(runs["config"], of_runs(store, runs["run_id"]).values(), strict=True):
+        for each in found:
+            alike.setdefault(each.kind, (each, []))[1].append(config)
     warnings: list[str] = []
-    for text, configs in shown.select("warnings", "config").iter_rows():
-        found = stored.get(text) or as_diagnostic(text)
-        whose = f"{', '.join(configs)}: " * (len(configs) < runs["config"].n_unique())
-        warnings.append(Diagnostic(whose + text, found.code, found.severity, found.remedy, found.values))
+    for first, configs in alike.values():
+        whose = (
+            f"{', '.join(dict.fromkeys(configs))}: " if len({*configs}) < runs["config"].n_unique() else ""
+        )
+        warnings.append(Diagnostic(whose + first, first.code, first.severity, first.remedy, first.values))
     return warnings
 
 

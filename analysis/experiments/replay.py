@@ -15,7 +15,7 @@ from tracefit.analysis.jobs.requests import CheckRequest, LiveRequest, LiveServe
 from tracefit.analysis.runs.result import RunResult
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.runs import Label
-from tracefit.replay.backends.kinds.url import UrlSettings
+from tracefit.replay.backends import endpoint_of
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint, checked_key
 from tracefit.replay.servers.engines import ENGINES
@@ -88,12 +88,11 @@ def connection_of(server: LiveServerOptions) -> tuple[Endpoint, Config]:
         option = "--api-key-env" if name in (server.api_key_env, "VLLM_API_KEY") else "--header-env"
         return checked_key(os.environ.get(name), f"named by {option}")
 
-    settings = UrlSettings(**server.model_dump(include=set(UrlSettings.model_fields)))
     engine = replace(ENGINES[server.engine], api=server.api or ENGINES[server.engine].api)
     config = Config(
         model=server.model, engine=engine, tokenizer=server.tokenizer, gpu=server.gpu, prompts=server.prompts
     )
-    return settings.endpoint(server.api_key_env, read), config
+    return endpoint_of(dict(server), server.api_key_env, read), config
 
 
 @contextmanager

@@ -38,7 +38,7 @@ class Request(Options):
     def of(cls, **options: Any) -> Self:
         """The request from flat options. Each goes to its group, and any other is a flag of the server."""
         if cls.takes_flags():
-            known = {name for model in (cls, *cls.groups().values()) for name in _names(model)}
+            known = _names(cls).union(*map(_names, cls.groups().values()))
             if flags := {name: options.pop(name) for name in [*options] if name not in known}:
                 options["flags"] = options.get("flags", {}) | flags
         try:

@@ -21,7 +21,7 @@ from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.search import search
 from tracefit.analysis.planning.space import Space, space_of
 from tracefit.analysis.planning.what_ifs import Row
-from tracefit.analysis.store import Store
+from tracefit.analysis.store import Store, diagnostics
 from tracefit.analysis.store.store import unique_name
 from tracefit.analysis.store.traces import resolve_workload
 from tracefit.analysis.whatif.demand import Demand, demand_of
@@ -35,6 +35,8 @@ from tracefit.replay.workload.spans import parse_period
 from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
+
+_PLAN = "SELECT plans.*, p.diagnostics FROM plans JOIN parts.plans AS p USING (plan_id) WHERE plan_id = ?"
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ def make_plan(
     }
     record |= {
         "answers": answers(record | asked, rows),
-        "warnings": [*diagnose(record, rows, question, space, demand, problem.slo)],
+        **diagnostics.as_columns(diagnose(record, rows, question, space, demand, problem.slo)),
     }
     # The plan's own row comes last, so that no reader finds a plan without its candidates.
     store.append(
@@ -255,14 +257,17 @@ def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
 
 def stored_plan(store: Store, plan_id: str) -> dict[str, Any]:
     """What `tracefit plan --json` prints: its row of `plans`, with its `candidates` and those `rejected`."""
-    plans = store.query("SELECT * FROM plans WHERE plan_id = ?", [plan_id])
+    plans = store.query(_PLAN, [plan_id])
     if plans.is_empty():
         raise InputError(f"The store has no plan {plan_id}. The `plans` view lists them.")
     record = plans.row(0, named=True)
     rows = store.query(
         "SELECT * FROM plan_candidates WHERE plan_id = ? ORDER BY position", [plan_id]
     ).to_dicts()
+    warnings = diagnostics.from_columns(record)
+    del record["diagnostics"]
     return record | {
+        "warnings": warnings,
         "current_errors": json.loads(record["current_errors"] or "[]"),
         "candidates": [row for row in rows if row["rank"]],
         "rejected": [row for row in rows if not row["rank"]],

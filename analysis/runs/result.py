@@ -10,6 +10,7 @@ from tracefit.analysis.document.model import Document, Row, Section, Table, shar
 from tracefit.analysis.document.result import Result
 from tracefit.analysis.document.words import cell, counted, label_words, small_dollars
 from tracefit.analysis.store import Store
+from tracefit.analysis.store.diagnostics import with_codes
 
 _LATENCIES = {
     "ttft": "TTFT",
@@ -34,6 +35,7 @@ class RunResult(Result):
     @classmethod
     def of(cls, store: Store, run_id: str) -> "RunResult":
         row = store.query("SELECT * FROM run_summary WHERE run_id = ?", [run_id]).row(0, named=True)
+        row["warnings"] = row["warnings"] and with_codes(store, run_id, row["warnings"])
         classes = [] if row["slo_classes_short"] is None else store.query(_CLASSES, [run_id]).to_dicts()
         return cls(store, row, classes)
 

@@ -1,14 +1,17 @@
 """The store's own diagnostics, and how any diagnostic is kept."""
 
 import json
+import re
+import tomllib
 from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from tracefit.analysis.store.store import Store
 from tracefit.replay.core.diagnostic import Diagnostic, Rule, as_diagnostic
-from tracefit.replay.workload import diagnostics  # noqa: F401  # format 1 has its rules as text
 
 TOKEN_TIMES_DROPPED = Rule(
     "token_times_dropped",
@@ -57,10 +60,24 @@ def from_record(record: Mapping[str, str]) -> Diagnostic:
 
 
 def from_columns(row: Mapping[str, Any]) -> list[Diagnostic]:
-    """The reverse of `as_columns`. Format 1 kept only the messages."""
+    """The reverse of `as_columns`."""
     if row["diagnostics"] is None:
-        return [as_diagnostic(message) for message in row["warnings"] or ()]
+        return [from_released_text(message) for message in row["warnings"] or ()]
     return [from_record(record) for record in row["diagnostics"]]
+
+
+def from_released_text(message: str) -> Diagnostic:
+    """The migration of a diagnostic that an earlier release stored as a sentence alone."""
+    for severity, sentences in _released_sentences().items():
+        for code, sentence in sentences.items():
+            if match := re.match(".*?".join(map(re.escape, sentence.split("{}"))), message, re.DOTALL):
+                return Diagnostic(message, code, severity, message[match.end() :].strip())
+    return Diagnostic(message)
+
+
+@cache
+def _released_sentences() -> dict[Any, dict[str, str]]:
+    return tomllib.loads(Path(__file__).with_name("released_diagnostics.toml").read_text(encoding="utf-8"))
 
 
 def of_runs(store: Store, run_ids: Iterable[str]) -> dict[str, list[Diagnostic]]:
@@ -69,6 +86,12 @@ def of_runs(store: Store, run_ids: Iterable[str]) -> dict[str, list[Diagnostic]]
     for row in store.query("FROM diagnostics WHERE list_contains(?, run_id)", [[*found]]).to_dicts():
         found[row["run_id"]].append(from_record(row))
     return found
+
+
+def with_codes(store: Store, run_id: str, messages: Iterable[str]) -> list[Diagnostic]:
+    """A run's `warnings`, as the records that they are the messages of."""
+    records = {str(each): each for each in of_runs(store, [run_id])[run_id]}
+    return [records.get(message) or from_released_text(message) for message in messages]
 
 
 def add(store: Store, found: Iterable[tuple[str, str]]) -> None:

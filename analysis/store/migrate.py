@@ -177,7 +177,8 @@ def _migrate(store: Store) -> None:
         "LEFT JOIN parts.run_ends AS e USING (run_id) WHERE s.diagnostics IS NULL AND e.diagnostics IS NULL "
         "AND run_id NOT IN (SELECT run_id FROM parts.diagnostics)"
     )
-    diagnostics.add(store, (row for row in only_text.rows() if not (store.live / row[0]).is_dir()))
+    ended = (row for row in only_text.rows() if not (store.live / row[0]).is_dir())
+    diagnostics.add(store, ((run_id, diagnostics.from_released_text(text)) for run_id, text in ended))
     publish(store, generation)
 
 

@@ -8,6 +8,7 @@ from tracefit.analysis.document.model import Document, Row, period
 from tracefit.analysis.document.words import counted, label_words
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.catalog import literal
+from tracefit.analysis.store.diagnostics import from_columns
 from tracefit.analysis.store.loading import not_at_hand
 from tracefit.replay.workload.spans import duration_text
 
@@ -30,6 +31,7 @@ def _lengths(requests: int, tenants: int, prompt: float, output: float) -> str:
     )
 
 
+_WARNINGS = "SELECT warnings, diagnostics FROM parts.traces WHERE trace = ? AND version = ?"
 _TOTALS = "count(*), count(DISTINCT tenant), avg(prompt_tokens), avg(output_tokens)"
 
 
@@ -86,7 +88,7 @@ def trace_document(store: Store, trace: Row) -> Document:
         dated=trace["stored_at"],
         facts={"Traffic": traffic} if traffic else {},
         trust=[f"Version {trace['version']}, read as {trace['format']}. Records skipped: {left_out}."],
-        warnings=trace["warnings"] or (),
+        warnings=from_columns(store.query(_WARNINGS, [trace["trace"], trace["version"]]).row(0, named=True)),
         limits=[
             "Cost. `tracefit plan` prices this traffic on each GPU, and `tracefit run` measures it.",
             "Requests that the log left out, or that users never sent because the service was slow.",

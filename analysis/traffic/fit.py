@@ -68,7 +68,7 @@ def fit(store: StoreOrPath, request: FitRequest) -> FitResult:
         request.since,
         request.until,
         log_model=request.log_model,
-        served=deployment and deployment.log_names,
+        served=deployment.log_names if deployment else None,
     )
     fitted = fit_trace(store, trace, tables_only=request.tables_only)
     if request.out:

@@ -1,9 +1,7 @@
-"""A warning as data: a code, a severity, values and a remedy. `diagnostics.py` lists every one."""
+"""A warning as data: a code, a severity, values and a remedy. A package's `diagnostics.py` has its rules."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from string import Formatter
 from typing import Any, Literal, Self
 
 # error: the figures cannot be used. warning: they may mislead. info: something was assumed.
@@ -30,6 +28,12 @@ class Diagnostic(str):
         self = super().__new__(cls, message)
         self.code, self.severity, self.remedy, self.values = code, severity, remedy, values or {}
         return self
+
+    @property
+    def kind(self) -> tuple[str, ...]:
+        """Equal for findings that differ only in their figures."""
+        names = (value for value in self.values.values() if isinstance(value, str))
+        return (self,) if self.code == "other" else (self.code, *names)
 
 
 @dataclass(frozen=True)
@@ -59,18 +63,8 @@ RULES: dict[str, Rule] = {}
 
 
 def as_diagnostic(message: str) -> Diagnostic:
-    """A warning that was kept as text only, as format 1 did, under the code whose wording it has."""
-    if isinstance(message, Diagnostic):
-        return message
-    import tracefit.replay.runs.diagnostics  # these fill RULES, and import this module
-    import tracefit.replay.traces.diagnostics  # noqa: F401
-
-    for rule in RULES.values():
-        parts = list(Formatter().parse(rule.seen))
-        pattern = "".join(re.escape(text) + (".*?" if name else "") for text, name, _, _ in parts)
-        if parts[0][0] + parts[-1][0] and (match := re.match(pattern, message, re.DOTALL)):
-            return Diagnostic(message, rule.code, rule.severity, message[match.end() :].strip())
-    return Diagnostic(message)
+    """A plain message is a warning with the code `other`."""
+    return message if isinstance(message, Diagnostic) else Diagnostic(message)
 
 
 def worst_first(messages: Iterable[str]) -> list[Diagnostic]:

@@ -4,13 +4,6 @@ from tracefit.replay.core.diagnostic import Rule
 
 # Counts
 
-NO_TOKEN_COUNTS = Rule(
-    "trace_no_token_counts",
-    "warning",
-    "{uncounted:,} of {requests:,} requests have no token counts and are left out, so the real traffic is "
-    "heavier.",
-    "Streams often need stream_options.include_usage.",
-)
 IMPOSSIBLE_COUNT = Rule(
     "trace_impossible_count",
     "warning",
@@ -54,12 +47,6 @@ RUNNING_TOTALS = Rule(
 
 # Requests that are reported more than once
 
-IDS_NOT_UNIQUE = Rule(
-    "trace_ids_not_unique",
-    "warning",
-    "{count:,} records were dropped as repeats by their request id, though their times or counts differ.",
-    "If the ids are not unique, name a column that is with --map id=COLUMN.",
-)
 CORRECTED = Rule(
     "trace_corrected",
     "info",

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from tests.traces.conftest import START, codes, lines
-from tracefit.replay.core.diagnostic import as_diagnostic
+from tracefit.analysis.store.diagnostics import from_released_text
 
 HEADER = "timestamp,prompt_tokens,output_tokens,cached_tokens,ttft_ms,duration_ms\n"
 SOUND = [f"{START + 1.013 * n},900,201,128,150,4150\n" for n in range(30)]
@@ -127,4 +127,4 @@ def test_each_number_has_a_limit_that_is_named(cli, flag):
     ],
 )
 def test_the_released_warnings_are_known_by_their_words(text, code):
-    assert as_diagnostic(text).code == f"trace_{code}"
+    assert from_released_text(text).code == f"trace_{code}"

@@ -74,5 +74,6 @@ CREATE TABLE plans (
     answers VARCHAR[],  -- The answer, in sentences.
     warnings VARCHAR[],  -- Each warning about the plan, with its remedy.
     period_since TIMESTAMPTZ,  -- The time that `since` stood for; null without one.
-    period_until TIMESTAMPTZ  -- The time at which the chosen period ends; null if it is open.
+    period_until TIMESTAMPTZ,  -- The time at which the chosen period ends; null if it is open.
+    diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[]
 )
