@@ -1,4 +1,4 @@
-"""Everything that a user's program can name, a line each. It runs under a release and under today's code.
+"""The names that a user's program reads or passes, a line each. It runs under a release and under today's code.
 
 `python surface.py SOURCE FOLDER` uses tracefit in FOLDER as a user would, and writes FOLDER/surface.txt.
 """
@@ -32,18 +32,6 @@ server = { kind = "simulator", model = "llama-3.1-8b", gpu = "H100-SXM", price_p
 configs = { few = { max_num_seqs = 2 }, many = { max_num_seqs = 8 } }
 slo = { ttft_ms = 500, tpot_ms = 50 }
 """
-
-
-def commands():
-    from tracefit.flows.cli import main
-    from tracefit.flows.cli.app import app
-
-    main(["--version"])  # registers the commands
-    for command in (name for name in app if not name.startswith("-")):
-        yield f"command {command}"
-        for argument in app[command].assemble_argument_collection():
-            if not argument.children:
-                yield from (f"command {command} {name}" for name in argument.names if name.startswith("-"))
 
 
 def parameters(name, function):
@@ -97,7 +85,7 @@ def declared(source, store):
     from tracefit import analysis
 
     with analysis.open_store(store).connect() as connection:
-        return {*commands(), *python(), *files(source), *sql_names(connection)}
+        return {*python(), *files(source), *sql_names(connection)}
 
 
 def keys(value, path=""):

@@ -8,7 +8,7 @@ from tracefit.flows.cli.options import command
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.flags import FleetOptions
 
-_RARE = {
+RARE = {
     *("search_speculation", "exhaustive", "max_replicas", "cold_start_s", "scale_lag_s", "reserved_discount"),
     *FleetOptions.model_fields.keys() - {"replicas", "routing"},
 }
@@ -21,7 +21,7 @@ class PlanCommand(PlanRequest):
     """The address of a Dask scheduler, such as tcp://10.0.0.5:8786. Default: this machine's cores."""
 
 
-@command(PlanCommand, PLAN, rare=_RARE)
+@command(PlanCommand, PLAN, rare=RARE)
 def plan(request: PlanCommand, common: Common) -> Result:
     """Find the cheapest deployments that meet an SLO in every hour of a trace, by simulation.
 

@@ -24,19 +24,6 @@ FIELDS = (
     *(*NAMES, "trace", "span", "parent", "hash_ids"),
     *("status", "error", "success", "cache_hit", "endpoint", "streamed"),
 )
-_ALIASES = {
-    "time": "arrival",
-    "timestamp": "arrival",
-    "arrived_at": "arrival",
-    "end_time": "end",
-    "e2e": "duration",
-    "latency": "duration",
-    "prompt": PROMPT,
-    "input_tokens": PROMPT,
-    "output": OUTPUT,
-    "completion_tokens": OUTPUT,
-    "request_id": "id",
-}
 _LONG_ID = 16  # some servers draw a reply's id from a thousand
 
 
@@ -48,9 +35,9 @@ def parse_map(pairs: Sequence[str]) -> Columns:
         if not equals or not column:
             raise InputError(f"--map takes FIELD=COLUMN, such as prompt_tokens=usage.input, not {pair!r}.")
         stem, _, unit = field.lower().rpartition("_")
-        timed = unit in MICROSECONDS and _ALIASES.get(stem, stem) in TIMED
+        timed = unit in MICROSECONDS and stem in TIMED
         name = stem if timed else field.lower()
-        if (name := _ALIASES.get(name, name)) not in FIELDS:
+        if name not in FIELDS:
             raise InputError(f"--map has no field {field!r}. The fields are: {', '.join(FIELDS)}.")
         columns |= {name: column} | ({f"{name}_unit": unit} if timed else {})
     return columns
