@@ -111,7 +111,7 @@ def cache(store: StoreOrPath, request: CacheRequest) -> CacheResult:
     save_curve(store, workload, version, found)
     saved, warnings = None, [*curve.warnings]
     if deployment:
-        saved = savings(fitted, curve, deployment, slo, saving.offload_gib)
+        saved = savings(fitted, curve, deployment, slo, saving.offload_gib, is_peak=bool(selection.window))
         warnings += (*fitted.warnings, *saved.warnings)
     return CacheResult(
         name, workload.label, curve, found, request.cache_tokens, saved, [*dict.fromkeys(warnings)]

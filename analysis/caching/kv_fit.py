@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from tracefit.replay.runs import diagnostics
-from tracefit.replay.simulator import refusals
+from tracefit.replay.simulator import validation
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.options import Load
@@ -80,7 +80,7 @@ class KvFit:
 def kv_fit(deployment: Deployment, shape: tuple[int, int] | None = None) -> KvFit:
     """The budget of `deployment`, and how many requests of `shape` (prompt, output) it holds."""
     config, budget, refusal = deployment.scheduler, deployment.memory, deployment.refusal()
-    possible = deployment.weights_fit and not refusals.of_topology(deployment)
+    possible = deployment.weights_fit and not validation.of_topology(deployment)
     count = _how_many(deployment, sum(shape)) if shape and possible else 0
     warnings: list[str] = [warning for warning in deployment.warnings if warning != refusal and possible]
     if shape and sum(shape) > config.max_model_len:

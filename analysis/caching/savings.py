@@ -1,25 +1,21 @@
 """Where a deployment's cache lies on the curve, and what more cache or another router would save."""
 
 from dataclasses import dataclass, replace
-from typing import get_args
 
 from tracefit.analysis.caching import diagnostics
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.planning.fleet import size_fleet
 from tracefit.analysis.traffic.likeness import behaviour_of
+from tracefit.analysis.whatif.changes import Change, more_cache, other_routers, why_not
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
 from tracefit.replay.runs.diagnostics import EXAMPLE_PRICES, OUTSIDE_TESTED
-from tracefit.replay.simulator.completeness import why_no_offload
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.flags import Routing
 from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.curve import Curve
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
-
-Flags = dict[str, str | float | bool]
 
 AS_IT_IS = "as it is"
 _SLO_FACTOR, _IDLE_REQUESTS = 3, 2000
@@ -46,7 +42,7 @@ class Option:
     """
 
     change: str
-    flags: Flags
+    flags: Change
     hit_rate: float | None = None  # in the busiest stretch
     replicas: int | None = None
     gpus: int | None = None
@@ -66,9 +62,18 @@ class Savings:
 
 
 def savings(
-    workload: Workload, curve: Curve, deployment: Deployment, slo: Slo | None, offload_gib: float
+    workload: Workload,
+    curve: Curve,
+    deployment: Deployment,
+    slo: Slo | None,
+    offload_gib: float,
+    *,
+    is_peak: bool = False,
 ) -> Savings:
-    """`workload` fits the deployment's max_model_len. `offload_gib` is the host memory for each GPU."""
+    """`workload` fits the deployment's max_model_len. `offload_gib` is the host memory for each GPU.
+
+    A window that the user chose `is_peak`, as in a plan.
+    """
     if deployment.gpu is None:
         raise InputError("Savings are counted in GPUs. Name one with --gpu.")
     deployment.check_runnable()
@@ -76,7 +81,7 @@ def savings(
     if slo is None:
         slo = _assumed_slo(workload, deployment)
         warnings.append(diagnostics.SLO_ASSUMED(slo=slo.words, factor=_SLO_FACTOR))
-    options = _options(workload, deployment, slo, offload_gib)
+    options = _options(workload, deployment, slo, offload_gib, is_peak)
     if any(each.replicas and "kv_offloading_size" in each.flags for each in options):
         warnings.append(diagnostics.HOST_MEMORY_NOT_PRICED(gib=offload_gib))
         if offload_gib * GIB < deployment.kv_bytes:
@@ -116,27 +121,16 @@ def _assumed_slo(workload: Workload, deployment: Deployment) -> Slo:
     return Slo(ttft_ms=ttft_ms, tpot_ms=tpot_ms)
 
 
-def _changes(deployment: Deployment, offload_gib: float) -> dict[str, Flags]:
-    """Those that give the deployment more cache than it has."""
-    changes: dict[str, Flags] = {}
-    if not deployment.scheduler.enable_prefix_caching:
-        changes["prefix caching"] = {"enable_prefix_caching": True}
-    if deployment.kv_value_bytes > 1:
-        changes["fp8 KV cache"] = {"kv_cache_dtype": "fp8"}
-    size_gib = offload_gib * deployment.parallel.tensor * deployment.parallel.pipeline
-    if size_gib > (deployment.flags.kv_offloading_size or 0):
-        changes["CPU offload"] = {"kv_offloading_size": size_gib}
-    return changes
-
-
-def _options(workload: Workload, deployment: Deployment, slo: Slo, offload_gib: float) -> list[Option]:
+def _options(
+    workload: Workload, deployment: Deployment, slo: Slo, offload_gib: float, is_peak: bool
+) -> list[Option]:
     """Each change alone. Then more cache with the best router, since a router decides what a cache gets."""
 
-    def sized(change: str, flags: Flags) -> Option:
+    def sized(change: str, flags: Change) -> Option:
         changed = deployment.with_flags(**flags)
-        if reason := changed.refusal() or (changed.flags.kv_offloading_size and why_no_offload(changed)):
+        if reason := why_not(changed):
             return Option(change, flags, reason=reason)
-        found = size_fleet(workload, changed, slo)
+        found = size_fleet(workload, changed, slo, is_peak=is_peak)
         if not (replicas := found.sizing.replicas):
             return Option(change, flags, reason=found.sizing.reason)
         return Option(
@@ -149,13 +143,8 @@ def _options(workload: Workload, deployment: Deployment, slo: Slo, offload_gib: 
             outside_tested=tuple(found.sizing.outside_tested),
         )
 
-    caches = _changes(deployment, offload_gib)
-    others = (name for name in get_args(Routing) if name != deployment.routing)
-    changes: dict[str, Flags] = {
-        AS_IT_IS: {},
-        **caches,
-        **{f"{name} router": {"routing": name} for name in others},
-    }
+    caches = more_cache(deployment, offload_gib)
+    changes = {AS_IT_IS: {}, **caches, **other_routers(deployment)}
     options = []
     with tracking("Sizing the changes", len(changes)) as task:
         for change, flags in changes.items():

@@ -8,7 +8,8 @@ import tomli_w
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.simulator.deployment import TENSOR_PARALLEL_SIZES, Deployment
+from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.replica import TENSOR_PARALLEL_SIZES
 from tracefit.replay.workload import log_models
 
 _WINDOWS_S = {"10m": 600, "1h": 3600, "24h": 86_400}

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
@@ -11,17 +11,15 @@ import polars as pl
 from tracefit.analysis.explanation.outcomes import ARRIVAL, END, attained, judged, simulated
 from tracefit.analysis.explanation.periods import Period
 from tracefit.analysis.explanation.subject import Subject
+from tracefit.analysis.whatif.changes import more_cache, other_routers, why_not
+from tracefit.analysis.whatif.demand import warm_up_s
 from tracefit.replay.deployment.serve_line import to_words
-from tracefit.replay.simulator.completeness import why_no_offload
 from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.flags import Routing
 from tracefit.replay.workload.workload import Workload
 
 Kind = Literal["flag", "replicas", "router", "priority", "limit"]
 
-_LEAD_IN_S, _TO_WARM_A_CACHE_S = 120, 900
 _MOST_REPLICAS = 16  # times today's
-_OFFLOAD_GIB = 64  # for each GPU
 _BURST_S = 6  # of a rate limit's allowance
 
 
@@ -58,7 +56,7 @@ class Twin:
         workload = self.subject.workload
         present = self.subject.outcomes.filter(period.end_s >= ARRIVAL, period.start_s <= END)
         first_s, last_s = present.select(ARRIVAL.min(), END.max().alias("end")).row(0)
-        first_s -= _TO_WARM_A_CACHE_S if workload.hash_block_size else _LEAD_IN_S
+        first_s -= warm_up_s(workload)
         requests = workload.requests.filter(ARRIVAL.is_between(first_s, max(last_s, period.end_s)))
         return replace(workload, requests=requests.with_columns(lead_in=pl.col("lead_in") | ~period.arrivals))
 
@@ -115,7 +113,7 @@ class _Trial:
         )
 
     def _starts(self, changes: dict[str, Any]) -> bool:
-        return not self.twin.deployment.with_flags(**changes).refusal()
+        return not why_not(self.twin.deployment.with_flags(**changes))
 
     def _best(self, kind: Kind, choices: list[dict[str, Any]]) -> Iterator[Remedy]:
         """The first, and so the smallest, change that restores the SLO; else the one that comes nearest."""
@@ -140,23 +138,20 @@ class _Trial:
             ),
             ("long_prefill_token_threshold", [] if config.long_prefill_token_threshold else [budget // 4]),
         ]
-        if not config.enable_prefix_caching and self.workload.hash_block_size:
-            settings.append(("enable_prefix_caching", [True]))
         if flags.num_gpu_blocks_override and today.gpu:  # as far as the memory goes
             most = today.with_flags(num_gpu_blocks_override=None).scheduler.num_gpu_blocks
             settings.append(("num_gpu_blocks_override", [most] * (most > flags.num_gpu_blocks_override)))
         if today.effective_config["gpu_memory_utilization"] < 0.95:
             settings.append(("gpu_memory_utilization", [0.95]))
-        if today.kv_value_bytes > 1:
-            settings.append(("kv_cache_dtype", ["fp8"]))
-        if self.workload.hash_block_size and not (flags.kv_offloading_size or why_no_offload(today)):
-            settings.append(
-                ("kv_offloading_size", [_OFFLOAD_GIB * today.parallel.gpus // today.parallel.data])
-            )
         for name, values in settings:
             yield from self._best("flag", [{name: value} for value in values])
-        routers = [name for name in get_args(Routing) if name != today.routing and today.replicas > 1]
-        yield from self._best("router", [{"routing": name} for name in routers])
+        for change in more_cache(today).values():
+            if (
+                self.workload.hash_block_size or "kv_cache_dtype" in change
+            ):  # the others need repeated prefixes
+                yield from self._best("flag", [change])
+        if today.replicas > 1:
+            yield from self._best("router", [*other_routers(today).values()])
 
     def more_gpus(self) -> Iterator[Remedy]:
         """The fewest replicas that restore the SLO. Where none do, larger replicas may."""

@@ -20,6 +20,8 @@ from tracefit.replay.workload.options import ClientOptions, Load, Selection
 if TYPE_CHECKING:
     from tracefit.replay.simulator.deployment import Deployment
 
+OFFLOAD_GIB = 200
+
 
 class ServerDescription(Options):
     """The model and the GPU"""
@@ -144,7 +146,7 @@ class KvRequest(Request):
 class SavingOptions(SloOptions):
     """The SLO, for savings"""
 
-    offload_gib: float = Field(200, gt=0, le=2048)
+    offload_gib: float = Field(OFFLOAD_GIB, gt=0, le=2048)
     """The host memory, for each GPU, with which CPU offload is tried. Nodes of 8 GPUs often have 2 TB."""
     too_long: Literal["refuse", "skip", "clip"] = "refuse"
     """What to do with requests that exceed max_model_len."""

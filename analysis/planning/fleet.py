@@ -71,8 +71,8 @@ class Goal:
 
 
 def size_fleet(
-    workload: Workload, deployment: Deployment, slo: Slo, *, speed: float = 1.0, max_replicas: int = 512
+    workload: Workload, deployment: Deployment, slo: Slo, *, is_peak: bool = False, max_replicas: int = 512
 ) -> Candidate:
     """The fewest replicas of a deployment that meet the SLO in every hour of a workload, and their cost."""
-    demand = demand_of(workload, deployment.scheduler.max_model_len, speed=speed)
+    demand = demand_of(workload, deployment.scheduler.max_model_len, is_peak=is_peak)
     return Goal(demand, slo, max_replicas).size(deployment.with_flags(replicas=None))

@@ -105,8 +105,13 @@ def busiest(whole: Workload, since_s: float, until_s: float, speed: float) -> Wo
     return _part(whole, start_s, min(length_s, until_s - start_s), speed, label)
 
 
+def warm_up_s(workload: Workload) -> float:
+    """How much earlier traffic is run, unmeasured, to fill the server before a stretch of this workload."""
+    return _LEAD_IN_WITH_REUSE_S if workload.hash_block_size else _LEAD_IN_S
+
+
 def _part(whole: Workload, start_s: float, length_s: float, speed: float, label: str) -> Workload:
-    lead_in_s = (_LEAD_IN_WITH_REUSE_S if whole.hash_block_size else _LEAD_IN_S) * max(1, speed)
+    lead_in_s = warm_up_s(whole) * max(1, speed)
     begin, end = np.searchsorted(
         whole.requests["arrival_s"].to_numpy(), [start_s - lead_in_s, start_s + length_s]
     )

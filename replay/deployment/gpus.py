@@ -50,6 +50,11 @@ class Gpu(Options):
         return (bits <= 4 and self.tflops_fp4) or (bits <= 8 and self.tflops_fp8) or self.tflops
 
     @property
+    def machine_gpus(self) -> int:
+        """How many share one link. A rack of Grace Blackwell is one machine."""
+        return 72 if self.name.startswith("GB") else 8
+
+    @property
     def spellings(self) -> list[str]:
         """Its name and aliases, as they are compared."""
         return [_key(name) for name in (self.name, *self.aliases)]

@@ -1,13 +1,10 @@
 """The step time that calibrations of format 1 were fitted under, so that they predict as they did."""
 
 import math
-from typing import TYPE_CHECKING
 
 from tracefit.replay.simulator.coefficients import Coefficients
+from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost
-
-if TYPE_CHECKING:
-    from tracefit.replay.simulator.deployment import Deployment
 
 # Norms, residuals and routing read or write a token's hidden state about this often in a layer, and as often
 # again for each expert that it visits. Tensor parallelism does not divide that work.
@@ -16,9 +13,9 @@ _EASILY_FILLED_TFLOPS = 300  # efficiency rises no further on slower GPUs, where
 _SYNCHRONOUS_HOST_MS = 0.3  # the scheduling that async hides behind the previous step
 
 
-def format_1_cost(deployment: "Deployment", fitted: Coefficients) -> StepCost:
+def format_1_cost(replica: Replica, fitted: Coefficients) -> StepCost:
     """Its coefficients are whole efficiencies, of a step that is one roofline."""
-    model, gpu, gpus = deployment.served, deployment.gpu, deployment.parallel.tensor
+    model, gpu, gpus = replica.served, replica.gpu, replica.parallel.tensor
     assert gpu
     byte = 1 / (gpu.bandwidth_gb_s * fitted.bandwidth_efficiency)
     falloff = (max(gpu.tflops, _EASILY_FILLED_TFLOPS) / 1000) ** fitted.flops_falloff
@@ -36,9 +33,9 @@ def format_1_cost(deployment: "Deployment", fitted: Coefficients) -> StepCost:
     on_the_link = state_bytes * 2 * (gpus - 1) / gpus / gpu.link_gb_s  # one token of a ring all-reduce
     latency = fitted.all_reduce_us * NS_PER_US * math.log2(gpus)
 
-    work = [(group.count, group.layer.work(deployment.shard)) for group in model.groups]
+    work = [(group.count, group.layer.work(replica.shard)) for group in model.groups]
     read = byte * fitted.kv_read_factor
-    host_ms = 0 if deployment.scheduler.async_scheduling else _SYNCHRONOUS_HOST_MS
+    host_ms = 0 if replica.scheduler.async_scheduling else _SYNCHRONOUS_HOST_MS
     return StepCost(
         fixed=model.layers * fitted.layer_us * NS_PER_US + host_ms * NS_PER_MS,
         dense_weights=(dense_bytes + 2 * model.head_params) / gpus * byte,

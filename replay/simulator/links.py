@@ -1,29 +1,24 @@
-"""The prices of communication: among the GPUs of a replica, and from a prefill pool to a decode pool."""
+"""The prices of communication: among the GPUs of a replica, between pools, and from the host."""
 
 import math
-from typing import TYPE_CHECKING
 
-from tracefit.replay.deployment.gpus import Gpu
-from tracefit.replay.deployment.models.layers.experts import Experts
-from tracefit.replay.deployment.models.model import Model
-from tracefit.replay.deployment.topology import ParallelConfig
+from tracefit.replay.replica.gpus import Gpu
+from tracefit.replay.replica.models.layers.experts import Experts
+from tracefit.replay.replica.models.model import Model
+from tracefit.replay.replica.topology import ParallelConfig
 from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.efficiency import efficiency
+from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US
-
-if TYPE_CHECKING:
-    from tracefit.replay.simulator.deployment import Deployment
 
 # Estimates: no measurement stands behind these four.
 NETWORK_GB_S = 50  # for each GPU
 _NETWORK_EFFICIENCY = 0.7
 _HANDOVER_MS = 5  # the second request through the proxy, and the connector's handshake
 _STAGE_US = 100  # to hand a batch to the next pipeline stage
-
-
-def machine_gpus(gpu: Gpu) -> int:
-    """Those that share its link. A rack of Grace Blackwell is one machine."""
-    return 72 if gpu.name.startswith("GB") else 8
+# To the host, one way, from the data sheets: PCIe 4 and 5 with 16 lanes, and the link of a Grace CPU.
+_PCIE_4_GB_S, _PCIE_5_GB_S, _GRACE_GB_S = 32, 64, 225
+_HOST_EFFICIENCY = 0.8  # an estimate; one large copy to an H200 reached 0.86
 
 
 def _collective(gpu: Gpu, gpus: int, size: float) -> tuple[float, float]:
@@ -32,9 +27,9 @@ def _collective(gpu: Gpu, gpus: int, size: float) -> tuple[float, float]:
         return 0, 0
     alone = efficiency(gpu, f"all_reduce_{min(8, 1 << (gpus - 1).bit_length())}")
     time = 2 * size * (gpus - 1) / gpus / (gpu.link_gb_s * alone.memory)
-    machines = math.ceil(gpus / machine_gpus(gpu))
+    machines = math.ceil(gpus / gpu.machine_gpus)
     # Between machines, each GPU carries its own slice over its own network card.
-    network = 2 * size / machine_gpus(gpu) * (machines - 1) / machines / (NETWORK_GB_S * _NETWORK_EFFICIENCY)
+    network = 2 * size / gpu.machine_gpus * (machines - 1) / machines / (NETWORK_GB_S * _NETWORK_EFFICIENCY)
     return alone.launch_us * NS_PER_US * (4 if machines > 1 else 1), time + network
 
 
@@ -58,15 +53,24 @@ def within_replica(
     }
 
 
-def transfer(deployment: "Deployment") -> dict[str, float]:
+def transfer(replica: Replica) -> dict[str, float]:
     """Each GPU sends its own part of a request's cache, all at once."""
-    if not deployment.parallel.prefill_replicas:
+    if not replica.parallel.prefill_replicas:
         return {}
-    rate = (deployment.flags.kv_transfer_gb_s or NETWORK_GB_S) * _NETWORK_EFFICIENCY
-    rate *= deployment.parallel.pipeline
-    caches = deployment.model.caches(deployment.shard).items()
+    rate = (replica.flags.kv_transfer_gb_s or NETWORK_GB_S) * _NETWORK_EFFICIENCY
+    rate *= replica.parallel.pipeline
+    caches = replica.model.caches(replica.shard).items()
     bounded = sum(count * (spec.state_bytes + spec.token_bytes * spec.window) for spec, count in caches)
     return {
         "transfer_fixed": _HANDOVER_MS * NS_PER_MS + bounded / rate,
         "transfer_token": sum(count * spec.token_bytes for spec, count in caches if not spec.window) / rate,
     }
+
+
+def load_token_ns(replica: Replica) -> float:
+    """To bring an offloaded token back. Each GPU loads its own part, all at once."""
+    gpu, peak = replica.gpu, _PCIE_4_GB_S
+    if gpu and gpu.family in ("hopper", "blackwell", "blackwell-rtx"):
+        peak = _GRACE_GB_S if gpu.name.startswith("GB") else _PCIE_5_GB_S
+    rate = replica.flags.kv_offloading_gb_s or peak * _HOST_EFFICIENCY
+    return replica.layout.block_bytes / replica.block_size / rate

@@ -7,51 +7,50 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
-from typing import TYPE_CHECKING
+from typing import Any
 
-from tracefit.replay.deployment.gpus import Gpu
-from tracefit.replay.deployment.models.layers.experts import Experts
-from tracefit.replay.deployment.models.layers.layer import Reach, Shard
-from tracefit.replay.deployment.models.model import LayerGroup, Model
-from tracefit.replay.deployment.topology import ParallelConfig
+from tracefit.replay.replica.flags import number_in, release
+from tracefit.replay.replica.gpus import Gpu
+from tracefit.replay.replica.models.layers.experts import Experts
+from tracefit.replay.replica.models.layers.layer import Reach, Shard
+from tracefit.replay.replica.models.model import LayerGroup, Model
+from tracefit.replay.replica.topology import ParallelConfig
 from tracefit.replay.simulator import links
 from tracefit.replay.simulator.coefficients import Coefficients, Format1Coefficients
 from tracefit.replay.simulator.efficiency import Efficiency, efficiency, kernel
 from tracefit.replay.simulator.format_1 import format_1_cost
-from tracefit.replay.simulator.graphs import graph_tokens
+from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.sharding import share_of
 from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost
-
-if TYPE_CHECKING:
-    from tracefit.replay.simulator.deployment import Deployment
 
 # Norms, residuals and quantizing read or write a token's hidden state about this often in each half of a
 # layer. Tensor parallelism does not divide that work.
 _HIDDEN_STATE_PASSES = 6
 _EASILY_FILLED_TFLOPS = 300
 _PRODUCTS = 2  # in each half of a layer: vLLM fuses the matrices that share an input
+_USUAL_GRAPH_TOKENS = 512
 _Prices = dict[str, float]
 
 
-def step_cost(deployment: "Deployment", fitted: Coefficients) -> StepCost:
+def step_cost(replica: Replica, fitted: Coefficients) -> StepCost:
     """The prices of work on one engine."""
     if isinstance(fitted, Format1Coefficients):
-        return format_1_cost(deployment, fitted)
-    model, gpu, parallel = deployment.served, deployment.gpu, deployment.parallel
+        return format_1_cost(replica, fitted)
+    model, gpu, parallel = replica.served, replica.gpu, replica.parallel
     assert gpu
-    operators = _Operators(model, gpu, parallel, deployment.shard, fitted)
+    operators = _Operators(model, gpu, parallel, replica.shard, fitted)
     cost = operators.whole_model()
     eager = fitted.host_layer_us * NS_PER_US * operators.depth
     cost = cost._replace(
-        fixed=cost.fixed + (0 if deployment.scheduler.async_scheduling else fitted.scheduling_us * NS_PER_US),
+        fixed=cost.fixed + (0 if replica.scheduler.async_scheduling else fitted.scheduling_us * NS_PER_US),
         eager_floor=eager,
         piecewise_floor=eager * fitted.piecewise_share,
-        graph_tokens=graph_tokens(deployment),
+        graph_tokens=graph_tokens(replica),
         front_end=fitted.front_end_ms * NS_PER_MS,
         front_end_token=fitted.prompt_token_us * NS_PER_US,
-        **links.transfer(deployment),
+        **links.transfer(replica),
     )
-    if not (speculation := deployment.speculation):
+    if not (speculation := replica.speculation):
         return cost
     cost = cost._replace(tokens_a_decode=1 + speculation.tokens)
     if speculation.draft_model:
@@ -61,6 +60,27 @@ def step_cost(deployment: "Deployment", fitted: Coefficients) -> StepCost:
     else:
         return cost
     return cost._replace(**_drafting(draft.whole_model(), speculation.tokens))
+
+
+def graph_tokens(replica: Replica) -> float:
+    """The tokens of the largest step that vLLM runs in CUDA graphs; 0 if there is none."""
+    given = replica.line.flags
+    compilation = given.get("compilation_config")
+    asked: dict[str, Any] = {**(compilation if isinstance(compilation, dict) else {}), **given}
+    off = (
+        str(asked.get("cudagraph_mode", "")).upper() == "NONE" or str(asked.get("optimization_level")) == "0"
+    )
+    if replica.flags.enforce_eager or off:
+        return 0
+    for name in ("max_cudagraph_capture_size", "cudagraph_capture_sizes", "cuda_graph_sizes"):
+        if sizes := asked.get(name):
+            return max(number_in(size) or 0 for size in (sizes if isinstance(sizes, list) else [sizes]))
+    config = replica.scheduler
+    wide = replica.gpu and replica.gpu.family == "blackwell" and release(replica.vllm_version) > (0, 20)
+    return min(
+        2 * config.max_num_seqs * (1 + config.num_speculative_tokens),
+        _USUAL_GRAPH_TOKENS * (2 if wide else 1),
+    )
 
 
 def _drafting(draft: StepCost, passes: int) -> _Prices:

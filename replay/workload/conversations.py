@@ -7,7 +7,7 @@ from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import prefixes
 from tracefit.replay.workload.disguise import disguise
 from tracefit.replay.workload.growth import own_text, share_of_sessions
-from tracefit.replay.workload.prefixes import NO_REQUEST, Ints
+from tracefit.replay.workload.hashes import NO_REQUEST, Ints
 from tracefit.replay.workload.profile import Arrivals, Conversations
 from tracefit.replay.workload.quantiles import Floats, stratified
 from tracefit.replay.workload.select import with_hashes, with_think_times

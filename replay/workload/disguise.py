@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import polars as pl
 
-from tracefit.replay.workload.prefixes import NO_REQUEST, Ints
+from tracefit.replay.workload.hashes import NO_REQUEST, Ints
 from tracefit.replay.workload.quantiles import Floats, stratified
 
 _LEAST_CHANGE, _MOST_CHANGE = 0.02, 0.12

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from tracefit.replay.workload.fit import lengths
-from tracefit.replay.workload.prefixes import Ints
+from tracefit.replay.workload.hashes import Ints
 from tracefit.replay.workload.quantiles import Floats
 
 _GRID = np.arange(1, 40) / 40

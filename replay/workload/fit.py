@@ -12,8 +12,8 @@ from tracefit.replay.traces.diagnostics import TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import prefixes
 from tracefit.replay.workload.conversations import sample_sessions
+from tracefit.replay.workload.hashes import NO_REQUEST, Ints
 from tracefit.replay.workload.offered import offered
-from tracefit.replay.workload.prefixes import Ints
 from tracefit.replay.workload.profile import PARTS, Arrivals, Prefixes, Profile, PromptBin, Segment, Sessions
 from tracefit.replay.workload.quantiles import Quantiles
 from tracefit.replay.workload.select import with_think_times
@@ -128,7 +128,7 @@ def _sessions(requests: pl.DataFrame) -> Sessions | None:
     if not (turns := requests["session"].count()):
         return None
     think_s, previous = with_think_times(requests)["think_s"], prefixes.previous_turns(requests)
-    if not (later := previous != prefixes.NO_REQUEST).any():
+    if not (later := previous != NO_REQUEST).any():
         return None
     previous, think_s = previous[later], think_s.filter(later).drop_nulls()
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracefit.replay.core.compiled import entry_point, inlined
-from tracefit.replay.workload.prefixes import NO_REQUEST, Ints
+from tracefit.replay.workload.hashes import NO_REQUEST, Ints
 
 _DONOR_SEARCH = 256  # requests on each side of the wished-for donor that are tried
 

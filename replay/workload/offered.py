@@ -10,7 +10,7 @@ from tracefit.replay.traces import clock
 from tracefit.replay.traces.diagnostics import COARSE_CLOCK
 from tracefit.replay.traces.trace import CANCELLED, NO_USAGE, REJECTED, Trace
 from tracefit.replay.workload import diagnostics
-from tracefit.replay.workload.prefixes import Ints
+from tracefit.replay.workload.hashes import Ints
 
 # What `offered` reads and changes, beyond times and lengths, in a trace that has unserved requests.
 LIKENESS = ("tenant", "model", "cached_tokens", "logged_ttft_ms", "logged_e2e_ms", "outcome")

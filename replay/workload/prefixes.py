@@ -4,13 +4,10 @@ from typing import Literal
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from tracefit.replay.workload.hashes import NO_REQUEST, Ints, as_lists
 
 BLOCK = 64  # a multiple of every block size that vLLM uses by default
-NO_REQUEST = -1
 
 
 def has_hashes(requests: pl.DataFrame) -> bool:
@@ -68,20 +65,6 @@ def previous_turns(requests: pl.DataFrame) -> Ints:
     previous[order[1:]] = order[:-1]
     previous[starts] = previous[requests["session"].is_null().to_numpy()] = NO_REQUEST
     return previous
-
-
-def flat_hashes(requests: pl.DataFrame) -> tuple[Ints, Ints]:
-    """Every hash, and where those of each request start, with the total at the end."""
-    lengths = requests["hash_ids"].list.len().fill_null(0)
-    hashes = requests["hash_ids"].filter(lengths > 0).explode()
-    if hashes.null_count():  # a hash that could not be read is like no other
-        hashes = hashes.fill_null(-1 - pl.int_range(len(hashes), eager=True))
-    return hashes.to_numpy(), np.concatenate([[0], np.cumsum(lengths.to_numpy(), dtype=np.int64)])
-
-
-def as_lists(values: Ints, offsets: Ints) -> pl.Series:
-    """The reverse of `flat_hashes`."""
-    return pl.Series("hash_ids", pa.LargeListArray.from_arrays(offsets, values))
 
 
 def common_prefix(prompts: Ints, share: float) -> pl.Series:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.drift import Drift, drift, ks, ks_2d
 from tracefit.replay.workload.fit import fit_lengths, lengths
-from tracefit.replay.workload.prefixes import Ints
+from tracefit.replay.workload.hashes import Ints
 from tracefit.replay.workload.synth import draw_lengths
 
 MIN_REQUESTS = 20  # fewer cannot be split and judged

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from tracefit.replay.core.options import Options
-from tracefit.replay.workload.prefixes import Ints
+from tracefit.replay.workload.hashes import Ints
 
 Floats = NDArray[np.float64]
 Whole = Annotated[int, Field(ge=0, lt=2**31)]

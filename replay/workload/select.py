@@ -16,6 +16,7 @@ from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL
 from tracefit.replay.traces.trace import NO_USAGE, REJECTED, Trace
 from tracefit.replay.workload import diagnostics, log_models, prefixes
 from tracefit.replay.workload.growth import grow
+from tracefit.replay.workload.hashes import NO_REQUEST
 from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.offered import offered, unserved_notes
 from tracefit.replay.workload.options import Selection
@@ -196,7 +197,7 @@ def with_think_times(requests: pl.DataFrame) -> pl.DataFrame:
     """Fill `think_s` from the logged end of each session's previous reply."""
     if requests.height in (requests["session"].null_count(), requests["logged_e2e_ms"].null_count()):
         return requests
-    previous = pl.Series(prefixes.previous_turns(requests)).replace(prefixes.NO_REQUEST, None)
+    previous = pl.Series(prefixes.previous_turns(requests)).replace(NO_REQUEST, None)
     ended = (_ARRIVAL + pl.col("logged_e2e_ms") / 1000).gather(previous)
     return requests.with_columns(think_s=pl.coalesce("think_s", (_ARRIVAL - ended).clip(lower_bound=0)))
 

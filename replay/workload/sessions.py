@@ -3,7 +3,8 @@
 import numpy as np
 import polars as pl
 
-from tracefit.replay.workload.prefixes import NO_REQUEST, Ints, has_hashes, previous_turns
+from tracefit.replay.workload.hashes import NO_REQUEST, Ints
+from tracefit.replay.workload.prefixes import has_hashes, previous_turns
 
 # A conversation forks when a reply is regenerated or a question edited, which is rare at any one point.
 _FORKS_OF_A_TEMPLATE = 3

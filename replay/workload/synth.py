@@ -12,7 +12,7 @@ from tracefit.replay.workload import diagnostics, prefixes
 from tracefit.replay.workload.arrivals import draw_arrivals
 from tracefit.replay.workload.conversations import choose_sessions, draw_turns
 from tracefit.replay.workload.growth import HASH_RANGE
-from tracefit.replay.workload.prefixes import Ints
+from tracefit.replay.workload.hashes import Ints
 from tracefit.replay.workload.profile import PARTS, Profile, Segment
 from tracefit.replay.workload.quantiles import Floats, stratified
 from tracefit.replay.workload.shapes import check_positive, extent

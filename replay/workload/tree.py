@@ -5,7 +5,7 @@ import numpy as np
 import polars as pl
 
 from tracefit.replay.core.compiled import entry_point, inlined
-from tracefit.replay.workload.prefixes import NO_REQUEST, Ints, flat_hashes
+from tracefit.replay.workload.hashes import NO_REQUEST, Ints, flat_hashes
 
 _ODD_MULTIPLIER = 0x5851F42D4C957F2D
 _COLUMNS = ("row", "donor", "start", "end", "distance")

@@ -5,7 +5,7 @@ import heapq
 import numpy as np
 import polars as pl
 
-from tracefit.replay.workload.prefixes import Ints
+from tracefit.replay.workload.hashes import Ints
 from tracefit.replay.workload.profile import Sessions
 from tracefit.replay.workload.quantiles import Floats, stratified
 

@@ -1,4 +1,4 @@
-"""The names that a user's program reads or passes, a line each. It runs under a release and under today's code.
+"""The names that a user's program reads or passes, a line each, under a release or today's code.
 
 `python surface.py SOURCE FOLDER` uses tracefit in FOLDER as a user would, and writes FOLDER/surface.txt.
 """

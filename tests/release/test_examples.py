@@ -65,7 +65,7 @@ def test_its_commands_run(cli, folder, server, prefect):
     ]
     local = {"http://127.0.0.1:8000": server.url, "s3://": "./", "RUN_ID": run_id, "RUN_OR_TRACE": "prod"}
     blocks = "".join(examples("sh", *PAGES)).replace("\\\n", " ")
-    lines = [line for line in re.findall(r"(?:^|&& )(tracefit .*?)(?= &&|$)", blocks, re.MULTILINE)]
+    lines = re.findall(r"(?:^|&& )(tracefit .*?)(?= &&|$)", blocks, re.MULTILINE)
     runnable = [line for line in lines if not NEEDS_MORE.search(line)]
     assert len(runnable) > 45
     for line in runnable:

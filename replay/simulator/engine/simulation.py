@@ -16,8 +16,8 @@ from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.routing import POLICIES
 from tracefit.replay.simulator.engine.state import NONE, Records, new_state
 from tracefit.replay.simulator.step_cost import StepCost
+from tracefit.replay.workload.hashes import flat_hashes
 from tracefit.replay.workload.options import Load
-from tracefit.replay.workload.prefixes import flat_hashes
 from tracefit.replay.workload.sessions import session_numbers
 from tracefit.replay.workload.workload import Workload
 

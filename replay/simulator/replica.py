@@ -1,0 +1,294 @@
+"""One replica: a model on its GPUs under vLLM's flags, with the memory and the scheduler that follow."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from tracefit.replay.deployment.flags import NEWEST_VLLM, flag
+from tracefit.replay.deployment.gpus import Gpu
+from tracefit.replay.deployment.models.formats import WeightFormat
+from tracefit.replay.deployment.models.layers.layer import Shard
+from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.serve_line import ServeLine
+from tracefit.replay.deployment.topology import ParallelConfig
+from tracefit.replay.simulator import memory, sharding
+from tracefit.replay.simulator.cache_layout import CacheLayout, cache_layout, cached_layers
+from tracefit.replay.simulator.calibration import Calibration, built_in
+from tracefit.replay.simulator.flags import EngineFlags, Version
+from tracefit.replay.simulator.memory import GIB, MemoryBudget
+from tracefit.replay.simulator.scheduler_config import SchedulerConfig
+from tracefit.replay.simulator.speculation import Speculation
+from tracefit.replay.workload.log_models import Served
+
+TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
+
+
+@dataclass(frozen=True)
+class Replica:
+    """What one `vllm serve` would be. Nothing here checks that it would start."""
+
+    model: Model
+    gpu: Gpu | None
+    flags: EngineFlags
+    calibration: Calibration | None = None  # the user's; it applies only to what it covers
+    line: ServeLine = field(default_factory=ServeLine)  # its flags are those that are only carried along
+
+    @property
+    def serve_line(self) -> ServeLine:
+        """What starts one replica on a real server."""
+        real = {name: value for name, value in self.flags.given.items() if flag(name).effect == "simulated"}
+        return replace(self.line, model=self.model.serve_as, flags={**real, **self.line.flags})
+
+    @property
+    def log_names(self) -> Served:
+        """The names under which a log may have this model's requests."""
+        return Served.of(self.model.name, self.model.serve_as, flags=self.line.flags)
+
+    def with_flags(self, **changes: Any) -> Self:
+        """The same with other flags, unchecked. Those that override the model's config are not read again."""
+        return replace(self, flags=self.flags.model_copy(update=changes))
+
+    def with_cache(self, kv_tokens: int | None) -> Self:
+        """The same with the cache size that a real server reported, if any."""
+        if not kv_tokens:
+            return self
+        config = self.scheduler
+        if self.version.states_size_by_group:
+            blocks = math.ceil(kv_tokens * config.blocks_to_start / config.max_model_len)
+        else:
+            blocks = kv_tokens // config.block_size * len(config.cache_groups)
+        return self.with_flags(num_gpu_blocks_override=max(2, blocks))
+
+    @property
+    def vllm_version(self) -> str:
+        return (self.flags.vllm_version or NEWEST_VLLM).removeprefix("v")
+
+    @cached_property
+    def parallel(self) -> ParallelConfig:
+        return ParallelConfig.of(self.flags.given)
+
+    @property
+    def lockstep(self) -> int:
+        """How many engines step together: data-parallel ranks do if they share experts."""
+        return self.parallel.data if self.model.experts else 1
+
+    @cached_property
+    def served(self) -> Model:
+        """The model as it is loaded, under --quantization."""
+        return self.model.quantized(self.flags.quantization)
+
+    @property
+    def weights(self) -> WeightFormat:
+        return self.served.weights
+
+    @cached_property
+    def speculation(self) -> Speculation | None:
+        config = self.flags.speculative_config
+        return Speculation.read(config, self.model) if config else None
+
+    @property
+    def shard(self) -> Shard:
+        asked = self.flags.mamba_ssm_cache_dtype or "auto"
+        return Shard(self.parallel.tensor, self.kv_value_bytes, {"auto": None, "float32": 4}.get(asked, 2))
+
+    @property
+    def kv_value_bytes(self) -> int:
+        return 1 if self.kv_cache_dtype.startswith("fp8") else 2
+
+    @property
+    def kv_cache_dtype(self) -> str:
+        """Under auto, a checkpoint may bring a format of its own."""
+        asked = self.flags.kv_cache_dtype or "auto"
+        return self.model.precision.kv_cache_dtype if asked == "auto" else asked
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """Over all GPUs of one engine, while the token is in every window."""
+        caches = cached_layers(self.model, self.shard, self.speculation).items()
+        return round(sum(spec.token_bytes * count for spec, count in caches) * self.parallel.tensor)
+
+    @cached_property
+    def layout(self) -> CacheLayout:
+        return cache_layout(
+            cached_layers(self.model, self.shard, self.speculation),
+            self.setting("block_size"),
+            stages=self.parallel.pipeline,
+            hybrid=not self.flags.disable_hybrid_kv_cache_manager,
+            latent=any("latent" in kind for kind in self.model.kinds),
+        )
+
+    @property
+    def block_size(self) -> int:
+        return self.layout.block_size
+
+    @property
+    def kv_tokens(self) -> int:
+        """The cache size of one engine, as this version of vLLM states it at start-up."""
+        config = self.scheduler
+        if self.version.states_size_by_group:  # the requests of max_model_len that fit, times that length
+            return self._blocks * config.max_model_len // config.blocks_to_start
+        return self._blocks // len(config.cache_groups) * config.block_size
+
+    @property
+    def kv_bytes(self) -> float:
+        """What the cache takes of each GPU."""
+        return self._blocks * self.layout.block_bytes
+
+    @property
+    def longest_context(self) -> int:
+        """The largest max_model_len that the cache allows."""
+        config = self._scheduler_under(self.model.max_len)
+        return bisect_right(
+            range(1, max(self.model.max_len, self._blocks * self.block_size) + 1),
+            self._blocks - 1,
+            key=lambda length: sum(config.most_blocks(group, length) for group in config.cache_groups),
+        )
+
+    @property
+    def fixed_step_time(self) -> bool:
+        """Whether step_ms and token_ms replace the GPU model."""
+        return self.flags.step_ms is not None or self.flags.token_ms is not None
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """What it uses besides tensor parallelism."""
+        parallel = self.parallel
+        used = {
+            "expert parallelism": parallel.expert and parallel.gpus > parallel.pipeline,
+            "data parallelism": parallel.data > 1,
+            "pipeline parallelism": parallel.pipeline > 1,
+            "speculative decoding": self.speculation,
+            "disaggregation": parallel.prefill_replicas,
+            "eager mode": self.flags.enforce_eager,
+            "more than one machine": self.gpu and parallel.gpus > self.gpu.machine_gpus,
+        }
+        return tuple(name for name, on in used.items() if on)
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the user's calibration applies. Format 1 has prices for tensor parallelism alone."""
+        if (
+            self.calibration
+            and self.calibration.format == 1
+            and set(self.features) - {"more than one machine"}
+        ):
+            return False
+        return bool(self.calibration and self.gpu and self.calibration.covers(self.model, self.gpu.name))
+
+    @property
+    def fit(self) -> Calibration:
+        """The coefficients in force."""
+        return self.calibration if self.calibration and self.calibrated else built_in()
+
+    @cached_property
+    def memory(self) -> MemoryBudget | None:
+        """Of each GPU; None without one."""
+        if self.gpu is None:
+            return None
+        budget, seqs = self._batch_limits
+        total = self.gpu.memory_gib * GIB
+        allowed = total * self.setting("gpu_memory_utilization")
+        measured = (
+            size.extra_bytes
+            for size in self.fit.cache_sizes
+            if (size.model, size.gpu, size.tensor_parallel)
+            == (self.model.name, self.gpu.name, self.parallel.tensor)
+        )
+        peers = self.parallel.tensor * self.lockstep
+        overhead = memory.overhead_bytes(total, allowed, peers, self.version.keeps_margin)
+        weights = sharding.weight_bytes(self.served, self.parallel) + memory.rotary_bytes(self.model)
+        weights += sharding.drafter_bytes(self.served, self.parallel, self.speculation)
+        if not self.line.flags.get("language_model_only"):
+            weights += sharding.vision_bytes(self.model, self.parallel)
+        return MemoryBudget(
+            total=total,
+            allowed=allowed,
+            weights=weights,
+            activations=memory.activation_bytes(self.model, self.parallel.tensor, seqs, budget),
+            overhead=overhead - next(measured, 0.0),
+        )
+
+    @cached_property
+    def scheduler(self) -> SchedulerConfig:
+        """The effective config of each engine."""
+        longest = self.flags.max_model_len or self.model.max_len
+        if longest == "auto":
+            longest = max(1, min(self.model.max_len, self.longest_context))
+        return self._scheduler_under(longest)
+
+    def _scheduler_under(self, longest: int) -> SchedulerConfig:
+        flags, version, speculation = self.flags, self.version, self.speculation or Speculation(0)
+        budget, seqs = self._batch_limits
+        caching = self.setting("enable_prefix_caching")
+        if not version.caches_states and any(group.kind == "state" for group in self.layout.groups):
+            caching = bool(flags.enable_prefix_caching)
+        return SchedulerConfig(
+            block_size=self.block_size,
+            num_gpu_blocks=self._blocks,
+            max_model_len=longest,
+            max_num_seqs=seqs,
+            max_num_batched_tokens=budget,
+            enable_chunked_prefill=self.setting("enable_chunked_prefill"),
+            enable_prefix_caching=caching,
+            async_scheduling=self.setting("async_scheduling"),
+            long_prefill_token_threshold=self.setting("long_prefill_token_threshold"),
+            scheduler_reserve_full_isl=self.setting("scheduler_reserve_full_isl"),
+            watermark=flags.watermark or 0.0,
+            reuses_uncached_first=version.reuses_uncached_first,
+            cache_groups=self.layout.groups,
+            sparse_retention=version.sparse_retention,
+            pipeline_parallel_size=self.parallel.pipeline,
+            pp_microbatch_min_tokens=version.pp_microbatch_min_tokens,
+            num_speculative_tokens=speculation.tokens,
+            num_lookahead_tokens=speculation.tokens if speculation.head or speculation.draft_model else 0,
+            draft_slots=int(speculation.draft_model is not None),
+            acceptance_rate=flags.acceptance_rate or 0.0,
+            stream_interval=flags.stream_interval or 1,
+            priority_scheduling=flags.scheduling_policy == "priority",
+            num_cpu_blocks=self._cpu_blocks,
+        )
+
+    @property
+    def weights_fit(self) -> bool:
+        """Whether the weights leave room for any cache at all."""
+        return self._blocks >= 2 and (self.memory is None or self.memory.cache > 0)
+
+    def smallest_tensor_parallel(self) -> int | None:
+        """The fewest GPUs that hold the weights and some cache."""
+        sizes = (size for size in (*TENSOR_PARALLEL_SIZES, 16, 32, 64) if self.model.splits_over(size))
+        return next((size for size in sizes if self.with_flags(tensor_parallel_size=size).weights_fit), None)
+
+    @cached_property
+    def version(self) -> Version:
+        return Version.named(self.vllm_version)
+
+    def setting(self, name: str) -> Any:
+        """A flag's value, or else its default in this version and on this GPU."""
+        given = getattr(self.flags, name)
+        return self.version.default(name, self.gpu) if given is None else given
+
+    @property
+    def _batch_limits(self) -> tuple[int, int]:
+        budget, seqs = (self.version.default(n, self.gpu) for n in ("max_num_batched_tokens", "max_num_seqs"))
+        asked = self.flags.max_model_len
+        longest = asked if isinstance(asked, int) else self.model.max_len
+        if self.flags.enable_chunked_prefill is False:
+            budget = max(budget, longest)
+        budget = self.flags.max_num_batched_tokens or min(budget, (self.flags.max_num_seqs or seqs) * longest)
+        return budget, self.flags.max_num_seqs or min(seqs, budget)
+
+    @cached_property
+    def _blocks(self) -> int:
+        if self.flags.num_gpu_blocks_override:
+            return self.flags.num_gpu_blocks_override
+        cache = self.flags.kv_cache_memory_bytes or (self.memory.cache if self.memory else 0)
+        return max(0, int(cache // self.layout.block_bytes))
+
+    @property
+    def _cpu_blocks(self) -> int:
+        """The offload buffer has each GPU's part of a block. Latent attention's are alike, and kept once."""
+        alike = self.parallel.pipeline == 1 and any("latent" in kind for kind in self.model.kinds)
+        parts = 1 if alike else self.parallel.tensor * self.parallel.pipeline
+        return int((self.flags.kv_offloading_size or 0) * GIB // (self.layout.block_bytes * parts))
