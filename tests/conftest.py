@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 from tests.fake_server import FakeServer
-from tracefit.analysis.store import migrate, open_store, rewriting
+from tracefit.analysis.store import open_store, rewriting
 from tracefit.flows.cli import main
 
 _prefect_home = tempfile.TemporaryDirectory(prefix="tracefit-prefect-")
@@ -62,7 +62,7 @@ def no_views_file(monkeypatch, no_readers):
             duckdb.connect(file).close()
         return True
 
-    monkeypatch.setattr(migrate, "_write_views", write_empty)
+    monkeypatch.setattr(rewriting, "_write_views", write_empty)
 
 
 @pytest.fixture(autouse=True)

@@ -13,11 +13,10 @@ from tracefit.analysis.store import damage, deletions, manifest, overlap, sync_m
 from tracefit.analysis.store.changes import Changes, batches_by_trace, dropping, no_longer_used
 from tracefit.analysis.store.deletions import Deleted, ids_of
 from tracefit.analysis.store.manifest import Part
-from tracefit.analysis.store.migrate import publish
 from tracefit.analysis.store.rebasing import Rebase, renumbered_executions
 from tracefit.analysis.store.remote import Edit, Snapshot, SyncState
 from tracefit.analysis.store.request_ids import places_of_runs, renumbered_requests
-from tracefit.analysis.store.rewriting import link_parts, rewrite, switch_to
+from tracefit.analysis.store.rewriting import link_parts, publish, rewrite, switch_to
 from tracefit.analysis.store.store import LARGE_TABLES, Store
 from tracefit.analysis.store.versions import History
 from tracefit.replay.core.errors import RunError

@@ -6,19 +6,17 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import duckdb
 
-from tracefit.analysis.store import catalog, damage, diagnostics, manifest, views_file
+from tracefit.analysis.store import catalog, damage, diagnostics, manifest
 from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store.rewriting import marker_of, publish
 from tracefit.analysis.store.store import (
     FORMAT_VERSION,
     VIEWS_FILE,
     Store,
     in_use,
-    link_or_copy,
-    unique_name,
     write_atomically,
 )
 from tracefit.replay.core.errors import InputError
@@ -97,11 +95,7 @@ def _create(store: Store, create: bool) -> None:
         if not store.marker_file.exists():
             generation = store.root / "parts" / str(max(numbers, default=1))
             generation.mkdir(parents=True, exist_ok=True)
-            write_atomically(store.marker_file, json.dumps(_marker(generation)).encode())
-
-
-def _marker(generation: Path) -> dict[str, Any]:
-    return {"format": FORMAT_VERSION, "generation": int(generation.name), "columns": catalog.column_names()}
+            write_atomically(store.marker_file, json.dumps(marker_of(generation)).encode())
 
 
 def _checked_marker(store: Store) -> None:
@@ -168,7 +162,7 @@ def _migrate(store: Store) -> None:
         set_last_sync_aside(store)
     pinned = {key: marker[key] for key in marker.keys() & {"views_read"}}
     # From here on, an older release keeps out. Without `views`, the next command carries on after a kill.
-    write_atomically(store.marker_file, json.dumps(_marker(generation) | pinned).encode())
+    write_atomically(store.marker_file, json.dumps(marker_of(generation) | pinned).encode())
     damage.list_parts(store)
     damage.write_schema_parts(store, generation)
     damage.list_shortfalls(store)
@@ -180,31 +174,3 @@ def _migrate(store: Store) -> None:
     ended = (row for row in only_text.rows() if not (store.live / row[0]).is_dir())
     diagnostics.add(store, ((run_id, diagnostics.from_released_text(text)) for run_id, text in ended))
     publish(store, generation)
-
-
-def publish(store: Store, generation: Path) -> None:
-    """Point the views file and the marker at `generation`. The caller holds the lock."""
-    store.live.mkdir(exist_ok=True)
-    damage.write_schema_parts(store, generation)
-    if store.private or _write_views(store, generation):
-        views: dict[str, Any] = {"views": catalog.digest()}
-    else:  # the next command tries again, and until then the old views need their generation
-        views = {"views_read": store.marker().get("views_read") or store.marker()["generation"]}
-    marker = _marker(generation) | {"root": str(store.root)} | views
-    write_atomically(store.marker_file, json.dumps(marker).encode())
-
-
-def _write_views(store: Store, generation: Path) -> bool:
-    """Replace the views file, unless a client has it open for writing, whose tables would then be lost."""
-    views = store.root / VIEWS_FILE
-    with views_file.next_file(store, generation) as file:
-        if file and views.exists():
-            # Analysts who have this file open still read the old generation; their locks on it show who does.
-            if (old := store.generation_of_views()) != generation and old.is_dir():
-                link_or_copy(views, old / f"{unique_name()}.duckdb")
-            # After a kill between the next two steps, the next command writes the views again.
-            write_atomically(store.marker_file, json.dumps(_marker(store.generation())).encode())
-        if file:
-            Path(f"{views}.wal").unlink(missing_ok=True)  # the new file has what was in it
-            file.replace(views)
-    return bool(file)

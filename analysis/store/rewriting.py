@@ -5,19 +5,22 @@ or merged. Instead the parts are linked or rewritten into a new generation, and 
 The old generation keeps getting new parts, and is removed once its last reader has gone.
 """
 
+import json
 import shutil
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog, damage, manifest, views_file
 from tracefit.analysis.store.manifest import Part
-from tracefit.analysis.store.migrate import publish
 from tracefit.analysis.store.remote import Edit, SyncState
 from tracefit.analysis.store.store import (
+    FORMAT_VERSION,
+    VIEWS_FILE,
     Store,
     copy_of,
     in_use,
@@ -25,6 +28,8 @@ from tracefit.analysis.store.store import (
     link_or_copy,
     parquet_options,
     part_name,
+    unique_name,
+    write_atomically,
 )
 
 _SMALL_BYTES = 4 << 20
@@ -167,3 +172,35 @@ def changing(table: str, where: str, values: dict[str, str], owners: list[str] |
         f'CASE WHEN {where} THEN {value} ELSE "{name}" END AS "{name}"' for name, value in values.items()
     )
     return Edit(table, where, ", ".join(cases), owners)
+
+
+def marker_of(generation: Path) -> dict[str, Any]:
+    return {"format": FORMAT_VERSION, "generation": int(generation.name), "columns": catalog.column_names()}
+
+
+def publish(store: Store, generation: Path) -> None:
+    """Point the views file and the marker at `generation`. The caller holds the lock."""
+    store.live.mkdir(exist_ok=True)
+    damage.write_schema_parts(store, generation)
+    if store.private or _write_views(store, generation):
+        views: dict[str, Any] = {"views": catalog.digest()}
+    else:  # the next command tries again, and until then the old views need their generation
+        views = {"views_read": store.marker().get("views_read") or store.marker()["generation"]}
+    marker = marker_of(generation) | {"root": str(store.root)} | views
+    write_atomically(store.marker_file, json.dumps(marker).encode())
+
+
+def _write_views(store: Store, generation: Path) -> bool:
+    """Replace the views file, unless a client has it open for writing, whose tables would then be lost."""
+    views = store.root / VIEWS_FILE
+    with views_file.next_file(store, generation) as file:
+        if file and views.exists():
+            # Analysts who have this file open still read the old generation; their locks on it show who does.
+            if (old := store.generation_of_views()) != generation and old.is_dir():
+                link_or_copy(views, old / f"{unique_name()}.duckdb")
+            # After a kill between the next two steps, the next command writes the views again.
+            write_atomically(store.marker_file, json.dumps(marker_of(store.generation())).encode())
+        if file:
+            Path(f"{views}.wal").unlink(missing_ok=True)  # the new file has what was in it
+            file.replace(views)
+    return bool(file)

@@ -15,8 +15,9 @@ from pathlib import Path
 from tracefit.analysis.store import catalog, damage, sync_migration
 from tracefit.analysis.store.manifest import is_sound
 from tracefit.analysis.store.merging import merge
-from tracefit.analysis.store.migrate import publish, refuse_newer
+from tracefit.analysis.store.migrate import refuse_newer
 from tracefit.analysis.store.remote import Remote, Snapshot, SyncState
+from tracefit.analysis.store.rewriting import publish
 from tracefit.analysis.store.store import LARGE_TABLES, Store, unique_name
 from tracefit.replay.core.errors import InputError, RunError, TracefitError
 

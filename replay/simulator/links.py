@@ -2,10 +2,10 @@
 
 import math
 
-from tracefit.replay.replica.gpus import Gpu
-from tracefit.replay.replica.models.layers.experts import Experts
-from tracefit.replay.replica.models.model import Model
-from tracefit.replay.replica.topology import ParallelConfig
+from tracefit.replay.deployment.gpus import Gpu
+from tracefit.replay.deployment.models.layers.experts import Experts
+from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.efficiency import efficiency
 from tracefit.replay.simulator.replica import Replica

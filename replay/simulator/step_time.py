@@ -9,12 +9,12 @@ from functools import cached_property
 from statistics import NormalDist
 from typing import Any
 
-from tracefit.replay.replica.flags import number_in, release
-from tracefit.replay.replica.gpus import Gpu
-from tracefit.replay.replica.models.layers.experts import Experts
-from tracefit.replay.replica.models.layers.layer import Reach, Shard
-from tracefit.replay.replica.models.model import LayerGroup, Model
-from tracefit.replay.replica.topology import ParallelConfig
+from tracefit.replay.deployment.flags import number_in, release
+from tracefit.replay.deployment.gpus import Gpu
+from tracefit.replay.deployment.models.layers.experts import Experts
+from tracefit.replay.deployment.models.layers.layer import Reach, Shard
+from tracefit.replay.deployment.models.model import LayerGroup, Model
+from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.simulator import links
 from tracefit.replay.simulator.coefficients import Coefficients, Format1Coefficients
 from tracefit.replay.simulator.efficiency import Efficiency, efficiency, kernel
