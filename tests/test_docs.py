@@ -1,6 +1,7 @@
 """The manual's queries, programs and links, tried as a reader would."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -36,10 +37,14 @@ def test_recipes_agree_with_each_other(answer):
     assert answer("Do long prompts")["requests"].sum() == 6 * 36
 
 
-def test_the_python_example_runs(monkeypatch, capsys):
-    monkeypatch.chdir(ROOT)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[1], {})
-    ttft_ms, meets = capsys.readouterr().out.split()
+def test_the_python_examples_run(monkeypatch, capsys, tmp_path):
+    shutil.copytree(ROOT / "sample_traces", tmp_path / "sample_traces")
+    monkeypatch.chdir(tmp_path)
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL):
+        exec(example, {})
+    run, plan, summary = capsys.readouterr().out.splitlines()
+    assert (run.split()[0], plan[:3]) == ("1.0", "(1,")
+    ttft_ms, meets = summary.split()
     assert 0 < float(ttft_ms) < 500 and meets == "True"
 
 
