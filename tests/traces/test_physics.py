@@ -84,7 +84,7 @@ def test_a_dry_run_shows_how_the_log_is_read_and_stores_nothing(cli, write, stor
         "(table): 1 requests",
         "prompt_tokens tokens_in",
         "13:00:01.500Z 1200 30",
-        "skipped 1 failed",
+        "Skipped: 1 failed",
     ):
         assert part in shown
     got = cli("ingest", log, "--dry-run", "--json").json

@@ -5,6 +5,7 @@ from tracefit.analysis.document.result import Result
 from tracefit.analysis.jobs import requests
 from tracefit.flows.cli.app import ANSWER, MEASURE, PLAN, STORE, TRAFFIC, WATCH, Common
 from tracefit.flows.cli.options import command
+from tracefit.flows.cli.output import log_diagnostics
 
 
 @command(requests.FitRequest, TRAFFIC)
@@ -44,7 +45,9 @@ def kv(request: requests.KvRequest, common: Common) -> Result:
 
     Example: `tracefit kv --model llama-3.1-8b --gpu H100-SXM --shape 1000/1000`
     """
-    return analysis.kv(common.store, request)
+    result = analysis.kv(common.store, request)
+    log_diagnostics([result.message] if common.json and result.message else ())
+    return result
 
 
 @command(requests.CalibrateRequest, PLAN, rare=["calibration"])
