@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tracefit.analysis.calibration.job import calibrate
     from tracefit.analysis.experiments.compare import compare
     from tracefit.analysis.experiments.replay import check, replay
+    from tracefit.analysis.experiments.run import run
     from tracefit.analysis.metrics.slo import Slo
     from tracefit.analysis.metrics.summary import Summary, summarize
     from tracefit.analysis.planning.job import plan
@@ -46,6 +47,7 @@ __all__ = [
     "plan",
     "replay",
     "report",
+    "run",
     "simulate",
     "summarize",
     "sync",
@@ -58,6 +60,7 @@ __getattr__ = exports(
         "calibration.job": "calibrate",
         "experiments.compare": "compare",
         "experiments.replay": "check replay",
+        "experiments.run": "run",
         "metrics.slo": "Slo",
         "metrics.summary": "Summary summarize",
         "planning.job": "plan",

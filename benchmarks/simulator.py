@@ -26,10 +26,10 @@ def in_memory_s(store: Path, name: str, caching: bool) -> float:
     from tracefit.analysis.store.traces import load_trace
     from tracefit.replay.simulator.deployment import Deployment
     from tracefit.replay.simulator.simulate import simulate
-    from tracefit.replay.workload.options import Load, Selection
-    from tracefit.replay.workload.select import select
+    from tracefit.replay.workload.options import Load
+    from tracefit.replay.workload.select import verbatim
 
-    workload = select(load_trace(open_store(store), name), Selection())
+    workload = verbatim(load_trace(open_store(store), name))
     deployment = Deployment.from_flags(MODEL, GPU, FLAGS | {"enable_prefix_caching": caching})
     times = []
     for _ in range(REPEATS):

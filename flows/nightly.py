@@ -18,7 +18,7 @@ from tracefit.analysis.store.upkeep import compact
 from tracefit.flows.artifacts import logging_to_prefect
 from tracefit.flows.check import announce, attach_explanation, fail_unless_passed
 from tracefit.flows.clock import scheduled_time
-from tracefit.flows.experiment import ExperimentFailed, begun, carry_out
+from tracefit.flows.experiment import ExperimentFailed, FlowRunner
 from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.remote import worker_store
 from tracefit.flows.tasks import retrying
@@ -87,7 +87,8 @@ def nightly_flow(
         ingested = read_into(opened, logs, trace, options, "append") if logs else None
         checkpoint(opened)
         reference = reference or f"{described.name}-reference"
-        with begun(file, opened, resume=False, extra_start=True) as execution:
+        runner = FlowRunner(opened)
+        with runner.begin(file, resume=False, extra_start=True) as execution:
             drift = _drift(execution)
             check, failure = finished_check(execution, reference), None
 
@@ -97,7 +98,9 @@ def nightly_flow(
                 announce(check)
 
             try:
-                result = carry_out(execution, None if check or execution.experiment.simulated else run_check)
+                result = runner.result_of(
+                    execution, None if check or execution.experiment.simulated else run_check
+                )
             except ExperimentFailed as error:  # what it did find is still published
                 result, failure = error.result, error
         if check:

@@ -51,11 +51,24 @@ def temporary_server(*, schedules: bool = False) -> Iterator[str]:
         yield api
 
 
+def has_prefect_server() -> bool:
+    """Whether the user has named one, in the environment or in a profile."""
+    _keep_prefect_quiet()
+    from prefect.settings import get_current_settings
+
+    return bool(get_current_settings().api.url)
+
+
+def _keep_prefect_quiet() -> None:
+    """Prefect reads these when it is first imported."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+
+
 @contextmanager
 def prefect_api(*, schedules: bool = False) -> Iterator[None]:
     """Flows that are called within the block have a server, and leave the terminal to tracefit's messages."""
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    os.environ.setdefault("DO_NOT_TRACK", "1")
+    _keep_prefect_quiet()
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
     from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings

@@ -1,18 +1,14 @@
 """Secrets are passed around by name, and read only where they are used."""
 
-import os
-
-from tracefit.replay.backends.settings import SECRET_NAME
+from tracefit.replay.backends.settings import SECRET_NAME, read_variable
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.servers.endpoint import checked_key
 
 
 def read_secret(name: str) -> str:
     """The value of an environment variable, or for `prefect:BLOCK` of a Prefect Secret block."""
-    if not SECRET_NAME.fullmatch(name):  # it is not repeated, because it may be the secret itself
-        raise InputError('Give the name of a secret, never its value: "MY_VARIABLE" or "prefect:my-block".')
-    if not name.startswith("prefect:"):
-        return checked_key(os.environ.get(name.removeprefix("env:")), name)
+    if not (SECRET_NAME.fullmatch(name) and name.startswith("prefect:")):
+        return read_variable(name)
     from prefect.blocks.system import Secret
 
     try:

@@ -218,6 +218,15 @@ class CheckRequest(LiveRequest):
     """Start a new history at this run, after a change that was meant."""
 
 
+class RunRequest(Request):
+    SUBJECT = "file"
+
+    file: Path
+    """The experiment file, in TOML."""
+    resume: bool = False
+    """Keep the finished positions of this experiment's latest execution, and run the rest."""
+
+
 class CompareRequest(Request):
     SUBJECT = "subjects"
 

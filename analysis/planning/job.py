@@ -1,7 +1,6 @@
 """The `plan` job."""
 
 import logging
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,7 @@ from tracefit.analysis.planning.plan import make_plan, read_problem, stored_plan
 from tracefit.analysis.planning.question import PlanRequest
 from tracefit.analysis.planning.verify import read_server, write_verifications
 from tracefit.analysis.store import Store, open_store
-from tracefit.replay.servers.endpoint import checked_key
+from tracefit.replay.backends.settings import read_variable
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ class PlanResult(Result):
 def plan(store: StoreOrPath, request: PlanRequest) -> PlanResult:
     """Find the cheapest fleets that meet an SLO in every hour of a trace, by simulation."""
     store = open_store(store)
-    problem = read_problem(store, request, lambda name: checked_key(os.environ.get(name), name))
+    problem = read_problem(store, request, read_variable)
     checking, files = request.checking, []
     tables = read_server(checking.server, problem.space)
     planned = make_plan(store, problem)

@@ -1,11 +1,14 @@
 """The keys of `[server]` that every backend has, and the base of a backend's own."""
 
+import os
 import re
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import Options
+from tracefit.replay.servers.endpoint import checked_key
 from tracefit.replay.servers.engines import Api, EngineName
 
 SECRET_NAME = re.compile(r"(env:)?[A-Z_][A-Z0-9_]*|env:[A-Za-z_]\w*|prefect:[a-z0-9-]+")
@@ -73,3 +76,14 @@ class Settings(Options):
 
     per_config: ClassVar[tuple[str, ...]] = ()  # those that a config may set for itself
     exclusive: ClassVar[tuple[str, ...]] = ()  # those that another real backend refuses, since they mislead
+
+
+def read_variable(name: str) -> str:
+    """The secret of this name, from the environment."""
+    if not SECRET_NAME.fullmatch(name):  # it is not repeated, because it may be the secret itself
+        raise InputError('Give the name of a secret, never its value: "MY_VARIABLE" or "prefect:my-block".')
+    if name.startswith("prefect:"):
+        raise InputError(
+            f"Only a flow can read {name}. Call experiment_flow, or name an environment variable."
+        )
+    return checked_key(os.environ.get(name.removeprefix("env:")), name)

@@ -12,7 +12,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.system
 @pytest.mark.parametrize("timed", [True, False])
-def test_the_file_runs_as_it_is(cli, sql, tmp_path, prefect, timed):
+def test_the_file_runs_as_it_is(cli, sql, tmp_path, timed):
     rows = "".join(f"{1.8e9 + i / 2}," * timed + f"{500 + i},{20 + i % 50}\n" for i in range(300))
     (tmp_path / 'my "log".csv').write_text("timestamp," * timed + f"prompt_tokens,output_tokens\n{rows}")
     file = cli("init", 'my "log".csv', "--out", "trials/first.toml", "--json").json["file"]

@@ -10,7 +10,7 @@ from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.whatif.capacity import find_capacity
 
 SAMPLES = Path(__file__).parents[2] / "sample_traces"
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect")]
+pytestmark = pytest.mark.system
 
 FIXED_STEPS = """
 [server]

@@ -14,7 +14,7 @@ import pytest
 from tests.experiments.conftest import FAKE_VLLM
 from tests.waiting import TRACEFIT, alive, wait_for
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect")]
+pytestmark = pytest.mark.system
 
 LOCAL = """
 [workload]

@@ -11,7 +11,7 @@ import pytest
 from tests.rental.conftest import assert_counted_once
 from tests.waiting import TRACEFIT, wait_for
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_report")]
 
 # Each waits at its stage while a file of that name exists.
 PROVISION = """

@@ -16,7 +16,7 @@ from tests.rental.runpod import H100, H100_PCIE, OLD_DRIVER
 from tests.waiting import TRACEFIT, wait_for
 from tracefit.replay.rental import leases
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_report")]
 
 
 @pytest.fixture
@@ -45,11 +45,16 @@ def state_of(flow_run_id):
 
 
 @pytest.mark.parametrize(
-    ("number", "ending"),
-    [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "interrupted"), (signal.SIGKILL, "watchdog")],
-    ids=["Ctrl-C", "SIGTERM", "kill -9"],
+    ("number", "ending", "as_a_flow"),
+    [
+        pytest.param(signal.SIGINT, "interrupted", True, id="Ctrl-C in a flow"),
+        pytest.param(signal.SIGTERM, "interrupted", False, id="SIGTERM"),
+        pytest.param(signal.SIGKILL, "watchdog", False, id="kill -9"),
+    ],
 )
-def test_a_signal(trial, sql, recovers, number, ending):
+def test_a_signal(trial, sql, recovers, request, number, ending, as_a_flow):
+    if as_a_flow:  # a flow gets SIGTERM in the test of Prefect's cancellation
+        request.getfixturevalue("prefect")
     process = trial.start_held(trial.write())
     process.send_signal(number)
     errors = process.communicate()[1]

@@ -65,7 +65,7 @@ def test_reap_says_deleted_only_of_a_machine_that_is_gone(cli, sql, store_path, 
 
 @pytest.mark.system
 def test_a_run_whose_release_does_nothing_fails_until_the_machine_is_seen_gone(
-    trial, cli, sql, cloud, prefect, no_report, tmp_path
+    trial, cli, sql, cloud, no_report, tmp_path
 ):
     keys = f"""kind = "exec"
 exec = {json.dumps(REACHES)}

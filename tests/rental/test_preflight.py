@@ -87,7 +87,7 @@ def test_kv_tells_a_refused_token_from_a_download_that_broke_off(model, message)
     assert message in errors and "Traceback" not in errors and ("HF_TOKEN" in errors) == ("403" in message)
 
 
-def test_a_403_as_the_hubs_library_prints_it_rents_no_second_machine(trial, runpod, cli, sql, prefect):
+def test_a_403_as_the_hubs_library_prints_it_rents_no_second_machine(trial, runpod, cli, sql):
     """The library ends its traceback with an error that blames the connection."""
     from huggingface_hub import hf_hub_download
 
@@ -101,7 +101,7 @@ def test_a_403_as_the_hubs_library_prints_it_rents_no_second_machine(trial, runp
     assert len(runpod.orders) == 1 and not runpod.pods and sql("FROM runs") == []
 
 
-def test_a_run_checks_the_same_before_it_rents(trial, runpod, cli, sql, prefect):
+def test_a_run_checks_the_same_before_it_rents(trial, runpod, cli, sql):
     errors = cli("run", trial.write(model=LLAMA), status=2).err
     assert all(remedy in errors for remedy in ("name a token", "does not fit", "disk_gb"))
     assert not runpod.orders and sql("FROM experiments") == []

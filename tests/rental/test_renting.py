@@ -20,7 +20,7 @@ from tracefit.replay.rental.runpod import RunPod
 from tracefit.replay.servers.remote.link import Unreachable, linked
 from tracefit.replay.servers.remote.transport import over_ssh
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_report")]
 
 
 def test_one_machine_serves_every_position_at_its_real_price(trial, runpod, cli, sql, request):
@@ -160,7 +160,7 @@ def test_a_machine_with_another_host_key_is_refused(runpod):
 
 
 def test_the_planning_loop_runs_on_rented_machines_of_which_the_first_is_bad(
-    trial, runpod, cli, sql, trace_file, tmp_path
+    prefect, trial, runpod, cli, sql, trace_file, tmp_path
 ):
     """The pod's vLLM is the emulator of a GPU that is slower than its name says."""
     runpod.bad_pods = {"pod1"}
@@ -183,7 +183,7 @@ def test_the_planning_loop_runs_on_rented_machines_of_which_the_first_is_bad(
     assert before["error_pct"] < -40 and abs(after["error_pct"]) < 10
 
 
-def test_losing_a_concurrency_lease_does_not_end_a_paid_run(trial, runpod, sql, monkeypatch):
+def test_losing_a_concurrency_lease_does_not_end_a_paid_run(trial, runpod, prefect, sql, monkeypatch):
     from prefect._internal.concurrency.cancellation import CancelledError
     from prefect.concurrency import _leases
 

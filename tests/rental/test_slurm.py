@@ -15,7 +15,7 @@ from tests.rental.conftest import CONFIGS, FAKE_VLLM, assert_counted_once
 from tests.rental.hosts import furnish, kill_tree, program
 from tests.waiting import TRACEFIT, wait_for
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_report")]
 
 PAGE = (Path(__file__).parents[2] / "docs" / "rented-gpus.md").read_text(encoding="utf-8")
 SALLOC, SERVER = re.search(r"### Slurm\n.*?```sh\n(.*?)```.*?```toml\n(.*?)```", PAGE, re.DOTALL).groups()

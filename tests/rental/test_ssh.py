@@ -16,7 +16,7 @@ from tracefit.replay.servers.remote.host import Host
 from tracefit.replay.servers.remote.link import linked
 from tracefit.replay.servers.remote.transport import over_ssh
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_report")]
 
 AWKWARD = """a b 'c' "d" $(touch hacked) `id` $HOME; \\ é\n*"""
 

@@ -51,7 +51,7 @@ def test_each_kind_of_report_draws_offline(cli, tmp_path, released_store, name, 
 
 
 @pytest.mark.system
-def test_hostile_names_show_as_text(cli, tmp_path, prefect):
+def test_hostile_names_show_as_text(cli, tmp_path):
     rows = "".join(f'{1.8e9 + i / 4},100,{10 + i},"{HOSTILE}"\n' for i in range(30))
     (tmp_path / "log.csv").write_text(f"timestamp,prompt_tokens,output_tokens,tenant\n{rows}")
     name = json.dumps(HOSTILE)

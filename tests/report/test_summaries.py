@@ -25,7 +25,7 @@ ttft_ms = 300
 
 
 @pytest.mark.system
-def test_the_summary_has_the_flags_the_attainment_the_money_and_the_trust(cli, tmp_path, trace_file, prefect):
+def test_the_summary_has_the_flags_the_attainment_the_money_and_the_trust(cli, tmp_path, trace_file):
     # In each burst of four, one slot serves only the first in time: a reply takes over half a second.
     trace_file([(10 * (i // 4), 20, 100) for i in range(20)])
     (tmp_path / "e.toml").write_text(TRIAL)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.vllm.conftest import MODEL
 
-pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("prefect")]
+pytestmark = pytest.mark.vllm
 
 FLAGS = {
     "max_num_seqs": 8,

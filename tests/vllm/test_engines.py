@@ -9,7 +9,7 @@ import pytest
 
 from tests.vllm.conftest import ENV, MODEL
 
-pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("prefect")]
+pytestmark = pytest.mark.vllm
 
 
 @pytest.fixture

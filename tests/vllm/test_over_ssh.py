@@ -16,9 +16,7 @@ pytestmark = pytest.mark.vllm
 NAME = """it's a "name" $(touch hacked) `id`"""
 
 
-def test_it_survives_a_killed_connection_and_flags_arrive_as_typed(
-    sql, prefect, vllm_venv, tmp_path, trace_file
-):
+def test_it_survives_a_killed_connection_and_flags_arrive_as_typed(sql, vllm_venv, tmp_path, trace_file):
     models = os.environ.get("HF_HOME", Path.home() / ".cache" / "huggingface")
     env = ENV | {"STANDIN_A_MS": 10, "STANDIN_B_MS": 0.005, "HF_HOME": models}
     trace_file([(0, 100 + i, 80) for i in range(16)])

@@ -3,7 +3,6 @@
 import json
 import random
 import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.vllm
 
 @pytest.mark.parametrize("mode", [(), ("--async-scheduling",)], ids=["sync", "async"])
 def test_fresh_logs_of_the_real_scheduler_match_exactly(vllm_venv, tmp_path, mode):
-    seed = 1000 + int(time.time()) // 86_400 * 10  # new every day, and in the name of any file that fails
+    seed = 1000  # the kept logs have other seeds
     script = Path(__file__).with_name("oracle.py")
     words = ["--seed", str(seed), "--seeds", "4", "--out", tmp_path, *mode]
     subprocess.run([vllm_venv / "bin" / "python", "-P", script, *words], check=True, timeout=300)

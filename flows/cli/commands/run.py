@@ -1,11 +1,14 @@
 """`tracefit run`."""
 
 import logging
-from contextlib import nullcontext
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tracefit import analysis
 from tracefit.flows.cli.app import COMMON, MEASURE, Common, app
 from tracefit.flows.cli.options import show
 from tracefit.flows.cli.output import fail, log_diagnostics, print_json, print_table, say
@@ -14,6 +17,7 @@ from tracefit.replay.core.errors import InputError
 
 if TYPE_CHECKING:
     from tracefit.analysis.experiments.estimate import Estimate
+    from tracefit.analysis.experiments.run import ExperimentResult
     from tracefit.analysis.experiments.schedule import Experiment
     from tracefit.analysis.store import Store
 
@@ -22,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @app.command(group=MEASURE)
 def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: Common = COMMON) -> int:
-    """Run an experiment file as a Prefect flow, and print the verdict.
+    """Run an experiment file, and print the verdict. It is a flow run if you have set a Prefect server.
 
     Example: `tracefit run sample_traces/sweep.toml`
 
@@ -36,12 +40,10 @@ def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: C
     resume
         Keep the finished positions of this experiment's latest execution, and run the rest.
     """
-    from tracefit.analysis.experiments.compare import CompareResult
     from tracefit.analysis.experiments.execution import to_resume
     from tracefit.analysis.experiments.file import read_experiment
-    from tracefit.analysis.experiments.outcome import outcome_of
     from tracefit.analysis.experiments.schedule import load_experiment
-    from tracefit.flows.prefect_server import prefect_api
+    from tracefit.flows.prefect_server import has_prefect_server
 
     store = common.open()
     # Bad input is refused here, before the wait for Prefect.
@@ -51,19 +53,43 @@ def run(file: Path, /, *, dry_run: bool = False, resume: bool = False, common: C
         _dry_run(store, experiment, resumed["execution"] if resumed else None, common.json)
         return 0
     experiment.backend.check_this_machine(experiment.configs)
+    if has_prefect_server() or any(name.startswith("prefect:") for name in experiment.backend.secret_names()):
+        result, page = _as_a_flow(store, file, resume)
+    else:
+        with _terminated_as_if_interrupted():
+            result = analysis.run(store, file, resume=resume)
+        found = result.outcome
+        page = analysis.report(store, found.experiment, kind="experiment", execution=found.execution).report
+    show(result, common, report=str(page))
+    if not common.json:
+        say(f"\nReport: {page}")
+    return fail(result.problem, 1) if result.problem else 0
+
+
+def _as_a_flow(store: "Store", file: Path, resume: bool) -> tuple["ExperimentResult", Path | None]:
+    from tracefit.analysis.experiments.outcome import outcome_of
+    from tracefit.analysis.experiments.run import ExperimentResult
+    from tracefit.flows.prefect_server import prefect_api
+
     with prefect_api():
         from tracefit.flows.experiment import ExperimentFailed, experiment_flow
 
-        failure = None
         try:
-            result = experiment_flow(file.absolute(), store.root, resume)
+            printed, problem = experiment_flow(file.absolute(), store.root, resume), None
         except ExperimentFailed as error:
-            result, failure = error.result, error
-    outcome = outcome_of(store, result["experiment"], result["execution"])
-    show(CompareResult(outcome, store), common, report=result["report"])
-    if not common.json:
-        say(f"\nReport: {result['report']}")
-    return fail(str(failure), 1) if failure else 0
+            printed, problem = error.result, str(error)
+    outcome = outcome_of(store, printed["experiment"], printed["execution"])
+    return ExperimentResult(outcome, store, problem), Path(printed["report"])
+
+
+@contextmanager
+def _terminated_as_if_interrupted() -> Iterator[None]:
+    """So that SIGTERM, too, deletes the rented machines before the command ends."""
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
 
 
 def _secret_if_set(name: str) -> str:
