@@ -9,7 +9,7 @@ from prefect.assets import Asset, AssetProperties
 
 
 def asset(store: Path, kind: Literal["trace", "experiment"], name: str) -> Asset:
-    """Its key may hold few characters, so a name that has others is told apart by a digest."""
+    """An asset's key may hold few characters, so a name that has others is told apart by a digest."""
     plain = quote(name, safe="").replace("%", "-")[:200]
     digest = hashlib.sha256(f"{store} {name if plain != name else ''}".encode()).hexdigest()[:8]
     return Asset(

@@ -25,7 +25,7 @@ class WithinTime:
 
 @dataclass(frozen=True)
 class Figures:
-    """Of one tenant's requests, or with none of all."""
+    """The cache curve of one tenant's requests, or of all requests if `tenant` is None."""
 
     tenant: str | None
     prompt_tokens: int
@@ -37,7 +37,7 @@ class Figures:
 
 
 def figures(whole: CacheCurve, sizes: Sequence[int]) -> list[Figures]:
-    """Those of all requests, and then each tenant's."""
+    """The figures of all requests, and then each tenant's."""
     curves: dict[str | None, Curve] = {None: whole}
     curves.update(whole.tenants.items())
     return [

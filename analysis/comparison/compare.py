@@ -47,7 +47,7 @@ _OK_REQUESTS = "SELECT * EXCLUDE (gap_high, gap_low) FROM parts.requests WHERE s
 
 @dataclass(frozen=True)
 class _Reasons:
-    """Of one config against the baseline."""
+    """The reasons not to act on one config's comparison with the baseline."""
 
     void: list[Diagnostic] = field(default_factory=list)
     general: list[Diagnostic] = field(default_factory=list)

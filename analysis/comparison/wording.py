@@ -7,7 +7,7 @@ import polars as pl
 
 from tracefit.analysis.comparison.estimates import MOST_ROUNDS
 from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST
-from tracefit.analysis.document.words import cell_words, label_words, small_dollars
+from tracefit.analysis.document.words import cell_words, counted, label_words, small_dollars
 from tracefit.replay.core.diagnostic import as_diagnostic
 
 Row = dict[str, Any]
@@ -94,7 +94,7 @@ def _figures(row: Row) -> str:
     """The two means. Where they do not give the row's change, it says what they do give."""
     metric, raw = row["metric"], f"{row['raw_change_pct']:+.1f}%"
     text = f"{amount(metric, row['value'])} against {amount(metric, row['baseline_value'])}"
-    text += " per million output tokens" * (metric == COST)
+    text += " per million output tokens" if metric == COST else ""
     agree = abs(row["raw_change_pct"] - row["change_pct"]) < 0.05
     return text if agree else f"{text}, which is {raw} before drift is removed"
 
@@ -110,7 +110,7 @@ def evidence(row: Row, cell: Sequence[Row]) -> str:
     else:
         text = f"{change} (95% interval {interval(row)}), {figures}."
         if row["more_rounds"]:
-            text += f" About {row['more_rounds']} more round{'s' * (row['more_rounds'] > 1)} would settle it."
+            text += f" About {counted(row['more_rounds'], 'more round')} would settle it."
         elif row["verdict"] == "inconclusive":
             text += f" Not even {MOST_ROUNDS} rounds would settle so small a change: treat it as a tie."
     if cost and metric != COST:

@@ -72,7 +72,7 @@ class Document:
             alike.setdefault(as_diagnostic(warning).kind, []).append(warning)
         groups: dict[Severity, list[str]] = {severity: [] for severity in SEVERITIES}
         for first, *others in alike.values():
-            more = f" ({len(others):,} more like it.)" * bool(others)
+            more = f" ({len(others):,} more like it.)" if others else ""
             groups[as_diagnostic(first).severity].append(first + more)
         return {severity: found for severity, found in groups.items() if found}
 

@@ -22,7 +22,7 @@ def cell(value: Any) -> str:
 
 def counted(count: int, noun: str) -> str:
     """Such as `1 replica` and `1,200 replicas`."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'s' if count != 1 else ''}"
 
 
 _LABEL_WORDS = {

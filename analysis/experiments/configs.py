@@ -191,7 +191,7 @@ def _flags(written: Flags, is_vllm: bool) -> dict[str, Any]:
 
 
 def _command(command: str | Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Its words, and the variables in front of them."""
+    """A command's words, and the variables in front of them."""
     if not isinstance(command, str):
         return list(command), {}
     words, env = [shell.expand(word, {}) for word in shell.split(command)], {}

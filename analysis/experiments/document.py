@@ -89,7 +89,9 @@ class Focus:
 
 def experiment_document(store: Store, outcome: Outcome) -> Document:
     record = find_execution(store, outcome.experiment, outcome.execution)
-    title = f"Experiment {outcome.experiment}" + f", execution {outcome.execution}" * (outcome.execution != 1)
+    title = f"Experiment {outcome.experiment}" + (
+        f", execution {outcome.execution}" if outcome.execution != 1 else ""
+    )
     summary = Document(
         title,
         "No position of this experiment has a result.",
@@ -100,7 +102,7 @@ def experiment_document(store: Store, outcome: Outcome) -> Document:
     if not (focus := Focus.of(store, outcome)):
         return summary
     first, deciding, cells = focus.first, focus.deciding, wording.cells_of(outcome.comparisons)
-    where = f"For {cell_words(first['workload'], focus.load)}: " * (len(cells) > 1)
+    where = f"For {cell_words(first['workload'], focus.load)}: " if len(cells) > 1 else ""
     answers = [f"{wording.claim(row)}: {wording.evidence(row, focus.comparisons)}" for row in deciding[:3]]
     if lead := wording.headline(outcome.tables):
         summary.decision, summary.evidence = lead[0], [*lead[1:], *(where + each for each in answers)]
@@ -125,7 +127,7 @@ def experiment_document(store: Store, outcome: Outcome) -> Document:
         summary.trust.append(f"The first table and the charts leave out {counted(more, 'config')}.")
     for view, table in outcome.tables.items():
         shown = shown_columns(view, table)
-        cut = f", first {_MOST_ROWS} rows" * (shown.height > _MOST_ROWS)
+        cut = f", first {_MOST_ROWS} rows" if shown.height > _MOST_ROWS else ""
         columns = [name.replace("_", " ") for name in shown.columns]
         rows = shown.head(_MOST_ROWS).rows()
         summary.sections.append(Section(f"The {view} view{cut}", tables=[Table(columns, rows)]))
@@ -136,7 +138,7 @@ def experiment_document(store: Store, outcome: Outcome) -> Document:
 
 
 def _changed(run: Row, varied: list[str]) -> str:
-    """Its value of each thing that the configs differ in."""
+    """A run's value of each thing that the configs differ in."""
     requested, effective = (json.loads(run[key] or "{}") for key in ("requested_config", "effective_config"))
     words = []
     for name in varied:
@@ -174,7 +176,7 @@ def _configs(store: Store, focus: Focus, varied: list[str]) -> Table:
         price = run["price_per_hour"]
         rows.append(
             (
-                config + " (baseline)" * (config == focus.configs[0] and len(focus.configs) > 1),
+                config + (" (baseline)" if config == focus.configs[0] and len(focus.configs) > 1 else ""),
                 _changed(run, varied),
                 share(attained),
                 pooled.get("meets_slo"),
@@ -213,7 +215,7 @@ def _trust(runs: pl.DataFrame, deciding: list[Row]) -> list[str]:
         if (values := runs[column].drop_nulls().unique(maintain_order=True).to_list())
     )
     facts = [
-        f"{runs.height:,} run{'s' * (runs.height > 1)} on {served}: "
+        f"{runs.height:,} run{'s' if runs.height > 1 else ''} on {served}: "
         f"{runs['requests'].sum():,} requests, "
         f"{runs['failed'].sum():,} failed, and {runs['output_tokens'].sum():,} output tokens."
     ]

@@ -11,7 +11,7 @@ import polars as pl
 from tracefit.analysis.document.words import cell_words
 from tracefit.analysis.experiments.configs import varied
 from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, blocks_of, shape_shares
-from tracefit.analysis.experiments.targets import Target, on_a_good_machine
+from tracefit.analysis.experiments.targets import Target, retry_on_new_host
 from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label, save_run, stored_summary
@@ -30,7 +30,7 @@ _OURS = "WHERE experiment = ? AND execution = ?"
 
 
 def next_number(store: Store, name: str) -> int:
-    """Of an execution. A deleted experiment's leases stay, and must not count against a new one's budget."""
+    """The next execution's number. It skips those of a deleted experiment's leases, which stay."""
     taken = "SELECT execution FROM parts.{} WHERE experiment = ?"
     query = f"{taken.format('experiments')} UNION {taken.format('leases')}"
     return int(max(store.query(query, [name, name])["execution"], default=0)) + 1
@@ -113,7 +113,7 @@ class Execution:
         run_ids: list[str] = []
         if started := config.name not in self._cannot_start:  # it is tried again only by a resume
             try:
-                run_ids = on_a_good_machine(
+                run_ids = retry_on_new_host(
                     session, config, lambda target: self._run_cells(target, position, clock)
                 )
             except CannotStart as error:

@@ -164,7 +164,7 @@ def read_experiment(path: Path) -> ExperimentFile:
 
 
 def read_server_file(path: Path) -> dict[str, dict[str, Any]]:
-    """Its `[server]`, `[protocol]` and `[budget]`, with full paths, for use in another folder."""
+    """A file's `[server]`, `[protocol]` and `[budget]`, with full paths, for use in another folder."""
     content = read_toml(path, "a TOML file with an experiment's [server] table")
     tables = {name: table for name, table in content.items() if name in ("server", "protocol", "budget")}
     if "server" not in tables or not all(isinstance(table, dict) for table in tables.values()):

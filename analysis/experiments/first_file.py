@@ -58,7 +58,7 @@ attainment = 0.95  # the share of requests that must meet both
 
 
 def _line(key: str, value: str | float, comment: str = "") -> str:
-    return tomli_w.dumps({key: value}).rstrip() + f"  # {comment}" * bool(comment)
+    return tomli_w.dumps({key: value}).rstrip() + (f"  # {comment}" if comment else "")
 
 
 def _smallest_that_runs(deployment: Deployment) -> Deployment:
@@ -92,7 +92,7 @@ def write_first_file(
         workload += [_line("log_model", log_model, f"{others:,} requests for other models are left out")]
     if not span_s:
         workload += [_line("concurrency", 32, "the log has no times, so this many are kept in flight")]
-        workload += [_line("limit", 1000, "only the first requests")] * (requests > 1000)
+        workload += [_line("limit", 1000, "only the first requests")] if requests > 1000 else []
     elif full := [n for n, s in _WINDOWS_S.items() if _ENOUGH_REQUESTS <= requests * s / span_s < requests]:
         workload += [_line("window", f"busiest:{full[0]}", "the period with the most work")]
     if not knows_reuse:
@@ -118,7 +118,7 @@ def write_first_file(
         longest=longest,
         workload="\n".join(workload),
         server="\n".join(server),
-        protocol=f"{search}\n" * bool(span_s and requests >= _ENOUGH_REQUESTS),
+        protocol=f"{search}\n" if span_s and requests >= _ENOUGH_REQUESTS else "",
     )
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")

@@ -8,7 +8,7 @@ import polars as pl
 from tracefit.analysis.experiments.check import Check, Finding, run_check
 from tracefit.analysis.experiments.execution import Execution
 from tracefit.analysis.experiments.schedule import served_by
-from tracefit.analysis.experiments.targets import on_a_good_machine
+from tracefit.analysis.experiments.targets import retry_on_new_host
 from tracefit.analysis.store.runs import Label
 from tracefit.analysis.store.traces import load_trace, save_trace
 from tracefit.replay.backends.backend import Session
@@ -41,7 +41,7 @@ def check_baseline(execution: Execution, session: Session, reference: str, *, re
     label = Label(config=baseline.name, price_per_hour=baseline.price_per_hour, slo=experiment.file.slo)
     log.info("Checking %s on %s", baseline.name, reference)
     load = experiment.cells[0].load
-    return on_a_good_machine(
+    return retry_on_new_host(
         session,
         baseline,
         lambda target: run_check(store, target, workload, load, label, reset=reset).as_json(),

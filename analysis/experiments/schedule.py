@@ -97,7 +97,7 @@ class Experiment:
         return self.cells[:: -1 if position.round % 2 else 1]
 
     def digest(self) -> str:
-        """Of what is measured. Rounds, time-outs and the budget may change when an experiment is resumed."""
+        """A digest of what is measured. Rounds, time-outs and the budget may change on a resume."""
         protocol = self.file.protocol.model_dump(include={"blocks", "cache", "capacity", "warmup"})
         configs = [
             (c.name, c.model, c.flags, c.engine.name, c.engine.api, c.gpu, c.gpu_count, c.image)

@@ -18,7 +18,7 @@ from tracefit.replay.deployment.harmless import harmless_model
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.servers.live import LiveServer
-from tracefit.replay.servers.locks import server_of, sole_load
+from tracefit.replay.servers.locks import server_lock, server_of
 from tracefit.replay.servers.probe import read_facts
 from tracefit.replay.servers.startup import MachineFault
 from tracefit.replay.workload.log_models import Served
@@ -48,7 +48,7 @@ class Target:
             return this.save(run, replace(label, setup_s=0) if run.info.source == "simulated" else label)
 
 
-def on_a_good_machine(session: Session, config: Config, work: Callable[[Target], T]) -> T:
+def retry_on_new_host(session: Session, config: Config, work: Callable[[Target], T]) -> T:
     """Start `config` and do `work`; from the beginning again, if the machine fails and can be replaced."""
     while True:
         try:
@@ -64,7 +64,7 @@ def on_a_good_machine(session: Session, config: Config, work: Callable[[Target],
 @contextmanager
 def url_target(store: Store, endpoint: Endpoint, config: Config, options: ClientOptions) -> Iterator[Target]:
     """A running server, checked, and with no other load of ours on it while the block lasts."""
-    with sole_load(partial(lock_file, store), server_of(endpoint.url)):
+    with server_lock(partial(lock_file, store), server_of(endpoint.url)):
         yield Target(LiveServer(endpoint, config, options))
 
 

@@ -69,7 +69,7 @@ def cause_of(missed: pl.DataFrame, calm: pl.DataFrame) -> Cause:
 
 
 def phase_shares(missed: pl.DataFrame) -> dict[str, float]:
-    """Of these requests' time, the largest first."""
+    """Each phase's share of these requests' time, the largest first."""
     sums = missed.select(pl.col(PHASE_COLUMNS).sum()).row(0, named=True)
     total = sum(sums.values())
     ordered = sorted(sums.items(), key=lambda item: -item[1])

@@ -81,7 +81,7 @@ def incident_document(explanation: Explanation) -> Document:
     )
     summary.facts = {"Overall": wording.headline(explanation)} | summary.facts
     first, *rest = wording.findings(incident)
-    which = "The worst incident is " * (len(explanation.incidents) > 1)
+    which = "The worst incident is " if len(explanation.incidents) > 1 else ""
     summary.evidence = [f"{which}{wording.title(subject, incident)}: {first}", *rest]
     if remedies := wording.remedy_rows(incident)[:_FIRST_REMEDIES]:
         summary.table = Table(wording.REMEDY_COLUMNS, remedies).without_empty_columns()
@@ -93,7 +93,7 @@ def incident_document(explanation: Explanation) -> Document:
         )
     if len(explanation.incidents) == 1:  # its findings are on the first screen
         (section,) = summary.sections
-        summary.sections = [Section("Who was hit, and every remedy", tables=section.tables)] * bool(
-            section.tables
+        summary.sections = (
+            [Section("Who was hit, and every remedy", tables=section.tables)] if section.tables else []
         )
     return summary

@@ -78,7 +78,7 @@ class Explanation:
 
 
 def explain(subject: Subject, at: str | None = None) -> Explanation:
-    """Its incidents in order of time; with `at`, only the one nearest to that time."""
+    """Find the incidents, in order of time; with `at`, only the one nearest to that time."""
     subject = replace(subject, outcomes=(outcomes := judged(subject.outcomes, subject.slo)))
     whole, every = attained(outcomes, subject.slo), find_periods(outcomes, subject.slo)
     warnings, at_s, periods = [*subject.warnings], None, every

@@ -59,5 +59,5 @@ def judged(outcomes: pl.DataFrame, slo: Slo) -> pl.DataFrame:
 
 
 def attained(outcomes: pl.DataFrame, slo: Slo) -> Attained:
-    """Of judged outcomes, of which there must be some."""
+    """The SLO attainment of judged outcomes, of which there must be some."""
     return RequestLimits.of(slo, outcomes).attained(outcomes["missed"].to_numpy())

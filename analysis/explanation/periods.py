@@ -33,7 +33,7 @@ class Period(NamedTuple):
 
 
 def find_periods(outcomes: pl.DataFrame, slo: Slo) -> list[Period]:
-    """Of judged outcomes, in order of time. A class that is short of its target has at least one."""
+    """The periods that miss the SLO, in order. A class that is short of its target has at least one."""
     found, short = [], attained(outcomes, slo).short
     for number, each in enumerate(slo.resolved):
         rows = outcomes.filter(slo_class=number)

@@ -62,7 +62,7 @@ class Twin:
 
 
 def remedies(twin: Twin, period: Period, tenant: str | None) -> list[Remedy]:
-    """Those that help. The ones that restore the SLO come first, the cheapest of them first."""
+    """The changes that help. Those that restore the SLO come first, the cheapest of them first."""
     trial = _Trial(twin, twin.around(period), tenant)
     today = trial.of("flag", {})
     found = [*trial.flags(), *trial.more_gpus(), *trial.for_the_tenant()]
@@ -140,7 +140,9 @@ class _Trial:
         ]
         if flags.num_gpu_blocks_override and today.gpu:  # as far as the memory goes
             most = today.with_flags(num_gpu_blocks_override=None).scheduler.num_gpu_blocks
-            settings.append(("num_gpu_blocks_override", [most] * (most > flags.num_gpu_blocks_override)))
+            settings.append(
+                ("num_gpu_blocks_override", [most] if most > flags.num_gpu_blocks_override else [])
+            )
         if today.effective_config["gpu_memory_utilization"] < 0.95:
             settings.append(("gpu_memory_utilization", [0.95]))
         for name, values in settings:

@@ -150,8 +150,10 @@ def run_subject(
     workload = under_slo(_workload(store, run, outcomes), slo)
     deployment, is_simulated = None, run["source"] == "simulated"
     try:
-        if run["concurrency"] or run["engine"] != "vllm":
-            raise InputError("Only recorded timing on vLLM is simulated again, and this run had other.")
+        if run["concurrency"]:
+            raise InputError("It used a closed loop. Replay it with the log's own timing.")
+        if run["engine"] != "vllm":
+            raise InputError(f"It ran on {run['engine']}, and only vLLM is simulated.")
         flags = json.loads(run["requested_config"]) if is_simulated else server_flags(run)
         found = described.deployment(run["model"], run["gpu"], flags)
         found.check_runnable()

@@ -37,7 +37,7 @@ TENANT_COLUMNS = ("tenant", "requests", "missed", "role")
 
 def headline(explanation: Explanation) -> str:
     subject, count = explanation.subject, len(explanation.incidents)
-    found = f"{count} incident{'s' * (count > 1)}" if count else "No incident"
+    found = f"{count} incident{'s' if count > 1 else ''}" if count else "No incident"
     near = "" if explanation.at_s is None else f" near {moment_text(subject, explanation.at_s)}"
     return (
         f"{found}{near} in {subject.name}. Overall, {explanation.attainment:.1%} of its "
@@ -126,7 +126,7 @@ def _cost(remedy: Remedy) -> str:
     if not remedy.extra_gpus:
         return "no extra GPU"
     price = f", ${remedy.extra_usd_per_hour:,.2f} an hour" if remedy.extra_usd_per_hour else ""
-    return f"{remedy.extra_gpus} more GPU{'s' * (remedy.extra_gpus > 1)}{price}"
+    return f"{remedy.extra_gpus} more GPU{'s' if remedy.extra_gpus > 1 else ''}{price}"
 
 
 def remedy_rows(incident: Incident) -> list[tuple[object, ...]]:

@@ -28,7 +28,7 @@ class Limits(Options):
 
     @property
     def limits(self) -> dict[str, float]:
-        """Those that are set."""
+        """The limits that are set."""
         return {name: limit for name in LIMITS if (limit := getattr(self, name))}
 
 

@@ -35,9 +35,9 @@ def answers(plan: Row, rows: Sequence[Row]) -> list[str]:
 
 def _cheapest(plan: Row, rows: Sequence[Row]) -> Iterator[str]:
     best = rows[0]
-    grown = f" with {plan['growth']:g}× the users" * (plan["growth"] != 1)
-    grown += f" at {plan['speed']:g}× the logged speed" * (plan["speed"] != 1)
-    spares = f" ({best['spares']:,} of them spare)" * bool(best["spares"])
+    grown = f" with {plan['growth']:g}× the users" if plan["growth"] != 1 else ""
+    grown += f" at {plan['speed']:g}× the logged speed" if plan["speed"] != 1 else ""
+    spares = f" ({best['spares']:,} of them spare)" if best["spares"] else ""
     spread = "The same number is needed across the simulator's range."
     if best["replicas_fast"] != best["replicas"]:
         spread = (
@@ -95,9 +95,11 @@ def _router(rows: Sequence[Row]) -> Iterator[str]:
     best = rows[0]
     hits = f"{best['prefix_hit_rate']:.0%} of the peak's prompt tokens hit the prefix cache"
     if best["replicas"] == 1 and not best["prefill_replicas"]:
-        yield "One replica needs no router." + f" {hits}." * bool(best["prefix_hit_rate"])
+        yield "One replica needs no router." + (f" {hits}." if best["prefix_hit_rate"] else "")
         return
-    text = f"Put it behind {_ROUTERS[best['routing']]}" + f": {hits}" * bool(best["prefix_hit_rate"]) + "."
+    text = (
+        f"Put it behind {_ROUTERS[best['routing']]}" + (f": {hits}" if best["prefix_hit_rate"] else "") + "."
+    )
     others: dict[str, Row] = {}
     for row in rows:
         if setup_of(row) == setup_of(best) and row["routing"] != best["routing"] and not row["dropped"]:
@@ -167,7 +169,9 @@ def _long_prompts(plan: Row, best: Row) -> Iterator[str]:
 
 def _against_today(plan: Row, best: Row) -> Iterator[str]:
     state = "meets" if plan["current_meets_slo"] else "MISSES"
-    worst = f" and {plan['current_worst_hour_attainment']:.1%} of its worst hour's" * (plan["hours"] > 1)
+    worst = (
+        f" and {plan['current_worst_hour_attainment']:.1%} of its worst hour's" if plan["hours"] > 1 else ""
+    )
     yield (
         f"Today's fleet ({plan['current_fleet']}) costs {dollars(plan['current_usd_per_month'])} a month, "
         f"and in simulation {state} the SLO, with {plan['current_slo_attainment']:.1%} of the peak's "
@@ -215,7 +219,7 @@ def _against_resizing(plan: Row, best: Row) -> str:
     }
     return (
         f"Merely resized, today's config needs {' to '.join(map(str, counts))} "
-        f"replica{'s' * (counts[-1] > 1)}, at {' to '.join(map(dollars, costs))} a month. "
+        f"replica{'s' if counts[-1] > 1 else ''}, at {' to '.join(map(dollars, costs))} a month. "
         f"{relation[plan['resized_verdict']]}. At the slow end they break even at "
         f"${plan['resized_break_even_gpu_price']:,.2f} an hour for each {best['gpu']}."
     )
@@ -264,7 +268,7 @@ def _against_an_api(plan: Row, best: Row) -> str:
         )
     if not (ratio := plan["api_break_even"]):
         return f"{text}."
-    beyond = ", which is more than that fleet is shown to carry" * (ratio > (best["headroom"] or 1))
+    beyond = ", which is more than that fleet is shown to carry" if ratio > (best["headroom"] or 1) else ""
     return (
         f"{text}. The {'fleet' if ratio < 1 else 'API'} is cheaper: they break even at {ratio:,.2f}× the "
         f"traffic{beyond}."

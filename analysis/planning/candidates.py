@@ -71,18 +71,18 @@ class Candidate:
         )
 
     def gpu_count(self, replicas: int) -> int:
-        """Of that many replicas, the spares, and any pool for prefill."""
+        """The GPUs of that many replicas, the spares, and any pool for prefill."""
         return replace(self.deployment.parallel, replicas=replicas + self.spares).total_gpus
 
     def usd_per_hour(self, replicas: int | None) -> float | None:
-        """Of that many replicas and the spares."""
+        """The price of that many replicas and the spares."""
         if replicas is None:
             return None
         return round(self.gpu_count(replicas) * (self.gpu.price_per_hour or 0), 6)
 
     @property
     def usd_per_month(self) -> float | None:
-        """Of the replicas that meet the SLO at the slow end."""
+        """The price of the replicas that meet the SLO at the slow end."""
         return monthly(self.usd_per_hour(self.sizing.replicas))
 
     @cached_property

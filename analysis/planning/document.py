@@ -84,7 +84,7 @@ def _changes(row: Row) -> str:
 
 
 def _evidence(plan: Row, best: Row) -> list[str]:
-    grown = f" with {plan['growth']:g}× the users" * (plan["growth"] != 1)
+    grown = f" with {plan['growth']:g}× the users" if plan["growth"] != 1 else ""
     grown += "" if plan["speed"] in (1, None) else f" at {plan['speed']:g}× the logged speed"
     found = [f"It is the cheapest deployment that meets the SLO{grown}."]
     if best["spares"]:
@@ -111,7 +111,7 @@ def _fleets(plan: Row, leaders: list[Row]) -> Table:
         (
             "GPU not measured" if row["held_back"] else "alternative" if number else "plan",
             f"{row['replicas']:,} × {wording.setup_of(row)}"
-            + f", and {row['prefill_replicas']} for prefill" * bool(row["prefill_replicas"]),
+            + (f", and {row['prefill_replicas']} for prefill" if row["prefill_replicas"] else ""),
             share(row["slo_attainment"]),
             share(row["worst_hour_attainment"]) if (plan["hours"] or 1) > 1 else None,
             True,

@@ -9,7 +9,7 @@ from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.planning.candidates import Candidate
 from tracefit.analysis.planning.sizing import Batch, size_batch
 from tracefit.analysis.whatif.demand import Demand, demand_of
-from tracefit.analysis.whatif.trial import Pace, Trial, run_trial
+from tracefit.analysis.whatif.trial import RangeEnd, Trial, run_trial
 from tracefit.analysis.whatif.window import Task, Window
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.workload.options import Load
@@ -36,8 +36,8 @@ class Goal:
         tried = next((each for each in self.task.windows if each.is_whole), None)
         return tried or Window.of(self.demand.whole, self.slo, is_whole=True)
 
-    def on_the_whole(self, fleet: Deployment, pace: Pace = "expected") -> Trial:
-        return run_trial(self.whole, fleet, Load(speed=self.demand.speed), pace, to_the_end=True)
+    def on_the_whole(self, fleet: Deployment, range_end: RangeEnd = "expected") -> Trial:
+        return run_trial(self.whole, fleet, Load(speed=self.demand.speed), range_end, to_the_end=True)
 
     def settle(self, search: Callable[[], list[Candidate]]) -> list[Candidate]:
         """Repeat `search`, which sizes for `task` and ranks, until its best holds on the whole log."""

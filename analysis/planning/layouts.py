@@ -9,7 +9,7 @@ SEARCHED = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_siz
 
 
 def layouts(base: Deployment, gpus: int) -> list[Flags]:
-    """Those of `gpus` GPUs that agree with the flags that `base` pins.
+    """The layouts of `gpus` GPUs that agree with the flags that `base` pins.
 
     Layers are split within a machine and piped between machines. Experts may also be spread whole, under
     tensor-parallel or data-parallel attention.

@@ -124,7 +124,7 @@ def _round_down(tokens: float) -> int:
 
 
 def _idle_ttft_ms(goal: Goal, deployment: Deployment, tokens: int) -> float:
-    """Of prompts of at least that length, none of them cached."""
+    """The TTFT on an idle server of prompts of at least that length, none of them cached."""
     whole = goal.demand.whole
     rows = whole.measured.filter(whole.measured["prompt_tokens"] >= tokens).with_columns(output_tokens=1)
     traffic = Traffic.of(replace(whole, requests=rows, hash_block_size=None))

@@ -100,7 +100,7 @@ def _catalogue(name: str, read_secret: Callable[[str], str]) -> dict[str, Gpu]:
         offer.name: known[offer.name].model_copy(
             update={
                 "price_per_hour": offer.price_per_hour,
-                "price_source": source + ", out of stock" * (not offer.in_stock),
+                "price_source": source + (", out of stock" if not offer.in_stock else ""),
             }
         )
         for offer in backend.catalogue(read_secret(str(backend.key_variable)))

@@ -11,7 +11,7 @@ from tracefit.analysis.metrics.slo import LIMITS
 from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.whatif.capacity import find_capacity
 from tracefit.analysis.whatif.replicas import Search, Trials
-from tracefit.analysis.whatif.trial import Pace, Trial
+from tracefit.analysis.whatif.trial import RangeEnd, Trial
 from tracefit.analysis.whatif.window import Task
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.prediction import outside_tested
@@ -101,25 +101,29 @@ def _likeliest_first(searches: Sequence[Search]) -> list[Search]:
     return [first, *sorted((each for each in searches if each is not first), key=order)]
 
 
-def _cheapest(searches: Sequence[Search], pace: Pace) -> tuple[Search, int] | None:
+def _cheapest(searches: Sequence[Search], range_end: RangeEnd) -> tuple[Search, int] | None:
     """Once a config has a count, each other gets one short run with a replica fewer."""
-    best, count = searches[0], searches[0].fewest(pace)
+    best, count = searches[0], searches[0].fewest(range_end)
     for each in searches[1:]:
         fewer = min(count - 1, each.most) if count else each.most
-        if fewer >= each.least and (count or not each.is_hopeless(pace)) and each.meets(fewer, pace):
-            best, count = each, each.fewest(pace, fewer)
-    return (_safest(searches, best, count, pace), count) if count else None
+        if (
+            fewer >= each.least
+            and (count or not each.is_hopeless(range_end))
+            and each.meets(fewer, range_end)
+        ):
+            best, count = each, each.fewest(range_end, fewer)
+    return (_safest(searches, best, count, range_end), count) if count else None
 
 
-def _safest(searches: Sequence[Search], best: Search, count: int, pace: Pace) -> Search:
-    """Of the budgets that do with as many replicas, the one with the widest margin on the peak."""
+def _safest(searches: Sequence[Search], best: Search, count: int, range_end: RangeEnd) -> Search:
+    """Among token budgets that need as few replicas, the one with the widest margin on the peak."""
     routers = {each.deployment.routing for each in searches}
     needs_none = count == 1 and "least-loaded" in routers
     router = "least-loaded" if needs_none else best.deployment.routing
     spans = (min(off_centre(each.deployment) for each in searches), off_centre(best.deployment))
 
     def margin(search: Search) -> tuple[float, ...]:
-        trial, limits = search.trial(count, pace), search.task.slo.limits
+        trial, limits = search.trial(count, range_end), search.task.slo.limits
         used = max((_p95_ms(trial.summary, name) / limit for name, limit in limits.items()), default=0)
         return (
             -round(trial.attained.overall, 2),
@@ -132,10 +136,10 @@ def _safest(searches: Sequence[Search], best: Search, count: int, pace: Pace) ->
         each
         for each in searches
         if each.deployment.routing == router and off_centre(each.deployment) in spans
-        if count <= each.most and each.meets_window(count, pace, 0)
+        if count <= each.most and each.meets_window(count, range_end, 0)
     ]
     return next(
-        (each for each in sorted(passing, key=margin)[:_SAFER_TRIED] if each.meets(count, pace)), best
+        (each for each in sorted(passing, key=margin)[:_SAFER_TRIED] if each.meets(count, range_end)), best
     )
 
 
@@ -148,7 +152,9 @@ def _sized(search: Search, slow: int | None, expected: int | None) -> Sizing:
     fast = headroom = reason = None
     if replicas := slow or expected:
         fast = search.fewest("fast", expected)
-        trial, at_slow = (search.trial(replicas, pace, to_the_end=True) for pace in ("expected", "slow"))
+        trial, at_slow = (
+            search.trial(replicas, range_end, to_the_end=True) for range_end in ("expected", "slow")
+        )
         headroom, limited_by = _headroom(search, replicas)
         if not slow:
             reason = (

@@ -25,9 +25,9 @@ def setup_of(row: Row) -> str:
     words += [
         "EP" * row["expert_parallel"],
         row["quantization"],
-        "disaggregated" * bool(row["prefill_replicas"]),
+        "disaggregated" if row["prefill_replicas"] else "",
     ]
-    words += [f"draft-{row['speculative_tokens']}"] * bool(row["speculative_tokens"])
+    words += [f"draft-{row['speculative_tokens']}"] if row["speculative_tokens"] else []
     words += ["fp8-KV"] * row["kv_cache_dtype"].startswith("fp8")
     return " ".join(filter(None, words)) + ("*" if row["quality_untested"] else "")
 
@@ -50,7 +50,7 @@ def table(rows: Sequence[Row], most: int | None = None) -> list[tuple[Any, ...]]
             return "GPU not measured"
         if row["could_be_cheapest"] and row["usd_per_hour"] > costs[0]:
             return "could be cheapest"
-        return "tie" * (costs.count(row["usd_per_hour"]) > 1)
+        return "tie" if costs.count(row["usd_per_hour"]) > 1 else ""
 
     def share(row: Row, name: str, digits: int) -> str | None:
         return None if row[name] is None else f"{row[name]:.{digits}%}"
@@ -82,7 +82,7 @@ def table(rows: Sequence[Row], most: int | None = None) -> list[tuple[Any, ...]]
 def fleet_of(row: Row, count: int) -> str:
     prefill = row["prefill_replicas"]
     gpus = (count + prefill) * (row["gpus_per_replica"] or row["tensor_parallel_size"])
-    pool = f" and {prefill:,} more for prefill" * bool(prefill)
+    pool = f" and {prefill:,} more for prefill" if prefill else ""
     return f"{counted(count, 'replica')} of {setup_of(row)}{pool}, {counted(gpus, 'GPU')} in all"
 
 

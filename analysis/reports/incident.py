@@ -38,7 +38,7 @@ def incident_figures(explanation: Explanation) -> list[Figure | None]:
         schema={"requests": str, "phase": str, "share": float},
         orient="row",
     )
-    note = " A band is an incident." * bool(incidents)
+    note = " A band is an incident." if incidents else ""
     return [
         _misses(explanation, stretch, note),
         load_figure(load, stretch, note),

@@ -65,5 +65,7 @@ SELECT config, phase, sum(ms) / any_value(n) AS mean_ms FROM spent JOIN totals U
     data = store.query(sql).filter(pl.col("config").is_in(names))
     data = data.sort(pl.col("config").replace_strict(names, range(len(names)))).rename({"config": "requests"})
     caption = "The mean request's end-to-end time, by cause."
-    caption += " It is inferred from token times and the server's metrics." * (run["source"] != "simulated")
+    caption += (
+        " It is inferred from token times and the server's metrics." if run["source"] != "simulated" else ""
+    )
     return phases_figure(data, "mean_ms", caption, run["source"], [sql])

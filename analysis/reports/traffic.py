@@ -47,7 +47,7 @@ def traffic_figures(
     since: datetime | None = None,
     until: datetime | None = None,
 ) -> list[Figure | None]:
-    """Of the requests between `since` and `until`. With `run_id`, the period of that run stands out."""
+    """Charts of the requests between `since` and `until`. With `run_id`, that run's period stands out."""
     if not version:
         return []
     if why := not_at_hand(store, trace, version):
@@ -111,7 +111,7 @@ def _cache(store: Store, trace: str, version: int, period: Selection) -> Figure 
             tooltip=tooltips(data),
         )
     )
-    first = f", for the first {curve.requests:,} requests" * (curve.requests == _CURVE_REQUESTS)
+    first = f", for the first {curve.requests:,} requests" if curve.requests == _CURVE_REQUESTS else ""
     basis = rule().removesuffix(rule.remedy) if (rule := CURVE_RESTS_ON.get(curve.basis)) else ""
     caption = (
         f"The hit rate of one cache of each size{first}. It reaches {curve.ceiling:.0%} at "

@@ -93,7 +93,9 @@ def find_report(store: Store, name: str | None, kind: Kind | None, execution: in
     kind, subject = found.row(0)[:2]
     if kind == "experiment":
         outcome = outcome_of(store, subject, execution)
-        stem = _stem("experiment {}" + f" execution {outcome.execution}" * (outcome.execution != 1), subject)
+        stem = _stem(
+            "experiment {}" + (f" execution {outcome.execution}" if outcome.execution != 1 else ""), subject
+        )
         return Report(
             stem, experiment_document(store, outcome), lambda: subjects.experiment_figures(store, outcome)
         )

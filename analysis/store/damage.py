@@ -39,7 +39,7 @@ class DamageError(RunError):
 
 
 def lost(store: Store, parts: Iterable[Part], generation: Path, *, thorough: bool = False) -> list[Part]:
-    """Those of `parts` that are damaged or missing, and have no copy here. Unfetched ones are not lost."""
+    """The parts that are damaged or missing, and have no copy here. Unfetched ones are not lost."""
     unfetched = SyncState.read(generation).unfetched
     bad = [
         p
@@ -108,7 +108,7 @@ def orphans(store: Store) -> list[str]:
 
 
 def missed(store: Store, parts: list[Part]) -> list[Part]:
-    """Of lost parts, those whose rows count. What a killed ingest had left is struck from the manifest."""
+    """The lost parts whose rows count. What a killed ingest had left is struck from the manifest."""
     if any(part.table == "trace_requests" for part in parts):
         with suppress(OSError), store.lock():
             unused = set(orphans(store))

@@ -126,7 +126,7 @@ def _lost(draft: Store, names: Collection[str]) -> list[Part]:
 
 
 def _all_deletions(store: Store, theirs: Store, changes: Changes) -> dict[Deleted, datetime]:
-    """Those of both sides, and those that follow from them, which are recorded in `theirs`."""
+    """Both sides' deletions, and those that follow from them, which are recorded in `theirs`."""
     if lost := damage.lost(store, store.parts("deletions"), store.generation()):
         raise damage.DamageError(f"{damage.explain(store, lost[0])} Nothing was synced.")
     known = deletions.recorded(theirs)

@@ -363,7 +363,7 @@ def _read_before(history: History, draft: Draft, reading: Reading) -> Version | 
 
 
 def _one_of_each(warnings: Sequence[str]) -> list[str]:
-    """Of the warnings of one kind, the latest stands."""
+    """Keep the latest warning of each kind."""
     found = map(as_diagnostic, warnings)
     return list({each if each.code == "other" else each.code: each for each in found}.values())
 

@@ -116,7 +116,7 @@ class History:
             source = self.find(source.version - 1) if until_id else None
 
     def broken(self, versions: Sequence[Version], *, thorough: bool = False) -> list[Version]:
-        """Those whose own batch does not have the rows that they state."""
+        """The versions whose own batch does not have the rows that they state."""
         if thorough:
             self._lost = damage.lost(self.store, self.parts, self.generation, thorough=True)
         self._lost = damage.unavailable(self.store, self._lost, self.generation)

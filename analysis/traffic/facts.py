@@ -26,7 +26,7 @@ def trace_rows(
 def _lengths(requests: int, tenants: int, prompt: float, output: float) -> str:
     return (
         counted(requests, "request")
-        + f" of {tenants:,} tenants" * (tenants > 1)
+        + (f" of {tenants:,} tenants" if tenants > 1 else "")
         + f", with a mean prompt of {prompt:,.0f} tokens and a mean output of {output:,.0f}"
     )
 

@@ -32,7 +32,7 @@ class Behaviour:
 
 @dataclass(frozen=True)
 class Likeness:
-    """It is `alike` if every copy's hit rate and p95 TTFT are near the source's."""
+    """A trace beside its copies, which are `alike` if each has about its hit rate and p95 TTFT."""
 
     source: Behaviour
     copies: list[Behaviour]
@@ -51,7 +51,7 @@ def behaviour(trace: Trace, deployment: Deployment, warnings: list[str] | None =
 
 
 def behaviour_of(workload: Workload, deployment: Deployment, load: Load) -> Behaviour:
-    """Of the measured requests of a workload that fits max_model_len."""
+    """Simulate a workload that fits max_model_len, and give the figures of its measured requests."""
     traffic = Traffic.of(workload)
     simulation = Simulation(traffic, load, deployment)
     while not simulation.finished:

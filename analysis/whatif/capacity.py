@@ -88,8 +88,8 @@ def find_capacity(
     note = None
     if failed[1].meets(slo):
         note = (
-            f"Above speed {best[0]:.3g} the window is shorter than its own drain, so the search could not go "
-            "on and the true capacity is higher. Use a longer window."
+            f"Above speed {best[0]:.3g} the last requests take longer to finish than the window lasts, so "
+            "the search could not go on and the true capacity is higher. Use a longer window."
         )
     # n arrivals have n − 1 gaps between them, and take n gaps when the traffic goes on.
     count = best[1].requests

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tracefit.analysis.whatif.trial import Pace, Trial, run_trial
+from tracefit.analysis.whatif.trial import RangeEnd, Trial, run_trial
 from tracefit.analysis.whatif.window import Task
 from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.workload.options import Load
@@ -16,11 +16,11 @@ _USUAL_BATCH = 32
 
 @dataclass
 class Trials:
-    """Those run so far on configs of one setup, so that none is run twice, even for another max_num_seqs."""
+    """The trials run so far on one setup, so that none is run twice, even for another max_num_seqs."""
 
     task: Task
     done: dict[tuple[object, ...], list[Trial]] = field(default_factory=dict)
-    alone: dict[tuple[int, Pace, int], Trial] = field(default_factory=dict)
+    alone: dict[tuple[int, RangeEnd, int], Trial] = field(default_factory=dict)
     hardest: int = 0  # the window that a fleet missed last, and that the next one meets first
 
     @property
@@ -29,7 +29,7 @@ class Trials:
 
 
 class Search:
-    """It takes for granted that a fleet which misses the SLO also misses it with fewer replicas."""
+    """The search for a config's fewest replicas. It assumes that fewer replicas never do better."""
 
     def __init__(self, trials: Trials, deployment: Deployment) -> None:
         self.trials, self.task, self.deployment = trials, trials.task, deployment
@@ -42,70 +42,78 @@ class Search:
         self.most = pinned or max(self.least, most)
 
     def trial(
-        self, replicas: int, pace: Pace, window: int = 0, speed: float = 1.0, *, to_the_end: bool = False
+        self,
+        replicas: int,
+        range_end: RangeEnd,
+        window: int = 0,
+        speed: float = 1.0,
+        *,
+        to_the_end: bool = False,
     ) -> Trial:
-        earlier = self._earlier(replicas, pace, window, speed)
+        earlier = self._earlier(replicas, range_end, window, speed)
         for trial in earlier:
             whole_enough = trial.summary.duration_s is not None or not to_the_end
             if whole_enough and (same := trial.under(self.deployment.scheduler)):
                 return same
         fleet, load = self.deployment.with_flags(replicas=replicas), Load(speed=self.task.speed * speed)
-        earlier.append(run_trial(self.task.windows[window], fleet, load, pace, to_the_end=to_the_end))
+        earlier.append(run_trial(self.task.windows[window], fleet, load, range_end, to_the_end=to_the_end))
         return earlier[-1]
 
-    def _earlier(self, replicas: int, pace: Pace, window: int, speed: float) -> list[Trial]:
+    def _earlier(self, replicas: int, range_end: RangeEnd, window: int, speed: float) -> list[Trial]:
         flags = self.deployment.flags
         router = self.deployment.routing if replicas > 1 or flags.prefill_replicas else None
-        key = (flags.max_num_batched_tokens, flags.max_model_len, router, replicas, pace, window, speed)
+        key = (flags.max_num_batched_tokens, flags.max_model_len, router, replicas, range_end, window, speed)
         return self.trials.done.setdefault(key, [])
 
-    def alone(self, pace: Pace, window: int) -> Trial:
+    def alone(self, range_end: RangeEnd, window: int) -> Trial:
         """Each request on an idle server with a huge cache: no number of replicas does better."""
-        key = (self.deployment.scheduler.max_num_batched_tokens, pace, window)
+        key = (self.deployment.scheduler.max_num_batched_tokens, range_end, window)
         if key not in self.trials.alone:
             one = self.deployment.with_flags(replicas=1, long_replicas=None, kv_offloading_size=None)
             if len(self.task.peak.hashes):
                 blocks = max(_BLOCKS_ALONE // one.parallel.data, one.scheduler.num_gpu_blocks)
                 one = one.with_flags(num_gpu_blocks_override=blocks)
             load = Load(concurrency=1)
-            self.trials.alone[key] = run_trial(self.task.windows[window], one, load, pace, to_the_end=True)
+            self.trials.alone[key] = run_trial(
+                self.task.windows[window], one, load, range_end, to_the_end=True
+            )
         return self.trials.alone[key]
 
-    def is_hopeless(self, pace: Pace) -> bool:
+    def is_hopeless(self, range_end: RangeEnd) -> bool:
         """Alone, a request is no faster in smaller chunks, unless they fill a pipeline."""
         own, piped = self.deployment.scheduler.max_num_batched_tokens, self.deployment.parallel.pipeline > 1
         known = (
             trial
             for (budget, its_pace, _), trial in self.trials.alone.items()
-            if its_pace == pace and (budget == own or (budget > own and not piped))
+            if its_pace == range_end and (budget == own or (budget > own and not piped))
         )
-        return any(not each.meets for each in known) or not self.alone(pace, self.trials.hardest).meets
+        return any(not each.meets for each in known) or not self.alone(range_end, self.trials.hardest).meets
 
-    def meets_window(self, replicas: int, pace: Pace, window: int) -> bool:
-        earlier = self._earlier(replicas, pace, window, 1.0)
+    def meets_window(self, replicas: int, range_end: RangeEnd, window: int) -> bool:
+        earlier = self._earlier(replicas, range_end, window, 1.0)
         ruled_out = any(each.rules_out(self.deployment.scheduler) for each in earlier)
-        if ruled_out or not self.trial(replicas, pace, window).meets:
+        if ruled_out or not self.trial(replicas, range_end, window).meets:
             self.trials.hardest = window
             return False
         return True
 
-    def meets(self, replicas: int, pace: Pace) -> bool:
-        return all(self.meets_window(replicas, pace, window) for window in self.trials.windows)
+    def meets(self, replicas: int, range_end: RangeEnd) -> bool:
+        return all(self.meets_window(replicas, range_end, window) for window in self.trials.windows)
 
-    def fewest(self, pace: Pace, enough: int | None = None) -> int | None:
+    def fewest(self, range_end: RangeEnd, enough: int | None = None) -> int | None:
         """`enough` is a number that is known to meet the SLO. A pinned number is only judged."""
 
         def search(test: Callable[[int], bool], start: int, fails: int) -> int | None:
             most = enough or self.most
             return _fewest(
-                lambda n: n == enough or test(n), start, fails, most, lambda: self.is_hopeless(pace)
+                lambda n: n == enough or test(n), start, fails, most, lambda: self.is_hopeless(range_end)
             )
 
         if enough:
-            return search(lambda n: self.meets(n, pace), enough, self.least - 1)
+            return search(lambda n: self.meets(n, range_end), enough, self.least - 1)
         start = max(self.least, min(self._estimate(), self.most))
-        at_peak = search(lambda n: self.meets_window(n, pace, 0), start, self.least - 1)
-        return search(lambda n: self.meets(n, pace), at_peak, at_peak - 1) if at_peak else None
+        at_peak = search(lambda n: self.meets_window(n, range_end, 0), start, self.least - 1)
+        return search(lambda n: self.meets(n, range_end), at_peak, at_peak - 1) if at_peak else None
 
     def _estimate(self) -> int:
         """The GPU time that the peak needs with usual batches, over its length: a first guess."""

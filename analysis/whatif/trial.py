@@ -17,7 +17,7 @@ from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 from tracefit.replay.workload.options import Load
 
-Pace = Literal["slow", "expected", "fast"]  # the ends and the middle of the prediction's range
+RangeEnd = Literal["slow", "expected", "fast"]  # the ends and the middle of the prediction's range
 
 _CHECKPOINTS = (0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9)  # shares of the arrivals' span
 
@@ -55,12 +55,17 @@ class Trial:
 
 
 def run_trial(
-    window: Window, fleet: Deployment, load: Load, pace: Pace = "expected", *, to_the_end: bool = False
+    window: Window,
+    fleet: Deployment,
+    load: Load,
+    range_end: RangeEnd = "expected",
+    *,
+    to_the_end: bool = False,
 ) -> Trial:
     """At an end of the range every step is scaled as TPOT is, and TTFT by what is left of its own range."""
-    traffic, ranges, end = window.traffic, ranges_of(fleet), 1 if pace == "slow" else 0
-    step_factor = 1.0 if pace == "expected" else ranges.tpot[end]
-    ttft_factor = 1.0 if pace == "expected" else ranges.ttft[end] / step_factor
+    traffic, ranges, end = window.traffic, ranges_of(fleet), 1 if range_end == "slow" else 0
+    step_factor = 1.0 if range_end == "expected" else ranges.tpot[end]
+    ttft_factor = 1.0 if range_end == "expected" else ranges.ttft[end] / step_factor
     stops = [] if to_the_end else [share * traffic.arrival_s[-1] / load.speed for share in _CHECKPOINTS]
     cost = fleet.step_cost.scaled(step_factor)
 
@@ -117,7 +122,7 @@ def judged(
     ttft_factor: float = 1.0,
     now_s: float | None = None,
 ) -> Trial:
-    """Of a simulation that has finished, or has come as far as `now_s`."""
+    """Judge a simulation that has finished, or has come as far as `now_s`."""
     config, measured, requests = fleet.scheduler, window.traffic.measured, simulation.requests
     missed, late = _misses(simulation, window, ttft_factor, now_s)
     attained, meets = window.limits.attained(missed, measured), window.keeps(missed)

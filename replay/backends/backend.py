@@ -128,7 +128,7 @@ class Backend(ABC, Generic[S]):
         return None
 
     def secret_names(self) -> list[str]:
-        """Those that a run will read."""
+        """The names of the secrets that a run will read."""
         return []
 
     def preflight(self, booking: Booking, *, thorough: bool) -> Iterator[Check]:

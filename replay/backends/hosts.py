@@ -41,7 +41,7 @@ class RentalSettings(HostSettings):
 
 
 class HostBackend(LiveBackend[S]):
-    """It gives `connect` for the user's own machines, and `provider` where it `rents`."""
+    """A backend on other hosts: `connect` reaches the user's own, and `provider` rents them."""
 
     uses_docker = True  # for a config that names an image
 

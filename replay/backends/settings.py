@@ -27,7 +27,7 @@ Command = Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_l
 
 
 class ConfigKeys(Options):
-    """Those that a config may set for itself. A config's other keys are the engine's flags."""
+    """The keys that a config may set for itself. A config's other keys are the engine's flags."""
 
     serve: str | None = None
     """Your own "vllm serve MODEL ..." line. Keys and flags beside it override it, and a config's line

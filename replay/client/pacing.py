@@ -40,7 +40,7 @@ class Pacer:
         self._settings, self._requests, self._build = settings, requests, build
         self._slots = settings.slots[process] if settings.slots else 0
         # When each free slot became free. A closed loop and a cap have slots; plain recorded timing has none.
-        self._seats = deque([0] * self._slots or [-NEVER] * (settings.max_in_flight or 0))
+        self._seats = deque([0] * self._slots or ([-NEVER] if settings.max_in_flight or 0 else []))
         self._idle_since_us = -NEVER
         self._next = next(requests, None)
         self._coming: list[tuple[int, int, Job]] = []  # a heap by arrival

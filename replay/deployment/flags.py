@@ -73,7 +73,7 @@ def table() -> dict[str, Flag]:
 
 
 def flag(name: str) -> Flag:
-    """Its row. A flag of another version, or of a plug-in, has the effect `unknown`."""
+    """A flag's row. A flag of another version, or of a plug-in, has the effect `unknown`."""
     return table().get(name) or Flag(name)
 
 

@@ -56,7 +56,7 @@ class Gpu(Options):
 
     @property
     def spellings(self) -> list[str]:
-        """Its name and aliases, as they are compared."""
+        """The name and the aliases, as they are compared."""
         return [_key(name) for name in (self.name, *self.aliases)]
 
 

@@ -49,7 +49,7 @@ class ServeLine:
         variables = (f"{name}={shell.join([value])} " for name, value in self.env.items())
         # A variable that stands for a launcher has several words, so it is not quoted.
         command = (word if VARIABLE.fullmatch(word) else shell.join([word]) for word in self.command)
-        model = ["--model"] * (self.command[-1] != "serve") + [self.model] if self.model else []
+        model = (["--model"] if self.command[-1] != "serve" else []) + [self.model] if self.model else []
         return "".join(variables) + " ".join([*command, shell.join([*model, *to_words(self.flags)])]).strip()
 
     def harmless(self) -> "ServeLine":
@@ -261,7 +261,7 @@ def _words(name: str, value: Any) -> Iterator[str]:
     head, dot, path = name.partition(".")
     row, dashed = flag(head.replace("-", "_")), head.replace("_", "-") + dot + path
     if isinstance(value, bool) and not path:
-        yield from [f"--{dashed}"] if value else [f"--no-{dashed}"] * (row.takes != "nothing")
+        yield from [f"--{dashed}"] if value else ([f"--no-{dashed}"] if row.takes != "nothing" else [])
         return
     items = value if isinstance(value, list) and row.takes != "json" else [value]
     texts = [json.dumps(item) if isinstance(item, dict | list | bool) else str(item) for item in items]

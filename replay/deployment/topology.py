@@ -54,7 +54,7 @@ class ParallelConfig:
 
     @property
     def gpus(self) -> int:
-        """Of one replica."""
+        """The GPUs of one replica."""
         return self.tensor * self.pipeline * self.data * self.prefill_context
 
     @property

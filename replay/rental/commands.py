@@ -204,7 +204,7 @@ class Commands(Provider):
 
 
 def _digest(name: str, commands: Sequence[object]) -> str:
-    """It is slow, so that a weak password cannot be found from it by trial."""
+    """A slow digest, so that a weak password cannot be found from it by trial."""
     return hashlib.pbkdf2_hmac("sha256", json.dumps(commands).encode(), name.encode(), 100_000).hex()
 
 

@@ -19,7 +19,7 @@ class NotCreated(RunError):
 
 
 class NoCapacity(NotCreated):
-    """It has no machine like this one just now; it may have another kind."""
+    """The provider has no machine like this one just now; it may have another kind."""
 
 
 class AnswerLost(RunError):

@@ -92,7 +92,7 @@ def _judge(
         elif lock is not None and row and (held_here or row.ended_at):
             reason = "its run is over"
         else:
-            elsewhere = ", as far as a copy of its store can tell" * bool(lease and not held_here)
+            elsewhere = ", as far as a copy of its store can tell" if lease and not held_here else ""
             return Finding(*about, "kept", f"its lease is not over{elsewhere}")
         if dry_run:
             return Finding(*about, "would delete", reason)

@@ -41,7 +41,7 @@ def server_of(url: str) -> str:
 
 
 @contextmanager
-def sole_load(lock_file: Callable[[str], Path], *servers: str) -> Iterator[None]:
+def server_lock(lock_file: Callable[[str], Path], *servers: str) -> Iterator[None]:
     """Wait until nobody who shares this machine or this store is loading these servers, and keep them out."""
     files = {server: lock_file(f"server {server}") for server in sorted(servers)}
     machine_wide = {name: Path(tempfile.gettempdir(), f"tracefit-{f.name}.lock") for name, f in files.items()}

@@ -156,7 +156,7 @@ def _replica(http: httpx.Client, metrics_url: str, card: Card) -> Replica | None
 
 
 def _sglang_settings(http: httpx.Client, info: dict[str, Any]) -> dict[str, Any]:
-    """Its flags are at the top level, under their shortest spelling. Older versions have another route."""
+    """SGLang reports its flags at the top level, spelled shortest. Older versions have another route."""
     info = info or _object(http.get("/get_server_info"))
     sizes = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
     if not info.get("enable_dp_attention"):  # its ranks then share the GPUs of tp_size

@@ -42,7 +42,7 @@ class Guarded:
     log: IO[bytes]
 
     def wait(self, seconds: float = 0) -> int | None:
-        """Its exit status, or None if it is still running by then."""
+        """The exit status, or None if the process is still running by then."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds)
         return self.process.poll()

@@ -58,7 +58,7 @@ def corpus_of(path: Path, tokenizer_name: str, *, as_text: bool) -> Corpus:
 
 
 def _prose(text: str, suffix: str) -> list[str]:
-    """Of JSON, the text of its prompts and messages."""
+    """A file's text, or in JSON that of its prompts and messages."""
     records = text.splitlines() if suffix in (".jsonl", ".ndjson") else [text] if suffix == ".json" else None
     return [text] if records is None else [piece for record in records for piece in _texts(record)]
 

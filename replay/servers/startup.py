@@ -21,7 +21,7 @@ class CannotStart(RunError):
 
 
 class NotReady(CannotStart):
-    """It neither came up nor gave up, so its log cannot tell a slow machine from a config that hangs."""
+    """The server neither came up nor gave up, so its log cannot tell a slow machine from a hung config."""
 
 
 class MachineFault(RunError):

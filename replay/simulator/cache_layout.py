@@ -21,7 +21,7 @@ class CacheLayout:
 
 
 def cached_layers(model: Model, shard: Shard, speculation: Speculation | None) -> Counter[CacheSpec]:
-    """Those of the model and of what drafts for it."""
+    """The layers that keep a cache, in the model and in what drafts for it."""
     caches = model.caches(shard)
     if speculation and speculation.draft_model:
         caches += speculation.draft_model.caches(shard)

@@ -79,7 +79,7 @@ class Deployment(Replica):
 
     @property
     def price_per_hour(self) -> float | None:
-        """Of all replicas, where the GPU has a price; `gpu.price_source` says whose it is."""
+        """The price of all replicas, where the GPU has one; `gpu.price_source` says whose it is."""
         price = self.gpu.price_per_hour if self.gpu else None
         return price and price * self.parallel.total_gpus
 

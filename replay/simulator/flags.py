@@ -144,7 +144,7 @@ class EngineFlags(FleetOptions):
 
     @classmethod
     def read(cls, flags: Flags) -> "EngineFlags":
-        """Those of `flags` that are modelled. Any other that changes what the server does is refused."""
+        """Keep the flags that are modelled. Any other that changes what the server does is refused."""
         given = normal_flags(flags)
         for name in sorted(given.keys() - cls.model_fields.keys()):
             row, value = flag(name), given.pop(name)

@@ -14,7 +14,7 @@ _SYNCHRONOUS_HOST_MS = 0.3  # the scheduling that async hides behind the previou
 
 
 def format_1_cost(replica: Replica, fitted: Coefficients) -> StepCost:
-    """Its coefficients are whole efficiencies, of a step that is one roofline."""
+    """In format 1 the coefficients are whole efficiencies, and a step is one roofline."""
     model, gpu, gpus = replica.served, replica.gpu, replica.parallel.tensor
     assert gpu
     byte = 1 / (gpu.bandwidth_gb_s * fitted.bandwidth_efficiency)

@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
 
 def operator_ms(cost: Any, step: Step, ranks: Any = 1) -> dict[str, Any]:
-    """They add up to the step. `cost` is a StepCost or records of them; `ranks` all have this same step."""
+    """Each operator's time. `cost` is a StepCost or records of them; `ranks` all have this same step."""
     tokens = step.tokens * ranks
     dense, experts = pricing.dense_ns(cost, step), pricing.experts_ns(cost, tokens)
     hidden = np.maximum(cost.dense_weights, cost.matrix_token * step.tokens - experts)

@@ -184,7 +184,7 @@ class Replica:
 
     @cached_property
     def memory(self) -> MemoryBudget | None:
-        """Of each GPU; None without one."""
+        """The budget of each GPU; None if no GPU is named."""
         if self.gpu is None:
             return None
         budget, seqs = self._batch_limits

@@ -14,13 +14,13 @@ def share_of(matrix: Matrix, parallel: ParallelConfig) -> float:
 
 
 def weight_bytes(model: Model, parallel: ParallelConfig) -> float:
-    """Of the text model, on the fullest GPU. The first stage has the embeddings, and the last the head."""
+    """The text model's weights on the fullest GPU. The first stage has the embeddings, the last the head."""
     ends = (sum if parallel.pipeline == 1 else max)((model.head_bytes, model.embedding_bytes))
     return _layer_bytes(model, parallel) * fullest_stage(model, parallel) + ends / parallel.tensor
 
 
 def fullest_stage(model: Model, parallel: ParallelConfig) -> float:
-    """Its share of the layers."""
+    """The share of the layers that the fullest pipeline stage has."""
     return -(-model.layers // parallel.pipeline) / model.layers
 
 

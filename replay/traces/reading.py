@@ -103,7 +103,9 @@ def read_logs(
     with ExitStack() as folder, tracking("Reading") as task:
         sources = find_sources(logs)
         for source in sources:
-            task.doing = f"Reading {source.name}" + f", after {staging.rows:,} records" * bool(staging.rows)
+            task.doing = f"Reading {source.name}" + (
+                f", after {staging.rows:,} records" if staging.rows else ""
+            )
             folder.close()
             path = Path(folder.enter_context(tempfile.TemporaryDirectory(dir=scratch)))
             try:
@@ -143,7 +145,7 @@ def read_logs(
 
 
 def _read_source(source: Source, staging: Staging, scratch: Path, reading: Reading) -> dict[int, _Staged]:
-    """Its tables, by their number among the files."""
+    """Stage a source's tables, and give them by their number among the files."""
     found = {}
     tables = list(open_tables(source, scratch, formats.unpack, staging.options.sheet))
     for table in tables or [Table(source.name, scratch, [])]:

@@ -304,7 +304,7 @@ def _suspects(staging: Staging, key: str, condition: str, columns: str, hashed: 
     usable, hashed = f"FROM staged WHERE skip IS NULL AND {condition}", f"hash({hashed or key})"
     parts, repeated = staging.rows // _HASHES_AT_ONCE + 1, []
     for part in range(parts):  # sorting them takes a fraction of the time of GROUP BY
-        chosen = f" AND {hashed} % {parts} = {part}" * (parts > 1)
+        chosen = f" AND {hashed} % {parts} = {part}" if parts > 1 else ""
         hashes = staging.db.execute(f"SELECT {hashed} AS hash {usable}{chosen}").fetchnumpy()["hash"]
         hashes.sort()
         repeated.append(hashes[1:][hashes[1:] == hashes[:-1]])

@@ -121,7 +121,7 @@ def readings(path: str) -> tuple[Name, ...]:
 
 @lru_cache(maxsize=1 << 14)
 def side_of(path: str) -> Name | None:
-    """Its reading as a whole prompt or output, if it has one."""
+    """A path's reading as a whole prompt or output, if it has one."""
     return next((name for name in readings(path)[:1] if name.role in (PROMPT, OUTPUT)), None)
 
 

@@ -16,7 +16,7 @@ def _size(starts: Ints, row: int) -> int:
 
 @inlined
 def _latest(starts: Ints, longest: Ints, count: int, blocks: int) -> int:
-    """Of the first `count` of `longest`, the last with that many blocks."""
+    """The last of the first `count` requests in `longest` that has that many blocks."""
     low, high = 0, count
     while high - low > 1:
         middle = (low + high) // 2

@@ -23,7 +23,7 @@ from tracefit.flows.reap import reap_flow
 from tracefit.flows.traffic import fit_flow, ingest_flow
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.rental import leases
-from tracefit.replay.servers.locks import server_of, sole_load
+from tracefit.replay.servers.locks import server_lock, server_of
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report", "no_views_file")]
 
@@ -92,7 +92,7 @@ def test_the_budget_holds_on_a_server_of_ones_own_too(trial, cli, sql, monkeypat
 def test_two_flows_write_one_store_at_once_and_load_one_server_in_turn(trial, server, sql):
     url = server.url.replace("127.0.0.1", "localhost")
     path, log = trial.write(f'kind = "url"\nurl = "{server.url}"', "", None), trial.folder / "trace.jsonl"
-    with sole_load(partial(lock_file, open_store(trial.folder / "another store")), server_of(server.url)):
+    with server_lock(partial(lock_file, open_store(trial.folder / "another store")), server_of(server.url)):
         commands = (["run", path], ["check", log, "--url", url], ["replay", log, "--url", f"{server.url}/v1"])
         processes = [
             subprocess.Popen([*TRACEFIT, *words], stderr=subprocess.PIPE, text=True) for words in commands

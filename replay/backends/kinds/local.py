@@ -11,7 +11,7 @@ from tracefit.replay.backends.settings import Settings
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.local import LocalServer
-from tracefit.replay.servers.locks import sole_load
+from tracefit.replay.servers.locks import server_lock
 
 
 class Local(LiveBackend[Settings]):
@@ -31,7 +31,7 @@ class Local(LiveBackend[Settings]):
         # Slurm numbers each job's GPUs from 0.
         job = f" of job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
         gpus = {f"GPU {index}{job}" for indexes in visible for index in indexes.split(",")}
-        with sole_load(booking.ledger.lock_file, *(gpus if shutil.which("nvidia-smi") else ())):
+        with server_lock(booking.ledger.lock_file, *(gpus if shutil.which("nvidia-smi") else ())):
             yield Launcher(LocalServer(self.kind, self.keys.startup_timeout, self.secret_env(booking)).serve)
 
 

@@ -22,7 +22,7 @@ from tracefit.replay.deployment.harmless import harmless_url
 from tracefit.replay.deployment.verify import mismatches
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint, base_url, checked_key, metrics_url, read_headers
-from tracefit.replay.servers.locks import server_of, sole_load
+from tracefit.replay.servers.locks import server_lock, server_of
 from tracefit.replay.servers.probe import is_healthy, read_facts
 from tracefit.replay.servers.startup import CannotStart
 from tracefit.replay.servers.user_command import filled
@@ -108,7 +108,7 @@ class Url(LiveBackend[UrlSettings]):
     @contextmanager
     def launcher(self, booking: Booking) -> Iterator[Launcher]:
         servers = {server_of(base_url(config.url or "")) for config in booking.configs}
-        with sole_load(booking.ledger.lock_file, *servers):
+        with server_lock(booking.ledger.lock_file, *servers):
             yield Launcher(partial(self._serve, booking))
 
     @contextmanager

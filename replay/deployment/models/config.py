@@ -14,7 +14,7 @@ def _named(*names: str, default: Any = 0) -> Any:
 
 
 class Config(BaseModel):
-    """Of the text model. A key that is null counts as missing; 0 stands for "has none"."""
+    """The text model's config.json. A key that is null counts as missing; 0 stands for "has none"."""
 
     num_hidden_layers: int = Field(gt=0, le=MOST_LAYERS)
     hidden_size: _Size

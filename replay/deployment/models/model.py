@@ -62,7 +62,7 @@ class Model:
         return self.precision.of(f"{layer}.{matrix.name}") if matrix.quantizable else SIXTEEN_BIT
 
     def matrices(self) -> Iterator[tuple[int, Matrix, WeightFormat]]:
-        """Those of the layers, each with how many there are."""
+        """The layers' matrices, each with how many there are."""
         return ((group.count, *weight) for group in self.groups for weight in group.weights)
 
     @cached_property
@@ -75,7 +75,7 @@ class Model:
 
     @property
     def routed_share(self) -> float:
-        """Of the experts, for one token."""
+        """The share of the experts that one token visits."""
         return self.mixture.chosen / self.mixture.experts if self.mixture else 0.0
 
     @cached_property
@@ -113,7 +113,7 @@ class Model:
 
     @property
     def active_params(self) -> float:
-        """Those that one token uses, with the whole embedding table."""
+        """The parameters that one token uses, with the whole embedding table."""
         routed = sum(count * matrix.params for count, matrix, _ in self.matrices() if matrix.routed)
         return self.params - routed * (1 - self.routed_share)
 
@@ -123,7 +123,7 @@ class Model:
 
     @property
     def weight_bytes(self) -> float:
-        """Of the text model."""
+        """The size of the text model's weights."""
         return self.layer_bytes + self.head_bytes + self.embedding_bytes
 
     @cached_property

@@ -41,7 +41,7 @@ class Job:
     name: str
 
     def wait(self, seconds: float = 0) -> int | None:
-        """Its exit status, or None if it is still running by then."""
+        """The exit status, or None if the job is still running by then."""
         status: int | None = self.link.call("wait", job=self.name, seconds=seconds)
         return status
 
@@ -119,7 +119,7 @@ class Host:
         return RemoteClient(self.start(command, env, self.folder), folder, journal)
 
     def _install_client(self, abi: str) -> None:
-        """Its libraries are the host's own, as beside vLLM; else ours, if they fit; else from pip."""
+        """Use the host's own libraries, as beside vLLM; else ours, if they fit; else those from pip."""
 
         def trial() -> tuple[int | None, str]:
             return self.run([self.python, "-c", f"import {_CLIENT}.loop"])

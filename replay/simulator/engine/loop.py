@@ -112,7 +112,7 @@ def _advance(s: State, c: Client, r: Recorder, p: Phases, leader: Record, cost: 
         if prefills:
             phases.note_prefills(s, p, cost, leader)
         if is_steady:
-            steady.foresee(s, r, leader, cost)
+            steady.count_steady_steps(s, r, leader, cost)
 
 
 @inlined

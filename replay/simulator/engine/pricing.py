@@ -20,7 +20,7 @@ def cost_record(*costs: StepCost) -> Records:
 
 @shared
 def visited_share(cost: Record, tokens: Record) -> Record:
-    """Of the experts on the busiest GPU. Popular experts are hit again, so a batch visits fewer than all."""
+    """The share of the busiest GPU's experts that a batch visits. Popular ones are hit again."""
     missed = np.exp(-cost.expert_evenness * np.log1p(cost.expert_rate * tokens / cost.expert_evenness))
     return np.minimum(1.0, 1 - missed + cost.expert_spread * np.sqrt(missed * (1 - missed)))
 

@@ -67,8 +67,8 @@ def schedule(s: State, engine: Record) -> None:
     engine.prefills = False
     engine.step += 1
     cap = budget = engine.max_num_batched_tokens
-    company = engine.num_running + engine.num_waiting > 1
-    if engine.long_prefill_token_threshold and engine.enable_chunked_prefill and company:
+    has_other_requests = engine.num_running + engine.num_waiting > 1
+    if engine.long_prefill_token_threshold and engine.enable_chunked_prefill and has_other_requests:
         cap = engine.long_prefill_token_threshold
     if engine.pipeline_parallel_size > 1 and engine.pp_microbatch_min_tokens and not engine.only_decodes:
         budget = _microbatch(s, engine)
@@ -125,7 +125,7 @@ def _store(s: State, engine: Record, request: Record) -> None:
 
 @inlined
 def end_load(engine: Record, request: Record) -> None:
-    """Its blocks have come from the CPU."""
+    """The request's offloaded blocks have come from the CPU."""
     request.loading = request.eligible = 0
     engine.loads -= 1
 
@@ -137,7 +137,7 @@ def is_idle(engine: Record) -> bool:
 
 @inlined
 def _left(engine: Record, budget: int) -> int:
-    """Of the step's token budget, for one more request."""
+    """What is left of the step's token budget for one more request."""
     inputs = engine.max_num_batched_tokens - engine.draft_slots * (engine.sequences + 1)
     left: int = min(budget, inputs) - engine.tokens
     return left
@@ -145,7 +145,7 @@ def _left(engine: Record, budget: int) -> int:
 
 @inlined
 def _needs_steps(request: Record) -> bool:
-    """Else the steps in flight are sure to finish it."""
+    """False if the scheduled steps already cover the request's remaining tokens."""
     return bool(request.delivered + request.sampled - request.returned < request.max_tokens)
 
 
@@ -198,8 +198,8 @@ def _continue_running(s: State, engine: Record, cap: int, budget: int) -> None:
                 tokens = _to_a_boundary(engine, request, request.computed, tokens)
             if tokens > 0:
                 reach = request.computed + tokens + engine.num_lookahead_tokens
-                at_an_edge = reach > request.room or request.computed >= request.frees_at
-                following = _grow(s, engine, request, tokens) if at_an_edge else NONE
+                needs_blocks = reach > request.room or request.computed >= request.frees_at
+                following = _grow(s, engine, request, tokens) if needs_blocks else NONE
                 if following != NONE:
                     index = following
                     continue

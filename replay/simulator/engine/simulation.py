@@ -159,7 +159,7 @@ class Simulation:
 
     @property
     def preemptions(self) -> Records:
-        """Those of measured requests so far."""
+        """The preemptions of measured requests so far."""
         return self._recorder.preemptions[: self._cursors["preemptions"]]
 
     @property

@@ -49,7 +49,7 @@ def _quiet_steps(s: State, r: Recorder, engine: Record, most: int) -> int:
 
 
 @compiled
-def foresee(s: State, r: Recorder, leader: Record, cost: Record) -> None:
+def count_steady_steps(s: State, r: Recorder, leader: Record, cost: Record) -> None:
     """Count the steady steps that follow the one just timed. None is shorter than that one."""
     ranks = range(leader.number, leader.number + leader.lockstep)
     most, tokens = MOST_STEPS, 0

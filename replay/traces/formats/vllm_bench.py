@@ -8,7 +8,7 @@ _ARRAYS = ("input_lens", "output_lens", "start_times", "ttfts", "latencies", "er
 
 
 def unpack(document: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """Its requests."""
+    """The requests of a saved result."""
     if not isinstance(document.get("input_lens"), list):
         if {"num_prompts", "total_input_tokens"} <= document.keys():
             raise InputError("This vllm bench result has only totals. Run it again with --save-detailed.")

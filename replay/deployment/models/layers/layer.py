@@ -60,7 +60,7 @@ class Layer:
 
     @property
     def depth(self) -> float:
-        """Its small kernels, as a multiple of plain attention's norm, position encoding and cache write."""
+        """The layer's small kernels, as a multiple of plain attention's norm, RoPE and cache write."""
         return 1
 
     @property
