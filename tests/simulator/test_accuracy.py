@@ -28,11 +28,13 @@ def test_the_built_in_fit_is_reproduced(study):
 
 
 def test_it_carries_over_to_gpus_and_models_left_out(study):
-    # Dense TPOT misses its target of 6%, as docs/accuracy.md says. It is held where it is.
-    limits = fit_step_time.TARGETS_PCT | {("tpot", False): 8}
+    # Every dense point is Llama 3.3 70B on a B200, so either fold leaves the fit with no dense point of this
+    # source. Both miss the target of 6% for that reason, and are held where they are.
+    known_misses = {("GPU", "tpot", False): 6.5, ("model", "tpot", False): 7.7}
     rows = fit_step_time.headline(study.scores).rows()
     assert len(rows) == 8
-    assert [row for row in rows if row[4] > limits[row[1:3]]] == []
+    misses = {row[:3]: row[4] for row in rows if row[4] > fit_step_time.TARGETS_PCT[row[1:3]]}
+    assert misses == pytest.approx(known_misses, abs=0.15)
     covered = fit_step_time.coverage(study.scores).filter(pl.col(public_points.HEADLINE))["covered_pct"]
     assert (covered.len(), covered.is_between(75, 90).all()) == (6, True)
 

@@ -35,8 +35,11 @@ FURTHER = {
     "qwen3-235b-a22b": {"vllm_version": "0.9.2"},
     "qwen3.6-35b-a3b": {"max_num_seqs": 1, "enable_prefix_caching": True},
 }
-# These logs leave 2 to 3 GiB less for the cache than the budget does; docs/accuracy.md says so.
-MISSES = {"Qwen/Qwen3-235B-A22B-FP8", "Qwen3.6-35B-A3B-NVFP4"}
+# By how much we overstate these caches. vLLM had 2 to 3 GiB less than our budget, of the few that were left.
+MISSES = {
+    "Qwen/Qwen3-235B-A22B-FP8": 0.41,  # it ran with LMCache, whose memory is not counted
+    "Qwen3.6-35B-A3B-NVFP4": 0.36,  # it ran with images, and a vision tower's activations are not counted
+}
 
 
 def config(shared, name):
@@ -61,7 +64,9 @@ def test_cache_sizes_agree_with_what_vllm_logged(shared):
     print(*(f"{gpu} {model}: {error:+.1%}" for gpu, model, error in errors), sep="\n")
     assert len(errors) == 26
     assert statistics.median(abs(error) for *_, error in errors) < 0.03
-    assert {model for _, model, error in errors if abs(error) > 0.10} <= MISSES
+    assert {model: error for _, model, error in errors if abs(error) > 0.10} == pytest.approx(
+        MISSES, abs=0.01
+    )
     plain = [error for gpu, model, error in errors[:19] if gpu == "H100-SXM"]
     assert max(map(abs, plain)) < 0.03
 
@@ -75,7 +80,6 @@ def test_cache_sizes_agree_with_what_vllm_logged(shared):
             {"vllm_version": "0.19.0", "tensor_parallel_size": 4},
             365_968,
         ),
-        ("Qwen--Qwen3-235B-A22B-FP8", 8.11, {"vllm_version": "0.9.2", "tensor_parallel_size": 4}, 178_880),
         (
             "google--gemma-3-27b-it",
             19.53,
@@ -98,8 +102,18 @@ def test_cache_sizes_agree_with_what_vllm_logged(shared):
 def test_the_logged_memory_gives_the_logged_tokens(shared, name, cache_gib, flags, logged):
     flags = flags | {"kv_cache_memory_bytes": int(cache_gib * 2**30)}
     deployment = Deployment.from_flags(config(shared, name), "H200", flags, check=False)
-    assert deployment.kv_tokens == pytest.approx(logged, rel=0.012)
+    assert deployment.kv_tokens == pytest.approx(logged, rel=0.004)
     assert deployment.with_cache(logged).kv_tokens == logged
+
+
+def test_a_log_whose_memory_and_tokens_disagree_is_matched_in_its_memory(shared):
+    """This log states 8.11 GiB and 178,880 tokens. By hand, 8.11 GiB hold 1.1% more than that."""
+    flags = {"vllm_version": "0.9.2", "tensor_parallel_size": 4, "kv_cache_memory_bytes": int(8.11 * 2**30)}
+    deployment = Deployment.from_flags(
+        config(shared, "Qwen--Qwen3-235B-A22B-FP8"), "H200", flags, check=False
+    )
+    token_bytes = 94 * 2 * 128 * 2  # 94 layers, each with one KV head of 128 on a GPU
+    assert deployment.kv_tokens == pytest.approx(8.11 * 2**30 / token_bytes, abs=16)
 
 
 def test_a_window_and_a_state_take_the_room_that_they_really_take(shared):
