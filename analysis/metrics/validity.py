@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import polars as pl
 
 from tracefit.analysis.metrics.summary import Summary
-from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.core.diagnostic import Diagnostic, as_diagnostic
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.runs.run import OK
 
@@ -16,6 +16,7 @@ LATE_READ_SHARE = 0.01
 INVALID_FAILED_SHARE = 0.10
 MERGED_SHARE = 0.10
 DRAIN_SHARE = 0.10
+_INVALIDATING = (diagnostics.OTHER_TRAFFIC.code, diagnostics.SPECULATION_ON_RANDOM_TOKENS.code)
 
 
 def status_of(summary: Summary, found: Iterable[str]) -> str:
@@ -23,7 +24,8 @@ def status_of(summary: Summary, found: Iterable[str]) -> str:
     if summary.failed == summary.requests:
         return "failed"
     mostly_served = summary.failed <= INVALID_FAILED_SHARE * summary.requests
-    return "complete" if mostly_served and not diagnostics.OTHER_TRAFFIC.among(found) else "invalid"
+    misleads = any(as_diagnostic(each).code in _INVALIDATING for each in found)
+    return "complete" if mostly_served and not misleads else "invalid"
 
 
 def client_lateness(summary: Summary) -> Iterator[Diagnostic]:

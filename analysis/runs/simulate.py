@@ -68,12 +68,15 @@ def simulate(store: StoreOrPath, request: SimulateRequest) -> SimulateResult:
 
 
 def _acceptance_rate(store: Store, run_id: str) -> float:
-    rates = store.query("SELECT acceptance_rate FROM parts.run_ends WHERE run_id = ?", [run_id]).to_series()
-    if rates.is_empty():
+    found = store.query("SELECT status, acceptance_rate FROM parts.run_ends WHERE run_id = ?", [run_id])
+    if found.is_empty():
         raise InputError(f"The store has no finished run {run_id}. `tracefit list runs` lists them.")
-    if rates[0] is None:
+    status, rate = found.row(0)
+    if status != "complete":
+        raise InputError(f"The run {run_id} is {status}. Name a complete one, made with --prompts.")
+    if rate is None:
         raise InputError(f"The run {run_id} drafted no tokens. Name one with speculative decoding.")
-    return float(rates[0])
+    return float(rate)
 
 
 def _typical_steps(store: Store, run_id: str, deployment: Deployment) -> dict[str, Any] | None:

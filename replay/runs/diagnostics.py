@@ -142,7 +142,7 @@ SPECULATION_ON_RANDOM_TOKENS = Rule(
     "error",
     "The server decodes speculatively, and on random tokens its drafts are accepted at another rate than on "
     "text.",
-    "Cut the prompts from your own text, with --prompts FILE.",
+    "The run is invalid. Cut the prompts from your own text, with --prompts FILE.",
 )
 OTHER_GPU = Rule(
     "other_gpu", "warning", "The GPU is {found}, and not {wanted}.", "The figures are for {found}."

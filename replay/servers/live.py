@@ -145,7 +145,7 @@ class LiveServer:
         replicas = len(self.checked.settings.metrics_urls)
         info.warnings += _other_traffic(reader, workload.measured.join(sent, on="request_id"), replicas)
         speculates = reader.total("draft_tokens_total") or self.checked.speculates
-        if speculates and not self.checked.settings.corpus:
+        if speculates and not self.checked.settings.corpus and info.source == "measured":
             info.warnings.append(diagnostics.SPECULATION_ON_RANDOM_TOKENS())
         if progress.failed and not is_healthy(self.endpoint):
             self._report_death()

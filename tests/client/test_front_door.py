@@ -91,8 +91,19 @@ def test_speculation_drops_min_tokens_and_needs_real_text(
     )
     (tmp_path / "text.txt").write_text(PROSE)
     words = ("replay", trace_file([(0, 20, 5)] * 2), "--url", server.url, "--json")
-    row = cli(*words).json
-    assert (row["failed"], row["acceptance_rate"]) == (0, pytest.approx(0.7))
+    row = cli(*words, status=1).json
+    assert (row["status"], row["failed"], row["acceptance_rate"]) == ("invalid", 0, pytest.approx(0.7))
+    simulated = (
+        "simulate",
+        "trace",
+        "--model",
+        "qwen3-8b",
+        "--gpu",
+        "H100",
+        "--acceptance-from",
+        row["run_id"],
+    )
+    assert "is invalid" in cli(*simulated, status=2).err
     cli(*words, "--prompts", tmp_path / "text.txt", "--tokenizer", tokenizer_file)
     errors = sql("SELECT run_id, code FROM diagnostics WHERE severity = 'error'")
     assert errors == [{"run_id": row["run_id"], "code": "speculation_on_random_tokens"}]
