@@ -114,7 +114,7 @@ def run_deployment(name):
         return client.create_flow_run_from_deployment(wait_for(deployment).id, state=Scheduled()).id
 
 
-def test_vllm_dying(trial, cli, sql, recovers):
+def test_vllm_dying(trial, cli, sql, prefect, recovers):
     (trial.folder / "die").touch()
     assert "illegal memory access" in cli("run", trial.write(), status=1).err
     assert state_of(sql("FROM experiments")[0]["flow_run_id"]) == "FAILED"
