@@ -13,7 +13,9 @@ from tracefit.analysis.metrics.token_gaps import Ints
 from tracefit.replay.runs.run import OK, PHASE_SCHEMA, QUEUES, Tables, conform
 
 
-def infer_phases(tables: Tables, max_num_seqs: int | None, kv_tokens: int | None) -> pl.DataFrame:
+def infer_phases(
+    tables: Tables, max_num_seqs: int | None, kv_tokens: int | None, token_budget: int | None = None
+) -> pl.DataFrame:
     """`tables` has requests as they are stored. The limits are those of a replica, where known."""
     requests = tables.requests.filter(pl.col("first_us").is_not_null()).sort("sent_us")
     stalls = tables.preemptions.drop_nulls("stall_us").unique(["request_id", "tokens_at_risk"])
@@ -24,7 +26,7 @@ def infer_phases(tables: Tables, max_num_seqs: int | None, kv_tokens: int | None
         maintain_order="left",
     )
     if (samples := tables.metrics.drop_nulls(["waiting", "running"])).height:
-        queued = _queued_us(requests, _blocked(samples, stalls, max_num_seqs), kv_tokens)
+        queued = _queued_us(requests, _blocked(samples, stalls, max_num_seqs), kv_tokens, token_budget)
         requests = requests.with_columns(
             **dict(zip((f"{name}_us" for name in QUEUES), queued.T, strict=True))
         )
@@ -58,7 +60,9 @@ def _blocked(samples: pl.DataFrame, stalls: pl.DataFrame, max_num_seqs: int | No
     ).filter(pl.col("waiting") > 0)
 
 
-def _queued_us(requests: pl.DataFrame, blocked: pl.DataFrame, kv_tokens: int | None) -> Ints:
+def _queued_us(
+    requests: pl.DataFrame, blocked: pl.DataFrame, kv_tokens: int | None, token_budget: int | None
+) -> Ints:
     """[request, cause]. Each sample stands for the time half way to its neighbours."""
     sent, first, prompt = (requests[name].to_numpy() for name in ("sent_us", "first_us", "prompt_tokens"))
     queued, pending, seen = np.zeros((len(sent), len(QUEUES))), np.zeros(0, np.int64), 0
@@ -69,7 +73,10 @@ def _queued_us(requests: pl.DataFrame, blocked: pl.DataFrame, kv_tokens: int | N
         pending, seen = np.concatenate([pending, np.arange(seen, arrived)]), arrived
         pending = pending[first[pending] > t_us]
         if len(waiting := pending[np.argsort(first[pending], kind="stable")[-count:]]):
-            too_large = kv_tokens and prompt[waiting[0]] > (1 - kv_usage) * kv_tokens
+            room = (1 - kv_usage) * (kv_tokens or 0)
+            # If one step can fill the cache, the queue behind those that fit waits for the cache too.
+            blocking = waiting if room < (token_budget or 0) else waiting[:1]
+            too_large = kv_tokens and prompt[blocking].sum() > room
             full = "sequence_slots" if no_slot else "kv_cache" if no_room or too_large else None
             # Between one request's end and the next admission nothing looks full, for a step.
             cause = full or (held_by if t_us <= held_until else None) or "token_budget"

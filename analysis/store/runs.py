@@ -278,8 +278,9 @@ def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clo
         store.append("preemptions", victims.with_columns(run_id=pl.lit(run_id)))
         tables = replace(tables, preemptions=victims)
     if start["source"] != "simulated":
-        slots = json.loads(start["effective_config"] or "{}").get("max_num_seqs")
-        phases = infer_phases(tables, slots, start["kv_tokens"])
+        config = json.loads(start["effective_config"] or "{}")
+        slots, budget = config.get("max_num_seqs"), config.get("max_num_batched_tokens")
+        phases = infer_phases(tables, slots, start["kv_tokens"], budget)
         store.append("phases", phases.with_columns(run_id=pl.lit(run_id)))
     asked = {"lead_in": start["lead_in_requests"] > 0, "planned": start["planned_requests"]}
     found = [
