@@ -90,23 +90,23 @@ class Study:
         errors = np.abs(np.expm1(self.fit.errors))
         names, gpus = (
             np.array([*map(set_of, self.points)]),
-            Counter(p.case.deployment.gpu for p in self.points),
+            Counter(p.case.fleet.replica.gpu for p in self.points),
         )
         return {
             name: [point.case for point in self.points if set_of(point) == name]
             for name, point in zip(names, self.points, strict=True)
-            if gpus[point.case.deployment.gpu] >= FEWEST_POINTS
+            if gpus[point.case.fleet.replica.gpu] >= FEWEST_POINTS
             and np.median(errors[names[self._rows] == name]) <= UNEXPLAINED
         }
 
     def _folds(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         """What is left out, which points that takes from the fit, and which of them are judged."""
-        deployments = [point.case.deployment for point in self.points]
-        gpus, models = np.array([(each.gpu.name, each.model.shape) for each in deployments]).T
+        fleets = [point.case.fleet for point in self.points]
+        gpus, models = np.array([(each.replica.gpu.name, each.replica.model.shape) for each in fleets]).T
         for name, column in (("GPU", gpus), ("model", models)):
             yield from ((name, column == each, column == each) for each in np.unique(column))
         for kind in RARE_KINDS:
-            has = np.array([kind in each.model.kinds for each in deployments])
+            has = np.array([kind in each.replica.model.kinds for each in fleets])
             yield "layer kind", has, has
             yield from (("both", has | (gpus == gpu), has & (gpus == gpu)) for gpu in np.unique(gpus[has]))
 
@@ -121,7 +121,7 @@ class Study:
             evidence = [each for name in kept for each in tested.get(name, ())]
             for i in np.flatnonzero(judged):
                 point = self.points[i]
-                distance = sum(map(bool, unseen(point.case.deployment, evidence)))
+                distance = sum(map(bool, unseen(point.case.fleet, evidence)))
                 rows += [
                     row | {"fold": fold, "distance": distance, "weight": weights[i]}
                     for row in errors_of(point, coefficients)
@@ -149,7 +149,7 @@ def errors_of(point: PointCase, coefficients: Coefficients) -> list[dict]:
     about = {
         "set": set_of(point),
         "source": source_of(point),
-        "experts": bool(point.case.deployment.model.experts),
+        "experts": bool(point.case.fleet.replica.model.experts),
     }
     errors = zip(point.case.observed, np.expm1(point.case.errors(coefficients)), strict=True)
     return [about | {"metric": each.metric, "error": error} for each, error in errors]

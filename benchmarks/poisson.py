@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tracefit.analysis.metrics.summary import Summary, summarize
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_trace
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.fit import fit, lengths
@@ -38,10 +38,10 @@ class Tails(NamedTuple):
 
 
 def tails(trace: Trace) -> Tails:
-    deployment = Deployment.from_flags(MODEL, GPU, {})
+    fleet = Deployment.from_flags(MODEL, GPU, {})
 
     def run(traffic: Trace, load: Load) -> Summary:
-        return summarize(simulate(select(traffic, Selection()), load, deployment, token_times=False))
+        return summarize(simulate(select(traffic, Selection()), load, fleet, token_times=False))
 
     count, span_s = trace.requests.height, trace.requests["arrival_s"][-1]
     load = Load(speed=UTILIZATION * span_s / run(trace, SATURATING).duration_s)

@@ -28,7 +28,7 @@ def source_of(point: PointCase) -> str:
 
 def set_of(point: PointCase) -> str:
     model = point.row["model_key"], point.row.get("weight_dtype", "bf16")
-    return f"{source_of(point)}, {point.case.deployment.gpu.name}, {' '.join(model)}"
+    return f"{source_of(point)}, {point.case.deployment.replica.gpu.name}, {' '.join(model)}"
 
 
 def weights_of(points: list[PointCase]) -> np.ndarray:

@@ -24,17 +24,17 @@ def in_memory_s(store: Path, name: str, caching: bool) -> float:
     """The least CPU time to simulate a stored trace and hold every token's time."""
     from tracefit.analysis.store import open_store
     from tracefit.analysis.store.traces import load_trace
-    from tracefit.replay.simulator.deployment import Deployment
+    from tracefit.replay.simulator.fleet import Deployment
     from tracefit.replay.simulator.simulate import simulate
     from tracefit.replay.workload.options import Load
     from tracefit.replay.workload.select import verbatim
 
     workload = verbatim(load_trace(open_store(store), name))
-    deployment = Deployment.from_flags(MODEL, GPU, FLAGS | {"enable_prefix_caching": caching})
+    fleet = Deployment.from_flags(MODEL, GPU, FLAGS | {"enable_prefix_caching": caching})
     times = []
     for _ in range(REPEATS):
         start = time.process_time()
-        requests = simulate(workload, Load(), replace(deployment)).collect().requests
+        requests = simulate(workload, Load(), replace(fleet)).collect().requests
         times.append(time.process_time() - start)
         assert requests["token_us"].list.len().sum() == workload.requests["output_tokens"].sum()
     return min(times)

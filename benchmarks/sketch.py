@@ -10,13 +10,13 @@ from tracefit.replay.simulator.operators import Step, operator_ms
 
 
 def _load(case) -> tuple[float, ...]:
-    deployment, traffic = case.deployment.with_cache(case.kv_tokens), case.traffic
-    config, parallel = deployment.scheduler, deployment.parallel
+    fleet, traffic = case.fleet.with_cache(case.kv_tokens), case.traffic
+    config, parallel = fleet.replica.scheduler, fleet.replica.parallel
     prompt, output, count = traffic.prompt.mean(), traffic.output.mean(), len(traffic.prompt)
     clients = min(case.load.concurrency or count, count)
-    asking = max(1, clients / parallel.data / parallel.replicas)
-    running = max(1, min(asking, config.max_num_seqs, deployment.kv_tokens / (prompt + output / 2)))
-    budget, window = config.max_num_batched_tokens, deployment.model.window
+    asking = max(1, clients / parallel.data / fleet.replicas)
+    running = max(1, min(asking, config.max_num_seqs, fleet.replica.kv_tokens / (prompt + output / 2)))
+    budget, window = config.max_num_batched_tokens, fleet.replica.model.window
     return prompt, output, asking, running, clients / count, budget, window, parallel.data, case.front_end
 
 
@@ -25,11 +25,14 @@ class Sketch:
 
     def __init__(self, cases) -> None:
         self.cases, self.observed = cases, [each for case in cases for each in case.observed]
-        keys = [(c.deployment.model.name, c.deployment.gpu.name, str(c.deployment.serve_line)) for c in cases]
-        keys = [(*key, case.deployment.vllm_version) for key, case in zip(keys, cases, strict=True)]
-        self._deployments = dict(zip(keys, (case.deployment for case in cases), strict=True))
+        keys = [
+            (c.fleet.replica.model.name, c.fleet.replica.gpu.name, str(c.fleet.replica.serve_line))
+            for c in cases
+        ]
+        keys = [(*key, case.fleet.replica.vllm_version) for key, case in zip(keys, cases, strict=True)]
+        self._fleets = dict(zip(keys, (case.fleet for case in cases), strict=True))
         rows = np.repeat(np.arange(len(cases)), [len(case.observed) for case in cases])
-        self._which = np.array([list(self._deployments).index(key) for key in keys])[rows]
+        self._which = np.array([list(self._fleets).index(key) for key in keys])[rows]
         self._loads = np.array([_load(case) for case in cases], float)[rows].T
         self._metrics = np.array([each.metric for each in self.observed])
         self._offset = 0.0
@@ -39,7 +42,7 @@ class Sketch:
         self._offset += simulated - self.errors(coefficients)
 
     def errors(self, coefficients) -> np.ndarray:
-        costs = cost_record(*(each.cost_with(coefficients) for each in self._deployments.values()))
+        costs = cost_record(*(each.cost_with(coefficients) for each in self._fleets.values()))
         cost = costs[self._which].view(np.recarray)
         prompt, output, asking, running, first_wave, budget, window, ranks, front_end = self._loads
 

@@ -69,7 +69,7 @@ def fill(path: str, runs: int, requests: int) -> None:
     from tracefit.analysis.store import open_store
     from tracefit.analysis.store.runs import save_run
     from tracefit.replay.runs.run import Tables
-    from tracefit.replay.simulator.deployment import Deployment
+    from tracefit.replay.simulator.fleet import Deployment
     from tracefit.replay.simulator.simulate import simulate
     from tracefit.replay.workload.options import Load, Selection
     from tracefit.replay.workload.select import select

@@ -66,7 +66,7 @@ def as_tasks(sized_for: Task, batches: Sequence[Batch]) -> list[list[Sizing]]:
             partial(size_batch, sized_for, batch),
         )
         for batch in batches
-        for first in batch.deployments[:1]
+        for first in [batch.fleets[0].replica]
     ]
     return [future.result() for future in futures]
 
@@ -182,12 +182,12 @@ calibrate_task = task(name="calibrate", cache_policy=NO_CACHE, persist_result=Fa
 
 def _calibrate(store: Store, plan: Plan, cases: list[Case], folder: Path) -> Path:
     result = calibrate_task(cases)
-    gpu = cases[0].deployment.gpu
+    gpu = cases[0].fleet.replica.gpu
     assert gpu
     for warning in result.warnings:
         log.warning("%s: %s", gpu.name, warning)
     path = folder / f"{artifact_key(plan.plan_id, gpu.name).removeprefix('tracefit-')}.json"
     result.calibration.write(path)
     space = plan.problem.space
-    save_predictions(store, cases, result.calibration, space.deployment(gpu).calibration)
+    save_predictions(store, cases, result.calibration, space.fleet(gpu).replica.calibration)
     return path

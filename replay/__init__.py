@@ -10,7 +10,7 @@ from tracefit.replay.core.lazy import exports
 if TYPE_CHECKING:
     from tracefit.replay.core.errors import InputError, RunError, TracefitError
     from tracefit.replay.runs.run import Run
-    from tracefit.replay.simulator.deployment import Deployment
+    from tracefit.replay.simulator.fleet import Deployment
     from tracefit.replay.simulator.simulate import simulate
     from tracefit.replay.traces.options import ReadOptions
     from tracefit.replay.traces.trace import Trace
@@ -43,7 +43,7 @@ __getattr__ = exports(
     {
         "core.errors": "InputError RunError TracefitError",
         "runs.run": "Run",
-        "simulator.deployment": "Deployment",
+        "simulator.fleet": "Deployment",
         "simulator.simulate": "simulate",
         "traces.options": "ReadOptions",
         "traces.trace": "Trace",

@@ -95,23 +95,23 @@ def cache(store: StoreOrPath, request: CacheRequest) -> CacheResult:
     selection, saving = request.selection, request.saving
     if request.reuse_from and selection.prefix_reuse is not None:
         raise InputError("Give --reuse-from or --prefix-reuse, not both.")
-    deployment = request.server.deployment() if request.server.is_given or saving.model_fields_set else None
+    fleet = request.server.fleet() if request.server.is_given or saving.model_fields_set else None
     slo, store = saving.read_slo(), open_store(store)
     name, version = resolve_version(store, request.trace)
     workload = load_workload(
-        store, name, version, selection, served=deployment.log_names if deployment else None
+        store, name, version, selection, served=fleet.replica.log_names if fleet else None
     )
     workload = rebuilt_from(workload, request.reuse_from) if request.reuse_from else workload
-    if deployment:
+    if fleet:
         if workload.requests["arrival_s"].null_count():
             raise InputError(f"{name} has no arrival times to size a fleet by. For the curve, drop --model.")
-        fitted = workload.prepare(Load(too_long=saving.too_long), deployment.scheduler.max_model_len)
+        fitted = workload.prepare(Load(too_long=saving.too_long), fleet.replica.scheduler.max_model_len)
     curve = cache_curve(workload)
     found = figures(curve, sorted({*curve.sizes(), *request.cache_tokens}))
     save_curve(store, workload, version, found)
     saved, warnings = None, [*curve.warnings]
-    if deployment:
-        saved = savings(fitted, curve, deployment, slo, saving.offload_gib, is_peak=bool(selection.window))
+    if fleet:
+        saved = savings(fitted, curve, fleet, slo, saving.offload_gib, is_peak=bool(selection.window))
         warnings += (*fitted.warnings, *saved.warnings)
     return CacheResult(
         name, workload.label, curve, found, request.cache_tokens, saved, [*dict.fromkeys(warnings)]

@@ -96,10 +96,10 @@ def kv(store: StoreOrPath, request: KvRequest) -> KvResult:
         dict(Load()),
     ):
         raise InputError("The options that choose and offer requests need a trace. Name one, or drop them.")
-    deployment = request.server.deployment(check=False)
+    fleet = request.server.fleet(check=False)
     if not request.trace:
-        return KvResult(**vars(kv_fit(deployment, parse_shape(request.shape) if request.shape else None)))
+        return KvResult(**vars(kv_fit(fleet, parse_shape(request.shape) if request.shape else None)))
     workload = resolve_workload(
-        open_store(store), request.trace, request.selection, served=deployment.log_names
+        open_store(store), request.trace, request.selection, served=fleet.replica.log_names
     )
-    return KvResult(**vars(trace_fit(deployment, workload, request.load)))
+    return KvResult(**vars(trace_fit(fleet, workload, request.load)))

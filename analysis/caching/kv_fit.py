@@ -7,7 +7,7 @@ import polars as pl
 
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.simulator import validation
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
@@ -77,48 +77,48 @@ class KvFit:
     block_size: int = 0
 
 
-def kv_fit(deployment: Deployment, shape: tuple[int, int] | None = None) -> KvFit:
+def kv_fit(fleet: Fleet, shape: tuple[int, int] | None = None) -> KvFit:
     """The budget of `deployment`, and how many requests of `shape` (prompt, output) it holds."""
-    config, budget, refusal = deployment.scheduler, deployment.memory, deployment.refusal()
-    possible = deployment.weights_fit and not validation.of_topology(deployment)
-    count = _how_many(deployment, sum(shape)) if shape and possible else 0
-    warnings: list[str] = [warning for warning in deployment.warnings if warning != refusal and possible]
+    config, budget, refusal = fleet.replica.scheduler, fleet.replica.memory, fleet.refusal()
+    possible = fleet.replica.weights_fit and not validation.of_topology(fleet.replica)
+    count = _how_many(fleet, sum(shape)) if shape and possible else 0
+    warnings: list[str] = [warning for warning in fleet.warnings if warning != refusal and possible]
     if shape and sum(shape) > config.max_model_len:
         warnings.append(diagnostics.SHAPE_TOO_LONG(max_model_len=config.max_model_len))
     memory_gib = None
     if budget:
         memory_gib = {
-            name: size / GIB for name, size in (asdict(budget) | {"cache": deployment.kv_bytes}).items()
+            name: size / GIB for name, size in (asdict(budget) | {"cache": fleet.replica.kv_bytes}).items()
         }
     return KvFit(
-        model=deployment.model.name,
-        gpu=deployment.gpu.name if deployment.gpu else None,
-        tensor_parallel_size=deployment.tensor_parallel,
+        model=fleet.replica.model.name,
+        gpu=fleet.replica.gpu.name if fleet.replica.gpu else None,
+        tensor_parallel_size=fleet.replica.parallel.tensor,
         memory_gib=memory_gib,
-        kv_bytes_per_token=deployment.kv_bytes_per_token,
-        kv_tokens=deployment.kv_tokens,
-        context_tokens=_room(deployment),
+        kv_bytes_per_token=fleet.replica.kv_bytes_per_token,
+        kv_tokens=fleet.replica.kv_tokens,
+        context_tokens=_room(fleet),
         max_model_len=config.max_model_len,
         max_num_seqs=config.max_num_seqs,
-        weights_fit=deployment.weights_fit,
-        smallest_tensor_parallel_size=deployment.smallest_tensor_parallel(),
+        weights_fit=fleet.replica.weights_fit,
+        smallest_tensor_parallel_size=fleet.replica.smallest_tensor_parallel(),
         starts=refusal is None,
         fits=count > 0 if shape else refusal is None,
         message=refusal,
         shape=f"{shape[0]}/{shape[1]}" if shape else None,
         requests_that_fit=count if shape else None,
-        batches=[_batch_row(deployment, size, shape) for size in _BATCH_SIZES if possible],
+        batches=[_batch_row(fleet, size, shape) for size in _BATCH_SIZES if possible],
         warnings=warnings,
-        gpu_count=deployment.parallel.gpus,
-        data_parallel_size=deployment.parallel.data,
+        gpu_count=fleet.replica.parallel.gpus,
+        data_parallel_size=fleet.replica.parallel.data,
         cache_groups=[group.kind for group in config.cache_groups],
         block_size=config.block_size,
     )
 
 
-def trace_fit(deployment: Deployment, workload: Workload, load: Load) -> KvFit:
+def trace_fit(fleet: Fleet, workload: Workload, load: Load) -> KvFit:
     """`kv_fit` with the demand of `workload`, which fits if none is too long and its peak has room."""
-    fit, config = kv_fit(deployment), deployment.scheduler
+    fit, config = kv_fit(fleet), fleet.replica.scheduler
     lengths = workload.measured.select(
         pl.col("prompt_tokens").cast(pl.Int64) + pl.col("output_tokens")
     ).to_series()
@@ -133,16 +133,18 @@ def trace_fit(deployment: Deployment, workload: Workload, load: Load) -> KvFit:
     # Enough for the longest requests to fill a batch.
     longest = lengths.clip(upper_bound=config.max_model_len).top_k(config.max_num_seqs)
     blocks = sum(config.blocks_held(length + 1, decoding=False) for length in longest) + config.num_gpu_blocks
-    unlimited = deployment.with_flags(
+    unlimited = fleet.with_flags(
         num_gpu_blocks_override=min(
             blocks,
-            max(_MOST_BLOCKS // (deployment.replicas * deployment.parallel.data), 2 * config.num_gpu_blocks),
+            max(_MOST_BLOCKS // (fleet.replicas * fleet.replica.parallel.data), 2 * config.num_gpu_blocks),
         ),
         max_model_len=config.max_model_len,
     )
     samples = simulate(workload, load, unlimited, token_times=False).collect().metrics
-    actual = simulate(workload, load, deployment, token_times=False).collect()
-    scale = fit.context_tokens * (unlimited.scheduler.num_gpu_blocks - 1) / (config.num_gpu_blocks - 1)
+    actual = simulate(workload, load, fleet, token_times=False).collect()
+    scale = (
+        fit.context_tokens * (unlimited.replica.scheduler.num_gpu_blocks - 1) / (config.num_gpu_blocks - 1)
+    )
     held = (
         samples.group_by("t_us")
         .agg(tokens=(pl.col("kv_usage").max() * scale).round().cast(pl.Int64))
@@ -167,23 +169,23 @@ def trace_fit(deployment: Deployment, workload: Workload, load: Load) -> KvFit:
     return replace(fit, fits=bool(fits), demand=demand, warnings=[*fit.warnings, *workload.warnings])
 
 
-def _room(deployment: Deployment) -> int:
-    config = deployment.scheduler
+def _room(fleet: Fleet) -> int:
+    config = fleet.replica.scheduler
     if all(group.kind == "full" for group in config.cache_groups):
         return max(0, config.longest_request - 1)
     # Windows and states take the same room in every request, however long it is.
-    return max(0, config.longest_of(config.max_num_seqs) - 1) * config.max_num_seqs or deployment.kv_tokens
+    return max(0, config.longest_of(config.max_num_seqs) - 1) * config.max_num_seqs or fleet.replica.kv_tokens
 
 
-def _how_many(deployment: Deployment, tokens: int) -> int:
-    config = deployment.scheduler
+def _how_many(fleet: Fleet, tokens: int) -> int:
+    config = fleet.replica.scheduler
     if tokens > config.max_model_len:
         return 0
     return (config.num_gpu_blocks - 1) // config.blocks_held(tokens)
 
 
-def _batch_row(deployment: Deployment, batch: int, shape: tuple[int, int] | None) -> BatchRow:
-    sized = deployment.with_flags(max_num_seqs=batch, max_model_len=deployment.scheduler.max_model_len)
-    tokens = max(0, sized.scheduler.longest_of(batch) - 1)
+def _batch_row(fleet: Fleet, batch: int, shape: tuple[int, int] | None) -> BatchRow:
+    sized = fleet.with_flags(max_num_seqs=batch, max_model_len=fleet.replica.scheduler.max_model_len)
+    tokens = max(0, sized.replica.scheduler.longest_of(batch) - 1)
     fits = _how_many(sized, sum(shape)) >= batch if shape else None
-    return BatchRow(batch, min(tokens, sized.scheduler.max_model_len), fits)
+    return BatchRow(batch, min(tokens, sized.replica.scheduler.max_model_len), fits)

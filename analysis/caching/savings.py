@@ -11,7 +11,7 @@ from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
 from tracefit.replay.runs.diagnostics import EXAMPLE_PRICES, OUTSIDE_TESTED
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.curve import Curve
 from tracefit.replay.workload.options import Load
@@ -64,7 +64,7 @@ class Savings:
 def savings(
     workload: Workload,
     curve: Curve,
-    deployment: Deployment,
+    fleet: Fleet,
     slo: Slo | None,
     offload_gib: float,
     *,
@@ -74,60 +74,56 @@ def savings(
 
     A window that the user chose `is_peak`, as in a plan.
     """
-    if deployment.gpu is None:
+    if fleet.replica.gpu is None:
         raise InputError("Savings are counted in GPUs. Name one with --gpu.")
-    deployment.check_runnable()
-    warnings = _cautions(deployment)
+    fleet.check_runnable()
+    warnings = _cautions(fleet)
     if slo is None:
-        slo = _assumed_slo(workload, deployment)
+        slo = _assumed_slo(workload, fleet)
         warnings.append(diagnostics.SLO_ASSUMED(slo=slo.words, factor=_SLO_FACTOR))
-    options = _options(workload, deployment, slo, offload_gib, is_peak)
+    options = _options(workload, fleet, slo, offload_gib, is_peak)
     if any(each.replicas and "kv_offloading_size" in each.flags for each in options):
         warnings.append(diagnostics.HOST_MEMORY_NOT_PRICED(gib=offload_gib))
-        if offload_gib * GIB < deployment.kv_bytes:
-            warnings.append(diagnostics.OFFLOAD_TOO_SMALL(gib=deployment.kv_bytes / GIB))
+        if offload_gib * GIB < fleet.replica.kv_bytes:
+            warnings.append(diagnostics.OFFLOAD_TOO_SMALL(gib=fleet.replica.kv_bytes / GIB))
     if any(each.replicas and "kv_cache_dtype" in each.flags for each in options):
         warnings.append(diagnostics.FP8_CACHE_UNTESTED())
     if outside := options[0].outside_tested:
         warnings.append(OUTSIDE_TESTED(conditions=", ".join(outside)))
-    fleet = deployment.with_flags(replicas=deployment.flags.replicas or options[0].replicas or 1)
-    one, engines = fleet.kv_tokens, fleet.replicas * fleet.parallel.data
+    fleet = fleet.with_flags(replicas=fleet.options.replicas or options[0].replicas or 1)
+    one, engines = fleet.replica.kv_tokens, fleet.replicas * fleet.replica.parallel.data
     alone, pooled = curve.hit_rates([one, one * engines]).tolist()
     simulated = behaviour_of(workload, fleet, Load()).hit_rate
     today = Today(fleet.replicas, fleet.routing, one, alone, one * engines, pooled, simulated)
     return Savings(slo, today, options, tuple(warnings))
 
 
-def _cautions(deployment: Deployment) -> list[str]:
-    warnings: list[str] = [*deployment.warnings]
-    if deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:
-        warnings.append(EXAMPLE_PRICES(gpus=deployment.gpu.name, source=EXAMPLE_PRICE))
-    if any(group.kind != "full" for group in deployment.scheduler.cache_groups):
-        warnings.append(diagnostics.NOT_ONE_LRU(model=deployment.model.name))
-    if not deployment.scheduler.enable_prefix_caching:
+def _cautions(fleet: Fleet) -> list[str]:
+    warnings: list[str] = [*fleet.warnings]
+    if fleet.replica.gpu and fleet.replica.gpu.price_source == EXAMPLE_PRICE:
+        warnings.append(EXAMPLE_PRICES(gpus=fleet.replica.gpu.name, source=EXAMPLE_PRICE))
+    if any(group.kind != "full" for group in fleet.replica.scheduler.cache_groups):
+        warnings.append(diagnostics.NOT_ONE_LRU(model=fleet.replica.model.name))
+    if not fleet.replica.scheduler.enable_prefix_caching:
         warnings.append(diagnostics.CACHING_OFF())
     return warnings
 
 
-def _assumed_slo(workload: Workload, deployment: Deployment) -> Slo:
+def _assumed_slo(workload: Workload, fleet: Fleet) -> Slo:
     """Without the cache, so that enough replicas meet it behind any router."""
     some = workload.measured.gather_every(-(-workload.measured.height // _IDLE_REQUESTS))
-    idle = behaviour_of(
-        replace(workload, requests=some, hash_block_size=None), deployment, Load(concurrency=1)
-    )
+    idle = behaviour_of(replace(workload, requests=some, hash_block_size=None), fleet, Load(concurrency=1))
     ttft_ms, tpot_ms = (
         ms and float(f"{_SLO_FACTOR * ms:.2g}") for ms in (idle.ttft_p95_ms, idle.tpot_p95_ms)
     )
     return Slo(ttft_ms=ttft_ms, tpot_ms=tpot_ms)
 
 
-def _options(
-    workload: Workload, deployment: Deployment, slo: Slo, offload_gib: float, is_peak: bool
-) -> list[Option]:
+def _options(workload: Workload, fleet: Fleet, slo: Slo, offload_gib: float, is_peak: bool) -> list[Option]:
     """Each change alone. Then more cache with the best router, since a router decides what a cache gets."""
 
     def sized(change: str, flags: Change) -> Option:
-        changed = deployment.with_flags(**flags)
+        changed = fleet.with_flags(**flags)
         if reason := why_not(changed):
             return Option(change, flags, reason=reason)
         found = size_fleet(workload, changed, slo, is_peak=is_peak)
@@ -143,8 +139,8 @@ def _options(
             outside_tested=tuple(found.sizing.outside_tested),
         )
 
-    caches = more_cache(deployment, offload_gib)
-    changes = {AS_IT_IS: {}, **caches, **other_routers(deployment)}
+    caches = more_cache(fleet, offload_gib)
+    changes = {AS_IT_IS: {}, **caches, **other_routers(fleet)}
     options = []
     with tracking("Sizing the changes", len(changes)) as task:
         for change, flags in changes.items():

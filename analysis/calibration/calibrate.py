@@ -73,7 +73,7 @@ def calibrate(cases: Sequence[Case], prior: Coefficients | None = None) -> Calib
         for fold in set(folds):
             held_out[folds == fold] = fit.held_out_errors(fold)
 
-    farthest = max((case.deployment for case in cases), key=distance_of)
+    farthest = max((case.fleet for case in cases), key=distance_of)
     rows, ranges, warnings = [], usual_ranges(farthest).model_dump(), list[str]()
     for metric in (metric for metric in METRICS if metric in metrics):
         chosen = metrics == metric
@@ -107,10 +107,10 @@ def calibrate(cases: Sequence[Case], prior: Coefficients | None = None) -> Calib
 
 def _spreads(cases: Sequence[Case]) -> dict[str, float]:
     """Without those that no case depends on, since each costs simulations."""
-    deployments = [case.deployment for case in cases]
-    idle = ("expert_slowdown", "expert_evenness") * all(not each.model.experts for each in deployments)
-    idle += ("all_reduce_us",) * all(each.parallel.tensor == 1 for each in deployments)
-    idle += ("scheduling_us",) * all(each.scheduler.async_scheduling for each in deployments)
+    fleets = [case.fleet for case in cases]
+    idle = ("expert_slowdown", "expert_evenness") * all(not each.replica.model.experts for each in fleets)
+    idle += ("all_reduce_us",) * all(each.replica.parallel.tensor == 1 for each in fleets)
+    idle += ("scheduling_us",) * all(each.replica.scheduler.async_scheduling for each in fleets)
     return {name: spread for name, spread in _SPREADS.items() if name not in idle}
 
 
@@ -123,13 +123,13 @@ def tested_in(cases: Sequence[Case], coefficients: Coefficients | None) -> tuple
         Tested(
             model=model,
             gpu=gpu,
-            tensor_parallel=tuple(sorted({case.deployment.tensor_parallel for case in group})),
-            weight_bits=tuple(sorted({case.deployment.weights.bits for case in group})),
+            tensor_parallel=tuple(sorted({case.fleet.replica.parallel.tensor for case in group})),
+            weight_bits=tuple(sorted({case.fleet.replica.weights.bits for case in group})),
             longest_prompt=max(int(case.traffic.prompt.max()) for case in group),
             largest_batch=max(_largest_batch(case, coefficients) if coefficients else 0 for case in group),
-            shape=group[0].deployment.model.shape,
-            layer_kinds=group[0].deployment.model.kinds,
-            features=tuple(sorted({name for case in group for name in case.deployment.features})),
+            shape=group[0].fleet.replica.model.shape,
+            layer_kinds=group[0].fleet.replica.model.kinds,
+            features=tuple(sorted({name for case in group for name in case.fleet.features})),
         )
         for (model, gpu), group in sorted(groups.items())
     )
@@ -140,20 +140,20 @@ def _largest_batch(case: Case, coefficients: Coefficients) -> int:
 
 
 def _model_and_gpu(case: Case) -> tuple[str, str]:
-    assert case.deployment.gpu, "every source of cases asks for a GPU"
-    return case.deployment.model.name, case.deployment.gpu.name
+    assert case.fleet.replica.gpu, "every source of cases asks for a GPU"
+    return case.fleet.replica.model.name, case.fleet.replica.gpu.name
 
 
 def _cache_sizes(cases: Sequence[Case]) -> tuple[CacheSize, ...]:
     extras: dict[tuple[str, str, int], list[float]] = {}
     for case in cases:
-        deployment = case.deployment
+        fleet = case.fleet
         # A size is kept by tensor-parallel size alone, so only a plain deployment may speak for it.
-        if case.kv_tokens and deployment.memory and not deployment.features:
-            half_a_token = deployment.kv_bytes_per_token / deployment.parallel.tensor / 2
-            real = deployment.with_cache(case.kv_tokens).kv_bytes + half_a_token
-            key = (*_model_and_gpu(case), deployment.tensor_parallel)
-            extras.setdefault(key, []).append(real - deployment.memory.cache)
+        if case.kv_tokens and fleet.replica.memory and not fleet.features:
+            half_a_token = fleet.replica.kv_bytes_per_token / fleet.replica.parallel.tensor / 2
+            real = fleet.with_cache(case.kv_tokens).replica.kv_bytes + half_a_token
+            key = (*_model_and_gpu(case), fleet.replica.parallel.tensor)
+            extras.setdefault(key, []).append(real - fleet.replica.memory.cache)
     return tuple(
         CacheSize(model=model, gpu=gpu, tensor_parallel=gpus, extra_bytes=round(float(np.median(values))))
         for (model, gpu, gpus), values in extras.items()

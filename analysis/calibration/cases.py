@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.replay.simulator.coefficients import Coefficients
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 
@@ -32,7 +32,7 @@ class Case:
     """All of `workload` is simulated, whichever of its requests were observed."""
 
     name: str
-    deployment: Deployment
+    fleet: Fleet
     workload: Workload
     load: Load
     observed: list[Observation]
@@ -47,11 +47,11 @@ class Case:
 
     def simulate(self, coefficients: Coefficients) -> Simulation:
         """The finished simulation, with the real cache size."""
-        cost = self.deployment.cost_with(coefficients)
+        cost = self.fleet.cost_with(coefficients)
         simulation = Simulation(
             self.traffic,
             self.load,
-            self.deployment.with_cache(self.kv_tokens),
+            self.fleet.with_cache(self.kv_tokens),
             cost=cost if self.front_end else cost._replace(front_end=0, front_end_token=0),
         )
         simulation.advance()

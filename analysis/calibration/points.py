@@ -23,7 +23,7 @@ from tracefit.replay.deployment.gpus import find_gpu
 from tracefit.replay.deployment.models.finding import find_model
 from tracefit.replay.deployment.models.model import Model
 from tracefit.replay.deployment.serve_line import read_line
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
@@ -182,7 +182,7 @@ def _model(point: Point, named: str | None, folder: Path) -> Model:
     return find_model(name)
 
 
-def _deployment(point: Point, row: dict[str, str], folder: Path, gpu_file: Path | None) -> Deployment:
+def _fleet(point: Point, row: dict[str, str], folder: Path, gpu_file: Path | None) -> Fleet:
     """The columns add to serve_flags."""
     line = read_line(point.serve_flags)
     model = _model(point, line.model, folder)
@@ -202,19 +202,19 @@ def _deployment(point: Point, row: dict[str, str], folder: Path, gpu_file: Path 
         raise InputError(
             "The point is speculative. Give its speculative_config, in that column or serve_flags."
         )
-    deployment = Deployment.of(model, find_gpu(point.gpu, gpu_file), replace(line, flags=flags))
+    fleet = Fleet.of(model, find_gpu(point.gpu, gpu_file), replace(line, flags=flags))
     # The server did start, so a cache that comes out too small for max_model_len is our error, not its.
-    if refusal := deployment.with_flags(max_model_len="auto").with_cache(point.kv_cache_tokens).refusal():
+    if refusal := fleet.with_flags(max_model_len="auto").with_cache(point.kv_cache_tokens).refusal():
         raise InputError(refusal)
-    return deployment
+    return fleet
 
 
 def _case(name: str, point: Point, row: dict[str, str], folder: Path, gpu_file: Path | None) -> Case:
-    deployment = _deployment(point, row, folder, gpu_file)
+    fleet = _fleet(point, row, folder, gpu_file)
     load = Load(concurrency=point.concurrency) if point.load_kind in ("closed", None) else Load()
     frame = _requests(point, row, load, folder)
     workload = Workload(name, "all", Trace.from_frame(name, frame).requests.with_columns(lead_in=False))
-    config = deployment.with_cache(point.kv_cache_tokens).scheduler
+    config = fleet.with_cache(point.kv_cache_tokens).replica.scheduler
     workload = workload.prepare(load, min(config.max_model_len, config.longest_request))
     # Where the flags or the client's distance are unknown, TTFT says little about the GPU.
     metrics = ("tpot",) if point.config_quality == "partial" else METRICS
@@ -232,7 +232,7 @@ def _case(name: str, point: Point, row: dict[str, str], folder: Path, gpu_file: 
     ]
     return Case(
         name,
-        deployment,
+        fleet,
         workload,
         load,
         observed,

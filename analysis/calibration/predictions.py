@@ -1,7 +1,6 @@
 """Simulations of stored runs, which the `predicted_vs_measured` view puts beside them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tracefit.analysis.calibration.cases import Case
 from tracefit.analysis.store import Store
@@ -16,7 +15,7 @@ def save_predictions(
     """Each run among `cases` as it was predicted `before` (by default, built in), and as it is now."""
     for case in (case for case in cases if case.run_id):
         for calibration in (before, fitted):
-            run = simulate(case.workload, case.load, replace(case.deployment, calibration=calibration))
+            run = simulate(case.workload, case.load, case.fleet.on(case.fleet.replica.gpu, calibration))
             run.info.prediction = (run.info.prediction or {}) | {
                 "of_run": case.run_id,
                 "fitted_to_it": calibration is fitted,

@@ -18,7 +18,7 @@ from tracefit.analysis.store.loading import load_workload
 from tracefit.analysis.store.rebuilding import server_flags, stored_runs, with_trace
 from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.traces.checks import POSSIBLE
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load, Selection
@@ -29,9 +29,9 @@ MOST_REQUESTS = 20_000  # of one source; a fit simulates them a hundred times
 _FOLDS, _GROUPS, _SMALLEST_GROUP = 3, 3, 5
 
 
-def _deployment(
+def _fleet(
     described: ServerDescription, name: str, model: str | None, gpu: str | None, flags: Mapping[str, Any]
-) -> Deployment:
+) -> Fleet:
     """What served a source. The user's description overrides what the source records."""
     for what, known in (
         ("model", model or described.model or described.serve),
@@ -39,10 +39,10 @@ def _deployment(
     ):
         if not known:
             raise InputError(f"{name} does not say which {what} served it. Name it with --{what.lower()}.")
-    deployment = described.deployment(model, gpu, {"max_model_len": "auto", **flags})
-    if deployment.fixed_step_time:
+    fleet = described.fleet(model, gpu, {"max_model_len": "auto", **flags})
+    if fleet.replica.fixed_step_time:
         raise InputError("Calibration fits the GPU model, which --step-ms replaces. Drop that flag.")
-    return deployment
+    return fleet
 
 
 def observations(requests: pl.DataFrame, name: str) -> list[Observation]:
@@ -80,13 +80,11 @@ def observations(requests: pl.DataFrame, name: str) -> list[Observation]:
     return found
 
 
-def _case(
-    name: str, deployment: Deployment, workload: Workload, load: Load, kv_tokens: int | None = None
-) -> Case:
-    config = deployment.with_cache(kv_tokens).scheduler
+def _case(name: str, fleet: Fleet, workload: Workload, load: Load, kv_tokens: int | None = None) -> Case:
+    config = fleet.with_cache(kv_tokens).replica.scheduler
     workload = replace(workload, requests=workload.requests.head(MOST_REQUESTS))
     workload = workload.prepare(load, min(config.max_model_len, config.longest_request))
-    return Case(name, deployment, workload, load, observations(workload.requests, name), kv_tokens)
+    return Case(name, fleet, workload, load, observations(workload.requests, name), kv_tokens)
 
 
 def cases_of(store: Store, source: str, described: ServerDescription, selection: Selection) -> list[Case]:
@@ -102,16 +100,16 @@ def cases_of(store: Store, source: str, described: ServerDescription, selection:
         trace = resolve_version(store, source)
     except InputError as error:
         raise InputError(f"{source} is no stored run or experiment, and as a trace: {error}") from None
-    deployment = _deployment(described, source, None, None, {})
-    return [log_case(load_workload(store, *trace, selection, served=deployment.log_names), deployment)]
+    fleet = _fleet(described, source, None, None, {})
+    return [log_case(load_workload(store, *trace, selection, served=fleet.replica.log_names), fleet)]
 
 
-def log_case(workload: Workload, deployment: Deployment) -> Case:
+def log_case(workload: Workload, fleet: Fleet) -> Case:
     """A production log with its own latencies, on the fleet that served it."""
     possible = workload.accepted.requests.with_columns(
         pl.sql_expr(sql).alias(name) for name, sql in POSSIBLE.items()
     )
-    return _case(workload.trace, deployment, replace(workload, requests=possible), Load(too_long="skip"))
+    return _case(workload.trace, fleet, replace(workload, requests=possible), Load(too_long="skip"))
 
 
 def run_case(store: Store, run: Mapping[str, Any], described: ServerDescription) -> Case:
@@ -120,11 +118,11 @@ def run_case(store: Store, run: Mapping[str, Any], described: ServerDescription)
     if run["status"] != "complete" or run["engine"] != "vllm":
         raise InputError(f"{name} is a {run['status']} run of {run['engine']}. Use a complete run of vLLM.")
     try:
-        deployment = _deployment(described, name, run["model"], run["gpu"], server_flags(run))
+        fleet = _fleet(described, name, run["model"], run["gpu"], server_flags(run))
     except InputError as error:
         raise InputError(f"{name} cannot be calibrated on. {error}") from None
     # A cache that was fixed by hand says nothing of the GPU's memory.
-    fixed = deployment.flags.num_gpu_blocks_override or deployment.flags.kv_cache_memory_bytes
+    fixed = fleet.replica.flags.num_gpu_blocks_override or fleet.replica.flags.kv_cache_memory_bytes
     kv_tokens = None if fixed else run["kv_tokens"]
 
     require_runs(store, [run["run_id"]])
@@ -143,9 +141,7 @@ def run_case(store: Store, run: Mapping[str, Any], described: ServerDescription)
         rows, hash_block_size = with_trace(store, run, rows, "hash_ids")
     workload = verbatim(Trace.from_frame(name, rows, hash_block_size))
     load = Load(concurrency=run["concurrency"], too_long="skip")
-    return replace(
-        _case(name, deployment, workload, load, kv_tokens), source=run["source"], run_id=run["run_id"]
-    )
+    return replace(_case(name, fleet, workload, load, kv_tokens), source=run["source"], run_id=run["run_id"])
 
 
 def read_requests(folder: Path) -> pl.DataFrame:
@@ -184,8 +180,8 @@ def folder_case(folder: Path, described: ServerDescription) -> Case:
         raise InputError(
             f"Cannot read {folder}/meta.json ({error!r}). It needs model and engine_kwargs."
         ) from None
-    deployment = _deployment(
+    fleet = _fleet(
         described, str(folder), str(model or ""), str(gpu), {k: v for k, v in flags.items() if v is not None}
     )
     workload = verbatim(Trace.from_frame(folder.name, read_requests(folder)), prefix_reuse=0)
-    return replace(_case(folder.name, deployment, workload, Load(), kv_tokens), front_end=False)
+    return replace(_case(folder.name, fleet, workload, Load(), kv_tokens), front_end=False)

@@ -8,7 +8,7 @@ import tomli_w
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment, Fleet
 from tracefit.replay.simulator.replica import TENSOR_PARALLEL_SIZES
 from tracefit.replay.workload import log_models
 
@@ -61,8 +61,8 @@ def _line(key: str, value: str | float, comment: str = "") -> str:
     return tomli_w.dumps({key: value}).rstrip() + (f"  # {comment}" if comment else "")
 
 
-def _smallest_that_runs(deployment: Deployment) -> Deployment:
-    sizes = [deployment.with_flags(tensor_parallel_size=size) for size in TENSOR_PARALLEL_SIZES]
+def _smallest_that_runs(fleet: Fleet) -> Fleet:
+    sizes = [fleet.with_flags(tensor_parallel_size=size) for size in TENSOR_PARALLEL_SIZES]
     if found := next((each for each in sizes if not each.refusal()), None):
         return found
     raise InputError(f"{sizes[-1].refusal()} Choose another --gpu, or let `tracefit plan` find a layout.")
@@ -72,14 +72,14 @@ def write_first_file(
     store: Store, log: str, model: str, gpu: str, out: Path | None, log_model: str | None = None
 ) -> Path:
     """`log` is a file or a stored trace. By default the file is named after it, in the working folder."""
-    deployment = Deployment.from_flags(model, gpu, {}, check=False)
+    fleet = Deployment.from_flags(model, gpu, {}, check=False)
     trace, version = resolve_version(store, log)
     out = out or Path(f"{Path(trace).name}.toml")
     if out.exists():
         raise InputError(f"{out} exists, and is left as it is. Name another file with --out.")
     models: dict[str, int] = dict(store.query(_MODELS, [trace, version]).rows())
     if log_model is None and len(models) > 1:
-        log_model = log_models.meant(trace, models, deployment.log_names)
+        log_model = log_models.meant(trace, models, fleet.replica.log_names)
     names = None if log_model in (None, "*") else log_models.named(trace, models, log_model or "")
     requests, span_s, longest, knows_reuse = store.query(_FACTS, [trace, version, names]).row(0)
 
@@ -97,18 +97,18 @@ def write_first_file(
         workload += [_line("window", f"busiest:{full[0]}", "the period with the most work")]
     if not knows_reuse:
         workload += [_line("prefix_reuse", 0, "the log does not say what share of prompt tokens repeat")]
-    context = min(max(1 << (longest - 1).bit_length(), _SHORTEST_CONTEXT), deployment.model.max_len)
+    context = min(max(1 << (longest - 1).bit_length(), _SHORTEST_CONTEXT), fleet.replica.model.max_len)
     if longest > context:
         workload += [_line("too_long", "skip", "some requests exceed the model's context")]
 
-    deployment = _smallest_that_runs(deployment.with_flags(max_model_len=context))
-    assert deployment.gpu
+    fleet = _smallest_that_runs(fleet.with_flags(max_model_len=context))
+    assert fleet.replica.gpu
     server = [
         _line("model", beside(model), "to measure, give its Hugging Face id"),
-        _line("gpu", deployment.gpu.name),
-        _line("gpu_count", deployment.tensor_parallel),
+        _line("gpu", fleet.replica.gpu.name),
+        _line("gpu_count", fleet.replica.parallel.tensor),
     ]
-    if price := deployment.price_per_hour:
+    if price := fleet.price_per_hour:
         server += [_line("price_per_hour", round(price, 2), "an example: put in what the server costs you")]
     server += [f"flags = {{ max_model_len = {context} }}  # for every config"]
     search = _line("capacity", True, "find the highest load that keeps the SLO; false keeps the logged pace")

@@ -6,7 +6,6 @@ from tracefit.analysis.document.model import Document, Section, Table, day, peri
 from tracefit.analysis.document.words import counted
 from tracefit.analysis.explanation import wording
 from tracefit.analysis.explanation.incidents import Explanation, Incident
-from tracefit.analysis.whatif.wording import fleet_words
 from tracefit.replay.workload.spans import duration_text
 
 _CAUSES = {
@@ -63,8 +62,8 @@ def incident_document(explanation: Explanation) -> Document:
         sections=incident_sections(explanation),
         limits=["Traffic that is not in this log.", "What a remedy does in other periods, or to answers."],
     )
-    if subject.deployment and subject.deployment.gpu:
-        summary.facts["Deployment"] = f"{subject.deployment.model.name} on {fleet_words(subject.deployment)}"
+    if subject.fleet and subject.fleet.replica.gpu:
+        summary.facts["Deployment"] = f"{subject.fleet.replica.model.name} on {subject.fleet.words}"
     if subject.price_per_hour:
         summary.facts["Price"] = (
             f"${subject.price_per_hour:,.2f} an hour, as given or built in on {day(now)}."

@@ -155,9 +155,9 @@ def _twin(
     subject: Subject, is_calm: pl.Series, warnings: list[str]
 ) -> tuple[Twin | None, pl.DataFrame | None]:
     """The simulation whose calm requests take as long as the subject's, and its outcomes."""
-    if not subject.deployment:
+    if not subject.fleet:
         return None, None
-    twin = Twin(subject, subject.deployment)
+    twin = Twin(subject, subject.fleet)
     if subject.source == "simulated" and not subject.run_id:
         return twin, subject.outcomes
     theirs, ours = subject.outcomes.filter(is_calm), twin.outcomes(subject.workload)
@@ -199,7 +199,7 @@ def _incident(
         calm_ms = usual.select(pl.median("e2e_ms")).item()
         usual, usual_s = loads.with_columns(pl.col("e2e_ms").clip(0, calm_ms)), span_s
     tenant, change = whose_load(loads, period, cause, usual, usual_s)
-    if not twin and subject.deployment and subject.source != "simulated" and not change.rose:
+    if not twin and subject.fleet and subject.source != "simulated" and not change.rose:
         cause = "unexplained"  # its queue was real, but the traffic did not make it
     if cause == "unexplained":
         tenant = None
@@ -230,7 +230,7 @@ def _reproduced(
 ) -> tuple[Twin | None, pl.DataFrame]:
     """The twin if it misses in the period too, if need be at the slow end of its range; and its outcomes."""
     if outcomes["missed"].sum() < _REPRODUCED * misses:
-        twin = replace(twin, slowdown=twin.slowdown * ranges_of(twin.deployment).tpot[1])
+        twin = replace(twin, slowdown=twin.slowdown * ranges_of(twin.fleet).tpot[1])
         if (slow := twin.outcomes(twin.around(period)))["missed"].sum() < _REPRODUCED * misses:
             return None, outcomes
         outcomes = slow

@@ -11,8 +11,8 @@ from tracefit.analysis.metrics.attainment import Attained, RequestLimits
 from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.analysis.metrics.slo import LIMITS, Slo
 from tracefit.replay.runs.run import PHASES
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 
@@ -22,17 +22,17 @@ ARRIVAL = pl.col("arrival_s")
 END = ARRIVAL + pl.coalesce("e2e_ms", "ttft_ms", 0) / 1000
 
 
-def simulated(workload: Workload, deployment: Deployment, slowdown: float = 1.0) -> pl.DataFrame:
+def simulated(workload: Workload, fleet: Fleet, slowdown: float = 1.0) -> pl.DataFrame:
     """At recorded times, with every step `slowdown` times as long. A request over max_model_len fails."""
-    fits = pl.col("prompt_tokens") + pl.col("output_tokens") <= deployment.scheduler.max_model_len
+    fits = pl.col("prompt_tokens") + pl.col("output_tokens") <= fleet.replica.scheduler.max_model_len
     asked = workload.requests.with_row_index("row")
     sent = asked.filter(fits)
     served = pl.DataFrame(schema={"row": pl.UInt32, "cached_tokens": pl.Int32})
     served = served.with_columns(pl.lit(None, pl.Float64).alias(name) for name in (*LIMITS, *PHASE_COLUMNS))
     if sent.height:
         traffic = Traffic.of(Workload("", "", sent, workload.hash_block_size))
-        cost = deployment.step_cost.scaled(slowdown)
-        simulation = Simulation(traffic, Load(), deployment, cost=cost, keeps_phases=True)
+        cost = fleet.step_cost.scaled(slowdown)
+        simulation = Simulation(traffic, Load(), fleet, cost=cost, keeps_phases=True)
         simulation.advance()
         spent = {name: ns / 1e6 for name, ns in simulation.phases_ns(np.arange(sent.height)).items()}
         spent["prefill"] += simulation.times["delay_ns"] / 1e6

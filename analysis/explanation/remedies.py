@@ -14,7 +14,7 @@ from tracefit.analysis.explanation.subject import Subject
 from tracefit.analysis.whatif.changes import more_cache, other_routers, why_not
 from tracefit.analysis.whatif.demand import warm_up_s
 from tracefit.replay.deployment.serve_line import to_words
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.workload import Workload
 
 Kind = Literal["flag", "replicas", "router", "priority", "limit"]
@@ -40,16 +40,16 @@ class Twin:
     """The subject in the simulator, with its server's cache size and speed."""
 
     subject: Subject
-    deployment: Deployment
+    fleet: Fleet
     slowdown: float = 1.0
 
-    def outcomes(self, workload: Workload, deployment: Deployment | None = None) -> pl.DataFrame:
-        deployment = deployment or self.deployment
+    def outcomes(self, workload: Workload, fleet: Fleet | None = None) -> pl.DataFrame:
+        fleet = fleet or self.fleet
         if self.subject.kv_tokens:  # another config's cache is as far from the estimate as this one's
-            deployment = deployment.with_cache(
-                self.subject.kv_tokens * deployment.kv_tokens // self.deployment.kv_tokens
+            fleet = fleet.with_cache(
+                self.subject.kv_tokens * fleet.replica.kv_tokens // self.fleet.replica.kv_tokens
             )
-        return judged(simulated(workload, deployment, self.slowdown), self.subject.slo)
+        return judged(simulated(workload, fleet, self.slowdown), self.subject.slo)
 
     def around(self, period: Period) -> Workload:
         """The period's requests, after all that filled the server before and with those that followed."""
@@ -91,15 +91,15 @@ class _Trial:
     def of(
         self, kind: Kind, changes: dict[str, Any], change: str = "", workload: Workload | None = None
     ) -> Remedy:
-        deployment = self.twin.deployment.with_flags(**changes)
-        return self._remedy(kind, changes, change, self.twin.outcomes(workload or self.workload, deployment))
+        fleet = self.twin.fleet.with_flags(**changes)
+        return self._remedy(kind, changes, change, self.twin.outcomes(workload or self.workload, fleet))
 
     def _remedy(self, kind: Kind, changes: dict[str, Any], change: str, outcomes: pl.DataFrame) -> Remedy:
-        slo, today, price = self.twin.subject.slo, self.twin.deployment, self.twin.subject.price_per_hour
+        slo, today, price = self.twin.subject.slo, self.twin.fleet, self.twin.subject.price_per_hour
         others = (
             outcomes.filter(pl.col("tenant").ne_missing(self.tenant)) if self.tenant else outcomes.clear()
         )
-        extra = today.with_flags(**changes).parallel.total_gpus - today.parallel.total_gpus
+        extra = today.with_flags(**changes).gpu_count - today.gpu_count
         result, words = attained(outcomes, slo), to_words(changes)
         return Remedy(
             kind,
@@ -109,11 +109,11 @@ class _Trial:
             attained(others, slo).overall if others.height else None,
             not result.short,
             extra,
-            price and price * extra / today.parallel.total_gpus if extra else 0.0,
+            price and price * extra / today.gpu_count if extra else 0.0,
         )
 
     def _starts(self, changes: dict[str, Any]) -> bool:
-        return not why_not(self.twin.deployment.with_flags(**changes))
+        return not why_not(self.twin.fleet.with_flags(**changes))
 
     def _best(self, kind: Kind, choices: list[dict[str, Any]]) -> Iterator[Remedy]:
         """The first, and so the smallest, change that restores the SLO; else the one that comes nearest."""
@@ -126,8 +126,8 @@ class _Trial:
             yield max(tried, key=lambda remedy: (remedy.restores_slo, round(remedy.attainment, 2)))
 
     def flags(self) -> Iterator[Remedy]:
-        today = self.twin.deployment
-        config, flags = today.scheduler, today.flags
+        today = self.twin.fleet
+        config, flags = today.replica.scheduler, today.replica.flags
         seqs, budget = config.max_num_seqs, config.max_num_batched_tokens
         more_seqs = [seqs * 2**n for n in range(1, 8) if seqs * 2**n <= 2048]
         settings: list[tuple[str, list[Any]]] = [
@@ -138,8 +138,8 @@ class _Trial:
             ),
             ("long_prefill_token_threshold", [] if config.long_prefill_token_threshold else [budget // 4]),
         ]
-        if flags.num_gpu_blocks_override and today.gpu:  # as far as the memory goes
-            most = today.with_flags(num_gpu_blocks_override=None).scheduler.num_gpu_blocks
+        if flags.num_gpu_blocks_override and today.replica.gpu:  # as far as the memory goes
+            most = today.with_flags(num_gpu_blocks_override=None).replica.scheduler.num_gpu_blocks
             settings.append(
                 ("num_gpu_blocks_override", [most] if most > flags.num_gpu_blocks_override else [])
             )
@@ -157,9 +157,9 @@ class _Trial:
 
     def more_gpus(self) -> Iterator[Remedy]:
         """The fewest replicas that restore the SLO. Where none do, larger replicas may."""
-        today = self.twin.deployment
-        for changes in ({}, {"tensor_parallel_size": 2 * today.parallel.tensor}):
-            if changes and not (today.gpu and self._starts(changes)):
+        today = self.twin.fleet
+        for changes in ({}, {"tensor_parallel_size": 2 * today.replica.parallel.tensor}):
+            if changes and not (today.replica.gpu and self._starts(changes)):
                 return
             too_few = today.replicas - len(changes)
             enough = too_few + 1

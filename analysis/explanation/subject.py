@@ -22,7 +22,7 @@ from tracefit.analysis.store.rebuilding import server_flags, stored_runs, with_t
 from tracefit.analysis.store.traces import resolve_workload
 from tracefit.replay.core.diagnostic import as_diagnostic
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.traces.checks import POSSIBLE
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Selection
@@ -51,7 +51,7 @@ class Subject:
     slo: Slo
     workload: Workload
     outcomes: pl.DataFrame  # a row for each measured request of the workload
-    deployment: Deployment | None  # None where it cannot be simulated
+    fleet: Fleet | None  # None where it cannot be simulated
     price_per_hour: float | None
     warnings: list[str]
     run_id: str | None = None
@@ -78,18 +78,18 @@ def read_subject(
         raise InputError(f"The store has no run {name}. `tracefit list` shows those that it has.")
     if not (slo := limits.read_slo()):
         raise InputError("A log has no SLO of its own. Give one, such as --ttft-ms 500 or --slo FILE.")
-    deployment = described.deployment()
-    deployment.check_runnable()
-    workload = under_slo(resolve_workload(store, name, chosen, served=deployment.log_names), slo)
+    fleet = described.fleet()
+    fleet.check_runnable()
+    workload = under_slo(resolve_workload(store, name, chosen, served=fleet.replica.log_names), slo)
     as_logged = not (
         chosen.grows or chosen.fraction or chosen.tenant
     )  # else the latencies are of other traffic
-    return log_subject(workload, deployment, slo, limits.price, as_logged=as_logged)
+    return log_subject(workload, fleet, slo, limits.price, as_logged=as_logged)
 
 
 def log_subject(
     workload: Workload,
-    deployment: Deployment,
+    fleet: Fleet,
     slo: Slo,
     price: float | None = None,
     *,
@@ -109,22 +109,24 @@ def log_subject(
     )
     limited = {name for each in slo.resolved for name in each.limits}
     unknown = {name for name in limited if logged[name].count() < (~logged["failed"]).sum() / 2}
-    warnings, is_logged = [*workload.warnings, *deployment.warnings], as_logged and unknown != limited
+    warnings, is_logged = [*workload.warnings, *fleet.warnings], as_logged and unknown != limited
     if is_logged and unknown:
         warnings.append(diagnostics.LIMITS_NOT_LOGGED(limits=", ".join(sorted(unknown))))
     total = pl.col("prompt_tokens") + pl.col("output_tokens")
-    if over := logged.filter(total > deployment.scheduler.max_model_len).height:
-        warnings.append(diagnostics.OVER_THE_CONTEXT(requests=over, limit=deployment.scheduler.max_model_len))
+    if over := logged.filter(total > fleet.replica.scheduler.max_model_len).height:
+        warnings.append(
+            diagnostics.OVER_THE_CONTEXT(requests=over, limit=fleet.replica.scheduler.max_model_len)
+        )
     if not is_logged:
-        logged = simulated(workload, deployment).with_columns(pl.col("failed") | logged["failed"])
+        logged = simulated(workload, fleet).with_columns(pl.col("failed") | logged["failed"])
     return Subject(
         workload.trace,
         "logged" if is_logged else "simulated",
         slo,
         workload,
         logged,
-        deployment,
-        price or deployment.price_per_hour,
+        fleet,
+        price or fleet.price_per_hour,
         warnings,
         began_at=workload.measured["arrived_at"][0],
     )
@@ -148,20 +150,20 @@ def run_subject(
         w for w in from_columns(_end(store, run_id)) if as_diagnostic(w).severity != "info"
     ]
     workload = under_slo(_workload(store, run, outcomes), slo)
-    deployment, is_simulated = None, run["source"] == "simulated"
+    fleet, is_simulated = None, run["source"] == "simulated"
     try:
         if run["concurrency"]:
             raise InputError("It used a closed loop. Replay it with the log's own timing.")
         if run["engine"] != "vllm":
             raise InputError(f"It ran on {run['engine']}, and only vLLM is simulated.")
         flags = json.loads(run["requested_config"]) if is_simulated else server_flags(run)
-        found = described.deployment(run["model"], run["gpu"], flags)
+        found = described.fleet(run["model"], run["gpu"], flags)
         found.check_runnable()
-        deployment = found
+        fleet = found
     except InputError as error:
         warnings.append(diagnostics.NOT_SIMULATED(reason=str(error)))
-    if is_simulated and deployment and outcomes["decode_ms"].count() == 0:  # it is older than phases
-        outcomes = simulated(workload, deployment)
+    if is_simulated and fleet and outcomes["decode_ms"].count() == 0:  # it is older than phases
+        outcomes = simulated(workload, fleet)
     first = workload.requests.row(0, named=True)
     speed = run["speed"] or 1.0
     dated = first["arrived_at"] and not run["concurrency"]
@@ -171,8 +173,8 @@ def run_subject(
         slo,
         workload,
         outcomes,
-        deployment,
-        price or run["price_per_hour"] or (deployment.price_per_hour if deployment else None),
+        fleet,
+        price or run["price_per_hour"] or (fleet.price_per_hour if fleet else None),
         warnings,
         run_id=run_id,
         kv_tokens=None if is_simulated else run["kv_tokens"],

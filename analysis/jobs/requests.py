@@ -18,7 +18,7 @@ from tracefit.replay.servers.engines import Api, EngineName
 from tracefit.replay.workload.options import ClientOptions, Load, Selection
 
 if TYPE_CHECKING:
-    from tracefit.replay.simulator.deployment import Deployment
+    from tracefit.replay.simulator.fleet import Fleet
 
 OFFLOAD_GIB = 200
 
@@ -45,16 +45,16 @@ class ServerDescription(Options):
     def is_given(self) -> bool:
         return any(value for _, value in self)
 
-    def deployment(
+    def fleet(
         self,
         model: str | None = None,
         gpu: str | None = None,
         recorded: Mapping[str, Any] | None = None,
         *,
         check: bool = True,
-    ) -> "Deployment":
+    ) -> "Fleet":
         """What is described. The arguments are what a stored run records, which the description overrides."""
-        from tracefit.replay.simulator.deployment import Deployment
+        from tracefit.replay.simulator.fleet import Deployment
 
         line = read_line(self.serve or "")
         return Deployment.from_flags(

@@ -72,7 +72,7 @@ def scaling(goal: Goal, best: Candidate, question: Question) -> Scaling:
         )
         return max(counts[min(first, len(counts) - 1) : last + 1])
 
-    fixed = best.deployment.with_flags(replicas=most)
+    fixed = best.fleet.with_flags(replicas=most)
     peak = run_trial(goal.task.windows[0], fixed, Load(speed=demand.speed), to_the_end=True).summary
     in_flight = (
         peak.requests * (peak.e2e_mean_ms or 0) / 1000 / max(peak.duration_s or 0, 1e-3)
@@ -81,7 +81,7 @@ def scaling(goal: Goal, best: Candidate, question: Question) -> Scaling:
     following = _following(in_flight / most, most, counts[0], question.scale_lag_s)
     reactive = _simulate(goal, best, following, counts[0], question.cold_start_s)
 
-    each_usd = best.deployment.parallel.gpus * (best.gpu.price_per_hour or 0)
+    each_usd = best.fleet.replica.parallel.gpus * (best.gpu.price_per_hour or 0)
     billed = np.array(scheduled.billed) + best.spares
     # Reserving a replica pays if it is needed for a larger share of the time than it costs of the price.
     share = 1 - question.reserved_discount
@@ -111,7 +111,7 @@ def _for_hour(goal: Goal, best: Candidate, hour: int) -> int:
     if not (peak := busiest(demand.whole, hour * HOUR_S, (hour + 1) * HOUR_S, demand.speed)):
         return 1
     windows = (Window.of(peak, goal.slo, is_peak=True), Window.of(demand.hour(hour), goal.slo))
-    search = Search(Trials(replace(goal.task, windows=windows)), best.deployment.with_flags(replicas=None))
+    search = Search(Trials(replace(goal.task, windows=windows)), best.fleet.with_flags(replicas=None))
     return search.fewest("slow", best.sizing.replicas) or 1
 
 
@@ -130,7 +130,7 @@ def _following(target: float, most: int, start: int, lag_s: float) -> Policy:
 
 def _simulate(goal: Goal, best: Candidate, policy: Policy, start: int, cold_start_s: float) -> _Outcome:
     """A replica is billed from when it is ordered until it has drained, and serves after its cold start."""
-    fleet, load = best.deployment.with_flags(replicas=best.sizing.replicas), Load(speed=goal.demand.speed)
+    fleet, load = best.fleet.with_flags(replicas=best.sizing.replicas), Load(speed=goal.demand.speed)
     simulation = Simulation(goal.whole.traffic, load, fleet)
     running, waiting = (simulation.state.engines[name] for name in ("num_running", "num_waiting"))
     ready_s, billed, cold_starts = [0.0] * start, [], 0

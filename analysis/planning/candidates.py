@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from tracefit.replay.core.prices import monthly
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.deployment import models
 from tracefit.replay.deployment.gpus import Gpu
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import ranges_of
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -42,7 +42,7 @@ def on_local_cores(task: Task, batches: Sequence[Batch]) -> list[list[Sizing]]:
 
 @dataclass(frozen=True)
 class Candidate:
-    deployment: Deployment
+    fleet: Fleet
     sizing: Sizing
     spares: int
     key: str | None = None  # of its batch; None if it was not simulated
@@ -52,27 +52,25 @@ class Candidate:
 
     @property
     def gpu(self) -> Gpu:
-        assert self.deployment.gpu
-        return self.deployment.gpu
+        assert self.fleet.replica.gpu
+        return self.fleet.replica.gpu
 
     @property
     def setup(self) -> tuple[object, ...]:
         """What is rented and loaded. Candidates of one setup differ only in scheduler limits and router."""
-        deployment = self.deployment
-        layout = replace(
-            deployment.parallel, replicas=1, prefill_replicas=deployment.parallel.prefill_replicas > 0
-        )
+        replica = self.fleet.replica
+        precision = replica.weights.bits, replica.kv_value_bytes
         return (
             self.gpu.name,
-            layout,
-            deployment.weights.bits,
-            deployment.kv_value_bytes,
-            deployment.speculation,
+            replica.parallel,
+            self.fleet.count("prefill") > 0,
+            precision,
+            replica.speculation,
         )
 
     def gpu_count(self, replicas: int) -> int:
         """The GPUs of that many replicas, the spares, and any pool for prefill."""
-        return replace(self.deployment.parallel, replicas=replicas + self.spares).total_gpus
+        return (replicas + self.spares + self.fleet.count("prefill")) * self.fleet.replica.parallel.gpus
 
     def usd_per_hour(self, replicas: int | None) -> float | None:
         """The price of that many replicas and the spares."""
@@ -97,12 +95,12 @@ class Candidate:
             self.usd_per_hour(sizing.replicas) or never,
             (0 if sizing.replicas else self.usd_per_hour(sizing.replicas_expected) or never),
             2 if sizing.limited_by == "start-up" else sizing.dropped,
-            -self.deployment.parallel.gpus * (sizing.limited_by == "start-up"),
-            -self.deployment.weights.bits - self.deployment.kv_value_bytes,
-            len(self.deployment.features),
+            -self.fleet.replica.parallel.gpus * (sizing.limited_by == "start-up"),
+            -self.fleet.replica.weights.bits - self.fleet.replica.kv_value_bytes,
+            len(self.fleet.features),
             -(sizing.headroom or 0),
             -round(sizing.slo_attainment_slow or 0, 2),
-            off_centre(self.deployment),
+            off_centre(self.fleet),
             -(sizing.slo_attainment_slow or 0),
             -(sizing.slo_attainment or 0),
             sizing.tpot_p95_ms or never,
@@ -129,18 +127,24 @@ class Sizer:
         new = {key: batch for key, batch in zip(keys, batches, strict=True) if key not in sizings}
         sizings |= zip(new, self.fan_out(task, [*new.values()]) if new else (), strict=True)
         return [
-            Candidate(deployment, sizing, self.spares, key, sizings[key], reused=key not in new)
+            Candidate(fleet, sizing, self.spares, key, sizings[key], reused=key not in new)
             for key, batch in zip(keys, batches, strict=True)
-            for deployment, sizing in zip(batch.deployments, sizings[key], strict=True)
+            for fleet, sizing in zip(batch.fleets, sizings[key], strict=True)
         ]
 
 
 def batch_key(task: Task, batch: Batch) -> str:
     """Stands for all that its sizings depend on."""
-    first = batch.deployments[0]
-    assert first.gpu
-    engines = [(each.flags, each.scheduler, each.step_cost) for each in batch.deployments]
-    setup = (first.model.shape, first.gpu.name, ranges_of(first), first.fit.tested, batch.affordable)
+    first = batch.fleets[0]
+    assert first.replica.gpu
+    engines = [(each.given, each.replica.scheduler, each.step_cost) for each in batch.fleets]
+    setup = (
+        first.replica.model.shape,
+        first.replica.gpu.name,
+        ranges_of(first),
+        first.replica.fit.tested,
+        batch.affordable,
+    )
     work = (_code_digest(), [each.digest for each in task.windows], task.slo, task.speed, task.max_replicas)
     return hashlib.sha256(repr((work, setup, engines)).encode()).hexdigest()[:32]
 
@@ -164,6 +168,6 @@ def finalists(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
     """
     best: dict[object, Candidate] = {}
     for candidate in candidates:
-        if candidate.sizing.replicas_expected and not candidate.deployment.parallel.prefill_replicas:
+        if candidate.sizing.replicas_expected and not candidate.fleet.count("prefill"):
             best.setdefault(candidate.setup, candidate)
     return [*best.values()][:count]

@@ -11,7 +11,7 @@ from tracefit.analysis.planning.wording import Row, setup_of
 from tracefit.analysis.whatif.demand import Demand, span_s
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
 from tracefit.replay.runs import diagnostics
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import ranges_of
 
 _FEWEST_REQUESTS = 200
@@ -22,7 +22,10 @@ def diagnose(
     plan: Row, rows: Sequence[Row], question: Question, space: Space, demand: Demand, slo: Slo
 ) -> Iterator[str]:
     yield from under_slo(demand.whole, slo).warnings
-    best, gpus = rows[0], [*space.gpus, *([space.current.gpu] if space.current and space.current.gpu else [])]
+    best, gpus = (
+        rows[0],
+        [*space.gpus, *([space.current.replica.gpu] if space.current and space.current.replica.gpu else [])],
+    )
     if examples := [*dict.fromkeys(gpu.name for gpu in gpus if gpu.price_source == EXAMPLE_PRICE)]:
         which = "every GPU" if len(examples) == len({gpu.name for gpu in gpus}) else ", ".join(examples)
         yield diagnostics.EXAMPLE_PRICES(gpus=which, source=EXAMPLE_PRICE)
@@ -36,7 +39,7 @@ def diagnose(
         yield diagnostics.LEADER_NOT_CALIBRATED(gpu=best["gpu"])
     if any(row["quality_untested"] for row in rows):
         yield diagnostics.QUALITY_UNTESTED()
-    yield from (each for each in space.deployment(space.gpus[0]).warnings if each.code in _OF_EVERY_CANDIDATE)
+    yield from (each for each in space.fleet(space.gpus[0]).warnings if each.code in _OF_EVERY_CANDIDATE)
     for path, calibration in zip(question.calibration, space.calibrations, strict=True):
         if not any(calibration.covers(space.model, gpu.name) for gpu in gpus):
             yield diagnostics.CALIBRATION_UNUSED(path=str(path))
@@ -54,7 +57,7 @@ def diagnose(
         yield from _of_today(plan["current_errors"], space.current)
 
 
-def _of_today(errors: Sequence[Row], current: Deployment) -> Iterator[str]:
+def _of_today(errors: Sequence[Row], current: Fleet) -> Iterator[str]:
     if not errors:
         yield diagnostics.NO_LOGGED_LATENCIES()
     ranges = ranges_of(current)

@@ -11,7 +11,7 @@ from tracefit.analysis.planning.sizing import Batch, size_batch
 from tracefit.analysis.whatif.demand import Demand, demand_of
 from tracefit.analysis.whatif.trial import RangeEnd, Trial, run_trial
 from tracefit.analysis.whatif.window import Task, Window
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 
@@ -36,7 +36,7 @@ class Goal:
         tried = next((each for each in self.task.windows if each.is_whole), None)
         return tried or Window.of(self.demand.whole, self.slo, is_whole=True)
 
-    def on_the_whole(self, fleet: Deployment, range_end: RangeEnd = "expected") -> Trial:
+    def on_the_whole(self, fleet: Fleet, range_end: RangeEnd = "expected") -> Trial:
         return run_trial(self.whole, fleet, Load(speed=self.demand.speed), range_end, to_the_end=True)
 
     def settle(self, search: Callable[[], list[Candidate]]) -> list[Candidate]:
@@ -45,16 +45,16 @@ class Goal:
             found = search()
             if self.demand.tries_the_whole or not found or not (replicas := found[0].sizing.replicas):
                 return found
-            fleet = found[0].deployment.with_flags(replicas=replicas)
+            fleet = found[0].fleet.with_flags(replicas=replicas)
             trial = self.on_the_whole(fleet, "slow")
             if trial.meets and (trial := self.on_the_whole(fleet)).meets:
                 sizing = replace(found[0].sizing, worst_hour_attainment=trial.worst_hour.attainment)
                 return [replace(found[0], sizing=sizing), *found[1:]]
             self._add(trial.hardest_hour)
 
-    def size(self, deployment: Deployment, spares: int = 0) -> Candidate:
-        batch = Batch([deployment])
-        return self.settle(lambda: [Candidate(deployment, size_batch(self.task, batch)[0], spares)])[0]
+    def size(self, fleet: Fleet, spares: int = 0) -> Candidate:
+        batch = Batch([fleet])
+        return self.settle(lambda: [Candidate(fleet, size_batch(self.task, batch)[0], spares)])[0]
 
     def _add(self, hour: int | None) -> None:
         demand = self.demand
@@ -71,8 +71,8 @@ class Goal:
 
 
 def size_fleet(
-    workload: Workload, deployment: Deployment, slo: Slo, *, is_peak: bool = False, max_replicas: int = 512
+    workload: Workload, fleet: Fleet, slo: Slo, *, is_peak: bool = False, max_replicas: int = 512
 ) -> Candidate:
     """The fewest replicas of a deployment that meet the SLO in every hour of a workload, and their cost."""
-    demand = demand_of(workload, deployment.scheduler.max_model_len, is_peak=is_peak)
-    return Goal(demand, slo, max_replicas).size(deployment.with_flags(replicas=None))
+    demand = demand_of(workload, fleet.replica.scheduler.max_model_len, is_peak=is_peak)
+    return Goal(demand, slo, max_replicas).size(fleet.with_flags(replicas=None))

@@ -14,8 +14,8 @@ from tracefit.analysis.planning.fleet import Goal
 from tracefit.analysis.planning.sizing import Sizing
 from tracefit.analysis.whatif.replicas import Search, Trials
 from tracefit.replay.deployment.serve_line import to_words
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
 
 _TIMES_THE_MEDIAN, _LARGEST_SHARE = 4, 0.2
@@ -46,11 +46,11 @@ class LongPrompts:
 def long_prompts(goal: Goal, candidates: Sequence[Candidate]) -> LongPrompts | None:
     """None unless the best GPU, with another limit for them, costs much less or at last meets the SLO."""
     slo, best = goal.slo, candidates[0]
-    prompts, flags = goal.demand.whole.measured["prompt_tokens"].to_numpy(), best.deployment.flags
+    prompts, flags = goal.demand.whole.measured["prompt_tokens"].to_numpy(), best.fleet.options
     tokens = _round_down(
         max(_TIMES_THE_MEDIAN * np.median(prompts), np.quantile(prompts, 1 - _LARGEST_SHARE), 1)
     )
-    share, size = float((prompts >= tokens).mean()), best.deployment.parallel.gpus
+    share, size = float((prompts >= tokens).mean()), best.fleet.replica.parallel.gpus
     by_length = any(each.min_prompt_tokens or each.max_prompt_tokens for each in slo.classes)
     pinned = flags.replicas or flags.long_replicas or flags.prefill_replicas
     if by_length or pinned or not (best.key and slo.ttft_ms and share) or best.sizing.replicas == size == 1:
@@ -58,10 +58,10 @@ def long_prompts(goal: Goal, candidates: Sequence[Candidate]) -> LongPrompts | N
     # A tight limit calls for large replicas, so with a looser one each smaller size gets another chance.
     setups: dict[int, Candidate] = {}
     for each in candidates:
-        gpus, pooled = each.deployment.parallel.gpus, each.deployment.flags.prefill_replicas
+        gpus, pooled = each.fleet.replica.parallel.gpus, each.fleet.options.prefill_replicas
         if each.gpu == best.gpu and gpus <= size and each.key and not (each.sizing.dropped or pooled):
             setups.setdefault(gpus, each)
-    idle_ms = _idle_ttft_ms(goal, best.deployment, tokens)
+    idle_ms = _idle_ttft_ms(goal, best.fleet, tokens)
     limit_ms = 1000 * math.ceil(max(2 * slo.ttft_ms, _ROOM * idle_ms) / 1000)
 
     def goal_with(priority: int | None) -> Goal:
@@ -88,7 +88,7 @@ def long_prompts(goal: Goal, candidates: Sequence[Candidate]) -> LongPrompts | N
     alternatives = [
         Alternative(
             name,
-            to_words(each.deployment.flags.given),
+            to_words(each.fleet.given),
             (replicas := each.sizing.replicas) and replicas + each.spares,
             replicas and each.gpu_count(replicas),
             each.usd_per_month,
@@ -99,7 +99,7 @@ def long_prompts(goal: Goal, candidates: Sequence[Candidate]) -> LongPrompts | N
 
 
 def _with_flags(candidate: Candidate, **changes: int | str) -> Candidate:
-    return replace(candidate, deployment=candidate.deployment.with_flags(**changes))
+    return replace(candidate, fleet=candidate.fleet.with_flags(**changes))
 
 
 def _cost(candidate: Candidate) -> float:
@@ -110,7 +110,7 @@ def _cheapest(goal: Goal, candidates: Sequence[Candidate]) -> Candidate:
     """Only the replicas at the slow end are sought."""
 
     def sized(candidate: Candidate) -> Candidate:
-        replicas = Search(Trials(goal.task), candidate.deployment).fewest("slow")
+        replicas = Search(Trials(goal.task), candidate.fleet).fewest("slow")
         return replace(candidate, sizing=Sizing(replicas=replicas))
 
     with ThreadPoolExecutor(CORES) as pool:
@@ -123,11 +123,11 @@ def _round_down(tokens: float) -> int:
     return int(tokens // unit * unit)
 
 
-def _idle_ttft_ms(goal: Goal, deployment: Deployment, tokens: int) -> float:
+def _idle_ttft_ms(goal: Goal, fleet: Fleet, tokens: int) -> float:
     """The TTFT on an idle server of prompts of at least that length, none of them cached."""
     whole = goal.demand.whole
     rows = whole.measured.filter(whole.measured["prompt_tokens"] >= tokens).with_columns(output_tokens=1)
     traffic = Traffic.of(replace(whole, requests=rows, hash_block_size=None))
-    simulation = Simulation(traffic, Load(concurrency=1), deployment.with_flags(replicas=1))
+    simulation = Simulation(traffic, Load(concurrency=1), fleet.with_flags(replicas=1))
     simulation.advance()
     return float(np.percentile(latencies_ms(simulation)["ttft"], 95))

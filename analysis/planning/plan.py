@@ -25,7 +25,6 @@ from tracefit.analysis.store import Store, diagnostics
 from tracefit.analysis.store.store import unique_name
 from tracefit.analysis.store.traces import resolve_workload
 from tracefit.analysis.whatif.demand import Demand, demand_of
-from tracefit.analysis.whatif.wording import fleet_words
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.prices import monthly
 from tracefit.replay.deployment.gpus import Gpu, known_gpus
@@ -72,7 +71,7 @@ def read_problem(
     catalogue = _catalogue(question.prices, read_secret) if question.prices else None
     slo = question.slo
     space = space_of(question, slo, catalogue)
-    served = space.base.log_names
+    served = space.base.replica.log_names
 
     def demand_with(users: float, speed: float) -> Demand:
         selection = question.selection.model_copy(update={"growth": None if users == 1 else users})
@@ -140,7 +139,7 @@ def make_plan(
         "longest_request": demand.longest_request,
         "simulated": sum(bool(each.key) and not each.reused for each in candidates),
         "reused": sum(each.reused for each in candidates),
-        "current_fleet": fleet_words(space.current) if space.current else None,
+        "current_fleet": space.current.words if space.current else None,
         "measured_runs": list(measured_runs),
     }
     asked = {
@@ -174,10 +173,10 @@ def _what_ifs(
     if (
         best
         and question.hourly
-        and not (best.deployment.flags.prefill_replicas or best.deployment.flags.long_replicas)
+        and not (best.fleet.options.prefill_replicas or best.fleet.options.long_replicas)
     ):
         record |= asdict(autoscaling.scaling(goal, best, question))
-    if best and current and (gpu := current.gpu):
+    if best and current and (gpu := current.replica.gpu):
 
         def retune() -> Candidate:
             own = [each for each in candidates if each.gpu == gpu]
@@ -200,14 +199,14 @@ def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
     millions_an_hour = problem.demand.tokens_an_hour("output_tokens") / 1e6
     stored: set[str | None] = {None}
     for position, candidate in enumerate(candidates, 1):
-        deployment, sizing, spares = candidate.deployment, candidate.sizing, candidate.spares
+        fleet, sizing, spares = candidate.fleet, candidate.sizing, candidate.spares
         usd, usd_fast = candidate.usd_per_hour(sizing.replicas), candidate.usd_per_hour(sizing.replicas_fast)
         counts = {
             name: count and count + spares
             for name, count in vars(sizing).items()
             if name.startswith("replicas")
         }
-        ranges, is_first = ranges_of(deployment), candidate.key not in stored
+        ranges, is_first = ranges_of(fleet), candidate.key not in stored
         stored.add(candidate.key)
         yield (
             asdict(sizing)
@@ -219,25 +218,25 @@ def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
                     usd and usd_fast and (usd <= costs[0][1] or usd_fast < costs[0][1])
                 ),
                 "gpu": candidate.gpu.name,
-                "tensor_parallel_size": deployment.tensor_parallel,
-                "pipeline_parallel_size": deployment.parallel.pipeline,
-                "data_parallel_size": deployment.parallel.data,
-                "expert_parallel": deployment.parallel.expert,
-                "gpus_per_replica": deployment.parallel.gpus,
-                "prefill_replicas": deployment.parallel.prefill_replicas,
-                "speculative_tokens": deployment.scheduler.num_speculative_tokens,
-                "evidence": evidence_of(deployment),
+                "tensor_parallel_size": fleet.replica.parallel.tensor,
+                "pipeline_parallel_size": fleet.replica.parallel.pipeline,
+                "data_parallel_size": fleet.replica.parallel.data,
+                "expert_parallel": fleet.replica.parallel.expert,
+                "gpus_per_replica": fleet.replica.parallel.gpus,
+                "prefill_replicas": fleet.count("prefill"),
+                "speculative_tokens": fleet.replica.scheduler.num_speculative_tokens,
+                "evidence": evidence_of(fleet),
                 "held_back": candidate.held_back,
-                "max_num_seqs": deployment.flags.max_num_seqs,
-                "max_num_batched_tokens": deployment.flags.max_num_batched_tokens,
-                "max_model_len": deployment.scheduler.max_model_len,
-                "routing": deployment.routing,
-                "quantization": deployment.weights.name,
-                "kv_cache_dtype": deployment.kv_cache_dtype,
-                "quality_untested": problem.space.lowers_precision(deployment),
-                "flags": to_words(deployment.with_flags(replicas=None).flags.given),
-                "serve_command": str(deployment.serve_line),
-                "changed_flags": problem.space.changed_flags(deployment),
+                "max_num_seqs": fleet.replica.flags.max_num_seqs,
+                "max_num_batched_tokens": fleet.replica.flags.max_num_batched_tokens,
+                "max_model_len": fleet.replica.scheduler.max_model_len,
+                "routing": fleet.routing,
+                "quantization": fleet.replica.weights.name,
+                "kv_cache_dtype": fleet.replica.kv_cache_dtype,
+                "quality_untested": problem.space.lowers_precision(fleet),
+                "flags": to_words(fleet.with_flags(replicas=None).given),
+                "serve_command": str(fleet.replica.serve_line),
+                "changed_flags": problem.space.changed_flags(fleet),
                 "spares": spares,
                 "gpu_count": sizing.replicas and candidate.gpu_count(sizing.replicas),
                 "gpu_price_per_hour": candidate.gpu.price_per_hour,
@@ -247,7 +246,7 @@ def _rows(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Row]:
                 "usd_per_month_expected": monthly(candidate.usd_per_hour(sizing.replicas_expected)),
                 "usd_per_month_fast": monthly(usd_fast),
                 "usd_per_m_output": usd and usd / millions_an_hour,
-                "calibrated": deployment.calibrated and not deployment.fixed_step_time,
+                "calibrated": fleet.replica.calibrated and not fleet.replica.fixed_step_time,
                 "slow_factor": ranges.tpot[1],
                 "sizing": json.dumps([*map(asdict, candidate.batch)]) if is_first else None,
                 "reuse_key": candidate.key,

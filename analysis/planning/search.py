@@ -14,7 +14,7 @@ from tracefit.analysis.planning.space import BUDGETS, MAX_NUM_SEQS, Space, why_n
 from tracefit.analysis.whatif.demand import Demand
 from tracefit.analysis.whatif.window import Task
 from tracefit.replay.deployment.gpus import Gpu
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.speculation import with_fewer_tokens
 
 log = logging.getLogger(__name__)
@@ -35,12 +35,12 @@ def search(space: Space, demand: Demand, task: Task, sizer: Sizer, question: Que
 
     def size(batches: Iterable[Batch]) -> list[Candidate]:
         if question.exhaustive:
-            batches = [Batch([each]) for batch in batches for each in batch.deployments]
-        return sizer.size(task, [batch for batch in batches if batch.deployments])
+            batches = [Batch([each]) for batch in batches for each in batch.fleets]
+        return sizer.size(task, [batch for batch in batches if batch.fleets])
 
     for gpus in replica_sizes(space.base):
         batches, unsized = _with_replicas_of(gpus, space, demand, sizer.spares, found)
-        if count := sum(len(each.deployments) for each in batches):
+        if count := sum(len(each.fleets) for each in batches):
             log.info("Trying %s with %s a replica.", counted(count, "candidate"), counted(gpus, "GPU"))
         found += [*unsized, *size(batches)]
     if question.search_speculation:
@@ -49,8 +49,8 @@ def search(space: Space, demand: Demand, task: Task, sizer: Sizer, question: Que
         found += size(each for leader in _leaders(space, found) for each in _disaggregated(space, leader))
     ranked = _ranked(space, found)
     again = size(_other_routers(ranked))
-    resized = [each.deployment for each in again]
-    return _ranked(space, [*(each for each in ranked if each.deployment not in resized), *again])
+    resized = [each.fleet for each in again]
+    return _ranked(space, [*(each for each in ranked if each.fleet not in resized), *again])
 
 
 def _with_replicas_of(
@@ -65,7 +65,7 @@ def _with_replicas_of(
         for configs in (
             each for layout in layouts(space.base, gpus) for each in space.setups(gpu, layout, demand)
         ):
-            if affordable is not None and affordable < space.base.parallel.replicas:
+            if affordable is not None and affordable < space.base.replicas:
                 reason = "Its smallest fleet costs more than another setup on this GPU."
                 unsized.append(Candidate(configs[0], Sizing(dropped=True, reason=reason), spares))
             elif fit := [each for each in configs if not why_not(each, demand)]:
@@ -83,7 +83,7 @@ def _affordable(gpu: Gpu, gpus: int, spares: int, found: list[Candidate]) -> int
 
 
 def _ranked(space: Space, found: list[Candidate]) -> list[Candidate]:
-    marked = (replace(each, held_back=space.holds_back(each.deployment)) for each in found)
+    marked = (replace(each, held_back=space.holds_back(each.fleet)) for each in found)
     return sorted(marked, key=lambda candidate: candidate.order)
 
 
@@ -94,16 +94,16 @@ def _leaders(space: Space, found: list[Candidate]) -> list[Candidate]:
 
 def _other_routers(ranked: list[Candidate]) -> Iterator[Batch]:
     """The winning setup behind each other router, so that the plan can say what its router is worth."""
-    best, by_router = ranked[0], dict[str, list[Deployment]]()
-    if (best.sizing.replicas or 0) > 1 and not best.deployment.parallel.prefill_replicas:
+    best, by_router = ranked[0], dict[str, list[Fleet]]()
+    if (best.sizing.replicas or 0) > 1 and not best.fleet.count("prefill"):
         for each in ranked:
             if each.setup == best.setup and each.sizing.dropped:
-                by_router.setdefault(each.deployment.routing, []).append(each.deployment)
-    return (Batch(configs) for router, configs in by_router.items() if router != best.deployment.routing)
+                by_router.setdefault(each.fleet.routing, []).append(each.fleet)
+    return (Batch(configs) for router, configs in by_router.items() if router != best.fleet.routing)
 
 
-def _other_limits(space: Space, leader: Deployment, budget: int | None = None) -> Batch:
-    budget = space.pinned.max_num_batched_tokens or budget or leader.flags.max_num_batched_tokens
+def _other_limits(space: Space, leader: Fleet, budget: int | None = None) -> Batch:
+    budget = space.pinned.max_num_batched_tokens or budget or leader.replica.flags.max_num_batched_tokens
     configs = (
         leader.with_flags(max_num_seqs=seqs, max_num_batched_tokens=budget)
         for seqs in ([space.pinned.max_num_seqs] if space.pinned.max_num_seqs else MAX_NUM_SEQS)
@@ -112,14 +112,19 @@ def _other_limits(space: Space, leader: Deployment, budget: int | None = None) -
 
 
 def _drafting_less(space: Space, leader: Candidate) -> Iterator[Batch]:
-    flags, most = leader.deployment.flags, leader.deployment.scheduler.num_speculative_tokens
+    flags, most = leader.fleet.replica.flags, leader.fleet.replica.scheduler.num_speculative_tokens
     for tokens in range(most):
-        fewer = with_fewer_tokens(flags.speculative_config or {}, flags.acceptance_rate or 0, most, tokens)
-        yield _other_limits(space, leader.deployment.with_flags(**fewer))
+        fewer = with_fewer_tokens(
+            flags.speculative_config or {},
+            leader.fleet.replica.assumptions.acceptance_rate or 0,
+            most,
+            tokens,
+        )
+        yield _other_limits(space, leader.fleet.with_flags(**fewer))
 
 
 def _disaggregated(space: Space, leader: Candidate) -> Iterator[Batch]:
     """No decoding waits for a pool that only prefills, so it takes the largest budget."""
     together = leader.sizing.replicas or leader.sizing.replicas_expected or 8
     for prefill in sorted({math.ceil(share * together) for share in _PREFILL_SHARES}):
-        yield _other_limits(space, leader.deployment.with_flags(prefill_replicas=prefill), BUDGETS[-1])
+        yield _other_limits(space, leader.fleet.with_flags(prefill_replicas=prefill), BUDGETS[-1])

@@ -13,7 +13,7 @@ from tracefit.analysis.whatif.capacity import find_capacity
 from tracefit.analysis.whatif.replicas import Search, Trials
 from tracefit.analysis.whatif.trial import RangeEnd, Trial
 from tracefit.analysis.whatif.window import Task
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import outside_tested
 
 _MIDDLE_MAX_NUM_SEQS = 128
@@ -47,18 +47,18 @@ class Sizing:
 class Batch:
     """Configs that vLLM would start, and that differ only in the scheduler's limits and the router."""
 
-    deployments: Sequence[Deployment]
+    fleets: Sequence[Fleet]
     affordable: int | None = None  # with more replicas, they cost more than another setup on their GPU
 
 
-def off_centre(deployment: Deployment) -> float:
+def off_centre(fleet: Fleet) -> float:
     """Where nothing else decides, a max_num_seqs far from either edge is the safer."""
-    return abs(math.log2(deployment.scheduler.max_num_seqs / _MIDDLE_MAX_NUM_SEQS))
+    return abs(math.log2(fleet.replica.scheduler.max_num_seqs / _MIDDLE_MAX_NUM_SEQS))
 
 
 def size_batch(task: Task, batch: Batch) -> list[Sizing]:
     trials = Trials(task)
-    searches = [Search(trials, each) for each in batch.deployments]
+    searches = [Search(trials, each) for each in batch.fleets]
     first, *rest = _likeliest_first(searches)
     most = batch.affordable
     if most and not any(each.meets(min(most, each.most), "fast") for each in (first, *rest)):
@@ -84,9 +84,9 @@ def size_batch(task: Task, batch: Batch) -> list[Sizing]:
 
 def _largest_budget(search: Search) -> tuple[float, ...]:
     """Where no config meets the SLO, this one is shown: it is the fastest on an idle server."""
-    deployment = search.deployment
-    router = _ROUTERS_BY_PROMISE.index(deployment.routing)
-    return deployment.scheduler.max_num_batched_tokens, -off_centre(deployment), -router
+    fleet = search.fleet
+    router = _ROUTERS_BY_PROMISE.index(fleet.routing)
+    return fleet.replica.scheduler.max_num_batched_tokens, -off_centre(fleet), -router
 
 
 def _likeliest_first(searches: Sequence[Search]) -> list[Search]:
@@ -94,10 +94,10 @@ def _likeliest_first(searches: Sequence[Search]) -> list[Search]:
     prompt = np.quantile(searches[0].task.peak.prompt, 0.75)
 
     def order(search: Search) -> tuple[float, ...]:
-        config, router = search.deployment.scheduler, _ROUTERS_BY_PROMISE.index(search.deployment.routing)
+        config, router = search.fleet.replica.scheduler, _ROUTERS_BY_PROMISE.index(search.fleet.routing)
         return router, abs(math.log2(config.max_num_batched_tokens / prompt)), config.max_num_seqs
 
-    first = min(searches, key=lambda each: (off_centre(each.deployment), order(each)))
+    first = min(searches, key=lambda each: (off_centre(each.fleet), order(each)))
     return [first, *sorted((each for each in searches if each is not first), key=order)]
 
 
@@ -117,17 +117,17 @@ def _cheapest(searches: Sequence[Search], range_end: RangeEnd) -> tuple[Search, 
 
 def _safest(searches: Sequence[Search], best: Search, count: int, range_end: RangeEnd) -> Search:
     """Among token budgets that need as few replicas, the one with the widest margin on the peak."""
-    routers = {each.deployment.routing for each in searches}
+    routers = {each.fleet.routing for each in searches}
     needs_none = count == 1 and "least-loaded" in routers
-    router = "least-loaded" if needs_none else best.deployment.routing
-    spans = (min(off_centre(each.deployment) for each in searches), off_centre(best.deployment))
+    router = "least-loaded" if needs_none else best.fleet.routing
+    spans = (min(off_centre(each.fleet) for each in searches), off_centre(best.fleet))
 
     def margin(search: Search) -> tuple[float, ...]:
         trial, limits = search.trial(count, range_end), search.task.slo.limits
         used = max((_p95_ms(trial.summary, name) / limit for name, limit in limits.items()), default=0)
         return (
             -round(trial.attained.overall, 2),
-            off_centre(search.deployment),
+            off_centre(search.fleet),
             round(used, 2),
             search is not best,
         )
@@ -135,7 +135,7 @@ def _safest(searches: Sequence[Search], best: Search, count: int, range_end: Ran
     passing = [
         each
         for each in searches
-        if each.deployment.routing == router and off_centre(each.deployment) in spans
+        if each.fleet.routing == router and off_centre(each.fleet) in spans
         if count <= each.most and each.meets_window(count, range_end, 0)
     ]
     return next(
@@ -148,7 +148,7 @@ def _p95_ms(summary: Summary, limit: str) -> float:
 
 
 def _sized(search: Search, slow: int | None, expected: int | None) -> Sizing:
-    task, deployment, window = search.task, search.deployment, search.trials.hardest
+    task, fleet, window = search.task, search.fleet, search.trials.hardest
     fast = headroom = reason = None
     if replicas := slow or expected:
         fast = search.fewest("fast", expected)
@@ -161,7 +161,7 @@ def _sized(search: Search, slow: int | None, expected: int | None) -> Sizing:
                 "It meets the SLO at the expected step time, but not at the slow end of the range. Measure "
                 "it with --verify."
             )
-    elif not deployment.flags.replicas and search.is_hopeless("expected"):
+    elif not fleet.options.replicas and search.is_hopeless("expected"):
         trial, at_slow = search.alone("expected", window), search.alone("slow", window)
         limited_by, shortfall = trial.limited_by, _shortfall(trial, task)
         reason = f"No number of replicas helps: even with a server to each request, {shortfall}."
@@ -190,7 +190,7 @@ def _sized(search: Search, slow: int | None, expected: int | None) -> Sizing:
         preemptions=trial.summary.preemptions,
         limited_by=limited_by,
         reason=reason,
-        outside_tested=outside_tested(deployment, int(task.peak.prompt.max()), trial.largest_batch),
+        outside_tested=outside_tested(fleet, int(task.peak.prompt.max()), trial.largest_batch),
     )
 
 

@@ -13,10 +13,12 @@ from tracefit.replay.deployment.gpus import EXAMPLE_PRICE, Gpu, gpu_named, known
 from tracefit.replay.deployment.models.finding import served_model
 from tracefit.replay.deployment.models.model import Model
 from tracefit.replay.deployment.serve_line import ServeLine, changes, read_line
-from tracefit.replay.simulator.calibration import Calibration, read_calibration
-from tracefit.replay.simulator.deployment import Deployment
-from tracefit.replay.simulator.flags import EngineFlags
+from tracefit.replay.simulator.calibration import Calibration
+from tracefit.replay.simulator.calibration_file import read_calibration
+from tracefit.replay.simulator.flags import VllmFlags, split_flags
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import is_unmeasured
+from tracefit.replay.simulator.replica import Replica
 
 MAX_NUM_SEQS = (32, 64, 128, 256, 512)
 BUDGETS = (1024, 2048, 8192, 16_384)
@@ -34,20 +36,20 @@ class Space:
     """What a question leaves open, with its names looked up."""
 
     gpus: list[Gpu]
-    base: Deployment  # what every candidate shares
+    base: Fleet  # what every candidate shares
     calibrations: list[Calibration]
     lower_precision: bool
     given: Flags  # as the user has them today
-    current: Deployment | None = None
+    current: Fleet | None = None
     asked_for: frozenset[str] = frozenset()  # GPUs that the user named
 
     @property
     def model(self) -> Model:
-        return self.base.model
+        return self.base.replica.model
 
     @property
-    def pinned(self) -> EngineFlags:
-        return self.base.flags
+    def pinned(self) -> VllmFlags:
+        return self.base.replica.flags
 
     @property
     def max_model_len(self) -> int:
@@ -58,22 +60,22 @@ class Space:
     @property
     def usual_max_model_len(self) -> int:
         """The context that users have without the plan."""
-        return self.current.scheduler.max_model_len if self.current else self.max_model_len
+        return self.current.replica.scheduler.max_model_len if self.current else self.max_model_len
 
-    def deployment(self, gpu: Gpu) -> Deployment:
+    def fleet(self, gpu: Gpu) -> Fleet:
         own = next((each for each in self.calibrations if each.covers(self.model, gpu.name)), None)
-        return replace(self.base, gpu=gpu, calibration=own)
+        return self.base.on(gpu, own)
 
-    def setups(self, gpu: Gpu, layout: Flags, demand: Demand) -> Iterator[list[Deployment]]:
+    def setups(self, gpu: Gpu, layout: Flags, demand: Demand) -> Iterator[list[Fleet]]:
         """The configs of each precision, whether or not vLLM would start them."""
         for precision in self._precisions():
-            setup = self.deployment(gpu).with_flags(**layout, **precision)
+            setup = self.fleet(gpu).with_flags(**layout, **precision)
             limits = [*self._limits(setup, demand.longest_request)]
-            reuse = demand.whole.hash_block_size and limits[0].scheduler.enable_prefix_caching
-            routers = ROUTERS if reuse and not self.pinned.routing else [self.pinned.routing]
+            reuse = demand.whole.hash_block_size and limits[0].replica.scheduler.enable_prefix_caching
+            routers = ROUTERS if reuse and not self.base.options.routing else [self.base.options.routing]
             yield [each.with_flags(routing=router) for router in routers for each in limits]
 
-    def _limits(self, setup: Deployment, longest_request: int) -> Iterator[Deployment]:
+    def _limits(self, setup: Fleet, longest_request: int) -> Iterator[Fleet]:
         pinned = self.pinned
         # The next power of two leaves room for a longer request than any in the trace.
         roomy = min(max(_SHORTEST_MAX_MODEL_LEN, 1 << (longest_request - 1).bit_length()), self.model.max_len)
@@ -99,36 +101,47 @@ class Space:
 
     def _precisions(self) -> list[dict[str, str]]:
         options: list[dict[str, str]] = [{}]
-        if self.lower_precision and self.pinned.kv_cache_dtype is None and self.base.kv_value_bytes > 1:
+        if (
+            self.lower_precision
+            and self.pinned.kv_cache_dtype is None
+            and self.base.replica.kv_value_bytes > 1
+        ):
             options.append({"kv_cache_dtype": "fp8"})
         if self.lower_precision and self.pinned.quantization is None and not self.model.precision.name:
             options += [option | {"quantization": "fp8"} for option in options]
         return options
 
-    def holds_back(self, candidate: Deployment) -> bool:
+    def holds_back(self, candidate: Fleet) -> bool:
         """Whether only a data sheet speaks for its GPU, so that it is listed but is never the answer."""
-        assert candidate.gpu
-        alternatives = (not is_unmeasured(self.deployment(gpu)) for gpu in self.gpus)
-        return is_unmeasured(candidate) and candidate.gpu.name not in self.asked_for and any(alternatives)
+        assert candidate.replica.gpu
+        alternatives = (not is_unmeasured(self.fleet(gpu)) for gpu in self.gpus)
+        return (
+            is_unmeasured(candidate)
+            and candidate.replica.gpu.name not in self.asked_for
+            and any(alternatives)
+        )
 
-    def changed_flags(self, candidate: Deployment) -> list[str]:
+    def changed_flags(self, candidate: Fleet) -> list[str]:
         """How its serve line differs from the user's own."""
         real = {name: value for name, value in self.given.items() if flag(name).effect != "unknown"}
-        line = candidate.serve_line
+        line = candidate.replica.serve_line
         withheld = (f"${name} (stands for a value that is not stored: set it)" for name in line.withheld)
         return [*changes(real, line.flags), *withheld]
 
-    def lowers_precision(self, candidate: Deployment) -> bool:
+    def lowers_precision(self, candidate: Fleet) -> bool:
         """Against today's fleet, or else the checkpoint as it is."""
-        usual = self.current or Deployment(self.model, None, EngineFlags())
-        return candidate.weights.bits < usual.weights.bits or candidate.kv_value_bytes < usual.kv_value_bytes
+        usual = self.current.replica if self.current else Replica(self.model, None)
+        return (
+            candidate.replica.weights.bits < usual.weights.bits
+            or candidate.replica.kv_value_bytes < usual.kv_value_bytes
+        )
 
 
-def why_not(deployment: Deployment, demand: Demand) -> str | None:
+def why_not(fleet: Fleet, demand: Demand) -> str | None:
     """Why vLLM would not start it, or it could not take the log's longest request."""
-    if refusal := deployment.refusal():
+    if refusal := fleet.refusal():
         return refusal
-    room = min(deployment.scheduler.max_model_len, deployment.scheduler.longest_request)
+    room = min(fleet.replica.scheduler.max_model_len, fleet.replica.scheduler.longest_request)
     if room < demand.longest_request:
         return (
             f"It holds requests of up to {room:,} tokens, and the log's longest has "
@@ -150,7 +163,7 @@ def space_of(question: Question, slo: Slo, catalogue: Mapping[str, Gpu] | None =
     today = fleet[2] if fleet else ServeLine()
     if asked.model and today.model and asked.model != today.model:
         raise InputError(f"--serve has {asked.model}, and --current {today.model}. A plan is for one model.")
-    revision = EngineFlags.read({**today.flags, **asked.flags}).revision
+    revision = split_flags({**today.flags, **asked.flags})[2].revision
     model = served_model(question.model, asked.model or today.model, revision)
     inherited = {name: value for name, value in today.flags.items() if name not in _NOT_INHERITED}
     given = {**inherited, **asked.flags}
@@ -159,7 +172,7 @@ def space_of(question: Question, slo: Slo, catalogue: Mapping[str, Gpu] | None =
         asked if question.serve else today, flags={**policy, **given}, env={**today.env, **asked.env}
     )
     calibrations = [*map(read_calibration, question.calibration)]
-    space = Space(gpus, Deployment.of(model, None, line), calibrations, question.lower_precision, given)
+    space = Space(gpus, Fleet.of(model, None, line), calibrations, question.lower_precision, given)
     named = (*question.gpu, *fleet[1:2]) if fleet else question.gpu
     space = replace(space, asked_for=frozenset(gpu_named(name, known).name for name in named))
     if fleet:
@@ -168,19 +181,21 @@ def space_of(question: Question, slo: Slo, catalogue: Mapping[str, Gpu] | None =
             space, gpu_named(fleet[1], known), replace(today, flags=flags | {"replicas": fleet[0]})
         )
         space = replace(space, current=current, given=flags)
-    for gpu in (*gpus, space.current.gpu if space.current else None):
+    for gpu in (*gpus, space.current.replica.gpu if space.current else None):
         if gpu and not gpu.price_per_hour:
             raise InputError(f"{gpu.name} has no price. Give it a price_per_hour in the GPU file.")
-    space.deployment(gpus[0]).check_complete()
-    if question.search_speculation and not space.base.speculation:
+    space.fleet(gpus[0]).check_complete()
+    if question.search_speculation and not space.base.replica.speculation:
         raise InputError("--search-speculation needs --speculative-config and --acceptance-rate. Add them.")
     return space
 
 
-def _current(space: Space, gpu: Gpu, line: ServeLine) -> Deployment:
-    current = Deployment.of(space.model, gpu, line, space.deployment(gpu).calibration)
+def _current(space: Space, gpu: Gpu, line: ServeLine) -> Fleet:
+    current = Fleet.of(space.model, gpu, line, space.fleet(gpu).replica.calibration)
     current.check_complete()
-    if not current.flags.max_model_len and current.refusal():  # it does run, so its limit is one that fits
+    if (
+        not current.replica.flags.max_model_len and current.refusal()
+    ):  # it does run, so its limit is one that fits
         current = current.with_flags(max_model_len="auto")
     if refusal := current.refusal():
         raise InputError(f"Today's fleet, as --current describes it, would not start. {refusal}")

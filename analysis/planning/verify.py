@@ -94,7 +94,7 @@ def write_verifications(
     written = []
     for number, finalist in enumerate(chosen, 1):
         setup = re.sub(
-            r"[^a-z0-9]+", "-", f"{finalist.gpu.name} tp{finalist.deployment.tensor_parallel}".lower()
+            r"[^a-z0-9]+", "-", f"{finalist.gpu.name} tp{finalist.fleet.replica.parallel.tensor}".lower()
         )
         name = f"{plan.plan_id}-{number}-{setup}"
         content = _experiment(
@@ -118,9 +118,7 @@ def _save_share(store: Store, plan: Plan, finalist: Candidate, name: str) -> dic
         Traffic.of(under_slo(demand.peak, plan.problem.slo)),
         finalist.sizing.replicas or finalist.sizing.replicas_expected,
     )
-    simulation = Simulation(
-        traffic, Load(speed=demand.speed), finalist.deployment.with_flags(replicas=replicas)
-    )
+    simulation = Simulation(traffic, Load(speed=demand.speed), finalist.fleet.with_flags(replicas=replicas))
     simulation.advance()
     routed = simulation.times["replica"]
     work = np.bincount(routed, (traffic.prompt + OUTPUT_WEIGHT * traffic.output) * traffic.measured)
@@ -146,19 +144,19 @@ def _experiment(
     backend: Backend[Any],
     shares: int,
 ) -> dict[str, Any]:
-    demand, deployment = plan.problem.demand, finalist.deployment
-    price = round((finalist.gpu.price_per_hour or 0) * deployment.parallel.gpus, 4)
-    server = {"model": deployment.model.serve_as} | tables["server"]
-    server |= {"gpu": finalist.gpu.name, "gpu_count": deployment.parallel.gpus}
+    demand, fleet = plan.problem.demand, finalist.fleet
+    price = round((finalist.gpu.price_per_hour or 0) * fleet.replica.parallel.gpus, 4)
+    server = {"model": fleet.replica.model.serve_as} | tables["server"]
+    server |= {"gpu": finalist.gpu.name, "gpu_count": fleet.replica.parallel.gpus}
     if not (backend.rents and backend.states_prices):  # such a machine says what it costs
         server.setdefault("price_per_hour", price)
-    server = backend.for_a_plan(deployment.model.weight_bytes / 1e9) | server
+    server = backend.for_a_plan(fleet.replica.model.weight_bytes / 1e9) | server
     seconds = (span_s(demand.peak) - demand.peak.requests["arrival_s"][0]) / demand.speed
     ceiling = math.ceil(1.5 * usd(price, seconds + _START_S))
     budget = dict(tables.get("budget", {"max_usd": ceiling * shares} if tables is _RENTED else {}))
     if "max_usd" in budget:
         budget["max_usd"] = math.floor(budget["max_usd"] / shares * 100) / 100
-    line = for_an_experiment(deployment.serve_line)
+    line = for_an_experiment(fleet.replica.serve_line)
     copied = {key: value for key, value in server.items() if key in _COPIED or isinstance(value, int | float)}
     return {
         **({"server_file": tables["source"]["file"]} if copied != server else {}),

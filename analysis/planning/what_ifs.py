@@ -19,8 +19,8 @@ from tracefit.analysis.whatif.trial import missed_requests, run_trial
 from tracefit.analysis.whatif.window import Window
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.prices import monthly
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.prefixes import ideal_reuse
 from tracefit.replay.workload.workload import WAS_REJECTED, Workload
@@ -36,13 +36,13 @@ def safe_max_num_seqs(goal: Goal, best: Candidate) -> Row:
     trials = Trials(goal.task)
 
     def safe(seqs: int) -> bool:
-        deployment = best.deployment.with_flags(max_num_seqs=seqs)
-        if why_not(deployment, goal.demand):
+        fleet = best.fleet.with_flags(max_num_seqs=seqs)
+        if why_not(fleet, goal.demand):
             return False
-        search, replicas = Search(trials, deployment), best.sizing.replicas or 1
+        search, replicas = Search(trials, fleet), best.sizing.replicas or 1
         return all(search.meets_window(replicas, "slow", window) for window in trials.windows)
 
-    own = best.deployment.scheduler.max_num_seqs
+    own = best.fleet.replica.scheduler.max_num_seqs
     lower = itertools.takewhile(safe, (seqs for seqs in reversed(_MAX_NUM_SEQS) if seqs < own))
     higher = itertools.takewhile(safe, (seqs for seqs in _MAX_NUM_SEQS if seqs > own))
     return {
@@ -52,7 +52,7 @@ def safe_max_num_seqs(goal: Goal, best: Candidate) -> Row:
 
 
 def over_the_whole_log(goal: Goal, best: Candidate) -> Row:
-    trial = goal.on_the_whole(best.deployment.with_flags(replicas=best.sizing.replicas))
+    trial = goal.on_the_whole(best.fleet.with_flags(replicas=best.sizing.replicas))
     return {
         "whole_slo_attainment": trial.attained.overall,
         "worst_hour": trial.worst_hour.number,
@@ -64,7 +64,7 @@ def over_the_whole_log(goal: Goal, best: Candidate) -> Row:
     }
 
 
-def today(goal: Goal, current: Deployment, logged_peak: Workload) -> Row:
+def today(goal: Goal, current: Fleet, logged_peak: Workload) -> Row:
     """Today's fleet as simulated, and its error against the latencies that the log holds."""
     demand = goal.demand
     if why_not(current, demand):
@@ -86,7 +86,7 @@ def today(goal: Goal, current: Deployment, logged_peak: Workload) -> Row:
     }
 
 
-def _as_served(goal: Goal, workload: Workload, window: Window, current: Deployment) -> tuple[Flags, bool]:
+def _as_served(goal: Goal, workload: Workload, window: Window, current: Fleet) -> tuple[Flags, bool]:
     """Who misses the SLO on today's fleet, and whether it holds. Rejected requests miss, and add no load."""
     missed = workload.requests.select(WAS_REJECTED).to_series().to_numpy().copy()
     if (accepted := workload.accepted).measured.is_empty():
@@ -101,7 +101,7 @@ def _as_served(goal: Goal, workload: Workload, window: Window, current: Deployme
     return missed, window.keeps(missed) and (not window.is_peak or run_trial(served, current, load).meets)
 
 
-def _against_the_log(peak: Workload, current: Deployment) -> list[Row]:
+def _against_the_log(peak: Workload, current: Fleet) -> list[Row]:
     if peak.measured.is_empty():
         return []
     ttft, e2e = (peak.requests[f"logged_{name}_ms"].to_numpy() for name in ("ttft", "e2e"))
@@ -124,7 +124,7 @@ def _against_the_log(peak: Workload, current: Deployment) -> list[Row]:
     return rows
 
 
-def saving(best: Candidate, current: Deployment, resized: Candidate, retune: Callable[[], Candidate]) -> Row:
+def saving(best: Candidate, current: Fleet, resized: Candidate, retune: Callable[[], Candidate]) -> Row:
     """Against today's bill, and against today's config resized. `retune` finds the best on today's GPU."""
     bill, sizing = current.price_per_hour or 0, best.sizing
     slow, expected, fast = (
@@ -133,7 +133,7 @@ def saving(best: Candidate, current: Deployment, resized: Candidate, retune: Cal
     gpus, stay_slow = best.gpu_count(sizing.replicas or 0), resized.usd_per_hour(resized.sizing.replicas)
     # Each step starts where the last ended. One that cannot meet the SLO saves nothing.
     after_resizing, after_retuning = stay_slow or bill, slow
-    if best.gpu != current.gpu:
+    if best.gpu != current.replica.gpu:
         retuned = retune()
         costs = (retuned.usd_per_hour(retuned.sizing.replicas), stay_slow)
         after_retuning = min(filter(None, costs), default=bill)

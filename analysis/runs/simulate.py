@@ -15,7 +15,7 @@ from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.simulator import simulate as simulator
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.operators import typical_steps
 
 _TYPICAL_BATCH = """
@@ -53,16 +53,16 @@ def simulate(store: StoreOrPath, request: SimulateRequest) -> SimulateResult:
         if "acceptance_rate" in request.server.flags:
             raise InputError("Give --acceptance-rate or --acceptance-from, not both.")
         measured["acceptance_rate"] = _acceptance_rate(open_store(store), request.acceptance_from)
-    deployment = request.server.deployment(recorded=measured)
+    fleet = request.server.fleet(recorded=measured)
     store = open_store(store)
-    workload = resolve_workload(store, request.trace, request.selection, served=deployment.log_names)
-    run = simulator.simulate(under_slo(workload, slo), request.load, deployment)
-    price = request.judging.price or deployment.price_per_hour
-    if not request.judging.price and deployment.gpu and deployment.gpu.price_source == EXAMPLE_PRICE:
+    workload = resolve_workload(store, request.trace, request.selection, served=fleet.replica.log_names)
+    run = simulator.simulate(under_slo(workload, slo), request.load, fleet)
+    price = request.judging.price or fleet.price_per_hour
+    if not request.judging.price and fleet.replica.gpu and fleet.replica.gpu.price_source == EXAMPLE_PRICE:
         run.info.warnings.append(diagnostics.PRICE_ASSUMED(price_per_hour=price, source=EXAMPLE_PRICE))
-    cache = "cold" if deployment.scheduler.enable_prefix_caching else "disabled"
+    cache = "cold" if fleet.replica.scheduler.enable_prefix_caching else "disabled"
     run_id = save_run(store, run, Label(price_per_hour=price, slo=slo, cache=cache))
-    steps = None if deployment.fixed_step_time else _typical_steps(store, run_id, deployment)
+    steps = None if fleet.replica.fixed_step_time else _typical_steps(store, run_id, fleet)
     stored = RunResult.of(store, run_id)
     return SimulateResult(store, stored.summary, stored.slo_by_class, steps, run.info.prediction or {})
 
@@ -79,10 +79,10 @@ def _acceptance_rate(store: Store, run_id: str) -> float:
     return float(rate)
 
 
-def _typical_steps(store: Store, run_id: str, deployment: Deployment) -> dict[str, Any] | None:
+def _typical_steps(store: Store, run_id: str, fleet: Fleet) -> dict[str, Any] | None:
     batch, prompt, output = store.query(_TYPICAL_BATCH, [run_id]).row(0)
     return (
-        typical_steps(deployment, (batch or 1) / deployment.parallel.data, prompt, output) if prompt else None
+        typical_steps(fleet, (batch or 1) / fleet.replica.parallel.data, prompt, output) if prompt else None
     )
 
 

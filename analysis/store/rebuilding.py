@@ -9,7 +9,7 @@ import polars as pl
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import load_trace
 from tracefit.replay.deployment.flags import flag
-from tracefit.replay.simulator.flags import EngineFlags
+from tracefit.replay.simulator.flags import MODELLED
 from tracefit.replay.workload.offered import offered
 
 _DRAFTING = ("method", "model", "num_speculative_tokens")
@@ -31,7 +31,7 @@ def server_flags(run: Mapping[str, Any]) -> dict[str, Any]:
     flags = requested | {
         name: value
         for name, value in effective.items()
-        if value is not None and (name in EngineFlags.model_fields or flag(name).effect == "not_simulated")
+        if value is not None and (name in MODELLED or flag(name).effect == "not_simulated")
     }
     flags |= {"replicas": run["replicas"]}
     if isinstance(drafting := flags.get("speculative_config"), dict):  # a server fills in dozens of keys

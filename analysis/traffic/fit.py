@@ -60,7 +60,7 @@ class FitResult(Fitted, Result):
 @job(FitRequest)
 def fit(store: StoreOrPath, request: FitRequest) -> FitResult:
     """Fit and store a profile. With a model and a GPU, also simulate the trace beside three copies of it."""
-    deployment = request.server.deployment() if request.server.is_given else None
+    fleet = request.server.fleet() if request.server.is_given else None
     store = open_store(store)
     trace = load_to_fit(
         store,
@@ -68,12 +68,12 @@ def fit(store: StoreOrPath, request: FitRequest) -> FitResult:
         request.since,
         request.until,
         log_model=request.log_model,
-        served=deployment.log_names if deployment else None,
+        served=fleet.replica.log_names if fleet else None,
     )
     fitted = fit_trace(store, trace, tables_only=request.tables_only)
     if request.out:
         request.out.write_text(fitted.profile.to_json(), encoding="utf-8")
-    check = likeness(trace, fitted.profile, deployment) if deployment else None
+    check = likeness(trace, fitted.profile, fleet) if fleet else None
     warnings = [*trace.warnings, *(check.warnings if check else ())]
     return FitResult(**vars(fitted), out=request.out, check=check, warnings=warnings)
 

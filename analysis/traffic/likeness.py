@@ -7,8 +7,8 @@ import numpy as np
 
 from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import diagnostics
 from tracefit.replay.workload.options import Load, Selection
@@ -40,20 +40,20 @@ class Likeness:
     warnings: list[str]
 
 
-def behaviour(trace: Trace, deployment: Deployment, warnings: list[str] | None = None) -> Behaviour:
+def behaviour(trace: Trace, fleet: Fleet, warnings: list[str] | None = None) -> Behaviour:
     """At the recorded times. Requests past max_model_len are clipped, which `warnings` is told."""
     load = Load(too_long="clip")
     whole = select(trace, Selection(log_model="*"))  # the models were chosen when it was fitted
-    workload = whole.prepare(load, deployment.scheduler.max_model_len)
+    workload = whole.prepare(load, fleet.replica.scheduler.max_model_len)
     if warnings is not None:
         warnings += (each for each in workload.warnings if each not in trace.warnings)
-    return behaviour_of(workload, deployment, load)
+    return behaviour_of(workload, fleet, load)
 
 
-def behaviour_of(workload: Workload, deployment: Deployment, load: Load) -> Behaviour:
+def behaviour_of(workload: Workload, fleet: Fleet, load: Load) -> Behaviour:
     """Simulate a workload that fits max_model_len, and give the figures of its measured requests."""
     traffic = Traffic.of(workload)
-    simulation = Simulation(traffic, load, deployment)
+    simulation = Simulation(traffic, load, fleet)
     while not simulation.finished:
         simulation.advance()
     requests, latencies = simulation.requests[traffic.measured], latencies_ms(simulation)
@@ -71,17 +71,15 @@ def behaviour_of(workload: Workload, deployment: Deployment, load: Load) -> Beha
     )
 
 
-def likeness(
-    trace: Trace, profile: Profile, deployment: Deployment, seeds: Sequence[int] = SEEDS
-) -> Likeness:
+def likeness(trace: Trace, profile: Profile, fleet: Fleet, seeds: Sequence[int] = SEEDS) -> Likeness:
     """`profile` was fitted to `trace`."""
     if not trace.timed:
         raise InputError(
             f"{trace.name} has no arrival times to simulate. Its profile is stored: drop --model."
         )
-    warnings: list[str] = [*deployment.warnings]
-    source = behaviour(trace, deployment, warnings)
-    copies = [behaviour(synth(profile, seed=seed), deployment) for seed in seeds]
+    warnings: list[str] = [*fleet.warnings]
+    source = behaviour(trace, fleet, warnings)
+    copies = [behaviour(synth(profile, seed=seed), fleet) for seed in seeds]
     points = max(abs(copy.hit_rate - source.hit_rate) for copy in copies)
     change = max(abs((copy.ttft_p95_ms or 0) / (source.ttft_p95_ms or np.inf) - 1) for copy in copies)
     if not (alike := points <= HIT_RATE_GAP and change <= TTFT_GAP):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tracefit.analysis.whatif.trial import RangeEnd, Trial, run_trial
 from tracefit.analysis.whatif.window import Task
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
 
 _MOST_BLOCKS = 2**25  # of a fleet whose prefix cache is followed: about a gigabyte
@@ -31,14 +31,14 @@ class Trials:
 class Search:
     """The search for a config's fewest replicas. It assumes that fewer replicas never do better."""
 
-    def __init__(self, trials: Trials, deployment: Deployment) -> None:
-        self.trials, self.task, self.deployment = trials, trials.task, deployment
-        config, pinned = deployment.scheduler, deployment.flags.replicas
+    def __init__(self, trials: Trials, fleet: Fleet) -> None:
+        self.trials, self.task, self.fleet = trials, trials.task, fleet
+        config, pinned = fleet.replica.scheduler, fleet.options.replicas
         most = self.task.max_replicas
         if len(self.task.peak.hashes) and config.enable_prefix_caching:
-            blocks = (config.num_gpu_blocks + config.num_cpu_blocks) * deployment.parallel.data
+            blocks = (config.num_gpu_blocks + config.num_cpu_blocks) * fleet.replica.parallel.data
             most = min(most, _MOST_BLOCKS // blocks)
-        self.least = pinned or (deployment.flags.long_replicas or 0) + 1
+        self.least = pinned or (fleet.options.long_replicas or 0) + 1
         self.most = pinned or max(self.least, most)
 
     def trial(
@@ -53,25 +53,25 @@ class Search:
         earlier = self._earlier(replicas, range_end, window, speed)
         for trial in earlier:
             whole_enough = trial.summary.duration_s is not None or not to_the_end
-            if whole_enough and (same := trial.under(self.deployment.scheduler)):
+            if whole_enough and (same := trial.under(self.fleet.replica.scheduler)):
                 return same
-        fleet, load = self.deployment.with_flags(replicas=replicas), Load(speed=self.task.speed * speed)
+        fleet, load = self.fleet.with_flags(replicas=replicas), Load(speed=self.task.speed * speed)
         earlier.append(run_trial(self.task.windows[window], fleet, load, range_end, to_the_end=to_the_end))
         return earlier[-1]
 
     def _earlier(self, replicas: int, range_end: RangeEnd, window: int, speed: float) -> list[Trial]:
-        flags = self.deployment.flags
-        router = self.deployment.routing if replicas > 1 or flags.prefill_replicas else None
+        flags = self.fleet.replica.flags
+        router = self.fleet.routing if replicas > 1 or self.fleet.count("prefill") else None
         key = (flags.max_num_batched_tokens, flags.max_model_len, router, replicas, range_end, window, speed)
         return self.trials.done.setdefault(key, [])
 
     def alone(self, range_end: RangeEnd, window: int) -> Trial:
         """Each request on an idle server with a huge cache: no number of replicas does better."""
-        key = (self.deployment.scheduler.max_num_batched_tokens, range_end, window)
+        key = (self.fleet.replica.scheduler.max_num_batched_tokens, range_end, window)
         if key not in self.trials.alone:
-            one = self.deployment.with_flags(replicas=1, long_replicas=None, kv_offloading_size=None)
+            one = self.fleet.with_flags(replicas=1, long_replicas=None, kv_offloading_size=None)
             if len(self.task.peak.hashes):
-                blocks = max(_BLOCKS_ALONE // one.parallel.data, one.scheduler.num_gpu_blocks)
+                blocks = max(_BLOCKS_ALONE // one.replica.parallel.data, one.replica.scheduler.num_gpu_blocks)
                 one = one.with_flags(num_gpu_blocks_override=blocks)
             load = Load(concurrency=1)
             self.trials.alone[key] = run_trial(
@@ -81,7 +81,10 @@ class Search:
 
     def is_hopeless(self, range_end: RangeEnd) -> bool:
         """Alone, a request is no faster in smaller chunks, unless they fill a pipeline."""
-        own, piped = self.deployment.scheduler.max_num_batched_tokens, self.deployment.parallel.pipeline > 1
+        own, piped = (
+            self.fleet.replica.scheduler.max_num_batched_tokens,
+            self.fleet.replica.parallel.pipeline > 1,
+        )
         known = (
             trial
             for (budget, its_pace, _), trial in self.trials.alone.items()
@@ -91,7 +94,7 @@ class Search:
 
     def meets_window(self, replicas: int, range_end: RangeEnd, window: int) -> bool:
         earlier = self._earlier(replicas, range_end, window, 1.0)
-        ruled_out = any(each.rules_out(self.deployment.scheduler) for each in earlier)
+        ruled_out = any(each.rules_out(self.fleet.replica.scheduler) for each in earlier)
         if ruled_out or not self.trial(replicas, range_end, window).meets:
             self.trials.hardest = window
             return False
@@ -117,15 +120,15 @@ class Search:
 
     def _estimate(self) -> int:
         """The GPU time that the peak needs with usual batches, over its length: a first guess."""
-        traffic, cost = self.task.peak, self.deployment.step_cost
+        traffic, cost = self.task.peak, self.fleet.step_cost
         prompt, output = traffic.prompt[traffic.measured], traffic.output[traffic.measured]
         context = float(output @ (prompt + output / 2))
-        steps = max(output.sum() / _USUAL_BATCH, context / self.deployment.scheduler.longest_request)
+        steps = max(output.sum() / _USUAL_BATCH, context / self.fleet.replica.scheduler.longest_request)
         busy_ns = (prompt.sum() + output.sum()) * (
             cost.matrix_token + cost.expert_token + cost.dispatch_token + cost.link_token + cost.token
         ) + context * cost.context_token
         busy_ns += steps * (cost.fixed + cost.link_fixed + cost.dense_weights + cost.expert_weights)
-        busy_ns /= self.deployment.parallel.data
+        busy_ns /= self.fleet.replica.parallel.data
         return max(1, math.ceil(1.2 * busy_ns / 1e9 * self.task.speed / max(1.0, traffic.arrival_s[-1])))
 
 

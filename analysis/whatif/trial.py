@@ -11,8 +11,8 @@ from tracefit.analysis.metrics.definitions import FULL_CACHE, cache_full
 from tracefit.analysis.metrics.simulated import latencies_ms
 from tracefit.analysis.metrics.summary import Summary, backlog_grows
 from tracefit.analysis.whatif.window import Hour, Window
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 from tracefit.replay.workload.options import Load
@@ -56,7 +56,7 @@ class Trial:
 
 def run_trial(
     window: Window,
-    fleet: Deployment,
+    fleet: Fleet,
     load: Load,
     range_end: RangeEnd = "expected",
     *,
@@ -69,8 +69,8 @@ def run_trial(
     stops = [] if to_the_end else [share * traffic.arrival_s[-1] / load.speed for share in _CHECKPOINTS]
     cost = fleet.step_cost.scaled(step_factor)
 
-    def run(deployment: Deployment, until_preemption: bool) -> Simulation | None:
-        simulation = Simulation(traffic, load, deployment, cost=cost)
+    def run(fleet: Fleet, until_preemption: bool) -> Simulation | None:
+        simulation = Simulation(traffic, load, fleet, cost=cost)
         for stop_s in (*stops, None):
             simulation.advance(stop_s)
             if until_preemption and simulation.requests["preemptions"].any():
@@ -83,8 +83,10 @@ def run_trial(
     # Where no prompts are alike, only a preempted request can use the prefix cache. Until one is, blocks
     # need only be counted, which is faster.
     simulation, stopped_s = None, list[float | None]()
-    stateless = all(group.kind != "state" for group in fleet.scheduler.cache_groups)  # or the layout changes
-    if fleet.scheduler.enable_prefix_caching and stateless and not len(traffic.hashes):
+    stateless = all(
+        group.kind != "state" for group in fleet.replica.scheduler.cache_groups
+    )  # or the layout changes
+    if fleet.replica.scheduler.enable_prefix_caching and stateless and not len(traffic.hashes):
         counted = fleet.with_flags(enable_prefix_caching=False, kv_offloading_size=None)
         simulation = run(counted, until_preemption=True)
     simulation = simulation or run(fleet, until_preemption=False)
@@ -92,7 +94,7 @@ def run_trial(
     return judged(simulation, window, fleet, load, ttft_factor, stopped_s[0])
 
 
-def missed_requests(window: Window, fleet: Deployment, load: Load) -> Flags:
+def missed_requests(window: Window, fleet: Fleet, load: Load) -> Flags:
     """The measured requests that miss the SLO, at the expected pace."""
     simulation = Simulation(window.traffic, load, fleet)
     simulation.advance()
@@ -117,13 +119,13 @@ def _misses(
 def judged(
     simulation: Simulation,
     window: Window,
-    fleet: Deployment,
+    fleet: Fleet,
     load: Load,
     ttft_factor: float = 1.0,
     now_s: float | None = None,
 ) -> Trial:
     """Judge a simulation that has finished, or has come as far as `now_s`."""
-    config, measured, requests = fleet.scheduler, window.traffic.measured, simulation.requests
+    config, measured, requests = fleet.replica.scheduler, window.traffic.measured, simulation.requests
     missed, late = _misses(simulation, window, ttft_factor, now_s)
     attained, meets = window.limits.attained(missed, measured), window.keeps(missed)
     prompt_tokens = int(requests["prompt"][measured].sum())

@@ -16,7 +16,7 @@ from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import Options
 from tracefit.replay.deployment.flags import flag
 from tracefit.replay.deployment.serve_line import from_words, split_arguments
-from tracefit.replay.simulator.flags import EngineFlags, FleetOptions
+from tracefit.replay.simulator.flags import MODELLED, Assumptions, FleetOptions
 
 Asked = TypeVar("Asked", bound=Request)
 Command = Callable[[Asked, Common], Result | None]
@@ -70,7 +70,7 @@ def _words(request: type[Request]) -> inspect.Parameter:
 def _fields(request: type[Request]) -> dict[str, tuple[FieldInfo, str]]:
     """Each option, with the title of its group. A group's field hides the request's own of that name."""
     groups: list[type[Options]] = [request, *request.groups().values()]
-    groups += [FleetOptions] if request.takes_flags() else []
+    groups += [FleetOptions, Assumptions] if request.takes_flags() else []
     return {
         name: (
             field,
@@ -106,9 +106,7 @@ def _with_words(request: type[Request], words: Sequence[str], options: dict[str,
     subjects, flag_words = split_arguments(words)
     flags = from_words(flag_words) if request.takes_flags() else dict.fromkeys(flag_words[:1])
     for name in flags:
-        if not request.takes_flags() or (
-            flag(name).effect == "unknown" and name not in EngineFlags.model_fields
-        ):
+        if not request.takes_flags() or (flag(name).effect == "unknown" and name not in MODELLED):
             raise _unknown(request, name)
     if flags:
         options["flags"] = flags
@@ -126,6 +124,6 @@ def _with_words(request: type[Request], words: Sequence[str], options: dict[str,
 
 def _unknown(request: type[Request], written: str) -> InputError:
     name = written.partition("=")[0].lstrip("-").replace("-", "_")
-    known = [*_fields(request), *(EngineFlags.model_fields if request.takes_flags() else ())]
+    known = [*_fields(request), *(MODELLED if request.takes_flags() else ())]
     near = "".join(f" Did you mean --{each.replace('_', '-')}?" for each in get_close_matches(name, known, 1))
     return InputError(f"Unknown option: --{name.replace('_', '-')}.{near} (--help lists the options.)")

@@ -109,7 +109,7 @@ class CheckedServer:
 
     def _parallel(self) -> ParallelConfig | None:
         """Where the server states it."""
-        stated = {**self.facts.settings, "replicas": len(self.facts.replicas)}
+        stated = self.facts.settings
         return ParallelConfig.of(stated) if stated.get("tensor_parallel_size") else None
 
     def _gpus_in_use(self) -> list[str]:
@@ -129,7 +129,7 @@ class CheckedServer:
             model=harmless_model(facts.weights),
             model_revision=first.get("revision"),
             gpu=config.gpu or facts.replicas[0].emulated_gpu or endpoint.gpu,
-            gpu_count=config.gpu_count or (parallel.total_gpus if parallel else None),
+            gpu_count=config.gpu_count or (parallel.gpus * len(facts.replicas) if parallel else None),
             gpu_uuid=endpoint.gpu_uuid,
             replicas=len(facts.replicas),
             endpoint=endpoint.name,

@@ -1,19 +1,14 @@
-"""The calibration file: step-time coefficients, their held-out error, and what they were fitted on."""
+"""A calibration: step-time coefficients, their held-out error, and what they were fitted on."""
 
-import json
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, ValidationError, ValidationInfo, field_validator
+from pydantic import Field, PositiveFloat
 
-from tracefit.replay.core.errors import InputError
-from tracefit.replay.core.options import Options, explain
+from tracefit.replay.core.options import Options
 from tracefit.replay.deployment.models.model import Model
-from tracefit.replay.simulator.coefficients import Coefficients, Format1Coefficients
-
-FORMAT_VERSION = 2
-_LARGEST_BYTES = 2**22
+from tracefit.replay.simulator.coefficients import Coefficients
 
 
 class Ranges(Options):
@@ -66,11 +61,6 @@ class Calibration(Options):
     measured: bool = True
     """False if it was fitted to simulated or emulated runs."""
 
-    @field_validator("coefficients")
-    @classmethod
-    def _of_its_format(cls, read: Coefficients, info: ValidationInfo) -> Coefficients:
-        return Format1Coefficients(**read.model_dump()) if info.data.get("format") == 1 else read
-
     def write(self, path: Path) -> None:
         path.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
@@ -82,24 +72,4 @@ class Calibration(Options):
 @cache
 def built_in() -> Calibration:
     """The fit to public measurements; `python -m benchmarks.fit_step_time` reproduces it."""
-    return read_calibration(Path(__file__).with_name("coefficients.json"))
-
-
-def read_calibration(path: Path) -> Calibration:
-    """Read and check a calibration file."""
-    remedy = "Write one with `tracefit calibrate`."
-    try:
-        with path.open("rb") as file:
-            content = json.loads(file.read(_LARGEST_BYTES))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read the calibration file {path}: {error}. {remedy}") from None
-    found = content.get("format") if isinstance(content, dict) else None
-    if isinstance(found, int) and found > FORMAT_VERSION:
-        raise InputError(
-            f"The calibration file {path} has format {found}, and this tracefit reads up to format "
-            f"{FORMAT_VERSION}. Upgrade tracefit, or write it again with `tracefit calibrate`."
-        )
-    try:
-        return Calibration.model_validate({"format": 1} | content if isinstance(content, dict) else content)
-    except ValidationError as error:
-        raise InputError(f"{path} is not a calibration file ({explain(error)}). {remedy}") from None
+    return Calibration.model_validate_json(Path(__file__).with_name("coefficients.json").read_bytes())

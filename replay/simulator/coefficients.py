@@ -41,6 +41,6 @@ class Coefficients(Options):
     scheduling_us: float = Field(default=300, gt=0, le=1e6)
     """The host's work between steps, which async scheduling hides."""
 
-
-class Format1Coefficients(Coefficients):
-    """The first ten, with the meanings that `format_1` gives them."""
+    def cannot_price(self, features: tuple[str, ...]) -> tuple[str, ...]:
+        """The features of a replica for which these coefficients have no prices."""
+        return ()

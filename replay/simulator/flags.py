@@ -1,4 +1,4 @@
-"""The flags that the simulator models, with their limits, and how each vLLM version behaves."""
+"""What describes a simulated fleet: vLLM's flags, our own options, and how each vLLM version behaves."""
 
 import difflib
 import json
@@ -16,11 +16,14 @@ from tracefit.replay.deployment.gpus import Gpu
 Routing = Literal["round-robin", "least-loaded", "prefix-aware", "sticky"]
 
 
-class FleetOptions(Options):
-    """The fleet and the simulation.
+def _size_as_vllm_reads_it(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[\d.]+[a-zA-Z]", value) and (size := number_in(value)):
+        return int(size)
+    return "auto" if value in (-1, "-1") else value
 
-    These are no flags of vLLM.
-    """
+
+class FleetOptions(Options):
+    """The fleet"""
 
     replicas: int | None = Field(default=None, gt=0, le=4096)
     """Identical servers behind one router."""
@@ -36,6 +39,18 @@ class FleetOptions(Options):
     """This many of the replicas are a pool of their own, for long prompts."""
     long_prompt_tokens: int | None = Field(default=None, gt=0, le=2**26)
     """From this length on, a prompt goes to that pool."""
+
+    _sizes = field_validator("long_prompt_tokens", mode="before")(_size_as_vllm_reads_it)
+
+    @field_validator("routing", mode="before")
+    @classmethod
+    def _either_separator(cls, value: Any) -> Any:
+        return value.replace("_", "-") if isinstance(value, str) else value
+
+
+class Assumptions(Options):
+    """What the simulator assumes"""
+
     kv_offloading_gb_s: float | None = Field(default=None, ge=0.1)
     """How fast each GPU loads offloaded blocks. Default: 80% of the peak of its link to the host."""
     acceptance_rate: float | None = Field(default=None, ge=0, le=1)
@@ -47,14 +62,9 @@ class FleetOptions(Options):
     token_ms: float | None = Field(default=None, ge=0, le=1000)
     """See step-ms."""
 
-    @field_validator("routing", mode="before")
-    @classmethod
-    def _either_separator(cls, value: Any) -> Any:
-        return value.replace("_", "-") if isinstance(value, str) else value
 
-
-class EngineFlags(FleetOptions):
-    """What was asked for. A flag that is left out takes the default of `vllm_version` on that GPU."""
+class VllmFlags(Options):
+    """The flags that are simulated. One that is left out takes the default of that version on that GPU."""
 
     max_num_seqs: int | None = Field(default=None, gt=0, le=65_536)
     """The most requests that run at once."""
@@ -119,18 +129,9 @@ class EngineFlags(FleetOptions):
     revision: str | None = None
     """The revision of a Hugging Face model."""
 
-    @field_validator(
-        "max_model_len",
-        "max_num_batched_tokens",
-        "kv_cache_memory_bytes",
-        "long_prompt_tokens",
-        mode="before",
-    )
-    @classmethod
-    def _sizes_as_vllm_reads_them(cls, value: Any) -> Any:
-        if isinstance(value, str) and re.fullmatch(r"[\d.]+[a-zA-Z]", value) and (size := number_in(value)):
-            return int(size)
-        return "auto" if value in (-1, "-1") else value
+    _sizes = field_validator(
+        "max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", mode="before"
+    )(_size_as_vllm_reads_it)
 
     @field_validator("speculative_config", "hf_overrides", "rope_scaling", mode="before")
     @classmethod
@@ -142,32 +143,39 @@ class EngineFlags(FleetOptions):
     def _with_underscores(cls, value: Any) -> Any:
         return value.replace("-", "_") if isinstance(value, str) else value
 
-    @classmethod
-    def read(cls, flags: Flags) -> "EngineFlags":
-        """Keep the flags that are modelled. Any other that changes what the server does is refused."""
-        given = normal_flags(flags)
-        for name in sorted(given.keys() - cls.model_fields.keys()):
-            row, value = flag(name), given.pop(name)
-            unchanged = row.effect != "unknown" and row.canonical(value) == row.canonical(row.default)
-            if row.effect in ("harmless", "kernel_tuning") or unchanged:
-                continue
-            near = difflib.get_close_matches(name, [*cls.model_fields, *table()], n=1, cutoff=0.85)
-            remedy = "Drop it, or measure it on a real server."
-            if name == "kv_transfer_config":
-                remedy = "Describe disaggregation with prefill_replicas and kv_transfer_gb_s."
-            elif row.effect == "unknown" and near:
-                remedy = f"Did you mean {near[0]}?"
-            spelled = ", ".join(filter(None, (f"--{name.replace('_', '-')}", row.also)))
-            raise InputError(f"The simulator does not model the flag {name} ({spelled}). {remedy}")
-        try:
-            return cls(**given)
-        except ValidationError as error:
-            raise InputError(explain(error)) from None
 
-    @property
-    def given(self) -> dict[str, Any]:
-        """The flags that were set."""
-        return self.model_dump(exclude_none=True)
+MODELLED = (*FleetOptions.model_fields, *Assumptions.model_fields, *VllmFlags.model_fields)
+
+
+def split_flags(flags: Flags) -> tuple[FleetOptions, Assumptions, VllmFlags]:
+    """Keep the flags that are modelled. Any other that changes what the server does is refused."""
+    given = normal_flags(flags)
+    for name in sorted(given.keys() - MODELLED):
+        row, value = flag(name), given[name]
+        unchanged = row.effect != "unknown" and row.canonical(value) == row.canonical(row.default)
+        if row.effect in ("harmless", "kernel_tuning") or unchanged:
+            continue
+        near = difflib.get_close_matches(name, [*MODELLED, *table()], n=1, cutoff=0.85)
+        remedy = "Drop it, or measure it on a real server."
+        if name == "kv_transfer_config":
+            remedy = "Describe disaggregation with prefill_replicas and kv_transfer_gb_s."
+        elif row.effect == "unknown" and near:
+            remedy = f"Did you mean {near[0]}?"
+        spelled = ", ".join(filter(None, (f"--{name.replace('_', '-')}", row.also)))
+        raise InputError(f"The simulator does not model the flag {name} ({spelled}). {remedy}")
+    try:
+        return (
+            FleetOptions(**part_for(FleetOptions, given)),
+            Assumptions(**part_for(Assumptions, given)),
+            VllmFlags(**part_for(VllmFlags, given)),
+        )
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+
+
+def part_for(group: type[Options], flags: Flags) -> dict[str, Any]:
+    """The flags that belong to one of the three groups."""
+    return {name: value for name, value in flags.items() if name in group.model_fields}
 
 
 @dataclass(frozen=True)

@@ -53,11 +53,9 @@ def within_replica(
     }
 
 
-def transfer(replica: Replica) -> dict[str, float]:
+def transfer(replica: Replica, network_gb_s: float | None) -> dict[str, float]:
     """Each GPU sends its own part of a request's cache, all at once."""
-    if not replica.parallel.prefill_replicas:
-        return {}
-    rate = (replica.flags.kv_transfer_gb_s or NETWORK_GB_S) * _NETWORK_EFFICIENCY
+    rate = (network_gb_s or NETWORK_GB_S) * _NETWORK_EFFICIENCY
     rate *= replica.parallel.pipeline
     caches = replica.model.caches(replica.shard).items()
     bounded = sum(count * (spec.state_bytes + spec.token_bytes * spec.window) for spec, count in caches)
@@ -72,5 +70,5 @@ def load_token_ns(replica: Replica) -> float:
     gpu, peak = replica.gpu, _PCIE_4_GB_S
     if gpu and gpu.family in ("hopper", "blackwell", "blackwell-rtx"):
         peak = _GRACE_GB_S if gpu.name.startswith("GB") else _PCIE_5_GB_S
-    rate = replica.flags.kv_offloading_gb_s or peak * _HOST_EFFICIENCY
+    rate = replica.assumptions.kv_offloading_gb_s or peak * _HOST_EFFICIENCY
     return replica.layout.block_bytes / replica.block_size / rate

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine import pricing
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.step_cost import NS_PER_MS
 
 
@@ -52,14 +52,14 @@ def operator_ms(cost: Any, step: Step, ranks: Any = 1) -> dict[str, Any]:
     return {name: time / NS_PER_MS for name, time in times.items()}
 
 
-def typical_steps(deployment: Deployment, batch: float, prompt: float, output: float) -> dict[str, Any]:
+def typical_steps(fleet: Fleet, batch: float, prompt: float, output: float) -> dict[str, Any]:
     """A step in which `batch` requests decode, and one in which a prompt, or what fits of it, joins them."""
-    config, decodes = deployment.scheduler, max(1, round(batch))
+    config, decodes = fleet.replica.scheduler, max(1, round(batch))
     each, steps = 1 + config.num_speculative_tokens, {}
     chunk = max(1, min(round(prompt), config.max_num_batched_tokens - decodes * each))
     for name, prompts in (("decode", 0), ("prefill", 1)):
-        step = Step.of(decodes, round(prompt + output / 2), prompts, chunk, deployment.model.window, each)
-        times = operator_ms(deployment.step_cost, step, deployment.parallel.data)
+        step = Step.of(decodes, round(prompt + output / 2), prompts, chunk, fleet.replica.model.window, each)
+        times = operator_ms(fleet.step_cost, step, fleet.replica.parallel.data)
         steps[name] = {
             "tokens": step.tokens,
             "requests": step.sequences,

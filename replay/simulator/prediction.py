@@ -5,60 +5,60 @@ from typing import Any
 
 from tracefit.replay.deployment.models.finding import built_in_models
 from tracefit.replay.simulator.calibration import Ranges, Tested, built_in
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.efficiency import is_timed
+from tracefit.replay.simulator.fleet import Fleet
 
 
-def unseen(deployment: Deployment, tested: Sequence[Tested]) -> tuple[list[str], list[str]]:
+def unseen(fleet: Fleet, tested: Sequence[Tested]) -> tuple[list[str], list[str]]:
     """What `tested` lacks of the hardware, and of the work."""
-    assert deployment.gpu
+    assert fleet.replica.gpu
     known = {name for case in tested for name in (case.gpu, *case.layer_kinds, *case.features)}
-    work = (*deployment.model.kinds, *deployment.features)
-    hardware = [] if deployment.gpu.name in known else [f"the GPU {deployment.gpu.name}"]
+    work = (*fleet.replica.model.kinds, *fleet.features)
+    hardware = [] if fleet.replica.gpu.name in known else [f"the GPU {fleet.replica.gpu.name}"]
     return hardware, [name for name in work if name not in known]
 
 
-def distance_of(deployment: Deployment) -> int:
+def distance_of(fleet: Fleet) -> int:
     """From the built-in evidence: 0 if it has this GPU and this kind of work, 1 if only one, 2 if neither."""
-    return sum(map(bool, unseen(deployment, built_in().tested))) if deployment.gpu else 0
+    return sum(map(bool, unseen(fleet, built_in().tested))) if fleet.replica.gpu else 0
 
 
-def is_unmeasured(deployment: Deployment) -> bool:
+def is_unmeasured(fleet: Fleet) -> bool:
     """Whether only a data sheet speaks for its GPU: no server and no operator was timed on it."""
-    if deployment.fixed_step_time or deployment.calibrated or not deployment.gpu:
+    if fleet.replica.fixed_step_time or fleet.replica.calibrated or not fleet.replica.gpu:
         return False
-    return not is_timed(deployment.gpu) and bool(unseen(deployment, built_in().tested)[0])
+    return not is_timed(fleet.replica.gpu) and bool(unseen(fleet, built_in().tested)[0])
 
 
-def evidence_of(deployment: Deployment) -> str:
+def evidence_of(fleet: Fleet) -> str:
     """What the range rests on, to be said beside it."""
-    if deployment.fixed_step_time:
+    if fleet.replica.fixed_step_time:
         return "the step time was given"
-    if deployment.calibrated and not outside_tested(deployment, 0, 0):
+    if fleet.replica.calibrated and not outside_tested(fleet, 0, 0):
         return "calibrated on this model and GPU"
-    hardware, work = unseen(deployment, built_in().tested)
+    hardware, work = unseen(fleet, built_in().tested)
     if not hardware + work:
         return "servers were measured on this GPU, and with these kinds of layer"
     return f"the range is wider, because no server was measured with {' or '.join(hardware + work)}"
 
 
-def outside_tested(deployment: Deployment, longest_prompt: int, largest_batch: int) -> list[str]:
+def outside_tested(fleet: Fleet, longest_prompt: int, largest_batch: int) -> list[str]:
     """The ways in which this case goes beyond the measurements behind its coefficients."""
-    if deployment.fixed_step_time or deployment.gpu is None:
+    if fleet.replica.fixed_step_time or fleet.replica.gpu is None:
         return []
-    model, tested = deployment.model, deployment.fit.tested
-    if deployment.calibrated:
-        tested = tuple(case for case in tested if case.gpu == deployment.gpu.name and case.is_of(model))
-    hardware, work = unseen(deployment, tested)
-    if deployment.calibrated:  # it has seen this model's layers, though format 1 does not list them
+    model, tested = fleet.replica.model, fleet.replica.fit.tested
+    if fleet.replica.calibrated:
+        tested = tuple(case for case in tested if case.gpu == fleet.replica.gpu.name and case.is_of(model))
+    hardware, work = unseen(fleet, tested)
+    if fleet.replica.calibrated:  # it was fitted on this very model, so on all of its kinds of layer
         work = [name for name in work if name not in model.kinds]
     most_prompt = max((case.longest_prompt for case in tested), default=0)
     most_batch = max((case.largest_batch for case in tested), default=0)
-    bits = int(deployment.weights.bits)
+    bits = int(fleet.replica.weights.bits)
     cases = {
         f"the model {model.name}": not any(case.is_of(model) for case in tested),
-        f"tensor parallelism {deployment.tensor_parallel}": all(
-            deployment.tensor_parallel not in case.tensor_parallel for case in tested
+        f"tensor parallelism {fleet.replica.parallel.tensor}": all(
+            fleet.replica.parallel.tensor not in case.tensor_parallel for case in tested
         ),
         f"{bits}-bit weights": all(bits not in map(int, case.weight_bits) for case in tested),
         # Step time is smooth in these two, so a little beyond the data is no leap.
@@ -68,32 +68,32 @@ def outside_tested(deployment: Deployment, longest_prompt: int, largest_batch: i
     return [*hardware, *work, *(case for case, outside in cases.items() if outside)]
 
 
-def ranges_of(deployment: Deployment) -> Ranges:
+def ranges_of(fleet: Fleet) -> Ranges:
     """Measured ÷ predicted. A calibration's narrow range holds only for the split and format that it saw."""
-    if deployment.fixed_step_time:
+    if fleet.replica.fixed_step_time:
         return Ranges(tpot=(1, 1), ttft=(1, 1))
-    own = deployment.fit.ranges
-    if deployment.calibrated and not outside_tested(deployment, 0, 0):
+    own = fleet.replica.fit.ranges
+    if fleet.replica.calibrated and not outside_tested(fleet, 0, 0):
         return own
-    usual = usual_ranges(deployment)
+    usual = usual_ranges(fleet)
     return Ranges(
         tpot=(min(own.tpot[0], usual.tpot[0]), max(own.tpot[1], usual.tpot[1])),
         ttft=(min(own.ttft[0], usual.ttft[0]), max(own.ttft[1], usual.ttft[1])),
     )
 
 
-def usual_ranges(deployment: Deployment) -> Ranges:
+def usual_ranges(fleet: Fleet) -> Ranges:
     """With no calibration."""
-    return (built_in().ranges, *built_in().farther_ranges)[distance_of(deployment)]
+    return (built_in().ranges, *built_in().farther_ranges)[distance_of(fleet)]
 
 
-def describe(deployment: Deployment, longest_prompt: int, largest_batch: int) -> dict[str, Any]:
+def describe(fleet: Fleet, longest_prompt: int, largest_batch: int) -> dict[str, Any]:
     """The `prediction` of a simulated run. Multiply a latency by the two factors to get its range."""
-    ranges, model = ranges_of(deployment), deployment.model
-    calibrated = deployment.calibrated and not deployment.fixed_step_time
+    ranges, model = ranges_of(fleet), fleet.replica.model
+    calibrated = fleet.replica.calibrated and not fleet.replica.fixed_step_time
     return {
         "basis": "given step time"
-        if deployment.fixed_step_time
+        if fleet.replica.fixed_step_time
         else "calibrated"
         if calibrated
         else "built-in",
@@ -102,12 +102,12 @@ def describe(deployment: Deployment, longest_prompt: int, largest_batch: int) ->
         "tpot_high": ranges.tpot[1],
         "ttft_low": ranges.ttft[0],
         "ttft_high": ranges.ttft[1],
-        "distance": distance_of(deployment),
-        "evidence": evidence_of(deployment),
-        "outside_tested": outside_tested(deployment, longest_prompt, largest_batch),
+        "distance": distance_of(fleet),
+        "evidence": evidence_of(fleet),
+        "outside_tested": outside_tested(fleet, longest_prompt, largest_batch),
         # What a real server may call them, so that SQL can find the runs that this one predicts.
         "model_names": [
             name.lower() for name in (model.name, *built_in_models().get(model.name, {}).get("ids", ()))
         ],
-        "gpu_names": deployment.gpu.spellings if deployment.gpu else [],
+        "gpu_names": fleet.replica.gpu.spellings if fleet.replica.gpu else [],
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from tracefit.replay.deployment.flags import NEWEST_VLLM, flag
+from tracefit.replay.deployment.flags import NEWEST_VLLM
 from tracefit.replay.deployment.gpus import Gpu
 from tracefit.replay.deployment.models.formats import WeightFormat
 from tracefit.replay.deployment.models.layers.layer import Shard
@@ -16,7 +16,7 @@ from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.simulator import memory, sharding
 from tracefit.replay.simulator.cache_layout import CacheLayout, cache_layout, cached_layers
 from tracefit.replay.simulator.calibration import Calibration, built_in
-from tracefit.replay.simulator.flags import EngineFlags, Version
+from tracefit.replay.simulator.flags import Assumptions, Version, VllmFlags, part_for
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
 from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 from tracefit.replay.simulator.speculation import Speculation
@@ -31,15 +31,16 @@ class Replica:
 
     model: Model
     gpu: Gpu | None
-    flags: EngineFlags
+    flags: VllmFlags = field(default_factory=VllmFlags)
+    assumptions: Assumptions = field(default_factory=Assumptions)
     calibration: Calibration | None = None  # the user's; it applies only to what it covers
     line: ServeLine = field(default_factory=ServeLine)  # its flags are those that are only carried along
 
     @property
     def serve_line(self) -> ServeLine:
         """What starts one replica on a real server."""
-        real = {name: value for name, value in self.flags.given.items() if flag(name).effect == "simulated"}
-        return replace(self.line, model=self.model.serve_as, flags={**real, **self.line.flags})
+        flags = {**self.flags.model_dump(exclude_none=True), **self.line.flags}
+        return replace(self.line, model=self.model.serve_as, flags=flags)
 
     @property
     def log_names(self) -> Served:
@@ -48,7 +49,11 @@ class Replica:
 
     def with_flags(self, **changes: Any) -> Self:
         """The same with other flags, unchecked. Those that override the model's config are not read again."""
-        return replace(self, flags=self.flags.model_copy(update=changes))
+        return replace(
+            self,
+            flags=self.flags.model_copy(update=part_for(VllmFlags, changes)),
+            assumptions=self.assumptions.model_copy(update=part_for(Assumptions, changes)),
+        )
 
     def with_cache(self, kv_tokens: int | None) -> Self:
         """The same with the cache size that a real server reported, if any."""
@@ -63,11 +68,11 @@ class Replica:
 
     @property
     def vllm_version(self) -> str:
-        return (self.flags.vllm_version or NEWEST_VLLM).removeprefix("v")
+        return (self.assumptions.vllm_version or NEWEST_VLLM).removeprefix("v")
 
     @cached_property
     def parallel(self) -> ParallelConfig:
-        return ParallelConfig.of(self.flags.given)
+        return ParallelConfig.of(dict(self.flags))
 
     @property
     def lockstep(self) -> int:
@@ -149,18 +154,17 @@ class Replica:
     @property
     def fixed_step_time(self) -> bool:
         """Whether step_ms and token_ms replace the GPU model."""
-        return self.flags.step_ms is not None or self.flags.token_ms is not None
+        return self.assumptions.step_ms is not None or self.assumptions.token_ms is not None
 
     @property
     def features(self) -> tuple[str, ...]:
-        """What it uses besides tensor parallelism."""
+        """What the replica uses besides tensor parallelism."""
         parallel = self.parallel
         used = {
             "expert parallelism": parallel.expert and parallel.gpus > parallel.pipeline,
             "data parallelism": parallel.data > 1,
             "pipeline parallelism": parallel.pipeline > 1,
             "speculative decoding": self.speculation,
-            "disaggregation": parallel.prefill_replicas,
             "eager mode": self.flags.enforce_eager,
             "more than one machine": self.gpu and parallel.gpus > self.gpu.machine_gpus,
         }
@@ -168,12 +172,8 @@ class Replica:
 
     @property
     def calibrated(self) -> bool:
-        """Whether the user's calibration applies. Format 1 has prices for tensor parallelism alone."""
-        if (
-            self.calibration
-            and self.calibration.format == 1
-            and set(self.features) - {"more than one machine"}
-        ):
+        """Whether the user's calibration was made for this model and GPU, and can price all that it uses."""
+        if self.calibration and self.calibration.coefficients.cannot_price(self.features):
             return False
         return bool(self.calibration and self.gpu and self.calibration.covers(self.model, self.gpu.name))
 
@@ -244,7 +244,7 @@ class Replica:
             num_speculative_tokens=speculation.tokens,
             num_lookahead_tokens=speculation.tokens if speculation.head or speculation.draft_model else 0,
             draft_slots=int(speculation.draft_model is not None),
-            acceptance_rate=flags.acceptance_rate or 0.0,
+            acceptance_rate=self.assumptions.acceptance_rate or 0.0,
             stream_interval=flags.stream_interval or 1,
             priority_scheduling=flags.scheduling_policy == "priority",
             num_cpu_blocks=self._cpu_blocks,

@@ -18,9 +18,9 @@ from tracefit.replay.runs.run import (
     Tables,
     conform,
 )
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Ints, Simulation, Traffic
 from tracefit.replay.simulator.engine.state import NONE, Records
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import describe, outside_tested
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
@@ -29,36 +29,34 @@ NEVER_FITS = "never_fits"  # the status of a request that is larger than the who
 _SHORTEST_SAMPLE_S, _SAMPLES = 0.25, 4000
 
 
-def simulate(workload: Workload, load: Load, deployment: Deployment, *, token_times: bool = True) -> Run:
+def simulate(workload: Workload, load: Load, fleet: Fleet, *, token_times: bool = True) -> Run:
     """Run `workload` on `deployment`. The work is done as the run's batches are read."""
-    config = deployment.scheduler
+    config = fleet.replica.scheduler
     workload = workload.prepare(load, config.max_model_len)
     traffic = Traffic.of(workload, turns=load.wait_for_turns)
     simulation = Simulation(
         traffic,
         load,
-        deployment,
+        fleet,
         token_times=token_times,
         keeps_phases=True,
-        sample_every_s=_sample_every_s(traffic, load, deployment),
+        sample_every_s=_sample_every_s(traffic, load, fleet),
     )
     info = RunInfo(
         source="simulated",
-        model=deployment.model.name,
-        model_revision=deployment.flags.revision,
-        gpu=deployment.gpu.name if deployment.gpu else None,
-        gpu_count=deployment.parallel.total_gpus,
-        replicas=deployment.replicas,
-        engine_version=deployment.vllm_version,
-        requested_config={**deployment.flags.given, **deployment.line.flags},
-        effective_config=deployment.effective_config,
-        kv_tokens=deployment.kv_tokens,
+        model=fleet.replica.model.name,
+        model_revision=fleet.replica.flags.revision,
+        gpu=fleet.replica.gpu.name if fleet.replica.gpu else None,
+        gpu_count=fleet.gpu_count,
+        replicas=fleet.replicas,
+        engine_version=fleet.replica.vllm_version,
+        requested_config={**fleet.given, **fleet.replica.line.flags},
+        effective_config=fleet.effective_config,
+        kv_tokens=fleet.replica.kv_tokens,
         max_model_len=config.max_model_len,
         clock="simulated",
-        prediction=describe(
-            deployment, int(traffic.prompt.max()), (load.concurrency or 0) // deployment.replicas
-        ),
-        warnings=[*deployment.warnings],
+        prediction=describe(fleet, int(traffic.prompt.max()), (load.concurrency or 0) // fleet.replicas),
+        warnings=[*fleet.warnings],
     )
     if too_large := int(
         (traffic.measured & (traffic.prompt + traffic.output > config.longest_request)).sum()
@@ -66,13 +64,13 @@ def simulate(workload: Workload, load: Load, deployment: Deployment, *, token_ti
         info.warnings.append(diagnostics.NEVER_FITS(requests=too_large, room=config.longest_request - 1))
     info.warnings += workload.priority_warnings(config.priority_scheduling)
     ids = workload.requests["request_id"].to_numpy()
-    return Run(info, workload, load, _batches(simulation, ids, deployment, info))
+    return Run(info, workload, load, _batches(simulation, ids, fleet, info))
 
 
-def _sample_every_s(traffic: Traffic, load: Load, deployment: Deployment) -> float:
+def _sample_every_s(traffic: Traffic, load: Load, fleet: Fleet) -> float:
     """Often enough to draw, and seldom enough that a long run's samples stay few."""
     if load.concurrency:
-        cost = deployment.step_cost
+        cost = fleet.step_cost
         span_s = (
             traffic.output.sum() / load.concurrency * (cost.fixed + cost.dense_weights + cost.token) / 1e9
         )
@@ -84,7 +82,7 @@ def _sample_every_s(traffic: Traffic, load: Load, deployment: Deployment) -> flo
     )
 
 
-def _batches(simulation: Simulation, ids: Ints, deployment: Deployment, info: RunInfo) -> Iterator[Tables]:
+def _batches(simulation: Simulation, ids: Ints, fleet: Fleet, info: RunInfo) -> Iterator[Tables]:
     unreported = simulation.times["measured"].copy()
     largest_batch = 0
     with tracking("Simulating", int(unreported.sum())) as task:
@@ -105,9 +103,9 @@ def _batches(simulation: Simulation, ids: Ints, deployment: Deployment, info: Ru
                 )
                 preemptions = _preemption_rows(simulation, ids)
             largest_batch = max(largest_batch, int(samples["running"].max(initial=0)))
-            requests, metrics = _request_rows(simulation, ids, done), _metric_rows(samples, deployment)
+            requests, metrics = _request_rows(simulation, ids, done), _metric_rows(samples, fleet)
             yield Tables(requests, metrics, preemptions, _phase_rows(simulation, ids, done))
-    if outside := outside_tested(deployment, int(simulation.requests["prompt"].max()), largest_batch):
+    if outside := outside_tested(fleet, int(simulation.requests["prompt"].max()), largest_batch):
         info.warnings.append(diagnostics.OUTSIDE_TESTED(conditions=", ".join(outside)))
 
 
@@ -145,15 +143,15 @@ def _phase_rows(simulation: Simulation, ids: Ints, done: Ints) -> pl.DataFrame:
     return conform(pl.DataFrame({"request_id": ids[served], **spent}), PHASE_SCHEMA)
 
 
-def _metric_rows(samples: Records, deployment: Deployment) -> pl.DataFrame:
+def _metric_rows(samples: Records, fleet: Fleet) -> pl.DataFrame:
     samples = samples.take(np.argsort(samples["t_ns"], kind="stable"))
     columns = {
         "t_us": samples["t_ns"] // 1000,
         **{name: samples[name] for name in ("replica", "running", "waiting")},
-        "kv_usage": samples["used_blocks"] / (deployment.scheduler.num_gpu_blocks - 1),
+        "kv_usage": samples["used_blocks"] / (fleet.replica.scheduler.num_gpu_blocks - 1),
         **{f"{name}_total": samples[name] for name in ("preemptions", "prefix_queries", "prefix_hits")},
     }
-    if deployment.speculation:
+    if fleet.replica.speculation:
         columns |= {f"{name}_total": samples[name] for name in ("draft_tokens", "accepted_tokens")}
     return conform(pl.DataFrame(columns), METRIC_SCHEMA)
 

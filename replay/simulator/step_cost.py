@@ -41,7 +41,7 @@ class StepCost(NamedTuple):
     expert_spread: float = 0.0  # how far the busiest GPU is above the mean, under expert parallelism
     graph_tokens: float = 0.0  # in the largest step that runs in CUDA graphs
     tokens_a_decode: float = 1.0
-    hard_ridge: float = 0.0  # 1 for a calibration of format 1, where reading hides arithmetic fully
+    hard_ridge: float = 0.0  # 1 if reading the weights and their arithmetic hide each other fully
 
     def scaled(self, factor: float) -> "StepCost":
         """Everything takes `factor` times as long."""

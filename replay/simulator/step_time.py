@@ -5,7 +5,7 @@ An operator's speed is the data sheet's peak × its efficiency when timed alone 
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, singledispatch
 from statistics import NormalDist
 from typing import Any
 
@@ -16,12 +16,11 @@ from tracefit.replay.deployment.models.layers.layer import Reach, Shard
 from tracefit.replay.deployment.models.model import LayerGroup, Model
 from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.simulator import links
-from tracefit.replay.simulator.coefficients import Coefficients, Format1Coefficients
+from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.efficiency import Efficiency, efficiency, kernel
-from tracefit.replay.simulator.format_1 import format_1_cost
 from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.sharding import share_of
-from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost
+from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost, linear_cost
 
 # Norms, residuals and quantizing read or write a token's hidden state about this often in each half of a
 # layer. Tensor parallelism does not divide that work.
@@ -33,9 +32,19 @@ _Prices = dict[str, float]
 
 
 def step_cost(replica: Replica, fitted: Coefficients) -> StepCost:
-    """The prices of work on one engine."""
-    if isinstance(fitted, Format1Coefficients):
-        return format_1_cost(replica, fitted)
+    """The prices of work on one engine, from the GPU model or from the step time that the user gave."""
+    if replica.fixed_step_time or replica.gpu is None:
+        cost = linear_cost(replica.assumptions.step_ms or 0.0, replica.assumptions.token_ms or 0.0)
+    else:
+        cost = gpu_cost(fitted, replica)
+    return (
+        cost._replace(load_token=links.load_token_ns(replica)) if replica.flags.kv_offloading_size else cost
+    )
+
+
+@singledispatch
+def gpu_cost(fitted: Coefficients, replica: Replica) -> StepCost:
+    """The GPU model's prices. Coefficients that were fitted under another formula register it here."""
     model, gpu, parallel = replica.served, replica.gpu, replica.parallel
     assert gpu
     operators = _Operators(model, gpu, parallel, replica.shard, fitted)
@@ -48,7 +57,6 @@ def step_cost(replica: Replica, fitted: Coefficients) -> StepCost:
         graph_tokens=graph_tokens(replica),
         front_end=fitted.front_end_ms * NS_PER_MS,
         front_end_token=fitted.prompt_token_us * NS_PER_US,
-        **links.transfer(replica),
     )
     if not (speculation := replica.speculation):
         return cost

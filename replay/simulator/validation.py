@@ -103,37 +103,30 @@ def _of_weights(replica: Replica) -> str:
 
 
 def check_complete(replica: Replica) -> None:
-    flags = replica.flags
+    """Refuse a description that leaves the step time or the cache size unknown."""
+    flags, assumed = replica.flags, replica.assumptions
     sized = flags.num_gpu_blocks_override or flags.kv_cache_memory_bytes
     if replica.gpu is None and not (replica.fixed_step_time and sized):
         raise InputError(
             "Name a GPU, such as --gpu H100-SXM. It can be left out only when --step-ms gives the step "
             "time and --num-gpu-blocks-override the cache size."
         )
-    if replica.fixed_step_time and not (flags.step_ms or flags.token_ms):
+    if replica.fixed_step_time and not (assumed.step_ms or assumed.token_ms):
         raise InputError("A step cannot take no time. Set --step-ms or --token-ms above 0.")
-    if flags.acceptance_rate is not None and not replica.speculation:
+    if assumed.acceptance_rate is not None and not replica.speculation:
         raise InputError("An acceptance rate needs --speculative-config. Add it, or drop the rate.")
-    if flags.kv_transfer_gb_s and not replica.parallel.prefill_replicas:
-        raise InputError("--kv-transfer-gb-s needs --prefill-replicas. Add it, or drop the speed.")
-    if flags.kv_offloading_gb_s and not flags.kv_offloading_size:
+    if assumed.kv_offloading_gb_s and not flags.kv_offloading_size:
         raise InputError("--kv-offloading-gb-s needs --kv-offloading-size. Add it, or drop the speed.")
-    if bool(flags.long_replicas) != bool(flags.long_prompt_tokens):
-        raise InputError("A pool for long prompts needs both --long-replicas and --long-prompt-tokens.")
 
 
 def check_runnable(replica: Replica) -> None:
-    flags = replica.flags
-    if replica.speculation and flags.acceptance_rate is None:
+    """Refuse what can be sized but not timed."""
+    if replica.speculation and replica.assumptions.acceptance_rate is None:
         raise InputError(
             "How many draft tokens are accepted depends on your traffic. Give --acceptance-rate, such as "
             "the acceptance_rate of a measured run; `simulate --acceptance-from RUN` reads it for you."
         )
-    if (flags.long_replicas or 0) >= replica.parallel.replicas:
-        raise InputError("--long-replicas are some of --replicas, and must leave one. Raise --replicas.")
-    if flags.long_replicas and flags.prefill_replicas:
-        raise InputError("A pool for long prompts beside a prefill pool is not simulated. Drop one of them.")
-    if reason := flags.kv_offloading_size and why_no_offload(replica):
+    if reason := replica.flags.kv_offloading_size and why_no_offload(replica):
         raise InputError(f"{reason} Drop --kv-offloading-size, or measure it on a real server.")
 
 
@@ -148,14 +141,14 @@ def why_no_offload(replica: Replica) -> str | None:
 
 
 def cautions(replica: Replica) -> list[Diagnostic]:
-    """What to know of a deployment that vLLM would start."""
+    """What to know of a replica that vLLM would start."""
     found, longest = [of_length(replica)], replica.scheduler.max_model_len
     if replica.model.max_len >= longest > replica.model.stated_len and not replica.version.yarn_extends:
         found.append(diagnostics.YARN_NEEDS_LENGTH(stated=replica.model.stated_len, max_model_len=longest))
     if replica.calibration and not replica.calibrated and not replica.fixed_step_time:
         pairs = ", ".join(f"{tested.model} on {tested.gpu}" for tested in replica.calibration.tested)
-        if replica.calibration.format == 1 and replica.features:
-            pairs += f", without {' or '.join(replica.features)}"
+        if unpriced := replica.calibration.coefficients.cannot_price(replica.features):
+            pairs += f", without {' or '.join(unpriced)}"
         found.append(diagnostics.CALIBRATION_FOR_OTHERS(covered=pairs))
     if replica.calibrated and not replica.fit.measured:
         found.append(diagnostics.CALIBRATION_NOT_MEASURED(calibration="The calibration"))

@@ -16,7 +16,7 @@ from tracefit.replay.deployment.flags import normal_flags, table
 from tracefit.replay.deployment.serve_line import ServeLine, read_line, read_line_to_run, to_words
 from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.deployment.verify import effective_config, mismatches, stated_kv_tokens, unverified
-from tracefit.replay.simulator.flags import EngineFlags
+from tracefit.replay.simulator.flags import VllmFlags
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
 SCRIPT = f"""export HF_TOKEN=hf_PLANTED TP=2   # it's the usual split
@@ -135,12 +135,7 @@ def test_keys_of_a_file_become_flags_that_exist():
 
 
 def test_the_table_and_the_simulator_agree_on_what_is_simulated():
-    ours = {"vllm_version", "step_ms", "token_ms", "replicas", "routing"}
-    ours |= {"acceptance_rate", "prefill_replicas", "kv_transfer_gb_s"}
-    ours |= {"router_delay_s", "long_replicas", "long_prompt_tokens", "kv_offloading_gb_s"}
-    assert {
-        n for n, row in table().items() if row.effect == "simulated"
-    } == EngineFlags.model_fields.keys() - ours
+    assert {n for n, row in table().items() if row.effect == "simulated"} == VllmFlags.model_fields.keys()
 
 
 def test_simulate_and_kv_take_a_line(cli, sql, trace_file):
@@ -228,8 +223,8 @@ command = "B=2 ~/venv/bin/vllm serve"
 
 def test_a_replica_has_the_gpus_of_all_its_parallel_sizes():
     flags = read_line("-tp 2 -pp 2 -dp 3 -dcp 2 -ep").flags
-    assert ParallelConfig.of({**flags, "replicas": 4}).total_gpus == 48
-    assert ParallelConfig.of({"replicas": 2}, gpu_count=4) == ParallelConfig(tensor=2, replicas=2)
+    assert ParallelConfig.of({**flags, "replicas": 4}, gpu_count=48).gpus == 12
+    assert ParallelConfig.of({"replicas": 2}, gpu_count=4) == ParallelConfig(tensor=2)
 
 
 @pytest.mark.parametrize(

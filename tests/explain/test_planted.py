@@ -7,7 +7,7 @@ from tracefit.analysis.explanation.incidents import explain
 from tracefit.analysis.explanation.subject import log_subject
 from tracefit.analysis.metrics.summary import summarize
 from tracefit.replay.deployment.serve_line import from_words
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load, Selection

@@ -13,8 +13,8 @@ from tracefit.replay.deployment.gpus import find_gpu
 from tracefit.replay.deployment.models.finding import built_in_models, find_model
 from tracefit.replay.deployment.models.reading import read_config
 from tracefit.replay.deployment.serve_line import ServeLine
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.fleet import Deployment, Fleet
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import select
 
@@ -75,8 +75,8 @@ def test_a_checkpoints_folder_is_read_with_its_hf_quant_config(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": recipe}))
     deployment = Deployment.from_flags(str(tmp_path), "B300-SXM", {"quantization": "modelopt_fp4"})
     layer = 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288)
-    assert deployment.served.weight_bytes == layer * (2 + 35 * 4.5 / 8) + 2 * 2 * 151_936 * 4096
-    assert deployment.kv_cache_dtype == "fp8"
+    assert deployment.replica.served.weight_bytes == layer * (2 + 35 * 4.5 / 8) + 2 * 2 * 151_936 * 4096
+    assert deployment.replica.kv_cache_dtype == "fp8"
     with pytest.raises(InputError, match="already quantized as modelopt_fp4"):
         Deployment.from_flags(str(tmp_path), "B300-SXM", {"quantization": "fp8"})
 
@@ -86,7 +86,7 @@ def test_yarn_extends_the_context():
         Deployment.from_flags("qwen3-8b", "H100", {"max_model_len": 131_072})
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
     for flags in ({"hf_overrides": {"rope_parameters": yarn}}, {"rope_scaling": json.dumps(yarn)}):
-        assert Deployment.from_flags("qwen3-8b", "H100", flags).model.max_len == 131_072
+        assert Deployment.from_flags("qwen3-8b", "H100", flags).replica.model.max_len == 131_072
 
 
 @pytest.mark.parametrize(
@@ -111,11 +111,11 @@ def test_every_shape_is_simulated_to_the_end(models, trace_file):
         resolve_trace(open_store(None), trace_file([(0, 3000, 20), (0.01, 100, 40)])), Selection()
     )
     for model in {model.shape: model for model in models.values()}.values():
-        one = Deployment.of(model, find_gpu("B300"), ServeLine(flags={"max_model_len": 4096}))
+        one = Fleet.of(model, find_gpu("B300"), ServeLine(flags={"max_model_len": 4096}))
         splits = (one.with_flags(tensor_parallel_size=size) for size in (1, 2, 4, 8, 16))
         deployment = next(each for each in splits if not each.refusal())
         simulation = Simulation(Traffic.of(workload), Load(), deployment)
         simulation.advance()
         # No step is faster than reading the weights that one token uses, at the data sheet's bandwidth.
-        floor_ms = (model.active_params - model.head_params) / 2 / deployment.parallel.gpus / 7750e6
+        floor_ms = (model.active_params - model.head_params) / 2 / deployment.replica.parallel.gpus / 7750e6
         assert floor_ms < latencies_ms(simulation)["tpot"].min() < 100, model.name

@@ -16,7 +16,7 @@ from tracefit.analysis.whatif.demand import demand_of
 from tracefit.analysis.whatif.replicas import Search, Trials
 from tracefit.analysis.whatif.trial import run_trial
 from tracefit.analysis.whatif.window import Task, Window
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.workload.options import Load, Selection

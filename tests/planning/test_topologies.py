@@ -4,7 +4,7 @@ import pytest
 
 from tracefit.analysis.planning.layouts import layouts, replica_sizes
 from tracefit.replay.deployment.serve_line import to_words
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.speculation import with_fewer_tokens
 
 SLO = ("--ttft-ms", 2000, "--tpot-ms", 50, "--max-num-seqs", 64, "--max-num-batched-tokens", 8192, "--json")

@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 
 from tests.waiting import TRACEFIT
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine import manual
 from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.state import FINISHED, RUNNING, new_state
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.scheduler_config import CacheGroup, SchedulerConfig
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.simulator.step_cost import linear_cost

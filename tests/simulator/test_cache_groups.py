@@ -9,7 +9,7 @@ from tests.simulator.drive import workload
 from tests.simulator.test_kv import rows_of
 from tracefit.analysis.caching.kv_fit import kv_fit
 from tracefit.replay.deployment.models.finding import built_in_models
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.workload.options import Load
 
@@ -59,7 +59,7 @@ def test_cache_sizes_agree_with_what_vllm_logged(shared):
             model = config(shared, CONFIGS[model])
         else:  # the logs of compressed-tensors checkpoints are all of 8-bit ones
             flags["quantization"] = {"": "none", "compressed-tensors": "fp8"}.get(*[row["quantization"]] * 2)
-        ours = Deployment.from_flags(model, row["gpu"], flags, check=False).kv_tokens
+        ours = Deployment.from_flags(model, row["gpu"], flags, check=False).replica.kv_tokens
         errors.append((row["gpu"], row["model"], ours / int(row["kv_cache_tokens"]) - 1))
     print(*(f"{gpu} {model}: {error:+.1%}" for gpu, model, error in errors), sep="\n")
     assert len(errors) == 26
@@ -102,8 +102,8 @@ def test_cache_sizes_agree_with_what_vllm_logged(shared):
 def test_the_logged_memory_gives_the_logged_tokens(shared, name, cache_gib, flags, logged):
     flags = flags | {"kv_cache_memory_bytes": int(cache_gib * 2**30)}
     deployment = Deployment.from_flags(config(shared, name), "H200", flags, check=False)
-    assert deployment.kv_tokens == pytest.approx(logged, rel=0.004)
-    assert deployment.with_cache(logged).kv_tokens == logged
+    assert deployment.replica.kv_tokens == pytest.approx(logged, rel=0.004)
+    assert deployment.with_cache(logged).replica.kv_tokens == logged
 
 
 def test_a_log_whose_memory_and_tokens_disagree_is_matched_in_its_memory(shared):
@@ -113,7 +113,7 @@ def test_a_log_whose_memory_and_tokens_disagree_is_matched_in_its_memory(shared)
         config(shared, "Qwen--Qwen3-235B-A22B-FP8"), "H200", flags, check=False
     )
     token_bytes = 94 * 2 * 128 * 2  # 94 layers, each with one KV head of 128 on a GPU
-    assert deployment.kv_tokens == pytest.approx(8.11 * 2**30 / token_bytes, abs=16)
+    assert deployment.replica.kv_tokens == pytest.approx(8.11 * 2**30 / token_bytes, abs=16)
 
 
 def test_a_window_and_a_state_take_the_room_that_they_really_take(shared):
@@ -122,7 +122,7 @@ def test_a_window_and_a_state_take_the_room_that_they_really_take(shared):
     assert kv_fit(Deployment.from_flags("gpt-oss-20b", "H100", flags), (7001, 1000)).requests_that_fit == 19
     whole = Deployment.from_flags("gpt-oss-20b", "H100", flags | {"disable_hybrid_kv_cache_manager": True})
     assert kv_fit(whole, (7001, 1000)).cache_groups == ["full"]
-    assert whole.kv_bytes == 10_001 * 16 * 24 * 2048
+    assert whole.replica.kv_bytes == 10_001 * 16 * 24 * 2048
     # A state of 32 × 128 × 128 and 8192 × 3 16-bit numbers is 536 tokens of 2048 bytes. So 15 + 3 blocks.
     flags |= {"mamba_ssm_cache_dtype": "bfloat16"}
     model = config(shared, "Qwen--Qwen3-Next-80B-A3B-Instruct")
@@ -152,11 +152,11 @@ def test_every_layout_serves_a_load_that_overfills_it(shared):
     for model in [*built_in_models(), *sorted((shared / "gpu" / "configs").glob("*[!t]_config.json"))]:
         flags = {"num_gpu_blocks_override": 10**5, "step_ms": 1, "max_model_len": "auto"}
         roomy = Deployment.from_flags(str(model), None, flags)
-        if roomy.layout.groups in seen or roomy.model.max_len < 3300:
+        if roomy.replica.layout.groups in seen or roomy.replica.model.max_len < 3300:
             continue
-        seen.add(roomy.layout.groups)
+        seen.add(roomy.replica.layout.groups)
         tight = roomy.with_flags(
-            num_gpu_blocks_override=roomy.scheduler.blocks_held(3300, decoding=False) + 1
+            num_gpu_blocks_override=roomy.replica.scheduler.blocks_held(3300, decoding=False) + 1
         )
         rows = simulate(requests, Load(), tight.with_flags(max_model_len=3300)).collect().requests
         assert rows["output_tokens"].sum() == requests.requests["output_tokens"].sum(), model

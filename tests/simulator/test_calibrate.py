@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from tests.simulator.drive import workload
-from tracefit.replay.simulator.calibration import built_in, read_calibration
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.calibration import built_in
+from tracefit.replay.simulator.calibration_file import read_calibration
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.workload.options import Load
 

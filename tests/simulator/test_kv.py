@@ -8,7 +8,7 @@ import pytest
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.gpus import find_gpu
 from tracefit.replay.deployment.models.finding import built_in_models, find_model
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment
 
 LLAMA = ("--model", "llama-3.1-8b", "--gpu", "H100-SXM")
 
@@ -21,12 +21,14 @@ def rows_of(path):
 def test_built_in_models_have_their_published_sizes(shared):
     for row in rows_of(shared / "gpu" / "models.csv"):
         deployment = Deployment.from_flags(row["model_key"], "H100", {}, check=False)
-        assert deployment.kv_bytes_per_token == int(row["kv_bytes_per_token_16bit"]), row["model_key"]
-        assert deployment.model.params == pytest.approx(int(row["params_computed"]), rel=0.001), row[
+        assert deployment.replica.kv_bytes_per_token == int(row["kv_bytes_per_token_16bit"]), row["model_key"]
+        assert deployment.replica.model.params == pytest.approx(int(row["params_computed"]), rel=0.001), row[
             "model_key"
         ]
         sliding = [
-            group.count for group in deployment.model.groups if group.layer.kind == "sliding attention"
+            group.count
+            for group in deployment.replica.model.groups
+            if group.layer.kind == "sliding attention"
         ]
         assert sum(sliding) == int(row["sliding_layers"])
 
@@ -57,7 +59,7 @@ def test_one_h100_holds_about_450_000_tokens_of_llama_8b(cli, shape, count):
     ],
 )
 def test_bytes_a_token(model, flags, size):
-    assert Deployment.from_flags(model, "H100", flags, check=False).kv_bytes_per_token == size
+    assert Deployment.from_flags(model, "H100", flags, check=False).replica.kv_bytes_per_token == size
 
 
 def test_weights_that_do_not_fit_name_the_smallest_split_that_does(cli, trace_file):

@@ -127,9 +127,11 @@ def test_phases_add_up_to_the_end_to_end_time(store_path):
 def test_what_is_inferred_from_samples_agrees_with_the_exact_phases(flags, cause):
     server = deployment(**flags)
     exact = simulate(workload([0.1 * i for i in range(100)], 400, 50), Load(), server).collect()
-    config = server.scheduler
+    config = server.replica.scheduler
     seen = Tables(with_gaps(exact.requests), exact.metrics, exact.preemptions)
-    inferred = infer_phases(seen, config.max_num_seqs, server.kv_tokens, config.max_num_batched_tokens)
+    inferred = infer_phases(
+        seen, config.max_num_seqs, server.replica.kv_tokens, config.max_num_batched_tokens
+    )
     assert exact.phases[f"{cause}_us"].sum() > 100e6
     assert inferred[f"{cause}_us"].sum() == pytest.approx(exact.phases[f"{cause}_us"].sum(), rel=0.1)
     assert infer_phases(Tables(seen.requests), None, None)[f"{cause}_us"].null_count() == 100

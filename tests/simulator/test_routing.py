@@ -5,7 +5,7 @@ import pytest
 
 from tests.simulator.drive import deployment, tables, workload
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment
 
 
 def column(result, name):
@@ -92,7 +92,7 @@ def test_others_are_served_while_a_load_is_under_way():
 
 def test_the_buffer_is_shared_by_the_gpus_of_an_engine():
     def tokens(model, **flags):
-        config = Deployment.from_flags(model, "H200", {"kv_offloading_size": 100, **flags}).scheduler
+        config = Deployment.from_flags(model, "H200", {"kv_offloading_size": 100, **flags}).replica.scheduler
         return config.num_cpu_blocks * config.block_size
 
     assert tokens("llama-3.1-70b", tensor_parallel_size=4) == 100 * 2**30 // (80 * 8 * 128 * 2 * 2)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.simulator.drive import assert_same_hits, deployment, step_log, workload
 from tests.simulator.reference import reference_log
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.workload.options import Load
 
 ORACLE = Path(__file__).parents[1] / "data" / "oracle"

@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 from tests.simulator.drive import deployment, tables, workload
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine import simulation
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.workload.options import Load
 
@@ -103,7 +103,7 @@ def test_what_vllm_would_refuse_is_refused(cli, trace_file, words, message):
     ],
 )
 def test_defaults_follow_the_gpu_and_the_version(gpu, version, expected):
-    c = Deployment.from_flags("llama-3.1-8b", gpu, {"vllm_version": version}).scheduler
+    c = Deployment.from_flags("llama-3.1-8b", gpu, {"vllm_version": version}).replica.scheduler
     assert (c.max_num_batched_tokens, c.max_num_seqs, c.block_size, c.async_scheduling) == expected
 
 

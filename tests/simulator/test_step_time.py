@@ -1,14 +1,13 @@
 """One step of a dense model and one of a mixture of experts, worked by hand from the data sheet."""
 
 import math
-from dataclasses import replace
 
 import pytest
 
 from tracefit.replay.simulator import efficiency
 from tracefit.replay.simulator.calibration import built_in
 from tracefit.replay.simulator.coefficients import Coefficients
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.operators import Step, operator_ms
 from tracefit.replay.simulator.prediction import distance_of, is_unmeasured, ranges_of
 
@@ -98,9 +97,11 @@ def test_the_range_widens_with_the_distance_from_the_evidence():
     assert [*map(is_unmeasured, deployments)] == [False, False, True, True]
     near, one, other, both = (ranges_of(each).ttft[1] for each in deployments)
     assert near < one == other < both
-    seen = built_in().tested[0].model_copy(update={"gpu": "MI300X", "shape": deployments[2].model.shape})
+    seen = (
+        built_in().tested[0].model_copy(update={"gpu": "MI300X", "shape": deployments[2].replica.model.shape})
+    )
     assert not is_unmeasured(
-        replace(deployments[2], calibration=built_in().model_copy(update={"tested": (seen,)}))
+        deployments[2].on(deployments[2].replica.gpu, built_in().model_copy(update={"tested": (seen,)}))
     )
 
 

@@ -11,9 +11,9 @@ from tests.simulator.drive import deployment, emulator, tables, workload
 from tests.simulator.test_kv import rows_of
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.serve_line import from_words
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
-from tracefit.replay.simulator.flags import EngineFlags
+from tracefit.replay.simulator.flags import split_flags
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.workload.options import Load
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
@@ -86,7 +86,7 @@ def test_a_prefill_pool_hands_over_and_leaves_decoding_undisturbed():
     priced = Deployment.from_flags(
         "llama-3.1-8b", "H100", {"prefill_replicas": 1, "replicas": 2, "tensor_parallel_size": 2}
     )
-    assert (priced.gpu_count, priced.price_per_hour) == (6, 6 * priced.gpu.price_per_hour)
+    assert (priced.gpu_count, priced.price_per_hour) == (6, 6 * priced.replica.gpu.price_per_hour)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -147,7 +147,7 @@ def test_every_measured_serve_line_is_accepted(shared):
     refused = []
     for line in lines:
         try:
-            EngineFlags.read(from_words(shlex.split(line)))
+            split_flags(from_words(shlex.split(line)))
         except InputError as error:
             refused.append(f"{line}: {error}")
     assert refused == []

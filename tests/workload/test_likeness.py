@@ -12,8 +12,8 @@ from tracefit import sample_traces
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import ingest, resolve_trace
 from tracefit.analysis.traffic.likeness import behaviour, likeness
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.flags import Routing
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.workload import conversations
 from tracefit.replay.workload.fit import fit

@@ -32,7 +32,7 @@ _QUERIES = {  # in --json
     ),
 }
 _COMPILE_EMULATOR = """
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.emulator.engine import LiveEngine
 LiveEngine(Deployment.from_flags("llama-3.1-8b", "H100-SXM", {}))"""
 _COMPILE_S = 120

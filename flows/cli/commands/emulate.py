@@ -31,12 +31,12 @@ def emulate(request: EmulateRequest, common: Common) -> None:
 
     if request.server.flags.get("host", "127.0.0.1") not in ("127.0.0.1", "localhost"):
         raise InputError("The emulator listens on 127.0.0.1 only. Drop --host.")
-    deployment = request.server.deployment()
-    log_diagnostics(deployment.warnings)
+    fleet = request.server.fleet()
+    log_diagnostics(fleet.warnings)
 
     from tracefit.replay.simulator.emulator.server import Emulator, serve
 
-    line = deployment.line
+    line = fleet.replica.line
     names = (
         request.served_model_name or line.flags.get("served_model_name") or line.model or request.server.model
     )
@@ -55,4 +55,4 @@ def emulate(request: EmulateRequest, common: Common) -> None:
             )
         sys.stdout.flush()
 
-    asyncio.run(serve(Emulator(deployment, name, os.environ.get("VLLM_API_KEY")), port, ready))
+    asyncio.run(serve(Emulator(fleet, name, os.environ.get("VLLM_API_KEY")), port, ready))

@@ -6,11 +6,12 @@ from tracefit.analysis.planning.question import PlanRequest, Question
 from tracefit.flows.cli.app import PLAN, Common
 from tracefit.flows.cli.options import command
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.simulator.flags import FleetOptions
+from tracefit.replay.simulator.flags import Assumptions, FleetOptions
 
 RARE = {
     *("search_speculation", "exhaustive", "max_replicas", "cold_start_s", "scale_lag_s", "reserved_discount"),
     *FleetOptions.model_fields.keys() - {"replicas", "routing"},
+    *Assumptions.model_fields,
 }
 
 

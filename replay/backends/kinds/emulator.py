@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from tracefit.replay.backends.backend import Booking
-from tracefit.replay.backends.kinds.simulator import SimulatorSettings, deployment_of
+from tracefit.replay.backends.kinds.simulator import SimulatorSettings, fleet_of
 from tracefit.replay.backends.live import Launcher, LiveBackend
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.servers.config import Config
@@ -26,9 +26,9 @@ class Emulator(LiveBackend[SimulatorSettings]):
 
     def check(self, configs: Sequence[Config], client: ClientOptions, max_usd: float | None) -> None:
         for config in configs:
-            deployment = deployment_of(self, config)
-            deployment.check_runnable()
-            if deployment.replicas > 1:
+            fleet = fleet_of(self, config)
+            fleet.check_runnable()
+            if fleet.replicas > 1:
                 raise InputError(
                     f"The emulator is one server. Drop the replicas of {config.name}, or use the simulator."
                 )

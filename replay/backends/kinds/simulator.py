@@ -13,7 +13,7 @@ from tracefit.replay.core.errors import InputError
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.startup import CannotStart
-from tracefit.replay.simulator.deployment import Deployment
+from tracefit.replay.simulator.fleet import Deployment, Fleet
 from tracefit.replay.workload.options import ClientOptions, Load
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class SimulatorSettings(Settings):
     """For the simulator and the emulator: your own GPUs and prices."""
 
 
-def deployment_of(backend: Backend[SimulatorSettings], config: Config) -> Deployment:
+def fleet_of(backend: Backend[SimulatorSettings], config: Config) -> Fleet:
     """A config as the simulator sees it, whether or not vLLM would start it."""
     if config.engine.name != "vllm":
         raise InputError(f'The simulator models only vLLM. Run {config.name} with kind = "local".')
@@ -45,17 +45,17 @@ def deployment_of(backend: Backend[SimulatorSettings], config: Config) -> Deploy
 
 @dataclass(frozen=True)
 class SimulatedServer:
-    deployment: Deployment
+    fleet: Fleet
     given_price_per_hour: float | None
     cache: str
     machine = None
 
     @property
     def price_per_hour(self) -> float | None:
-        return self.given_price_per_hour or self.deployment.price_per_hour
+        return self.given_price_per_hour or self.fleet.price_per_hour
 
     def prepare(self, workload: "Workload", load: Load) -> "Workload":
-        return workload.prepare(load, self.deployment.scheduler.max_model_len)
+        return workload.prepare(load, self.fleet.replica.scheduler.max_model_len)
 
     def warm_up(self, workload: "Workload", load: Load, count: int) -> None:
         """A simulation has nothing to warm."""
@@ -63,7 +63,7 @@ class SimulatedServer:
     def run(self, workload: "Workload", load: Load, folder: Path) -> "Run":
         from tracefit.replay.simulator.simulate import simulate
 
-        run, gpu = simulate(workload, load, self.deployment), self.deployment.gpu
+        run, gpu = simulate(workload, load, self.fleet), self.fleet.replica.gpu
         if gpu and self.price_per_hour and not self.given_price_per_hour:
             run.info.warnings.append(
                 diagnostics.PRICE_ASSUMED(price_per_hour=self.price_per_hour, source=gpu.price_source)
@@ -82,7 +82,7 @@ class Simulator(Backend[SimulatorSettings]):
 
     def check(self, configs: Sequence[Config], client: ClientOptions, max_usd: float | None) -> None:
         for config in configs:
-            deployment_of(self, config).check_runnable()
+            fleet_of(self, config).check_runnable()
         if client.cache == "warm":
             raise InputError(
                 'The simulator starts with an empty cache. Use cache = "cold" with a lead_in, or the '
@@ -94,10 +94,10 @@ class Simulator(Backend[SimulatorSettings]):
 
     @contextmanager
     def _start(self, booking: Booking, config: Config) -> Iterator[Server]:
-        deployment = deployment_of(self, config)
-        if refusal := deployment.refusal():
+        fleet = fleet_of(self, config)
+        if refusal := fleet.refusal():
             raise CannotStart(f"{config.name} would not start. {refusal}")
-        yield SimulatedServer(deployment, config.price_per_hour, booking.client.cache)
+        yield SimulatedServer(fleet, config.price_per_hour, booking.client.cache)
 
 
 BACKEND = Simulator

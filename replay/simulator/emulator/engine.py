@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.emulator.metrics import Totals
 from tracefit.replay.simulator.engine import clock, manual
 from tracefit.replay.simulator.engine.prefixes import chain_hashes, forget_cache
 from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.state import ENDLESS, FINISHED, NONE, new_state
+from tracefit.replay.simulator.fleet import Fleet
 
 _SPARE_ROWS = 1024  # beyond the slots; more requests than that wait outside the scheduler, in order
 
@@ -42,12 +42,12 @@ class Generation:
 class LiveEngine:
     """Steps end on the model's clock, so a late timer delays one event and never adds up."""
 
-    def __init__(self, deployment: Deployment) -> None:
-        deployment.check_runnable()
-        self.config = config = deployment.scheduler
-        self._prefill_replicas = deployment.parallel.prefill_replicas
+    def __init__(self, fleet: Fleet) -> None:
+        fleet.check_runnable()
+        self.config = config = fleet.replica.scheduler
+        self._prefill_replicas = fleet.count("prefill")
         self.totals = Totals()
-        rows = config.max_num_seqs * deployment.parallel.data * (1 + self._prefill_replicas) + _SPARE_ROWS
+        rows = config.max_num_seqs * fleet.replica.parallel.data * (1 + self._prefill_replicas) + _SPARE_ROWS
         longest = min(config.max_model_len, config.longest_request)
         self._hashes_in_a_row = longest // config.block_size if config.enable_prefix_caching else 0
         self._state = new_state(
@@ -56,12 +56,13 @@ class LiveEngine:
             longest=longest,
             hashes=np.empty(rows * self._hashes_in_a_row, np.int64),
             hash_block_size=config.block_size,
-            window=deployment.model.window,
-            parallel=deployment.parallel,
-            lockstep=deployment.lockstep,
+            window=fleet.replica.model.window,
+            prefill_replicas=self._prefill_replicas,
+            ranks=fleet.replica.parallel.data,
+            lockstep=fleet.replica.lockstep,
         )
         self.engines = self._state.engines
-        self._cost = deployment.step_cost
+        self._cost = fleet.step_cost
         self._costs = cost_record(self._cost)
         self._weights = np.random.default_rng(0).integers(0, 2**62, config.block_size) * 2 + 1
         self._free_rows = list(reversed(range(rows)))

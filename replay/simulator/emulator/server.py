@@ -10,11 +10,11 @@ from typing import Any
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.flags import flag
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.emulator.completions import Ask, Reply
 from tracefit.replay.simulator.emulator.connection import Connection, HttpError, HttpRequest
 from tracefit.replay.simulator.emulator.engine import Generation, LiveEngine
 from tracefit.replay.simulator.emulator.metrics import Snapshot
+from tracefit.replay.simulator.fleet import Fleet
 
 OWNER = "tracefit-emulator"  # in /v1/models, so that a client can label its runs
 _SECTIONS = {
@@ -37,24 +37,24 @@ _SECTIONS = {
 class Emulator:
     """Answers as `vllm serve` would for `deployment`, under the model name `name`."""
 
-    def __init__(self, deployment: Deployment, name: str, api_key: str | None = None) -> None:
-        if deployment.replicas > 1:
+    def __init__(self, fleet: Fleet, name: str, api_key: str | None = None) -> None:
+        if fleet.replicas > 1:
             raise InputError(
                 "The emulator is one server. Drop --replicas, or use `tracefit simulate` for a fleet."
             )
-        self._deployment, self._name, self._api_key = deployment, name, api_key
-        self._engine = LiveEngine(deployment)
+        self._fleet, self._name, self._api_key = fleet, name, api_key
+        self._engine = LiveEngine(fleet)
         self._started = int(time.time())
-        effective = deployment.effective_config
+        effective = fleet.effective_config
         self._config: dict[str, Any] = {
             part: {key: effective.get(key, flag(key).default) for key in keys}
             for part, keys in _SECTIONS.items()
         }
-        self._config["speculative_config"] = deployment.flags.speculative_config
-        if any(group.kind == "state" for group in deployment.layout.groups):
-            self._config["cache_config"]["mamba_block_size"] = deployment.block_size
+        self._config["speculative_config"] = fleet.replica.flags.speculative_config
+        if any(group.kind == "state" for group in fleet.replica.layout.groups):
+            self._config["cache_config"]["mamba_block_size"] = fleet.replica.block_size
         self._config["cache_config"]["cache_dtype"] = effective["kv_cache_dtype"]
-        self._config["cache_config"]["kv_cache_size_tokens"] = deployment.kv_tokens
+        self._config["cache_config"]["kv_cache_size_tokens"] = fleet.replica.kv_tokens
         self._config["model_config"] |= {"model": name, "served_model_name": name}
 
     def handle(self, connection: Connection, request: HttpRequest) -> None:
@@ -74,11 +74,11 @@ class Emulator:
             case "GET", "/metrics":
                 connection.respond(200, self._snapshot().text(), "text/plain; version=0.0.4; charset=utf-8")
             case "GET", "/version":
-                connection.respond_json({"version": self._deployment.vllm_version})
+                connection.respond_json({"version": self._fleet.replica.vllm_version})
             case "GET", "/v1/models":
                 connection.respond_json({"object": "list", "data": [self._card()]})
             case "GET", "/server_info":
-                gpu = self._deployment.gpu.name if self._deployment.gpu else None
+                gpu = self._fleet.replica.gpu.name if self._fleet.replica.gpu else None
                 connection.respond_json({"vllm_config": self._config, "tracefit_emulator": {"gpu": gpu}})
             case _:
                 raise HttpError(404, "The emulator has no such route.")
@@ -87,7 +87,7 @@ class Emulator:
         ask = Ask.parse(request.body)
         if ask.model and ask.model != self._name:
             raise HttpError(404, f"The model `{ask.model}` does not exist. Valid aliases: {self._name}.")
-        prompt = ask.token_ids(chat, self._deployment.model.vocab)
+        prompt = ask.token_ids(chat, self._fleet.replica.model.vocab)
         output_tokens = ask.output_tokens(chat, len(prompt), self._engine.config)
         request_id = request.headers.get(b"x-request-id", b"").decode("latin-1") or uuid.uuid4().hex[:16]
         reply = Reply(connection, ask, chat=chat, model=self._name, request_id=request_id)
@@ -101,7 +101,7 @@ class Emulator:
             "object": "model",
             "created": self._started,
             "owned_by": OWNER,
-            "root": self._deployment.model.name,
+            "root": self._fleet.replica.model.name,
             "max_model_len": self._engine.config.max_model_len,
         }
 
@@ -113,7 +113,7 @@ class Emulator:
             running=int(engines["num_running"].sum()),
             waiting=self._engine.waiting,
             kv_usage=float((1 - engines["free_blocks"] / engines["usable_blocks"]).max()),
-            speculates=self._deployment.speculation is not None,
+            speculates=self._fleet.replica.speculation is not None,
             cache_config=self._config["cache_config"],
         )
 

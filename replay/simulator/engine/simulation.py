@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.runs.run import PHASES
-from tracefit.replay.simulator.deployment import Deployment
 from tracefit.replay.simulator.engine import client, clock, loop, phases, recorder, steady
 from tracefit.replay.simulator.engine.clock import NEVER
 from tracefit.replay.simulator.engine.prefixes import chain_hashes
 from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.routing import POLICIES
 from tracefit.replay.simulator.engine.state import NONE, Records, new_state
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.step_cost import StepCost
 from tracefit.replay.workload.hashes import flat_hashes
 from tracefit.replay.workload.options import Load
@@ -92,7 +92,7 @@ class Simulation:
         self,
         traffic: Traffic,
         load: Load,
-        deployment: Deployment,
+        fleet: Fleet,
         *,
         cost: StepCost | None = None,
         token_times: bool = False,
@@ -100,9 +100,9 @@ class Simulation:
         sample_every_s: float | None = None,
         skips_steady: bool = True,
     ) -> None:
-        deployment.check_runnable()
-        config, count, parallel = deployment.scheduler, len(traffic.prompt), deployment.parallel
-        engines = (parallel.replicas + parallel.prefill_replicas) * parallel.data
+        fleet.check_runnable()
+        config, count, parallel = fleet.replica.scheduler, len(traffic.prompt), fleet.replica.parallel
+        engines = sum(pool.count for pool in fleet.pools) * parallel.data
         if (np.abs(traffic.arrival_s).max() + traffic.think_s.sum()) / load.speed > _LONGEST_S:
             raise InputError("This load would last more than ten years. Raise --speed or choose a --window.")
         if (
@@ -119,12 +119,14 @@ class Simulation:
             longest=min(int((traffic.prompt + traffic.output).max()), config.longest_request),
             hashes=traffic.hashes,
             hash_block_size=traffic.hash_block_size,
-            window=deployment.model.window,
-            parallel=parallel,
-            lockstep=deployment.lockstep,
+            window=fleet.replica.model.window,
+            replicas=fleet.replicas,
+            prefill_replicas=fleet.count("prefill"),
+            ranks=parallel.data,
+            lockstep=fleet.replica.lockstep,
         )
         clock.reset(self.state)
-        self.state.engines["is_polled"] = bool(deployment.flags.router_delay_s)
+        self.state.engines["is_polled"] = bool(fleet.options.router_delay_s)
         self.state.engines["polled_step"] = NONE
         self.requests = self.state.requests[:count]
         self.requests["prompt"], self.requests["output"] = traffic.prompt, traffic.output
@@ -142,12 +144,12 @@ class Simulation:
         )
         if not load.concurrency:
             self.times["arrival_ns"] = np.rint(traffic.arrival_s / load.speed * 1e6).astype(np.int64) * 1000
-        self._client = _new_client(traffic, load, deployment, skips_steady)
+        self._client = _new_client(traffic, load, fleet, skips_steady)
         self._recorder = self._new_recorder(traffic, token_times, sample_every_s)
         self._cursors = self._recorder.cursors[0]
         self.keeps_tokens, self._cursors["keeps_phases"] = token_times, keeps_phases
         self._phases = phases.new_phases(self.state, count if keeps_phases else 0)
-        cost = cost or deployment.step_cost
+        cost = cost or fleet.step_cost
         self._costs = cost_record(cost)
         self.times["delay_ns"] = (
             np.rint((cost.front_end + cost.front_end_token * traffic.prompt) / 1000) * 1000
@@ -253,24 +255,26 @@ class Simulation:
         )
 
 
-def _new_client(traffic: Traffic, load: Load, deployment: Deployment, skips_steady: bool) -> client.Client:
+def _new_client(traffic: Traffic, load: Load, fleet: Fleet, skips_steady: bool) -> client.Client:
     count = len(traffic.prompt)
     pacing = np.zeros(1, client.PACING)
     pacing["closed"] = bool(load.concurrency)
     pacing["listens"] = bool(load.concurrency or load.max_in_flight or load.gate or load.wait_for_turns)
-    pacing["replicas"], pacing["prefill_replicas"] = deployment.replicas, deployment.parallel.prefill_replicas
+    pacing["replicas"], pacing["prefill_replicas"] = fleet.replicas, fleet.count("prefill")
     pacing["listens"] |= pacing["prefill_replicas"] > 0
     pacing["limit"] = min(load.concurrency or load.max_in_flight or count, count)
     pacing["gate"] = min(load.gate or 0, count + 1)
     pacing["gate_timeout_ns"] = round(min(load.gate_timeout_s, _LONGEST_S / count) * 1e9)
-    pacing["routing"] = POLICIES[deployment.routing]
-    pacing["long_replicas"] = deployment.flags.long_replicas or 0
-    pacing["long_prompt_tokens"] = deployment.flags.long_prompt_tokens or 0
-    pacing["poll_every_ns"] = every_ns = round((deployment.flags.router_delay_s or 0) * 1e9)
+    pacing["routing"] = POLICIES[fleet.routing]
+    pacing["long_replicas"] = fleet.count("long prompts")
+    pacing["long_prompt_tokens"] = fleet.options.long_prompt_tokens or 0
+    pacing["poll_every_ns"] = every_ns = round((fleet.options.router_delay_s or 0) * 1e9)
     first_ns = 0 if load.concurrency else int(traffic.arrival_s.min() / load.speed * 1e9) - 1000
     pacing["next_poll_ns"] = first_ns - first_ns % every_ns if every_ns else NEVER
-    pacing["skips_steady"] = skips_steady and deployment.parallel.pipeline == 1 and not deployment.speculation
-    pacing["longest_request"] = deployment.scheduler.longest_request
+    pacing["skips_steady"] = (
+        skips_steady and fleet.replica.parallel.pipeline == 1 and not fleet.replica.speculation
+    )
+    pacing["longest_request"] = fleet.replica.scheduler.longest_request
     turns = np.zeros(count, client.TURN)
     turns["next"], turns["think_ns"] = traffic.next_turn, np.rint(traffic.think_s / load.speed * 1e9)
     recorded = np.ones(count, np.bool_)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.simulator.scheduler_config import CacheGroup, SchedulerConfig
 
 Record: TypeAlias = Any  # one element of a record array
@@ -19,7 +18,6 @@ SEQUENCE_SLOTS, KV_CACHE, TOKEN_BUDGET = range(3)  # why the head of a queue mus
 ENDLESS = 2**31 - 1  # tokens
 _KINDS = {"full": FULL, "sliding": SLIDING, "chunked": CHUNKED, "state": STATE}
 _DRAWS = 65_521  # a prime
-_ONE_ENGINE = ParallelConfig()
 
 
 def record(*fields: tuple[str, type]) -> np.dtype[np.void]:
@@ -223,13 +221,15 @@ def new_state(
     hashes: NDArray[np.int64],
     hash_block_size: int,
     window: int = 0,
-    parallel: ParallelConfig = _ONE_ENGINE,
+    replicas: int = 1,
+    prefill_replicas: int = 0,
+    ranks: int = 1,
     lockstep: int = 1,
 ) -> State:
     """Idle engines, with room for `requests` requests of up to `longest` tokens."""
     caching = config.enable_prefix_caching  # without it blocks are only counted
     slots = min(config.max_num_seqs, requests)
-    count = (parallel.replicas + parallel.prefill_replicas) * parallel.data
+    count = (replicas + prefill_replicas) * ranks
     number, groups, drafts = np.arange(count), _groups(config), config.num_speculative_tokens
 
     engines = np.zeros(count, ENGINE)
@@ -242,9 +242,9 @@ def new_state(
     engines["checkpoints"] = caching and STATE in groups["kind"]
     engines["usable_blocks"] = engines["free_blocks"] = config.num_gpu_blocks - 1
     engines["watermark_blocks"] = int(config.watermark * config.num_gpu_blocks)
-    engines["number"], engines["replica"] = number, number // parallel.data
-    engines["ranks"], engines["lockstep"] = parallel.data, lockstep
-    engines["prefills_only"] = engines["replica"] >= parallel.replicas
+    engines["number"], engines["replica"] = number, number // ranks
+    engines["ranks"], engines["lockstep"] = ranks, lockstep
+    engines["prefills_only"] = engines["replica"] >= replicas
     engines["waiting"], engines["running"] = requests + 2 * number, requests + 2 * number + 1
     engines["offloads"], engines["blocked_by"] = config.num_cpu_blocks > 0, NONE
 

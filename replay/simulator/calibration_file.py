@@ -1,10 +1,53 @@
-"""The step time that calibrations of format 1 were fitted under, so that they predict as they did."""
+"""Reading a calibration file. No other file knows its older format."""
 
+import json
 import math
+from pathlib import Path
 
+from pydantic import ValidationError
+
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.options import explain
+from tracefit.replay.simulator.calibration import Calibration
 from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost
+from tracefit.replay.simulator.step_time import gpu_cost
+
+FORMAT_VERSION = 2
+_LARGEST_BYTES = 2**22
+
+
+def read_calibration(path: Path) -> Calibration:
+    """Read and check a calibration file."""
+    remedy = "Write one with `tracefit calibrate`."
+    try:
+        with path.open("rb") as file:
+            content = json.loads(file.read(_LARGEST_BYTES))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read the calibration file {path}: {error}. {remedy}") from None
+    found = content.get("format") if isinstance(content, dict) else None
+    if isinstance(found, int) and found > FORMAT_VERSION:
+        raise InputError(
+            f"The calibration file {path} has format {found}, and this tracefit reads up to format "
+            f"{FORMAT_VERSION}. Upgrade tracefit, or write it again with `tracefit calibrate`."
+        )
+    try:
+        calibration = Calibration.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{path} is not a calibration file ({explain(error)}). {remedy}") from None
+    if found in (None, 1):
+        coefficients = Format1Coefficients(**calibration.coefficients.model_dump())
+        return calibration.model_copy(update={"format": 1, "coefficients": coefficients})
+    return calibration
+
+
+class Format1Coefficients(Coefficients):
+    """Format 1 was fitted under another formula, and no values of today's coefficients predict the same."""
+
+    def cannot_price(self, features: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in features if name != "more than one machine")
+
 
 # Norms, residuals and routing read or write a token's hidden state about this often in a layer, and as often
 # again for each expert that it visits. Tensor parallelism does not divide that work.
@@ -13,7 +56,8 @@ _EASILY_FILLED_TFLOPS = 300  # efficiency rises no further on slower GPUs, where
 _SYNCHRONOUS_HOST_MS = 0.3  # the scheduling that async hides behind the previous step
 
 
-def format_1_cost(replica: Replica, fitted: Coefficients) -> StepCost:
+@gpu_cost.register
+def _format_1_cost(fitted: Format1Coefficients, replica: Replica) -> StepCost:
     """In format 1 the coefficients are whole efficiencies, and a step is one roofline."""
     model, gpu, gpus = replica.served, replica.gpu, replica.parallel.tensor
     assert gpu
