@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -19,6 +20,13 @@ FIRST, LAST = "b2f7ecc", "b0e9d49"
 DECLARED = ("python", "file experiment", "entrypoint", "sql")
 # The first release gave these for an interrupted run as if it were whole.
 NULL_IF_BROKEN = ("overloaded", "fits", "usd_per_m_output", "split_usd_per_m_input", "split_usd_per_m_output")
+
+# Each repeated another column, which the changelog names. That column must have its values.
+TWINS = {
+    **{f"fleet_{name}": name for name in ("peak_in_flight", "peak_prefill_tokens", "preemptions")},
+    **{f"replica_{name}": name for name in ("peak_kv_usage", "peak_waiting", "peak_kv_tokens")},
+    **{f"replica_{name}": name for name in ("kv_tokens", "mean_requests_that_fit")},
+}
 
 
 def under(release, *words):
@@ -59,6 +67,7 @@ def test_file_keys_sql_names_signatures_and_json_keys_are_all_still_there(
     written, release, tmp_path, request
 ):
     names = set((written / "surface.txt").read_text(encoding="utf-8").splitlines())
+    names = {name for name in names if TWINS.keys().isdisjoint(re.split(r"[ .]", name))}
     today, kinds = surface.declared(ROOT, tmp_path / "empty"), DECLARED
     if release == LAST:
         request.getfixturevalue("prefect")
@@ -83,7 +92,8 @@ def test_every_view_gives_the_rows_that_the_release_gave(written, upgraded):
                 then = then.with_columns(
                     pl.when(pl.col("status") != "interrupted").then(c) for c in corrected
                 )
-            now = connection.sql(f"FROM {file.stem}").pl().select(then.columns)
+            now = connection.sql(f"FROM {file.stem}").pl()
+            now = now.select(pl.col(TWINS.get(name, name)).alias(name) for name in then.columns)
             order = [name for name, kind in then.schema.items() if not (kind.is_float() or kind.is_nested())]
             order += [name for name, kind in then.schema.items() if kind.is_float()]
             assert_frame_equal(now.sort(order), then.sort(order), rel_tol=1e-9)

@@ -123,6 +123,6 @@ def test_a_fleets_figures_and_a_replicas_have_names_of_their_own(cli, sql, trace
         16,
     )
     (fit,) = sql("FROM kv_fit")
-    assert fit["fleet_kv_tokens"] == 3 * fit["replica_kv_tokens"] == pytest.approx(3 * 1600, abs=48)
-    assert (fit["replica_mean_requests_that_fit"], fit["fleet_mean_requests_that_fit"]) == (4, 12)
-    assert (fit["replica_peak_waiting"], fit["fleet_peak_waiting"], fit["fleet_peak_in_flight"]) == (3, 9, 12)
+    assert fit["fleet_kv_tokens"] == 3 * fit["kv_tokens"] == pytest.approx(3 * 1600, abs=48)
+    assert (fit["mean_requests_that_fit"], fit["fleet_mean_requests_that_fit"]) == (4, 12)
+    assert (fit["peak_waiting"], fit["fleet_peak_waiting"], fit["peak_in_flight"]) == (3, 9, 12)

@@ -1,4 +1,4 @@
--- A row is a run's KV cache against its traffic. A column named fleet_ is over all replicas, and one named replica_ is of one.
+-- A row is a run's KV cache against its traffic. Each column says whether it is of one replica or of the fleet.
 WITH sizes AS (
     SELECT
         run_id,
@@ -28,10 +28,10 @@ SELECT
     s.status,
     r.kv_tokens,
     s.peak_kv_usage,
-    round(s.peak_kv_usage * r.kv_tokens)::BIGINT AS peak_kv_tokens,  -- The same as replica_peak_kv_tokens.
+    round(s.peak_kv_usage * r.kv_tokens)::BIGINT AS peak_kv_tokens,  -- The most tokens in one replica's KV cache: peak_kv_usage * kv_tokens.
     z.mean_tokens AS mean_request_tokens,  -- Mean prompt plus output of ok requests.
     z.longest AS longest_request_tokens,  -- The largest prompt plus output of an ok request.
-    floor(r.kv_tokens / z.mean_tokens)::BIGINT AS mean_requests_that_fit,  -- The same as replica_mean_requests_that_fit.
+    floor(r.kv_tokens / z.mean_tokens)::BIGINT AS mean_requests_that_fit,  -- Requests that fit in one replica: kv_tokens / mean_request_tokens, rounded down.
     s.peak_in_flight,
     s.peak_waiting,
     s.preemptions,
@@ -43,16 +43,9 @@ SELECT
         WHEN s.failed = 0 THEN NOT cache_full(s.peak_kv_usage, s.preemptions)
     END AS fits,  -- Every request ran, with no preemption and peak use under 95%. False if one is too long for the cache or for max_model_len; null if the run broke or requests failed.
     s.fleet_replicas,
-    r.kv_tokens * r.replicas AS fleet_kv_tokens,  -- replica_kv_tokens * fleet_replicas. A pool that only prefills is not counted.
-    floor(r.kv_tokens / z.mean_tokens)::BIGINT * r.replicas AS fleet_mean_requests_that_fit,  -- replica_mean_requests_that_fit * fleet_replicas; set it against fleet_peak_in_flight.
-    s.fleet_peak_in_flight,
-    q.peak_waiting AS fleet_peak_waiting,  -- The most requests in all replicas' queues at once, by each one's latest sample.
-    s.fleet_preemptions,
-    r.kv_tokens AS replica_kv_tokens,  -- Tokens that one replica's KV cache holds.
-    floor(r.kv_tokens / z.mean_tokens)::BIGINT AS replica_mean_requests_that_fit,  -- replica_kv_tokens / mean_request_tokens, rounded down.
-    s.replica_peak_kv_usage,
-    round(s.peak_kv_usage * r.kv_tokens)::BIGINT AS replica_peak_kv_tokens,  -- replica_peak_kv_usage * replica_kv_tokens.
-    s.replica_peak_waiting
+    r.kv_tokens * r.replicas AS fleet_kv_tokens,  -- kv_tokens * fleet_replicas. A pool that only prefills is not counted.
+    floor(r.kv_tokens / z.mean_tokens)::BIGINT * r.replicas AS fleet_mean_requests_that_fit,  -- mean_requests_that_fit * fleet_replicas; compare it with peak_in_flight.
+    q.peak_waiting AS fleet_peak_waiting  -- The most requests in all replicas' queues at once, by each one's latest sample.
 FROM run_summary AS s
 JOIN runs AS r USING (run_id)
 LEFT JOIN sizes AS z USING (run_id)

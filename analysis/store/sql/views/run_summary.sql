@@ -34,12 +34,7 @@ SELECT
         AS cost_basis,  -- window (first arrival to last token), or capacity for the run that a capacity search settled on.
     r.warnings,
     r.prompts,
-    r.replicas AS fleet_replicas,  -- Servers behind the router. A column named fleet_ is over all of them, and one named replica_ is of one.
-    e.peak_in_flight AS fleet_peak_in_flight,  -- The most requests that were sent and unfinished at once, over all replicas.
-    e.peak_prefill_tokens AS fleet_peak_prefill_tokens,  -- The most prompt tokens without a first token at once, over all replicas.
-    e.preemptions AS fleet_preemptions,  -- Preemptions over all replicas.
-    e.peak_kv_usage AS replica_peak_kv_usage,  -- The highest sampled use of any one replica's KV cache, 0 to 1.
-    e.peak_waiting AS replica_peak_waiting,  -- The longest sampled queue of any one replica, in requests.
+    r.replicas AS fleet_replicas,  -- Servers behind the router.
     r.period_start,
     r.period_end
 FROM runs AS r
