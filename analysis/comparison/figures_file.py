@@ -1,13 +1,12 @@
 """Reads the CSV of `tracefit compare`: `config,output_tok_s`, a row a position, in order."""
 
-import codecs
 import csv
 import re
 from pathlib import Path
 
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.text import MIB, read_text
 
-_LARGEST_BYTES = 1 << 20
 _MOST_CONFIGS = 200
 _COLUMNS = ("config", "output_tok_s")
 _PLAIN = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
@@ -55,16 +54,7 @@ def _number(text: str) -> float:
 
 
 def _rows(path: Path) -> list[tuple[int, str, str]]:
-    with path.open("rb") as file:
-        data = file.read(_LARGEST_BYTES + 1)
-    if len(data) > _LARGEST_BYTES:
-        raise InputError(f"{path} is over 1 MiB. It should have one row a position: config,output_tok_s.")
-    try:
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = read_text(path, MIB, "a CSV file with a row for each position: config,output_tok_s")
     for delimiter in ",;\t|":
         reader = csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True)
         try:

@@ -3,13 +3,11 @@
 import json
 import re
 from collections.abc import Iterable
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import vl_convert
 from markupsafe import Markup, escape
 
 from tracefit.analysis.document.figure import RED, Figure
@@ -37,12 +35,6 @@ _STYLE = {
     },
     "header": {"labelFontSize": 12, "labelLimit": 260},
 }
-
-
-@cache
-def _vega() -> str:
-    bundle: str = vl_convert.javascript_bundle()  # type: ignore[call-arg]  # its stub omits the default
-    return bundle.replace("</script", "<\\/script")
 
 
 def _spec(figure: Figure) -> dict[str, Any]:
@@ -75,6 +67,6 @@ def render(summary: Document, charts: Iterable[Figure | None]) -> str:
         headings=HEADINGS,
         figures=figures,
         specs=json.loads(json.dumps([_spec(figure) for figure in figures], default=str)),
-        script=_vega(),
+        script=Path(__file__).with_name("vega.js").read_text(encoding="utf-8"),  # build.py writes it
         version=version("tracefit"),
     )

@@ -5,9 +5,7 @@ writer uploads its parts and then creates the next snapshot, which only one writ
 """
 
 import gzip
-import random
 import re
-import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,14 +17,13 @@ import msgspec
 
 from tracefit.analysis.store.manifest import Part
 from tracefit.analysis.store.store import FORMAT_VERSION, unique_name, write_atomically
-from tracefit.replay.core.errors import InputError, RunError
-from tracefit.replay.traces.remote import filesystem, is_url, is_web, remotely
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.traces.remote import filesystem, http_status, is_url, is_web, remotely
 
 T = TypeVar("T")
 
 _STATE_FILE = "remote.json.gz"
 _TRANSFERS = 8
-_CONFLICTS = 10
 _UNREADABLE = (gzip.BadGzipFile, zlib.error, EOFError, msgspec.DecodeError)
 
 
@@ -87,12 +84,6 @@ def refuse_secrets(location: str) -> None:
         )
 
 
-def _http_status(error: BaseException) -> int | None:
-    """The status of the S3 reply behind an error of s3fs."""
-    reply = getattr(error.__cause__ or error, "response", None)
-    return reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(reply, dict) else None
-
-
 class Remote:
     """An fsspec URL, or a folder on a shared disk."""
 
@@ -142,25 +133,22 @@ class Remote:
             ) from None
 
     def _create(self, path: str, data: bytes) -> bool:
-        """Write an object unless it exists, and give whether it was written."""
-        for attempt in range(_CONFLICTS):
-            try:
-                self._fs.pipe_file(path, data, mode="create")
-                return True
-            except OSError as error:
-                # s3fs raises FileExistsError only for the 412 of AWS itself, and not for MinIO's.
-                if isinstance(error, FileExistsError) or _http_status(error) == 412:
-                    return False
-                if _http_status(error) != 409:  # S3's answer while another write to the key is in flight
-                    raise
-            time.sleep(random.uniform(0, 0.2 * (attempt + 1)))
-        raise RunError(f"Other stores kept writing to {self.url}. Nothing is lost: sync again.")
+        """Write an object unless it exists. Return whether it was written."""
+        try:
+            self._fs.pipe_file(path, data, mode="create")
+        except OSError as error:
+            # s3fs raises FileExistsError only for the 412 of AWS itself, and not for MinIO's.
+            if isinstance(error, FileExistsError) or http_status(error) == 412:
+                return False
+            raise  # a 409, while another write to the key is in flight, is tried again by `remotely`
+        return True
 
     def require_conditional_writes(self) -> None:
         """Some servers that speak S3 ignore the condition, and would let one writer overwrite another."""
+        path = f"{self._root}/tmp/{unique_name()}"
 
         def overwrites() -> bool:
-            self._fs.pipe_file(path := f"{self._root}/tmp/{unique_name()}", b"1")
+            self._fs.pipe_file(path, b"1")
             try:
                 return self._create(path, b"2")
             finally:

@@ -5,12 +5,13 @@ next snapshot. If another store was quicker, it does so again.
 """
 
 import logging
-import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import tenacity
 
 from tracefit.analysis.store import catalog, damage, sync_migration
 from tracefit.analysis.store.manifest import is_sound
@@ -23,10 +24,13 @@ from tracefit.replay.core.errors import InputError, RunError, TracefitError
 
 log = logging.getLogger(__name__)
 
-_ATTEMPTS = 20
 _RETIRED_S = 86_400  # how long a replaced part stays on the remote, for workers that still count on it
 
 _attached: list[Path] = []  # the stores of the flows in this process that have a remote
+
+
+class _OvertakenError(RunError):
+    """Another store committed the next snapshot first."""
 
 
 @dataclass(frozen=True)
@@ -46,21 +50,7 @@ def sync(store: Store, location: str | None = None, *, everything: bool = True, 
         if not (location := location or SyncState.read(store.generation()).url):
             raise InputError("This store has not synced before. Name the remote, such as s3://BUCKET/PREFIX.")
         remote, before = Remote(location), {part.name for part in store.parts()}
-        for attempt in range(_ATTEMPTS):
-            snapshot = remote.snapshot(number := remote.latest())
-            refuse_newer(f"The remote {remote.url}", snapshot.format, snapshot.columns)
-            if not (number or push):
-                raise InputError(f"There is no store at {remote.url}. Check the location.")
-            state = _meet(store, remote, snapshot)
-            # What a damaged manifest has forgotten comes back, and is never taken for deleted.
-            news = {part.name for part in snapshot.parts} - state.replaced - {p.name for p in store.parts()}
-            if (last_sync := sync_migration.last_sync(store, snapshot.origin, number)) or news:
-                merge(store, snapshot, last_sync)
-            if (sent := _push(store, remote, number, snapshot) if push else 0) is not None:
-                break
-            time.sleep(random.uniform(0, 0.2 * (attempt + 1)))
-        else:
-            raise RunError(f"Other stores kept writing to {remote.url}. Nothing is lost: sync again.")
+        number, snapshot, sent = _exchange(store, remote, push=push)
         generation = store.generation()
         wanted = [part for part in store.parts() if everything or part.table not in LARGE_TABLES]
         folders = {*generation.iterdir()}
@@ -77,6 +67,26 @@ def sync(store: Store, location: str | None = None, *, everything: bool = True, 
             )
         received = len({part.name for part in snapshot.parts} - before)
         return Synced(remote.url, number, received, sent, len(lost))
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(_OvertakenError),
+    stop=tenacity.stop_after_attempt(20),
+    wait=tenacity.wait_random_exponential(multiplier=0.2, max=4),
+    reraise=True,
+)
+def _exchange(store: Store, remote: Remote, *, push: bool) -> tuple[int, Snapshot, int]:
+    """Merge the latest snapshot and push the result. Return its number, itself, and the parts sent."""
+    snapshot = remote.snapshot(number := remote.latest())
+    refuse_newer(f"The remote {remote.url}", snapshot.format, snapshot.columns)
+    if not (number or push):
+        raise InputError(f"There is no store at {remote.url}. Check the location.")
+    state = _meet(store, remote, snapshot)
+    # What a damaged manifest has forgotten comes back, and is never taken for deleted.
+    news = {part.name for part in snapshot.parts} - state.replaced - {p.name for p in store.parts()}
+    if (last_sync := sync_migration.last_sync(store, snapshot.origin, number)) or news:
+        merge(store, snapshot, last_sync)
+    return number, snapshot, _push(store, remote, number, snapshot) if push else 0
 
 
 @contextmanager
@@ -115,8 +125,8 @@ def _meet(store: Store, remote: Remote, snapshot: Snapshot) -> SyncState:
     return state
 
 
-def _push(store: Store, remote: Remote, number: int, latest: Snapshot) -> int | None:
-    """The number of parts sent, or None if another store has written meanwhile."""
+def _push(store: Store, remote: Remote, number: int, latest: Snapshot) -> int:
+    """Upload the new parts, commit the next snapshot, and return the number of parts sent."""
     generation, parts = store.generation(), store.parts()
     there, names = {part.name for part in latest.parts}, {part.name for part in parts}
     if names == there:
@@ -139,7 +149,7 @@ def _push(store: Store, remote: Remote, number: int, latest: Snapshot) -> int | 
         writer=unique_name(),
     )
     if not remote.commit(number + 1, snapshot):
-        return None
+        raise _OvertakenError(f"Other stores kept writing to {remote.url}. Nothing is lost: sync again.")
     state.base, state.replaced = names, set()
     state.write(generation)
     return len(new)

@@ -1,6 +1,5 @@
-"""Reading the small text files in which users describe things."""
+"""From bytes to text, for logs and for the small files in which users describe things."""
 
-import json
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -8,16 +7,25 @@ from typing import Any
 from tracefit.replay.core.errors import InputError
 
 MIB = 1 << 20
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+
+
+def encoding_of(data: bytes) -> str:
+    """The encoding of text that a program, an editor or a spreadsheet saved."""
+    import chardet  # it takes 0.1 s, and most commands read no text
+
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) or 1)
+    return found["encoding"] or "utf-8"
 
 
 def read_text(path: Path, limit_bytes: int, what: str, errors: str = "strict") -> str:
-    """A file in any Unicode encoding. `what` completes "Name …", as in "an experiment file"."""
+    """A small file's text. `what` completes "Name …" in an error, as in "an experiment file"."""
     try:
         with path.open("rb") as file:
             data = file.read(limit_bytes + 1)
         if len(data) > limit_bytes:
             raise InputError(f"{path} is over {limit_bytes / MIB:g} MiB. Name {what}.")
-        return data.decode(json.detect_encoding(data), errors)
+        return data.decode(encoding_of(data), errors)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name {what}.") from None
     except UnicodeError:

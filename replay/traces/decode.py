@@ -11,16 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import chardet
 import pyarrow as pa
 
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.text import encoding_of
 from tracefit.replay.traces import sources
 from tracefit.replay.traces.sources import CHUNK, Source, chunks_of, save
 
 PARQUET, ZIP = b"PAR1", b"PK\x03\x04"
 _BLOCK = 1 << 16
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _COMPRESSIONS: dict[bytes | tuple[bytes, ...], Callable[[str], Any]] = {
     b"\x1f\x8b": gzip.open,
     (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"): partial(pa.input_stream, compression="zstd"),
@@ -78,7 +77,7 @@ def _to_utf8(name: str, path: Path, scratch: Path) -> Path:
     with path.open("rb") as file:  # a spreadsheet's first letter outside ASCII may come late
         blocks = [] if start.startswith(b"{") else iter(partial(file.read, _BLOCK), b"")
         sample = next((block for block in blocks if not block.isascii()), start[:1024] if blocks else start)
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    encoding = encoding_of(sample)
     if encoding not in ("ascii", "utf-8") or (b"\r" in start and b"\n" not in start):
         with path.open(encoding=encoding, errors="replace") as text:
             return save(name, map(str.encode, iter(partial(text.read, CHUNK), "")), scratch / "text")

@@ -84,14 +84,20 @@ def remotely(url: str, work: Callable[[], T]) -> T:
         raise InputError(f"Cannot use {cause}. Check the location, and {access}.") from None
 
 
+def http_status(error: BaseException) -> int | None:
+    """The status of the failed reply behind an error of any cloud's library."""
+    if isinstance(reply := getattr(error.__cause__ or error, "response", None), dict):  # botocore's
+        status: int = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0
+        return status if status >= 400 else None
+    statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    return next((code for code in statuses if isinstance(code, int) and code >= 400), None)
+
+
 def _is_transient(error: BaseException) -> bool:
     """Anything but an answer that the server would give again, or a fault in the settings."""
     if not isinstance(error, Exception) or isinstance(error, TracefitError):
         return False
-    statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
-    if isinstance(reply := getattr(error.__cause__, "response", None), dict):  # s3fs wraps botocore's error
-        statuses = (each for each in [reply.get("ResponseMetadata", {}).get("HTTPStatusCode")])
-    if status := next((code for code in statuses if isinstance(code, int) and code >= 400), None):
+    if status := http_status(error):
         return status >= 500 or status in _ASK_AGAIN
     wrong = isinstance(error, FileNotFoundError | PermissionError | ValueError | TypeError)
     return not wrong and not re.search(_NO_ACCESS, f"{type(error).__name__}: {error}")

@@ -124,4 +124,8 @@ def test_a_link_is_retried_and_its_signature_is_never_shown_or_stored(cli, write
 def test_a_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "adlfs", None)
     assert "tracefit[azure]" in cli("ingest", "az://logs/day.csv", status=2).err
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.setattr(sys.modules["fsspec.registry"], "_registry", {})
+    monkeypatch.setattr(sys.modules["fsspec.registry"], "registry", {})
+    assert "tracefit[s3]" in cli("sync", "s3://logs/store", status=2).err
     assert "s3://, gs://" in cli("ingest", "ftp://127.0.0.1/day.csv", status=2).err
