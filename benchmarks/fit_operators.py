@@ -19,7 +19,7 @@ from scipy.optimize import least_squares
 
 from tracefit.flows.cli.output import print_table
 from tracefit.replay.deployment.gpus import Gpu, find_gpu
-from tracefit.replay.simulator.efficiency import ANY_FAMILY
+from tracefit.replay.simulator.hardware import ANY_FAMILY
 
 ROOT = Path(__file__).resolve().parents[1]
 OPS = ROOT.parent / "shared" / "gpu" / "corpus" / "ops"

@@ -24,8 +24,7 @@ from tracefit.analysis.calibration.calibrate import tested_in
 from tracefit.analysis.calibration.fit import Fit, Problem, solve
 from tracefit.analysis.calibration.points import PointCase
 from tracefit.flows.cli.output import print_table
-from tracefit.replay.simulator.calibration import Calibration, Ranges
-from tracefit.replay.simulator.coefficients import Coefficients
+from tracefit.replay.simulator.calibration import Calibration, Coefficients, Ranges
 from tracefit.replay.simulator.prediction import unseen
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -9,8 +9,14 @@ import numpy as np
 from tracefit.analysis.calibration.cases import METRICS, Case, Floats
 from tracefit.analysis.calibration.fit import Problem, solve_from_several_starts
 from tracefit.replay.runs import diagnostics
-from tracefit.replay.simulator.calibration import CacheSize, Calibration, Ranges, Tested, built_in
-from tracefit.replay.simulator.coefficients import Coefficients
+from tracefit.replay.simulator.calibration import (
+    CacheSize,
+    Calibration,
+    Coefficients,
+    Ranges,
+    Tested,
+    built_in,
+)
 from tracefit.replay.simulator.prediction import distance_of, usual_ranges
 
 log = logging.getLogger(__name__)

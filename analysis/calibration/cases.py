@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracefit.analysis.metrics.simulated import latencies_ms
-from tracefit.replay.simulator.coefficients import Coefficients
+from tracefit.replay.simulator.calibration import Coefficients
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from tracefit.analysis.calibration.cases import Case, Floats
-from tracefit.replay.simulator.coefficients import Coefficients
+from tracefit.replay.simulator.calibration import Coefficients
 
 _NAMES = tuple(Coefficients.model_fields)
 _PROBE = 0.05  # wide enough to step over the jumps that whole steps and blocks make

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Protocol, Typ
 from tracefit.replay.backends.settings import ServerKeys, Settings
 from tracefit.replay.core.checks import Check
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.deployment.topology import ParallelConfig
+from tracefit.replay.deployment.flags import ParallelConfig
 from tracefit.replay.rental.leases import Ledger
 from tracefit.replay.rental.provider import Offer, Provider
 from tracefit.replay.servers.config import Config

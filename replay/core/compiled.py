@@ -10,8 +10,11 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, codegen, compiler
-from numba.extending import register_jitable
+from numba.core import caching, cgutils, codegen, compiler, types
+from numba.core.datamodel import models, register_default
+from numba.core.imputils import lower_getattr_generic
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import intrinsic, register_jitable
 
 log = logging.getLogger(__name__)
 
@@ -120,3 +123,44 @@ def entry_point(function: Function) -> Function:
         return cast(Function, dispatcher)
     finally:
         numba.config.CACHE_DIR = usual
+
+
+Tuple = TypeVar("Tuple")
+
+
+class _Reference(types.Type):
+    """A named tuple of arrays, passed as one pointer.
+
+    numba passes it as some eighty words, which costs more, to compile and to run, than most functions' work.
+    """
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        super().__init__(f"Reference({target})")
+
+
+class _Fields(AttributeTemplate):  # type: ignore[misc]
+    key = _Reference
+
+    def generic_resolve(self, reference: _Reference, name: str) -> Any:
+        return reference.target[reference.target.fields.index(name)]
+
+
+def _load_field(context: Any, builder: Any, reference: _Reference, address: Any, name: str) -> Any:
+    pointer = builder.bitcast(address, context.get_value_type(reference.target).as_pointer())
+    return builder.load(cgutils.gep_inbounds(builder, pointer, 0, reference.target.fields.index(name)))
+
+
+def _refer(_: Any, target: Any) -> Any:
+    def on_the_stack(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.bitcast(cgutils.alloca_once_value(builder, args[0]), cgutils.voidptr_t)
+
+    return _Reference(target)(target), on_the_stack
+
+
+register_default(_Reference)(models.OpaqueModel)
+infer_getattr(_Fields)
+lower_getattr_generic(_Reference)(_load_field)
+
+# For entry points. The result has the tuple's fields, and is valid until the caller returns.
+by_reference = cast(Callable[[Tuple], Tuple], intrinsic(_refer))

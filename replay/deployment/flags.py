@@ -1,9 +1,9 @@
-"""The table of vLLM's flags, flags.toml, and the one spelling under which a config keeps them."""
+"""vLLM's flags: their table in flags.toml, their one spelling, and the GPUs that the parallel ones take."""
 
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -138,3 +138,54 @@ def nested(tree: Any, path: Sequence[str], value: Any) -> Any:
         return tree + value if isinstance(tree, list) and isinstance(value, list) else value
     tree = tree if isinstance(tree, dict) else {}
     return tree | {path[0]: nested(tree.get(path[0]), path[1:], value)}
+
+
+_MOST = 4096
+_SIZES = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "prefill_context_parallel_size",
+)
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """The GPUs of one `vllm serve`. Expert and decode context parallelism use the GPUs of the others."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+    prefill_context: int = 1
+    expert: bool = False
+
+    @classmethod
+    def of(cls, flags: Flags, gpu_count: int | None = None) -> "ParallelConfig":
+        """If the flags give no parallel size, each replica takes an equal share of `gpu_count` as TP."""
+        tensor, pipeline, data, context = (_count(flags, name) or 1 for name in _SIZES)
+        config = cls(tensor, pipeline, data, context, bool(flags.get("enable_expert_parallel")))
+        replicas = _count(flags, "replicas") or 1
+        needed = config.gpus * (replicas + _count(flags, "prefill_replicas"))
+        if gpu_count and gpu_count < needed:
+            raise InputError(f"It needs {needed} GPUs, and gpu_count is {gpu_count}. Raise it.")
+        if not gpu_count or any(_count(flags, name) for name in _SIZES):
+            return config
+        if gpu_count % replicas:
+            raise InputError(
+                f"{replicas} replicas cannot share {gpu_count} GPUs equally. Make gpu_count a "
+                "multiple of replicas, or set tensor_parallel_size."
+            )
+        return replace(config, tensor=gpu_count // replicas)
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor * self.pipeline * self.data * self.prefill_context
+
+
+def _count(flags: Flags, name: str) -> int:
+    """The flag's value, or 0 if it is not set."""
+    if (value := flags.get(name)) is None:
+        return 0
+    if not (str(value).isdecimal() and 0 < int(value) <= _MOST):
+        raise InputError(f"{name} is a whole number from 1 to {_MOST:,}. Correct it.")
+    return int(value)

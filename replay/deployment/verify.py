@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-from tracefit.replay.deployment.flags import Flag, Flags, flag, table
+from tracefit.replay.deployment.flags import Flag, Flags, ParallelConfig, flag, table
 from tracefit.replay.deployment.harmless import harmless_flags
-from tracefit.replay.deployment.topology import ParallelConfig
 
 _ABSENT = object()
 

@@ -7,8 +7,8 @@ import msgspec
 
 from tracefit.replay.client.messages import Settings
 from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.deployment.flags import ParallelConfig
 from tracefit.replay.deployment.harmless import harmless_model
-from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.deployment.verify import effective_config, mismatches, stated_kv_tokens, unverified
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.runs.run import RunInfo

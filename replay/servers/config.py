@@ -6,10 +6,9 @@ from pathlib import Path
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import Options
-from tracefit.replay.deployment.flags import Flags
+from tracefit.replay.deployment.flags import Flags, ParallelConfig
 from tracefit.replay.deployment.harmless import key_like, withheld
 from tracefit.replay.deployment.serve_line import ServeLine
-from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.servers.engines import ENGINES, Engine
 
 

@@ -8,8 +8,7 @@ from pydantic import ValidationError
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import explain
-from tracefit.replay.simulator.calibration import Calibration
-from tracefit.replay.simulator.coefficients import Coefficients
+from tracefit.replay.simulator.calibration import Calibration, Coefficients
 from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost
 from tracefit.replay.simulator.step_time import gpu_cost

@@ -11,14 +11,12 @@ from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment import shell
 from tracefit.replay.deployment.flags import normal_flags
 from tracefit.replay.deployment.gpus import Gpu, find_gpu
-from tracefit.replay.deployment.models.finding import served_model
+from tracefit.replay.deployment.models.finding import overridden, served_model
 from tracefit.replay.deployment.models.model import Model
-from tracefit.replay.deployment.models.reading import overridden
 from tracefit.replay.deployment.serve_line import ServeLine, to_words
-from tracefit.replay.simulator import links, validation
-from tracefit.replay.simulator.calibration import Calibration
+from tracefit.replay.simulator import hardware, validation
+from tracefit.replay.simulator.calibration import Calibration, Coefficients
 from tracefit.replay.simulator.calibration_file import read_calibration
-from tracefit.replay.simulator.coefficients import Coefficients
 from tracefit.replay.simulator.flags import MODELLED, FleetOptions, Routing, part_for, split_flags
 from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.scheduler_config import REPORTED
@@ -120,7 +118,7 @@ class Fleet:
         """`step_cost` under other coefficients."""
         cost = step_cost(self.replica, coefficients)
         if self.count("prefill") and not self.replica.fixed_step_time:
-            return cost._replace(**links.transfer(self.replica, self.options.kv_transfer_gb_s))
+            return cost._replace(**hardware.transfer(self.replica, self.options.kv_transfer_gb_s))
         return cost
 
     @property

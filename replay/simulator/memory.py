@@ -5,9 +5,11 @@ The constants were read off the start-up logs of vLLM 0.19 on H100s.
 
 from dataclasses import dataclass
 
-from tracefit.replay.deployment.models.layers.attention import Attention
-from tracefit.replay.deployment.models.layers.dense import Dense
+from tracefit.replay.deployment.flags import ParallelConfig
+from tracefit.replay.deployment.models.attention import Attention
+from tracefit.replay.deployment.models.layer import Dense, Matrix
 from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.simulator.speculation import Speculation
 
 GIB = 2**30
 _SAMPLER_BYTES_PER_LOGIT = 15.5
@@ -55,3 +57,39 @@ def overhead_bytes(total: float, allowed: float, peers: int, keeps_margin: bool)
     """What the runtime takes out of the allowed memory. `peers` are the GPUs that share a layer."""
     runtime = (_RUNTIME_WITH_NCCL_GIB if peers > 1 else _RUNTIME_GIB) * GIB
     return runtime + (max(0.0, _MARGIN_AND_GRAPHS_GIB * GIB - (total - allowed)) if keeps_margin else 0.0)
+
+
+def share_of(matrix: Matrix, parallel: ParallelConfig) -> float:
+    """The share of a matrix that one GPU holds. Experts are spread over the data-parallel ranks too."""
+    return 1 / (
+        parallel.tensor * parallel.data if matrix.routed else min(parallel.tensor, matrix.most_shards)
+    )
+
+
+def weight_bytes(model: Model, parallel: ParallelConfig) -> float:
+    """The text model's weights on the fullest GPU. The first stage has the embeddings, the last the head."""
+    ends = (sum if parallel.pipeline == 1 else max)((model.head_bytes, model.embedding_bytes))
+    return _layer_bytes(model, parallel) * fullest_stage(model, parallel) + ends / parallel.tensor
+
+
+def fullest_stage(model: Model, parallel: ParallelConfig) -> float:
+    """The share of the layers that the fullest pipeline stage has."""
+    return -(-model.layers // parallel.pipeline) / model.layers
+
+
+def drafter_bytes(model: Model, parallel: ParallelConfig, speculation: Speculation | None) -> float:
+    """The drafter's weights on a GPU of the last stage. A head is one mean layer, behind a projection."""
+    if speculation and speculation.draft_model:
+        return weight_bytes(speculation.draft_model, ParallelConfig(tensor=parallel.tensor))
+    if speculation and speculation.head:
+        return _layer_bytes(model, parallel) / model.layers + 2 * 2 * model.hidden**2
+    return 0.0
+
+
+def vision_bytes(model: Model, parallel: ParallelConfig) -> float:
+    """The tower stays at 16 bits."""
+    return 2 * model.vision_params / parallel.tensor
+
+
+def _layer_bytes(model: Model, parallel: ParallelConfig) -> float:
+    return sum(n * m.params * each.bits / 8 * share_of(m, parallel) for n, m, each in model.matrices())

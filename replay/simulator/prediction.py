@@ -5,8 +5,8 @@ from typing import Any
 
 from tracefit.replay.deployment.models.finding import built_in_models
 from tracefit.replay.simulator.calibration import Ranges, Tested, built_in
-from tracefit.replay.simulator.efficiency import is_timed
 from tracefit.replay.simulator.fleet import Fleet
+from tracefit.replay.simulator.hardware import is_timed
 
 
 def unseen(fleet: Fleet, tested: Sequence[Tested]) -> tuple[list[str], list[str]]:

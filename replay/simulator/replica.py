@@ -6,19 +6,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from tracefit.replay.deployment.flags import NEWEST_VLLM
+from tracefit.replay.deployment.flags import NEWEST_VLLM, ParallelConfig
 from tracefit.replay.deployment.gpus import Gpu
-from tracefit.replay.deployment.models.formats import WeightFormat
-from tracefit.replay.deployment.models.layers.layer import Shard
+from tracefit.replay.deployment.models.layer import Shard
 from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.models.precision import WeightFormat
 from tracefit.replay.deployment.serve_line import ServeLine
-from tracefit.replay.deployment.topology import ParallelConfig
-from tracefit.replay.simulator import memory, sharding
-from tracefit.replay.simulator.cache_layout import CacheLayout, cache_layout, cached_layers
+from tracefit.replay.simulator import memory
 from tracefit.replay.simulator.calibration import Calibration, built_in
 from tracefit.replay.simulator.flags import Assumptions, Version, VllmFlags, part_for
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
-from tracefit.replay.simulator.scheduler_config import SchedulerConfig
+from tracefit.replay.simulator.scheduler_config import (
+    CacheLayout,
+    SchedulerConfig,
+    cache_layout,
+    cached_layers,
+)
 from tracefit.replay.simulator.speculation import Speculation
 from tracefit.replay.workload.log_models import Served
 
@@ -198,10 +201,10 @@ class Replica:
         )
         peers = self.parallel.tensor * self.lockstep
         overhead = memory.overhead_bytes(total, allowed, peers, self.version.keeps_margin)
-        weights = sharding.weight_bytes(self.served, self.parallel) + memory.rotary_bytes(self.model)
-        weights += sharding.drafter_bytes(self.served, self.parallel, self.speculation)
+        weights = memory.weight_bytes(self.served, self.parallel) + memory.rotary_bytes(self.model)
+        weights += memory.drafter_bytes(self.served, self.parallel, self.speculation)
         if not self.line.flags.get("language_model_only"):
-            weights += sharding.vision_bytes(self.model, self.parallel)
+            weights += memory.vision_bytes(self.model, self.parallel)
         return MemoryBudget(
             total=total,
             allowed=allowed,

@@ -9,17 +9,15 @@ from functools import cached_property, singledispatch
 from statistics import NormalDist
 from typing import Any
 
-from tracefit.replay.deployment.flags import number_in, release
+from tracefit.replay.deployment.flags import ParallelConfig, number_in, release
 from tracefit.replay.deployment.gpus import Gpu
-from tracefit.replay.deployment.models.layers.experts import Experts
-from tracefit.replay.deployment.models.layers.layer import Reach, Shard
+from tracefit.replay.deployment.models.layer import Experts, Reach, Shard
 from tracefit.replay.deployment.models.model import LayerGroup, Model
-from tracefit.replay.deployment.topology import ParallelConfig
-from tracefit.replay.simulator import links
-from tracefit.replay.simulator.coefficients import Coefficients
-from tracefit.replay.simulator.efficiency import Efficiency, efficiency, kernel
+from tracefit.replay.simulator import hardware
+from tracefit.replay.simulator.calibration import Coefficients
+from tracefit.replay.simulator.hardware import Efficiency, efficiency, kernel
+from tracefit.replay.simulator.memory import share_of
 from tracefit.replay.simulator.replica import Replica
-from tracefit.replay.simulator.sharding import share_of
 from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost, linear_cost
 
 # Norms, residuals and quantizing read or write a token's hidden state about this often in each half of a
@@ -38,7 +36,9 @@ def step_cost(replica: Replica, fitted: Coefficients) -> StepCost:
     else:
         cost = gpu_cost(fitted, replica)
     return (
-        cost._replace(load_token=links.load_token_ns(replica)) if replica.flags.kv_offloading_size else cost
+        cost._replace(load_token=hardware.load_token_ns(replica))
+        if replica.flags.kv_offloading_size
+        else cost
     )
 
 
@@ -120,7 +120,7 @@ class _Operators:
             for prices in (self._matrices(group), self._mixing(group), self._small_kernels(group)):
                 for name, price in prices.items():
                     totals[name] = totals.get(name, 0) + group.count * price
-        communication = links.within_replica(self.model, self.gpu, self.parallel, self.fitted)
+        communication = hardware.within_replica(self.model, self.gpu, self.parallel, self.fitted)
         return StepCost(**totals, **communication, **self._routing())
 
     def _read(self, size: float, alone: Efficiency) -> float:

@@ -12,9 +12,8 @@ from tests.config import lines
 from tracefit.analysis.experiments.configs import backend_of, configs_of
 from tracefit.analysis.experiments.file import read_experiment
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.deployment.flags import normal_flags, table
+from tracefit.replay.deployment.flags import ParallelConfig, normal_flags, table
 from tracefit.replay.deployment.serve_line import ServeLine, read_line, read_line_to_run, to_words
-from tracefit.replay.deployment.topology import ParallelConfig
 from tracefit.replay.deployment.verify import effective_config, mismatches, stated_kv_tokens, unverified
 from tracefit.replay.simulator.flags import VllmFlags
 

@@ -10,8 +10,7 @@ from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_trace
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.gpus import find_gpu
-from tracefit.replay.deployment.models.finding import built_in_models, find_model
-from tracefit.replay.deployment.models.reading import read_config
+from tracefit.replay.deployment.models.finding import built_in_models, find_model, read_config
 from tracefit.replay.deployment.serve_line import ServeLine
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.fleet import Deployment, Fleet

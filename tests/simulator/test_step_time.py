@@ -4,9 +4,8 @@ import math
 
 import pytest
 
-from tracefit.replay.simulator import efficiency
-from tracefit.replay.simulator.calibration import built_in
-from tracefit.replay.simulator.coefficients import Coefficients
+from tracefit.replay.simulator import hardware
+from tracefit.replay.simulator.calibration import Coefficients, built_in
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.operators import Step, operator_ms
 from tracefit.replay.simulator.prediction import distance_of, is_unmeasured, ranges_of
@@ -24,8 +23,8 @@ BYTES, FLOPS, LINK = 3350e6 * 0.8, 989e9 * 0.5, 450e6 * 0.8
 
 @pytest.fixture(autouse=True)
 def round_efficiencies(monkeypatch):
-    table = dict.fromkeys(efficiency._file(), (5, 0.8, 0.5, 4))
-    monkeypatch.setattr(efficiency, "_file", lambda: table)
+    table = dict.fromkeys(hardware._file(), (5, 0.8, 0.5, 4))
+    monkeypatch.setattr(hardware, "_file", lambda: table)
 
 
 def test_a_decode_step_of_llama_8b():

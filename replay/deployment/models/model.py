@@ -9,10 +9,8 @@ from typing import Any
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.flags import flag
-from tracefit.replay.deployment.models.formats import FORMATS, SIXTEEN_BIT, WeightFormat
-from tracefit.replay.deployment.models.layers.experts import Experts
-from tracefit.replay.deployment.models.layers.layer import CacheSpec, Layer, Matrix, Shard
-from tracefit.replay.deployment.models.precision import Precision
+from tracefit.replay.deployment.models.layer import CacheSpec, Experts, Layer, Matrix, Shard
+from tracefit.replay.deployment.models.precision import FORMATS, SIXTEEN_BIT, Precision, WeightFormat
 
 
 @dataclass(frozen=True)

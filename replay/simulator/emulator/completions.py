@@ -33,7 +33,7 @@ class _Message(msgspec.Struct):
     content: str | list[_Part] | None = None
 
 
-class Ask(msgspec.Struct):
+class CompletionRequest(msgspec.Struct):
     """The fields that matter here. Others are accepted and ignored, as vLLM does."""
 
     model: str | None = None
@@ -49,14 +49,14 @@ class Ask(msgspec.Struct):
     priority: int = 0
 
     @classmethod
-    def parse(cls, body: bytearray) -> "Ask":
+    def parse(cls, body: bytearray) -> "CompletionRequest":
         try:
-            ask = msgspec.json.decode(body, type=cls)
+            request = msgspec.json.decode(body, type=cls)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise HttpError(400, f"The request cannot be read: {error}") from None
-        if ask.n not in (None, 1):
+        if request.n not in (None, 1):
             raise HttpError(400, "The emulator makes one choice for a request. Set n to 1.")
-        return ask
+        return request
 
     def token_ids(self, chat: bool, vocab: int) -> NDArray[np.int64]:
         """Text is cut into word pieces, since the emulator has no tokenizer."""
@@ -104,15 +104,23 @@ def _as_text(message: _Message) -> str:
     return f"{message.role}:{content if isinstance(content, str) else ''.join(p.text for p in content)}\n"
 
 
-class Reply:
+class ReplyWriter:
     """Writes one generation to its connection."""
 
-    def __init__(self, connection: Connection, ask: Ask, *, chat: bool, model: str, request_id: str) -> None:
-        options = ask.stream_options or _StreamOptions()
-        self._connection, self._chat, self._streams = connection, chat, bool(ask.stream)
+    def __init__(
+        self, connection: Connection, request: CompletionRequest, *, chat: bool, model: str, request_id: str
+    ) -> None:
+        options = request.stream_options or _StreamOptions()
+        self._connection, self._chat, self._streams = connection, chat, bool(request.stream)
         self._final_usage = bool(options.include_usage)
         self._running_usage = self._final_usage and bool(options.continuous_usage_stats)
-        kind = "text_completion" if not chat else "chat.completion.chunk" if ask.stream else "chat.completion"
+        kind = (
+            "text_completion"
+            if not chat
+            else "chat.completion.chunk"
+            if request.stream
+            else "chat.completion"
+        )
         prefix = "chatcmpl" if chat else "cmpl"
         self._head = {
             "id": f"{prefix}-{request_id}",

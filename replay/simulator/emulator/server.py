@@ -10,10 +10,9 @@ from typing import Any
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.flags import flag
-from tracefit.replay.simulator.emulator.completions import Ask, Reply
+from tracefit.replay.simulator.emulator.completions import CompletionRequest, ReplyWriter
 from tracefit.replay.simulator.emulator.connection import Connection, HttpError, HttpRequest
-from tracefit.replay.simulator.emulator.engine import Generation, LiveEngine
-from tracefit.replay.simulator.emulator.metrics import Snapshot
+from tracefit.replay.simulator.emulator.engine import Generation, LiveEngine, Snapshot
 from tracefit.replay.simulator.fleet import Fleet
 
 OWNER = "tracefit-emulator"  # in /v1/models, so that a client can label its runs
@@ -84,14 +83,18 @@ class Emulator:
                 raise HttpError(404, "The emulator has no such route.")
 
     def _generate(self, connection: Connection, request: HttpRequest, *, chat: bool) -> None:
-        ask = Ask.parse(request.body)
-        if ask.model and ask.model != self._name:
-            raise HttpError(404, f"The model `{ask.model}` does not exist. Valid aliases: {self._name}.")
-        prompt = ask.token_ids(chat, self._fleet.replica.model.vocab)
-        output_tokens = ask.output_tokens(chat, len(prompt), self._engine.config)
+        completion = CompletionRequest.parse(request.body)
+        if completion.model and completion.model != self._name:
+            raise HttpError(
+                404, f"The model `{completion.model}` does not exist. Valid aliases: {self._name}."
+            )
+        prompt = completion.token_ids(chat, self._fleet.replica.model.vocab)
+        output_tokens = completion.output_tokens(chat, len(prompt), self._engine.config)
         request_id = request.headers.get(b"x-request-id", b"").decode("latin-1") or uuid.uuid4().hex[:16]
-        reply = Reply(connection, ask, chat=chat, model=self._name, request_id=request_id)
-        generation = Generation(prompt, output_tokens, ask.cache_salt or "", reply.on_token, ask.priority)
+        reply = ReplyWriter(connection, completion, chat=chat, model=self._name, request_id=request_id)
+        generation = Generation(
+            prompt, output_tokens, completion.cache_salt or "", reply.on_token, completion.priority
+        )
         connection.on_hang_up = lambda: self._engine.abort(generation)
         self._engine.submit(generation)
 

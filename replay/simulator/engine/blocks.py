@@ -1,10 +1,25 @@
-"""The paged KV cache: one free list for each engine, and the blocks that a request holds in each group."""
+"""The paged KV cache: one free list for each engine, and the blocks that a request holds in each group.
+
+CPU offloading gives an engine a second pool in the same arrays, for the full blocks of prompts, whose free
+list is the order of eviction. A request's blocks become the newest there when they are loaded or stored, and
+again when it ends, its first block last of all. Blocks before a load, which the GPU had, are not renewed.
+"""
 
 from tracefit.replay.core.compiled import compiled, inlined
 from tracefit.replay.simulator.engine import prefixes
-from tracefit.replay.simulator.engine.lists import push_back, push_front, unlink
 from tracefit.replay.simulator.engine.prefixes import find, key_of, skipped
-from tracefit.replay.simulator.engine.state import CHUNKED, ENDLESS, NONE, SLIDING, STATE, Record, State
+from tracefit.replay.simulator.engine.state import (
+    CHUNKED,
+    ENDLESS,
+    NONE,
+    SLIDING,
+    STATE,
+    Record,
+    State,
+    push_back,
+    push_front,
+    unlink,
+)
 
 
 @inlined
@@ -146,3 +161,32 @@ def checkpoint(s: State, engine: Record, request: Record) -> None:
                 block = evict(s, engine)
                 prefixes.enter(s, engine, block, key)
                 push_back(s.blocks, engine.free_list, block)
+
+
+@compiled
+def look_up_offloaded(s: State, engine: Record, request: Record, hit: int) -> int:
+    """The leading tokens that are cached on either side, given the `hit` tokens that the GPU has."""
+    tier, position = s.tiers[engine.number], hit // engine.block_size
+    end = request.prompt // engine.block_size if request.preemptions else request.shared_blocks
+    while position < end and prefixes.find(s, tier, prefixes.key_of(s, tier, request, 0, position)) != NONE:
+        position += 1
+    tokens: int = min(position * engine.block_size, request.prompt + request.generated - 1)
+    return tokens
+
+
+@compiled
+def renew_offloaded(s: State, engine: Record, request: Record, stores: bool) -> None:
+    """Make the request's blocks the newest. With `stores`, those that are missing replace the oldest."""
+    tier, first = s.tiers[engine.number], request.first_offloaded
+    end = min(request.prompt // engine.block_size, first + tier.usable_blocks)
+    for position in range(end - 1, first - 1, -1):
+        key = prefixes.key_of(s, tier, request, 0, position)
+        block = prefixes.find(s, tier, key)
+        if block != NONE:
+            unlink(s.blocks, block)
+        elif stores:
+            block = evict(s, tier)
+            prefixes.enter(s, tier, block, key)
+        else:
+            continue
+        push_back(s.blocks, tier.free_list, block)

@@ -5,13 +5,12 @@ At equal times the client acts first, so a request that arrives as a step is pla
 
 import numpy as np
 
-from tracefit.replay.core.compiled import compiled, entry_point, inlined
+from tracefit.replay.core.compiled import by_reference, compiled, entry_point, inlined
 from tracefit.replay.simulator.engine import client, clock, phases, recorder, routing, scheduler, steady
 from tracefit.replay.simulator.engine.client import Client
 from tracefit.replay.simulator.engine.clock import NEVER
 from tracefit.replay.simulator.engine.phases import Phases
 from tracefit.replay.simulator.engine.recorder import Recorder
-from tracefit.replay.simulator.engine.reference import by_reference
 from tracefit.replay.simulator.engine.state import FINISHED, NONE, Record, Records, State
 from tracefit.replay.simulator.engine.steady import due_ns
 

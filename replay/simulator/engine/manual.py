@@ -1,8 +1,7 @@
 """Schedulers stepped from Python: by the emulator on the wall clock, and by tests one step at a time."""
 
-from tracefit.replay.core.compiled import entry_point
+from tracefit.replay.core.compiled import by_reference, entry_point
 from tracefit.replay.simulator.engine import clock, routing, scheduler
-from tracefit.replay.simulator.engine.reference import by_reference
 from tracefit.replay.simulator.engine.state import Records, State
 
 

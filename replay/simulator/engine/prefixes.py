@@ -4,8 +4,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracefit.replay.core.compiled import compiled, entry_point, inlined
-from tracefit.replay.simulator.engine.lists import push_back
-from tracefit.replay.simulator.engine.state import CHUNKED, ENDLESS, FULL, NONE, SLIDING, STATE, Record, State
+from tracefit.replay.simulator.engine.state import (
+    CHUNKED,
+    ENDLESS,
+    FULL,
+    NONE,
+    SLIDING,
+    STATE,
+    Record,
+    State,
+    push_back,
+)
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 

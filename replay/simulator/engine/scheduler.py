@@ -8,10 +8,8 @@ prompt plus the output that has been scheduled. Drafts count as accepted until t
 import numpy as np
 
 from tracefit.replay.core.compiled import compiled, inlined
-from tracefit.replay.simulator.engine import blocks, offloading, prefixes
+from tracefit.replay.simulator.engine import blocks, prefixes
 from tracefit.replay.simulator.engine.batch import put, put_plain_decodes, take_back
-from tracefit.replay.simulator.engine.lists import push_back, unlink
-from tracefit.replay.simulator.engine.policy import enqueue, next_victim
 from tracefit.replay.simulator.engine.state import (
     ENDLESS,
     FINISHED,
@@ -23,6 +21,9 @@ from tracefit.replay.simulator.engine.state import (
     WAITING,
     Record,
     State,
+    push_back,
+    push_front,
+    unlink,
 )
 
 _AFTER_THE_LOAD = 2**62  # a step
@@ -35,7 +36,7 @@ def add(s: State, engine: Record, index: int) -> None:
     request.status, request.max_tokens = WAITING, 1 if engine.prefills_only else request.output
     request.order = engine.added
     engine.added += 1
-    enqueue(s, engine, index, False)
+    _enqueue(s, engine, index, False)
 
 
 @inlined
@@ -52,7 +53,7 @@ def abort(s: State, engine: Record, index: int) -> None:
     if request.status == RUNNING:
         _leave_running(s, engine, index)
         if engine.offloads:
-            offloading.renew(s, engine, request, False)
+            blocks.renew_offloaded(s, engine, request, False)
     elif request.status == WAITING:
         unlink(s.requests, index)
         engine.num_waiting -= 1
@@ -120,7 +121,7 @@ def deliver(s: State, engine: Record) -> int:
 def _store(s: State, engine: Record, request: Record) -> None:
     request.stores = False
     for stores in (False, True):  # first out of the way of eviction
-        offloading.renew(s, engine, request, stores)
+        blocks.renew_offloaded(s, engine, request, stores)
 
 
 @inlined
@@ -244,7 +245,7 @@ def _grow(s: State, engine: Record, request: Record, tokens: int) -> int:
     needed = blocks.to_grow(s, request, slots)
     while needed > engine.free_blocks:
         following: int = request.next
-        _preempt(s, engine, next_victim(s, engine))
+        _preempt(s, engine, _next_victim(s, engine))
         if request.status == WAITING:
             return following
     blocks.allocate(s, engine, request, slots)
@@ -263,7 +264,7 @@ def _preempt(s: State, engine: Record, index: int) -> None:
         prefixes.index_blocks(s, engine, victim, victim.cacheable)
     _leave_running(s, engine, index)
     victim.status = WAITING
-    enqueue(s, engine, index, True)
+    _enqueue(s, engine, index, True)
     victim.earlier_victim, engine.last_victim = engine.last_victim, index
     engine.victims += 1
 
@@ -287,7 +288,7 @@ def _admit_waiting(s: State, engine: Record, cap: int, budget: int) -> int:
         hit, idle, request.junction = prefixes.look_up(s, engine, request)
         cached = max(hit, request.remote)
         if engine.offloads and not request.remote:
-            cached = offloading.look_up(s, engine, request, hit)
+            cached = blocks.look_up_offloaded(s, engine, request, hit)
         loading = cached - max(hit, request.remote)
         wanted = known - cached
         # One token joins a batch of decodes with dummy drafts, which keeps the batch uniform.
@@ -333,7 +334,7 @@ def _join_running(s: State, engine: Record, index: int, cached: int, loading: in
     if loading:
         request.loading, request.loaded_ns, request.eligible = loading, NONE, _AFTER_THE_LOAD
         request.first_offloaded = (cached - loading) // engine.block_size
-        offloading.renew(s, engine, request, False)
+        blocks.renew_offloaded(s, engine, request, False)
         engine.loads += 1
     engine.num_waiting -= 1
     engine.num_running += 1
@@ -348,3 +349,39 @@ def _leave_running(s: State, engine: Record, index: int) -> None:
     unlink(s.requests, index)
     engine.num_running -= 1
     s.slots[engine.number, engine.num_running] = s.requests[index].slot
+
+
+@inlined
+def _precedes(one: Record, other: Record) -> bool:
+    return bool(one.priority < other.priority or (one.priority == other.priority and one.order < other.order))
+
+
+@compiled
+def _enqueue(s: State, engine: Record, index: int, preempted: bool) -> None:
+    """Put a request in the waiting queue."""
+    requests, anchor = s.requests, engine.waiting
+    engine.num_waiting += 1
+    engine.only_decodes = False
+    ahead, behind = requests[anchor].next, requests[anchor].prev
+    at_front = preempted
+    while engine.priority_scheduling:  # from both ends, since a backlog is mostly of one priority
+        at_front = ahead == anchor or _precedes(requests[index], requests[ahead])
+        if at_front or _precedes(requests[behind], requests[index]):
+            break
+        ahead, behind = requests[ahead].next, requests[behind].prev
+    if at_front:
+        push_back(requests, ahead, index)
+    else:
+        push_front(requests, behind, index)
+
+
+@inlined
+def _next_victim(s: State, engine: Record) -> int:
+    """The request that was admitted last, or the one that is last by priority and arrival."""
+    victim: int = s.requests[engine.running].prev
+    index = s.requests[victim].prev if engine.priority_scheduling else engine.running
+    while index != engine.running:
+        if _precedes(s.requests[victim], s.requests[index]):
+            victim = index
+        index = s.requests[index].prev
+    return victim

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tracefit.replay.core.compiled import inlined
 from tracefit.replay.simulator.scheduler_config import CacheGroup, SchedulerConfig
 
 Record: TypeAlias = Any  # one element of a record array
@@ -299,3 +300,26 @@ def _with_anchors(dtype: np.dtype[np.void], nodes: int, anchors: int) -> Records
     array = np.zeros(nodes + anchors, dtype)
     array["prev"][nodes:] = array["next"][nodes:] = np.arange(nodes, nodes + anchors)
     return array
+
+
+# Circular doubly linked lists over records with `prev` and `next`. An anchor node marks each list's ends.
+
+
+@inlined
+def push_back(nodes: Records, anchor: int, node: int) -> None:
+    last = nodes[anchor].prev
+    nodes[node].prev, nodes[node].next = last, anchor
+    nodes[last].next = nodes[anchor].prev = node
+
+
+@inlined
+def push_front(nodes: Records, anchor: int, node: int) -> None:
+    first = nodes[anchor].next
+    nodes[node].prev, nodes[node].next = anchor, first
+    nodes[first].prev = nodes[anchor].next = node
+
+
+@inlined
+def unlink(nodes: Records, node: int) -> None:
+    before, after = nodes[node].prev, nodes[node].next
+    nodes[before].next, nodes[after].prev = after, before

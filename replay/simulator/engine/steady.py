@@ -86,7 +86,7 @@ def due_ns(leader: Record) -> int:
 
 @compiled
 def take_steps(s: State, r: Recorder, leader: Record, cost: Record, until_ns: int) -> None:
-    """Take the foreseen steps that begin before `until_ns`."""
+    """Take the counted steps that begin before `until_ns`."""
     if not leader.steady_steps or leader.wake_ns >= until_ns:
         return
     ranks, most, seen = (

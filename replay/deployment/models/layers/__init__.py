@@ -1,1 +1,0 @@
-"""The kinds of layer. Each states its matrices, its cache and its work."""
