@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The editable install links each file, so a new file needs a new install; a folder's date shows one.
 FOLDERS := $(shell find flows replay analysis sample_traces -type d ! -name __pycache__)
 
-.PHONY: demo test test-system test-vllm test-wheel lint wheel
+.PHONY: demo test test-python test-installs test-system test-vllm test-wheel lint wheel
 
 demo: $(VENV)/installed
 	$(BIN)/tracefit demo
@@ -23,13 +23,23 @@ demo: $(VENV)/installed
 test: $(VENV)/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
+# What can differ between versions of Python: imports, the standard library's parsers, numba, and the client.
+test-python: $(VENV)/dev-installed
+	$(BIN)/pytest -n 2 --dist worksteal tests/test_layout.py tests/test_jobs.py tests/client tests/config \
+		tests/traces tests/simulator/test_scheduler.py tests/simulator/test_emulator.py tests/store/test_figures.py
+
+# All that the slower tests install. It needs no quiet machine, so .ci/run does it beside other work.
+test-installs: $(VENV)/dev-installed $(OLD_DUCKDB) $(RELEASES)
+	sh tests/vllm/standin/install.sh "$(TRACEFIT_VLLM_VENV)" $(PYTHON)
+
 # Slower tests, and those that need sshd, Chromium, an older DuckDB or the earlier releases.
 test-system: $(VENV)/dev-installed wheel $(OLD_DUCKDB) $(RELEASES)
 	TRACEFIT_WHEEL=$$(ls "$(CURDIR)"/dist/*.whl) $(BIN)/pytest -m system -n 2 --dist loadfile --no-loadscope-reorder
 
 test-vllm: $(VENV)/dev-installed
 	sh tests/vllm/standin/install.sh "$(TRACEFIT_VLLM_VENV)" $(PYTHON)
-	$(BIN)/pytest -m vllm
+	$(BIN)/pytest -m "vllm and not timed" -n 2 --dist loadfile
+	$(BIN)/pytest -m "vllm and timed"
 
 # The demo as a new user meets it: from the wheel, in a clean venv, away from the checkout.
 test-wheel: wheel

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -29,6 +30,11 @@ os.environ.update(
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+gc.set_threshold(100_000, 20, 100)  # as the command does: imports make most objects, and those live on
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -66,9 +72,16 @@ def no_views_file(monkeypatch, no_readers):
 
 
 @pytest.fixture(autouse=True)
-def views_file_only_in_system_tests(request):
-    if not request.node.get_closest_marker("system"):
+def views_file_only_where_it_is_read(request):
+    """The system tests of the store and of the releases write it, and so does any command in a child."""
+    if not (request.node.get_closest_marker("system") and request.path.parent.name in ("store", "release")):
         request.getfixturevalue("no_views_file")
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing the report takes a quarter of a small experiment's time. Runs in other processes still do."""
+    monkeypatch.setattr("tracefit.analysis.reports.writing.Report.write", lambda *_, **__: "no report")
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,10 @@ class Api:
     def client(self, timeout_s: float = 30) -> httpx.Client:
         local = httpx.URL(self.url).host == "127.0.0.1"  # no proxy would reach it
         headers = {"Authorization": f"Bearer {self.key}"}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=timeout_s, trust_env=not local)
+        verify = self.url.startswith("https")  # loading the certificates takes longer than a plain call
+        return httpx.Client(
+            base_url=self.url, headers=headers, timeout=timeout_s, trust_env=not local, verify=verify
+        )
 
     def request(self, method: str, path: str, **details: Any) -> httpx.Response:
         """The answer to a call, which is repeated while that is safe and could help."""

@@ -79,6 +79,11 @@ def delete_this_machine(orders: dict[str, Any]) -> None:
         time.sleep(2 ** min(attempt, 6))
 
 
+def deletion_time(orders: dict[str, Any], last_heard: float) -> float:
+    """The Unix time at which the machine deletes itself, unless it hears from tracefit again."""
+    return float(min(orders["deadline"], last_heard + orders["silence_s"]))
+
+
 def main() -> None:
     orders = json.loads(os.environ.pop(ORDERS_VARIABLE))
     folder = Path(tempfile.gettempdir(), "tracefit-boot")
@@ -92,9 +97,7 @@ def main() -> None:
     sshd = threading.Thread(target=start_sshd, args=(folder, *keys), daemon=True)
     sshd.start()
     with suppress(OSError):
-        while sshd.is_alive() and time.time() < min(
-            orders["deadline"], heartbeat.stat().st_mtime + orders["silence_s"]
-        ):
+        while sshd.is_alive() and time.time() < deletion_time(orders, heartbeat.stat().st_mtime):
             time.sleep(0.5)
     delete_this_machine(orders)
 

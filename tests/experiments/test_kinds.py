@@ -10,7 +10,6 @@ from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.whatif.capacity import find_capacity
 
 SAMPLES = Path(__file__).parents[2] / "sample_traces"
-pytestmark = pytest.mark.system
 
 FIXED_STEPS = """
 [server]
@@ -26,6 +25,7 @@ async_scheduling = false
 """
 
 
+@pytest.mark.system
 def test_a_sweep_finds_the_best_point_within_the_slo_and_a_knee(cli, sql):
     assert "SIMULATED: The best point within the SLO" in cli("run", SAMPLES / "sweep.toml").out
     points = sql("FROM sweep")
@@ -40,12 +40,14 @@ def test_a_sweep_finds_the_best_point_within_the_slo_and_a_knee(cli, sql):
     assert sql("FROM comparisons WHERE decision_eligible OR low_pct IS NOT NULL") == []
 
 
+@pytest.mark.system
 def test_a_grid_runs_every_combination_against_the_first(cli, sql):
     rows = cli("run", SAMPLES / "grid.toml", "--json").json["comparisons"]
     assert {row["baseline"] for row in rows} == {"max_num_batched_tokens=512 gpu_memory_utilization=0.3"}
     assert len(sql("SELECT DISTINCT max_num_batched_tokens, gpu_memory_utilization FROM cells")) == 6
 
 
+@pytest.mark.system
 def test_the_shape_map_keeps_shapes_apart_and_shows_the_published_directions(cli, sql):
     cli("run", SAMPLES / "shape_map.toml")
     cells = {(row["shape"], row["concurrency"]): row for row in sql("FROM shape_map")}
@@ -129,6 +131,7 @@ def test_a_search_does_not_trust_what_cannot_last(figures, speed, note):
     assert found.note is None if note is None else note in found.note
 
 
+@pytest.mark.system
 def test_blocks_split_a_position_and_a_second_execution_stays_apart(cli, sql, experiment):
     path = experiment(
         f'[workload]\ntrace = "trace.jsonl"\nconcurrency = 2\n{FIXED_STEPS}[grid]\nmax_num_seqs = [1, '

@@ -74,7 +74,6 @@ def experiment_on(log, tmp_path, server, workload=""):
 SIMULATED = 'kind = "simulator"\ngpu = "H100"\n'
 
 
-@pytest.mark.system
 @pytest.mark.parametrize(
     ("keys", "workload", "sent"),
     [
@@ -86,9 +85,8 @@ SIMULATED = 'kind = "simulator"\ngpu = "H100"\n'
     ids=["model", "alias", "log_model", "url"],
 )
 def test_an_experiment_takes_its_baselines_requests(
-    cli, sql, server, log, tmp_path, prefect, monkeypatch, keys, workload, sent
+    cli, sql, server, log, tmp_path, no_report, keys, workload, sent
 ):
-    monkeypatch.setattr("tracefit.analysis.reports.writing.Report.write", lambda *_, **__: "no report")
     server.model = QWEN
     result = cli("run", experiment_on(log, tmp_path, keys.replace("URL", server.url), workload))
     assert prompts(sql) == sent and f"{10 - len(sent)} requests for other models" in result.err

@@ -1,4 +1,4 @@
-"""Experiments through Prefect, on servers that tracefit starts or that the user switches."""
+"""Experiments on servers that tracefit starts or that the user switches."""
 
 import json
 import os
@@ -14,7 +14,7 @@ import pytest
 from tests.experiments.conftest import FAKE_VLLM
 from tests.waiting import TRACEFIT, alive, wait_for
 
-pytestmark = pytest.mark.system
+pytestmark = pytest.mark.usefixtures("no_report")
 
 LOCAL = """
 [workload]
@@ -67,6 +67,7 @@ def pids(tmp_path, monkeypatch):
     return lambda: (tmp_path / "pids").read_text().split() if (tmp_path / "pids").exists() else []
 
 
+@pytest.mark.system
 def test_six_interleaved_positions_give_a_verdict_tasks_and_an_artifact(cli, sql, experiment, pids, prefect):
     result = cli("run", experiment(LOCAL), "--json")
     runs = sql("SELECT config, position, effective_config, warnings FROM runs ORDER BY started_at")
@@ -108,6 +109,7 @@ def test_a_config_that_cannot_start_is_a_result_and_the_rest_go_on(cli, sql, exp
     assert {r["config"] for r in result.json["comparisons"]} == {"four | <b>"}
 
 
+@pytest.mark.system
 def test_resume_tries_a_config_that_could_not_start_again(cli, sql, experiment, tmp_path):
     script = tmp_path / "later.sh"
     script.write_text("#!/bin/sh\necho not yet; exit 1")
@@ -128,6 +130,7 @@ def test_a_server_that_ignores_its_flags_is_not_measured(cli, sql, experiment, p
     assert not any(map(alive, pids()))
 
 
+@pytest.mark.system
 def test_a_server_that_dies_shows_its_last_lines_and_resume_repeats_that_position(
     cli, sql, experiment, pids, monkeypatch
 ):
@@ -144,6 +147,7 @@ def test_a_server_that_dies_shows_its_last_lines_and_resume_repeats_that_positio
     )
 
 
+@pytest.mark.system
 def test_kill_9_of_the_flow_leaves_no_server(experiment, pids):
     process = subprocess.Popen([*TRACEFIT, "run", experiment(LOCAL, [(0, 20, 4000)] * 8)])
     wait_for(pids)
@@ -188,6 +192,7 @@ def test_with_neither_a_command_nor_a_terminal_it_fails_at_once(cli, server, exp
     assert not server.bodies
 
 
+@pytest.mark.system
 def test_the_operator_is_told_which_config_to_bring_up(server, experiment):
     terminal, other_end = pty.openpty()
     process = subprocess.Popen(

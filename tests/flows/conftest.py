@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import httpx
 import pytest
 
-from tests.rental.conftest import no_report, runpod, trial  # noqa: F401 - fixtures
+from tests.rental.conftest import runpod, trial  # noqa: F401 - fixtures
 
 NIGHTLY = 'trace = "prod"\nsince = "1d"\nuntil = "0s"\nwindow = "busiest:1m"\nconcurrency = 1'
 

@@ -9,7 +9,7 @@ from tests.flows.conftest import scheduled_for, write_log
 from tracefit.analysis import Question
 from tracefit.flows import fit_flow, nightly_flow, plan_flow
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_views_file")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect")]
 NIGHT, DAY = datetime(2026, 3, 3, 2, tzinfo=UTC), timedelta(days=1)
 PEAK = NIGHT - timedelta(hours=5)
 EXPERIMENT = """

@@ -25,7 +25,7 @@ from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.rental import leases
 from tracefit.replay.servers.locks import server_lock, server_of
 
-pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report", "no_views_file")]
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
 
 
 def test_ingest_appends_and_fit_shows_the_drift(tmp_path, api):

@@ -21,7 +21,7 @@ server = { kind = "simulator", model = "llama-3.1-8b", gpu = "H100-SXM", price_p
 configs = { few = { max_num_seqs = 2 }, many = { max_num_seqs = 8 } }
 """
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_views_file")]
 
 
 def examples(language, *pages):

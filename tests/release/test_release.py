@@ -1,10 +1,12 @@
 """The two promises to users of each release: their programs keep working, and what they stored opens."""
 
+import hashlib
 import json
 import os
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -48,12 +50,23 @@ def release(request):
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory, release):
-    """A folder in which the release itself has worked, with its own answer for every view."""
-    folder = tmp_path_factory.mktemp("release")
-    done = under(release, surface.__file__, CACHE / f"release-{release}" / "source", folder)
+def written(tmp_path_factory, release, request):
+    """A folder in which the release itself has worked, with its own answer for every view.
+
+    A release never changes, so its work is kept beside it for as long as `surface.py` stays the same.
+    """
+    home, digest = CACHE / f"release-{release}", hashlib.sha256(Path(surface.__file__).read_bytes())
+    kept, folder = home / f"written-{digest.hexdigest()[:12]}", tmp_path_factory.mktemp("release")
+    if kept.exists():
+        return shutil.copytree(kept, folder, dirs_exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:  # or each of its flows would start a server
+        patch.setenv("PREFECT_API_URL", request.getfixturevalue("prefect_url"))
+        done = under(release, surface.__file__, home / "source", folder)
     assert done.returncode == 0, done.stderr
     command(release, "export", "--out", folder / "views", "--format", "parquet", "--store", folder / "store")
+    assert set(pl.read_parquet(folder / "views" / "runs.parquet")["status"]) == {"complete", "interrupted"}
+    with suppress(OSError):  # another checkout may have been first
+        shutil.copytree(folder, home / f"writing-{os.getpid()}").rename(kept)
     return folder
 
 

@@ -111,9 +111,3 @@ def assert_counted_once(sql, positions=2):
     assert [tuple(row.values()) for row in rows] == [
         (i + 1, REQUESTS, REQUESTS, True) for i in range(positions)
     ]
-
-
-@pytest.fixture
-def no_report(monkeypatch):
-    """Drawing the report takes a quarter of a small experiment's time. Runs in other processes still do."""
-    monkeypatch.setattr("tracefit.analysis.reports.writing.Report.write", lambda *_, **__: "no report")

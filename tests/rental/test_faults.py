@@ -14,7 +14,7 @@ from prefect.states import Cancelling, Scheduled
 from tests.rental.conftest import RENTED, assert_counted_once
 from tests.rental.runpod import H100, H100_PCIE, OLD_DRIVER
 from tests.waiting import TRACEFIT, wait_for
-from tracefit.replay.rental import leases
+from tracefit.replay.rental import api, leases
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_report")]
 
@@ -175,13 +175,15 @@ def test_a_download_is_waited_for_while_it_grows_and_a_stalled_one_loses_its_mac
     assert int(trial.starts()[0]["env"]["VLLM_ENGINE_READY_TIMEOUT_S"]) > 3600
 
 
-def test_a_lost_create_reply_and_429_and_500_on_delete(trial, runpod, cli, recovers):
+def test_a_lost_create_reply_and_429_and_500_on_delete(trial, runpod, cli, recovers, monkeypatch):
+    waits, wait_s = [], api._wait_s
+    monkeypatch.setattr(api, "_wait_s", lambda state: waits.append(wait_s(state)) or 0)
     runpod.faults = {"POST": ["lost"], "DELETE": [429, 500]}
     cli("run", trial.write())
     assert len(runpod.orders) == 1
     deletes = [call for call in runpod.calls if call.method == "DELETE"]
     assert [call.status for call in deletes] == [429, 500, 204]
-    assert deletes[1].at - deletes[0].at >= 1  # Retry-After
+    assert waits[0] == 1  # Retry-After, where our own first wait is half of that
     recovers(done=2, endings=["finished"])
 
 

@@ -15,6 +15,7 @@ from tests.rental.contract import assert_follows_the_spec
 from tests.rental.runpod import H100, H100_PCIE, H200, OLD_DRIVER
 from tests.waiting import TRACEFIT, wait_for
 from tracefit.replay.rental import access
+from tracefit.replay.rental.boot import ORDERS_VARIABLE, deletion_time
 from tracefit.replay.rental.provider import Offer
 from tracefit.replay.rental.runpod import RunPod
 from tracefit.replay.servers.remote.link import Unreachable, linked
@@ -120,11 +121,15 @@ def boot(runpod, deadline, **settings):
 def test_a_machine_deletes_itself_by_whichever_route_its_key_may_use(runpod, monkeypatch, case, may):
     runpod.pod_key_may = may
     monkeypatch.setattr(access, "SILENCE_S", 2 if case == "silence" else 1000)
-    started = time.time()
-    boot(runpod, started + (1000 if case == "silence" else 2), share_key=case == "shared key")
+    boot(runpod, time.time() + (1000 if case == "silence" else 2), share_key=case == "shared key")
     wait_for(lambda: not runpod.pods)
-    assert time.time() - started >= 2
     assert (runpod.key in json.dumps(runpod.orders)) == (case == "shared key")
+
+
+@pytest.mark.parametrize(("last_heard", "expected"), [(100, 1300), (4000, 5000)])
+def test_a_machine_waits_for_twenty_minutes_of_silence_or_for_its_deadline(runpod, last_heard, expected):
+    env = access.boot_env(runpod.key, "pod", 5000, 900, access.SelfDeletion("", [], []))
+    assert deletion_time(json.loads(env[ORDERS_VARIABLE]), last_heard) == expected
 
 
 @pytest.mark.parametrize("may", ["podStop", "POST"])

@@ -14,12 +14,13 @@ from tracefit.replay.servers.local import LocalServer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VENV = Path(os.environ.get("TRACEFIT_VLLM_VENV", Path.home() / ".cache" / "tracefit" / "vllm-0.35.0"))
-# Offline and on loopback. Cached bytecode halves vLLM's start.
+# Offline and on loopback. Cached bytecode halves vLLM's start, and a forked engine imports nothing again.
 ENV = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     "PYTHONDONTWRITEBYTECODE": "",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
 }
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.vllm.conftest import MODEL
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.timed]
 
 FLAGS = {
     "max_num_seqs": 8,

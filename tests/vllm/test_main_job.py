@@ -15,9 +15,7 @@ AZURE = ROOT.parent / "shared" / "traces" / "azure2023_conv.csv"
 LOG = AZURE if AZURE.exists() else ROOT / "sample_traces" / "chat.csv"
 
 
-def test_eight_sequences_beat_one_over_six_positions_from_pasted_lines(
-    cli, sql, prefect, vllm_venv, tmp_path
-):
+def test_eight_sequences_beat_one_over_six_positions_from_pasted_lines(cli, sql, vllm_venv, tmp_path):
     env = " ".join(
         f"{key}={value}" for key, value in (ENV | {"STANDIN_A_MS": 4, "STANDIN_B_MS": 0.005}).items()
     )
