@@ -5,7 +5,7 @@ The names below are public; docs/python.md describes them. Sub-packages may chan
 
 from typing import TYPE_CHECKING
 
-from tracefit.replay.core.lazy import exports
+from tracefit.replay.core import exports
 
 if TYPE_CHECKING:
     from tracefit.analysis.caching.cache import cache

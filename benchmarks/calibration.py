@@ -15,7 +15,7 @@ from benchmarks.public_points import GPU, HEADLINE, all_points, set_of, source_o
 from tracefit.analysis.calibration.calibrate import calibrate, median_pct
 from tracefit.analysis.calibration.records import folder_case, observations
 from tracefit.analysis.jobs.requests import ServerDescription
-from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.definitions import latencies_ms
 from tracefit.replay.simulator.calibration import built_in
 
 SHOWN_POINTS, SHOWN_REQUESTS, DRAWS = 6, 100, 3

@@ -23,7 +23,7 @@ REPEATS = 5
 def in_memory_s(store: Path, name: str, caching: bool) -> float:
     """The least CPU time to simulate a stored trace and hold every token's time."""
     from tracefit.analysis.store import open_store
-    from tracefit.analysis.store.traces import load_trace
+    from tracefit.analysis.store.loading import load_trace
     from tracefit.replay.simulator.fleet import Deployment
     from tracefit.replay.simulator.simulate import simulate
     from tracefit.replay.workload.options import Load

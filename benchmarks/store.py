@@ -65,12 +65,13 @@ def fill(path: str, runs: int, requests: int) -> None:
     import numpy as np
     import polars as pl
 
-    from tracefit.analysis.metrics.token_gaps import as_lists, flatten
+    from tracefit.analysis.metrics.token_times import flatten
     from tracefit.analysis.store import open_store
     from tracefit.analysis.store.runs import save_run
     from tracefit.replay.runs.run import Tables
     from tracefit.replay.simulator.fleet import Deployment
     from tracefit.replay.simulator.simulate import simulate
+    from tracefit.replay.workload.arrays import as_lists
     from tracefit.replay.workload.options import Load, Selection
     from tracefit.replay.workload.select import select
     from tracefit.replay.workload.shapes import shape_trace

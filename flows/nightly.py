@@ -12,7 +12,7 @@ from tracefit.analysis.experiments.execution import Execution
 from tracefit.analysis.experiments.file import read_experiment
 from tracefit.analysis.experiments.reference import check_baseline, finished_check
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.exporting import export
+from tracefit.analysis.store.query import export_views
 from tracefit.analysis.store.syncing import checkpoint
 from tracefit.analysis.store.upkeep import compact
 from tracefit.flows.artifacts import logging_to_prefect
@@ -45,7 +45,7 @@ def compact_task(store: Store, drop_tokens_before: datetime | None) -> None:
 @task(name="publish", cache_policy=NO_CACHE)
 def publish_task(store: Store, folder: str) -> None:
     checkpoint(store)  # so that the copy has other workers' runs too
-    export(store, out := f"{folder.rstrip('/')}/tracefit.duckdb", tokens=False)
+    export_views(store, out := f"{folder.rstrip('/')}/tracefit.duckdb", tokens=False)
     log.info("Published %s.", out)
 
 

@@ -13,7 +13,7 @@ from prefect.cache_policies import NO_CACHE
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.loading import TIMES_AND_LENGTHS, load_period
 from tracefit.analysis.store.traces import IfExists, ingest, resolve_version
-from tracefit.analysis.traffic.fitting import fit_trace, load_to_fit
+from tracefit.analysis.traffic.fit import fit_trace, load_to_fit
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
 from tracefit.flows.assets import asset
 from tracefit.flows.clock import scheduled_time
@@ -21,7 +21,7 @@ from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.remote import worker_store
 from tracefit.flows.tasks import retrying
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.workload.drift import drift
+from tracefit.replay.workload.quality import drift
 from tracefit.replay.workload.spans import parse_moment
 
 log = logging.getLogger(__name__)

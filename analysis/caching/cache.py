@@ -5,9 +5,8 @@ from typing import Any
 
 from tracefit.analysis.caching.curves import Figures, figures, save_curve
 from tracefit.analysis.caching.savings import Savings, savings
-from tracefit.analysis.document.model import Document, Section, Table
+from tracefit.analysis.document.model import Document, Section, Table, counted
 from tracefit.analysis.document.result import Result
-from tracefit.analysis.document.words import counted
 from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.jobs.requests import CacheRequest
 from tracefit.analysis.store import open_store

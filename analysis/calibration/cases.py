@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.definitions import latencies_ms
 from tracefit.replay.simulator.calibration import Coefficients
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.fleet import Fleet

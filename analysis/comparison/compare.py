@@ -1,27 +1,39 @@
 """The rows of `comparisons`, for a stored experiment, for two runs or for bare figures."""
 
+import csv
 import datetime
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.comparison import diagnostics, eligibility
-from tracefit.analysis.comparison.estimates import Change, drift_regression, phase_contrast
-from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST, LATENCIES, METRICS, RATES, deciding_metric
+from tracefit.analysis.comparison import eligibility
+from tracefit.analysis.comparison.eligibility import FEW_POSITIONS, ONLY_FIGURES, OTHER_BASELINE, UNFINISHED
+from tracefit.analysis.comparison.estimates import (
+    AT_CAPACITY,
+    COST,
+    LATENCIES,
+    METRICS,
+    RATES,
+    Change,
+    deciding_metric,
+    drift_regression,
+    phase_contrast,
+)
+from tracefit.analysis.document.model import Row
 from tracefit.analysis.metrics.summary import latency_figures
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.catalog import among
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.diagnostics import of_runs
 from tracefit.replay.core.diagnostic import Diagnostic
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.prices import usd
-
-Row = dict[str, Any]
+from tracefit.replay.core.sql import among
+from tracefit.replay.core.text import MIB, read_text
 
 _RUNS = """
 SELECT s.* EXCLUDE (load), r.workload_digest, r.model_revision, r.engine_version, r.gpu_uuid, r.machine,
@@ -84,7 +96,7 @@ def compare_experiment(store: Store, record: Row, price_per_hour: float | None =
     done = store.query(
         "SELECT DISTINCT position FROM parts.positions WHERE experiment = ? AND execution = ?", key
     ).height
-    unfinished = diagnostics.UNFINISHED(done=done, positions=record["positions"])
+    unfinished = UNFINISHED(done=done, positions=record["positions"])
     cells = runs.partition_by("workload", "load", as_dict=True)
     varied = record["varied"]
     rows: list[Row] = []
@@ -101,7 +113,7 @@ def compare_experiment(store: Store, record: Row, price_per_hour: float | None =
                 *([unfinished] if done < record["positions"] else []),
             ]
             if baseline != record["configs"][0]:
-                general.append(diagnostics.OTHER_BASELINE(baseline=record["configs"][0], other=baseline))
+                general.append(OTHER_BASELINE(baseline=record["configs"][0], other=baseline))
             against[config] = _Reasons([*eligibility.voiding_reasons(pair, varied, unforced)], general, pair)
         positions = _by_position(store, cell)
         shared = {
@@ -167,7 +179,7 @@ def compare_figures(
         position=pl.int_range(pl.len()),
         machine=None,
     )
-    own = _Reasons(general=[diagnostics.ONLY_FIGURES()])
+    own = _Reasons(general=[ONLY_FIGURES()])
     against = {config: own for config in configs if config != configs[0]}
     shared = {"experiment": name, "execution": None, "workload": None, "load": None, "source": None}
     return list(
@@ -240,7 +252,7 @@ def _compare_cell(
             if own.runs is not None:
                 reasons += eligibility.metric_reasons(own.runs, shared["load"], metric)
             if changes[config].low_pct is None and not reasons:
-                reasons.append(diagnostics.FEW_POSITIONS())
+                reasons.append(FEW_POSITIONS())
             for method, change in methods.items():
                 yield (
                     shared
@@ -268,3 +280,74 @@ def verdict(change: Change, metric: str) -> str:
     if change.low_pct is None or change.high_pct is None or change.low_pct <= 0 <= change.high_pct:
         return "inconclusive"
     return "better" if (change.change_pct > 0) == (metric in RATES) else "worse"
+
+
+_MOST_CONFIGS = 200
+_COLUMNS = ("config", "output_tok_s")
+_PLAIN = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+_GROUPED = re.compile(r"\d{1,3}(,\d{3})+(\.\d*)?")
+_SUMMING = re.compile(r"(grand |sub)?total:?|sum|mean|average", re.IGNORECASE)
+_SWAP_MARKS = str.maketrans(".,", ",.")
+
+
+def read_figures(path: Path) -> tuple[list[str], list[float]]:
+    """The configs and their throughputs, from the file as a spreadsheet may have saved it."""
+    rows = _figure_rows(path)
+    texts = [re.sub(r"[\s'’]", "", text) for _, _, text in rows]
+    # The whole column must read one way: with a decimal point, or with a decimal comma.
+    readings = [[_number(text) for text in texts], [_number(text.translate(_SWAP_MARKS)) for text in texts]]
+    whole = [reading for reading in readings if all(reading)]
+    if not whole:
+        fewest_bad = min(readings, key=lambda reading: reading.count(0))
+        line, _, text = rows[fewest_bad.index(0)]
+        raise InputError(
+            f"{path}, line {line}: {text[:40]!r} is not a throughput above 0. Correct it or remove the row."
+        )
+    if whole[0] != whole[-1] and any("," in text for text in texts):
+        raise InputError(
+            f"{path}: a comma in output_tok_s may mark thousands or decimals. Write the numbers as in 1632.4."
+        )
+    configs = [config for _, config, _ in rows]
+    if "" in configs:
+        raise InputError(f"{path}, line {rows[configs.index('')][0]}: the config is empty. Name it.")
+    if configs and _SUMMING.fullmatch(configs[-1]) and configs.count(configs[-1]) == 1:
+        raise InputError(
+            f"{path}, line {rows[-1][0]}: {configs[-1]} looks like a sum of the rows. Remove it."
+        )
+    if not 2 <= len(set(configs)) <= _MOST_CONFIGS:
+        raise InputError(
+            f"{path} has {len(set(configs))} configs, and a comparison needs 2 to {_MOST_CONFIGS}."
+        )
+    if len({" ".join(name.lower().split()) for name in configs}) < len(set(configs)):
+        raise InputError(f"{path} has configs whose names differ only in case or spaces. Spell each one way.")
+    return configs, whole[0]
+
+
+def _number(text: str) -> float:
+    """0 for what is no number."""
+    return float(text.replace(",", "")) if _PLAIN.fullmatch(text) or _GROUPED.fullmatch(text) else 0
+
+
+def _figure_rows(path: Path) -> list[tuple[int, str, str]]:
+    text = read_text(path, MIB, "a CSV file with a row for each position: config,output_tok_s")
+    for delimiter in ",;\t|":
+        reader = csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True)
+        try:
+            table = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        except csv.Error:
+            continue
+        for start, (_, header) in enumerate(table):
+            names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in header]
+            if all(column in names for column in _COLUMNS):
+                body = [(line, cells) for line, cells in table[start + 1 :] if any(cells) and cells != header]
+                if long := next((line for line, cells in body if any(cells[len(names) :])), None):
+                    raise InputError(
+                        f"{path}, line {long}: it has more cells than the header. Quote a number that "
+                        "holds a comma."
+                    )
+                config, value = (names.index(column) for column in _COLUMNS)
+                padded = [(line, cells + [""] * len(names)) for line, cells in body]
+                return [(line, cells[config], cells[value]) for line, cells in padded]
+    raise InputError(
+        f"{path} has no header with the columns config and output_tok_s. Add one, then a row a position."
+    )

@@ -1,4 +1,4 @@
-"""Finding the reasons not to act on a comparison. `diagnostics.py` has their words."""
+"""Every reason not to act on a comparison, and how it is found. An `error` makes the verdict void."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -6,10 +6,116 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.comparison import diagnostics
-from tracefit.analysis.comparison.metrics import AT_CAPACITY, LATENCIES
+from tracefit.analysis.comparison.estimates import AT_CAPACITY, LATENCIES
 from tracefit.analysis.metrics.definitions import cache_full
-from tracefit.replay.core.diagnostic import Diagnostic
+from tracefit.replay.core.diagnostic import Diagnostic, Rule
+
+_VOID = "The verdict is void: "
+
+IDENTITY_CHANGED = Rule(
+    "identity_changed",
+    "error",
+    _VOID + "{column} changed between positions ({seen}).",
+    "Pin it and run again.",
+)
+CONFIG_CHANGED = Rule("config_changed", "error", _VOID + "{flags} changed between positions of {config}.", "")
+LENGTH_NOT_FORCED = Rule(
+    "length_not_forced",
+    "error",
+    _VOID + "the server of {configs} cannot force the length, or shortened replies.",
+    "Check its `force` setting and its context size.",
+)
+UNUSABLE_RUN = Rule("unusable_run", "warning", "The figures of a run of {config} cannot be used: {error}", "")
+NOT_MEASURED = Rule(
+    "not_measured", "warning", "The figures are {source}, not measured.", "Confirm them on a real server."
+)
+ONE_ROUND = Rule("one_round", "warning", "One round cannot tell a change from noise.", "Set rounds to 3.")
+FEW_POSITIONS = Rule(
+    "few_positions",
+    "warning",
+    "Too few positions have this metric to tell a change from noise.",
+    "Add rounds.",
+)
+UNFINISHED = Rule(
+    "experiment_unfinished",
+    "warning",
+    "Only {done} of {positions} positions are done.",
+    "Finish them with --resume.",
+)
+OTHER_BASELINE = Rule(
+    "other_baseline", "warning", "The baseline {baseline} has no result here, so {other} stands in.", ""
+)
+ONLY_FIGURES = Rule(
+    "only_figures", "warning", "The file has only figures, so configs, work and failures are unverified.", ""
+)
+FAILURES = Rule(
+    "compared_with_failures",
+    "warning",
+    "{failed:,} requests failed, so the configs did not do the same work.",
+    "See the `requests` view.",
+)
+UNEQUAL_WORK = Rule(
+    "unequal_work",
+    "warning",
+    "Unequal work: the configs got different requests.",
+    "Give them one max_model_len.",
+)
+UNVERIFIED = Rule(
+    "compared_unverified",
+    "warning",
+    "Unverified config: the server does not report {flags}.",
+    "For vLLM, set VLLM_SERVER_DEV_MODE=1.",
+)
+CLIENT_LATE = Rule(
+    "compared_with_late_client",
+    "warning",
+    "The client fell behind.",
+    "Give it a core of its own, or raise `processes` under [protocol].",
+)
+SHARED_SERVER = Rule(
+    "compared_with_other_traffic", "warning", "The server had other traffic.", "Measure on an idle one."
+)
+NOT_DRIFT_CONTROLLED = Rule(
+    "not_drift_controlled",
+    "warning",
+    "The configs ran on different machines, so the comparison is not drift-controlled: its interval covers "
+    "each machine's own noise only.",
+    "",
+)
+SEVERAL_MACHINES = Rule(
+    "several_machines",
+    "warning",
+    "The positions ran on different machines. The regression gives each its own level, which assumes that "
+    "both configs feel it alike.",
+    "",
+)
+SEARCH_NOTE = Rule("capacity_not_found", "warning", "{note}", "")
+SAME_CONFIG = Rule(
+    "same_config",
+    "warning",
+    "The server reported the same {flags} for both configs.",
+    "Check that it really switches.",
+)
+UNEXERCISED = Rule("flag_unexercised", "warning", "The load is too low to exercise {flags}: {why}.", "")
+OVERLOADED = Rule(
+    "compared_overloaded",
+    "warning",
+    "A run was overloaded, so its latency only reflects its length.",
+    "Lower the speed.",
+)
+BELOW_SATURATION = Rule(
+    "below_saturation",
+    "warning",
+    "With recorded timing below saturation, every config serves the same tokens in the same time.",
+    "Compare latency, or set capacity = true under [protocol].",
+)
+DIFFERENT_LOADS = Rule(
+    "different_loads",
+    "warning",
+    "Each config ran at its own capacity, so their latencies are at different loads.",
+    "",
+)
+
 
 HARDWARE = {"gpu", "gpu_count", "host"}
 _CACHE_SIZE_FLAGS = {
@@ -37,14 +143,14 @@ def voiding_reasons(
         groups += ["machine"] if column == "gpu_uuid" else []  # a resume on another machine is accounted for
         for part in runs.partition_by(groups) if groups else [runs]:
             if len(seen := part[column].drop_nulls().unique(maintain_order=True)) > 1:
-                yield diagnostics.IDENTITY_CHANGED(column=column, seen=" to ".join(seen))
+                yield IDENTITY_CHANGED(column=column, seen=" to ".join(seen))
     for (config,), part in runs.group_by("config", maintain_order=True):
         # The number of blocks is measured at each start.
         if changed := _differing(part["effective_config"]).keys() - {"num_gpu_blocks"}:
-            yield diagnostics.CONFIG_CHANGED(flags=", ".join(sorted(changed)), config=config)
+            yield CONFIG_CHANGED(flags=", ".join(sorted(changed)), config=config)
     if wrong := sorted(set(unforced) & set(runs["run_id"])):
         configs = runs.filter(pl.col("run_id").is_in(wrong))["config"].unique(maintain_order=True)
-        yield diagnostics.LENGTH_NOT_FORCED(configs=", ".join(configs))
+        yield LENGTH_NOT_FORCED(configs=", ".join(configs))
 
 
 def reasons(
@@ -55,30 +161,30 @@ def reasons(
     errors = {(c, each.code): each for c, each in found if each.severity == "error"}
     for (config, code), error in errors.items():
         if code != "other_traffic":  # it has a reason of its own, below
-            yield diagnostics.UNUSABLE_RUN(config=config, error=error)
+            yield UNUSABLE_RUN(config=config, error=error)
     for source in set(runs["source"]) - {"measured"}:
-        yield diagnostics.NOT_MEASURED(source=source)
+        yield NOT_MEASURED(source=source)
     if (
         runs["config"].value_counts()["count"].min() == runs["block"].max()
         and "simulated" not in runs["source"]
     ):
-        yield diagnostics.ONE_ROUND()
+        yield ONE_ROUND()
     if load != AT_CAPACITY and (failed := runs["failed"].sum()):
-        yield diagnostics.FAILURES(failed=failed)
+        yield FAILURES(failed=failed)
     if runs.group_by("block").agg(pl.col("workload_digest").n_unique())["workload_digest"].max() != 1:
-        yield diagnostics.UNEQUAL_WORK()
+        yield UNEQUAL_WORK()
     if flags := sorted(set(runs["unverified"].explode().drop_nulls())):
-        yield diagnostics.UNVERIFIED(flags=", ".join(flags))
+        yield UNVERIFIED(flags=", ".join(flags))
     if runs["client_late"].any():
-        yield diagnostics.CLIENT_LATE()
+        yield CLIENT_LATE()
     if any(each.code == "other_traffic" for _, each in found):
-        yield diagnostics.SHARED_SERVER()
+        yield SHARED_SERVER()
     if HARDWARE & set(varied) or "url" in varied:
-        yield diagnostics.NOT_DRIFT_CONTROLLED()
+        yield NOT_DRIFT_CONTROLLED()
     elif runs["machine"].n_unique() > 1:
-        yield diagnostics.SEVERAL_MACHINES()
+        yield SEVERAL_MACHINES()
     for note in runs["note"].drop_nulls().unique(maintain_order=True):
-        yield diagnostics.SEARCH_NOTE(note=note)
+        yield SEARCH_NOTE(note=note)
     yield from _unexercised(runs)
 
 
@@ -86,11 +192,11 @@ def metric_reasons(runs: pl.DataFrame, load: str, metric: str) -> Iterator[Diagn
     """What holds against one metric."""
     if load.startswith("speed"):
         if metric in LATENCIES and runs["overloaded"].any():
-            yield diagnostics.OVERLOADED()
+            yield OVERLOADED()
         if metric not in LATENCIES and not runs["overloaded"].all():
-            yield diagnostics.BELOW_SATURATION()
+            yield BELOW_SATURATION()
     elif load == AT_CAPACITY and metric in LATENCIES:
-        yield diagnostics.DIFFERENT_LOADS()
+        yield DIFFERENT_LOADS()
 
 
 def _differing(configs: pl.Series) -> dict[str, list[Any]]:
@@ -104,11 +210,11 @@ def _unexercised(runs: pl.DataFrame) -> Iterator[Diagnostic]:
     asked, effective = _differing(runs["requested_config"]), _differing(runs["effective_config"])
     reported = json.loads(runs["effective_config"][0])
     if asked and asked.keys() <= reported.keys() and not asked.keys() & effective.keys():
-        yield diagnostics.SAME_CONFIG(flags=", ".join(asked))
+        yield SAME_CONFIG(flags=", ".join(asked))
         return
     idle = [_why_idle(flag, effective.get(flag, values), runs) for flag, values in asked.items()]
     if idle and all(idle):
-        yield diagnostics.UNEXERCISED(flags=", ".join(asked), why="; ".join(map(str, idle)))
+        yield UNEXERCISED(flags=", ".join(asked), why="; ".join(map(str, idle)))
 
 
 def _why_idle(flag: str, values: list[Any], runs: pl.DataFrame) -> str | None:

@@ -1,16 +1,12 @@
 """A comparison in words, for the terminal, Prefect's artifact and the report alike."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.comparison.estimates import MOST_ROUNDS
-from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST
-from tracefit.analysis.document.words import cell_words, counted, label_words, small_dollars
+from tracefit.analysis.comparison.estimates import AT_CAPACITY, COST, MOST_ROUNDS
+from tracefit.analysis.document.model import Row, cell_words, counted, label_words, small_dollars
 from tracefit.replay.core.diagnostic import as_diagnostic
-
-Row = dict[str, Any]
 
 TABLE_COLUMNS = (
     "config", "metric", "baseline", "value", "raw change", "drift removed", "95% interval", "verdict",

@@ -11,8 +11,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from tracefit.analysis.document.figure import RED, Figure
-from tracefit.analysis.document.model import HEADINGS, Document
-from tracefit.analysis.document.words import cell
+from tracefit.analysis.document.model import HEADINGS, Document, cell
 
 _STYLE = {
     "font": "system-ui, sans-serif",

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tracefit.analysis.document.model import HEADINGS, Document
-from tracefit.analysis.document.words import cell
+from tracefit.analysis.document.model import HEADINGS, Document, cell
 
 
 def escaped(text: object) -> str:

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tracefit.analysis.document.model import Document
-from tracefit.analysis.document.words import cell
+from tracefit.analysis.document.model import Document, cell
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

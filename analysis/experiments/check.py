@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from scipy.special import stdtrit
 
-from tracefit.analysis.comparison.metrics import RATES
+from tracefit.analysis.comparison.estimates import RATES
 from tracefit.analysis.experiments.targets import Target
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs

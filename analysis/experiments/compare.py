@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tracefit.analysis.comparison import wording
-from tracefit.analysis.comparison.compare import compare_figures, compare_runs
-from tracefit.analysis.comparison.figures_file import read_figures
+from tracefit.analysis.comparison.compare import compare_figures, compare_runs, read_figures
 from tracefit.analysis.document.model import Document, Table
 from tracefit.analysis.document.result import Result
 from tracefit.analysis.experiments.document import experiment_document

@@ -7,17 +7,26 @@ import polars as pl
 
 from tracefit.analysis.comparison import wording
 from tracefit.analysis.comparison.compare import find_execution
-from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST, RATES
-from tracefit.analysis.document.model import Document, Row, Section, Table, day, share
-from tracefit.analysis.document.words import cell_words, counted, dollars
+from tracefit.analysis.comparison.estimates import AT_CAPACITY, COST, RATES
+from tracefit.analysis.document.model import (
+    Document,
+    Row,
+    Section,
+    Table,
+    cell_words,
+    counted,
+    day,
+    dollars,
+    share,
+)
 from tracefit.analysis.experiments.outcome import Outcome, shown_columns
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.runs.result import RunResult, run_answer
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.catalog import literal
 from tracefit.analysis.store.diagnostics import of_runs
 from tracefit.analysis.traffic.facts import run_traffic
 from tracefit.replay.core.prices import HOURS_A_MONTH
+from tracefit.replay.core.sql import literal
 from tracefit.replay.deployment.serve_line import to_words
 
 _MOST_ROWS, _MOST_CONFIGS, _MOST_CELLS = 60, 8, 12

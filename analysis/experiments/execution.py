@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.document.words import cell_words
+from tracefit.analysis.document.model import cell_words
 from tracefit.analysis.experiments.configs import varied
 from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, blocks_of, shape_shares
 from tracefit.analysis.experiments.targets import Target, retry_on_new_host

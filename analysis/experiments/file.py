@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from tracefit.analysis.comparison.metrics import METRICS
+from tracefit.analysis.comparison.estimates import METRICS
 from tracefit.analysis.metrics.slo import Slo, SloClass
 from tracefit.replay.backends import backends
 from tracefit.replay.backends.settings import OneOrMore, ServerKeys

@@ -10,7 +10,7 @@ from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.fleet import Deployment, Fleet
 from tracefit.replay.simulator.replica import TENSOR_PARALLEL_SIZES
-from tracefit.replay.workload import log_models
+from tracefit.replay.workload.workload import matching_models, served_model
 
 _WINDOWS_S = {"10m": 600, "1h": 3600, "24h": 86_400}
 _ENOUGH_REQUESTS, _SHORTEST_CONTEXT = 100, 1024
@@ -79,8 +79,8 @@ def write_first_file(
         raise InputError(f"{out} exists, and is left as it is. Name another file with --out.")
     models: dict[str, int] = dict(store.query(_MODELS, [trace, version]).rows())
     if log_model is None and len(models) > 1:
-        log_model = log_models.meant(trace, models, fleet.replica.log_names)
-    names = None if log_model in (None, "*") else log_models.named(trace, models, log_model or "")
+        log_model = served_model(trace, models, fleet.replica.log_names)
+    names = None if log_model in (None, "*") else matching_models(trace, models, log_model or "")
     requests, span_s, longest, knows_reuse = store.query(_FACTS, [trace, version, names]).row(0)
 
     def beside(name: str) -> str:

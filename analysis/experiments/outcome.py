@@ -5,7 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.comparison.compare import Row, compare_experiment, find_execution, save_comparisons
+from tracefit.analysis.comparison.compare import compare_experiment, find_execution, save_comparisons
+from tracefit.analysis.document.model import Row
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.diagnostics import of_runs
 from tracefit.replay.core.diagnostic import Diagnostic, worst_first

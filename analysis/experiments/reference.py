@@ -9,8 +9,9 @@ from tracefit.analysis.experiments.check import Check, Finding, run_check
 from tracefit.analysis.experiments.execution import Execution
 from tracefit.analysis.experiments.schedule import served_by
 from tracefit.analysis.experiments.targets import retry_on_new_host
+from tracefit.analysis.store.loading import load_trace
 from tracefit.analysis.store.runs import Label
-from tracefit.analysis.store.traces import load_trace, save_trace
+from tracefit.analysis.store.traces import save_trace
 from tracefit.replay.backends.backend import Session
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Selection

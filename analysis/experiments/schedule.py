@@ -14,24 +14,23 @@ import numpy as np
 import polars as pl
 
 from tracefit.analysis.comparison.eligibility import HARDWARE
-from tracefit.analysis.comparison.metrics import COST
+from tracefit.analysis.comparison.estimates import COST
 from tracefit.analysis.experiments.configs import backend_of, configs_of, varied
 from tracefit.analysis.experiments.file import ExperimentFile, WorkloadSection, read_experiment
 from tracefit.analysis.experiments.targets import served_at
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.loading import load_workload
 from tracefit.analysis.store.traces import resolve_version
-from tracefit.analysis.traffic.fitting import fit_trace, load_to_fit
+from tracefit.analysis.traffic.fit import fit_trace, load_to_fit
 from tracefit.analysis.whatif.capacity import with_lead_in
 from tracefit.replay.backends.backend import Backend
 from tracefit.replay.core.errors import InputError, TracefitError
 from tracefit.replay.runs.schedule import check_processes
 from tracefit.replay.servers.config import Config
-from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import select
 from tracefit.replay.workload.shapes import parse_shape, shape_trace
-from tracefit.replay.workload.workload import Workload
+from tracefit.replay.workload.workload import Served, Workload
 
 log = logging.getLogger(__name__)
 

@@ -21,9 +21,8 @@ from tracefit.replay.servers.live import LiveServer
 from tracefit.replay.servers.locks import server_lock, server_of
 from tracefit.replay.servers.probe import read_facts
 from tracefit.replay.servers.startup import MachineFault
-from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.options import ClientOptions, Load, Selection
-from tracefit.replay.workload.workload import Workload
+from tracefit.replay.workload.workload import Served, Workload
 
 T = TypeVar("T")
 

@@ -2,8 +2,7 @@
 
 from datetime import UTC, datetime
 
-from tracefit.analysis.document.model import Document, Section, Table, day, period
-from tracefit.analysis.document.words import counted
+from tracefit.analysis.document.model import Document, Section, Table, counted, day, period
 from tracefit.analysis.explanation import wording
 from tracefit.analysis.explanation.incidents import Explanation, Incident
 from tracefit.replay.workload.spans import duration_text

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from tracefit.analysis.metrics.attainment import Attained, RequestLimits
-from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.definitions import latencies_ms
 from tracefit.analysis.metrics.slo import LIMITS, Slo
 from tracefit.replay.runs.run import PHASES
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic

@@ -4,11 +4,14 @@ Times are in any one unit. A missing value is NaN in an array and null in an exp
 the store's SQL, and tests/store/test_figures.py holds the two equal.
 """
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from tracefit.replay.simulator.engine.simulation import Simulation
 
 Values = TypeVar("Values", pl.Expr, NDArray[Any])
 
@@ -50,3 +53,16 @@ def cache_full(peak_usage: float | None, preemptions: int | None) -> bool | None
     if preemptions or (peak_usage or 0) >= FULL_CACHE:
         return True
     return None if peak_usage is None or preemptions is None else False
+
+
+def latencies_ms(simulation: "Simulation") -> dict[str, NDArray[np.float64]]:
+    """Each request's ttft, tpot, e2e and worst_gap so far; NaN where it has none."""
+    times, tokens = simulation.times, simulation.requests["delivered"]
+    first = np.where(tokens > 0, times["first_ns"], np.nan)
+    last = np.where(tokens == simulation.requests["output"], times["last_ns"], np.nan)
+    return {
+        "ttft": latency(times["arrival_ns"], first) / 1e6,
+        "tpot": tpot(first, last, tokens) / 1e6,
+        "e2e": latency(times["arrival_ns"], last) / 1e6,
+        "worst_gap": np.where(tokens > 1, times["worst_gap_ns"], np.nan) / 1e6,
+    }

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from tracefit.analysis.document.words import counted, dollars
+from tracefit.analysis.document.model import counted, dollars
 from tracefit.analysis.planning.wording import Row, best_of_each_setup, fleet_of, setup_of
 
 _ROUTERS = {

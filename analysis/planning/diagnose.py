@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.metrics.slo import Slo
-from tracefit.analysis.metrics.validity import DRAIN_SHARE
+from tracefit.analysis.metrics.summary import DRAIN_SHARE
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.space import Space
 from tracefit.analysis.planning.wording import Row, setup_of

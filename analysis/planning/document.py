@@ -1,7 +1,16 @@
 """The document of a plan."""
 
-from tracefit.analysis.document.model import Document, Row, Section, Table, day, share
-from tracefit.analysis.document.words import counted, dollars, label_words
+from tracefit.analysis.document.model import (
+    Document,
+    Row,
+    Section,
+    Table,
+    counted,
+    day,
+    dollars,
+    label_words,
+    share,
+)
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.planning import wording
 from tracefit.analysis.store import Store

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.definitions import latencies_ms
 from tracefit.analysis.metrics.slo import SloClass
 from tracefit.analysis.planning.candidates import CORES, Candidate
 from tracefit.analysis.planning.fleet import Goal

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tracefit.analysis.document.words import counted
+from tracefit.analysis.document.model import counted
 from tracefit.analysis.planning.candidates import Candidate, Sizer, finalists
 from tracefit.analysis.planning.layouts import MACHINE_GPUS, layouts, replica_sizes
 from tracefit.analysis.planning.question import Question

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tracefit.analysis.document.words import cell, counted
+from tracefit.analysis.document.model import cell, counted
 from tracefit.analysis.metrics.slo import LIMITS
 from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.whatif.capacity import find_capacity

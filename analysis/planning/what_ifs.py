@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracefit.analysis.metrics.attainment import Flags
-from tracefit.analysis.metrics.definitions import tpot
-from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.definitions import latencies_ms, tpot
 from tracefit.analysis.planning.candidates import Candidate
 from tracefit.analysis.planning.fleet import Goal
 from tracefit.analysis.planning.question import ApiPrices

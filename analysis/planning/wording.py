@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tracefit.analysis.document.words import counted
+from tracefit.analysis.document.model import counted
 
 Row = dict[str, Any]
 

@@ -16,8 +16,8 @@ from tracefit.analysis.document.figure import (
 )
 from tracefit.analysis.explanation.incidents import Explanation, moment_text
 from tracefit.analysis.metrics.slo import LIMITS
-from tracefit.analysis.reports.load import Stretch, load_figure, load_sql
-from tracefit.analysis.reports.phases import phases_figure
+from tracefit.analysis.reports.run import phases_figure
+from tracefit.analysis.reports.traffic import Stretch, load_figure, load_sql
 
 _CONTEXT_S = 300  # at least, on either side of the incidents
 

@@ -26,8 +26,8 @@ from tracefit.analysis.planning.plan import stored_plan
 from tracefit.analysis.planning.wording import Row
 from tracefit.analysis.reports.traffic import traffic_figures
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.catalog import literal
 from tracefit.analysis.traffic.facts import trace_rows
+from tracefit.replay.core.sql import literal
 
 
 def plan_figures(store: Store, plan_id: str) -> list[Figure | None]:

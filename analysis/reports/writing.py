@@ -21,14 +21,16 @@ from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.jobs.requests import ReportRequest, ServerDescription
 from tracefit.analysis.planning.document import plan_document
 from tracefit.analysis.planning.plan import stored_plan
-from tracefit.analysis.reports import incident, plan, subjects
+from tracefit.analysis.reports import incident, plan
+from tracefit.analysis.reports.experiment import experiment_figures
+from tracefit.analysis.reports.run import run_figures
 from tracefit.analysis.reports.traffic import traffic_figures
 from tracefit.analysis.store import Store, open_store
-from tracefit.analysis.store.catalog import literal
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.rebuilding import stored_runs
 from tracefit.analysis.traffic.facts import trace_document
 from tracefit.replay.core.errors import InputError, TracefitError
+from tracefit.replay.core.sql import literal
 
 Kind = Literal["experiment", "plan", "run", "trace"]
 
@@ -96,9 +98,7 @@ def find_report(store: Store, name: str | None, kind: Kind | None, execution: in
         stem = _stem(
             "experiment {}" + (f" execution {outcome.execution}" if outcome.execution != 1 else ""), subject
         )
-        return Report(
-            stem, experiment_document(store, outcome), lambda: subjects.experiment_figures(store, outcome)
-        )
+        return Report(stem, experiment_document(store, outcome), lambda: experiment_figures(store, outcome))
     if kind == "plan":
         summary = plan_document(store, stored_plan(store, subject))
         return Report(_stem("{}", subject), summary, lambda: plan.plan_figures(store, subject))
@@ -134,7 +134,7 @@ def _run_report(store: Store, run_id: str) -> Report:
     return Report(
         _stem("run {}", run_id),
         summary,
-        lambda: [*(incident.incident_figures(found)[:1] if found else ()), *subjects.run_figures(store, run)],
+        lambda: [*(incident.incident_figures(found)[:1] if found else ()), *run_figures(store, run)],
     )
 
 

@@ -6,9 +6,18 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.document.model import Document, Row, Section, Table, share
+from tracefit.analysis.document.model import (
+    Document,
+    Row,
+    Section,
+    Table,
+    cell,
+    counted,
+    label_words,
+    share,
+    small_dollars,
+)
 from tracefit.analysis.document.result import Result
-from tracefit.analysis.document.words import cell, counted, label_words, small_dollars
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.diagnostics import with_codes
 

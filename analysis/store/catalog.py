@@ -23,6 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tracefit.analysis.store import manifest
+from tracefit.replay.core.sql import literal
 
 Locate = Callable[[Path, str], str]  # from a folder and a pattern to SQL for the files that match there
 
@@ -162,16 +163,6 @@ def new_connection() -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
     connection.execute("SET TimeZone = 'UTC'")
     return connection
-
-
-def literal(text: object) -> str:
-    """`text` as an SQL string."""
-    return "'" + str(text).replace("'", "''") + "'"
-
-
-def among(column: str, values: Iterable[object]) -> str:
-    """An SQL condition."""
-    return f"{column} IN ({', '.join(map(literal, values)) or 'NULL'})"
 
 
 def glob_text(folder: Path) -> str:

@@ -11,21 +11,19 @@ from difflib import get_close_matches
 import polars as pl
 
 from tracefit.analysis.store import catalog
-from tracefit.analysis.store.appending import STABLE_ID
 from tracefit.analysis.store.damage import DamageError
 from tracefit.analysis.store.remote import SyncState
 from tracefit.analysis.store.store import Store
-from tracefit.analysis.store.versions import History, Version, overlapping
+from tracefit.analysis.store.versions import STABLE_ID, History, Version, overlapping
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.core.interruptible import interruptibly
+from tracefit.replay.core.sql import interruptibly
 from tracefit.replay.traces.reading import DATES
 from tracefit.replay.traces.trace import TRACE_SCHEMA, Trace
 from tracefit.replay.workload import select
-from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.offered import LIKENESS
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.spans import parse_duration, parse_period
-from tracefit.replay.workload.workload import Workload
+from tracefit.replay.workload.workload import Served, Workload
 
 TIMES_AND_LENGTHS = ("request_id", "arrival_s", "arrived_at", "prompt_tokens", "output_tokens")
 _EPOCH = datetime.fromtimestamp(0, UTC)

@@ -1,16 +1,20 @@
-"""Opening a store: create it, check its format, and repair what a move, a crash or a bad disk did to it."""
+"""Opening a store: create it, migrate an older format, and repair what a move or a crash did to it."""
 
 import errno
 import json
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import duckdb
+import msgspec
 
 from tracefit.analysis.store import catalog, damage, diagnostics, manifest
+from tracefit.analysis.store.deletions import EXECUTION_ID, Changes, Deleted, Kind, batches_by_trace
 from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store.remote import Edit, read_state
 from tracefit.analysis.store.rewriting import marker_of, publish
 from tracefit.analysis.store.store import (
     FORMAT_VERSION,
@@ -157,9 +161,7 @@ def _migrate(store: Store) -> None:
         listed = manifest.read(generation)
         manifest.extend(generation, (Part(name, 0, 0, None, 0) for name in set_aside if name not in listed))
     if "deletions" not in marker.get("columns", {}):
-        from tracefit.analysis.store.sync_migration import set_aside as set_last_sync_aside
-
-        set_last_sync_aside(store)
+        _set_last_sync_aside(store)
     pinned = {key: marker[key] for key in marker.keys() & {"views_read"}}
     # From here on, an older release keeps out. Without `views`, the next command carries on after a kill.
     write_atomically(store.marker_file, json.dumps(marker_of(generation) | pinned).encode())
@@ -174,3 +176,80 @@ def _migrate(store: Store) -> None:
     ended = (row for row in only_text.rows() if not (store.live / row[0]).is_dir())
     diagnostics.add(store, ((run_id, diagnostics.from_released_text(text)) for run_id, text in ended))
     publish(store, generation)
+
+
+_LAST_SYNC_FILE = "last-sync-of-format-2.json"
+_IDS: dict[str, tuple[Kind, str]] = {
+    "run_starts": ("run", "run_id"),
+    "plans": ("plan", "plan_id"),
+    "experiments": ("execution", EXECUTION_ID),
+    "traces": ("change", "batch::VARCHAR"),
+}
+
+
+class LastSync(msgspec.Struct):
+    """What a store knew of its one remote before stores recorded their deletions.
+
+    That is which of its rows the remote had, and which deletions it had yet to send. Both are set aside when
+    the store is first opened. What the remote has lost by the next sync was deleted by another store.
+    """
+
+    origin: str
+    number: int
+    base: set[str]
+    derived: set[str]  # local parts that were rewritten from those in `base`
+    deletions: list[Edit]
+    synced: set[Deleted] = set()
+
+
+def _held(store: Store, table: str, parts: list[Part], where: str = "true") -> set[Deleted]:
+    kind, key = _IDS[table]
+    files = (store.generation() / part.name for part in parts if part.table == table)
+    with catalog.new_connection() as db:
+        rows = catalog.rows_of(table, filter(lambda file: file.exists(), files))
+        return {
+            Deleted(kind, each)
+            for (each,) in db.execute(f"SELECT {key} FROM {rows} WHERE {where}").fetchall()
+        }
+
+
+def _set_last_sync_aside(store: Store) -> None:
+    """Keep the old sync state for the next sync. The caller holds the lock."""
+    if (
+        (old := read_state(store.generation(), LastSync))
+        and old.origin
+        and not (store.root / _LAST_SYNC_FILE).exists()
+    ):
+        synced = [part for part in store.parts() if part.name in old.base or part.name in old.derived]
+        old.synced = {each for table in _IDS for each in _held(store, table, synced)}
+        write_atomically(store.root / _LAST_SYNC_FILE, msgspec.json.encode(old))
+
+
+def read_last_sync(store: Store, origin: str, number: int) -> LastSync | None:
+    """What was set aside, if it is about this remote, and the remote has not been put back to before it."""
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        old = msgspec.json.decode((store.root / _LAST_SYNC_FILE).read_bytes(), type=LastSync)
+        return old if old.origin == origin and old.number <= number else None
+    return None
+
+
+def unrecorded_deletions(old: LastSync, theirs: Store) -> set[Deleted]:
+    """What either side has deleted since that sync."""
+    parts = theirs.parts(*_IDS)
+    found = set()
+    if all((theirs.generation() / part.name).exists() for part in parts):  # damage is no deletion
+        seen = Changes(theirs).seen_in(
+            [batch for each in batches_by_trace(theirs).values() for batch in each]
+        )
+        found = old.synced.difference(*(_held(theirs, table, parts) for table in _IDS))
+        found -= {Deleted("change", change) for change in seen}
+    for edit in old.deletions:
+        if edit.table in _IDS and edit.owners:
+            found |= {Deleted(_IDS[edit.table][0], owner) for owner in edit.owners}
+        elif edit.table in _IDS:
+            found |= _held(theirs, edit.table, parts, edit.where)
+    return found
+
+
+def forget_last_sync(store: Store) -> None:
+    (store.root / _LAST_SYNC_FILE).unlink()

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.traces import load_trace
+from tracefit.analysis.store.loading import load_trace
 from tracefit.replay.deployment.flags import flag
 from tracefit.replay.simulator.flags import MODELLED
 from tracefit.replay.workload.offered import offered

@@ -22,14 +22,11 @@ from typing import Any
 import duckdb
 import polars as pl
 
-from tracefit.analysis.metrics.phases import infer_phases
-from tracefit.analysis.metrics.preemption import infer_preemptions
 from tracefit.analysis.metrics.slo import Slo
-from tracefit.analysis.metrics.summary import Summary, summarize_tables
-from tracefit.analysis.metrics.token_gaps import with_gaps
-from tracefit.analysis.metrics.validity import client_lateness, diagnose, status_of
+from tracefit.analysis.metrics.summary import Summary, client_lateness, diagnose, status_of, summarize_tables
+from tracefit.analysis.metrics.token_times import infer_phases, infer_preemptions, with_gaps
 from tracefit.analysis.store import diagnostics
-from tracefit.analysis.store.changes import deleted_name
+from tracefit.analysis.store.deletions import deleted_name
 from tracefit.analysis.store.store import Store, in_use, unique_name
 from tracefit.replay.core.errors import TracefitError
 from tracefit.replay.runs.diagnostics import RUN_FAILED

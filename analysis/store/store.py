@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from tracefit.analysis.store import catalog, manifest
 from tracefit.analysis.store.manifest import Part
 from tracefit.replay.core.errors import is_interruption
-from tracefit.replay.core.interruptible import interruptibly
+from tracefit.replay.core.sql import interruptibly
 
 FORMAT_VERSION = 2
 VIEWS_FILE = "tracefit.duckdb"

@@ -14,27 +14,31 @@ from typing import Literal
 
 import polars as pl
 
-from tracefit.analysis.store import appending
-from tracefit.analysis.store.appending import Draft
 from tracefit.analysis.store.damage import DamageError
-from tracefit.analysis.store.loading import load_trace as load_trace
-from tracefit.analysis.store.loading import load_workload, unknown_trace
+from tracefit.analysis.store.loading import load_trace, load_workload, unknown_trace
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import rewrite
 from tracefit.analysis.store.store import Store
-from tracefit.analysis.store.versions import History, Version
+from tracefit.analysis.store.versions import (
+    Draft,
+    History,
+    Version,
+    draft_version,
+    stage_earlier,
+    write_batch,
+    write_version,
+)
 from tracefit.replay.core.diagnostic import as_diagnostic
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.traces import repeats, unserved
+from tracefit.replay.traces import counting
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import DATES, NO_CLOCK, OWN_CLOCK, BadLine, Reading, read_logs
 from tracefit.replay.traces.remote import is_url
 from tracefit.replay.traces.sources import STDIN, Frame, Log, default_name, find_sources
 from tracefit.replay.traces.staging import COLUMNS, Staging
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.options import Selection
-from tracefit.replay.workload.workload import Workload
+from tracefit.replay.workload.workload import Served, Workload
 
 # Stages requests, as `read_logs` does once it has its logs.
 Reader = Callable[[Staging, Path, Reading, Callable[[Staging], None] | None], None]
@@ -143,11 +147,11 @@ def append_again(store: Store, version: Version, rows: str) -> None:
         reading.warnings += version.warnings
         staging.add_rows(rows, file=0)
         if earlier:
-            repeats.name_spans(staging)
+            counting.name_spans(staging)
             earlier(staging)
-            repeats.drop_wrappers(staging, nested=version.format != "table")
-        repeats.drop_repeats(staging, several_files=bool(earlier))
-        unserved.keep(staging, several_files=bool(earlier))
+            counting.drop_wrappers(staging, nested=version.format != "table")
+        counting.drop_repeats(staging, several_files=bool(earlier))
+        counting.keep_unserved(staging, several_files=bool(earlier))
 
     _store(store, version.trace, _DEFAULTS, read, "append", [], version.format)
 
@@ -221,14 +225,14 @@ def _drafted(
         reading.stored_requests = parent.served
         if parent.first_us is not None and parent.last_us is not None:
             reading.stored_us = parent.first_us, parent.last_us
-        earlier = partial(appending.stage_earlier, history, parent)
+        earlier = partial(stage_earlier, history, parent)
     with store.scratch() as scratch:
         staging = Staging(scratch, options)
         with staging.db:
             read(staging, scratch, reading, earlier)
             if served_only and "outcome" in staging.columns:
                 staging.run("DELETE FROM staged WHERE outcome IS NOT NULL")
-            yield appending.draft(history, parent, staging, scratch), reading, scratch
+            yield draft_version(history, parent, staging, scratch), reading, scratch
 
 
 def _repair(
@@ -262,7 +266,7 @@ def _remake(store: Store, version: Version, options: ReadOptions, read: Reader) 
                     version.requests,
                 )
                 if same_rows and _adds_up(draft, version):
-                    parts = appending.write_batch(draft, version, scratch)
+                    parts = write_batch(draft, version, scratch)
                     left = Edit("trace_requests", f"batch = {version.batch}", owners=[str(version.batch)])
                     rewrite(store, [left], add=parts)
                     log.warning("%s version %s was damaged, and is repaired.", version.trace, version.version)
@@ -326,7 +330,7 @@ def _store(
                 first_new_id=history.next_id,
             )
             if not same:
-                appending.write_version(store, version, draft, scratch)
+                write_version(store, version, draft, scratch)
             models = history.models(version)
     return Ingested(
         trace=name,

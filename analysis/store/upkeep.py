@@ -1,16 +1,35 @@
-"""Compacting, dropping old token times, and deleting."""
+"""Looking after a store: compacting, deleting, checking every byte, and accepting a loss."""
 
+import json
+import secrets
+import shutil
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
-from tracefit.analysis.store import damage, diagnostics
-from tracefit.analysis.store.catalog import among
-from tracefit.analysis.store.changes import Changes, about, batches_by_trace, dropping, no_longer_used
-from tracefit.analysis.store.deletions import EXECUTION_ID, Deleted, delete
+from tracefit.analysis.store import catalog, damage, diagnostics
+from tracefit.analysis.store.damage import DamageError
+from tracefit.analysis.store.deletions import (
+    EXECUTION_ID,
+    Changes,
+    Deleted,
+    batches_by_trace,
+    delete,
+    deleted_name,
+    drop_trace,
+    drop_unused_traces,
+    of_trace,
+)
+from tracefit.analysis.store.manifest import Part, is_sound
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import changing, rewrite
-from tracefit.analysis.store.store import Store
+from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
+from tracefit.analysis.store.versions import STABLE_ID, History, write_rows
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.sql import among, literal
 
 
 def compact(store: Store, drop_tokens_before: datetime | None = None) -> tuple[int, int]:
@@ -45,7 +64,9 @@ def delete_runs(store: Store, run_ids: Sequence[str], also: Sequence[Deleted] = 
             store.query("SELECT run_id FROM runs WHERE status = 'running'")["run_id"]
         ):
             raise InputError(f"Run {min(running)} is still running. Stop it first.")
-        delete(store, [*(Deleted("run", each) for each in run_ids), *also], no_longer_used(store, run_ids))
+        delete(
+            store, [*(Deleted("run", each) for each in run_ids), *also], drop_unused_traces(store, run_ids)
+        )
 
 
 def delete_experiment(store: Store, name: str) -> None:
@@ -65,7 +86,7 @@ def delete_plans(store: Store, plan_ids: Sequence[str]) -> None:
     with store.lock():
         if unknown := set(plan_ids) - set(store.query("SELECT plan_id FROM plans")["plan_id"]):
             raise InputError(f"The store has no plan {min(unknown)}. `tracefit list plans` shows them.")
-        delete(store, [Deleted("plan", each) for each in plan_ids], no_longer_used(store, plan_ids))
+        delete(store, [Deleted("plan", each) for each in plan_ids], drop_unused_traces(store, plan_ids))
 
 
 def changes_of(store: Store, trace: str) -> list[Deleted]:
@@ -78,7 +99,7 @@ def changes_of(store: Store, trace: str) -> list[Deleted]:
 def delete_trace(store: Store, name: str) -> None:
     """Delete every version of a trace, with its profiles and cache curves."""
     with store.lock():
-        if not (edits := dropping(store, name)):
+        if not (edits := drop_trace(store, name)):
             raise InputError(f"The store has no trace {name!r}. `tracefit list traces` shows them.")
         for kind in ("run", "plan"):
             if users := store.query(f"SELECT {kind}_id FROM {kind}s WHERE trace = ?", [name]).rows():
@@ -86,5 +107,138 @@ def delete_trace(store: Store, name: str) -> None:
                     f"{len(users)} {kind}s use {name}, such as {users[0][0]}. Delete them first; nothing was "
                     "deleted."
                 )
-        edits += [Edit(table, about(table, name)) for table in ("profiles", "cache_curves", "cache_reuses")]
+        edits += [
+            Edit(table, of_trace(table, name)) for table in ("profiles", "cache_curves", "cache_reuses")
+        ]
         delete(store, changes_of(store, name), edits)
+
+
+def examine(store: Store) -> list[str]:
+    """Check each part's checksum, and that each trace and run has the rows that it states.
+
+    What has a copy, here or on the remote, is put back. The result says what is left, and how to repair it.
+    """
+    with store.reading() as generation:
+        lost = _lost_parts(store, generation)
+        with suppress(OSError), store.lock(), store.scratch() as scratch:  # the disk may be full or read-only
+            for part in store.parts():
+                file = generation / part.name
+                if (
+                    part.table not in LARGE_TABLES
+                    and file.exists()
+                    and not is_sound(copy_of(generation, part), part, thorough=True)
+                ):
+                    install(Path(shutil.copyfile(file, scratch / "part")), generation, part)
+            for file in generation.glob("*/*0?schema.parquet"):
+                file.touch()  # they have no checksum, so they are written again
+            damage.write_schema_parts(store, generation)
+        problems = [damage.explain(store, part) for part in lost]
+        problems += _broken_traces(store, generation).values()
+        explained = {owner for part in lost for owner in part.owners}
+        return problems + [
+            f"Run {run_id} lacks some of its stored requests. {damage.ACCEPT}"
+            for run_id in _short_runs(store, lost)
+            if run_id not in explained
+        ]
+
+
+def _lost_parts(store: Store, generation: Path) -> list[Part]:
+    lost = damage.lost(store, store.parts(), generation, thorough=True)
+    return damage.missed(store, damage.unavailable(store, lost, generation))
+
+
+def _broken_traces(store: Store, generation: Path) -> dict[str, str]:
+    """Why each trace's latest version is not whole, for those where it is not."""
+    broken = {}
+    for trace in sorted({span.trace for part in store.parts("traces") for span in part.spans if span.trace}):
+        try:
+            history = History(store, trace, generation)
+            if version := history.find():
+                history.require(version)
+        except DamageError as error:
+            broken[trace] = str(error)
+    return broken
+
+
+def _short_runs(store: Store, lost: list[Part]) -> list[str]:
+    held: Counter[str] = Counter()
+    for part in set(store.parts("requests")) - set(lost):
+        held.update({span.owner: span.rows for span in part.spans})
+    stated = store.query(
+        "SELECT run_id, requests FROM parts.run_ends WHERE run_id NOT IN "
+        "(SELECT run_id FROM parts.diagnostics WHERE code = ?) ORDER BY run_id",
+        [diagnostics.RUN_ROWS_LOST.code],
+    )
+    return [run_id for run_id, requests in stated.rows() if held[run_id] != requests]
+
+
+def accept_loss(store: Store) -> None:
+    """Stop missing what is lost. Its runs get a diagnostic, and its traces a version of what is left."""
+    with store.lock():
+        lost = _lost_parts(store, store.generation())
+        runs = {span.owner for part in lost for span in part.spans if not span.trace}
+        found = runs.union(_short_runs(store, lost)) & set(store.query("SELECT run_id FROM runs")["run_id"])
+        diagnostics.add(store, ((run_id, diagnostics.RUN_ROWS_LOST()) for run_id in sorted(found)))
+        edits, gone = [], [Deleted("part", part.name) for part in lost]
+        for trace in _broken_traces(store, store.generation()):
+            if not _salvage(store, trace):
+                name = literal(deleted_name(trace, secrets.token_hex(4)))
+                unlinked = {"trace": name, "trace_version": "NULL"}
+                edits += drop_trace(store, trace)
+                edits += [
+                    changing(table, of_trace(table, trace), unlinked) for table in ("run_starts", "plans")
+                ]
+                gone += changes_of(store, trace)
+        delete(store, gone, edits, forget=lost)
+
+
+def _salvage(store: Store, trace: str) -> bool:
+    """Store what is left of the last version whose record is, if anything."""
+    history = History(store, trace)
+    for version in reversed(history.versions):
+        with suppress(DamageError), catalog.new_connection() as db:
+            rows = history.rows(version, whole=False)
+            prompts, outputs, first, last = (
+                f"{each} FILTER (outcome IS NULL)"
+                for each in ("sum(prompt_tokens)", "sum(output_tokens)", "min(t_us)", "max(t_us)")
+            )
+            requests, unserved, prompt_tokens, output_tokens, first_us, span_s = db.execute(
+                f"SELECT count(*), count(outcome), {prompts}, {outputs}, {first}, "
+                f"({last} - {first})::DOUBLE / 1e6 FROM {rows}"
+            ).fetchall()[0]
+            if requests == unserved:
+                return False
+            # The latest record may be lost too: then the stored rows tell how many there were.
+            later = [
+                s for p in history.parts for s in p.spans if s.trace == trace and s.version > version.version
+            ]
+            stated = max([version.requests, *(span.last_id + 1 for span in later)])
+            models = db.execute(
+                f"SELECT model, count(*) FROM {rows} WHERE model IS NOT NULL AND outcome IS NULL "
+                "GROUP BY 1 ORDER BY 2 DESC, 1"
+            ).fetchall()
+            left = replace(
+                version,
+                version=history.last_number + 1,
+                batch=secrets.randbits(63),
+                shared_requests=0,
+                digest=f"{secrets.token_hex(8)}/{version.digest.partition('/')[2]}",
+                sources=[],
+                requests=requests,
+                prompt_tokens=prompt_tokens,
+                output_tokens=output_tokens,
+                first_us=first_us,
+                span_s=span_s,
+                warnings=[
+                    *version.warnings,
+                    diagnostics.TRACE_ROWS_LOST(lost=stated - requests, requests=stated),
+                ],
+                appended=False,
+                unserved=unserved,
+                models=json.dumps(dict(models)),
+                # Runs keep the ids of lost requests, which are therefore never given again.
+                first_new_id=history.next_id + sum(span.rows for span in later),
+            )
+            write_rows(store, left, f"SELECT * REPLACE ({STABLE_ID} AS stable_id) FROM {rows}")
+            return True
+    return False

@@ -6,16 +6,28 @@ ids in `stable_id`, so that the requests of an earlier run still join to them.
 """
 
 import json
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, fields
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from tracefit.analysis.store import catalog, damage, diagnostics, manifest
 from tracefit.analysis.store.damage import DamageError
-from tracefit.analysis.store.manifest import Span
-from tracefit.analysis.store.store import Store
+from tracefit.analysis.store.manifest import Part, Span
+from tracefit.analysis.store.store import Store, parquet_options, part_name
+from tracefit.replay.core.progress import tracking
+from tracefit.replay.core.sql import literal
+from tracefit.replay.traces.diagnostics import RUNNING_TOTALS
+from tracefit.replay.traces.reading import DATES
+from tracefit.replay.traces.staging import COLUMNS, EARLIER, Staging, Totals, span_key
 
 
 @dataclass(frozen=True)
@@ -170,3 +182,206 @@ def overlapping(first_us: float, last_us: float) -> Callable[[Span], bool]:
     return lambda s: (
         s.first_us is None or s.last_us is None or (s.first_us <= last_us and s.last_us >= first_us)
     )
+
+
+# In a dated trace, a request id that comes again after longer than this is another request.
+REPEAT_WINDOW_US = 7 * 86_400 * 10**6
+STABLE_ID = "coalesce(stable_id, request_id)"
+_WRITERS = 2
+_ROW_GROUP, _PART_ROWS = 150_000, 400_000
+_COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "stable_id")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A version that is not stored yet: its first `shared` requests are its parent's, and `rows` follow."""
+
+    totals: Totals
+    shared: int
+    rows: Iterable[pa.Table]
+    changes: bool = True  # whether it differs from its parent
+
+
+def stage_earlier(history: History, parent: Version, staging: Staging) -> None:
+    """Stage the stored requests that new ones may repeat: by their time, id, span or session."""
+    usable = "(skip IS NULL OR outcome IS NOT NULL)" if "outcome" in staging.columns else "skip IS NULL"
+    new = f"FROM staged WHERE {usable} AND file >= 0"
+    first_us, last_us = staging.one(f"SELECT min(t_us), max(t_us) {new}")
+    reach = REPEAT_WINDOW_US if parent.clock == DATES and first_us is not None else math.inf
+    stored = history.rows(parent, overlapping((first_us or 0) - reach, (last_us or 0) + reach))
+    logged = "coalesce(t_us - coalesce(jitter_us, 0), 0)"
+    own = logged if "jitter_us" in staging.columns else "coalesce(t_us, 0)"
+    counts = "prompt_tokens, output_tokens"
+    alike = f"hash({logged}, {counts}) IN (SELECT hash({own}, {counts}) {new})"
+    if "log_id" in staging.columns:
+        near = "true" if reach == math.inf else f"t_us BETWEEN {first_us - reach} AND {last_us + reach}"
+        alike += f" OR ({near} AND hash(log_id) IN (SELECT hash(log_id) {new} AND log_id IS NOT NULL))"
+    if "node" in staging.columns:  # the spans around the new ones, and the calls in them
+        ids = f"SELECT request_id, unnest(coalesce(lineage, [{span_key('log_id')}])) AS id FROM {stored}"
+        named = "SELECT unnest([node, parent]) FROM staged WHERE file >= 0"
+        staging.require("parent")
+        alike += f" OR request_id IN (SELECT request_id FROM ({ids}) WHERE id IN ({named}))"
+    if staging.options.counts == "running" or RUNNING_TOTALS.among(parent.warnings):  # what they add up
+        sessions = "session" in staging.columns
+        alike += f" OR session IN (SELECT session {new}) OR session IS NULL" if sessions else " OR true"
+    # Finding the ids first reads only these few columns of all the other rows.
+    staging.db.execute(f"CREATE OR REPLACE TABLE earlier AS SELECT request_id FROM {stored} WHERE {alike}")
+    low, high = staging.one("SELECT min(request_id), max(request_id) FROM earlier")
+    if low is not None:
+        chosen = f"request_id BETWEEN {low} AND {high} AND request_id IN (FROM earlier)"
+        staging.add_rows(f"FROM {stored} WHERE {chosen} ORDER BY request_id")
+
+
+def draft_version(history: History, parent: Version | None, staging: Staging, scratch: Path) -> Draft:
+    """The staged requests, added to `parent`. A stored one that now has a reason to be skipped leaves."""
+    if parent is None:
+        return Draft(staging.totals(), 0, staging.requests())
+    db, identity = staging.db, ["t_us", "prompt_tokens", "output_tokens", *{"log_id"} & {*staging.columns}]
+    db.execute(f"DELETE FROM staged WHERE file = {EARLIER} AND skip IS NULL")
+    new = staging.totals()
+    db.execute(
+        f"CREATE OR REPLACE TABLE gone AS SELECT {', '.join(identity)} FROM staged WHERE file = {EARLIER}"
+    )
+    leaving, earliest_gone = staging.one("SELECT count(*), min(t_us) FROM gone")
+    db.execute(f"UPDATE staged SET skip = NULL WHERE file = {EARLIER}")
+    both = staging.totals() if leaving else new
+    db.execute(f"DELETE FROM staged WHERE file = {EARLIER}")
+
+    def total(name: str) -> int:
+        """The parent's, plus the new requests', less those that leave: `both` has the last two."""
+        return int(getattr(parent, name) + 2 * (getattr(new, name) or 0) - (getattr(both, name) or 0))
+
+    # The stored requests that come after a new one get other ids, so they are stored again.
+    if new.earliest_us is not None or earliest_gone is not None:
+        from_us = min(
+            math.inf if new.earliest_us is None else new.earliest_us + 1,
+            earliest_gone if leaving else math.inf,
+        )
+        tail = f"FROM {history.rows(parent, overlapping(from_us, math.inf))} WHERE t_us >= {from_us}"
+    else:
+        tail = f"FROM {history.rows(parent, lambda span: bool(leaving))}"
+    count = staging.one(f"SELECT count(*) {tail}")[0]
+    same = " AND ".join(f"stored.{name} IS NOT DISTINCT FROM gone.{name}" for name in identity)
+    kept = (
+        f"SELECT {', '.join(COLUMNS)}, {STABLE_ID} AS stable_id, request_id "
+        f"FROM ({tail}) AS stored ANTI JOIN gone ON {same}"
+    )
+    times = [parent.first_us, parent.last_us]
+    if new.first_us is not None:
+        times += [new.first_us, new.first_us + round((new.span_s or 0) * 1e6)]
+    known = [time for time in times if time is not None]
+    digest = int(parent.digest.partition("/")[0], 16) + 2 * int(new.digest, 16) - int(both.digest, 16)
+    models = (
+        Counter(history.models(parent)) + Counter(new.models) - (Counter(both.models) - Counter(new.models))
+    )
+    totals = new._replace(
+        unserved=total("unserved"),
+        models=dict(models.most_common()),
+        requests=total("requests"),
+        prompt_tokens=total("prompt_tokens"),
+        output_tokens=total("output_tokens"),
+        first_us=min(known, default=None),
+        span_s=(max(known) - min(known)) / 1e6 if known else None,
+        digest=f"{digest % 2**64:016x}",
+    )
+    rows = _merged(staging, kept, parent.requests, scratch) if count else staging.requests()
+    return Draft(totals, parent.requests - count, rows, changes=bool(new.requests or leaving))
+
+
+def _merged(staging: Staging, stored: str, first_id: int, scratch: Path) -> Iterator[pa.Table]:
+    """Stored and new requests in arrival order, the stored ones first in a tie."""
+    queries = [stored]
+    for rows in staging.requests():
+        file = scratch / f"new-{first_id}"
+        pq.write_table(rows.append_column("request_id", pa.array(np.arange(len(rows)) + first_id)), file)
+        queries.append(f"FROM {catalog.file_rows(file)}")
+        first_id += len(rows) or 1
+    union = " UNION ALL BY NAME ".join(f"({query})" for query in queries)
+    yield from slices(
+        staging.db.sql(f"SELECT * EXCLUDE (request_id) FROM ({union}) ORDER BY t_us, request_id")
+    )
+
+
+def slices(relation: Any) -> Iterator[pa.Table]:
+    """A DuckDB relation, a part's worth at a time."""
+    return (pa.table(batch) for batch in relation.to_arrow_reader(_PART_ROWS))
+
+
+def write_version(store: Store, version: Version, drafted: Draft, scratch: Path) -> None:
+    """The requests go first. No view shows them until the version's record names their batch."""
+    for file, part in write_batch(drafted, version, scratch):
+        store.commit(file, part)
+    record = vars(version) | diagnostics.as_columns(version.warnings)
+    store.append_row("traces", record | {"stored_at": datetime.now(UTC)})
+
+
+def write_rows(store: Store, version: Version, rows: str) -> None:
+    """Store a version whose own requests are those of the query `rows`. A null `stable_id` gets a new id."""
+    totals = Totals(version.requests, version.served, 0, 0, None, None, "")
+    with store.scratch() as scratch, catalog.new_connection() as db:
+        db.execute(f"SET temp_directory = {literal(scratch / 'spill')}; SET memory_limit = '1GB'")
+        own = slices(db.sql(f"SELECT {', '.join(COLUMNS)}, stable_id FROM ({rows}) ORDER BY request_id"))
+        write_version(store, version, Draft(totals, version.shared_requests, own), scratch)
+
+
+def write_batch(drafted: Draft, record: Version, folder: Path) -> list[tuple[Path, Part]]:
+    """Number a draft's requests and write them as parts, two at a time and in bounded memory."""
+    trace, version, batch = record.trace, record.version, record.batch
+    keys = {"trace": trace, "version": version, "batch": batch}
+    schema, next_id = catalog.table_schema("trace_requests"), drafted.shared
+    parts: list[Future[tuple[Path, Part]]] = []
+    with ThreadPoolExecutor(_WRITERS) as pool, tracking("Storing", drafted.totals.requests) as task:
+        for rows in _with_ids(drafted, record.first_new_id):
+            first_us, last_us = rows["t_us"][0].as_py(), rows["t_us"][-1].as_py()
+            span = Span(
+                str(batch), len(rows), trace, version, next_id, next_id + len(rows) - 1, first_us, last_us
+            )
+            numbered = rows.append_column("request_id", pa.array(np.arange(next_id, next_id + len(rows))))
+            task.done = next_id = next_id + len(rows)
+            if len(parts) >= _WRITERS:
+                parts[-_WRITERS].result()
+            parts.append(pool.submit(_write, numbered, keys, schema, span, folder / f"{batch}-{next_id}"))
+    if next_id != drafted.totals.requests:
+        raise RuntimeError(f"{trace} would have {next_id} requests and state {drafted.totals.requests}.")
+    return [part.result() for part in parts]
+
+
+def _with_ids(drafted: Draft, first_new_id: int | None) -> Iterator[pa.Table]:
+    """The rows with `stable_id`, unless it equals their position. New served requests are numbered first."""
+    position, next_ids = drafted.shared, [first_new_id or 0, (first_new_id or 0) + drafted.totals.added]
+    for rows in filter(len, drafted.rows):
+        ids = np.full(len(rows), -1)
+        if "stable_id" in rows.column_names:
+            ids, rows = rows["stable_id"].fill_null(-1).to_numpy().copy(), rows.drop_columns("stable_id")
+        unserved = rows["outcome"].is_valid().to_numpy() if "outcome" in rows.column_names else False
+        for kind in (0, 1):
+            new = np.flatnonzero((ids < 0) & (unserved == kind))
+            ids[new] = next_ids[kind] + np.arange(len(new))
+            next_ids[kind] += len(new)
+        positional = first_new_id is None or np.array_equal(ids, position + np.arange(len(rows)))
+        position += len(rows)
+        yield rows if positional else rows.append_column("stable_id", pa.array(ids))
+
+
+def _write(
+    rows: pa.Table, keys: dict[str, Any], schema: pa.Schema, span: Span, path: Path
+) -> tuple[Path, Part]:
+    """Arrow writes the columns that a log leaves empty almost for free, which DuckDB does not."""
+    options = parquet_options(schema)
+    options.update(compression="snappy", write_batch_size=_ROW_GROUP)
+    options["use_dictionary"] = [*keys, "tenant", "model", "session", "outcome"]
+    options["column_encoding"] |= dict.fromkeys(_COUNTS, "DELTA_BINARY_PACKED")
+    columns = {
+        each.name: rows[each.name].cast(each.type)
+        if each.name in rows.column_names
+        else _constant(keys.get(each.name), each.type, len(rows))
+        for each in schema
+    }
+    pq.write_table(pa.table(columns), path, row_group_size=_ROW_GROUP, **options)
+    return path, manifest.describe(path, part_name("trace_requests"), [span])
+
+
+def _constant(value: Any, kind: pa.DataType, length: int) -> pa.Array:
+    if isinstance(value, str):  # the writer would otherwise hash every copy
+        return pa.DictionaryArray.from_arrays(np.zeros(length, np.int8), pa.array([value], kind))
+    return pa.nulls(length, kind) if value is None else pa.repeat(pa.scalar(value, kind), length)

@@ -23,8 +23,8 @@ from pathlib import Path
 import duckdb
 
 from tracefit.analysis.store import catalog
-from tracefit.analysis.store.catalog import literal
 from tracefit.analysis.store.store import VIEWS_FILE, Store, unique_name
+from tracefit.replay.core.sql import literal
 
 log = logging.getLogger(__name__)
 

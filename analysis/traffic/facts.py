@@ -4,12 +4,11 @@ import json
 import re
 from datetime import datetime, timedelta
 
-from tracefit.analysis.document.model import Document, Row, period
-from tracefit.analysis.document.words import counted, label_words
+from tracefit.analysis.document.model import Document, Row, counted, label_words, period
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.catalog import literal
 from tracefit.analysis.store.diagnostics import from_columns
 from tracefit.analysis.store.loading import not_at_hand
+from tracefit.replay.core.sql import literal
 from tracefit.replay.workload.spans import duration_text
 
 

@@ -10,7 +10,7 @@ from tracefit.analysis.document.result import Result
 from tracefit.analysis.jobs.job import StoreOrPath
 from tracefit.analysis.store import open_store, traces
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.traces.preview import Preview, preview
+from tracefit.replay.traces.reading import Preview, preview
 from tracefit.replay.traces.sources import Log
 from tracefit.replay.workload.spans import duration_text
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.definitions import latencies_ms
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.fleet import Fleet

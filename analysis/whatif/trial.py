@@ -7,8 +7,7 @@ import numpy as np
 import polars as pl
 
 from tracefit.analysis.metrics.attainment import Attained, Flags
-from tracefit.analysis.metrics.definitions import FULL_CACHE, cache_full
-from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.definitions import FULL_CACHE, cache_full, latencies_ms
 from tracefit.analysis.metrics.summary import Summary, backlog_grows
 from tracefit.analysis.whatif.window import Hour, Window
 from tracefit.replay.simulator.engine.simulation import Simulation

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
+from tracefit.analysis.document.model import cell as cell
 from tracefit.analysis.document.terminal import printable, table_text
-from tracefit.analysis.document.words import cell as cell
 from tracefit.flows.messages import handled_by
 from tracefit.replay.core.diagnostic import worst_first
 

@@ -23,7 +23,7 @@ from tracefit.replay.simulator.scheduler_config import (
     cached_layers,
 )
 from tracefit.replay.simulator.speculation import Speculation
-from tracefit.replay.workload.log_models import Served
+from tracefit.replay.workload.workload import Served
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
 

@@ -13,27 +13,20 @@ import duckdb
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
-from tracefit.replay.traces import (
-    checks,
-    clock,
-    diagnostics,
-    formats,
-    names,
-    repeats,
-    start_or_end,
-    sums,
-    unserved,
-)
+from tracefit.replay.traces import checks, counting, diagnostics, formats
+from tracefit.replay.traces.arrivals import jitter_sql, settle_start_or_end
 from tracefit.replay.traces.containers import open_tables
-from tracefit.replay.traces.formats import bailian, mapping, timing
-from tracefit.replay.traces.formats.base import Fields, Format
-from tracefit.replay.traces.lakes import partitions_of
+from tracefit.replay.traces.formats import mapping
+from tracefit.replay.traces.formats.guessed import SAYS_START
+from tracefit.replay.traces.formats.mapping import Fields, Format
+from tracefit.replay.traces.formats.special_cases import BAILIAN_SESSIONS, unpack
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import NULL, Record
-from tracefit.replay.traces.sources import Log, Source, find_sources, is_sidecar
-from tracefit.replay.traces.staging import BAD, BLANK, MALFORMED, Staging
+from tracefit.replay.traces.sources import Log, Source, find_sources, is_sidecar, partitions_of
+from tracefit.replay.traces.staging import BAD, BLANK, COLUMNS, MALFORMED, Staging, clean_names
 from tracefit.replay.traces.table import Table
 from tracefit.replay.traces.tokenizer import count_tokens, load_tokenizer
+from tracefit.replay.traces.trace import CLOCK_SAMPLE_ROWS, is_coarse, tick_us
 
 MAX_LISTED = 1000  # bad lines that are listed; all are counted
 DATES, OWN_CLOCK, NO_CLOCK = "dates", "own", "none"
@@ -119,11 +112,11 @@ def read_logs(
         _check(reading, reading.skipped + _tally(staging, rows), options)
         if not files:
             return
-        reading.notes += names.clean(staging, next(iter(files.values())).fields.columns)
+        reading.notes += clean_names(staging, next(iter(files.values())).fields.columns)
         if unsure := {number: each for number, each in files.items() if each.fields.may_be_end}:
             column = next(iter(unsure.values())).fields.columns["arrival"]
-            reading.notes.append(start_or_end.settle(staging, [*unsure], column, reading.warnings))
-        unserved.mark(staging, timed=reading.clock != NO_CLOCK)
+            reading.notes.append(settle_start_or_end(staging, [*unsure], column, reading.warnings))
+        counting.mark_unserved(staging, timed=reading.clock != NO_CLOCK)
         if earlier:
             earlier(staging)
         several_files = bool(stored or earlier) or len(files) > 1
@@ -139,15 +132,15 @@ def read_logs(
         if not counts[None]:
             _check(reading, reading.skipped.copy(), options)
         reading.warnings += checks.impossible(staging, locate)
-    unserved.keep(staging, several_files=several_files)
-    reading.unserved = unserved.counts(staging)
+    counting.keep_unserved(staging, several_files=several_files)
+    reading.unserved = counting.count_unserved(staging)
     _judge_clock(staging, reading)
 
 
 def _read_source(source: Source, staging: Staging, scratch: Path, reading: Reading) -> dict[int, _Staged]:
     """Stage a source's tables, and give them by their number among the files."""
     found = {}
-    tables = list(open_tables(source, scratch, formats.unpack, staging.options.sheet))
+    tables = list(open_tables(source, scratch, unpack, staging.options.sheet))
     for table in tables or [Table(source.name, scratch, [])]:
         if staged := _read_table(table, partitions_of(source.name), staging, scratch, reading):
             found[len(reading.files) - 1] = staged
@@ -164,28 +157,28 @@ def _tally(staging: Staging, rows: int) -> Counter[Any]:
 def _count_once(staging: Staging, reading: Reading, files: list[_Staged], several_files: bool) -> None:
     guessed = all(each.format is formats.TABLE for each in files)
     if "previous_turn" in staging.columns:
-        staging.run(bailian.NAME_SESSIONS)
-    sums.skip_unmoved(staging)
+        staging.run(BAILIAN_SESSIONS)
+    counting.skip_unmoved(staging)
     insists = "requests" in mapping.parse_map(staging.options.map)
     before = diagnostics.RUNNING_TOTALS.among(reading.warnings)
-    running = sums.to_differences(staging, files[0].fields, guessed=guessed, before=before)
+    running = counting.to_differences(staging, files[0].fields, guessed=guessed, before=before)
     reading.warnings += running
     if guessed and not (insists or staging.options.counts):
-        sums.refuse_scrapes(staging, files[0].table.name, files[0].fields, are_counters=bool(running))
+        counting.refuse_scrapes(staging, files[0].table.name, files[0].fields, are_counters=bool(running))
     if running or staging.options.counts == "running":
-        unserved.mark(staging, timed=reading.clock != NO_CLOCK)
+        counting.mark_unserved(staging, timed=reading.clock != NO_CLOCK)
     layouts = {str(each.fields.columns): each for each in reversed(files) if each.format is formats.TABLE}
     for each in () if insists else layouts.values():
-        sums.refuse_buckets(staging, each.table.name, each.first_row, each.rows)
-    reading.warnings += repeats.drop_wrappers(staging, nested=not guessed)
+        counting.refuse_buckets(staging, each.table.name, each.first_row, each.rows)
+    reading.warnings += counting.drop_wrappers(staging, nested=not guessed)
     for column, wanted in staging.options.only.items():
         staging.keep_only(column, wanted, may_be_empty=bool(reading.stored_requests))
-    if guessed and not timing.SAYS_START.search(files[0].fields.columns.get("arrival", "start").lower()):
-        repeats.date_by_first_record(staging)
-    reading.warnings += repeats.drop_repeats(staging, several_files=several_files)
-    reading.warnings += repeats.drop_copies(staging, guessed=guessed)
+    if guessed and not SAYS_START.search(files[0].fields.columns.get("arrival", "start").lower()):
+        counting.date_by_first_record(staging)
+    reading.warnings += counting.drop_repeats(staging, several_files=several_files)
+    reading.warnings += counting.drop_copies(staging, guessed=guessed)
     if guessed or "node" in staging.columns:
-        reading.warnings += repeats.drop_look_alikes(staging)
+        reading.warnings += counting.drop_look_alikes(staging)
 
 
 def _locate(staging: Staging, files: dict[int, _Staged], row: int) -> str:
@@ -235,8 +228,8 @@ def _read_table(
                 raise InputError(f"{name} is damaged, and cannot be read to its end. Export it again.")
             table = slower
     first_row = staging.one(f"SELECT coalesce(min(rowid), 0) FROM staged WHERE file = {file}")[0]
-    if table.delimiter and rows <= sums.SHEET_ROWS:
-        sums.skip_total_row(staging, file)
+    if table.delimiter and rows <= counting.SHEET_ROWS:
+        counting.skip_total_row(staging, file)
     _agree(reading, name, fields)
     reading.formats[found.name] = found
     reading.fields = mapping.shown(record, fields.columns) | reading.fields
@@ -302,14 +295,69 @@ def _judge_clock(staging: Staging, reading: Reading) -> None:
     if reading.clock == OWN_CLOCK and len(reading.files) > 1:
         reading.notes.append("The logs' times have no dates, so all files are taken to be on one clock.")
     times = staging.db.execute(
-        f"SELECT t_us FROM staged WHERE skip IS NULL AND file >= 0 LIMIT {clock.SAMPLE_ROWS}"
+        f"SELECT t_us FROM staged WHERE skip IS NULL AND file >= 0 LIMIT {CLOCK_SAMPLE_ROWS}"
     ).fetchnumpy()["t_us"]
-    tick = clock.tick_us(times)
+    tick = tick_us(times)
     if len(times) > 2 and times.min() == times.max():
         reading.warnings.append(diagnostics.SAME_TIME(count=len(times)))
     elif staging.options.jitter and tick > 1:
         staging.require("jitter_us")
-        staging.db.execute(clock.jitter_sql(tick, staging.options.seed))
+        staging.db.execute(jitter_sql(tick, staging.options.seed))
         reading.notes.append(f"Arrivals were spread at random within the clock's tick of {tick / 1e6:.3g} s.")
-    elif clock.is_coarse(times, tick):
+    elif is_coarse(times, tick):
         reading.warnings.append(diagnostics.COARSE_CLOCK(tick_s=tick / 1e6))
+
+
+_SHOWN = 5
+_DATE = "strftime(make_timestamp(t_us), '%Y-%m-%dT%H:%M:%S.%gZ') AS arrived_at"
+_NOT_SHOWN = ("t_us", "jitter_us", "hash_ids", "lineage", "outcome")
+
+
+@dataclass(frozen=True)
+class Preview:
+    """The logs' own totals, and how they were read."""
+
+    format: str
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    span_s: float | None
+    models: dict[str, int]
+    fields: dict[str, str]  # where each came from, as --map would say it
+    first_requests: list[dict[str, Any]]  # with the columns that the logs fill
+    skipped: dict[str, int]
+    unserved: dict[str, int]
+    bad_lines: list[BadLine]
+    notes: list[str]
+    warnings: list[str]
+
+
+def preview(logs: Sequence[Log], options: ReadOptions) -> Preview:
+    """Read logs to their end, as ingest does, and keep nothing."""
+    with tempfile.TemporaryDirectory(prefix="tracefit-") as scratch:
+        staging, reading = Staging(Path(scratch), options), Reading()
+        with staging.db:
+            read_logs(logs, staging, Path(scratch), reading)
+            totals = staging.totals()
+            time = _DATE if reading.clock == DATES else "t_us / 1e6 AS arrival_s"
+            shown = staging.selected(name for name in COLUMNS if name not in _NOT_SHOWN)
+            staging.require("outcome")
+            rows = f"FROM staged WHERE skip IS NULL AND outcome IS NULL ORDER BY t_us, rowid LIMIT {_SHOWN}"
+            first = staging.db.sql(f"SELECT {time}, {shown} {rows}").to_arrow_table()
+    return Preview(
+        format="+".join(reading.formats),
+        requests=totals.served,
+        prompt_tokens=totals.prompt_tokens,
+        output_tokens=totals.output_tokens,
+        span_s=totals.span_s,
+        models=dict(totals.models),
+        unserved=reading.unserved,
+        fields=reading.fields,
+        first_requests=first.select(
+            [n for n in first.column_names if first[n].null_count < len(first)]
+        ).to_pylist(),
+        skipped=dict(reading.skipped.most_common()),
+        bad_lines=reading.bad_lines,
+        notes=reading.notes,
+        warnings=reading.warnings,
+    )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from statistics import mode
 from typing import Any
@@ -10,12 +10,14 @@ from typing import Any
 import duckdb
 
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.traces import numerals, times
+from tracefit.replay.core.sql import identifier, literal
+from tracefit.replay.traces import spellings
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.traces.projection import Keys, pointer, select_fields
-from tracefit.replay.traces.table import Table, literal, parse_record
-from tracefit.replay.traces.times import Time
+from tracefit.replay.traces.spellings import Time
+from tracefit.replay.traces.table import Table, parse_record
 from tracefit.replay.traces.vocabulary import plain
+
+Keys = tuple[str, ...]  # the path to a field
 
 NULL = "NULL"
 MAX_COUNT = 2**31 - 1
@@ -122,9 +124,11 @@ class Record:
         if (key := tuple(map(self.find, paths))) not in self._numbers:
             found: list[float | None] = [None] * len(self._rows)
             for path in filter(self.values, reversed(paths)):
-                mark = numerals.proven_mark(self.values(path)) or self._told_mark or self._file_mark
+                mark = spellings.proven_mark(self.values(path)) or self._told_mark or self._file_mark
                 for row, value in enumerate(self.column(path)):
-                    if numerals.is_number(value) and math.isfinite(number := numerals.to_float(value, mark)):
+                    if spellings.is_number(value) and math.isfinite(
+                        number := spellings.to_float(value, mark)
+                    ):
                         found[row] = number
             self._numbers[key] = found
         return self._numbers[key]
@@ -186,18 +190,20 @@ class Record:
         if (text := self.raw(*paths)) == NULL:
             return None
         values = self.values(*paths)
-        numbers = [value for value in values if numerals.is_number(value)]
+        numbers = [value for value in values if spellings.is_number(value)]
         where = self._where(next((path for path in paths if self.has(path)), paths[0]))
-        if 2 * len(numbers) > len(values) and not re.match(times.COMPACT_TIME + r"(\D|$)", str(numbers[0])):
+        if 2 * len(numbers) > len(values) and not re.match(
+            spellings.COMPACT_TIME + r"(\D|$)", str(numbers[0])
+        ):
             if re.fullmatch(r"\d([.,]\d{1,5})?E\+\d\d", str(numbers[0])):
                 raise InputError(
                     f"{where} was rounded to {numbers[0]} by a spreadsheet. Use the original log."
                 )
             mark = self._mark(where, numbers, whole=False) or "."
             number = self._time_number(text, values, mark)
-            sample = [numerals.to_float(value, mark) for value in numbers]
-            usual = times.unit_in_name(where.rpartition(", column ")[2]) or unit
-            time = times.numeric_time(where, number, sample, self.options.time_unit, usual)
+            sample = [spellings.to_float(value, mark) for value in numbers]
+            usual = spellings.unit_in_name(where.rpartition(", column ")[2]) or unit
+            time = spellings.numeric_time(where, number, sample, self.options.time_unit, usual)
             if time.dated and len(numbers) < len(values):
                 return Time(self.once(first_of(time.sql, self.written_time(text, values, where).sql)))
             return Time(self.once(time.sql), time.dated)
@@ -206,8 +212,8 @@ class Record:
     def written_time(self, text: str, values: list[Any], where: str) -> Time:
         """A moment from SQL text that is a date and time, or now and then a number since 1970."""
         order = self.options.date_order or self._date_order(text, values, where)
-        iso = self.once(times.iso_time(text, self.options.timezone))
-        other = first_of(times.epoch_sql(f"try_cast({text} AS DOUBLE)"), times.respelled(text, order))
+        iso = self.once(spellings.iso_time(text, self.options.timezone))
+        other = first_of(spellings.epoch_sql(f"try_cast({text} AS DOUBLE)"), spellings.respelled(text, order))
         return Time(self.once(f"if({iso} >= 0 OR {text} IS NULL, {iso}, {other})"))
 
     @property
@@ -241,7 +247,7 @@ class Record:
         if top_level and not self.table.fixed_columns and not any(isinstance(v, str) for v in values):
             self._native_numbers.add(text)
             return f"{text}_number"
-        return self.once(numerals.number_sql(text, mark))
+        return self.once(spellings.number_sql(text, mark))
 
     def _trimmed(self, path: str) -> str:
         """Trimming is slow, so only padded CSV cells get it, and other fields whose sample shows padding."""
@@ -290,10 +296,10 @@ class Record:
         if (text := self._column(path)) == NULL:
             return NULL
         mark = self._mark(self._where(path), self.values(path), whole=whole)
-        return self.once(numerals.number_sql(text, mark if whole else mark or "."))
+        return self.once(spellings.number_sql(text, mark if whole else mark or "."))
 
     def _mark(self, where: str, values: list[Any], *, whole: bool) -> str | None:
-        return self._told_mark or numerals.column_mark(where, values, self._file_mark, whole=whole)
+        return self._told_mark or spellings.column_mark(where, values, self._file_mark, whole=whole)
 
     @property
     def _told_mark(self) -> str | None:
@@ -304,21 +310,79 @@ class Record:
         if self.table.delimiter is None:
             return "."
         cells = (value for keys, values in self.sampled.items() if len(keys) == 1 for value in values)
-        return numerals.proven_mark(cells) or ("." if self.table.delimiter == "," else None)
+        return spellings.proven_mark(cells) or ("." if self.table.delimiter == "," else None)
 
     def _date_order(self, text: str, values: list[Any], where: str) -> str | None:
         """Every row is looked at, because a month of logs may reach the 13th only near its end."""
-        example = next((str(value) for value in values if re.match(times.NUMERIC_DATE, str(value))), None)
+        example = next((str(value) for value in values if re.match(spellings.NUMERIC_DATE, str(value))), None)
         if example is None:
             return None
         first, second = (
-            f"max(try_cast(regexp_extract({text}, {literal(times.NUMERIC_DATE)}, {group}) AS INT))"
+            f"max(try_cast(regexp_extract({text}, {literal(spellings.NUMERIC_DATE)}, {group}) AS INT))"
             for group in (1, 3)
         )
         with duckdb.connect() as db:
             (largest,) = db.execute(f"SELECT {first}, {second} FROM ({self.query()})").fetchall()
-        return times.date_order(where, largest[0] or 0, largest[1] or 0, example)
+        return spellings.date_order(where, largest[0] or 0, largest[1] or 0, example)
 
 
 def _is_among(text: str, words: tuple[str, ...]) -> str:
     return f"if(strlen({text}) > 4, false, lower(trim({text})) IN ({', '.join(map(literal, words))}))"
+
+
+def select_fields(
+    table: Table, names: Mapping[Keys, str], sampled: Mapping[Keys, list[Any]], numbers: Collection[str]
+) -> str:
+    """A query with each field as text under its name, beside the columns c0, c1, ... that hold them.
+
+    The fields in `numbers` also come as a DOUBLE, under their name plus `_number`.
+    """
+    types: dict[str, str] = {}
+    parsed, chosen = ["*"], ["*"]
+    for index, column in enumerate(dict.fromkeys(keys[0] for keys in names)):
+        own = names.get((column,))
+        nested = {keys: name for keys, name in names.items() if keys[0] == column and len(keys) > 1}
+        types[column] = "DOUBLE" if own in numbers else "VARCHAR"
+        if own:
+            chosen.append(
+                f"c{index}::VARCHAR AS {own}" + (f", c{index} AS {own}_number" if own in numbers else "")
+            )
+        if not nested:
+            continue
+        if not table.fixed_columns and (struct := _struct((column,), [*names], sampled)):
+            types[column] = struct
+            chosen += [
+                f"c{index}.{'.'.join(map(identifier, keys[1:]))} AS {name}" for keys, name in nested.items()
+            ]
+        else:  # JSON inside text: one call, so that it is parsed once
+            pointers = ", ".join(literal(pointer(keys[1:])) for keys in nested)
+            parsed.append(f"try(json_extract_string(c{index}::VARCHAR, [{pointers}])) AS j{index}")
+            chosen += [f"j{index}[{place}] AS {name}" for place, name in enumerate(nested.values(), 1)]
+    return f"SELECT {', '.join(chosen)} FROM (SELECT {', '.join(parsed)} FROM ({table.scan(types)}))"
+
+
+def _struct(path: Keys, wanted: list[Keys], sampled: Mapping[Keys, list[Any]]) -> str | None:
+    """The type of the wanted fields under `path`, if the sample shows plain objects all the way to them."""
+    children = list(dict.fromkeys(k[len(path)] for k in wanted if k[: len(path)] == path and k != path))
+    if not children:
+        return "VARCHAR"
+    distinct = len({child.lower() for child in children}) == len(children)  # SQL's names ignore case
+    objects = all(isinstance(value, dict) for value in sampled.get(path, []))
+    if (
+        path in wanted
+        or not distinct
+        or not objects
+        or any(child.isdigit() or not child for child in children)
+    ):
+        return None
+    members = [_struct((*path, child), wanted, sampled) for child in children]
+    if None in members:
+        return None
+    return (
+        f"STRUCT({', '.join(f'{identifier(c)} {kind}' for c, kind in zip(children, members, strict=True))})"
+    )
+
+
+def pointer(keys: Keys) -> str:
+    """The path as a JSON pointer."""
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)

@@ -1,10 +1,19 @@
-"""Finding logs: files, folders, globs, standard input, URLs, and tables in memory."""
+"""From a log's location to a local file that DuckDB can read.
 
+A log may be a file, a folder, a glob, standard input, a URL or a table in memory. It is fetched, unpacked
+and turned into UTF-8, and copied only where one of those steps needs it.
+"""
+
+import bz2
 import glob
+import gzip
+import lzma
+import mmap
 import os
 import re
 import shutil
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,9 +21,12 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Protocol, runtime_checkable
+from urllib.parse import unquote
+
+import pyarrow as pa
 
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.traces.lakes import refuse_tables
+from tracefit.replay.core.text import encoding_of
 from tracefit.replay.traces.remote import filesystem, is_url, is_web, public_name, remotely
 
 STDIN = "-"
@@ -217,3 +229,112 @@ def _download(url: str, fs: Any, key: str, path: Path) -> None:
         check_room(public_name(url), path, written or 0)
 
     remotely(url, lambda: fs.get_file(key, str(path), callback=Callback(hooks={"room": watch})))
+
+
+_DATA_FILE = re.compile(r"\.(parquet|avro|orc)$|/_delta_log/|metadata\.json(\.gz)?$")
+_READERS = {
+    "Delta": "deltalake.DeltaTable(LOCATION).to_pyarrow_table()",
+    "Iceberg": "pyiceberg's table.scan().to_arrow()",
+    "Hudi": "a snapshot query",
+}
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+def refuse_tables(files: Iterable[str], names_in: Callable[[str], list[str]], prefix: str = "") -> None:
+    """Refuse files that belong to a table, since its folder also holds rows that were deleted or updated.
+
+    `names_in` lists a folder, and gives nothing if there is none.
+    """
+    folders = {each for file in files if _DATA_FILE.search(file) for each in PurePosixPath(file).parents}
+    for folder in sorted(each for each in folders if each.name and "=" not in each.name):
+        kind = None
+        if names_in(f"{folder}/_delta_log"):
+            kind = "Delta"
+        elif any("metadata.json" in name for name in names_in(f"{folder}/metadata")):
+            kind = "Iceberg"
+        elif names_in(f"{folder}/.hoodie"):
+            kind = "Hudi"
+        if kind:
+            raise InputError(
+                f"{prefix}{folder} is a table in the {kind} format. Its files also hold rows that were "
+                f"deleted or updated, so they cannot be read one by one. Read it with {_READERS[kind]}, and "
+                "pass the result to analysis.ingest or save it as a Parquet file outside the table."
+            )
+
+
+def partitions_of(path: str) -> dict[str, str | None]:
+    """The columns that folders such as `tenant=acme` give to the files in them."""
+    pairs = (part.partition("=") for part in PurePosixPath(path).parent.parts)
+    return {
+        unquote(name): None if value in ("", _NULL_PARTITION) else unquote(value)
+        for name, equals, value in pairs
+        if name and equals
+    }
+
+
+PARQUET, ZIP = b"PAR1", b"PK\x03\x04"
+_BLOCK = 1 << 16
+_COMPRESSIONS: dict[bytes | tuple[bytes, ...], Callable[[str], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"): partial(pa.input_stream, compression="zstd"),
+    b"\xfd7zXZ": lzma.open,
+    tuple(b"BZh%d1AY" % level for level in range(1, 10)): bz2.open,
+}
+
+
+def head(path: Path) -> bytes:
+    """A file's first bytes, which tell its kind: standard input has no name to go by."""
+    with path.open("rb") as file:
+        return file.read(_BLOCK)
+
+
+def has_line_over(path: Path, limit: int) -> bool:
+    """Looks at a few pages in every `limit` bytes, so its cost does not grow with a sound file."""
+    size, start = path.stat().st_size, 0
+    if size <= limit:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        while start + limit < size:
+            if not (start := content.rfind(b"\n", start, start + limit + 1) + 1):
+                return True
+    return False
+
+
+def decode(source: Source, scratch: Path) -> Path:
+    """The log as a file that DuckDB can read."""
+    name = source.name
+    try:
+        if not isinstance(path := source.content, Path):
+            path(fetched := scratch / "fetched")
+            path = fetched
+        if unpack := next(
+            (way for magic, way in _COMPRESSIONS.items() if head(path).startswith(magic)), None
+        ):
+            with unpack(str(path)) as stream:
+                path = save(name, chunks_of(stream), scratch / "unpacked")
+        if not head(path).startswith((PARQUET, ZIP)):
+            path = _to_utf8(name, path, scratch)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"Cannot read {name}: {error}. Check that it is whole and readable.") from None
+    if glob.has_magic(str(path)):  # DuckDB would take the name for a pattern
+        (link := scratch / "link").symlink_to(path.absolute())
+        return link
+    return path.absolute()
+
+
+def _to_utf8(name: str, path: Path, scratch: Path) -> Path:
+    start = head(path)
+    if start.startswith(b"\xd0\xcf\x11\xe0") or start[257:262] == b"ustar":
+        raise InputError(
+            f"{name} is a tar archive, or an old or locked workbook. Unpack it, or save it as CSV or .xlsx."
+        )
+    with path.open("rb") as file:  # a spreadsheet's first letter outside ASCII may come late
+        blocks = [] if start.startswith(b"{") else iter(partial(file.read, _BLOCK), b"")
+        sample = next((block for block in blocks if not block.isascii()), start[:1024] if blocks else start)
+    encoding = encoding_of(sample)
+    if encoding not in ("ascii", "utf-8") or (b"\r" in start and b"\n" not in start):
+        with path.open(encoding=encoding, errors="replace") as text:
+            return save(name, map(str.encode, iter(partial(text.read, CHUNK), "")), scratch / "text")
+    if has_line_over(path, MAX_DOCUMENT_BYTES):
+        raise line_too_long(name)
+    return path

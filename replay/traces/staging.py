@@ -1,5 +1,6 @@
 """The rows of an ingest, held in DuckDB, which spills them to disk, and never in Python."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -10,12 +11,20 @@ import numpy as np
 import pyarrow as pa
 
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.core.interruptible import interruptibly
-from tracefit.replay.traces.formats import base
+from tracefit.replay.core.sql import interruptibly, literal
+from tracefit.replay.traces.formats.mapping import (
+    CACHE_HIT,
+    FAILED,
+    NOT_GENERATION,
+    WRAPPER,
+    ZERO_TOKENS,
+    Columns,
+    Fields,
+)
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import MAX_COUNT, NULL, Record
-from tracefit.replay.traces.table import literal
-from tracefit.replay.traces.trace import CANCELLED, REJECTED
+from tracefit.replay.traces.trace import CANCELLED, NO_USAGE, REJECTED
+from tracefit.replay.traces.vocabulary import plain
 
 # A stored request's columns after its id. `t_us` is the arrival, which is `jitter_us` after the logged time.
 COLUMNS = {
@@ -54,14 +63,14 @@ BAD = {
 }
 _REASONS = (
     *BAD,
-    *(base.FAILED, base.NOT_GENERATION, base.NO_USAGE, base.CACHE_HIT, base.WRAPPER),
+    *(FAILED, NOT_GENERATION, NO_USAGE, CACHE_HIT, WRAPPER),
     *(
         BLANK,
         DUPLICATE,
         TOTAL_ROW,
         STRAY_TIME,
         IMPOSSIBLE_COUNT,
-        base.ZERO_TOKENS,
+        ZERO_TOKENS,
         "other_model",
         "other_tenant",
     ),
@@ -144,12 +153,12 @@ class Staging:
         counts = self.one(f"SELECT {', '.join(f'count({name})' for name in COLUMNS)} FROM ({query})")
         filled = [name for name, count in zip(COLUMNS, counts, strict=True) if count]
         self.require(*filled)
-        skip = f"if(outcome IS NULL, NULL, '{base.FAILED}')::reason AS skip"
+        skip = f"if(outcome IS NULL, NULL, '{FAILED}')::reason AS skip"
         self.rows += self.one(
             f"INSERT INTO staged BY NAME SELECT {file} AS file, {skip}, {', '.join(filled)} FROM ({query})"
         )[0]
 
-    def add(self, file: int, record: Record, fields: base.Fields) -> int:
+    def add(self, file: int, record: Record, fields: Fields) -> int:
         """Stage a file's records, and give their number."""
         values = {name: getattr(fields, name, NULL) for name in _TYPES}
         values["t_us"] = fields.arrival.sql if fields.arrival else NULL
@@ -163,7 +172,7 @@ class Staging:
         skip = _skip(record, fields)
         stored = ", ".join(f"{_checked(name)} AS {name}" for name in values)
         if failure:
-            stored += f", if(skip = '{base.FAILED}', {failure}, NULL) AS failure"
+            stored += f", if(skip = '{FAILED}', {failure}, NULL) AS failure"
         self.db.execute("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
         rows: int = self.one(
             f"INSERT INTO staged BY NAME SELECT {file} AS file, skip, {stored} "
@@ -276,20 +285,20 @@ def _checked(name: str) -> str:
     )
 
 
-def _skip(record: Record, fields: base.Fields) -> str:
+def _skip(record: Record, fields: Fields) -> str:
     delimited = record.table.delimiter is not None and record.table.fixed_columns
     broken, unrelated = record.emptiness()
     conditions = [
         (BLANK if delimited else MALFORMED, broken),
-        (base.NOT_GENERATION, unrelated),
+        (NOT_GENERATION, unrelated),
         *fields.skip,
         (
             "bad_count",
             f"{record.bad_count} OR greatest(prompt_tokens, output_tokens) NOT BETWEEN 0 AND {MAX_COUNT}",
         ),
-        (base.NOT_GENERATION, fields.other_records),
-        (base.NO_USAGE, "prompt_tokens IS NULL OR output_tokens IS NULL"),
-        (base.ZERO_TOKENS, "prompt_tokens <= 0 OR output_tokens <= 0"),
+        (NOT_GENERATION, fields.other_records),
+        (NO_USAGE, "prompt_tokens IS NULL OR output_tokens IS NULL"),
+        (ZERO_TOKENS, "prompt_tokens <= 0 OR output_tokens <= 0"),
     ]
     if fields.arrival:
         conditions.append(("bad_time", "t_us IS NULL"))
@@ -299,3 +308,35 @@ def _skip(record: Record, fields: base.Fields) -> str:
         f"WHEN {condition} THEN '{reason}'::reason" for reason, condition in conditions if condition != NULL
     )
     return f"CASE {' '.join(cases)} END"
+
+
+_KEY = (
+    r"^(?:(?:Bearer|Basic) \S{8}|(?:[sprk]k|gsk|hf|gh[pousr]|github_pat|glpat|xox[a-z]|xai|nvapi|rpa|pplx)"
+    r"[-_]\S*\d|sk-\S{16}|(?:AKIA|ASIA|AIza)\w{16}|eyJ[\w-]{8,}\.)"
+)
+_SHORTEST_KEY = 12
+_COLUMN_OF_KEYS = re.compile(r"(key|token|secret|password|authorization)$")
+
+
+def clean_names(staging: Staging, columns: Columns) -> list[str]:
+    """Normalize the names, and put a digest in the place of each key. Returns notes on it."""
+    notes = []
+    for column in (name for name in ("tenant", "model", "session") if name in staging.columns):
+        is_key = f"strlen(name) >= {_SHORTEST_KEY} AND regexp_matches(name, '{_KEY}')"
+        if any(_COLUMN_OF_KEYS.search(plain(path)) for path in columns.get(column, "").split("|")):
+            is_key = "true"
+        names = f"SELECT {'' if column == 'session' else 'DISTINCT'} {column} AS name FROM staged"
+        staging.run(
+            f"CREATE OR REPLACE TABLE renamed AS SELECT DISTINCT name, {is_key} AS is_key FROM ({names}) "
+            f"WHERE name IS NOT NULL AND ({is_key} OR name <> nfc_normalize(name))"
+        )
+        changed, keys = staging.one("SELECT count(*), count(*) FILTER (is_key) FROM renamed")
+        if changed:
+            stored = "if(is_key, 'key-' || sha256(name)[:12], nfc_normalize(name))"
+            staging.run(f"UPDATE staged SET {column} = {stored} FROM renamed WHERE {column} = name")
+        if keys:
+            notes.append(
+                f"{keys:,} of the log's {column} names are API keys. Each is stored as key- and the first 12 "
+                "digits of its SHA-256."
+            )
+    return notes

@@ -13,6 +13,7 @@ import duckdb
 import msgspec
 
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.sql import identifier, literal
 from tracefit.replay.traces.sources import save
 
 SAMPLE_RECORDS = 2000
@@ -20,16 +21,6 @@ SAMPLE_BYTES = 8 << 20
 MAX_RECORD_BYTES = 32 << 20
 
 Numbered = Iterable[tuple[int, Any]]  # a line number and its value, which is None if the line is bad
-
-
-def literal(text: object) -> str:
-    """Text as an SQL string."""
-    return "'" + str(text).replace("'", "''").replace("\0", "") + "'"
-
-
-def identifier(name: str) -> str:
-    """Text as an SQL column name."""
-    return '"' + name.replace('"', '""') + '"'
 
 
 @dataclass

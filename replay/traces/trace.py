@@ -1,8 +1,10 @@
-"""The Trace: what every source of traffic becomes."""
+"""The Trace, which every source of traffic becomes, and the tick of the clock that timed it."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 # Why a request was not served in full. With `no_usage` it was, but the log has no counts for it.
 CANCELLED, REJECTED, NO_USAGE = "cancelled", "rejected", "no_usage"
@@ -58,3 +60,25 @@ class Trace:
     def timed(self) -> bool:
         """Whether the log had arrival times."""
         return self.requests["arrival_s"].null_count() == 0
+
+
+CLOCK_SAMPLE_ROWS = 100_000
+_TICKS_US = (86_400_000_000, 3_600_000_000, 60_000_000, 10_000_000, 1_000_000, 100_000, 10_000, 1000)
+FEWEST_TICKS = 5  # distinct times
+
+
+def tick_us(times_us: NDArray[np.int64]) -> int:
+    """The step between the readings that the clock can give, or 1 if none shows."""
+    distinct = np.unique(times_us)
+    gaps = np.diff(distinct)
+    if not len(gaps) or (len(distinct) < FEWEST_TICKS and len(distinct) == len(times_us)):
+        return 1
+    low, typical = np.quantile(gaps, [0.25, 0.5])
+    if 2 * len(distinct) < len(times_us) and low > 0.9 * typical:  # a sampler's period, round or not
+        return int(typical)
+    return next((tick for tick in _TICKS_US if not (gaps % tick).any()), 1)
+
+
+def is_coarse(times_us: NDArray[np.int64], tick: int) -> bool:
+    """Whether the tick is long enough to change what a server sees."""
+    return tick >= 1_000_000 or (tick >= 50_000 and len(np.unique(times_us)) < 0.9 * len(times_us))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from tracefit.replay.core.diagnostic import as_diagnostic
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload import diagnostics
-from tracefit.replay.workload.quantiles import Floats
+from tracefit.replay.workload.arrays import Floats
 from tracefit.replay.workload.select import with_hashes
 from tracefit.replay.workload.tree import repeats
 from tracefit.replay.workload.workload import Basis, Workload

@@ -9,11 +9,9 @@ import polars as pl
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import diagnostics
-from tracefit.replay.workload.hashes import Ints, as_lists, flat_hashes
+from tracefit.replay.workload.arrays import Floats, Ints, as_lists, flat_hashes, stratified
 from tracefit.replay.workload.offered import offered
-from tracefit.replay.workload.prefixes import has_hashes
-from tracefit.replay.workload.quantiles import Floats, stratified
-from tracefit.replay.workload.sessions import session_numbers
+from tracefit.replay.workload.prefixes import has_hashes, session_numbers
 from tracefit.replay.workload.shapes import check_positive, check_size
 
 # What only two sessions share is more likely one user's document, or a sub-agent, than a system prompt.

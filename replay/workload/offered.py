@@ -6,11 +6,18 @@ import numpy as np
 import polars as pl
 
 from tracefit.replay.core.diagnostic import as_diagnostic
-from tracefit.replay.traces import clock
 from tracefit.replay.traces.diagnostics import COARSE_CLOCK
-from tracefit.replay.traces.trace import CANCELLED, NO_USAGE, REJECTED, Trace
+from tracefit.replay.traces.trace import (
+    CANCELLED,
+    FEWEST_TICKS,
+    NO_USAGE,
+    REJECTED,
+    Trace,
+    is_coarse,
+    tick_us,
+)
 from tracefit.replay.workload import diagnostics
-from tracefit.replay.workload.hashes import Ints
+from tracefit.replay.workload.arrays import Ints
 
 # What `offered` reads and changes, beyond times and lengths, in a trace that has unserved requests.
 LIKENESS = ("tenant", "model", "cached_tokens", "logged_ttft_ms", "logged_e2e_ms", "outcome")
@@ -120,9 +127,9 @@ def _coarse_rows(requests: pl.DataFrame) -> tuple[Ints, int] | None:
     ties = np.count_nonzero(np.diff(times_us) == 0)
     if ties < _FEWEST_TIES or (distinct := len(times_us) - ties) == 1:
         return None
-    tick, dates_us = clock.tick_us(times_us), requests["arrived_at"].dt.epoch("us")
+    tick, dates_us = tick_us(times_us), requests["arrived_at"].dt.epoch("us")
     on_the_minute = tick == 60 * _SECOND_US and (dates_us % tick).max() == 0
-    if (distinct >= clock.LEAST_EVIDENCE or on_the_minute) and clock.is_coarse(times_us, tick):
+    if (distinct >= FEWEST_TICKS or on_the_minute) and is_coarse(times_us, tick):
         sizes = np.unique(times_us, return_counts=True)[1]
         by_design = tick > _SECOND_US and sizes.min() == sizes.max() and not requests["arrived_at"].count()
         return None if by_design else (np.arange(len(times_us)), tick)

@@ -1,11 +1,11 @@
-"""Prefix sharing: measuring it, and expressing every kind of it as block hashes."""
+"""Prefix sharing: measuring it, expressing every kind of it as block hashes, and the sessions it shows."""
 
 from typing import Literal
 
 import numpy as np
 import polars as pl
 
-from tracefit.replay.workload.hashes import NO_REQUEST, Ints, as_lists
+from tracefit.replay.workload.arrays import NO_REQUEST, Ints, as_lists
 
 BLOCK = 64  # a multiple of every block size that vLLM uses by default
 
@@ -109,10 +109,48 @@ def rebuild_prefixes(requests: pl.DataFrame, reused: Ints) -> tuple[pl.Series, i
 def _linked(
     prompts: Ints, reused: Ints, previous: Ints, block_size: int, distances: Ints | None, *, keep_total: bool
 ) -> tuple[pl.Series, int]:
-    from tracefit.replay.workload.linking import link  # numba takes half a second to import
+    from tracefit.replay.workload.tree import link  # numba takes half a second to import
 
     offsets = np.concatenate([[0], np.cumsum(prompts // block_size)]).astype(np.int64)
     hashes, scratch = np.empty(offsets[-1], np.int64), np.empty(len(prompts), np.int64)
     back = np.zeros(0, np.int64) if distances is None else distances.copy()
     blocks = link(hashes, offsets, reused / block_size, previous.copy(), back, keep_total, scratch)
     return as_lists(hashes, offsets), blocks * block_size
+
+
+# A conversation forks when a reply is regenerated or a question edited, which is rare at any one point.
+_FORKS_OF_A_TEMPLATE = 3
+
+
+def session_numbers(requests: pl.DataFrame, block_size: int | None) -> Ints:
+    """For each request, the row of its session's first. A request that stands alone has its own row.
+
+    Sessions are inferred from the hashes when no request names one.
+    """
+    if requests["session"].count() or not (block_size and has_hashes(requests)):
+        first = previous_turns(requests)
+    else:
+        first = _inferred_turns(requests, block_size)
+    opening = np.flatnonzero(first == NO_REQUEST)
+    first[opening] = opening
+    while not np.array_equal(further := first[first], first):
+        first = further
+    return first
+
+
+def _inferred_turns(requests: pl.DataFrame, block_size: int) -> Ints:
+    """A request continues the latest one with its longest repeated prefix, if that is at least half of the
+    earlier prompt's whole blocks, and is not a template: a prefix that prompts go on from in many ways."""
+    from tracefit.replay.workload.tree import parents  # numba takes half a second to import
+
+    parent, shared = parents(requests, block_size)
+    prompts = requests["prompt_tokens"].to_numpy()
+    before = prompts[parent] // block_size * block_size
+    last_shared = pl.Series(np.maximum(0, shared - 1) // block_size)
+    forks = requests.select(
+        node=pl.col("hash_ids").list.get(pl.lit(last_shared), null_on_oob=True),
+        depth=pl.Series(shared),
+        fork=pl.Series((shared < before) | (prompts <= prompts[parent])),
+    ).select(pl.col("fork").sum().over("node", "depth"))
+    continues = (2 * shared >= before) & (forks["fork"].to_numpy() < _FORKS_OF_A_TEMPLATE)
+    return np.where(continues, parent, NO_REQUEST)

@@ -14,13 +14,12 @@ from tracefit.replay.core.diagnostic import as_diagnostic
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL
 from tracefit.replay.traces.trace import NO_USAGE, REJECTED, Trace
-from tracefit.replay.workload import diagnostics, log_models, prefixes
+from tracefit.replay.workload import diagnostics, prefixes
+from tracefit.replay.workload.arrays import NO_REQUEST
 from tracefit.replay.workload.growth import grow
-from tracefit.replay.workload.hashes import NO_REQUEST
-from tracefit.replay.workload.log_models import Served
 from tracefit.replay.workload.offered import offered, unserved_notes
 from tracefit.replay.workload.options import Selection
-from tracefit.replay.workload.sessions import session_numbers
+from tracefit.replay.workload.prefixes import session_numbers
 from tracefit.replay.workload.spans import (
     duration_text,
     parse_duration,
@@ -28,7 +27,15 @@ from tracefit.replay.workload.spans import (
     parse_period,
     parse_share,
 )
-from tracefit.replay.workload.workload import Basis, Workload
+from tracefit.replay.workload.workload import (
+    Basis,
+    Served,
+    Workload,
+    count_models,
+    matching_models,
+    models_text,
+    served_model,
+)
 
 OUTPUT_WEIGHT = 10  # token work is prompt + 10 × output: decoding a token costs far more than reading one
 _ARRIVAL = pl.col("arrival_s")
@@ -120,15 +127,15 @@ def of_model(
 ) -> Choice:
     """The requests for the selected or the served model. A period with one model or none is used whole."""
     period = _period(trace, trace.requests, selection, now)
-    models = log_models.counted(period)
+    models = count_models(period)
     if selection.log_model is None and len(models) > 1:
         if served is None:
-            several = diagnostics.SEVERAL_MODELS(models=log_models.listed(models))
+            several = diagnostics.SEVERAL_MODELS(models=models_text(models))
             return Choice(pool, selection, (several,), models)
-        selection = selection.model_copy(update={"log_model": log_models.meant(trace.name, models, served)})
+        selection = selection.model_copy(update={"log_model": served_model(trace.name, models, served)})
     if selection.log_model in (None, "*") or period.is_empty():
         return Choice(pool, selection, ())
-    names = log_models.named(trace.name, models, selection.log_model or "")
+    names = matching_models(trace.name, models, selection.log_model or "")
     wanted = pl.col("model").is_in(names)
     if (kept := period.filter(wanted))["outcome"].is_in([NO_USAGE, REJECTED]).fill_null(False).all():
         raise InputError(

@@ -1,5 +1,6 @@
-"""From profiles to a new trace."""
+"""From profiles to a new trace: its lengths, its arrival times and its sessions."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,18 +10,14 @@ import polars as pl
 from tracefit.replay.traces.diagnostics import TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import diagnostics, prefixes
-from tracefit.replay.workload.arrivals import draw_arrivals
-from tracefit.replay.workload.conversations import choose_sessions, draw_turns
-from tracefit.replay.workload.growth import HASH_RANGE
-from tracefit.replay.workload.hashes import Ints
-from tracefit.replay.workload.profile import PARTS, Profile, Segment
-from tracefit.replay.workload.quantiles import Floats, stratified
-from tracefit.replay.workload.shapes import check_positive, extent
-from tracefit.replay.workload.turns import draw_sessions, growing_order
+from tracefit.replay.workload.arrays import NO_REQUEST, Floats, Ints, stratified
+from tracefit.replay.workload.growth import HASH_RANGE, own_text
+from tracefit.replay.workload.profile import PARTS, Arrivals, Conversations, Profile, Segment, Sessions
+from tracefit.replay.workload.shapes import check_positive, check_size, extent
 
 
 @dataclass(frozen=True)
-class Part:
+class MixPart:
     """A profile in a mix. `weight` sets its share of the requests, and `label` becomes their tenant."""
 
     profile: Profile
@@ -29,7 +26,7 @@ class Part:
 
 
 def synth(
-    parts: Profile | Sequence[Part],
+    parts: Profile | Sequence[MixPart],
     name: str = "synthetic",
     *,
     requests: int | None = None,
@@ -43,7 +40,7 @@ def synth(
     The rate defaults to the profiles' own, summed, and `growth` multiplies it. The duration defaults to
     the shortest of theirs.
     """
-    parts = [Part(parts)] if isinstance(parts, Profile) else parts
+    parts = [MixPart(parts)] if isinstance(parts, Profile) else parts
     for part in parts:
         check_positive(weight=part.weight)
     count, duration_s = _extent([part.profile for part in parts], requests, duration_s, rate, growth)
@@ -163,3 +160,153 @@ def _draw(
             prefixes.link_prefixes(prompts, reused, previous, block_size, distances, keep_total=True)
         )
     return frame
+
+
+_SHIFT_S, _SHIFT_GAPS = 60, 30  # a copy moves by up to a minute, or 30 mean gaps if that is longer
+
+
+def draw_arrivals(arrivals: Arrivals, count: int, duration_s: float, rng: np.random.Generator) -> Floats:
+    """`count` ascending times within `duration_s`.
+
+    Less traffic is a random share of the recorded. More is further copies of it, each moved a little in
+    time: more users follow the same slow curve, but do not burst in the very same second.
+    """
+    recorded = _recorded(arrivals, duration_s, count, rng)
+    copies, rest = divmod(count, len(recorded))
+    picks = np.concatenate(
+        [np.tile(np.arange(len(recorded)), copies), rng.choice(len(recorded), rest, replace=False)]
+    )
+    copy = np.arange(count) // len(recorded)
+    reach_s = max(_SHIFT_S, _SHIFT_GAPS / arrivals.rate)
+    shifts = np.concatenate([[0], rng.uniform(-reach_s, reach_s, copies)])
+    return np.sort((recorded[picks] + shifts[copy]) % duration_s)
+
+
+def _recorded(arrivals: Arrivals, duration_s: float, wanted: int, rng: np.random.Generator) -> Floats:
+    """The recorded traffic, repeated to fill the duration; of a shorter one, the stretch nearest the mean
+    rate.
+    """
+    starts_s = np.cumsum(arrivals.steps) * arrivals.window_s
+    counts = np.array(arrivals.counts)
+    if duration_s < arrivals.span_s:
+        total = np.concatenate([[0], np.cumsum(counts)])
+        ends = np.searchsorted(starts_s, starts_s + duration_s)
+        miss = np.abs(total[ends] - total[:-1] - arrivals.rate * duration_s)
+        first = int(np.where(starts_s + duration_s <= arrivals.span_s + starts_s[0], miss, np.inf).argmin())
+        last = max(first + 1, ends[first])
+        starts_s, counts = starts_s[first:last] - starts_s[first], counts[first:last]
+    cycles = int(np.ceil(duration_s / arrivals.span_s))
+    if cycles * int(counts.sum()) > max(
+        4 * wanted, 1_000_000
+    ):  # thin first, so that memory follows the result
+        check_size(cycles)
+        share = max(2 * wanted, 500_000) / (cycles * int(counts.sum()))
+        counts = rng.multinomial(max(1, round(share * counts.sum())), counts / counts.sum())
+    times = (np.repeat(starts_s, counts) + arrivals.span_s * np.arange(cycles)[:, None]).ravel()
+    if not arrivals.on_ticks:
+        times += rng.random(len(times)) * min(arrivals.window_s, duration_s)
+    within: Floats = times[times < duration_s]
+    return within if len(within) else times % duration_s
+
+
+_REACH, _REACH_SESSIONS = 1 / 48, 30  # how far a session moves when it is used again, in order of starts
+
+
+def choose_sessions(sample: Conversations, count: int, rng: np.random.Generator) -> pl.DataFrame:
+    """`count` requests of whole sessions, but for the last. Every session is used before any is used again.
+
+    Each has its `row` in the sample, the number of that `use`, and its new `session`. Those are numbered in
+    the order in which they are to start: the logged one, with each further use moved along it.
+    """
+    session = np.array(sample.session)
+    sessions, uses = int(session.max()) + 1, -(-count // len(session))
+    by_chance = np.argsort(rng.permutation(sessions)[session], kind="stable")
+    rows, use = np.tile(by_chance, uses)[:count], np.arange(count) // len(session)
+    reach = min(0.25, max(_REACH, _REACH_SESSIONS / sessions))
+    shifts = np.append(0, reach * (2 * stratified(uses - 1, rng) - 1))
+    chosen = pl.DataFrame({"row": rows, "use": use, "order": (session[rows] / sessions + shifts[use]) % 1})
+    return chosen.select("row", "use", session=pl.struct("order", "use").rank("dense").cast(pl.Int64) - 1)
+
+
+def draw_turns(
+    sample: Conversations,
+    chosen: pl.DataFrame,
+    starts_s: Floats,
+    duration_s: float,
+    block_size: int | None,
+    rng: np.random.Generator,
+) -> pl.DataFrame:
+    """The chosen requests, with their sessions starting at these times.
+
+    Turns that would come after the end go round to the start, as a session that was already under way.
+    """
+    logged = pl.DataFrame(
+        {
+            "session": sample.session,
+            "prompt_tokens": sample.prompt,
+            "output_tokens": sample.output,
+            "arrival_s": sample.gap_ms,
+            "think_s": pl.Series(sample.think_ms or [None] * len(sample.session), dtype=pl.Float64) / 1000,
+        }
+    ).with_columns(
+        pl.col("arrival_s").cum_sum().over("session") / 1000,
+        hash_ids=_hashes(sample, block_size) if block_size else pl.lit(None, pl.List(pl.Int64)),
+    )
+    drawn, session = logged[chosen["row"]], chosen["session"].to_numpy()
+    laps, arrival_s = np.divmod(starts_s[session] + drawn["arrival_s"].to_numpy(), duration_s)
+    laps = laps.astype(np.int64)
+    if block_size:
+        users = np.unique(chosen["use"].to_numpy() * (laps.max() + 1) + laps, return_inverse=True)[1]
+        drawn = drawn.with_columns(own_text(drawn, users, logged, np.array(sample.session), rng))
+    return drawn.with_columns(session=session + laps * len(starts_s), arrival_s=arrival_s.round(6))
+
+
+def _hashes(sample: Conversations, block_size: int) -> pl.Series:
+    """The sample's prefix tree. Lengths are rounded up, so that a partly filled block is shared too."""
+    prompts, repeats = (
+        -(-np.array(each) // block_size) * block_size for each in (sample.prompt, sample.repeats)
+    )
+    back = np.array(sample.back)
+    parents = np.where(back, np.arange(len(back)) - back, NO_REQUEST)
+    return prefixes.link_prefixes(prompts, repeats, parents, block_size)
+
+
+def draw_sessions(sessions: Sessions, times: Floats, rng: np.random.Generator) -> pl.DataFrame:
+    """`session` (a number, or null) and `think_s` for each request.
+
+    A session draws its number of turns, and after each turn the time at which its next is due. A request
+    continues the session that has been due the longest, and starts a new one if none is due.
+    """
+    count, at = len(times), times.tolist()
+    levels = stratified(count, rng)
+    gaps_s = (sessions.gap_ms.at(levels) / 1000).tolist()
+    think_s = (sessions.think_ms.at(levels) / 1000).tolist() if sessions.think_ms else None
+    turns = iter(sessions.turns.draw(count, rng).tolist())
+    rows = np.flatnonzero(rng.random(count) < sessions.share).tolist()
+    session: list[int | None] = [None] * count
+    think: list[float | None] = [None] * count
+    waiting: list[tuple[float, int, int]] = []  # when a session is due, its last row, its turns to come
+    started = promised = 0
+    for done, row in enumerate(rows):
+        closing = promised >= len(rows) - done  # the open sessions need every request that is left
+        if waiting and (waiting[0][0] <= at[row] or closing):
+            _, last, left = heapq.heappop(waiting)
+            session[row], left, promised = session[last], left - 1, promised - 1
+            think[row] = min(think_s[last], at[row] - at[last]) if think_s else None
+        else:
+            session[row], started, left = started, started + 1, max(0, next(turns) - 1)
+            promised += left
+        if left:
+            heapq.heappush(waiting, (at[row] + gaps_s[row], row, left))
+    return pl.DataFrame({"session": session, "think_s": think}, {"session": pl.Int64, "think_s": pl.Float64})
+
+
+def growing_order(sessions: Sessions, session: pl.Series, prompts: Ints, rng: np.random.Generator) -> Ints:
+    """Which request's lengths each request takes, so that prompts grow within sessions as often as logged."""
+    numbers = session.fill_null(0).to_numpy()
+    # Half the turns of a session that is left alone grow by chance.
+    grows = rng.random(numbers.max() + 1) < 2 * sessions.growing - 1
+    rows = np.flatnonzero(grows[numbers] & session.is_not_null().to_numpy())
+    order = np.arange(len(prompts))
+    order[rows[np.argsort(numbers[rows], kind="stable")]] = rows[np.lexsort((prompts[rows], numbers[rows]))]
+    return order

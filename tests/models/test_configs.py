@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tracefit.analysis.metrics.simulated import latencies_ms
+from tracefit.analysis.metrics.definitions import latencies_ms
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_trace
 from tracefit.replay.core.errors import InputError

@@ -5,7 +5,7 @@ import datetime
 import pytest
 
 from tracefit.analysis.document.markdown import escaped
-from tracefit.analysis.document.words import label_words
+from tracefit.analysis.document.model import label_words
 
 TRIAL = """name = "slots"
 [workload]

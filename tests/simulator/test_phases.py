@@ -8,8 +8,7 @@ import polars as pl
 import pytest
 
 from tests.simulator.drive import deployment, workload
-from tracefit.analysis.metrics.phases import infer_phases
-from tracefit.analysis.metrics.token_gaps import with_gaps
+from tracefit.analysis.metrics.token_times import infer_phases, with_gaps
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.runs import save_run
 from tracefit.replay.runs.run import Tables

@@ -11,7 +11,7 @@ import pytest
 from tests.made_runs import request, stored_run
 from tests.store.clients import analyst, old_python
 from tracefit import analysis
-from tracefit.analysis.store.catalog import literal
+from tracefit.replay.core.sql import literal
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_readers")]
 VERSIONS = (None, "1.1.3", "1.4.1")

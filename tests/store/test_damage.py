@@ -12,8 +12,9 @@ import pytest
 from tests.made_runs import request, stored_run
 from tests.store.conftest import DAMAGE, DAY_S, flip_a_bit, prompt_at, write_log
 from tracefit.analysis.store import upkeep
+from tracefit.analysis.store.loading import load_trace
 from tracefit.analysis.store.store import copy_of
-from tracefit.analysis.store.traces import ingest, load_trace
+from tracefit.analysis.store.traces import ingest
 
 pytestmark = pytest.mark.usefixtures("no_views_file")
 system = pytest.mark.system

@@ -12,7 +12,7 @@ from tests.made_runs import made_run, request, stored_run
 from tracefit.analysis.metrics import definitions
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.metrics.summary import summarize
-from tracefit.analysis.metrics.token_gaps import token_times, with_gaps
+from tracefit.analysis.metrics.token_times import token_times, with_gaps
 from tracefit.analysis.store.runs import Label, save_run
 from tracefit.replay.core.prices import usd
 from tracefit.replay.workload.options import Load
@@ -27,7 +27,7 @@ THREE = [
 @pytest.fixture
 def complete(monkeypatch):
     """One failure in three leaves a run complete, so that the figures can be worked out by hand."""
-    monkeypatch.setattr("tracefit.analysis.metrics.validity.INVALID_FAILED_SHARE", 0.5)
+    monkeypatch.setattr("tracefit.analysis.metrics.summary.INVALID_FAILED_SHARE", 0.5)
 
 
 def test_the_views_follow_the_definitions(store, sql, complete):

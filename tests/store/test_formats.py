@@ -12,7 +12,7 @@ from tests.made_runs import request, stored_run
 from tests.store.kills import before_each_step
 from tracefit.analysis.store import catalog, damage, open_store
 from tracefit.analysis.store.syncing import sync
-from tracefit.analysis.store.verify import examine
+from tracefit.analysis.store.upkeep import examine
 
 KEPT = Path(__file__).parents[1] / "data" / "format-1"
 EXPECTED = json.loads((KEPT / "expected.json").read_text())

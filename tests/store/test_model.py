@@ -15,10 +15,11 @@ from tests.store.conftest import DAMAGE, prompt_at, write_log
 from tests.store.kills import killed_at
 from tracefit.analysis.store import open_store, upkeep
 from tracefit.analysis.store.damage import DamageError, require_runs
+from tracefit.analysis.store.loading import load_trace
 from tracefit.analysis.store.remote import Remote, SyncState
 from tracefit.analysis.store.syncing import sync
-from tracefit.analysis.store.traces import ingest, load_trace
-from tracefit.analysis.store.verify import examine
+from tracefit.analysis.store.traces import ingest
+from tracefit.analysis.store.upkeep import examine
 from tracefit.replay.core.errors import InputError
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_views_file")]

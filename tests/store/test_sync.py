@@ -18,10 +18,11 @@ from tests.made_runs import made_run, request, stored_run
 from tests.store.conftest import DAY_S, flip_a_bit, prompt_at, write_log
 from tests.waiting import wait_for
 from tracefit.analysis.store import open_store, remote, upkeep
+from tracefit.analysis.store.loading import load_trace
 from tracefit.analysis.store.remote import SyncState
 from tracefit.analysis.store.runs import Label, save_run
 from tracefit.analysis.store.syncing import sync
-from tracefit.analysis.store.traces import ingest, load_trace
+from tracefit.analysis.store.traces import ingest
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_views_file")]
 ONE = [request(0, [1, 2])]

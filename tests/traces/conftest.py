@@ -5,7 +5,8 @@ import polars as pl
 import pytest
 
 from tracefit.analysis.store import open_store
-from tracefit.analysis.store.traces import ingest, load_trace
+from tracefit.analysis.store.loading import load_trace
+from tracefit.analysis.store.traces import ingest
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import Reading, read_logs
 from tracefit.replay.traces.staging import Staging

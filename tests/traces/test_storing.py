@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from tracefit import sample_traces
+from tracefit.analysis.reports.sharing import write_mooncake
 from tracefit.analysis.store import open_store
-from tracefit.analysis.store.traces import load_trace, resolve_trace
+from tracefit.analysis.store.loading import load_trace
+from tracefit.analysis.store.traces import resolve_trace
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.workload.export import write_mooncake
 from tracefit.replay.workload.prefixes import ideal_reuse
 from tracefit.sample_traces import generate
 

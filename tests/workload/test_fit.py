@@ -9,13 +9,13 @@ from scipy import stats
 
 from tracefit import sample_traces
 from tracefit.analysis.store import open_store
-from tracefit.analysis.store.traces import load_trace, resolve_trace
+from tracefit.analysis.store.loading import load_trace
+from tracefit.analysis.store.traces import resolve_trace
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload.drift import drift, ks, ks_2d
 from tracefit.replay.workload.fit import fit, fit_lengths, lengths
 from tracefit.replay.workload.prefixes import ideal_reuse
-from tracefit.replay.workload.quality import best_named, judge
+from tracefit.replay.workload.quality import best_named, drift, judge, ks, ks_2d
 from tracefit.replay.workload.shapes import parse_shape, shape_trace
 from tracefit.replay.workload.synth import draw_lengths, synth
 

@@ -8,9 +8,8 @@ from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.growth import grow
 from tracefit.replay.workload.options import Selection
-from tracefit.replay.workload.prefixes import ideal_reuse
+from tracefit.replay.workload.prefixes import ideal_reuse, session_numbers
 from tracefit.replay.workload.select import select
-from tracefit.replay.workload.sessions import session_numbers
 
 
 def chats(sessions=300, seconds=7200, seed=0):

@@ -15,8 +15,7 @@ from tracefit.analysis.traffic.likeness import behaviour, likeness
 from tracefit.replay.simulator.flags import Routing
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.workload import conversations
-from tracefit.replay.workload.fit import fit
+from tracefit.replay.workload.fit import SAMPLE_REQUESTS, fit
 from tracefit.replay.workload.growth import grow
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.prefixes import ideal_reuse
@@ -48,7 +47,7 @@ def fleet(replicas, routing="least-loaded"):
 )
 def test_a_copy_has_the_hit_rate_and_the_ttft_of_its_source(shared, monkeypatch, name, sample):
     """With `sample`, the profile holds a third of the sessions, as it would of a larger log."""
-    monkeypatch.setattr(conversations, "SAMPLE_REQUESTS", sample or conversations.SAMPLE_REQUESTS)
+    monkeypatch.setattr("tracefit.replay.workload.fit.SAMPLE_REQUESTS", sample or SAMPLE_REQUESTS)
     trace = source(name, shared)
     profile = fit(trace)
     for deployment in (fleet(1), *(fleet(8, routing) for routing in get_args(Routing))):
@@ -116,12 +115,14 @@ def test_a_trace_too_short_for_its_sessions_says_that_it_lost_reuse():
 
 
 def test_a_sample_of_sessions_keeps_the_count_and_the_daily_curve(monkeypatch):
-    monkeypatch.setattr(conversations, "SAMPLE_REQUESTS", 400)
+    monkeypatch.setattr("tracefit.replay.workload.fit.SAMPLE_REQUESTS", 400)
     profile = fit(chats())
     arrivals = synth(profile).requests["arrival_s"]
     assert (len(profile.conversations.session), len(arrivals)) == (400, 1200)
     assert (arrivals < 3600).mean() == pytest.approx(2 / 3, abs=0.03)
-    monkeypatch.setattr(conversations, "SAMPLE_REQUESTS", 40)  # ten sessions cannot stand for the others
+    monkeypatch.setattr(
+        "tracefit.replay.workload.fit.SAMPLE_REQUESTS", 40
+    )  # ten sessions cannot stand for the others
     assert (fit(chats()).conversations, fit(chats()).profile_version) == (None, 1)
 
 

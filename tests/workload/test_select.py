@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload.hashes import NO_REQUEST
+from tracefit.replay.workload.arrays import NO_REQUEST
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.prefixes import hash_reuse, ideal_reuse, link_prefixes
 from tracefit.replay.workload.select import select

@@ -8,8 +8,9 @@ import polars as pl
 import pytest
 
 from tracefit.analysis.store import loading, open_store
-from tracefit.analysis.store.traces import load_trace, resolve_workload, save_trace
-from tracefit.analysis.traffic.fitting import load_to_fit
+from tracefit.analysis.store.loading import load_trace
+from tracefit.analysis.store.traces import resolve_workload, save_trace
+from tracefit.analysis.traffic.fit import load_to_fit
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL, TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace

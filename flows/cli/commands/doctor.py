@@ -57,21 +57,21 @@ class DoctorOptions:
 
 
 def _store(options: DoctorOptions, common: Common) -> Iterator[Finding]:
-    from tracefit.analysis.store import verify
     from tracefit.analysis.store.migrate import NoStore
+    from tracefit.analysis.store.upkeep import accept_loss, examine
 
     try:
         store = common.open(create=False)
     except NoStore as error:
         yield _not_set_up("store", str(error))
         return
-    problems = verify.examine(store)
+    problems = examine(store)
     if problems and options.accept_loss:
-        verify.accept_loss(store)
+        accept_loss(store)
         yield from (
             Finding("store", True, f"Accepted: {problem.partition('. ')[0]}.") for problem in problems
         )
-        problems = verify.examine(store)
+        problems = examine(store)
     yield from (Finding("store", False, problem) for problem in problems)
     if not problems:
         yield Finding("store", True, f"{store.root} is whole: {len(store.parts()):,} parts.")

@@ -128,13 +128,14 @@ def compact(*, drop_tokens_before: str | None = None, common: Common = COMMON) -
     drop_tokens_before
         Drop the token times of runs that ended before this date or age. Requests and summaries stay.
     """
-    from tracefit.analysis.store import upkeep, verify
+    from tracefit.analysis.store import upkeep
+    from tracefit.analysis.store.upkeep import examine
 
     cutoff = drop_tokens_before and parse_moment(
         drop_tokens_before, "--drop-tokens-before", datetime.now(UTC)
     )
     store = common.open(create=False)
-    problems = verify.examine(store)
+    problems = examine(store)
     before, after = upkeep.compact(store, cutoff or None)
     if common.json:
         print_json({"parts_before": before, "parts_after": after})

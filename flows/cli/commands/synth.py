@@ -15,7 +15,7 @@ from tracefit.replay.workload.options import MAX_SEED
 
 if TYPE_CHECKING:
     from tracefit.analysis.store import Store
-    from tracefit.replay.workload.synth import Part
+    from tracefit.replay.workload.synth import MixPart
 
 SHAPE_REQUESTS = 1000
 
@@ -100,11 +100,11 @@ def synth(
     show(IngestResult(**vars(stored)), common)
 
 
-def _part(store: "Store", text: str, *, labelled: bool) -> "Part":
-    from tracefit.analysis.traffic.fitting import resolve_profile
-    from tracefit.replay.workload.synth import Part
+def _part(store: "Store", text: str, *, labelled: bool) -> "MixPart":
+    from tracefit.analysis.traffic.fit import resolve_profile
+    from tracefit.replay.workload.synth import MixPart
 
     weighted = None if Path(text).exists() else re.fullmatch(r"(.+)[:=](-?\d*\.?\d+)", text)
     source, weight = (weighted[1], float(weighted[2])) if weighted else (text, 1.0)
     label = Path(source).name.removesuffix(".json").removesuffix(".profile")
-    return Part(resolve_profile(store, source), weight, label if labelled else None)
+    return MixPart(resolve_profile(store, source), weight, label if labelled else None)

@@ -16,9 +16,9 @@ from tracefit.replay.simulator.engine.routing import POLICIES
 from tracefit.replay.simulator.engine.state import NONE, Records, new_state
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.step_cost import StepCost
-from tracefit.replay.workload.hashes import flat_hashes
+from tracefit.replay.workload.arrays import flat_hashes
 from tracefit.replay.workload.options import Load
-from tracefit.replay.workload.sessions import session_numbers
+from tracefit.replay.workload.prefixes import session_numbers
 from tracefit.replay.workload.workload import Workload
 
 Ints = NDArray[np.int64]

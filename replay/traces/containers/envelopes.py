@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tracefit.replay.traces import vocabulary
-from tracefit.replay.traces.numerals import is_number
+from tracefit.replay.traces.spellings import is_number
 from tracefit.replay.traces.vocabulary import plain
 
 # Gives the records of a document that a format knows, and None for any other.

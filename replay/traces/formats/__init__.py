@@ -1,25 +1,15 @@
-"""From records to requests. A format is a table in formats.toml, and a module only if it needs code."""
+"""From records to requests. A format is a table in formats.toml, with code only in special cases."""
 
 import re
 import tomllib
-from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
 
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.traces.formats import (
-    bailian,
-    guessed,
-    langfuse,
-    mapping,
-    mooncake,
-    outcomes,
-    timing,
-    usage,
-    vllm_bench,
-    weka,
-)
-from tracefit.replay.traces.formats.base import Fields, Format
+from tracefit.replay.traces.formats import guessed, mapping, outcomes, usage
+from tracefit.replay.traces.formats.guessed import may_be_end
+from tracefit.replay.traces.formats.mapping import Fields, Format
+from tracefit.replay.traces.formats.special_cases import ADJUSTMENTS
 from tracefit.replay.traces.record import Record
 
 _CONTAINERS = ("csv", "tsv", "json", "jsonl", "parquet", "xlsx")  # these are seen from a file's bytes
@@ -36,23 +26,8 @@ def _load() -> list[Format]:
     return [Format(**row) for row in rows.values()]
 
 
-def _cut_prompts(record: Record, fields: Fields) -> None:
-    prompts = record.values("prompt")
-    if len(prompts) >= 10 and prompts.count(max(prompts)) > len(prompts) / 5:
-        fields.notes.append(
-            f"Many prompts have exactly {max(prompts)} tokens: --max-log-len may have cut them."
-        )
-
-
 FORMATS = _load()
 TABLE = FORMATS[-1]
-_ADJUST: dict[str, Callable[[Record, Fields], None]] = {
-    "bailian": bailian.adjust,
-    "langfuse": langfuse.adjust,
-    "mooncake": mooncake.adjust,
-    "vllm-log": _cut_prompts,
-    "weka": weka.adjust,
-}
 
 
 def named(name: str | None) -> list[Format]:
@@ -62,12 +37,6 @@ def named(name: str | None) -> list[Format]:
         return found
     names = sorted({each.name for each in FORMATS})
     raise InputError(f"There is no format {name!r}. Choose from: {', '.join(names)}.")
-
-
-def unpack(document: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """The records of a JSON document, if some format knows it."""
-    records = weka.unpack(document)
-    return vllm_bench.unpack(document) if records is None else records
 
 
 def interpret(record: Record) -> tuple[Format, Fields]:
@@ -98,11 +67,11 @@ def interpret(record: Record) -> tuple[Format, Fields]:
         for reason, condition in found.skip.items()
     ]
     mapping.apply(record, fields, told)
-    if adjust := _ADJUST.get(found.name):
+    if adjust := ADJUSTMENTS.get(found.name):
         adjust(record, fields)
     outcomes.apply(record, found, fields)
     guessed_time = found.may_be_end or (found.guess and "arrival" not in known)
-    fields.may_be_end = guessed_time and "arrival" not in told and timing.may_be_end(fields.columns)
+    fields.may_be_end = guessed_time and "arrival" not in told and may_be_end(fields.columns)
     if not (detected or record.has_counts):
         raise InputError(
             f"{table.name} lacks the fields of the {found.name} format. Leave out --format, or name its "

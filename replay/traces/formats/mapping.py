@@ -1,5 +1,6 @@
-"""From named columns to SQL. Formats, guesses and `--map` all name them the same way."""
+"""What a format is, and the SQL for its columns. Formats, guesses and `--map` all name columns alike."""
 
+import dataclasses
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -8,11 +9,67 @@ from difflib import get_close_matches
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import diagnostics
 from tracefit.replay.traces.containers.envelopes import ENVELOPE
-from tracefit.replay.traces.formats.base import Columns, Fields
-from tracefit.replay.traces.formats.hashes import block_size
 from tracefit.replay.traces.record import NULL, Record, first_of, plus
-from tracefit.replay.traces.times import MICROSECONDS, Time, has_unit, unit_in_name, written_ms
+from tracefit.replay.traces.spellings import MICROSECONDS, Time, has_unit, unit_in_name, written_ms
 from tracefit.replay.traces.vocabulary import CACHED, OUTPUT, PROMPT, REASONING, TOTAL, WRITTEN, plain
+
+FAILED, NOT_GENERATION, ZERO_TOKENS = "failed", "not_generation", "zero_tokens"
+CACHE_HIT, WRAPPER = "response_cache_hit", "wrapper_of_another_span"
+
+# FIELD -> COLUMN as --map takes them. A time's unit is kept apart, as the field `duration_unit` and so on.
+Columns = dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """One layout of log. formats.toml describes the fields."""
+
+    name: str
+    detect: list[str]
+    usage: list[str] = dataclasses.field(default_factory=list)
+    map: dict[str, str] = dataclasses.field(default_factory=dict)
+    skip: dict[str, str] = dataclasses.field(default_factory=dict)
+    causes: list[str] = dataclasses.field(default_factory=list)
+    note: str | None = None
+    hash_block_size: int | None = None
+    guess: bool = False
+    reply: bool = False
+    may_be_end: bool = False
+
+
+@dataclasses.dataclass
+class Fields:
+    """SQL for each staged column. The prompt includes cached tokens, and the output reasoning."""
+
+    prompt_tokens: str = NULL
+    output_tokens: str = NULL
+    arrival: Time | None = None
+    tenant: str = NULL
+    model: str = NULL
+    session: str = NULL
+    hash_ids: str = NULL  # a JSON array
+    log_id: str = NULL
+    cached_tokens: str = NULL
+    logged_ttft_ms: str = NULL
+    logged_e2e_ms: str = NULL
+    think_s: str = NULL
+    node: str = NULL  # a span's id, and
+    parent: str = NULL  # that of the span that it ran in
+    previous_turn: str = NULL
+    stated_total: str = NULL
+    running_total: str = NULL  # of tokens so far, where the log has that beside each request's own
+    failure: str = NULL  # the outcome of a failed record, if it was still demand
+    unread_latency: str = NULL  # holds where a latency is there and is no number
+    may_be_end: bool = False  # whether only the data can tell that `arrival` is not the reply's end
+    skip: list[tuple[str, str]] = dataclasses.field(
+        default_factory=list
+    )  # the first condition that holds counts
+    other_records: str = NULL  # holds for a record that has no counts because it is no request
+    hash_block_size: int | None = None
+    columns: Columns = dataclasses.field(default_factory=dict)  # what all this was taken from
+    notes: list[str] = dataclasses.field(default_factory=list)  # what the user must know about this reading
+    warnings: list[str] = dataclasses.field(default_factory=list)  # and about every run of the trace
+
 
 NONE = "none"  # as a column, it turns a guess off
 NAMES = {"tenant": "tenant", "model": "model", "session": "session", "id": "log_id"}
@@ -127,7 +184,9 @@ def apply(record: Record, fields: Fields, told: Columns) -> None:
     if "hash_ids" in paths:
         fields.hash_ids = record.raw(*either["hash_ids"])
         prompt = either.get(PROMPT, [PROMPT])[0]
-        fields.hash_block_size = block_size(record, prompt, either["hash_ids"][0], fields.hash_block_size)
+        fields.hash_block_size = _hash_block_size(
+            record, prompt, either["hash_ids"][0], fields.hash_block_size
+        )
         if fields.hash_block_size is None:
             raise InputError(
                 f"Say how many tokens a hash of {record.table.name} covers, with --hash-block-size."
@@ -249,3 +308,32 @@ def _apply_times(
         fields.logged_ttft_ms = f"if({streamed} OR {ttft} < 0.99 * {fields.logged_e2e_ms}, {ttft}, NULL)"
     if (think := milliseconds("think")) != NULL:
         fields.think_s = f"{think} / 1e3"
+
+
+_BLOCK_SIZES = [1 << power for power in range(13)]
+
+
+def _hash_block_size(record: Record, prompt: str, hashes: str, usual: int | None) -> int | None:
+    """The user's size; else the format's `usual` one, unless the counts of hashes show another."""
+    pairs = [
+        (int(tokens), len(ids) if isinstance(ids, list) else ids.count(",") + 1)
+        for tokens, ids in zip(record.numbers(prompt), record.column(hashes), strict=True)
+        if tokens is not None and isinstance(ids, list | str) and ids not in ([], "[]")
+    ]
+    stated = record.options.hash_block_size
+
+    def share(size: int, *, exact: bool) -> float:
+        fits = ((tokens // size if exact else 0) <= count <= -(-tokens // size) for tokens, count in pairs)
+        return sum(fits) / len(pairs)
+
+    if not pairs or stated:
+        return stated or usual
+    fitting = [size for size in _BLOCK_SIZES if share(size, exact=True) > 0.9]
+    if len(fitting) == 1 and usual not in fitting:
+        return fitting[0]
+    if usual and share(usual, exact=False) > 0.9:
+        return usual
+    raise InputError(
+        f"{record.table.name} has {pairs[0][1]} hashes for a prompt of {pairs[0][0]} tokens, and does not "
+        "show how many tokens a hash covers. Say it with --hash-block-size."
+    )

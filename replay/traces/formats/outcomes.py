@@ -2,12 +2,12 @@
 
 import re
 
-from tracefit.replay.traces import numerals
+from tracefit.replay.core.sql import literal
 from tracefit.replay.traces.containers.envelopes import ENVELOPE
 from tracefit.replay.traces.formats import mapping
-from tracefit.replay.traces.formats.base import CACHE_HIT, FAILED, NOT_GENERATION, Columns, Fields, Format
+from tracefit.replay.traces.formats.mapping import CACHE_HIT, FAILED, NOT_GENERATION, Columns, Fields, Format
 from tracefit.replay.traces.record import NULL, Record
-from tracefit.replay.traces.table import literal
+from tracefit.replay.traces.spellings import is_number
 from tracefit.replay.traces.trace import CANCELLED, REJECTED
 from tracefit.replay.traces.vocabulary import plain, words
 
@@ -77,7 +77,7 @@ def _suits(record: Record, field: str, path: str, columns: Columns) -> bool:
         return field == "error" and all(isinstance(value, dict) and any(value.values()) for value in values)
     if field != "cache_hit":
         return field == "error" or not any(isinstance(value, list) for value in values)
-    if any(numerals.is_number(value) and str(value) not in ("0", "1", "0.0", "1.0") for value in values):
+    if any(is_number(value) and str(value) not in ("0", "1", "0.0", "1.0") for value in values):
         return False
     # A flag that goes with part of the prompt being cached is about the prefix cache.
     hits = [bool(re.search(_HIT, str(value).lower())) for value in record.column(path)]

@@ -9,7 +9,7 @@ from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces import diagnostics, vocabulary
 from tracefit.replay.traces.containers.envelopes import ENVELOPE
 from tracefit.replay.traces.formats import mapping
-from tracefit.replay.traces.formats.base import Columns, Fields, Format
+from tracefit.replay.traces.formats.mapping import Columns, Fields, Format
 from tracefit.replay.traces.record import Record
 from tracefit.replay.traces.vocabulary import CACHED, OUTPUT, PREFIX, PROMPT, REASONING, TOTAL, WRITTEN
 

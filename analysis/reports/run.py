@@ -1,4 +1,4 @@
-"""Figures of runs: how their latencies spread, and what happened when."""
+"""The charts of runs: how their latencies spread, what happened when, and where the time went."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import altair as alt
 import polars as pl
 
+from tracefit.analysis.document import figure
 from tracefit.analysis.document.figure import (
     BLUE,
     GREY,
@@ -23,9 +24,12 @@ from tracefit.analysis.document.figure import (
     plot,
     tooltips,
 )
-from tracefit.analysis.document.words import label_words
+from tracefit.analysis.document.model import Row, label_words
+from tracefit.analysis.explanation.wording import PHASE_WORDS
+from tracefit.analysis.reports.traffic import traffic_figures
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.catalog import literal
+from tracefit.analysis.traffic.facts import logged_period
+from tracefit.replay.core.sql import literal
 
 _SAMPLES = 400
 _WATERFALL_REQUESTS = 150
@@ -34,7 +38,7 @@ _STALLS = 1500
 _TITLES = {"ttft_ms": "TTFT, ms", "tpot_ms": "TPOT, ms", "worst_gap_ms": "worst gap, ms"}
 
 
-def distributions(
+def latency_distributions(
     store: Store, runs: str, names: Sequence[str], run: dict[str, Any], where: str
 ) -> Figure | None:
     """`runs` is an SQL condition on the `runs` view, and `run` is one of them, for its SLO."""
@@ -215,3 +219,79 @@ def _waterfall(requests: pl.DataFrame, stalls: pl.DataFrame, clock: Clock, x: al
             tooltip=tooltips(spans.drop("row", "start", "end")),
         )
     )
+
+
+_PHASES_TITLE = "Where the time went"
+_PHASE_COLOURS = {
+    "client": figure.GREY,
+    "sequence_slots": figure.RED,
+    "kv_cache": figure.PINK,
+    "token_budget": figure.YELLOW,
+    "prefill": figure.GREEN,
+    "queue_or_prefill": figure.ORANGE,
+    "decode": figure.BLUE,
+    "other_prefills": figure.SKY,
+    "preempted": figure.BLACK,
+}
+
+
+def phases_figure(
+    data: pl.DataFrame, value: str, caption: str, source: str | None, sql: Sequence[str] = ()
+) -> Figure | None:
+    """`data` has `requests`, a name for each bar; `phase`; and the `value`, `mean_ms` or `share`."""
+    if data.is_empty():
+        return None
+    names, present = data["requests"].unique(maintain_order=True).to_list(), set(data["phase"])
+    phases = [phase for phase in _PHASE_COLOURS if phase in present]
+    words = data.with_columns(
+        pl.col("phase").replace(PHASE_WORDS), order=pl.col("phase").replace_strict(phases, range(len(phases)))
+    )
+    scale = alt.Scale(domain=[PHASE_WORDS[p] for p in phases], range=[_PHASE_COLOURS[p] for p in phases])
+    axis = (
+        alt.Axis(title="share of their time", format="%") if value == "share" else alt.Axis(title="mean ms")
+    )
+    chart = (
+        plot(words, figure.WIDTH - 80, 30 * len(names))
+        .mark_bar()
+        .encode(
+            x=alt.X(f"{value}:Q", axis=axis),
+            y=alt.Y("requests:N", title=None, sort=names),
+            color=alt.Color("phase:N", title=None, scale=scale),
+            order="order:Q",
+            tooltip=tooltips(words.drop("order")),
+        )
+    )
+    return Figure(_PHASES_TITLE, caption, chart, sql, source)
+
+
+def run_phases(store: Store, runs: str, names: Sequence[str], run: Row) -> Figure | None:
+    """A bar for each config. `runs` is an SQL condition on the `runs` view, and `run` is one of them."""
+    sql = f"""
+WITH spent AS (
+    SELECT coalesce(config, 'this run') AS config, run_id, request_id, phase, ms
+    FROM request_phases JOIN runs USING (run_id) WHERE {runs}
+), totals AS (SELECT config, count(DISTINCT (run_id, request_id)) AS n FROM spent GROUP BY 1)
+SELECT config, phase, sum(ms) / any_value(n) AS mean_ms FROM spent JOIN totals USING (config) GROUP BY 1, 2"""
+    data = store.query(sql).filter(pl.col("config").is_in(names))
+    data = data.sort(pl.col("config").replace_strict(names, range(len(names)))).rename({"config": "requests"})
+    caption = "The mean request's end-to-end time, by cause."
+    caption += (
+        " It is inferred from token times and the server's metrics." if run["source"] != "simulated" else ""
+    )
+    return phases_figure(data, "mean_ms", caption, run["source"], [sql])
+
+
+def run_figures(store: Store, run: Row) -> list[Figure | None]:
+    this, names = f"run_id = {literal(run['run_id'])}", [run["config"] or "this run"]
+    return [
+        run_phases(store, this, names, run),
+        latency_distributions(store, this, names, run, ""),
+        timeline(store, run, run_clock(store, run)),
+        *traffic_figures(store, run["trace"], run["trace_version"], run["run_id"]),
+    ]
+
+
+def run_clock(store: Store, run: Row) -> Clock:
+    """A closed loop, or one that waits for turns, does not keep the log's time."""
+    logged = logged_period(store, run) if run["speed"] and "wait_for_turns" not in run["load"] else None
+    return Clock(logged[0], run["speed"]) if logged else Clock()

@@ -1,13 +1,12 @@
-"""Figures of an experiment: its positions, its effects, and its curves."""
+"""The charts of an experiment: its positions, its effects, and its curves."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import altair as alt
 import numpy as np
 import polars as pl
 
-from tracefit.analysis.comparison.metrics import AT_CAPACITY, COST, RATES
+from tracefit.analysis.comparison.estimates import AT_CAPACITY, COST, RATES
 from tracefit.analysis.comparison.wording import SHOWN_METRICS, metric_name
 from tracefit.analysis.document.figure import (
     BLACK,
@@ -23,16 +22,39 @@ from tracefit.analysis.document.figure import (
     plot,
     tooltips,
 )
-from tracefit.analysis.document.words import label_words
+from tracefit.analysis.document.model import Row, cell_words, label_words
+from tracefit.analysis.experiments.document import Focus
+from tracefit.analysis.experiments.outcome import Outcome
+from tracefit.analysis.reports.run import latency_distributions, run_clock, run_phases, timeline
+from tracefit.analysis.reports.traffic import traffic_figures
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.catalog import literal
+from tracefit.replay.core.sql import literal
 
-Row = dict[str, Any]
+
+def experiment_figures(store: Store, outcome: Outcome) -> list[Figure | None]:
+    if not (focus := Focus.of(store, outcome)):
+        return []
+    first, names, ours = focus.first, focus.configs, focus.condition
+    lead = focus.deciding[0] if focus.deciding else None
+    cell, where = _cell_condition(lead or first), f", for {cell_words(first['workload'], focus.load)}"
+    alike = focus.runs.filter(workload=first["workload"]).drop_nulls("ttft_p95_ms")
+    hardest = alike.sort("preemptions", "ttft_p95_ms", nulls_last=True, descending=True).row(0, named=True)
+    return [
+        *([_effects(store, lead, names), _positions(store, lead, names)] if lead else []),
+        _capacity_search(store, ours, first, names),
+        None if "shape_map" in outcome.tables else _sweep(store, ours, first),
+        _shape_map(store, ours, first["source"]),
+        run_phases(store, cell, names, first),
+        latency_distributions(store, cell, names, first, where),
+        timeline(store, hardest, run_clock(store, hardest)),
+        *traffic_figures(store, first["trace"], first["trace_version"], first["run_id"]),
+    ]
+
 
 _LINEAR_PCT = 1000
 
 
-def of_cell(row: Row) -> str:
+def _cell_condition(row: Row) -> str:
     """An SQL condition for the runs behind a row of `comparisons`, or beside a row of `runs`."""
     load = "role = 'search'" if row["load"] == AT_CAPACITY else f"load = {literal(row['load'])}"
     return (
@@ -42,13 +64,14 @@ def of_cell(row: Row) -> str:
     )
 
 
-def positions(store: Store, row: Row, names: Sequence[str]) -> Figure | None:
+def _positions(store: Store, row: Row, names: Sequence[str]) -> Figure | None:
     """`row` is a deciding comparison."""
     metric = row["metric"]
-    sql = (
-        f"SELECT position, config, avg({metric}) AS {metric}\nFROM run_summary\nWHERE {of_cell(row)}\nGROUP "
-        "BY ALL ORDER BY position"
-    )
+    sql = f"""
+SELECT position, config, avg({metric}) AS {metric}
+FROM run_summary
+WHERE {_cell_condition(row)}
+GROUP BY ALL ORDER BY position"""
     data = store.query(sql).filter(pl.col("config").is_in(names), pl.col(metric) > 0)
     if data.height <= data["config"].n_unique():
         return None
@@ -73,7 +96,7 @@ def positions(store: Store, row: Row, names: Sequence[str]) -> Figure | None:
     return Figure("Positions in time order", caption, line + points, [sql], row["source"])
 
 
-def effects(store: Store, row: Row, names: Sequence[str]) -> Figure:
+def _effects(store: Store, row: Row, names: Sequence[str]) -> Figure:
     metrics = list(dict.fromkeys((row["metric"], *(SHOWN_METRICS if len(names) <= 3 else ()))))
     sql = f"""
 SELECT config, metric, change_pct, low_pct, high_pct, verdict, decision_eligible
@@ -123,7 +146,7 @@ WHERE experiment = {literal(row["experiment"])} AND execution = {row["execution"
     return Figure("Each effect", caption, alt.layer(*layers), [sql], row["source"])
 
 
-def curve(store: Store, ours: str, run: Row) -> Figure | None:
+def _sweep(store: Store, ours: str, run: Row) -> Figure | None:
     """`ours` is an SQL condition for the execution; `run` gives the workload and the SLO."""
     sql = f"""
 SELECT curve, config, load, output_tok_s, tpot_p50_ms, ttft_p95_ms, usd_per_m_output,
@@ -165,7 +188,7 @@ FROM sweep WHERE {ours} AND workload = {literal(run["workload"])}"""
     return Figure("Throughput against latency", caption, alt.hconcat(*panels), [sql], run["source"])
 
 
-def shape_map(store: Store, ours: str, source: str) -> Figure | None:
+def _shape_map(store: Store, ours: str, source: str) -> Figure | None:
     sql = f"""
 SELECT config, load, shape, shape_prompt_tokens, shape_output_tokens, traffic_share, usd_per_m_output,
        output_tok_s, input_tok_s, ttft_p50_ms, ttft_p99_ms, tpot_p50_ms, tpot_p99_ms,
@@ -208,7 +231,7 @@ FROM shape_map WHERE {ours}"""
     return Figure("The shape map", caption, chart, [sql], source)
 
 
-def capacity_search(store: Store, ours: str, run: Row, names: Sequence[str]) -> Figure | None:
+def _capacity_search(store: Store, ours: str, run: Row, names: Sequence[str]) -> Figure | None:
     sql = f"""
 SELECT s.config, s.position, r.speed, s.slo_attainment, s.overloaded, s.cost_basis = 'capacity' AS at_capacity
 FROM (SELECT * FROM run_summary WHERE {ours}

@@ -7,9 +7,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.traces import clock, diagnostics
+from tracefit.replay.traces import diagnostics
 from tracefit.replay.traces.formats.mapping import map_line
 from tracefit.replay.traces.staging import NEW, Staging
+from tracefit.replay.traces.trace import CLOCK_SAMPLE_ROWS, tick_us
 
 Floats = NDArray[np.float64]
 Verdict = Literal["start", "end", "unclear"]
@@ -21,7 +22,7 @@ _INDEPENDENT = 0.8  # the mixing from which waits hardly depend on the time
 _READINGS: tuple[Verdict, Verdict] = ("start", "end")
 
 
-def settle(staging: Staging, files: list[int], column: str, warnings: list[str]) -> str:
+def settle_start_or_end(staging: Staging, files: list[int], column: str, warnings: list[str]) -> str:
     """Move the times of these files back by their durations if they are ends. Returns a note on it.
 
     `jitter_us` keeps the shift, so that a row is still known by its logged time when it comes again.
@@ -32,10 +33,10 @@ def settle(staging: Staging, files: list[int], column: str, warnings: list[str])
     sample = staging.db.sql(
         f"SELECT file, t_us, logged_e2e_ms / 1e3 AS duration_s, {ttft} / 1e3 AS ttft_s, output_tokens, "
         f"{session} AS session FROM staged WHERE {chosen} AND {NEW} AND logged_e2e_ms < 1e9 "
-        f"LIMIT {clock.SAMPLE_ROWS}"
+        f"LIMIT {CLOCK_SAMPLE_ROWS}"
     ).pl()
     sample = sample.unique(["t_us", "duration_s", "output_tokens"], keep="first", maintain_order=True)
-    verdict = "end" if diagnostics.TIMES_ARE_ENDS.among(warnings) else _judge(sample)
+    verdict = "end" if diagnostics.TIMES_ARE_ENDS.among(warnings) else _start_or_end(sample)
     as_start, as_end = map_line({"arrival": column}), map_line({"end": column})
     if verdict == "unclear":
         raise InputError(
@@ -53,11 +54,11 @@ def settle(staging: Staging, files: list[int], column: str, warnings: list[str])
     return f"{column} is taken as the end of the reply."
 
 
-def _judge(sample: pl.DataFrame) -> Verdict:
+def _start_or_end(sample: pl.DataFrame) -> Verdict:
     if sample.height < _FEWEST_REQUESTS:
         return "start"
     times_us = sample["t_us"].to_numpy()
-    tick_s = clock.tick_us(times_us) / 1e6
+    tick_s = tick_us(times_us) / 1e6
     sample = sample.with_columns(time_s=(times_us - times_us.min()) / 1e6)
     evidence = {_by_order(sample, tick_s), _by_turns(sample, tick_s)} - {None}
     if len(evidence) == 1:
@@ -165,3 +166,21 @@ def _pattern(times: Floats, width_s: float) -> float:
     windows, counts = np.unique(times // width_s, return_counts=True)
     neighbours = (counts[:-1] * counts[1:])[np.diff(windows) == 1].sum()
     return float(abs(np.log(max(((counts**2).sum() - neighbours) / len(times), 1e-3))))
+
+
+def jitter_sql(tick: int, seed: int) -> str:
+    """Move the new rows of each tick to sorted uniform times within it, so that their order holds."""
+
+    def spacing(key: str) -> str:
+        return f"-ln((hash({seed}::BIGINT, t_us, {key}) % 1000000007 + 1) / 1000000008)"
+
+    return f"""
+        UPDATE staged SET t_us = t_us + shift, jitter_us = shift FROM (
+            SELECT position, floor({tick} * sum(gap) OVER (PARTITION BY t_us ORDER BY position)
+                / (sum(gap) OVER (PARTITION BY t_us) + {spacing("-1")}))::BIGINT AS shift
+            FROM (
+                SELECT rowid AS position, t_us,
+                    {spacing("row_number() OVER (PARTITION BY t_us ORDER BY rowid)")} AS gap
+                FROM staged WHERE skip IS NULL AND file >= 0
+            )
+        ) WHERE staged.rowid = position"""

@@ -1,6 +1,6 @@
-"""Long DuckDB queries that a signal can stop."""
+"""What every user of DuckDB needs: quoting, and queries that a signal can stop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -23,3 +23,18 @@ def interruptibly(connection: duckdb.DuckDBPyConnection, query: Callable[[], Ans
             while not running.done():  # again and again, since a query that has yet to start forgets it
                 connection.interrupt()
                 wait([running], timeout=0.05)
+
+
+def literal(text: object) -> str:
+    """Text as an SQL string."""
+    return "'" + str(text).replace("'", "''").replace("\0", "") + "'"
+
+
+def identifier(name: str) -> str:
+    """Text as an SQL column name."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def among(column: str, values: Iterable[object]) -> str:
+    """The SQL condition that `column` has one of these values."""
+    return f"{column} IN ({', '.join(map(literal, values)) or 'NULL'})"
