@@ -10,13 +10,13 @@ from tracefit.replay.core import exports
 if TYPE_CHECKING:
     from tracefit.analysis.caching.cache import cache
     from tracefit.analysis.caching.kv import kv
-    from tracefit.analysis.calibration.job import calibrate
+    from tracefit.analysis.calibration.calibrate import calibrate
     from tracefit.analysis.experiments.compare import compare
     from tracefit.analysis.experiments.replay import check, replay
     from tracefit.analysis.experiments.run import run
     from tracefit.analysis.metrics.slo import Slo
     from tracefit.analysis.metrics.summary import Summary, summarize
-    from tracefit.analysis.planning.job import plan
+    from tracefit.analysis.planning.plan import plan
     from tracefit.analysis.planning.question import Question
     from tracefit.analysis.reports.explain import explain
     from tracefit.analysis.reports.sharing import export, sync
@@ -57,13 +57,13 @@ __getattr__ = exports(
     {
         "caching.cache": "cache",
         "caching.kv": "kv",
-        "calibration.job": "calibrate",
+        "calibration.calibrate": "calibrate",
         "experiments.compare": "compare",
         "experiments.replay": "check replay",
         "experiments.run": "run",
         "metrics.slo": "Slo",
         "metrics.summary": "Summary summarize",
-        "planning.job": "plan",
+        "planning.plan": "plan",
         "planning.question": "Question",
         "reports.explain": "explain",
         "reports.sharing": "export sync",

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.fit_step_time import Study
 from benchmarks.measuring import within
 from benchmarks.public_points import GPU, HEADLINE, all_points, set_of, source_of
-from tracefit.analysis.calibration.calibrate import calibrate, median_pct
+from tracefit.analysis.calibration.calibrate import fit_cases, median_pct
 from tracefit.analysis.calibration.records import folder_case, observations
 from tracefit.analysis.jobs.requests import ServerDescription
 from tracefit.analysis.metrics.definitions import latencies_ms
@@ -29,7 +29,7 @@ def from_six_points(study: Study, name: str, draws: int) -> dict[str, float]:
     cases, prior, errors = [study.points[i].case for i in np.flatnonzero(own)], study.without(own), {}
     for seed in range(draws):
         order = np.random.default_rng(seed).permutation(len(cases))
-        fitted = calibrate([cases[i] for i in order[:SHOWN_POINTS]], prior).calibration.coefficients
+        fitted = fit_cases([cases[i] for i in order[:SHOWN_POINTS]], prior).calibration.coefficients
         for case in (cases[i] for i in order[SHOWN_POINTS:]):
             for observed, error in zip(case.observed, case.errors(fitted), strict=True):
                 errors.setdefault(observed.metric, []).append(error)
@@ -43,7 +43,7 @@ def from_first_requests(run: str) -> tuple[float, float]:
     real = case.workload.requests["logged_e2e_ms"].to_numpy()[SHOWN_REQUESTS:].mean()
     before, after = (
         100 * (latencies_ms(case.simulate(fit.coefficients))["e2e"][SHOWN_REQUESTS:].mean() / real - 1)
-        for fit in (built_in(), calibrate([shown]).calibration)
+        for fit in (built_in(), fit_cases([shown]).calibration)
     )
     return before, after
 

@@ -137,7 +137,7 @@ def attach_explanation(store: Store, check: dict[str, Any]) -> None:
     if check["verdict"] != "regression":
         return
     from tracefit.analysis.explanation.document import incident_document
-    from tracefit.analysis.explanation.regression import explain_regression
+    from tracefit.analysis.explanation.incidents import explain_regression
 
     try:
         explanation = explain_regression(store, check)

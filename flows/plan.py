@@ -1,6 +1,5 @@
 """The planning flows: a plan, on local cores or on Dask; and the loop that measures it and plans again."""
 
-import logging
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -8,24 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow, task
-from prefect.cache_policies import NO_CACHE
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from tracefit.analysis.calibration.calibrate import calibrate
-from tracefit.analysis.calibration.cases import Case
-from tracefit.analysis.calibration.predictions import save_predictions
-from tracefit.analysis.calibration.records import cases_of
-from tracefit.analysis.experiments.schedule import load_experiment
-from tracefit.analysis.jobs.requests import ServerDescription
-from tracefit.analysis.planning.candidates import CORES, FanOut, batch_key
-from tracefit.analysis.planning.plan import Plan, make_plan, read_problem, stored_plan
-from tracefit.analysis.planning.question import Question
-from tracefit.analysis.planning.sizing import Batch, Sizing, size_batch
-from tracefit.analysis.planning.verify import Verification, read_server, write_verifications
+from tracefit.analysis.planning.plan import plan_and_check
+from tracefit.analysis.planning.question import Checking, Question
+from tracefit.analysis.planning.search import CORES, FanOut, batch_key
+from tracefit.analysis.planning.space import read_problem
 from tracefit.analysis.reports.writing import find_report
 from tracefit.analysis.store import Store
-from tracefit.analysis.whatif.window import Task
-from tracefit.flows.artifacts import artifact_key, logging_to_prefect, publish_summary
+from tracefit.analysis.whatif.demand import Task
+from tracefit.analysis.whatif.sizing import Batch, Sizing, size_batch
+from tracefit.flows.artifacts import logging_to_prefect, publish_summary
 from tracefit.flows.clock import scheduled_time
 from tracefit.flows.experiment import experiment_flow
 from tracefit.flows.parameters import recorded_without_secrets
@@ -33,9 +25,6 @@ from tracefit.flows.remote import worker_store
 from tracefit.flows.secrets import read_secret
 from tracefit.flows.tasks import paid_work
 from tracefit.replay.core.errors import InputError, RunError
-from tracefit.replay.workload.options import Selection
-
-log = logging.getLogger(__name__)
 
 _CONNECT_S = 15
 
@@ -124,70 +113,23 @@ def plan_flow(
         out: The folder for experiment and calibration files. Default: plans/ in the store.
         remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
-    if loop and not server:
-        raise InputError("The loop starts servers and may spend money. Say where, with --server FILE.toml.")
+    measures = verify or loop
+    checking = Checking(
+        verify=verify,
+        loop=loop,
+        finalists=finalists,
+        server=server if measures else None,
+        out=out if measures else None,
+    )
     with logging_to_prefect(), worker_store(store, remote) as opened:
         fan_out = on_dask(dask) if dask else as_tasks
         problem = read_problem(opened, question, read_secret, scheduled_time())
-        folder = out or opened.root / "plans"
-        tables = read_server(server, problem.space)
-        plan = make_plan(opened, problem, fan_out)
-        files = write_verifications(opened, plan, folder, tables, finalists) if verify or loop else []
-        extra: dict[str, Any] = {"verify": [str(each.file) for each in files]}
-        if loop:
-            log.info("Before measuring: %s", stored_plan(opened, plan.plan_id)["answers"][0])
-            with paid_work():
-                measured = _measure(opened, plan, files)
-            fits = [_calibrate(opened, plan, cases, folder) for cases in measured.values()]
-            extra |= {"first_plan_id": plan.plan_id, "calibrations": [*map(str, fits)]}
-            run_ids = [case.run_id or "" for cases in measured.values() for case in cases]
-            plan = make_plan(opened, problem.with_calibrations(fits), fan_out, measured_runs=run_ids)
-        result, report = stored_plan(opened, plan.plan_id), find_report(opened, plan.plan_id, "plan")
-        publish_summary(report.summary, "The plan", "plan", result["trace"])
-        return result | extra | {"report": str(report.write(opened))}
+        result = plan_and_check(opened, problem, checking, fan_out, _as_a_subflow)
+        report = find_report(opened, result.plan_id, "plan")
+        publish_summary(report.summary, "The plan", "plan", result.plan.trace)
+        return result.as_json() | {"report": str(report.write(opened))}
 
 
-def _measure(store: Store, plan: Plan, files: Sequence[Verification]) -> dict[str, list[Case]]:
-    """The runs that ended well, by GPU. One finalist that cannot be had does not waste the others."""
-    if not files:
-        raise RunError(
-            f"No candidate comes near the SLO, so there is nothing to measure. See the plan {plan.plan_id}."
-        )
-    for each in files:  # before anything is spent
-        experiment = load_experiment(each.file, store)
-        experiment.backend.check_this_machine(experiment.configs)
-    question, measured = plan.problem.question, dict[str, list[Case]]()
-    for each in files:
-        try:
-            experiment_flow(each.file.absolute(), store.root)
-            described = ServerDescription(
-                model=question.model or plan.problem.space.model.serve_as,
-                gpu=each.gpu,
-                gpu_file=question.gpu_file,
-            )
-            cases = cases_of(store, each.experiment, described, Selection())
-        except (InputError, RunError) as error:
-            log.warning("%s gave nothing to calibrate on: %s", each.experiment, error)
-        else:
-            measured.setdefault(each.gpu, []).extend(cases)
-    if not measured:
-        raise RunError(
-            f"No finalist was measured, for the reasons above. The plan {plan.plan_id} is stored, unverified."
-        )
-    return measured
-
-
-calibrate_task = task(name="calibrate", cache_policy=NO_CACHE, persist_result=False)(calibrate)
-
-
-def _calibrate(store: Store, plan: Plan, cases: list[Case], folder: Path) -> Path:
-    result = calibrate_task(cases)
-    gpu = cases[0].fleet.replica.gpu
-    assert gpu
-    for warning in result.warnings:
-        log.warning("%s: %s", gpu.name, warning)
-    path = folder / f"{artifact_key(plan.plan_id, gpu.name).removeprefix('tracefit-')}.json"
-    result.calibration.write(path)
-    space = plan.problem.space
-    save_predictions(store, cases, result.calibration, space.fleet(gpu).replica.calibration)
-    return path
+def _as_a_subflow(store: Store, file: Path) -> None:
+    with paid_work():
+        experiment_flow(file, store.root)

@@ -53,7 +53,7 @@ def test_the_jobs_follow_each_other_in_a_notebook(store, tmp_path, server):
 def test_a_question_is_a_request_too(store):
     flags = {"max_num_seqs": 64, "max_num_batched_tokens": 2048, "tensor_parallel_size": 1}
     question = analysis.Question(trace="prod", **SERVER, ttft_ms=500, selection={"limit": 40}, flags=flags)
-    assert analysis.plan(store, question, spares=2).record["candidates"][0]["replicas"] == 3
+    assert analysis.plan(store, question, spares=2).plan.best.replicas == 3
 
 
 @pytest.mark.parametrize(

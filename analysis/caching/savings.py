@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from tracefit.analysis.caching import diagnostics
 from tracefit.analysis.metrics.slo import Slo
-from tracefit.analysis.planning.fleet import size_fleet
 from tracefit.analysis.traffic.likeness import behaviour_of
-from tracefit.analysis.whatif.changes import Change, more_cache, other_routers, why_not
+from tracefit.analysis.whatif.remedies import Change, more_cache, other_routers, why_not
+from tracefit.analysis.whatif.sizing import size_fleet
+from tracefit.replay.core.diagnostic import Rule
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
@@ -16,6 +16,43 @@ from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.curve import Curve
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
+
+SLO_ASSUMED = Rule(
+    "slo_assumed",
+    "warning",
+    "No SLO was given, so replicas are counted for {slo}: {factor} times the p95 of an idle server with no "
+    "cache.",
+    "Give yours with --ttft-ms and --tpot-ms, or --slo.",
+)
+NOT_ONE_LRU = Rule(
+    "cache_not_one_lru",
+    "warning",
+    "{model} has layers with a window or a state, whose cache the curve does not describe.",
+    "Go by the simulated hit rates.",
+)
+CACHING_OFF = Rule(
+    "prefix_caching_off",
+    "warning",
+    "Prefix caching is off in this deployment, so it has no hits at any size.",
+    "",
+)
+HOST_MEMORY_NOT_PRICED = Rule(
+    "host_memory_not_priced",
+    "info",
+    "Offload takes {gib:,.0f} GiB of host memory for each GPU, which is not priced.",
+    "Say what your machines can spare with --offload-gib.",
+)
+FP8_CACHE_UNTESTED = Rule(
+    "fp8_cache_untested", "info", "The effect of an fp8 KV cache on answers is not tested.", ""
+)
+OFFLOAD_TOO_SMALL = Rule(
+    "offload_too_small",
+    "warning",
+    "The offload buffer is smaller than each GPU's own {gib:,.0f} GiB of cache, whose blocks it holds too, "
+    "so it adds little.",
+    "Raise --offload-gib.",
+)
+
 
 AS_IT_IS = "as it is"
 _SLO_FACTOR, _IDLE_REQUESTS = 3, 2000
@@ -80,14 +117,14 @@ def savings(
     warnings = _cautions(fleet)
     if slo is None:
         slo = _assumed_slo(workload, fleet)
-        warnings.append(diagnostics.SLO_ASSUMED(slo=slo.words, factor=_SLO_FACTOR))
+        warnings.append(SLO_ASSUMED(slo=slo.words, factor=_SLO_FACTOR))
     options = _options(workload, fleet, slo, offload_gib, is_peak)
     if any(each.replicas and "kv_offloading_size" in each.flags for each in options):
-        warnings.append(diagnostics.HOST_MEMORY_NOT_PRICED(gib=offload_gib))
+        warnings.append(HOST_MEMORY_NOT_PRICED(gib=offload_gib))
         if offload_gib * GIB < fleet.replica.kv_bytes:
-            warnings.append(diagnostics.OFFLOAD_TOO_SMALL(gib=fleet.replica.kv_bytes / GIB))
+            warnings.append(OFFLOAD_TOO_SMALL(gib=fleet.replica.kv_bytes / GIB))
     if any(each.replicas and "kv_cache_dtype" in each.flags for each in options):
-        warnings.append(diagnostics.FP8_CACHE_UNTESTED())
+        warnings.append(FP8_CACHE_UNTESTED())
     if outside := options[0].outside_tested:
         warnings.append(OUTSIDE_TESTED(conditions=", ".join(outside)))
     fleet = fleet.with_flags(replicas=fleet.options.replicas or options[0].replicas or 1)
@@ -103,9 +140,9 @@ def _cautions(fleet: Fleet) -> list[str]:
     if fleet.replica.gpu and fleet.replica.gpu.price_source == EXAMPLE_PRICE:
         warnings.append(EXAMPLE_PRICES(gpus=fleet.replica.gpu.name, source=EXAMPLE_PRICE))
     if any(group.kind != "full" for group in fleet.replica.scheduler.cache_groups):
-        warnings.append(diagnostics.NOT_ONE_LRU(model=fleet.replica.model.name))
+        warnings.append(NOT_ONE_LRU(model=fleet.replica.model.name))
     if not fleet.replica.scheduler.enable_prefix_caching:
-        warnings.append(diagnostics.CACHING_OFF())
+        warnings.append(CACHING_OFF())
     return warnings
 
 

@@ -1,13 +1,23 @@
-"""From cases to a calibration: the fit, its held-out error, its range and what it covers."""
+"""The `calibrate` job: the fit, its held-out error, its range and what it covers."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tracefit.analysis.calibration.cases import METRICS, Case, Floats
+from tracefit.analysis.calibration.cases import METRICS, Case, Floats, save_predictions
 from tracefit.analysis.calibration.fit import Problem, solve_from_several_starts
+from tracefit.analysis.calibration.points import read_points
+from tracefit.analysis.calibration.records import cases_of
+from tracefit.analysis.document.model import Document, Table
+from tracefit.analysis.document.result import Result
+from tracefit.analysis.jobs.job import StoreOrPath, job
+from tracefit.analysis.jobs.requests import CalibrateRequest
+from tracefit.analysis.store import open_store
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.simulator.calibration import (
     CacheSize,
@@ -18,6 +28,7 @@ from tracefit.replay.simulator.calibration import (
     built_in,
 )
 from tracefit.replay.simulator.prediction import distance_of, usual_ranges
+from tracefit.replay.workload.options import Selection
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +76,7 @@ def range_of(errors: Floats) -> tuple[float, float]:
     return round(1 / factor, 3), round(factor, 3)
 
 
-def calibrate(cases: Sequence[Case], prior: Coefficients | None = None) -> Calibrated:
+def fit_cases(cases: Sequence[Case], prior: Coefficients | None = None) -> Calibrated:
     """Refit the built-in coefficients to `cases`. Each fold is also predicted from the others alone."""
     count = sum(len(case.observed) for case in cases)
     problem = Problem(
@@ -112,12 +123,16 @@ def calibrate(cases: Sequence[Case], prior: Coefficients | None = None) -> Calib
 
 
 def _spreads(cases: Sequence[Case]) -> dict[str, float]:
-    """Without those that no case depends on, since each costs simulations."""
-    fleets = [case.fleet for case in cases]
-    idle = ("expert_slowdown", "expert_evenness") * all(not each.replica.model.experts for each in fleets)
-    idle += ("all_reduce_us",) * all(each.replica.parallel.tensor == 1 for each in fleets)
-    idle += ("scheduling_us",) * all(each.replica.scheduler.async_scheduling for each in fleets)
-    return {name: spread for name, spread in _SPREADS.items() if name not in idle}
+    """The spreads of the coefficients that some case depends on. Each one costs simulations."""
+    replicas = [case.fleet.replica for case in cases]
+    has_experts = any(each.model.experts for each in replicas)
+    matters = {
+        "expert_slowdown": has_experts,
+        "expert_evenness": has_experts,
+        "all_reduce_us": any(each.parallel.tensor > 1 for each in replicas),
+        "scheduling_us": not all(each.scheduler.async_scheduling for each in replicas),
+    }
+    return {name: spread for name, spread in _SPREADS.items() if matters.get(name, True)}
 
 
 def tested_in(cases: Sequence[Case], coefficients: Coefficients | None) -> tuple[Tested, ...]:
@@ -164,3 +179,54 @@ def _cache_sizes(cases: Sequence[Case]) -> tuple[CacheSize, ...]:
         CacheSize(model=model, gpu=gpu, tensor_parallel=gpus, extra_bytes=round(float(np.median(values))))
         for (model, gpu, gpus), values in extras.items()
     )
+
+
+@dataclass(frozen=True)
+class CalibrateResult(Calibrated, Result):
+    out: Path
+
+    def as_json(self) -> dict[str, Any]:
+        errors = [*map(asdict, self.errors)]
+        return {
+            "out": str(self.out),
+            **self.calibration.model_dump(),
+            "errors": errors,
+            "warnings": self.warnings,
+        }
+
+    def document(self) -> Document:
+        covered = ", ".join(f"{tested.model} on {tested.gpu}" for tested in self.calibration.tested)
+        return Document(
+            "",
+            f"Wrote {self.out}, which applies to {covered}. Use it with --calibration {self.out}.",
+            evidence=["The table has the median errors, in %."],
+            table=Table(
+                ("metric", "observations", "built in", "fitted", "held out"), [*map(astuple, self.errors)]
+            ),
+            warnings=self.warnings,
+        )
+
+
+@job(CalibrateRequest)
+def calibrate(store: StoreOrPath, request: CalibrateRequest) -> CalibrateResult:
+    """Fit the simulator's step time to your own measurements, and write the calibration."""
+    sources, points, server, out = request.sources, request.points, request.server, request.out
+    if not sources and not points:
+        raise InputError("Name what to calibrate on: a run, an experiment, a log, or --points FILE.csv.")
+    if server.calibration:
+        raise InputError("A fit starts from the built-in step time. Drop --calibration.")
+    described = server.model or server.serve or server.gpu or server.flags
+    if not sources and (described or dict(request.selection) != dict(Selection())):
+        raise InputError("Points take their model, GPU and flags from their own columns. Drop those options.")
+    inputs = {Path(each).resolve() for each in (*sources, points) if each}
+    if out.is_dir() or not out.parent.is_dir() or out.resolve() in inputs:
+        raise InputError(f"Cannot write {out}. Name a file that is no input, in a folder that exists.")
+    cases = [point.case for point in read_points(points, server.gpu_file)] if points else []
+    for source in dict.fromkeys(sources):
+        cases += cases_of(store := open_store(store), source, server, request.selection)
+    log.info("Fitting to %d observations.", sum(len(case.observed) for case in cases))
+    fitted = fit_cases(cases)
+    fitted.calibration.write(out)
+    if any(case.run_id for case in cases):
+        save_predictions(open_store(store), cases, fitted.calibration)
+    return CalibrateResult(**vars(fitted), out=out)

@@ -1,5 +1,6 @@
 """A case: something that was measured, in a form that can be simulated with any coefficients."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,9 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracefit.analysis.metrics.definitions import latencies_ms
-from tracefit.replay.simulator.calibration import Coefficients
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.runs import Label, save_run
+from tracefit.analysis.whatif.runner import run
+from tracefit.replay.simulator.calibration import Calibration, Coefficients
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.fleet import Fleet
+from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 
@@ -48,16 +53,24 @@ class Case:
     def simulate(self, coefficients: Coefficients) -> Simulation:
         """The finished simulation, with the real cache size."""
         cost = self.fleet.cost_with(coefficients)
-        simulation = Simulation(
-            self.traffic,
-            self.load,
-            self.fleet.with_cache(self.kv_tokens),
-            cost=cost if self.front_end else cost._replace(front_end=0, front_end_token=0),
-        )
-        simulation.advance()
-        return simulation
+        cost = cost if self.front_end else cost._replace(front_end=0, front_end_token=0)
+        return run(self.traffic, self.fleet.with_cache(self.kv_tokens), self.load, cost=cost)
 
     def errors(self, coefficients: Coefficients) -> Floats:
         """log(predicted ÷ measured) of each observation."""
         predicted = latencies_ms(self.simulate(coefficients))
         return np.log([predicted[each.metric][each.rows].mean() / each.mean_ms for each in self.observed])
+
+
+def save_predictions(
+    store: Store, cases: Sequence[Case], fitted: Calibration, before: Calibration | None = None
+) -> None:
+    """Each run among `cases` as it was predicted `before` (by default, built in), and as it is now."""
+    for case in (case for case in cases if case.run_id):
+        for calibration in (before, fitted):
+            predicted = simulate(case.workload, case.load, case.fleet.on(case.fleet.replica.gpu, calibration))
+            predicted.info.prediction = (predicted.info.prediction or {}) | {
+                "of_run": case.run_id,
+                "fitted_to_it": calibration is fitted,
+            }
+            save_run(store, predicted, Label(role="prediction"))

@@ -150,7 +150,9 @@ def cell_words(workload: str, load: str) -> str:
     return f"{label_words(workload)}, {label_words(load)}"
 
 
-def dollars(amount: float) -> str:
+def dollars(amount: float | None) -> str:
+    if amount is None:
+        return "an unknown price"
     return f"{'-' if amount < 0 else ''}${abs(amount):,.{0 if abs(amount) >= 100 or not amount else 2}f}"
 
 

@@ -5,8 +5,7 @@ from typing import Literal
 
 import polars as pl
 
-from tracefit.analysis.explanation.outcomes import ARRIVAL, END, PHASE_COLUMNS
-from tracefit.analysis.explanation.periods import Period
+from tracefit.analysis.explanation.outcomes import ARRIVAL, END, PHASE_COLUMNS, Period
 
 Cause = Literal["sequence_slots", "kv_cache", "prefill", "decode", "unexplained"]
 

@@ -1,6 +1,7 @@
 """From a subject to its incidents."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -8,12 +9,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tracefit.analysis.explanation import diagnostics
 from tracefit.analysis.explanation.causes import Cause, LoadChange, cause_of, phase_shares, whose_load
-from tracefit.analysis.explanation.outcomes import ARRIVAL, END, attained, judged
-from tracefit.analysis.explanation.periods import Period, find_periods
-from tracefit.analysis.explanation.remedies import Remedy, Twin, remedies
-from tracefit.analysis.explanation.subject import Subject
+from tracefit.analysis.explanation.outcomes import ARRIVAL, END, Period, attained, find_periods, judged
+from tracefit.analysis.explanation.resimulation import Remedy, Twin, remedies
+from tracefit.analysis.explanation.subject import Subject, run_subject
+from tracefit.analysis.jobs.requests import ServerDescription
+from tracefit.analysis.metrics.slo import Slo
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.rebuilding import stored_runs
+from tracefit.replay.core.diagnostic import Rule
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.simulator.prediction import ranges_of
@@ -25,6 +29,31 @@ _CALM_SHARE = 0.2  # of the time. If less of it is calm, the usual load is that 
 _NEAR_S = 300  # to the time that was asked for
 _REPRODUCED = 0.3  # of the misses
 _PLAUSIBLE = 1.5  # times as slow or as fast as the simulator
+
+FAR_FROM_THE_SIMULATOR = Rule(
+    "far_from_the_simulator",
+    "warning",
+    "In calm periods the server took {factor:.2f}× the simulated time. The simulation was scaled to match.",
+    "Check the model, GPU, flags and --replicas, or pass a file from `tracefit calibrate`.",
+)
+NO_CALM_PERIOD = Rule(
+    "no_calm_period",
+    "info",
+    "Too few requests lie outside the incidents to show what is usual, for the load or the server's speed.",
+    "Explain a longer stretch of the log.",
+)
+MORE_INCIDENTS = Rule(
+    "more_incidents",
+    "info",
+    "{count:,} further incidents, each with fewer misses, are not shown.",
+    "Pick one with --at TIME.",
+)
+BRIEF_DIPS = Rule(
+    "brief_dips",
+    "info",
+    "The run met its SLO as a whole, though it fell short for a while at {times}.",
+    "To have such a period explained, pass --at TIME.",
+)
 
 
 @dataclass(frozen=True)
@@ -90,18 +119,18 @@ def explain(subject: Subject, at: str | None = None) -> Explanation:
         ]
     elif subject.run_id and not whole.short and every:
         times = ", ".join(moment_text(subject, period.start_s) for period in every[:_MOST_INCIDENTS])
-        warnings.append(diagnostics.BRIEF_DIPS(times=times))
+        warnings.append(BRIEF_DIPS(times=times))
         periods = []
     elif len(every) > _MOST_INCIDENTS:
         by_misses = sorted(every, key=lambda period: -outcomes.filter(period.arrivals)["missed"].sum())
         periods = sorted(by_misses[:_MOST_INCIDENTS])
-        warnings.append(diagnostics.MORE_INCIDENTS(count=len(every) - _MOST_INCIDENTS))
+        warnings.append(MORE_INCIDENTS(count=len(every) - _MOST_INCIDENTS))
     incidents = []
     if periods:
         with tracking("Explaining incidents", len(periods)) as task:
             is_calm, calm_s = _calm(outcomes, every)
             twin, twins_outcomes = _twin(subject, is_calm, warnings)
-            warnings += [] if is_calm.any() else [diagnostics.NO_CALM_PERIOD()]
+            warnings += [] if is_calm.any() else [NO_CALM_PERIOD()]
             for period in periods:
                 incidents.append(_incident(subject, period, twin, twins_outcomes, is_calm, calm_s))
                 task.done += 1
@@ -118,7 +147,7 @@ def _seconds_in(subject: Subject, at: str) -> float:
     """`at` is a date and time, a time of day, or a duration from the start."""
     last_s, began = subject.outcomes["arrival_s"][-1], subject.began_at
     covers = (
-        f"It runs from {moment_text(subject, 0)} to {moment_text(subject, last_s)}{' UTC' * bool(began)}."
+        f"It runs from {moment_text(subject, 0)} to {moment_text(subject, last_s)}{' UTC' if began else ''}."
     )
     if not re.search(r"[:-]", at):
         found = [parse_duration(at, "at")]
@@ -126,7 +155,9 @@ def _seconds_in(subject: Subject, at: str) -> float:
         raise InputError(f"{subject.name} has no dates. Give --at as a time from its start, such as 12m30s.")
     else:
         days = range(-1, int(last_s * subject.speed // 86_400) + 3) if re.match(r"\d\d?:", at) else ()
-        texts = [f"{began + timedelta(days=day):%Y-%m-%d}T{'0' * (at[1] == ':')}{at}" for day in days] or [at]
+        texts = [
+            f"{began + timedelta(days=day):%Y-%m-%d}T{'0' if at[1] == ':' else ''}{at}" for day in days
+        ] or [at]
         moments = (parse_moment(text, "at", datetime.now(UTC)) for text in texts)
         found = [(moment - began).total_seconds() / subject.speed for moment in moments]
     if not (within := [t_s for t_s in found if -_NEAR_S <= t_s <= last_s + _NEAR_S]):
@@ -169,7 +200,7 @@ def _twin(
         twin = replace(twin, slowdown=twin.slowdown * ratio**0.85)
         ours = twin.outcomes(subject.workload)
     if not 1 / _PLAUSIBLE <= twin.slowdown <= _PLAUSIBLE:
-        warnings.append(diagnostics.FAR_FROM_THE_SIMULATOR(factor=twin.slowdown))
+        warnings.append(FAR_FROM_THE_SIMULATOR(factor=twin.slowdown))
     return twin, ours
 
 
@@ -242,3 +273,19 @@ def _by_tenant(seen: pl.DataFrame, culprit: str | None) -> list[TenantOutcome]:
     rows = seen.group_by("tenant").agg(pl.len(), pl.col("missed").sum()).with_columns(caused=caused)
     rows = rows.sort("caused", "missed", "tenant", descending=[True, True, False])
     return [TenantOutcome(*row) for row in rows.head(_MOST_TENANTS).iter_rows()]
+
+
+# The limit that stands for a check's metric, and the share of requests that must keep it.
+_LIMITS = {"ttft_p95_ms": ("ttft_ms", 0.95), "tpot_p50_ms": ("tpot_ms", 0.5)}
+
+
+def explain_regression(store: Store, check: Mapping[str, Any]) -> Explanation:
+    """A run may regress and still meet its SLO, or have none. So it is held to the limit that it broke."""
+    slo = Slo(e2e_ms=1e9, attainment=1)  # where only failures regressed
+    for finding in reversed(check["findings"]):
+        if finding["verdict"] == "regression" and finding["metric"] in _LIMITS:
+            name, share = _LIMITS[finding["metric"]]
+            limit_ms = float(f"{finding['usual'] * (1 + finding['limit_pct'] / 100):.4g}")
+            slo = Slo.model_validate({name: limit_ms, "attainment": share})
+    run = stored_runs(store, "run_id = ?", [check["run_id"]]).row(0, named=True)
+    return explain(run_subject(store, run, ServerDescription(), slo))

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import polars as pl
 
-from tracefit.analysis.explanation import diagnostics
 from tracefit.analysis.explanation.outcomes import ARRIVAL, ASKED, PHASE_COLUMNS, simulated
 from tracefit.analysis.jobs.requests import PriceAndSlo, ServerDescription
 from tracefit.analysis.metrics.attainment import under_slo
@@ -20,7 +19,7 @@ from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.diagnostics import from_columns
 from tracefit.analysis.store.rebuilding import server_flags, stored_runs, with_trace
 from tracefit.analysis.store.traces import resolve_workload
-from tracefit.replay.core.diagnostic import as_diagnostic
+from tracefit.replay.core.diagnostic import Rule, as_diagnostic
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.traces.checks import POSSIBLE
@@ -29,6 +28,25 @@ from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.select import verbatim
 from tracefit.replay.workload.workload import WAS_REJECTED, Workload
 
+NOT_SIMULATED = Rule(
+    "explained_without_simulation",
+    "warning",
+    "The run cannot be simulated, so it gets no remedies. {reason}",
+    "",
+)
+LIMITS_NOT_LOGGED = Rule(
+    "limits_not_logged",
+    "warning",
+    "The log does not show {limits} for most requests, so misses of that limit are not seen.",
+    "Map the log's TTFT and duration, if it has them: see --map in `tracefit ingest --help`.",
+)
+OVER_THE_CONTEXT = Rule(
+    "logged_requests_over_the_context",
+    "warning",
+    "{requests:,} logged requests are longer than the deployment's max_model_len of {limit:,}, and fail in "
+    "the simulation.",
+    "If they were served, correct --max-model-len.",
+)
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
 _PHASE_SUMS = ", ".join(f"sum(if(phase = '{c.removesuffix('_ms')}', ms, 0)) AS {c}" for c in PHASE_COLUMNS)
 _REQUESTS = f"""
@@ -111,12 +129,10 @@ def log_subject(
     unknown = {name for name in limited if logged[name].count() < (~logged["failed"]).sum() / 2}
     warnings, is_logged = [*workload.warnings, *fleet.warnings], as_logged and unknown != limited
     if is_logged and unknown:
-        warnings.append(diagnostics.LIMITS_NOT_LOGGED(limits=", ".join(sorted(unknown))))
+        warnings.append(LIMITS_NOT_LOGGED(limits=", ".join(sorted(unknown))))
     total = pl.col("prompt_tokens") + pl.col("output_tokens")
     if over := logged.filter(total > fleet.replica.scheduler.max_model_len).height:
-        warnings.append(
-            diagnostics.OVER_THE_CONTEXT(requests=over, limit=fleet.replica.scheduler.max_model_len)
-        )
+        warnings.append(OVER_THE_CONTEXT(requests=over, limit=fleet.replica.scheduler.max_model_len))
     if not is_logged:
         logged = simulated(workload, fleet).with_columns(pl.col("failed") | logged["failed"])
     return Subject(
@@ -161,7 +177,7 @@ def run_subject(
         found.check_runnable()
         fleet = found
     except InputError as error:
-        warnings.append(diagnostics.NOT_SIMULATED(reason=str(error)))
+        warnings.append(NOT_SIMULATED(reason=str(error)))
     if is_simulated and fleet and outcomes["decode_ms"].count() == 0:  # it is older than phases
         outcomes = simulated(workload, fleet)
     first = workload.requests.row(0, named=True)

@@ -7,43 +7,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracefit.analysis.planning.candidates import Candidate
-from tracefit.analysis.planning.fleet import Goal
 from tracefit.analysis.planning.question import Question
-from tracefit.analysis.whatif.demand import HOUR_S, Demand, busiest, span_s
-from tracefit.analysis.whatif.replicas import Search, Trials
-from tracefit.analysis.whatif.trial import Trial, judged, run_trial
-from tracefit.analysis.whatif.window import Window
-from tracefit.replay.core.errors import InputError
+from tracefit.analysis.planning.record import Scaling
+from tracefit.analysis.whatif.demand import HOUR_S, Window, busiest, span_s
+from tracefit.analysis.whatif.runner import Trial, judged, run_trial
+from tracefit.analysis.whatif.search import Search, Trials
+from tracefit.analysis.whatif.sizing import Candidate, Goal
 from tracefit.replay.core.prices import monthly
 from tracefit.replay.simulator.engine.simulation import Simulation
 from tracefit.replay.workload.options import Load
 
-_MOST_HOURS = 24 * 92
 _TICK_S, _HOLD_S = 15, 300  # Kubernetes' defaults: how often its autoscaler acts, and waits to scale down
 
 Policy = Callable[[float, int], int]  # from the time and the requests in flight, to the replicas wanted
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """Columns of `plans`."""
-
-    hourly_replicas: list[int]
-    hourly_usd_per_month: float | None
-    hourly_slo_attainment: float
-    hourly_worst_hour_attainment: float
-    autoscaled_usd_per_month: float | None
-    autoscaled_slo_attainment: float
-    autoscaled_worst_hour_attainment: float
-    autoscaled_meets_slo: bool
-    autoscaled_target_requests: float
-    autoscaled_cold_starts: int
-    reserved_replicas: int
-    reserved_usd_per_month: float | None
-    cold_start_s: float
-    scale_lag_s: float
-    reserved_discount: float
 
 
 @dataclass(frozen=True)
@@ -53,15 +29,11 @@ class _Outcome:
     cold_starts: int
 
 
-def check_length(demand: Demand) -> None:
-    if (hours := math.ceil(demand.hours / min(1, demand.speed))) > _MOST_HOURS:
-        raise InputError(
-            f"--hourly takes up to {_MOST_HOURS:,} hours, not {hours:,}. Choose fewer with --since."
-        )
-
-
 def scaling(goal: Goal, best: Candidate, question: Question) -> Scaling:
-    """Neither way has more replicas than the fixed fleet, or fewer than one. Spares are always paid for."""
+    """Neither the schedule nor the autoscaler has more replicas than the fixed fleet, or fewer than one.
+
+    Spares are always paid for.
+    """
     demand, most = goal.demand, best.sizing.replicas or 1
     counts = [_for_hour(goal, best, hour) for hour in range(demand.hours)]
 

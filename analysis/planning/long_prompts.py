@@ -3,18 +3,19 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tracefit.analysis.metrics.definitions import latencies_ms
 from tracefit.analysis.metrics.slo import SloClass
-from tracefit.analysis.planning.candidates import CORES, Candidate
-from tracefit.analysis.planning.fleet import Goal
-from tracefit.analysis.planning.sizing import Sizing
-from tracefit.analysis.whatif.replicas import Search, Trials
+from tracefit.analysis.planning.record import Alternative, LongPrompts
+from tracefit.analysis.planning.search import CORES
+from tracefit.analysis.whatif.runner import run
+from tracefit.analysis.whatif.search import Search, Trials
+from tracefit.analysis.whatif.sizing import Candidate, Goal, Sizing
 from tracefit.replay.deployment.serve_line import to_words
-from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.engine.simulation import Traffic
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
 
@@ -22,25 +23,6 @@ _TIMES_THE_MEDIAN, _LARGEST_SHARE = 4, 0.2
 _ROOM = 3  # their own limit on TTFT, over their p95 on an idle server
 _WORTH_SAYING = 0.1  # of the cost
 _POOL_SHARES = (1 / 3, 1 / 2)
-
-
-@dataclass(frozen=True)
-class Alternative:
-    name: str
-    flags: list[str]
-    replicas: int | None
-    gpu_count: int | None
-    usd_per_month: float | None
-
-
-@dataclass(frozen=True)
-class LongPrompts:
-    """Columns of `plans`."""
-
-    long_prompt_tokens: int
-    long_prompt_share: float
-    long_prompt_ttft_ms: float
-    long_prompt_alternatives: list[Alternative]
 
 
 def long_prompts(goal: Goal, candidates: Sequence[Candidate]) -> LongPrompts | None:
@@ -87,11 +69,11 @@ def long_prompts(goal: Goal, candidates: Sequence[Candidate]) -> LongPrompts | N
         return None
     alternatives = [
         Alternative(
-            name,
-            to_words(each.fleet.given),
-            (replicas := each.sizing.replicas) and replicas + each.spares,
-            replicas and each.gpu_count(replicas),
-            each.usd_per_month,
+            name=name,
+            flags=to_words(each.fleet.given),
+            replicas=(replicas := each.sizing.replicas) and replicas + each.spares,
+            gpu_count=replicas and each.gpu_count(replicas),
+            usd_per_month=each.usd_per_month,
         )
         for name, each in found.items()
     ]
@@ -128,6 +110,5 @@ def _idle_ttft_ms(goal: Goal, fleet: Fleet, tokens: int) -> float:
     whole = goal.demand.whole
     rows = whole.measured.filter(whole.measured["prompt_tokens"] >= tokens).with_columns(output_tokens=1)
     traffic = Traffic.of(replace(whole, requests=rows, hash_block_size=None))
-    simulation = Simulation(traffic, Load(concurrency=1), fleet.with_flags(replicas=1))
-    simulation.advance()
+    simulation = run(traffic, fleet.with_flags(replicas=1), Load(concurrency=1))
     return float(np.percentile(latencies_ms(simulation)["ttft"], 95))

@@ -163,12 +163,24 @@ class Checking(Options):
 
     verify: bool = False
     """Write an experiment file for each finalist, with the requests of its busiest replica."""
+    loop: bool = False
+    """Also run those files, calibrate on what they measure, and plan again. Needs --server."""
     server: Path | None = None
     """A TOML file whose [server], [protocol] and [budget] say where finalists run. Default: on RunPod."""
     finalists: int = Field(3, ge=1, le=100)
     """How many of the leading setups are verified."""
     out: Path | None = None
     """The folder for experiment and calibration files. Default: plans/ in the store."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.loop and not self.server:
+            raise InputError(
+                "The loop starts servers and may spend money. Say where, with --server FILE.toml."
+            )
+        if (self.server or self.out) and not (self.verify or self.loop):
+            raise InputError("--server and --out belong to --verify or --loop. Add one, or drop them.")
+        return self
 
 
 class PlanRequest(Question, Request):

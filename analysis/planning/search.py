@@ -1,21 +1,122 @@
 """The order in which candidates are tried, and which need not be."""
 
+import hashlib
+import json
 import logging
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
 
+from tracefit.analysis import metrics, whatif
 from tracefit.analysis.document.model import counted
-from tracefit.analysis.planning.candidates import Candidate, Sizer, finalists
-from tracefit.analysis.planning.layouts import MACHINE_GPUS, layouts, replica_sizes
 from tracefit.analysis.planning.question import Question
-from tracefit.analysis.planning.sizing import Batch, Sizing
-from tracefit.analysis.planning.space import BUDGETS, MAX_NUM_SEQS, Space, why_not
-from tracefit.analysis.whatif.demand import Demand
-from tracefit.analysis.whatif.window import Task
+from tracefit.analysis.planning.space import (
+    BUDGETS,
+    MACHINE_GPUS,
+    MAX_NUM_SEQS,
+    Space,
+    layouts,
+    replica_sizes,
+    why_not,
+)
+from tracefit.analysis.store import Store
+from tracefit.analysis.whatif.demand import Demand, Task
+from tracefit.analysis.whatif.sizing import Batch, Candidate, Sizing, size_batch
+from tracefit.replay import simulator
+from tracefit.replay.core.progress import tracking
+from tracefit.replay.deployment import models
 from tracefit.replay.deployment.gpus import Gpu
 from tracefit.replay.simulator.fleet import Fleet
+from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.speculation import with_fewer_tokens
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+FanOut = Callable[[Task, Sequence[Batch]], list[list[Sizing]]]
+
+
+def on_local_cores(task: Task, batches: Sequence[Batch]) -> list[list[Sizing]]:
+    """The compiled loop frees the GIL, so threads are enough."""
+    pool = ThreadPoolExecutor(CORES)
+    try:
+        with tracking("Sizing setups", len(batches)) as progress:
+            results = []
+            for sizings in pool.map(partial(size_batch, task), batches):
+                results.append(sizings)
+                progress.done += 1
+            return results
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class Sizer:
+    """A batch that the store has for the same work is not simulated again."""
+
+    store: Store
+    spares: int
+    fan_out: FanOut = on_local_cores
+
+    def size(self, task: Task, batches: Sequence[Batch]) -> list[Candidate]:
+        keys = [batch_key(task, batch) for batch in batches]
+        stored = self.store.query(
+            "SELECT reuse_key, sizing FROM parts.plan_candidates "
+            "WHERE list_contains(?, reuse_key) AND sizing IS NOT NULL",
+            [keys or [""]],
+        )
+        sizings = {key: [Sizing(**each) for each in json.loads(text)] for key, text in stored.iter_rows()}
+        new = {key: batch for key, batch in zip(keys, batches, strict=True) if key not in sizings}
+        sizings |= zip(new, self.fan_out(task, [*new.values()]) if new else (), strict=True)
+        return [
+            Candidate(fleet, sizing, self.spares, key, sizings[key], reused=key not in new)
+            for key, batch in zip(keys, batches, strict=True)
+            for fleet, sizing in zip(batch.fleets, sizings[key], strict=True)
+        ]
+
+
+def batch_key(task: Task, batch: Batch) -> str:
+    """Stands for all that its sizings depend on."""
+    first = batch.fleets[0]
+    assert first.replica.gpu
+    engines = [(each.given, each.replica.scheduler, each.step_cost) for each in batch.fleets]
+    setup = (
+        first.replica.model.shape,
+        first.replica.gpu.name,
+        ranges_of(first),
+        first.replica.fit.tested,
+        batch.affordable,
+    )
+    work = (_code_digest(), [each.digest for each in task.windows], task.slo, task.speed, task.max_replicas)
+    return hashlib.sha256(repr((work, setup, engines)).encode()).hexdigest()[:32]
+
+
+@cache
+def _code_digest() -> str:
+    """The code may change while the version's number does not."""
+    folders = (
+        Path(__file__).parent,
+        *(Path(str(each.__file__)).parent for each in (models, simulator, metrics, whatif)),
+    )
+    return hashlib.sha256(
+        b"".join(p.read_bytes() for f in folders for p in sorted(f.rglob("*.py")))
+    ).hexdigest()
+
+
+def finalists(candidates: Sequence[Candidate], count: int) -> list[Candidate]:
+    """The best of each of the leading setups, among those that meet the SLO at the expected step time.
+
+    Two pools are no one server, so a disaggregated candidate cannot be measured as a finalist.
+    """
+    best: dict[object, Candidate] = {}
+    for candidate in candidates:
+        if candidate.sizing.replicas_expected and not candidate.fleet.count("prefill"):
+            best.setdefault(candidate.setup, candidate)
+    return [*best.values()][:count]
+
 
 log = logging.getLogger(__name__)
 

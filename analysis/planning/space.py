@@ -1,12 +1,20 @@
-"""The candidates of a plan: GPU × layout × precision × max_num_seqs × token budget × router."""
+"""A question with its names looked up: the traffic, and the candidates that could serve it.
 
-from collections.abc import Iterator, Mapping
+A candidate is a GPU × layout × precision × max_num_seqs × token budget × router.
+"""
+
+import datetime
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tracefit.analysis.metrics.slo import Slo
-from tracefit.analysis.planning.layouts import SEARCHED
 from tracefit.analysis.planning.question import Question, read_fleet
-from tracefit.analysis.whatif.demand import Demand
+from tracefit.analysis.store import Store
+from tracefit.analysis.store.traces import resolve_workload
+from tracefit.analysis.whatif.demand import Demand, demand_of
+from tracefit.replay.backends import backends
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.flags import Flags, flag
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE, Gpu, gpu_named, known_gpus
@@ -19,11 +27,55 @@ from tracefit.replay.simulator.flags import VllmFlags, split_flags
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import is_unmeasured
 from tracefit.replay.simulator.replica import Replica
+from tracefit.replay.workload.spans import parse_period
+from tracefit.replay.workload.workload import Workload
+
+MACHINE_GPUS = 8
+WITHIN_A_MACHINE, OVER_MACHINES = (1, 2, 4, MACHINE_GPUS), (16, 32)
+SEARCHED = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel")
+
+
+def layouts(base: Fleet, gpus: int) -> list[Flags]:
+    """The layouts of `gpus` GPUs that agree with the flags that `base` pins.
+
+    Layers are split within a machine and piped between machines. Experts may also be spread whole, under
+    tensor-parallel or data-parallel attention.
+    """
+    flags = base.replica.flags
+    found: list[Flags] = []
+    tensors = [flags.tensor_parallel_size] if flags.tensor_parallel_size else [*reversed(WITHIN_A_MACHINE)]
+    for tensor in tensors:
+        rest = gpus // tensor
+        piped = flags.pipeline_parallel_size or max(
+            1, gpus // (flags.data_parallel_size or 1) // max(MACHINE_GPUS, tensor)
+        )
+        options = [(piped, flags.data_parallel_size or 1, bool(flags.enable_expert_parallel))]
+        if base.replica.model.experts and flags.enable_expert_parallel is not False:
+            options.append((piped, flags.data_parallel_size or 1, True))
+            if not flags.data_parallel_size and (tensor == 1 or flags.tensor_parallel_size):
+                stages = flags.pipeline_parallel_size or 1
+                options.append((stages, rest // stages, True))
+        for stages, ranks, expert in dict.fromkeys(options):
+            if tensor * stages * ranks == gpus and (
+                tensor * ranks > 1 or expert == bool(flags.enable_expert_parallel)
+            ):
+                more = zip(SEARCHED[1:], (stages > 1 and stages, ranks > 1 and ranks, expert), strict=True)
+                found.append(
+                    {"tensor_parallel_size": tensor} | {name: value for name, value in more if value}
+                )
+    return found
+
+
+def replica_sizes(base: Fleet) -> list[int]:
+    """The GPUs of a replica to try, in order."""
+    return sorted({base.replica.parallel.gpus * size for size in (*WITHIN_A_MACHINE, *OVER_MACHINES)})
+
 
 MAX_NUM_SEQS = (32, 64, 128, 256, 512)
 BUDGETS = (1024, 2048, 8192, 16_384)
 ROUTERS = (None, "sticky", "prefix-aware")  # the first is the default, least-loaded
 _SHORTEST_MAX_MODEL_LEN = 4096
+_MOST_HOURS = 24 * 92  # of a plan with autoscaling
 # Candidates take today's other flags, so that only the search tells them from today's fleet.
 _NOT_INHERITED = (
     "replicas", "prefill_replicas", *SEARCHED, "max_num_seqs", "max_num_batched_tokens",
@@ -200,3 +252,65 @@ def _current(space: Space, gpu: Gpu, line: ServeLine) -> Fleet:
     if refusal := current.refusal():
         raise InputError(f"Today's fleet, as --current describes it, would not start. {refusal}")
     return current
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A question with its files read and its names looked up."""
+
+    question: Question
+    catalogue: Mapping[str, Gpu] | None
+    space: Space
+    demand: Demand
+    slo: Slo
+    logged_peak: Workload  # without growth, as today's fleet served it
+    period: tuple[datetime.datetime | None, datetime.datetime | None] = None, None  # since and until
+
+    def with_calibrations(self, paths: Sequence[Path]) -> "Problem":
+        """The same traffic and prices. The new calibrations go before any that it had."""
+        question = self.question.model_copy(update={"calibration": (*paths, *self.question.calibration)})
+        return replace(self, question=question, space=space_of(question, self.slo, self.catalogue))
+
+
+def read_problem(
+    store: Store, question: Question, read_secret: Callable[[str], str], now: datetime.datetime | None = None
+) -> Problem:
+    """Refuse whatever can be refused before the search. Ages count back from `now`."""
+    now = now or datetime.datetime.now(datetime.UTC)
+    catalogue = _catalogue(question.prices, read_secret) if question.prices else None
+    slo = question.slo
+    space = space_of(question, slo, catalogue)
+    served = space.base.replica.log_names
+
+    def demand_with(users: float, speed: float) -> Demand:
+        selection = question.selection.model_copy(update={"growth": None if users == 1 else users})
+        whole, is_peak = (
+            resolve_workload(store, question.trace, selection, now=now, served=served),
+            bool(selection.window),
+        )
+        return demand_of(whole, space.max_model_len, speed=speed, too_long=question.too_long, is_peak=is_peak)
+
+    demand = demand_with(question.users, question.speed)
+    if question.hourly and (hours := math.ceil(demand.hours / min(1, demand.speed))) > _MOST_HOURS:
+        raise InputError(
+            f"--hourly takes up to {_MOST_HOURS:,} hours, not {hours:,}. Choose fewer with --since."
+        )
+    logged = demand_with(1, 1) if space.current and question.users != 1 else demand
+    period = parse_period(question.selection.since, question.selection.until, now)
+    return Problem(question, catalogue, space, demand, slo, logged.peak, period)
+
+
+def _catalogue(name: str, read_secret: Callable[[str], str]) -> dict[str, Gpu]:
+    """The built-in GPUs that a provider rents, at today's prices."""
+    backend, known = backends()[name], known_gpus()
+    source = f"{name} catalogue, {datetime.datetime.now(datetime.UTC):%Y-%m-%d}"
+    return {
+        offer.name: known[offer.name].model_copy(
+            update={
+                "price_per_hour": offer.price_per_hour,
+                "price_source": source + (", out of stock" if not offer.in_stock else ""),
+            }
+        )
+        for offer in backend.catalogue(read_secret(str(backend.key_variable)))
+        if offer.name in known
+    }

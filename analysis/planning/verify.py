@@ -1,8 +1,9 @@
-"""Experiment files that put a plan's finalists to the test."""
+"""Putting a plan's finalists to the test: their experiment files, running them, and calibrating on them."""
 
 import logging
 import math
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,24 +13,31 @@ import polars as pl
 import tomli_w
 from pydantic import ValidationError
 
+from tracefit.analysis.calibration.calibrate import fit_cases
+from tracefit.analysis.calibration.cases import Case, save_predictions
+from tracefit.analysis.calibration.records import cases_of
+from tracefit.analysis.experiments import run as experiments
 from tracefit.analysis.experiments.configs import for_an_experiment
 from tracefit.analysis.experiments.file import ServerSection, read_server_file
+from tracefit.analysis.experiments.schedule import load_experiment
+from tracefit.analysis.jobs.requests import ServerDescription
 from tracefit.analysis.metrics.attainment import under_slo
-from tracefit.analysis.planning.candidates import Candidate, finalists
-from tracefit.analysis.planning.plan import Plan
-from tracefit.analysis.planning.space import Space
+from tracefit.analysis.planning.search import finalists
+from tracefit.analysis.planning.space import Problem, Space
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import save_trace
 from tracefit.analysis.whatif.demand import span_s
+from tracefit.analysis.whatif.runner import run
+from tracefit.analysis.whatif.sizing import Candidate
 from tracefit.replay.backends import backends
 from tracefit.replay.backends.backend import Backend
-from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.core.options import explain
 from tracefit.replay.core.prices import usd
 from tracefit.replay.deployment.gpus import gpu_named
-from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.engine.simulation import Traffic
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import OUTPUT_WEIGHT
 
 log = logging.getLogger(__name__)
@@ -80,12 +88,18 @@ def _backend(server: dict[str, Any], folder: Path) -> Backend[Any]:
     return backends()[keys.kind](keys, folder)
 
 
-def write_verifications(
-    store: Store, plan: Plan, folder: Path, tables: Tables, count: int
+def write_experiments(
+    store: Store,
+    plan_id: str,
+    problem: Problem,
+    ranked: Sequence[Candidate],
+    folder: Path,
+    tables: Tables,
+    count: int,
 ) -> list[Verification]:
     """One file for each finalist, since each has hardware and a share of the traffic of its own."""
     gpu, backend = tables["server"].get("gpu"), _backend(tables["server"], folder)
-    candidates = [each for each in plan.candidates if gpu in (None, each.gpu.name)]
+    candidates = [each for each in ranked if gpu in (None, each.gpu.name)]
     for name in sorted({each.gpu.name for each in finalists(candidates, count)} & set(backend.lacks_gpus)):
         log.warning(
             "%s has no %s, so that finalist is passed over. Name a host in --server.", backend.kind, name
@@ -93,12 +107,10 @@ def write_verifications(
     chosen = finalists([each for each in candidates if each.gpu.name not in backend.lacks_gpus], count)
     written = []
     for number, finalist in enumerate(chosen, 1):
-        setup = re.sub(
-            r"[^a-z0-9]+", "-", f"{finalist.gpu.name} tp{finalist.fleet.replica.parallel.tensor}".lower()
-        )
-        name = f"{plan.plan_id}-{number}-{setup}"
+        setup = _slug(f"{finalist.gpu.name} tp{finalist.fleet.replica.parallel.tensor}")
+        name = f"{plan_id}-{number}-{setup}"
         content = _experiment(
-            plan, finalist, _save_share(store, plan, finalist, name), tables, backend, len(chosen)
+            problem, finalist, _save_share(store, problem, finalist, name), tables, backend, len(chosen)
         )
         file = folder / f"{name}.toml"
         folder.mkdir(parents=True, exist_ok=True)
@@ -111,15 +123,14 @@ def write_verifications(
     return written
 
 
-def _save_share(store: Store, plan: Plan, finalist: Candidate, name: str) -> dict[str, Any]:
+def _save_share(store: Store, problem: Problem, finalist: Candidate, name: str) -> dict[str, Any]:
     """Store the busiest replica's requests as a trace, and give the `[workload]` that replays them."""
-    demand = plan.problem.demand
+    demand = problem.demand
     traffic, replicas = (
-        Traffic.of(under_slo(demand.peak, plan.problem.slo)),
+        Traffic.of(under_slo(demand.peak, problem.slo)),
         finalist.sizing.replicas or finalist.sizing.replicas_expected,
     )
-    simulation = Simulation(traffic, Load(speed=demand.speed), finalist.fleet.with_flags(replicas=replicas))
-    simulation.advance()
+    simulation = run(traffic, finalist.fleet.with_flags(replicas=replicas), Load(speed=demand.speed))
     routed = simulation.times["replica"]
     work = np.bincount(routed, (traffic.prompt + OUTPUT_WEIGHT * traffic.output) * traffic.measured)
     rows = demand.peak.requests.filter(pl.Series(routed == work.argmax()))
@@ -137,14 +148,14 @@ def _save_share(store: Store, plan: Plan, finalist: Candidate, name: str) -> dic
 
 
 def _experiment(
-    plan: Plan,
+    problem: Problem,
     finalist: Candidate,
     workload: dict[str, Any],
     tables: Tables,
     backend: Backend[Any],
     shares: int,
 ) -> dict[str, Any]:
-    demand, fleet = plan.problem.demand, finalist.fleet
+    demand, fleet = problem.demand, finalist.fleet
     price = round((finalist.gpu.price_per_hour or 0) * fleet.replica.parallel.gpus, 4)
     server = {"model": fleet.replica.model.serve_as} | tables["server"]
     server |= {"gpu": finalist.gpu.name, "gpu_count": fleet.replica.parallel.gpus}
@@ -164,6 +175,64 @@ def _experiment(
         "server": copied,
         "configs": {"finalist": dict(line.flags) | ({"env": dict(line.env)} if line.env else {})},
         "protocol": {"rounds": 1} | tables.get("protocol", {}),
-        "slo": plan.problem.slo.model_dump(mode="json", by_alias=True, exclude_none=True),
+        "slo": problem.slo.model_dump(mode="json", by_alias=True, exclude_none=True),
         **({"budget": budget} if budget else {}),
     }
+
+
+def run_experiment(store: Store, file: Path) -> None:
+    if problem := experiments.run(store, file).problem:
+        raise RunError(problem)
+
+
+def measure(
+    store: Store,
+    plan_id: str,
+    problem: Problem,
+    files: Sequence[Verification],
+    run_file: Callable[[Store, Path], None],
+) -> list[list[Case]]:
+    """The runs that ended well, by GPU. One finalist that cannot be had does not waste the others."""
+    if not files:
+        raise RunError(
+            f"No candidate comes near the SLO, so there is nothing to measure. See the plan {plan_id}."
+        )
+    for each in files:  # before anything is spent
+        experiment = load_experiment(each.file, store)
+        experiment.backend.check_this_machine(experiment.configs)
+    question, measured = problem.question, dict[str, list[Case]]()
+    for each in files:
+        try:
+            run_file(store, each.file.absolute())
+            described = ServerDescription(
+                model=question.model or problem.space.model.serve_as,
+                gpu=each.gpu,
+                gpu_file=question.gpu_file,
+            )
+            cases = cases_of(store, each.experiment, described, Selection())
+        except (InputError, RunError) as error:
+            log.warning("%s gave nothing to calibrate on: %s", each.experiment, error)
+        else:
+            measured.setdefault(each.gpu, []).extend(cases)
+    if not measured:
+        raise RunError(
+            f"No finalist was measured, for the reasons above. The plan {plan_id} is stored, unverified."
+        )
+    return [*measured.values()]
+
+
+def calibrate_on(store: Store, plan_id: str, problem: Problem, cases: list[Case], folder: Path) -> Path:
+    result = fit_cases(cases)
+    gpu = cases[0].fleet.replica.gpu
+    assert gpu
+    for warning in result.warnings:
+        log.warning("%s: %s", gpu.name, warning)
+    path = folder / f"{_slug(f'{plan_id} {gpu.name}')}.json"
+    result.calibration.write(path)
+    space = problem.space
+    save_predictions(store, cases, result.calibration, space.fleet(gpu).replica.calibration)
+    return path
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower())

@@ -2,35 +2,41 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from tracefit.analysis.metrics.attainment import Flags
 from tracefit.analysis.metrics.definitions import latencies_ms, tpot
-from tracefit.analysis.planning.candidates import Candidate
-from tracefit.analysis.planning.fleet import Goal
 from tracefit.analysis.planning.question import ApiPrices
+from tracefit.analysis.planning.record import (
+    ApiCost,
+    ClassAttainment,
+    CurrentFleet,
+    LatencyError,
+    Resized,
+    SafeRange,
+    Saving,
+    Verdict,
+    WholeLog,
+)
 from tracefit.analysis.planning.space import why_not
-from tracefit.analysis.whatif.demand import Demand
-from tracefit.analysis.whatif.replicas import Search, Trials
-from tracefit.analysis.whatif.trial import missed_requests, run_trial
-from tracefit.analysis.whatif.window import Window
+from tracefit.analysis.whatif.demand import Demand, Window
+from tracefit.analysis.whatif.runner import missed_requests, run, run_trial
+from tracefit.analysis.whatif.search import Search, Trials
+from tracefit.analysis.whatif.sizing import Candidate, Goal
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.prices import monthly
-from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.engine.simulation import Traffic
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.prefixes import ideal_reuse
 from tracefit.replay.workload.workload import WAS_REJECTED, Workload
 
-Row = dict[str, Any]  # some columns of the `plans` view
-
 _MAX_NUM_SEQS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _FEWEST_LOGGED = 20
 
 
-def safe_max_num_seqs(goal: Goal, best: Candidate) -> Row:
+def safe_max_num_seqs(goal: Goal, best: Candidate) -> SafeRange:
     """The unbroken range of max_num_seqs in which the best fleet meets the SLO at the slow end."""
     trials = Trials(goal.task)
 
@@ -44,26 +50,25 @@ def safe_max_num_seqs(goal: Goal, best: Candidate) -> Row:
     own = best.fleet.replica.scheduler.max_num_seqs
     lower = itertools.takewhile(safe, (seqs for seqs in reversed(_MAX_NUM_SEQS) if seqs < own))
     higher = itertools.takewhile(safe, (seqs for seqs in _MAX_NUM_SEQS if seqs > own))
-    return {
-        "safe_max_num_seqs_low": min(lower, default=own),
-        "safe_max_num_seqs_high": max(higher, default=own),
-    }
+    return SafeRange(min(lower, default=own), max(higher, default=own))
 
 
-def over_the_whole_log(goal: Goal, best: Candidate) -> Row:
+def over_the_whole_log(goal: Goal, best: Candidate) -> WholeLog:
     trial = goal.on_the_whole(best.fleet.with_flags(replicas=best.sizing.replicas))
-    return {
-        "whole_slo_attainment": trial.attained.overall,
-        "worst_hour": trial.worst_hour.number,
-        "worst_hour_requests": trial.worst_hour.requests,
-        "worst_hour_attainment": trial.worst_hour.attainment,
-        "class_attainments": [{"name": n, "attainment": a} for n, a in trial.attained.by_class.items()]
-        if goal.slo.classes
-        else None,
-    }
+    classes = [
+        ClassAttainment(name=name, attainment=share) for name, share in trial.attained.by_class.items()
+    ]
+    hour = trial.worst_hour
+    return WholeLog(
+        trial.attained.overall,
+        hour.number,
+        hour.requests,
+        hour.attainment,
+        classes if goal.slo.classes else None,
+    )
 
 
-def today(goal: Goal, current: Fleet, logged_peak: Workload) -> Row:
+def today(goal: Goal, current: Fleet, logged_peak: Workload) -> CurrentFleet:
     """Today's fleet as simulated, and its error against the latencies that the log holds."""
     demand = goal.demand
     if why_not(current, demand):
@@ -76,13 +81,14 @@ def today(goal: Goal, current: Fleet, logged_peak: Workload) -> Row:
         _as_served(goal, workload, window, current)
         for workload, window in ((demand.peak, peak), (demand.whole, whole))
     )
-    return {
-        "current_usd_per_month": monthly(current.price_per_hour),
-        "current_slo_attainment": peak.limits.attained(in_peak, peak.traffic.measured).overall,
-        "current_worst_hour_attainment": whole.worst_hour(in_whole).attainment,
-        "current_meets_slo": peak_meets and whole_meets,
-        "current_errors": _against_the_log(logged_peak.accepted, current),
-    }
+    return CurrentFleet(
+        current_fleet=current.words,
+        current_usd_per_month=monthly(current.price_per_hour),
+        current_slo_attainment=peak.limits.attained(in_peak, peak.traffic.measured).overall,
+        current_worst_hour_attainment=whole.worst_hour(in_whole).attainment,
+        current_meets_slo=peak_meets and whole_meets,
+        current_errors=_against_the_log(logged_peak.accepted, current),
+    )
 
 
 def _as_served(goal: Goal, workload: Workload, window: Window, current: Fleet) -> tuple[Flags, bool]:
@@ -100,14 +106,13 @@ def _as_served(goal: Goal, workload: Workload, window: Window, current: Fleet) -
     return missed, window.keeps(missed) and (not window.is_peak or run_trial(served, current, load).meets)
 
 
-def _against_the_log(peak: Workload, current: Fleet) -> list[Row]:
+def _against_the_log(peak: Workload, current: Fleet) -> list[LatencyError]:
     if peak.measured.is_empty():
         return []
     ttft, e2e = (peak.requests[f"logged_{name}_ms"].to_numpy() for name in ("ttft", "e2e"))
     logged = {"ttft": ttft, "tpot": tpot(ttft, e2e, peak.requests["output_tokens"].to_numpy()), "e2e": e2e}
-    simulation = Simulation(Traffic.of(peak), Load(), current)
-    simulation.advance()
-    rows, predicted = [], latencies_ms(simulation)
+    simulation = run(Traffic.of(peak), current)
+    rows, predicted = list[LatencyError](), latencies_ms(simulation)
     for metric, values in logged.items():
         known = simulation.times["measured"] & (values > 0) & np.isfinite(values + predicted[metric])
         for percent in (50, 95) if known.sum() >= _FEWEST_LOGGED else ():
@@ -123,7 +128,9 @@ def _against_the_log(peak: Workload, current: Fleet) -> list[Row]:
     return rows
 
 
-def saving(best: Candidate, current: Fleet, resized: Candidate, retune: Callable[[], Candidate]) -> Row:
+def saving(
+    best: Candidate, current: Fleet, resized: Candidate, retune: Callable[[], Candidate]
+) -> tuple[Saving, Resized | None]:
     """Against today's bill, and against today's config resized. `retune` finds the best on today's GPU."""
     bill, sizing = current.price_per_hour or 0, best.sizing
     slow, expected, fast = (
@@ -136,19 +143,19 @@ def saving(best: Candidate, current: Fleet, resized: Candidate, retune: Callable
         retuned = retune()
         costs = (retuned.usd_per_hour(retuned.sizing.replicas), stay_slow)
         after_retuning = min(filter(None, costs), default=bill)
-    row = {
-        "saving_usd_per_month": monthly(bill - slow),
-        "saving_usd_per_month_expected": monthly(bill - expected),
-        "saving_usd_per_month_fast": monthly(bill - fast),
-        "saving_by_resizing": monthly(bill - after_resizing),
-        "saving_by_retuning": monthly(after_resizing - after_retuning),
-        "saving_by_moving": monthly(after_retuning - slow),
-        "break_even_gpu_price": bill / gpus,
-        "verdict": _verdict(bill - slow, bill - fast),
-        "resized_reason": resized.sizing.reason,
-    }
+    found = Saving(
+        saving_usd_per_month=monthly(bill - slow) or 0.0,
+        saving_usd_per_month_expected=monthly(bill - expected) or 0.0,
+        saving_usd_per_month_fast=monthly(bill - fast) or 0.0,
+        saving_by_resizing=monthly(bill - after_resizing) or 0.0,
+        saving_by_retuning=monthly(after_resizing - after_retuning) or 0.0,
+        saving_by_moving=monthly(after_retuning - slow) or 0.0,
+        break_even_gpu_price=bill / gpus,
+        verdict=_verdict(bill - slow, bill - fast),
+        resized_reason=resized.sizing.reason,
+    )
     if not stay_slow:
-        return row
+        return found, None
     stay_fast = resized.usd_per_hour(resized.sizing.replicas_fast) or 0
     # One setup errs the same way for both; two may err in opposite ways.
     ends = (
@@ -156,22 +163,22 @@ def saving(best: Candidate, current: Fleet, resized: Candidate, retune: Callable
         if resized.setup == best.setup
         else (stay_fast - slow, stay_slow - fast)
     )
-    return row | {
-        "resized_replicas": (resized.sizing.replicas or 0) + resized.spares,
-        "resized_replicas_fast": (resized.sizing.replicas_fast or 0) + resized.spares,
-        "resized_usd_per_month": monthly(stay_slow),
-        "resized_usd_per_month_fast": monthly(stay_fast),
-        "resized_break_even_gpu_price": stay_slow / gpus,
-        "resized_verdict": _verdict(min(ends), max(ends)),
-    }
+    return found, Resized(
+        resized_replicas=(resized.sizing.replicas or 0) + resized.spares,
+        resized_replicas_fast=(resized.sizing.replicas_fast or 0) + resized.spares,
+        resized_usd_per_month=monthly(stay_slow) or 0.0,
+        resized_usd_per_month_fast=monthly(stay_fast) or 0.0,
+        resized_break_even_gpu_price=stay_slow / gpus,
+        resized_verdict=_verdict(min(ends), max(ends)),
+    )
 
 
-def _verdict(low: float, high: float) -> str:
+def _verdict(low: float, high: float) -> Verdict:
     """A saving counts only if it is one over its whole range. These three words are public, in SQL."""
     return "cheaper" if round(low, 4) > 0 else "dearer" if round(high, 4) < 0 else "tie"
 
 
-def against_an_api(demand: Demand, prices: ApiPrices, best: Candidate | None) -> Row:
+def against_an_api(demand: Demand, prices: ApiPrices, best: Candidate | None) -> ApiCost:
     """The API is taken to cache every repeated prefix, so its bill is the lowest that it could be."""
     reuse = ideal_reuse(demand.whole.measured, demand.whole.hash_block_size)
     cached = 0.0 if prices.cached is None else reuse
@@ -179,9 +186,9 @@ def against_an_api(demand: Demand, prices: ApiPrices, best: Candidate | None) ->
     bill = prompt_price * demand.tokens_an_hour("prompt_tokens") / 1e6
     bill += prices.output * demand.tokens_an_hour("output_tokens") / 1e6
     fleet = best.usd_per_hour(best.sizing.replicas) if best else None
-    return {
-        "api_usd_per_month": monthly(bill),
-        "api_break_even": fleet / bill if fleet else None,
-        "api_cached_share": None if prices.cached is None else cached,
-        "repeated_prefix_share": reuse,
-    }
+    return ApiCost(
+        api_usd_per_month=monthly(bill) or 0.0,
+        api_break_even=fleet / bill if fleet else None,
+        api_cached_share=None if prices.cached is None else cached,
+        repeated_prefix_share=reuse,
+    )

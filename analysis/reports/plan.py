@@ -20,37 +20,38 @@ from tracefit.analysis.document.figure import (
     plot,
     tooltips,
 )
-from tracefit.analysis.planning import wording
 from tracefit.analysis.planning.document import MOST_SETUPS
-from tracefit.analysis.planning.plan import stored_plan
-from tracefit.analysis.planning.wording import Row
+from tracefit.analysis.planning.record import Choice, Plan, Scaling, best_of_each_setup
 from tracefit.analysis.reports.traffic import traffic_figures
 from tracefit.analysis.store import Store
 from tracefit.analysis.traffic.facts import trace_rows
 from tracefit.replay.core.sql import literal
 
 
-def plan_figures(store: Store, plan_id: str) -> list[Figure | None]:
-    plan = stored_plan(store, plan_id)
-    leaders = wording.best_of_each_setup(plan["candidates"])[:MOST_SETUPS]
-    ours = f"FROM plan_candidates WHERE plan_id = {literal(plan_id)} AND rank IS NOT NULL"
+def plan_figures(store: Store, plan: Plan) -> list[Figure | None]:
+    leaders = best_of_each_setup(plan.candidates)[:MOST_SETUPS]
+    ours = f"FROM plan_candidates WHERE plan_id = {literal(plan.plan_id)} AND rank IS NOT NULL"
     return [
         _costs(plan, leaders, ours) if leaders else None,
         _cost_against_latency(plan, leaders, ours) if leaders else None,
         _against_measured(store, plan),
-        _hours(store, plan) if plan["hourly_replicas"] else None,
+        _hours(store, plan, plan.scaling) if plan.scaling else None,
         *traffic_figures(
             store,
-            plan["trace"],
-            plan["trace_version"],
+            plan.trace,
+            plan.trace_version,
             with_cache=True,
-            since=plan["period_since"],
-            until=plan["period_until"],
+            since=plan.period_since,
+            until=plan.period_until,
         ),
     ]
 
 
-def _costs(plan: Row, leaders: list[Row], ours: str) -> Figure:
+def _today_usd(plan: Plan) -> float | None:
+    return plan.current.current_usd_per_month if plan.current else None
+
+
+def _costs(plan: Plan, leaders: list[Choice], ours: str) -> Figure:
     columns = (
         "replicas",
         "replicas_expected",
@@ -59,7 +60,7 @@ def _costs(plan: Row, leaders: list[Row], ours: str) -> Figure:
         "usd_per_month_fast",
     )
     rows = pl.DataFrame(
-        [{"setup": wording.setup_of(row)} | {name: row[name] for name in columns} for row in leaders]
+        [{"setup": row.setup} | {name: getattr(row, name) for name in columns} for row in leaders]
     )
     base = plot(rows, WIDTH - 100, 26 * rows.height + 10).encode(
         y=alt.Y("setup:N", sort=rows["setup"].to_list(), title=None), tooltip=tooltips(rows)
@@ -75,7 +76,7 @@ def _costs(plan: Row, leaders: list[Row], ours: str) -> Figure:
         "The dot is the fleet that meets the SLO at the slow end. The line runs down to the fast end; the "
         "tick is the expected step time."
     )
-    if today := plan["current_usd_per_month"]:
+    if today := _today_usd(plan):
         layers.append(
             plot(pl.DataFrame({"today": [today]}), WIDTH - 100, 26 * rows.height + 10)
             .mark_rule(color=ORANGE, strokeDash=[5, 3], strokeWidth=2)
@@ -86,8 +87,8 @@ def _costs(plan: Row, leaders: list[Row], ours: str) -> Figure:
     return Figure("What each setup costs", caption, alt.layer(*layers), [query], "simulated")
 
 
-def _cost_against_latency(plan: Row, leaders: list[Row], ours: str) -> Figure:
-    names = [wording.setup_of(row) for row in leaders[: len(PALETTE)]]
+def _cost_against_latency(plan: Plan, leaders: list[Choice], ours: str) -> Figure:
+    names = [row.setup for row in leaders[: len(PALETTE)]]
     columns = (
         "replicas",
         "max_num_seqs",
@@ -97,10 +98,7 @@ def _cost_against_latency(plan: Row, leaders: list[Row], ours: str) -> Figure:
         "tpot_p95_ms",
     )
     rows = pl.DataFrame(
-        [
-            {"setup": wording.setup_of(row)} | {name: row[name] for name in columns}
-            for row in plan["candidates"]
-        ],
+        [{"setup": row.setup} | {name: getattr(row, name) for name in columns} for row in plan.candidates],
         infer_schema_length=None,
     )
     rows = rows.filter(pl.col("setup").is_in(names))
@@ -116,8 +114,8 @@ def _cost_against_latency(plan: Row, leaders: list[Row], ours: str) -> Figure:
                 tooltip=tooltips(rows),
             )
         )
-        today = limit_line("x", plan["current_usd_per_month"], "today")
-        panels.append(alt.layer(dots, *limit_line("y", plan[f"slo_{name}_ms"]), *today))
+        today = limit_line("x", _today_usd(plan), "today")
+        panels.append(alt.layer(dots, *limit_line("y", getattr(plan.slo, f"{name}_ms")), *today))
     caption = (
         "Each dot is a candidate that meets the SLO, with the replicas that it needs, at the expected step "
         "time. Lower and further left is better."
@@ -126,12 +124,12 @@ def _cost_against_latency(plan: Row, leaders: list[Row], ours: str) -> Figure:
     return Figure("Cost against latency", caption, alt.hconcat(*panels), [query], "simulated")
 
 
-def _against_measured(store: Store, plan: Row) -> Figure | None:
-    runs = ", ".join(map(literal, plan["measured_runs"] or [""]))
+def _against_measured(store: Store, plan: Plan) -> Figure | None:
+    runs = ", ".join(map(literal, plan.measured_runs or [""]))
     query = (
         "SELECT DISTINCT run_id, gpu, source, fitted_to_it, metric, measured, predicted, error_pct FROM "
         "predicted_vs_measured\n"
-        f"WHERE (run_id IN ({runs}) OR starts_with(experiment, {literal(plan['plan_id'])})) AND metric LIKE "
+        f"WHERE (run_id IN ({runs}) OR starts_with(experiment, {literal(plan.plan_id)})) AND metric LIKE "
         "'t%_p%'"
     )
     rows = [
@@ -145,8 +143,8 @@ def _against_measured(store: Store, plan: Row) -> Figure | None:
         for row in store.query(query).sort("gpu", "fitted_to_it", "metric").iter_rows(named=True)
     ]
     rows += [
-        row | {"measured": row["logged"], "basis": "today's fleet, against the log"}
-        for row in plan["current_errors"]
+        {**row, "measured": row["logged"], "basis": "today's fleet, against the log"}
+        for row in (plan.current.current_errors if plan.current else ())
     ]
     if not rows:
         return None
@@ -173,16 +171,16 @@ def _against_measured(store: Store, plan: Row) -> Figure | None:
         "Left of the line the simulator is too hopeful. An error after calibrating is on the run that was "
         "fitted, so it flatters."
     )
-    queries = [query, f"SELECT current_errors FROM plans WHERE plan_id = {literal(plan['plan_id'])}"]
+    queries = [query, f"SELECT current_errors FROM plans WHERE plan_id = {literal(plan.plan_id)}"]
     return Figure("Predicted against measured", caption, alt.layer(zero, dots), queries)
 
 
-def _hours(store: Store, plan: Row) -> Figure:
-    counts = plan["hourly_replicas"]
-    first_at = f"SELECT min(arrived_at) FROM {trace_rows(plan['trace'], plan['trace_version'])}"
+def _hours(store: Store, plan: Plan, scaling: Scaling) -> Figure:
+    counts = scaling.hourly_replicas
+    first_at = f"SELECT min(arrived_at) FROM {trace_rows(plan.trace, plan.trace_version)}"
     # The hours count from the first request that was chosen, which is known only if all were.
-    whole = plan["trace_version"] and not re.search(r"(since|tenant|fraction|growth)=", plan["workload"])
-    clock = Clock(store.query(first_at).item() if whole and plan["speed"] in (1, None) else None)
+    whole = plan.trace_version and not re.search(r"(since|tenant|fraction|growth)=", plan.workload)
+    clock = Clock(store.query(first_at).item() if whole and plan.speed == 1 else None)
     start_s = pl.int_range(pl.len()) * 3600.0
     rows = pl.DataFrame({"replicas": counts}).with_columns(
         hour=clock.text(start_s), start=clock.at(start_s), end=clock.at(start_s + 3600)
@@ -198,9 +196,7 @@ def _hours(store: Store, plan: Row) -> Figure:
             tooltip=tooltips(rows.drop("start", "end")),
         )
     )
-    chart = alt.layer(steps, *limit_line("y", plan["candidates"][0]["replicas"], "fixed fleet"))
-    query = (
-        f"SELECT unnest(hourly_replicas) AS replicas FROM plans WHERE plan_id = {literal(plan['plan_id'])}"
-    )
+    chart = alt.layer(steps, *limit_line("y", plan.best.replicas, "fixed fleet"))
+    query = f"SELECT unnest(hourly_replicas) AS replicas FROM plans WHERE plan_id = {literal(plan.plan_id)}"
     caption = "What each hour needs, as a whole and in its busiest ten minutes."
     return Figure("Replicas hour by hour", caption, chart, [query], "simulated")

@@ -25,7 +25,7 @@ from tracefit.analysis.document.figure import (
     tooltips,
 )
 from tracefit.analysis.document.model import Row, label_words
-from tracefit.analysis.explanation.wording import PHASE_WORDS
+from tracefit.analysis.explanation.document import PHASE_WORDS
 from tracefit.analysis.reports.traffic import traffic_figures
 from tracefit.analysis.store import Store
 from tracefit.analysis.traffic.facts import logged_period

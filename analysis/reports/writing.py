@@ -20,7 +20,7 @@ from tracefit.analysis.explanation.subject import run_subject
 from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.jobs.requests import ReportRequest, ServerDescription
 from tracefit.analysis.planning.document import plan_document
-from tracefit.analysis.planning.plan import stored_plan
+from tracefit.analysis.planning.record import Plan
 from tracefit.analysis.reports import incident, plan
 from tracefit.analysis.reports.experiment import experiment_figures
 from tracefit.analysis.reports.run import run_figures
@@ -100,8 +100,10 @@ def find_report(store: Store, name: str | None, kind: Kind | None, execution: in
         )
         return Report(stem, experiment_document(store, outcome), lambda: experiment_figures(store, outcome))
     if kind == "plan":
-        summary = plan_document(store, stored_plan(store, subject))
-        return Report(_stem("{}", subject), summary, lambda: plan.plan_figures(store, subject))
+        stored = Plan.load(store, subject)
+        return Report(
+            _stem("{}", subject), plan_document(store, stored), lambda: plan.plan_figures(store, stored)
+        )
     if kind == "run":
         return _run_report(store, subject)
     trace = store.query("SELECT * FROM traces WHERE trace = ?", [subject]).row(0, named=True)

@@ -7,8 +7,8 @@ import pytest
 from tests.explain.planted import MIDNIGHT, planted
 from tests.explain.test_planted import setting
 from tests.simulator.drive import emulator
+from tracefit.analysis.explanation.incidents import explain_regression
 from tracefit.analysis.explanation.outcomes import simulated
-from tracefit.analysis.explanation.regression import explain_regression
 from tracefit.analysis.store import open_store
 
 SERVER = ("--model", "llama-3.1-8b", "--gpu", "H100")

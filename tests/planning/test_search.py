@@ -8,14 +8,13 @@ import pytest
 from tests.simulator.drive import deployment, workload
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.metrics.summary import summarize
-from tracefit.analysis.planning import layouts, space
-from tracefit.analysis.planning.fleet import size_fleet
+from tracefit.analysis.planning import space
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_workload
-from tracefit.analysis.whatif.demand import demand_of
-from tracefit.analysis.whatif.replicas import Search, Trials
-from tracefit.analysis.whatif.trial import run_trial
-from tracefit.analysis.whatif.window import Task, Window
+from tracefit.analysis.whatif.demand import Task, Window, demand_of
+from tracefit.analysis.whatif.runner import run_trial
+from tracefit.analysis.whatif.search import Search, Trials
+from tracefit.analysis.whatif.sizing import size_fleet
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.simulate import simulate
@@ -42,7 +41,7 @@ def seeded_log(path, seed):
 def test_the_plan_finds_what_trying_everything_finds(cli, prices, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(space, "MAX_NUM_SEQS", (8, 64))
     monkeypatch.setattr(space, "BUDGETS", (512, 4096))
-    monkeypatch.setattr(layouts, "WITHIN_A_MACHINE", (1, 2))
+    monkeypatch.setattr(space, "WITHIN_A_MACHINE", (1, 2))
     limits = seeded_log(tmp_path / "log.csv", seed)
     words = ("--ttft-ms", limits["ttft_ms"], "--tpot-ms", limits["tpot_ms"], "--gpu-file", prices, "--json")
     plan = cli("plan", tmp_path / "log.csv", "--model", "llama-3.1-8b", *words).json

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tracefit.analysis.planning.layouts import layouts, replica_sizes
+from tracefit.analysis.planning.space import layouts, replica_sizes
 from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.speculation import with_fewer_tokens

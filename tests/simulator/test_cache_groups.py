@@ -7,7 +7,7 @@ import pytest
 
 from tests.simulator.drive import workload
 from tests.simulator.test_kv import rows_of
-from tracefit.analysis.caching.kv_fit import kv_fit
+from tracefit.analysis.caching.kv import kv_fit
 from tracefit.replay.deployment.models.finding import built_in_models
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.simulate import simulate

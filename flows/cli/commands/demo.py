@@ -110,7 +110,7 @@ def _explain_and_plan(store: "Store") -> tuple["Explanation", dict[str, Any]]:
     plan = analysis.plan(
         store, trace, **asked, current="1xH100-SXM --tensor-parallel-size 2 --max-num-seqs 24"
     )
-    return explanation, plan.record
+    return explanation, plan.as_json()
 
 
 def _show(title: str, document: "Document") -> None:

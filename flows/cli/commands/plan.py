@@ -1,11 +1,12 @@
 """`tracefit plan`."""
 
+from typing import cast
+
 from tracefit import analysis
 from tracefit.analysis.document.result import Result
 from tracefit.analysis.planning.question import PlanRequest, Question
 from tracefit.flows.cli.app import PLAN, Common
 from tracefit.flows.cli.options import command
-from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.flags import Assumptions, FleetOptions
 
 RARE = {
@@ -16,8 +17,6 @@ RARE = {
 
 
 class PlanCommand(PlanRequest):
-    loop: bool = False
-    """Measure the finalists, calibrate on them and plan again, as one Prefect flow. Needs --server."""
     dask: str | None = None
     """The address of a Dask scheduler, such as tcp://10.0.0.5:8786. Default: this machine's cores."""
 
@@ -32,23 +31,19 @@ def plan(request: PlanCommand, common: Common) -> Result:
     Example: `tracefit plan prod.csv --model llama-3.3-70b --ttft-ms 2000 --tpot-ms 50 --gpu H100,H200
     --current "12xH100 --tensor-parallel-size 4"`
     """
-    checking = request.checking
-    if (checking.server or checking.out) and not (checking.verify or request.loop):
-        raise InputError("--server and --out belong to --verify or --loop. Add one, or drop them.")
-    if request.loop or request.dask:
+    if request.checking.loop or request.dask:
         return _as_a_flow(request, common)
     return analysis.plan(common.store, request)
 
 
 def _as_a_flow(request: PlanCommand, common: Common) -> Result:
-    from tracefit.analysis.planning.job import PlanResult
-    from tracefit.analysis.planning.plan import read_problem
+    from tracefit.analysis.planning.plan import PlanResult, Written
+    from tracefit.analysis.planning.record import Plan
+    from tracefit.analysis.planning.space import read_problem
     from tracefit.analysis.planning.verify import read_server
     from tracefit.flows.prefect_server import prefect_api
     from tracefit.flows.secrets import read_secret
 
-    if request.loop and not request.checking.server:
-        raise InputError("The loop starts servers and may spend money. Say where, with --server FILE.toml.")
     store = common.open()
     problem = read_problem(store, request, read_secret)  # bad input is refused before the wait for Prefect
     read_server(request.checking.server, problem.space)
@@ -57,6 +52,6 @@ def _as_a_flow(request: PlanCommand, common: Common) -> Result:
         from tracefit.flows.plan import plan_flow
 
         stored = question.model_copy(update={"trace": problem.demand.whole.trace})
-        return PlanResult(
-            store, plan_flow(stored, store.root, request.dask, loop=request.loop, **dict(request.checking))
-        )
+        made = plan_flow(stored, store.root, request.dask, **dict(request.checking))
+    written = cast(Written, {name: made[name] for name in Written.__annotations__ if name in made})
+    return PlanResult(store, Plan.from_json(made), written)

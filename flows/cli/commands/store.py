@@ -3,8 +3,9 @@
 from datetime import UTC, datetime
 from typing import Literal
 
+from tracefit.analysis.document.model import cell
 from tracefit.flows.cli.app import COMMON, STORE, Common, app
-from tracefit.flows.cli.output import cell, fail, print_json, print_table, say
+from tracefit.flows.cli.output import fail, print_json, print_table, say
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload.spans import parse_moment
 

@@ -1,11 +1,11 @@
-"""The fewest replicas of one deployment that meet the SLO."""
+"""The one search for the fewest replicas that meet an SLO."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tracefit.analysis.whatif.trial import RangeEnd, Trial, run_trial
-from tracefit.analysis.whatif.window import Task
+from tracefit.analysis.whatif.demand import Task
+from tracefit.analysis.whatif.runner import RangeEnd, Trial, run_trial
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
 
@@ -87,8 +87,8 @@ class Search:
         )
         known = (
             trial
-            for (budget, its_pace, _), trial in self.trials.alone.items()
-            if its_pace == range_end and (budget == own or (budget > own and not piped))
+            for (budget, its_end, _), trial in self.trials.alone.items()
+            if its_end == range_end and (budget == own or (budget > own and not piped))
         )
         return any(not each.meets for each in known) or not self.alone(range_end, self.trials.hardest).meets
 
@@ -108,7 +108,7 @@ class Search:
 
         def search(test: Callable[[int], bool], start: int, fails: int) -> int | None:
             most = enough or self.most
-            return _fewest(
+            return fewest(
                 lambda n: n == enough or test(n), start, fails, most, lambda: self.is_hopeless(range_end)
             )
 
@@ -132,10 +132,13 @@ class Search:
         return max(1, math.ceil(1.2 * busy_ns / 1e9 * self.task.speed / max(1.0, traffic.arrival_s[-1])))
 
 
-def _fewest(
+def fewest(
     meets: Callable[[int], bool], start: int, fails: int, most: int, hopeless: Callable[[], bool]
 ) -> int | None:
-    """Step ever further from `start` until the edge is passed, then bisect. `fails` is known to fail."""
+    """The least count up to `most` that `meets`, given one that `fails`; None if there is none.
+
+    It steps ever further from `start` until the edge is passed, and then bisects.
+    """
     step = 1
     if meets(start):
         good = start

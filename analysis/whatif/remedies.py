@@ -1,4 +1,4 @@
-"""The changes to a deployment that `cache` and `explain` both try."""
+"""The one list of changes to a fleet that `cache` and `explain` try."""
 
 from typing import get_args
 
@@ -8,6 +8,25 @@ from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.validation import why_no_offload
 
 Change = dict[str, str | float | bool]  # flags and their new values
+
+
+def other_limits(fleet: Fleet) -> list[list[Change]]:
+    """For each of the scheduler's and the memory's limits, the values to try, the smallest step first."""
+    replica = fleet.replica
+    config, fixed = replica.scheduler, replica.flags.num_gpu_blocks_override
+    seqs, budget = config.max_num_seqs, config.max_num_batched_tokens
+    room = replica.with_flags(num_gpu_blocks_override=None).scheduler.num_gpu_blocks if replica.gpu else 0
+    values: dict[str, list[float]] = {
+        "max_num_seqs": [
+            *(seqs << n for n in range(1, 8) if seqs << n <= 2048),
+            *(seqs >> n for n in (1, 2, 3)),
+        ],
+        "max_num_batched_tokens": [2 * budget, 4 * budget, *(budget >> n for n in (1, 2, 3, 4))],
+        "long_prefill_token_threshold": [] if config.long_prefill_token_threshold else [budget // 4],
+        "num_gpu_blocks_override": [room] if fixed and room > fixed else [],
+        "gpu_memory_utilization": [0.95] if replica.setting("gpu_memory_utilization") < 0.95 else [],
+    }
+    return [[{name: value} for value in tried if value] for name, tried in values.items()]
 
 
 def more_cache(fleet: Fleet, offload_gib: float = OFFLOAD_GIB) -> dict[str, Change]:

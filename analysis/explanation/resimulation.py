@@ -3,16 +3,17 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 
-from tracefit.analysis.explanation.outcomes import ARRIVAL, END, attained, judged, simulated
-from tracefit.analysis.explanation.periods import Period
+from tracefit.analysis.explanation.outcomes import ARRIVAL, END, Period, attained, judged, simulated
 from tracefit.analysis.explanation.subject import Subject
-from tracefit.analysis.whatif.changes import more_cache, other_routers, why_not
 from tracefit.analysis.whatif.demand import warm_up_s
+from tracefit.analysis.whatif.remedies import Change, more_cache, other_limits, other_routers, why_not
+from tracefit.analysis.whatif.search import fewest
 from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.workload import Workload
@@ -63,9 +64,9 @@ class Twin:
 
 def remedies(twin: Twin, period: Period, tenant: str | None) -> list[Remedy]:
     """The changes that help. Those that restore the SLO come first, the cheapest of them first."""
-    trial = _Trial(twin, twin.around(period), tenant)
-    today = trial.of("flag", {})
-    found = [*trial.flags(), *trial.more_gpus(), *trial.for_the_tenant()]
+    attempts = _Attempts(twin, twin.around(period), tenant)
+    today = attempts.of("flag", {})
+    found = [*attempts.flags(), *attempts.more_gpus(), *attempts.for_the_tenant()]
 
     def helps(remedy: Remedy) -> bool:
         others = (remedy.others_attainment or 0) - (today.others_attainment or 0)
@@ -83,18 +84,16 @@ def remedies(twin: Twin, period: Period, tenant: str | None) -> list[Remedy]:
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Attempts:
     twin: Twin
     workload: Workload
     tenant: str | None
 
-    def of(
-        self, kind: Kind, changes: dict[str, Any], change: str = "", workload: Workload | None = None
-    ) -> Remedy:
+    def of(self, kind: Kind, changes: Change, change: str = "", workload: Workload | None = None) -> Remedy:
         fleet = self.twin.fleet.with_flags(**changes)
         return self._remedy(kind, changes, change, self.twin.outcomes(workload or self.workload, fleet))
 
-    def _remedy(self, kind: Kind, changes: dict[str, Any], change: str, outcomes: pl.DataFrame) -> Remedy:
+    def _remedy(self, kind: Kind, changes: Change, change: str, outcomes: pl.DataFrame) -> Remedy:
         slo, today, price = self.twin.subject.slo, self.twin.fleet, self.twin.subject.price_per_hour
         others = (
             outcomes.filter(pl.col("tenant").ne_missing(self.tenant)) if self.tenant else outcomes.clear()
@@ -112,10 +111,10 @@ class _Trial:
             price and price * extra / today.gpu_count if extra else 0.0,
         )
 
-    def _starts(self, changes: dict[str, Any]) -> bool:
+    def _starts(self, changes: Change) -> bool:
         return not why_not(self.twin.fleet.with_flags(**changes))
 
-    def _best(self, kind: Kind, choices: list[dict[str, Any]]) -> Iterator[Remedy]:
+    def _best(self, kind: Kind, choices: list[Change]) -> Iterator[Remedy]:
         """The first, and so the smallest, change that restores the SLO; else the one that comes nearest."""
         tried: list[Remedy] = []
         for changes in filter(self._starts, choices):
@@ -127,30 +126,10 @@ class _Trial:
 
     def flags(self) -> Iterator[Remedy]:
         today = self.twin.fleet
-        config, flags = today.replica.scheduler, today.replica.flags
-        seqs, budget = config.max_num_seqs, config.max_num_batched_tokens
-        more_seqs = [seqs * 2**n for n in range(1, 8) if seqs * 2**n <= 2048]
-        settings: list[tuple[str, list[Any]]] = [
-            ("max_num_seqs", [*more_seqs, *(seqs >> n for n in range(1, 4) if seqs >> n)]),
-            (
-                "max_num_batched_tokens",
-                [2 * budget, 4 * budget, *(budget >> n for n in range(1, 5) if budget >> n)],
-            ),
-            ("long_prefill_token_threshold", [] if config.long_prefill_token_threshold else [budget // 4]),
-        ]
-        if flags.num_gpu_blocks_override and today.replica.gpu:  # as far as the memory goes
-            most = today.with_flags(num_gpu_blocks_override=None).replica.scheduler.num_gpu_blocks
-            settings.append(
-                ("num_gpu_blocks_override", [most] if most > flags.num_gpu_blocks_override else [])
-            )
-        if today.effective_config["gpu_memory_utilization"] < 0.95:
-            settings.append(("gpu_memory_utilization", [0.95]))
-        for name, values in settings:
-            yield from self._best("flag", [{name: value} for value in values])
+        for choices in other_limits(today):
+            yield from self._best("flag", choices)
         for change in more_cache(today).values():
-            if (
-                self.workload.hash_block_size or "kv_cache_dtype" in change
-            ):  # the others need repeated prefixes
+            if self.workload.hash_block_size or "kv_cache_dtype" in change:  # the others need repeats
                 yield from self._best("flag", [change])
         if today.replicas > 1:
             yield from self._best("router", [*other_routers(today).values()])
@@ -158,25 +137,17 @@ class _Trial:
     def more_gpus(self) -> Iterator[Remedy]:
         """The fewest replicas that restore the SLO. Where none do, larger replicas may."""
         today = self.twin.fleet
-        for changes in ({}, {"tensor_parallel_size": 2 * today.replica.parallel.tensor}):
-            if changes and not (today.replica.gpu and self._starts(changes)):
-                return
-            too_few = today.replicas - len(changes)
-            enough = too_few + 1
-            best = self.of("replicas", changes | {"replicas": enough})
-            first = best
-            while not best.restores_slo and enough < min(_MOST_REPLICAS * today.replicas, 2048):
-                too_few, enough = enough, 2 * enough
-                best = self.of("replicas", changes | {"replicas": enough})
-            while best.restores_slo and enough - too_few > 1:
-                between = (too_few + enough) // 2
-                if (middle := self.of("replicas", changes | {"replicas": between})).restores_slo:
-                    best, enough = middle, between
-                else:
-                    too_few = between
-            yield best if best.restores_slo else first
-            if best.restores_slo:
-                return
+        larger: Change = {"tensor_parallel_size": 2 * today.replica.parallel.tensor}
+        yield (same := self._fewest({}, today.replicas + 1))
+        if not same.restores_slo and today.replica.gpu and self._starts(larger):
+            yield self._fewest(larger, today.replicas)
+
+    def _fewest(self, changes: Change, least: int) -> Remedy:
+        """If no number of replicas restores the SLO, this is what `least` of them do."""
+        tried = cache(lambda count: self.of("replicas", changes | {"replicas": count}))
+        most = max(least, min(_MOST_REPLICAS * self.twin.fleet.replicas, 2048))
+        enough = fewest(lambda count: tried(count).restores_slo, least, least - 1, most, lambda: False)
+        return tried(enough or least)
 
     def for_the_tenant(self) -> Iterator[Remedy]:
         requests = self.workload.requests

@@ -1,4 +1,4 @@
-"""One simulation of a fleet, judged by the SLO. It stops as soon as the SLO is out of reach."""
+"""The one way in which a job runs the simulator: to the end, or as a trial that is judged by an SLO."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -9,11 +9,12 @@ import polars as pl
 from tracefit.analysis.metrics.attainment import Attained, Flags
 from tracefit.analysis.metrics.definitions import FULL_CACHE, cache_full, latencies_ms
 from tracefit.analysis.metrics.summary import Summary, backlog_grows
-from tracefit.analysis.whatif.window import Hour, Window
-from tracefit.replay.simulator.engine.simulation import Simulation
+from tracefit.analysis.whatif.demand import Hour, Window
+from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.scheduler_config import SchedulerConfig
+from tracefit.replay.simulator.step_cost import StepCost
 from tracefit.replay.workload.options import Load
 
 RangeEnd = Literal["slow", "expected", "fast"]  # the ends and the middle of the prediction's range
@@ -53,6 +54,20 @@ class Trial:
         return not self.meets and unused and config.num_gpu_blocks <= self.config.num_gpu_blocks
 
 
+def run(
+    traffic: Traffic,
+    fleet: Fleet,
+    load: Load | None = None,
+    *,
+    cost: StepCost | None = None,
+    keeps_phases: bool = False,
+) -> Simulation:
+    """The finished simulation. By default requests arrive at their recorded times."""
+    simulation = Simulation(traffic, load or Load(), fleet, cost=cost, keeps_phases=keeps_phases)
+    simulation.advance()
+    return simulation
+
+
 def run_trial(
     window: Window,
     fleet: Fleet,
@@ -61,14 +76,17 @@ def run_trial(
     *,
     to_the_end: bool = False,
 ) -> Trial:
-    """At an end of the range every step is scaled as TPOT is, and TTFT by what is left of its own range."""
+    """A simulation that stops as soon as the SLO is out of reach.
+
+    At an end of the range every step is scaled as TPOT is, and TTFT by what is left of its own range.
+    """
     traffic, ranges, end = window.traffic, ranges_of(fleet), 1 if range_end == "slow" else 0
     step_factor = 1.0 if range_end == "expected" else ranges.tpot[end]
     ttft_factor = 1.0 if range_end == "expected" else ranges.ttft[end] / step_factor
     stops = [] if to_the_end else [share * traffic.arrival_s[-1] / load.speed for share in _CHECKPOINTS]
     cost = fleet.step_cost.scaled(step_factor)
 
-    def run(fleet: Fleet, until_preemption: bool) -> Simulation | None:
+    def attempt(fleet: Fleet, until_preemption: bool) -> Simulation | None:
         simulation = Simulation(traffic, load, fleet, cost=cost)
         for stop_s in (*stops, None):
             simulation.advance(stop_s)
@@ -87,17 +105,15 @@ def run_trial(
     )  # or the layout changes
     if fleet.replica.scheduler.enable_prefix_caching and stateless and not len(traffic.hashes):
         counted = fleet.with_flags(enable_prefix_caching=False, kv_offloading_size=None)
-        simulation = run(counted, until_preemption=True)
-    simulation = simulation or run(fleet, until_preemption=False)
+        simulation = attempt(counted, until_preemption=True)
+    simulation = simulation or attempt(fleet, until_preemption=False)
     assert simulation
     return judged(simulation, window, fleet, load, ttft_factor, stopped_s[0])
 
 
 def missed_requests(window: Window, fleet: Fleet, load: Load) -> Flags:
-    """The measured requests that miss the SLO, at the expected pace."""
-    simulation = Simulation(window.traffic, load, fleet)
-    simulation.advance()
-    return _misses(simulation, window, 1.0, None)[0]
+    """The measured requests that miss the SLO, at the expected step time."""
+    return _misses(run(window.traffic, fleet, load), window, 1.0, None)[0]
 
 
 def _misses(

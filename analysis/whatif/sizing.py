@@ -1,20 +1,29 @@
-"""Sizing the configs of one setup: the best in full, and the others only until they cannot beat it."""
+"""Sizing fleets for a demand, so that the answer holds in every hour of the log.
 
+Of the configs of one setup, the best is sized in full, and the others only until they cannot beat it.
+"""
+
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from tracefit.analysis.document.model import cell, counted
-from tracefit.analysis.metrics.slo import LIMITS
+from tracefit.analysis.metrics.slo import LIMITS, Slo
 from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.whatif.capacity import find_capacity
-from tracefit.analysis.whatif.replicas import Search, Trials
-from tracefit.analysis.whatif.trial import RangeEnd, Trial
-from tracefit.analysis.whatif.window import Task
+from tracefit.analysis.whatif.demand import Demand, Task, Window, demand_of
+from tracefit.analysis.whatif.runner import RangeEnd, Trial, run_trial
+from tracefit.analysis.whatif.search import Search, Trials
+from tracefit.replay.core.prices import monthly
+from tracefit.replay.deployment.gpus import Gpu
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import outside_tested
+from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.workload import Workload
 
 _MIDDLE_MAX_NUM_SEQS = 128
 _SAFER_TRIED = 2
@@ -51,7 +60,75 @@ class Batch:
     affordable: int | None = None  # with more replicas, they cost more than another setup on their GPU
 
 
-def off_centre(fleet: Fleet) -> float:
+@dataclass(frozen=True)
+class Candidate:
+    fleet: Fleet
+    sizing: Sizing
+    spares: int
+    key: str | None = None  # of its batch; None if it was not simulated
+    batch: Sequence[Sizing] = ()  # the results of that batch, which later plans reuse
+    reused: bool = False  # an earlier plan had stored it
+    held_back: bool = False  # see `Space.holds_back`
+
+    @property
+    def gpu(self) -> Gpu:
+        assert self.fleet.replica.gpu
+        return self.fleet.replica.gpu
+
+    @property
+    def setup(self) -> tuple[object, ...]:
+        """What is rented and loaded. Candidates of one setup differ only in scheduler limits and router."""
+        replica = self.fleet.replica
+        precision = replica.weights.bits, replica.kv_value_bytes
+        return (
+            self.gpu.name,
+            replica.parallel,
+            self.fleet.count("prefill") > 0,
+            precision,
+            replica.speculation,
+        )
+
+    def gpu_count(self, replicas: int) -> int:
+        """The GPUs of that many replicas, the spares, and any pool for prefill."""
+        return (replicas + self.spares + self.fleet.count("prefill")) * self.fleet.replica.parallel.gpus
+
+    def usd_per_hour(self, replicas: int | None) -> float | None:
+        """The price of that many replicas and the spares."""
+        if replicas is None:
+            return None
+        return round(self.gpu_count(replicas) * (self.gpu.price_per_hour or 0), 6)
+
+    @property
+    def usd_per_month(self) -> float | None:
+        """The price of the replicas that meet the SLO at the slow end."""
+        return monthly(self.usd_per_hour(self.sizing.replicas))
+
+    @cached_property
+    def order(self) -> tuple[float, ...]:
+        """Cheapest at the slow end first, then safest. Those that miss the SLO follow, closest first.
+
+        Then come those that were dropped, and those that cannot start, the largest first.
+        """
+        sizing, never = self.sizing, float("inf")
+        return (
+            self.held_back,
+            self.usd_per_hour(sizing.replicas) or never,
+            (0 if sizing.replicas else self.usd_per_hour(sizing.replicas_expected) or never),
+            2 if sizing.limited_by == "start-up" else sizing.dropped,
+            -self.fleet.replica.parallel.gpus * (sizing.limited_by == "start-up"),
+            -self.fleet.replica.weights.bits - self.fleet.replica.kv_value_bytes,
+            len(self.fleet.features),
+            -(sizing.headroom or 0),
+            -round(sizing.slo_attainment_slow or 0, 2),
+            distance_from_middle(self.fleet),
+            -(sizing.slo_attainment_slow or 0),
+            -(sizing.slo_attainment or 0),
+            sizing.tpot_p95_ms or never,
+            sizing.ttft_p95_ms or never,
+        )
+
+
+def distance_from_middle(fleet: Fleet) -> float:
     """Where nothing else decides, a max_num_seqs far from either edge is the safer."""
     return abs(math.log2(fleet.replica.scheduler.max_num_seqs / _MIDDLE_MAX_NUM_SEQS))
 
@@ -86,7 +163,7 @@ def _largest_budget(search: Search) -> tuple[float, ...]:
     """Where no config meets the SLO, this one is shown: it is the fastest on an idle server."""
     fleet = search.fleet
     router = _ROUTERS_BY_PROMISE.index(fleet.routing)
-    return fleet.replica.scheduler.max_num_batched_tokens, -off_centre(fleet), -router
+    return fleet.replica.scheduler.max_num_batched_tokens, -distance_from_middle(fleet), -router
 
 
 def _likeliest_first(searches: Sequence[Search]) -> list[Search]:
@@ -97,7 +174,7 @@ def _likeliest_first(searches: Sequence[Search]) -> list[Search]:
         config, router = search.fleet.replica.scheduler, _ROUTERS_BY_PROMISE.index(search.fleet.routing)
         return router, abs(math.log2(config.max_num_batched_tokens / prompt)), config.max_num_seqs
 
-    first = min(searches, key=lambda each: (off_centre(each.fleet), order(each)))
+    first = min(searches, key=lambda each: (distance_from_middle(each.fleet), order(each)))
     return [first, *sorted((each for each in searches if each is not first), key=order)]
 
 
@@ -120,14 +197,14 @@ def _safest(searches: Sequence[Search], best: Search, count: int, range_end: Ran
     routers = {each.fleet.routing for each in searches}
     needs_none = count == 1 and "least-loaded" in routers
     router = "least-loaded" if needs_none else best.fleet.routing
-    spans = (min(off_centre(each.fleet) for each in searches), off_centre(best.fleet))
+    spans = (min(distance_from_middle(each.fleet) for each in searches), distance_from_middle(best.fleet))
 
     def margin(search: Search) -> tuple[float, ...]:
         trial, limits = search.trial(count, range_end), search.task.slo.limits
         used = max((_p95_ms(trial.summary, name) / limit for name, limit in limits.items()), default=0)
         return (
             -round(trial.attained.overall, 2),
-            off_centre(search.fleet),
+            distance_from_middle(search.fleet),
             round(used, 2),
             search is not best,
         )
@@ -135,7 +212,7 @@ def _safest(searches: Sequence[Search], best: Search, count: int, range_end: Ran
     passing = [
         each
         for each in searches
-        if each.fleet.routing == router and off_centre(each.fleet) in spans
+        if each.fleet.routing == router and distance_from_middle(each.fleet) in spans
         if count <= each.most and each.meets_window(count, range_end, 0)
     ]
     return next(
@@ -227,3 +304,66 @@ def _shortfall(trial: Trial, task: Task) -> str:
         if _p95_ms(summary, name) > limit
     ]
     return f"{attained.overall:.1%} meet the SLO" + (f" ({', '.join(over)})" if over else "")
+
+
+log = logging.getLogger(__name__)
+
+_MOST_HOURS_ADDED = 4
+
+
+@dataclass
+class Goal:
+    """A demand under an SLO. It gains a window whenever an answer turns out to miss the SLO elsewhere."""
+
+    demand: Demand
+    slo: Slo
+    max_replicas: int
+
+    def __post_init__(self) -> None:
+        self.task = Task.of(self.demand, self.slo, self.max_replicas)
+
+    @cached_property
+    def whole(self) -> Window:
+        tried = next((each for each in self.task.windows if each.is_whole), None)
+        return tried or Window.of(self.demand.whole, self.slo, is_whole=True)
+
+    def on_the_whole(self, fleet: Fleet, range_end: RangeEnd = "expected") -> Trial:
+        return run_trial(self.whole, fleet, Load(speed=self.demand.speed), range_end, to_the_end=True)
+
+    def settle(self, search: Callable[[], list[Candidate]]) -> list[Candidate]:
+        """Repeat `search`, which sizes for `task` and ranks, until its best holds on the whole log."""
+        while True:
+            found = search()
+            if self.demand.tries_the_whole or not found or not (replicas := found[0].sizing.replicas):
+                return found
+            fleet = found[0].fleet.with_flags(replicas=replicas)
+            trial = self.on_the_whole(fleet, "slow")
+            if trial.meets and (trial := self.on_the_whole(fleet)).meets:
+                sizing = replace(found[0].sizing, worst_hour_attainment=trial.worst_hour.attainment)
+                return [replace(found[0], sizing=sizing), *found[1:]]
+            self._add(trial.hardest_hour)
+
+    def size(self, fleet: Fleet, spares: int = 0) -> Candidate:
+        batch = Batch([fleet])
+        return self.settle(lambda: [Candidate(fleet, size_batch(self.task, batch)[0], spares)])[0]
+
+    def _add(self, hour: int | None) -> None:
+        demand = self.demand
+        window = demand.whole if hour is None else demand.hour(hour)
+        known = [each.label for each in demand.others]
+        if window.label in known or len(known) == _MOST_HOURS_ADDED:
+            window = demand.whole
+        name = "the whole log" if window is demand.whole else f"hour {hour}"
+        log.info("The fleet that carries the peak misses the SLO elsewhere. Sizing for %s too.", name)
+        self.demand = replace(
+            demand, others=(window,) if window is demand.whole else (*demand.others, window)
+        )
+        self.task = Task.of(self.demand, self.slo, self.max_replicas)
+
+
+def size_fleet(
+    workload: Workload, fleet: Fleet, slo: Slo, *, is_peak: bool = False, max_replicas: int = 512
+) -> Candidate:
+    """The fewest replicas of a deployment that meet the SLO in every hour of a workload, and their cost."""
+    demand = demand_of(workload, fleet.replica.scheduler.max_model_len, is_peak=is_peak)
+    return Goal(demand, slo, max_replicas).size(fleet.with_flags(replicas=None))
