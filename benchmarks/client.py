@@ -22,7 +22,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 
 from benchmarks.measuring import CACHE_ROOT, TRACEFIT, Usage, measure, within
-from tracefit.replay.servers.process import free_port
+from tracefit.replay.servers.agent import free_port
 
 STREAMS, OUTPUT_TOKENS, TTFT_MS, STEP_MS = 256, 256, 50, 10
 FEW, MANY = 768, 7680  # requests; the difference between the two leaves start-up out

@@ -1,15 +1,19 @@
 """What flows show in Prefect's UI."""
 
+import hashlib
 import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import quote
 
 import httpx
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
+from prefect.assets import Asset, AssetProperties
 from prefect.exceptions import MissingContextError
 
 from tracefit.analysis.document.markdown import to_markdown
@@ -85,3 +89,12 @@ class _ToFlowRun(logging.Handler):
 def logging_to_prefect() -> AbstractContextManager[None]:
     """Copy tracefit's progress and warnings into the log of the task or flow that is running."""
     return handled_by(_ToFlowRun())
+
+
+def asset(store: Path, kind: Literal["trace", "experiment"], name: str) -> Asset:
+    """An asset's key may hold few characters, so a name that has others is told apart by a digest."""
+    plain = quote(name, safe="").replace("%", "-")[:200]
+    digest = hashlib.sha256(f"{store} {name if plain != name else ''}".encode()).hexdigest()[:8]
+    return Asset(
+        key=f"tracefit://{digest}/{kind}s/{plain}", properties=AssetProperties(name=f"{kind} {name}")
+    )

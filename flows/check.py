@@ -9,7 +9,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 
 from tracefit.analysis.experiments.check import run_check
-from tracefit.analysis.experiments.targets import url_target, url_workload
+from tracefit.analysis.experiments.replay import url_target, url_workload
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label
@@ -19,12 +19,9 @@ from tracefit.flows.artifacts import (
     publish_summary,
     publish_table,
 )
-from tracefit.flows.clock import scheduled_time
-from tracefit.flows.parameters import recorded_without_secrets
-from tracefit.flows.remote import worker_store
-from tracefit.flows.secrets import read_secret
-from tracefit.flows.tasks import paid_work
-from tracefit.replay.backends.kinds.url import UrlSettings
+from tracefit.flows.prefect_server import read_secret
+from tracefit.flows.tasks import paid_work, recorded_without_secrets, scheduled_time, worker_store
+from tracefit.replay.backends.url import UrlKeys
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
@@ -94,7 +91,7 @@ def check_flow(
         remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
     with logging_to_prefect(), worker_store(store, remote) as opened:
-        front = UrlSettings(
+        front = UrlKeys(
             url=url, header=header or [], header_env=header_env or [], metrics_url=metrics_url or []
         )
         endpoint = front.endpoint(api_key, read_secret)

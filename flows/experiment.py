@@ -18,17 +18,14 @@ from tracefit.analysis.experiments.schedule import Experiment, Position, fit_tra
 from tracefit.analysis.reports.writing import find_report
 from tracefit.analysis.store import Store
 from tracefit.flows.artifacts import (
+    asset,
     logging_to_prefect,
     publish_outcome,
     publish_table,
     unless_prefect_is_down,
 )
-from tracefit.flows.assets import asset
-from tracefit.flows.clock import scheduled_time
-from tracefit.flows.parameters import recorded_without_secrets
-from tracefit.flows.remote import worker_store
-from tracefit.flows.secrets import read_secret
-from tracefit.flows.tasks import paid_work, retrying
+from tracefit.flows.prefect_server import read_secret
+from tracefit.flows.tasks import paid_work, recorded_without_secrets, retrying, scheduled_time, worker_store
 from tracefit.replay.backends.backend import Session
 from tracefit.replay.core.errors import RunError
 

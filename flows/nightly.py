@@ -10,18 +10,15 @@ from prefect.cache_policies import NO_CACHE
 
 from tracefit.analysis.experiments.execution import Execution
 from tracefit.analysis.experiments.file import read_experiment
-from tracefit.analysis.experiments.reference import check_baseline, finished_check
+from tracefit.analysis.experiments.nightly import check_baseline, finished_check
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.query import export_views
 from tracefit.analysis.store.syncing import checkpoint
 from tracefit.analysis.store.upkeep import compact
 from tracefit.flows.artifacts import logging_to_prefect
 from tracefit.flows.check import announce, attach_explanation, fail_unless_passed
-from tracefit.flows.clock import scheduled_time
 from tracefit.flows.experiment import ExperimentFailed, FlowRunner
-from tracefit.flows.parameters import recorded_without_secrets
-from tracefit.flows.remote import worker_store
-from tracefit.flows.tasks import retrying
+from tracefit.flows.tasks import recorded_without_secrets, retrying, scheduled_time, worker_store
 from tracefit.flows.traffic import drift_task, read_into
 from tracefit.replay.backends.backend import Session
 from tracefit.replay.core.errors import InputError

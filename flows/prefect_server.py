@@ -9,8 +9,10 @@ from contextlib import contextmanager
 
 import httpx
 
-from tracefit.replay.core.errors import RunError
-from tracefit.replay.servers.process import free_port, guarded, last_lines
+from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.servers.agent import free_port
+from tracefit.replay.servers.endpoint import SECRET_NAME, checked_key, read_variable
+from tracefit.replay.servers.process import guarded, last_lines
 
 log = logging.getLogger(__name__)
 
@@ -90,3 +92,18 @@ def prefect_api(*, schedules: bool = False) -> Iterator[None]:
         finally:
             APILogWorker.drain_all(timeout=10)
             EventsWorker.drain_all(timeout=10)
+
+
+def read_secret(name: str) -> str:
+    """The value of an environment variable, or for `prefect:BLOCK` of a Prefect Secret block."""
+    if not (SECRET_NAME.fullmatch(name) and name.startswith("prefect:")):
+        return read_variable(name)
+    from prefect.blocks.system import Secret
+
+    try:
+        block = Secret.load(name.removeprefix("prefect:"), _sync=True)  # type: ignore[call-arg]
+    except ValueError:
+        raise InputError(
+            f"Prefect has no Secret block for {name}. Create it, or name an environment variable."
+        ) from None
+    return checked_key(str(block.get()), name)  # type: ignore[union-attr]

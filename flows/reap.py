@@ -11,12 +11,10 @@ from prefect.cache_policies import NO_CACHE
 
 from tracefit.analysis.store import open_store
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
-from tracefit.flows.parameters import recorded_without_secrets
 from tracefit.flows.reaping import reap_everywhere
-from tracefit.flows.remote import sync_task
-from tracefit.flows.tasks import retrying
+from tracefit.flows.tasks import recorded_without_secrets, retrying, sync_task
 from tracefit.replay.core.errors import RunError, TracefitError
-from tracefit.replay.rental.reaping import Finding
+from tracefit.replay.rental.reaping import Reaped
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +26,7 @@ def reap_task(
     owner: str | None,
     dry_run: bool,
     store: Path | None,
-    keep: Callable[[dict[str, Finding]], None],
+    keep: Callable[[dict[str, Reaped]], None],
 ) -> None:
     """`keep` gets the findings of each attempt, since a later one no longer sees what was deleted."""
     findings = reap_everywhere(provider, key_name, owner, store, dry_run=dry_run)
@@ -60,7 +58,7 @@ def reap_flow(
         remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
     with logging_to_prefect():
-        found: dict[str, Finding] = {}
+        found: dict[str, Reaped] = {}
         _sync_if_possible(store, remote)
         try:
             retrying(reap_task)(provider, provider_key, owner, dry_run, store, found.update)

@@ -14,12 +14,8 @@ from tracefit.analysis.store import Store
 from tracefit.analysis.store.loading import TIMES_AND_LENGTHS, load_period
 from tracefit.analysis.store.traces import IfExists, ingest, resolve_version
 from tracefit.analysis.traffic.fit import fit_trace, load_to_fit
-from tracefit.flows.artifacts import logging_to_prefect, publish_table
-from tracefit.flows.assets import asset
-from tracefit.flows.clock import scheduled_time
-from tracefit.flows.parameters import recorded_without_secrets
-from tracefit.flows.remote import worker_store
-from tracefit.flows.tasks import retrying
+from tracefit.flows.artifacts import asset, logging_to_prefect, publish_table
+from tracefit.flows.tasks import recorded_without_secrets, retrying, scheduled_time, worker_store
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.workload.quality import drift
 from tracefit.replay.workload.spans import parse_moment

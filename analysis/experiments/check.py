@@ -9,7 +9,7 @@ import polars as pl
 from scipy.special import stdtrit
 
 from tracefit.analysis.comparison.estimates import RATES
-from tracefit.analysis.experiments.targets import Target
+from tracefit.analysis.experiments.replay import Target
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.diagnostics import with_codes
@@ -53,7 +53,7 @@ ORDER BY o.started_at
 
 
 @dataclass(frozen=True)
-class Finding:
+class MetricFinding:
     """A row of `checks`."""
 
     metric: str
@@ -68,7 +68,7 @@ class Finding:
 @dataclass(frozen=True)
 class Check:
     run: dict[str, Any]  # its run_summary row
-    findings: list[Finding]
+    findings: list[MetricFinding]
 
     @property
     def verdict(self) -> str:
@@ -113,13 +113,13 @@ def judge_run(store: Store, run_id: str, *, reset: bool = False) -> Check:
     metrics = ["output_tok_s"] if run["load"].startswith("concurrency") else []
     metrics = [name for name in (*metrics, "ttft_p95_ms", "tpot_p50_ms") if run[name]]
     if shared or reset:  # a run that shared its server neither passes nor starts a history
-        findings = [Finding(name, run[name], "doubtful" if shared else "reset") for name in metrics]
+        findings = [MetricFinding(name, run[name], "doubtful" if shared else "reset") for name in metrics]
     else:
         findings = [
             _judge(name, run[name], history[name], len(metrics), run["client_late"]) for name in metrics
         ]
     if run["failed"] or not findings:
-        findings.append(Finding("failed", run["failed"], "regression", history.height, usual=0))
+        findings.append(MetricFinding("failed", run["failed"], "regression", history.height, usual=0))
     store.append(
         "checks",
         pl.DataFrame(map(asdict, findings), infer_schema_length=None).with_columns(run_id=pl.lit(run_id)),
@@ -127,12 +127,12 @@ def judge_run(store: Store, run_id: str, *, reset: bool = False) -> Check:
     return Check(run, findings)
 
 
-def _judge(metric: str, value: float, history: pl.Series, metrics: int, client_late: bool) -> Finding:
+def _judge(metric: str, value: float, history: pl.Series, metrics: int, client_late: bool) -> MetricFinding:
     """Against a one-sided prediction interval for the next run's log."""
     logs = np.log(history.filter(history > 0).to_numpy())
     count = len(logs)
     if count < FEWEST_RUNS:
-        return Finding(metric, value, "learning", count)
+        return MetricFinding(metric, value, "learning", count)
     margin = (
         float(stdtrit(count - 1, 1 - _FALSE_ALARMS / metrics)) * logs.std(ddof=1) * math.sqrt(1 + 1 / count)
     )
@@ -142,7 +142,7 @@ def _judge(metric: str, value: float, history: pl.Series, metrics: int, client_l
     verdict = "regression" if worse * change > limit else "ok"
     if client_late and verdict == "regression":  # a late client can only make a run look worse
         verdict = "doubtful"
-    return Finding(
+    return MetricFinding(
         metric,
         value,
         verdict,

@@ -1,19 +1,270 @@
 """The `compare` job: the verdict of an experiment, of two runs, or of figures measured elsewhere."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from tracefit.analysis.comparison import wording
-from tracefit.analysis.comparison.compare import compare_figures, compare_runs, read_figures
-from tracefit.analysis.document.model import Document, Table
+from tracefit.analysis.comparison.compare import compare_figures, compare_runs, find_execution, read_figures
+from tracefit.analysis.comparison.estimates import AT_CAPACITY, COST, RATES
+from tracefit.analysis.document.model import (
+    Document,
+    Row,
+    Section,
+    Table,
+    cell_words,
+    counted,
+    day,
+    dollars,
+    share,
+)
 from tracefit.analysis.document.result import Result
-from tracefit.analysis.experiments.document import experiment_document
-from tracefit.analysis.experiments.outcome import Outcome, outcome_of
+from tracefit.analysis.experiments.outcome import Outcome, outcome_of, shown_columns
 from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.jobs.requests import CompareRequest
+from tracefit.analysis.metrics.slo import Slo
+from tracefit.analysis.runs.result import RunResult, run_answer
 from tracefit.analysis.store import Store, open_store
+from tracefit.analysis.store.diagnostics import of_runs
+from tracefit.analysis.traffic.facts import run_traffic
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.prices import HOURS_A_MONTH
+from tracefit.replay.core.sql import literal
+from tracefit.replay.deployment.serve_line import to_words
+
+_MOST_ROWS, _MOST_CONFIGS, _MOST_CELLS = 60, 8, 12
+_NOT_FLAGS = ("model", "gpu", "gpu_count", "engine")
+_NOT_STORED = ("command", "url", "host", "image", "env")
+_NOT_SHOWN = [
+    "Answer quality. Prompts are random tokens of the logged lengths, and output lengths are forced, so "
+    "speculative decoding and expert routing may act otherwise on real text.",
+    "Other traffic. The figures hold for these requests; another hour or a changed mix may rank configs "
+    "differently.",
+    "The rest of the bill. Costs are the hourly price over the time served, without idle hours, spare "
+    "replicas, storage or network.",
+]
+
+
+def runs_where(store: Store, condition: str) -> pl.DataFrame:
+    """Rows of `run_summary`, with the further columns of `runs`."""
+    summary = store.query(f"SELECT * FROM run_summary WHERE {condition} ORDER BY started_at")
+    more = store.query(f"SELECT * FROM runs WHERE {condition}").drop(
+        set(summary.columns) - {"run_id"}, strict=False
+    )
+    return summary.join(more, on="run_id", maintain_order="left")
+
+
+@dataclass(frozen=True)
+class Focus:
+    """The cell that a report leads with: a sweep's best, else the last, which has the user's own traffic."""
+
+    condition: str  # in SQL, for the execution
+    runs: pl.DataFrame  # of all cells
+    first: Row  # the baseline's run in this one
+    comparisons: list[Row]
+    deciding: list[Row]  # the best first
+    configs: list[str]  # the baseline, and then the best
+
+    @classmethod
+    def of(cls, store: Store, outcome: Outcome) -> "Focus | None":
+        ours = f"experiment = {literal(outcome.experiment)} AND execution = {outcome.execution}"
+        runs = runs_where(store, f"{ours} AND run_id IN (SELECT run_id FROM execution_runs)")
+        if (served := runs.filter(pl.col("output_tokens") > 0)).is_empty():
+            return None
+        baseline = served.filter(position=served["position"][0])
+        first, best = baseline.row(-1, named=True), list[str]()
+        if (sweep := outcome.tables.get("sweep")) is not None:
+            for point in sweep.filter("is_best", workload=first["workload"]).to_dicts():
+                alike = baseline.filter(workload=point["workload"], load=point["load"]).to_dicts()
+                first, best = (alike[-1], [point["config"]]) if alike else (first, best)
+        rows = [
+            row
+            for row in outcome.comparisons
+            if row["workload"] == first["workload"] and row["load"] in (first["load"], AT_CAPACITY)
+        ]
+        deciding = sorted(
+            (row for row in rows if row["deciding"]),
+            key=lambda row: row["change_pct"] * (-1 if row["metric"] in RATES else 1),
+        )
+        configs = [*dict.fromkeys([first["config"], *best, *(row["config"] for row in deciding)])]
+        return cls(ours, runs, first, rows, deciding, configs[:_MOST_CONFIGS])
+
+    @property
+    def load(self) -> str:
+        return AT_CAPACITY if self.first["role"] == "search" else str(self.first["load"])
+
+    @property
+    def cell_runs(self) -> pl.DataFrame:
+        alike = self.runs.filter(workload=self.first["workload"])
+        return alike if self.load == AT_CAPACITY else alike.filter(load=self.load)
+
+
+def experiment_document(store: Store, outcome: Outcome) -> Document:
+    record = find_execution(store, outcome.experiment, outcome.execution)
+    title = f"Experiment {outcome.experiment}" + (
+        f", execution {outcome.execution}" if outcome.execution != 1 else ""
+    )
+    summary = Document(
+        title,
+        "No position of this experiment has a result.",
+        dated=record["started_at"],
+        warnings=outcome.warnings,
+        limits=_NOT_SHOWN,
+    )
+    if not (focus := Focus.of(store, outcome)):
+        return summary
+    first, deciding, cells = focus.first, focus.deciding, wording.cells_of(outcome.comparisons)
+    where = f"For {cell_words(first['workload'], focus.load)}: " if len(cells) > 1 else ""
+    answers = [f"{wording.claim(row)}: {wording.evidence(row, focus.comparisons)}" for row in deciding[:3]]
+    if lead := wording.headline(outcome.tables):
+        summary.decision, summary.evidence = lead[0], [*lead[1:], *(where + each for each in answers)]
+    elif deciding:
+        summary.decision = where + wording.claim(deciding[0])
+        evidence = wording.evidence(deciding[0], focus.comparisons)
+        summary.evidence = [evidence, *answers[1:]]
+    else:
+        summary.decision = run_answer(first)
+    if focus.cell_runs.height < focus.runs.height:
+        summary.evidence.append(f"The figures below are for {cell_words(first['workload'], focus.load)}.")
+    summary.source = first["source"]
+    summary.table = _configs(store, focus, record["varied"] or [])
+    summary.facts = _facts(store, focus.cell_runs, first, focus.load)
+    if cautions := wording.cautions(outcome.comparisons):
+        void = any(wording.is_void(row) for row in outcome.comparisons if row["deciding"])
+        summary.caution = "Void verdict" if void else "Not decision-eligible"
+    elif not outcome.succeeded:
+        summary.caution = "Did not succeed: see the diagnostics"
+    summary.trust = [*cautions, *_trust(focus.runs, deciding)]
+    if (more := focus.runs["config"].n_unique() - len(focus.configs)) > 0:
+        summary.trust.append(f"The first table and the charts leave out {counted(more, 'config')}.")
+    for view, table in outcome.tables.items():
+        shown = shown_columns(view, table)
+        cut = f", first {_MOST_ROWS} rows" if shown.height > _MOST_ROWS else ""
+        columns = [name.replace("_", " ") for name in shown.columns]
+        rows = shown.head(_MOST_ROWS).rows()
+        summary.sections.append(Section(f"The {view} view{cut}", tables=[Table(columns, rows)]))
+    for name, compared in [*cells.items()][-_MOST_CELLS:]:
+        changes = Table(wording.TABLE_COLUMNS, wording.table(compared)[:_MOST_ROWS])
+        summary.sections.append(Section(f"Against {compared[0]['baseline']}, for {name}", tables=[changes]))
+    return summary
+
+
+def _changed(run: Row, varied: list[str]) -> str:
+    """A run's value of each thing that the configs differ in."""
+    requested, effective = (json.loads(run[key] or "{}") for key in ("requested_config", "effective_config"))
+    words = []
+    for name in varied:
+        flag = f"--{name.replace('_', '-')}"
+        if name in _NOT_FLAGS:
+            words.append(f"{name} {run[name]}")
+        elif name in _NOT_STORED:
+            words.append(f"its own {name}")
+        elif (value := requested.get(name, effective.get(name))) is None:
+            words.append(f"{flag} unset")
+        else:
+            words.append(" ".join(to_words({name: value})) or f"{flag} {value}")
+    return ", ".join(words)
+
+
+def _configs(store: Store, focus: Focus, varied: list[str]) -> Table:
+    metric = focus.deciding[0]["metric"] if focus.deciding else COST
+    # The comparison's own means, so that the table agrees with the verdict.
+    means = {
+        (row[config], row["metric"]): row[value]
+        for row in focus.comparisons
+        for config, value in (("baseline", "baseline_value"), ("config", "value"))
+    }
+    cells = store.query(
+        f"SELECT config, meets_slo, {COST} FROM cells WHERE {focus.condition} AND workload = ? AND load = ?",
+        [focus.first["workload"], focus.load],
+    ).rows_by_key("config", named=True, unique=True)
+    metrics, rows = [*dict.fromkeys((metric, COST))], []
+    for config in focus.configs:
+        runs, pooled = focus.cell_runs.filter(config=config), cells.get(config, {})
+        run, attained = runs.row(0, named=True), None
+        if not runs["slo_attainment"].null_count():
+            attained = runs.select(pl.col("slo_attainment").dot("requests") / pl.sum("requests")).item()
+        values = [means.get((config, name), pooled.get(name)) for name in metrics]
+        price = run["price_per_hour"]
+        rows.append(
+            (
+                config + (" (baseline)" if config == focus.configs[0] and len(focus.configs) > 1 else ""),
+                _changed(run, varied),
+                share(attained),
+                pooled.get("meets_slo"),
+                *(value and wording.amount(name, value) for name, value in zip(metrics, values, strict=True)),
+                price and dollars(price * HOURS_A_MONTH),
+            )
+        )
+    names = ["per million output tokens" if name == COST else wording.metric_name(name) for name in metrics]
+    return Table(
+        ("config", "what differs", "within SLO", "meets SLO", *names, "a month"), rows
+    ).without_empty_columns()
+
+
+def _facts(store: Store, runs: pl.DataFrame, first: Row, load: str) -> dict[str, str]:
+    slo = Slo.from_columns(first)
+    priced = runs.drop_nulls("price_per_hour").unique(["config", "price_per_hour"], maintain_order=True)
+    prices = [f"${price:,.2f} an hour" for price in priced["price_per_hour"]]
+    if len(set(prices)) > 1:
+        prices = [f"{price} for {config}" for price, config in zip(prices, priced["config"], strict=True)]
+    price = (
+        f"{', '.join([*dict.fromkeys(prices)][:_MOST_CONFIGS])}, as priced when it ran on "
+        f"{day(first['started_at'])}. A month is {HOURS_A_MONTH} hours."
+    )
+    return {
+        "SLO": f"{slo.words}." if slo else "None was set, so there is no attainment.",
+        "Price": price if prices else "None was given, so there are no costs.",
+        "Traffic": run_traffic(store, first, load),
+    }
+
+
+def _trust(runs: pl.DataFrame, deciding: list[Row]) -> list[str]:
+    run = runs.row(0, named=True)
+    served = ", ".join(
+        " / ".join(map(str, values))
+        for column in ("model", "gpu", "engine", "engine_version")
+        if (values := runs[column].drop_nulls().unique(maintain_order=True).to_list())
+    )
+    facts = [
+        f"{runs.height:,} run{'s' if runs.height > 1 else ''} on {served}: "
+        f"{runs['requests'].sum():,} requests, "
+        f"{runs['failed'].sum():,} failed, and {runs['output_tokens'].sum():,} output tokens."
+    ]
+    if deciding and all(row["decision_eligible"] for row in deciding):
+        facts.insert(
+            0,
+            "Decision-eligible: equal work, no failed request, a punctual client, and configs read back "
+            "from the server.",
+        )
+    if deciding and deciding[0]["low_pct"] is not None:
+        facts.append(
+            "Each start of the server is one observation. The interval covers machine noise, with linear "
+            "drift removed."
+        )
+    if (prediction := json.loads(run["prediction"] or "{}")).get("tpot_low") and run["gpu"]:
+        facts.append(
+            f"Below saturation, expect a real server's TPOT at {prediction['tpot_low']:.2f} to "
+            f"{prediction['tpot_high']:.2f} "
+            f"times these figures, and its TTFT at {prediction['ttft_low']:.2f} to "
+            f"{prediction['ttft_high']:.2f} times."
+        )
+    return facts
+
+
+def run_document(store: Store, runs: pl.DataFrame) -> Document:
+    """A run's document, with what its page adds. `runs` has the run's one row of `runs_where`."""
+    run = runs.row(0, named=True)
+    document = RunResult.of(store, run["run_id"]).document()
+    document.warnings = of_runs(store, [run["run_id"]])[run["run_id"]] or document.warnings
+    document.limits = _NOT_SHOWN
+    if run["requests"]:
+        document.facts = _facts(store, runs, run, run["load"])
+        document.trust = [*_trust(runs, []), "It is one run of one config, so there is no interval."]
+    return document
 
 
 @dataclass(frozen=True)

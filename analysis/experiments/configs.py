@@ -11,8 +11,7 @@ from pydantic import ValidationError
 
 from tracefit.analysis.experiments.file import ExperimentFile, ServerSection
 from tracefit.replay.backends import backends
-from tracefit.replay.backends.backend import Backend
-from tracefit.replay.backends.settings import ConfigKeys
+from tracefit.replay.backends.backend import Backend, ConfigKeys
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import explain
 from tracefit.replay.deployment import shell
@@ -25,9 +24,8 @@ from tracefit.replay.deployment.harmless import (
     harmless_url,
 )
 from tracefit.replay.deployment.serve_line import ServeLine, read_line, read_line_to_run
-from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.config import ENGINES, Config
 from tracefit.replay.servers.endpoint import base_url
-from tracefit.replay.servers.engines import ENGINES
 
 MOST_CONFIGS = 1000
 _ADDRESS_FLAGS = (
@@ -101,7 +99,7 @@ def _config(file: ExperimentFile, backend: Backend[Any], name: str, written: Fla
     server, folder = file.server, backend.folder
     settable = {
         *ConfigKeys.model_fields,
-        *(key for each in backends().values() for key in each.Settings.per_config),
+        *(key for each in backends().values() for key in each.Keys.per_config),
     }
     own = {
         key.replace("-", "_"): value for key, value in written.items() if key.replace("-", "_") in settable
@@ -158,7 +156,7 @@ def _config(file: ExperimentFile, backend: Backend[Any], name: str, written: Fla
         env=env,
         tokenizer=_beside(folder, keys.tokenizer),
         prompts=backend.path(file.workload.prompts),
-        settings=backend.Settings(**{key: values[key] for key in backend.Settings.model_fields}),
+        backend_keys=backend.Keys(**{key: values[key] for key in backend.Keys.model_fields}),
         **{key: values[key] for key in ("gpu", "gpu_count", "price_per_hour", "url", "host", "image")},
     )
     config.parallel  # noqa: B018  # it refuses a size that is no count
@@ -208,9 +206,9 @@ def _check_keys(backend: Backend[Any], values: Mapping[str, Any]) -> None:
     if missing := [key for key in backend.needs if not values[key]]:
         raise InputError(f'kind = "{backend.kind}" needs {missing[0]} under [server].')
     # The simulator and the emulator ignore the others' keys, so that a file can be tried on them as it is.
-    for key in values.keys() - backend.Settings.model_fields.keys() if backend.source == "measured" else ():
+    for key in values.keys() - backend.Keys.model_fields.keys() if backend.source == "measured" else ():
         if values[key] and (
-            kinds := [kind for kind, each in backends().items() if key in each.Settings.exclusive]
+            kinds := [kind for kind, each in backends().items() if key in each.Keys.exclusive]
         ):
             raise InputError(
                 f'{key} has no effect with kind = "{backend.kind}". Remove it, or use {" or ".join(kinds)}.'

@@ -9,6 +9,7 @@ import polars as pl
 from tracefit.analysis.experiments.schedule import Cell, Experiment, Position
 from tracefit.replay.core.prices import usd
 from tracefit.replay.deployment.gpus import built_in_name, find_gpu
+from tracefit.replay.rental.provider import BOOT_S
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.live import WARM_UP_OUTPUT_TOKENS
 
@@ -51,9 +52,9 @@ def estimate(experiment: Experiment, positions: list[Position] | None = None) ->
     backend, renting = experiment.backend, ""
     if backend.rents:
         machines = {position.config.hardware: position.config for position in positions}.values()
-        seconds += [backend.boot_s] * len(machines)
+        seconds += [BOOT_S] * len(machines)
         prices = [_rough_price(config) for config in (*(p.config for p in positions), *machines)]
-        renting = f"a machine boots in {backend.boot_s:g} s and costs price_per_hour or an example price, "
+        renting = f"a machine boots in {BOOT_S:g} s and costs price_per_hour or an example price, "
     spend = sum(usd(p or 0, s) for s, p in zip(seconds, prices, strict=True)) if all(prices) else None
     return Estimate(
         order=[str(position.config.name) for position in positions],

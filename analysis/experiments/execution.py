@@ -3,6 +3,7 @@
 import datetime
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,18 +11,64 @@ import polars as pl
 
 from tracefit.analysis.document.model import cell_words
 from tracefit.analysis.experiments.configs import varied
+from tracefit.analysis.experiments.estimate import position_seconds
+from tracefit.analysis.experiments.ledger import StoreLedger
+from tracefit.analysis.experiments.replay import Target, retry_on_new_host
 from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, blocks_of, shape_shares
-from tracefit.analysis.experiments.targets import Target, retry_on_new_host
 from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label, save_run, stored_summary
 from tracefit.analysis.whatif.capacity import find_capacity
-from tracefit.replay.backends.backend import Session
+from tracefit.replay.backends.backend import Booking, Session
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.prices import usd
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.runs.run import Run, RunInfo
-from tracefit.replay.servers.startup import CannotStart
+from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.endpoint import ReadSecret
+from tracefit.replay.servers.launch import CannotStart
 from tracefit.replay.workload.spans import parse_period
+
+# An interrupted run's end was recorded when it was found, which may have been days later.
+_USED = """
+SELECT r.price_per_hour, r.setup_s + CASE WHEN r.status = 'interrupted'
+    THEN coalesce(e.duration_s, 0) ELSE coalesce(epoch(r.ended_at) - epoch(r.started_at), 0) END
+FROM runs AS r LEFT JOIN parts.run_ends AS e USING (run_id)
+WHERE r.experiment = ? AND r.execution = ?
+"""
+_RENTED_GPUS = """
+SELECT DISTINCT r.config, l.gpu
+FROM execution_runs AS r JOIN parts.run_starts AS s USING (run_id) JOIN leases AS l ON l.lease = s.machine
+WHERE r.experiment = ? AND r.execution = ?
+"""
+
+
+def booking_of(
+    store: Store,
+    experiment: Experiment,
+    execution: int,
+    starts: Sequence[Config],
+    read_secret: ReadSecret,
+    *,
+    resumed: bool = False,
+) -> Booking:
+    """`starts` are the configs that will be asked for, in order."""
+    file, key = experiment.file, [experiment.file.name, execution]
+    used = store.query(_USED, key).iter_rows() if file.budget else ()
+    return Booking(
+        file.name,
+        execution,
+        experiment.configs,
+        [(config, position_seconds(experiment, config)) for config in starts],
+        file.protocol,
+        file.budget.max_usd if file.budget else None,
+        StoreLedger(store),
+        read_secret,
+        spent_usd=sum(usd(price or 0, seconds or 0) for price, seconds in used),
+        measured_on=dict(store.query(_RENTED_GPUS, key).iter_rows()) if experiment.backend.rents else {},
+        resumed=resumed,
+    )
+
 
 log = logging.getLogger(__name__)
 

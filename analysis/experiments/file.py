@@ -17,7 +17,7 @@ from pydantic import (
 from tracefit.analysis.comparison.estimates import METRICS
 from tracefit.analysis.metrics.slo import Slo, SloClass
 from tracefit.replay.backends import backends
-from tracefit.replay.backends.settings import OneOrMore, ServerKeys
+from tracefit.replay.backends.backend import OneOrMore, ServerKeys
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import Options, explain
 from tracefit.replay.core.text import read_toml
@@ -88,9 +88,7 @@ class WorkloadSection(Selection):
 if TYPE_CHECKING:
     ServerSection = ServerKeys
 else:
-    _keys = {
-        n: (f.annotation, f) for each in backends().values() for n, f in each.Settings.model_fields.items()
-    }
+    _keys = {n: (f.annotation, f) for each in backends().values() for n, f in each.Keys.model_fields.items()}
     _keys["kind"] = (
         Literal[tuple(backends())],
         Field(description=ServerKeys.model_fields["kind"].description),

@@ -1,5 +1,6 @@
 """The store as the ledger of leases. Run as a module, this is what a lease's watchdog does."""
 
+import hashlib
 import logging
 import sys
 from dataclasses import dataclass, fields
@@ -8,13 +9,19 @@ from typing import Any
 
 import duckdb
 
-from tracefit.analysis.experiments.locks import lock_file
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.syncing import checkpoint
 from tracefit.replay.core.errors import TracefitError
 from tracefit.replay.rental.leases import LeaseRow
-from tracefit.replay.rental.teardown import tear_down
+from tracefit.replay.rental.reaping import tear_down
 from tracefit.replay.servers.locks import locked
+
+
+def lock_file(store: Store, subject: str) -> Path:
+    """The store's lock on `subject`, which may be any text."""
+    (store.root / "locks").mkdir(exist_ok=True)
+    return store.root / "locks" / hashlib.sha256(subject.encode()).hexdigest()[:16]
+
 
 log = logging.getLogger(__name__)
 

@@ -1,25 +1,98 @@
 """The `replay` and `check` jobs: one run on a server that is already up."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from datetime import datetime
+from functools import partial
+from typing import Any, TypeVar
 
 from tracefit.analysis.document.model import Document, Table
 from tracefit.analysis.document.result import Result
 from tracefit.analysis.experiments.check import Check, run_check
-from tracefit.analysis.experiments.targets import Target, url_target, url_workload
+from tracefit.analysis.experiments.ledger import lock_file
 from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.jobs.requests import CheckRequest, LiveRequest, LiveServerOptions, ReplayRequest
+from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.runs.result import RunResult
 from tracefit.analysis.store import Store, open_store
-from tracefit.analysis.store.runs import Label
-from tracefit.replay.backends import endpoint_of
-from tracefit.replay.servers.config import Config
-from tracefit.replay.servers.endpoint import Endpoint, checked_key
-from tracefit.replay.servers.engines import ENGINES
-from tracefit.replay.workload.workload import Workload
+from tracefit.analysis.store.loading import load_workload
+from tracefit.analysis.store.runs import Label, recording
+from tracefit.analysis.store.traces import resolve_version
+from tracefit.replay.backends.backend import Server, Session
+from tracefit.replay.deployment.harmless import harmless_model
+from tracefit.replay.servers.config import ENGINES, Config
+from tracefit.replay.servers.endpoint import Endpoint, checked_key, server_at
+from tracefit.replay.servers.launch import MachineFault
+from tracefit.replay.servers.live import LiveServer
+from tracefit.replay.servers.locks import server_lock, server_of
+from tracefit.replay.servers.probe import read_facts
+from tracefit.replay.workload.options import ClientOptions, Load, Selection
+from tracefit.replay.workload.workload import Served, Workload
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Target:
+    server: Server
+
+    def prepare(self, workload: Workload, load: Load) -> Workload:
+        return self.server.prepare(workload, load)
+
+    def warm_up(self, workload: Workload, load: Load, count: int) -> None:
+        self.server.warm_up(workload, load, count)
+
+    def measure(self, store: Store, workload: Workload, load: Load, label: Label) -> str:
+        """Make and store one run of a prepared workload, and return its id."""
+        server = self.server
+        price = server.price_per_hour or label.price_per_hour
+        label = replace(label, price_per_hour=price, machine=server.machine, cache=server.cache)
+        with recording(store) as this:
+            run = server.run(under_slo(workload, label.slo), load, this.folder)
+            return this.save(run, replace(label, setup_s=0) if run.info.source == "simulated" else label)
+
+
+def retry_on_new_host(session: Session, config: Config, work: Callable[[Target], T]) -> T:
+    """Start `config` and do `work`; from the beginning again, if the machine fails and can be replaced."""
+    while True:
+        try:
+            with session.start(config) as server:
+                return work(Target(server))
+        except MachineFault as fault:
+            if not session.replace_machine(fault):
+                raise MachineFault(
+                    f"{fault}\nThat is no fault of {config.name}. Go on with --resume."
+                ) from None
+
+
+@contextmanager
+def url_target(store: Store, endpoint: Endpoint, config: Config, options: ClientOptions) -> Iterator[Target]:
+    """A running server, checked, and with no other load of ours on it while the block lasts."""
+    with server_lock(partial(lock_file, store), server_of(endpoint.url)):
+        yield Target(LiveServer(endpoint, config, options))
+
+
+def served_at(endpoint: Endpoint, config: Config) -> Served:
+    """What a running server calls the model that `config` asks for."""
+    facts = read_facts(endpoint, config)
+    return Served([harmless_model(facts.weights)], facts.aliases)
+
+
+def url_workload(
+    store: Store,
+    trace: str,
+    selection: Selection,
+    endpoint: Endpoint,
+    config: Config,
+    now: datetime | None = None,
+) -> Workload:
+    """The chosen requests for a running server. It is asked for its model only if the log has several."""
+    load = partial(load_workload, store, *resolve_version(store, trace), selection, now=now)
+    workload = load()
+    return load(served=served_at(endpoint, config)) if workload.undecided_models else workload
+
 
 _VERDICTS = {
     "ok": "No regression.",
@@ -92,7 +165,9 @@ def connection_of(server: LiveServerOptions) -> tuple[Endpoint, Config]:
     config = Config(
         model=server.model, engine=engine, tokenizer=server.tokenizer, gpu=server.gpu, prompts=server.prompts
     )
-    return endpoint_of(dict(server), server.api_key_env, read), config
+    return server_at(
+        server.url, server.api_key_env, server.header, server.header_env, server.metrics_url, read
+    ), config
 
 
 @contextmanager

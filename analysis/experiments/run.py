@@ -8,12 +8,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from tracefit.analysis.experiments.booking import booking_of
 from tracefit.analysis.experiments.compare import CompareResult
 from tracefit.analysis.experiments.estimate import power_of
-from tracefit.analysis.experiments.execution import Execution, next_number, to_resume
+from tracefit.analysis.experiments.execution import Execution, booking_of, next_number, to_resume
 from tracefit.analysis.experiments.file import read_experiment
-from tracefit.analysis.experiments.locks import lock_file
+from tracefit.analysis.experiments.ledger import lock_file
 from tracefit.analysis.experiments.outcome import Outcome, outcome_of
 from tracefit.analysis.experiments.schedule import Position, fit_traffic, load_experiment
 from tracefit.analysis.jobs.job import StoreOrPath, job
@@ -21,9 +20,9 @@ from tracefit.analysis.jobs.requests import RunRequest
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.syncing import checkpoint
 from tracefit.replay.backends.backend import Session
-from tracefit.replay.backends.settings import read_variable
 from tracefit.replay.core.checks import refuse_failures
-from tracefit.replay.rental.budget import BudgetReached
+from tracefit.replay.rental.leases import BudgetReached
+from tracefit.replay.servers.endpoint import read_variable
 from tracefit.replay.servers.locks import locked
 
 log = logging.getLogger(__name__)

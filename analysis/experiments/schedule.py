@@ -17,7 +17,7 @@ from tracefit.analysis.comparison.eligibility import HARDWARE
 from tracefit.analysis.comparison.estimates import COST
 from tracefit.analysis.experiments.configs import backend_of, configs_of, varied
 from tracefit.analysis.experiments.file import ExperimentFile, WorkloadSection, read_experiment
-from tracefit.analysis.experiments.targets import served_at
+from tracefit.analysis.experiments.replay import served_at
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.loading import load_workload
 from tracefit.analysis.store.traces import resolve_version
@@ -25,7 +25,7 @@ from tracefit.analysis.traffic.fit import fit_trace, load_to_fit
 from tracefit.analysis.whatif.capacity import with_lead_in
 from tracefit.replay.backends.backend import Backend
 from tracefit.replay.core.errors import InputError, TracefitError
-from tracefit.replay.runs.schedule import check_processes
+from tracefit.replay.runs.journal import check_processes
 from tracefit.replay.servers.config import Config
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import select

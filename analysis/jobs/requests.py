@@ -14,7 +14,7 @@ from tracefit.analysis.metrics.slo import Slo, SloOptions
 from tracefit.replay.core.options import Options
 from tracefit.replay.deployment.flags import normal_flags
 from tracefit.replay.deployment.serve_line import read_line
-from tracefit.replay.servers.engines import Api, EngineName
+from tracefit.replay.servers.config import Api, EngineName
 from tracefit.replay.workload.options import ClientOptions, Load, Selection
 
 if TYPE_CHECKING:

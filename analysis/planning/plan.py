@@ -26,11 +26,11 @@ from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.store import unique_name
 from tracefit.analysis.whatif.demand import span_s
 from tracefit.analysis.whatif.sizing import Candidate, Goal
-from tracefit.replay.backends.settings import read_variable
 from tracefit.replay.core.prices import monthly
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
 from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.runs import diagnostics
+from tracefit.replay.servers.endpoint import read_variable
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import evidence_of, ranges_of
 

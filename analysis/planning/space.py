@@ -14,13 +14,13 @@ from tracefit.analysis.planning.question import Question, read_fleet
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import resolve_workload
 from tracefit.analysis.whatif.demand import Demand, demand_of
-from tracefit.replay.backends import backends
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.flags import Flags, flag
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE, Gpu, gpu_named, known_gpus
 from tracefit.replay.deployment.models.finding import served_model
 from tracefit.replay.deployment.models.model import Model
 from tracefit.replay.deployment.serve_line import ServeLine, changes, read_line
+from tracefit.replay.rental.runpod import ACCOUNTS
 from tracefit.replay.simulator.calibration import Calibration
 from tracefit.replay.simulator.calibration_file import read_calibration
 from tracefit.replay.simulator.flags import VllmFlags, split_flags
@@ -302,7 +302,7 @@ def read_problem(
 
 def _catalogue(name: str, read_secret: Callable[[str], str]) -> dict[str, Gpu]:
     """The built-in GPUs that a provider rents, at today's prices."""
-    backend, known = backends()[name], known_gpus()
+    account, known = ACCOUNTS[name], known_gpus()
     source = f"{name} catalogue, {datetime.datetime.now(datetime.UTC):%Y-%m-%d}"
     return {
         offer.name: known[offer.name].model_copy(
@@ -311,6 +311,6 @@ def _catalogue(name: str, read_secret: Callable[[str], str]) -> dict[str, Gpu]:
                 "price_source": source + (", out of stock" if not offer.in_stock else ""),
             }
         )
-        for offer in backend.catalogue(read_secret(str(backend.key_variable)))
+        for offer in account(read_secret(account.key_variable)).catalogue()
         if offer.name in known
     }

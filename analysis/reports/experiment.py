@@ -23,7 +23,7 @@ from tracefit.analysis.document.figure import (
     tooltips,
 )
 from tracefit.analysis.document.model import Row, cell_words, label_words
-from tracefit.analysis.experiments.document import Focus
+from tracefit.analysis.experiments.compare import Focus
 from tracefit.analysis.experiments.outcome import Outcome
 from tracefit.analysis.reports.run import latency_distributions, run_clock, run_phases, timeline
 from tracefit.analysis.reports.traffic import traffic_figures

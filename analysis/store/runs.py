@@ -244,7 +244,7 @@ def _stored(store: Store, table: str, run_id: str, columns: str = "*") -> pl.Dat
 
 def _salvage(store: Store, run_id: str, status: str, notes: list[str]) -> None:
     """End a broken run, first adding the rows that are only in its journal."""
-    from tracefit.replay.runs.journal_reader import JOURNAL, JournalReader
+    from tracefit.replay.runs.journal import JOURNAL, JournalReader
 
     folder = store.live / run_id
     requests = _stored(store, "requests", run_id, "request_id")

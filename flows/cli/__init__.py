@@ -25,15 +25,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from tracefit.flows.cli import commands
     from tracefit.flows.cli.app import app
-    from tracefit.flows.cli.output import fail, logging_to_stderr
-    from tracefit.flows.cli.status_line import status_line
+    from tracefit.flows.cli.output import fail, logging_to_stderr, status_line
     from tracefit.replay.core.errors import TracefitError, is_interruption
     from tracefit.replay.core.options import explain
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character still gets the rest
         sys.stdout.reconfigure(errors="backslashreplace")
     command, modules = "".join(words[:1]), [each.name for each in pkgutil.iter_modules(commands.__path__)]
-    for name in [command, "jobs", "store", *modules]:  # where it is likely to be, since each takes time
+    for name in [
+        command,
+        "store",
+        "jobs",
+        "run",
+        *modules,
+    ]:  # where it is likely to be, since each takes time
         if name in modules and (command.startswith("-") or command not in app):
             importlib.import_module(f"{commands.__name__}.{name}")
     try:

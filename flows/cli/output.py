@@ -6,14 +6,17 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 from tracefit.analysis.document.model import cell as cell
 from tracefit.analysis.document.terminal import printable, table_text
 from tracefit.flows.messages import handled_by
 from tracefit.replay.core.diagnostic import worst_first
+from tracefit.replay.core.progress import UNDER_WAY
 
 log = logging.getLogger(__name__)
 
@@ -91,3 +94,45 @@ def print_json(value: Any) -> None:
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     say(table_text(columns, rows))
+
+
+_AFTER_S = 1.0
+
+
+@contextmanager
+def status_line(command: str) -> Iterator[None]:
+    """A quick command shows none, and nor does one whose stderr is no terminal."""
+    started, stack = time.monotonic(), ExitStack()
+
+    def words() -> str:
+        tasks = [f"{t.doing} {t.done / t.total:.0%}" if t.total else t.doing for t in UNDER_WAY[:]]
+        return f"{': '.join(tasks) or f'tracefit {command}'} ({time.monotonic() - started:.0f} s)"
+
+    def show() -> None:
+        from rich.console import Console
+        from rich.live import Live
+        from rich.spinner import Spinner
+        from rich.text import Text
+
+        spinner = Spinner("line")
+
+        def line() -> Spinner:
+            spinner.update(text=Text(printable(words())))
+            return spinner
+
+        # What is printed meanwhile goes above the line.
+        console = Console(file=sys.stderr, soft_wrap=True, highlight=False, markup=False, emoji=False)
+        stack.enter_context(
+            Live(console=console, get_renderable=line, transient=True, redirect_stdout=sys.stdout.isatty())
+        )
+
+    timer = threading.Timer(_AFTER_S, show)
+    if sys.stderr.isatty():
+        timer.start()
+    with stack:
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if timer.is_alive():
+                timer.join()

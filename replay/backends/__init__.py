@@ -1,28 +1,23 @@
-"""Where an experiment's configs run. `backend.py` has the protocol, and `kinds/` a module for each."""
+"""Where an experiment's configs run: a backend for each `kind` of `[server]`."""
 
-import pkgutil
-from collections.abc import Callable, Mapping
 from functools import cache
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tracefit.replay.backends import kinds
-from tracefit.replay.backends.backend import Backend
-from tracefit.replay.servers.endpoint import Endpoint
+if TYPE_CHECKING:
+    from tracefit.replay.backends.backend import Backend
 
 
 @cache
-def backends() -> dict[str, type[Backend[Any]]]:
-    """By `kind`, which is the module's name."""
-    names = [module.name for module in pkgutil.iter_modules(kinds.__path__)]
-    return {name: import_module(f"{kinds.__name__}.{name}").BACKEND for name in names}
+def backends() -> dict[str, type["Backend[Any]"]]:
+    """Each backend by its `kind`."""
+    from tracefit.replay.backends import local, remote, runpod, simulated, url
 
-
-def endpoint_of(
-    options: Mapping[str, Any], api_key: str | None, read_secret: Callable[[str], str]
-) -> Endpoint:
-    """A server that is already up, from the keys of `kind = "url"` among the options."""
-    from tracefit.replay.backends.kinds.url import UrlSettings
-
-    given = {name: value for name, value in options.items() if name in UrlSettings.model_fields}
-    return UrlSettings(**given).endpoint(api_key, read_secret)
+    return {
+        "emulator": simulated.EmulatorBackend,
+        "exec": remote.ExecBackend,
+        "local": local.LocalBackend,
+        "runpod": runpod.RunPodBackend,
+        "simulator": simulated.SimulatorBackend,
+        "ssh": remote.SshBackend,
+        "url": url.UrlBackend,
+    }

@@ -11,7 +11,7 @@ from tracefit.replay.deployment import hub
 from tracefit.replay.deployment.flags import NEWEST_VLLM, flag, table
 from tracefit.replay.deployment.gpus import built_in_name, find_gpu
 from tracefit.replay.deployment.models.finding import built_in_models, find_model
-from tracefit.replay.rental.images import has_newest_vllm, image_for
+from tracefit.replay.rental.container import has_newest_vllm, image_for
 from tracefit.replay.servers.config import Config
 from tracefit.replay.simulator.memory import GIB
 
@@ -22,7 +22,7 @@ _OFFLOADING = ("cpu_offload_gb", "offload_group_size")
 def check_configs(
     configs: Sequence[Config], token: Callable[[], str | None], disk_gb: int | None
 ) -> Iterator[Check]:
-    """`disk_gb` is that of a new machine, which has vLLM's image and nothing of its own but `token`."""
+    """Check flags, models and sizes. `disk_gb` is given for a new machine, which has only vLLM's image."""
     fresh = disk_gb is not None
     size = cache(partial(_checkpoint_bytes, token=token, fresh=fresh))
     checks = []

@@ -72,9 +72,11 @@ def call(method: str, url: str, body: str, key: str) -> None:
 
 
 def delete_this_machine(orders: dict[str, Any]) -> None:
-    """Until the provider ends us. A container that exits is restarted, and goes on billing."""
+    """Keep asking until the provider ends us. A container that exits is restarted, and goes on billing."""
     for attempt in itertools.count():
-        for method, url, body in orders["deletes"] + orders["stops"] * (attempt >= _DELETES_BEFORE_A_STOP):
+        for method, url, body in orders["deletes"] + (
+            orders["stops"] if attempt >= _DELETES_BEFORE_A_STOP else []
+        ):
             call(method, url, body, os.path.expandvars(orders["key"]))
         time.sleep(2 ** min(attempt, 6))
 

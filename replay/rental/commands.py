@@ -9,7 +9,6 @@ import json
 import os
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -21,10 +20,9 @@ from tracefit.replay.core.text import read_toml
 from tracefit.replay.deployment.harmless import key_like
 from tracefit.replay.rental.leases import moment, session_of
 from tracefit.replay.rental.provider import Machine, Need, NeverBooted, Offer, Provider
+from tracefit.replay.servers.link import Transport, opening
 from tracefit.replay.servers.locks import locked
-from tracefit.replay.servers.process import guarded, last_lines
-from tracefit.replay.servers.remote.transport import Transport, opening
-from tracefit.replay.servers.user_command import Command, filled, words_of
+from tracefit.replay.servers.process import Command, filled, guarded, last_lines, wait_checking, words_of
 
 _RELEASE_S = 400  # with the checks before and after it, within the 600 for which a watchdog waits
 _REACH_S = 60  # provision has waited for the machine, so it must answer soon
@@ -52,7 +50,7 @@ class Commands(Provider):
 
     @classmethod
     def of_lease(cls, name: str, stored: str) -> "Commands":
-        """From what `stored_arguments` gave for it."""
+        """Find the commands again, from the `stored_arguments` of a lease."""
         record = json.loads(stored)
         if isinstance(record, list):  # format 2 kept the commands themselves
             return cls(*record)
@@ -88,12 +86,9 @@ class Commands(Provider):
             _private_file(name).parent.mkdir(0o700, parents=True, exist_ok=True)
             _private_file(name).touch(0o600)
             _private_file(name).write_text(json.dumps(self.arguments()))
-        give_up = time.monotonic() + self.provision_timeout_s
         # If we are killed, its guardian keeps the lock until it has ended, so no release comes too early.
         with locked(_lock_file(name)) as lock, guarded(words, env, Path(self.folder), [lock or 0]) as process:
-            while (status := process.wait(0.5)) is None and time.monotonic() < give_up:
-                check()
-            if status != 0:
+            if (status := wait_checking(process.wait, self.provision_timeout_s, check)) != 0:
                 ending = "ran past boot_timeout" if status is None else f"exited with status {status}"
                 said = last_lines(process.output(), self._secrets)
                 raise NeverBooted(f"provision {ending}. Its last lines:\n{said}")
@@ -123,9 +118,9 @@ class Commands(Provider):
             problem = (
                 "release failed. Without list_machines, it must succeed for a machine that is gone, too."
             )
-        elif not self.goes(lambda: self._is_listed(machine_id)):
+        elif not self.is_gone_soon(lambda: self._is_listed(machine_id)):
             problem = f"release {ended}, and list_machines still prints its name."
-        elif not self.goes(lambda: self._answers(machine_id)):  # a list may cut a long name short
+        elif not self.is_gone_soon(lambda: self._answers(machine_id)):  # a list may cut a long name short
             problem = f"release {ended}, and exec still reaches it."
         else:
             with suppress(OSError):
@@ -148,7 +143,7 @@ class Commands(Provider):
     def _run(
         self, command: Command, name: str, timeout_s: float, *, errors: bool = True
     ) -> tuple[int | None, str]:
-        """Return its status, or None after the time-out, and its output. It goes on if we are killed."""
+        """Run a command, which goes on if we are killed. Its status is None after the time-out."""
         words, env = filled(command, {"name": name})
         with tempfile.TemporaryFile() as output:
             try:

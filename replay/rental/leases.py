@@ -1,11 +1,12 @@
-"""A lease: the record of one attempt to rent a machine.
+"""A lease, which records one attempt to rent a machine; and the budget that all of them must keep.
 
-Its name is the machine's name at the provider and holds the owner and the deadline, so that the machine can
-be judged with no store. Whoever looks after the machine holds the lease's lock.
+A lease's name is the machine's name at the provider and holds the owner and the deadline, so that the machine
+can be judged with no store. Whoever looks after the machine holds the lease's lock.
 """
 
 import getpass
 import hashlib
+import math
 import os
 import re
 import secrets
@@ -17,10 +18,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Protocol
 
+from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.core.prices import seconds_bought, usd
 from tracefit.replay.rental.provider import Machine
 
 _NAME = re.compile(r"tracefit-([a-z0-9-]+)-until-(\d{8}t\d{6}z)-[0-9a-f]{8}")
 _TIME = "%Y%m%dt%H%M%Sz"
+_TEAR_DOWN_S = 30  # stopping the jobs and deleting the machine is paid for too
 
 
 def now() -> float:
@@ -33,7 +37,7 @@ def moment(seconds: float) -> datetime:
 
 
 def owner_name(given: str | None = None) -> str:
-    """`given`, else $TRACEFIT_OWNER, else the user's name; as it stands in a machine's name."""
+    """The owner as a machine's name has it: `given`, else $TRACEFIT_OWNER, else the user's name."""
     try:
         name = given or os.environ.get("TRACEFIT_OWNER") or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -89,7 +93,7 @@ class Ledger(Protocol):
         """One row of the table `leases`."""
 
     def teardown_command(self) -> list[str]:
-        """A process that calls `teardown.tear_down` with this ledger."""
+        """A process that calls `reaping.tear_down` with this ledger."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ class Lease:
 
     @property
     def holder(self) -> str | None:
-        """Stands for the very file that is locked. That of a store's copy is another."""
+        """Identifies the very file that is locked, so that a copy of the store has another holder."""
         with suppress(OSError):
             status = self.lock_file.stat()
             return session_of(socket.gethostname()) + f":{status.st_dev}:{status.st_ino}"
@@ -134,3 +138,41 @@ class Lease:
             self.end(kept.suffix[1:], kept.stat().st_mtime)
         else:
             self.end("vanished", min(now(), deadline.timestamp()))
+
+
+class BudgetReached(RunError):
+    """The run must stop. What it has finished is kept."""
+
+
+def over_budget(planned_usd: float, spent_usd: float, max_usd: float) -> InputError:
+    """The refusal of a plan, before anything is started."""
+    spent = f", on top of ${spent_usd:.2f} that earlier attempts spent" if spent_usd else ""
+    return InputError(
+        f"The plan is likely to cost ${planned_usd:.2f}{spent}, and max_usd is {max_usd:g}, so it was not "
+        "started. Raise max_usd under [budget], or choose fewer rounds or a shorter window."
+    )
+
+
+class Allowance:
+    """A meter that runs from now on. `deadline` is a Unix time that ends it whatever has been spent."""
+
+    def __init__(self, max_usd: float, spent_usd: float, deadline: float = math.inf) -> None:
+        self.price_per_hour = 0.0  # for the time since the meter started, or since `switch`
+        self._max_usd, self._spent_usd, self._deadline = max_usd, spent_usd, deadline
+        self._since = now()
+
+    def switch(self, price_per_hour: float) -> None:
+        """Pay another price from now on."""
+        switched_at = now()
+        self._spent_usd += usd(self.price_per_hour, switched_at - self._since)
+        self.price_per_hour, self._since = price_per_hour, switched_at
+
+    def check(self) -> None:
+        """Raise in time for everything to be stopped within the budget."""
+        left_s = seconds_bought(self._max_usd - self._spent_usd, self.price_per_hour)
+        allowed_s = min(left_s, self._deadline - self._since)
+        if now() - self._since >= allowed_s - min(_TEAR_DOWN_S, allowed_s / 4):
+            raise BudgetReached(
+                f"The budget of ${self._max_usd:.2f} is used up, so the run stopped. Finished positions are "
+                "kept: raise max_usd under [budget], and go on with --resume."
+            )

@@ -1,17 +1,26 @@
-"""What tracefit needs of whoever rents out machines."""
+"""What tracefit needs of a provider of machines, and a client for a provider's HTTP API."""
 
-import time
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any, ClassVar, Literal
 
-from tracefit.replay.core.errors import RunError
-from tracefit.replay.servers.remote.transport import Transport
-from tracefit.replay.servers.startup import MachineFault
+import httpx
+import tenacity
 
+from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.servers.launch import MachineFault
+from tracefit.replay.servers.link import Transport
+from tracefit.replay.servers.process import poll
+
+BOOT_S = 300.0  # the likely wait for a machine, most of it to pull the image
 _LATE_S = 10  # for which a machine may be missing from the list after the call that created it
+_PATIENCE_S = 60
+_BACK_OFF = tenacity.wait_exponential(0.5, max=10)
 
 
 class NotCreated(RunError):
@@ -79,7 +88,7 @@ class Provider(ABC):
 
     @abstractmethod
     def machine(self, machine_id: str) -> Machine | None:
-        """None if it is known to be gone."""
+        """The machine, or None if it is known to be gone."""
 
     @abstractmethod
     def machines(self) -> Iterator[Machine]:
@@ -101,12 +110,9 @@ class Provider(ABC):
         """What `reap` needs from the lease to make this provider again. It holds no key."""
         return None
 
-    def goes(self, is_there: Callable[[], object]) -> bool:
+    def is_gone_soon(self, is_there: Callable[[], object]) -> bool:
         """Whether a machine that was told to go is seen to be gone, soon enough."""
-        deadline = time.monotonic() + self.going_s
-        while (there := is_there()) and time.monotonic() < deadline:
-            time.sleep(1)
-        return not there
+        return poll(lambda: not is_there(), self.going_s, every_s=1)
 
     def last_lines(self, machine_id: str) -> str:
         """The end of the machine's own log, as a sentence to add to an error."""
@@ -114,10 +120,8 @@ class Provider(ABC):
 
     def named(self, name: str, *, expected: bool = False) -> list[Machine]:
         """The machines of this name. If one is `expected`, wait a little for it to show."""
-        deadline = time.monotonic() + _LATE_S * expected
-        while not (found := [m for m in self.machines() if m.name == name]) and time.monotonic() < deadline:
-            time.sleep(2)
-        return found
+        timeout_s = _LATE_S if expected else 0
+        return poll(lambda: [each for each in self.machines() if each.name == name], timeout_s, every_s=2)
 
     def delete_named(self, name: str, *, expected: bool = False) -> list[Machine]:
         """Delete the machines of this name, and return them."""
@@ -125,3 +129,92 @@ class Provider(ABC):
         for machine in found:
             self.delete(machine.id)
         return found
+
+
+class _Transient(Exception):
+    def __init__(self, problem: str, retry_after_s: float = 0) -> None:
+        super().__init__(problem)
+        self.retry_after_s = retry_after_s
+
+
+def _wait_s(state: tenacity.RetryCallState) -> float:
+    error = state.outcome and state.outcome.exception()
+    return max(_BACK_OFF(state), min(getattr(error, "retry_after_s", 0), _PATIENCE_S))
+
+
+@dataclass(frozen=True)
+class ProviderApi:
+    """An HTTP API with a bearer key, which is retried with back-off and honours Retry-After."""
+
+    name: str
+    url: str
+    key: str = field(repr=False)
+
+    def client(self, timeout_s: float = 30) -> httpx.Client:
+        local = httpx.URL(self.url).host == "127.0.0.1"  # no proxy would reach it
+        headers = {"Authorization": f"Bearer {self.key}"}
+        verify = self.url.startswith("https")  # loading the certificates takes longer than a plain call
+        return httpx.Client(
+            base_url=self.url, headers=headers, timeout=timeout_s, trust_env=not local, verify=verify
+        )
+
+    def request(self, method: str, path: str, **details: Any) -> httpx.Response:
+        """The answer to a call, which is repeated while that is safe and could help."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Transient),
+            wait=_wait_s,
+            stop=tenacity.stop_after_delay(_PATIENCE_S),
+            reraise=True,
+        )
+        try:
+            return retrying(self._once, method, path, details)
+        except _Transient as problem:
+            failure = NotCreated if method == "POST" else RunError
+            raise failure(
+                f"{self.name} does not answer {method} {path} ({problem}). Try again later."
+            ) from None
+
+    def _once(self, method: str, path: str, details: dict[str, Any]) -> httpx.Response:
+        try:
+            with self.client() as http:
+                response = http.request(method, path, **details)
+        except httpx.HTTPError as error:
+            problem = _Transient(type(error).__name__)
+            taken = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+        else:
+            if response.status_code in (401, 403) and method != "POST":
+                raise InputError(
+                    f"{self.name} refused the API key ({self.problem(response)}). Give one that may read and "
+                    "write machines."
+                )
+            if response.status_code < 500 and response.status_code != 429:
+                return response
+            problem = _Transient(self.problem(response), _retry_after_s(response))
+            taken = response.status_code != 429
+        raise AnswerLost(str(problem)) if method == "POST" and taken else problem
+
+    def body(self, response: httpx.Response) -> Any:
+        """The JSON of an answer that must be a success."""
+        with suppress(ValueError):
+            if response.is_success:
+                return response.json()
+        raise RunError(f"{self.name} answered {response.url.path} with {self.problem(response)}.")
+
+    def problem(self, response: httpx.Response) -> str:
+        """An error's status and text, fit for a log."""
+        text = response.text
+        with suppress(ValueError, KeyError, TypeError):
+            text = " ".join([response.json()["detail"], *(response.json().get("errors") or ())])
+        if response.is_success:  # a machine's record holds its environment
+            text = "not the expected JSON"
+        text = re.sub(r"\s+", " ", text.replace(self.key, "***"))
+        return f"HTTP {response.status_code}: {text[:300]}"
+
+
+def _retry_after_s(response: httpx.Response) -> float:
+    text = response.headers.get("Retry-After", "")
+    with suppress(ValueError, TypeError):
+        if text.isdecimal():
+            return int(text)
+        return (parsedate_to_datetime(text) - datetime.now(UTC)).total_seconds()
+    return 0

@@ -1,10 +1,15 @@
-"""The last layer of tear-down: find the machines whose lease is over, with or without a store."""
+"""Deleting machines when the run that rented them cannot.
 
+First a lease's watchdog tries. `reap` is the last resort, and works with or without a store.
+"""
+
+import json
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from importlib import import_module
 from typing import Literal
 
 from tracefit.replay.core.errors import RunError
@@ -13,10 +18,37 @@ from tracefit.replay.rental.commands import Commands
 from tracefit.replay.rental.leases import Lease, LeaseRow, Ledger
 from tracefit.replay.rental.provider import Machine, Provider
 from tracefit.replay.servers.locks import locked
+from tracefit.replay.servers.watchdog import watchdog
+
+
+def watched(
+    lease: Lease, provider: Provider, deadline: float, lock: int
+) -> AbstractContextManager[Callable[[], None]]:
+    """A watchdog for this lease, and the function that dismisses it."""
+    orders = json.dumps(
+        [lease.name, type(provider).__module__, type(provider).__name__, provider.arguments()]
+    )
+    command = lease.ledger.teardown_command()
+    return watchdog(command, orders, patience_s=provider.patience_s, deadline=deadline, locks=[lock])
+
+
+def tear_down(ledger: Ledger, orders: str) -> None:
+    """What the watchdog does: delete the lease's machine, and end the lease."""
+    name, module, kind, arguments = json.loads(orders)
+    provider: Provider = getattr(import_module(module), kind)(*arguments)
+    found = provider.delete_named(name)  # first, because it needs no disk
+    lease = Lease(ledger, name)
+    row = lease.row()
+    if not found and not (row and row.machine_id):
+        found = provider.delete_named(name, expected=True)
+    if row and not row.ended_at:
+        if found and not row.machine_id:
+            lease.note_machine("created", found[0])
+        lease.end("watchdog")
 
 
 @dataclass(frozen=True)
-class Finding:
+class Reaped:
     """What became of one machine that tracefit leased."""
 
     machine: str
@@ -29,7 +61,7 @@ class Finding:
 
 def reap(
     provider: Provider, ledger: Ledger | None, owner: str | None = None, *, dry_run: bool = False
-) -> list[Finding]:
+) -> list[Reaped]:
     """Delete the machines that `owner` or this store leased, and whose lease is over.
 
     A lease is over at its deadline. The store can show it to be over sooner: it has ended, or the run and
@@ -50,8 +82,8 @@ def reap(
     return findings
 
 
-def reap_provisioned(ledger: Ledger, owner: str | None = None, *, dry_run: bool = False) -> list[Finding]:
-    """The same for machines of the user's own commands, which only their leases know."""
+def reap_provisioned(ledger: Ledger, owner: str | None = None, *, dry_run: bool = False) -> list[Reaped]:
+    """Reap the machines of the user's own provision command, which only their leases know."""
     return [
         _judge(
             partial(_release, row.provider_arguments),
@@ -77,7 +109,7 @@ def _judge(
     row: LeaseRow | None,
     our_name: str | None,
     dry_run: bool,
-) -> Finding:
+) -> Reaped:
     parsed = leases.parse_name(machine.name)
     assert parsed
     (owner, deadline), lease = parsed, Lease(ledger, machine.name) if ledger and row else None
@@ -86,23 +118,23 @@ def _judge(
         held_here = bool(lease and row and row.holder == lease.holder)
         # A release command runs as us, so that of another store's lease is run only for our own name.
         if owner != leases.owner_name(our_name) and not (held_here or (row and not row.provider_arguments)):
-            return Finding(*about, "kept", f"it is {owner}'s")
+            return Reaped(*about, "kept", f"it is {owner}'s")
         if deadline.timestamp() <= leases.now():
             reason = "its deadline has passed"
         elif lock is not None and row and (held_here or row.ended_at):
             reason = "its run is over"
         else:
             elsewhere = ", as far as a copy of its store can tell" if lease and not held_here else ""
-            return Finding(*about, "kept", f"its lease is not over{elsewhere}")
+            return Reaped(*about, "kept", f"its lease is not over{elsewhere}")
         if dry_run:
-            return Finding(*about, "would delete", reason)
+            return Reaped(*about, "would delete", reason)
         try:
             delete(machine.id)
         except RunError as error:
-            return Finding(*about, "failed", str(error))
+            return Reaped(*about, "failed", str(error))
         if lease:
             lease.end("reaped")
-    return Finding(*about, "deleted", reason)
+    return Reaped(*about, "deleted", reason)
 
 
 def _close_if_gone(provider: Provider, lease: Lease) -> None:

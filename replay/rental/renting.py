@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from tracefit.replay.core.errors import RunError, TracefitError
 from tracefit.replay.core.prices import seconds_bought, usd
 from tracefit.replay.rental import leases
-from tracefit.replay.rental.budget import Allowance, BudgetReached, over_budget
-from tracefit.replay.rental.leases import Lease, LeaseRow, Ledger
+from tracefit.replay.rental.leases import Allowance, BudgetReached, Lease, LeaseRow, Ledger, over_budget
 from tracefit.replay.rental.provider import (
     AnswerLost,
     Machine,
@@ -23,12 +22,11 @@ from tracefit.replay.rental.provider import (
     Offer,
     Provider,
 )
-from tracefit.replay.rental.reaping import reap
-from tracefit.replay.rental.teardown import watched
+from tracefit.replay.rental.reaping import reap, watched
+from tracefit.replay.servers.launch import MachineFault, fault_in
+from tracefit.replay.servers.link import Unreachable, linked
 from tracefit.replay.servers.locks import locked
-from tracefit.replay.servers.remote.host import Host
-from tracefit.replay.servers.remote.link import Unreachable, linked
-from tracefit.replay.servers.startup import MachineFault, fault_in
+from tracefit.replay.servers.remote import RemoteHost
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +37,9 @@ _LONGEST_LEASE_S = 30 * 86_400
 
 @dataclass(frozen=True)
 class Rented:
-    host: Host
+    host: RemoteHost
     offer: Offer
     machine_id: str
-    price_per_hour: float
 
 
 @dataclass
@@ -132,7 +129,7 @@ class Renter:
         return [row for row in self.ledger.rows() if (row.experiment, row.execution) == ours]
 
     def _spent_usd(self) -> float:
-        """Over all of the execution's resumes."""
+        """What the execution has spent, over all of its resumes."""
         return sum(row.usd or 0 for row in self._rows())
 
     def _reusable(self, lease: Lease, need: Need) -> tuple[Offer, float, Machine] | None:
@@ -176,8 +173,9 @@ class Renter:
             lease.note_machine("created", held.machine)
             host = self._boot(lease, held.machine.id, allowance, stack)
             host.machine, host.gpu = lease.name, host.gpu or (offer.name if offer.gpu else None)
+            host.price_per_hour = allowance.price_per_hour
             lease.note("ready", price_per_hour=allowance.price_per_hour)
-            yield Rented(host, offer, held.machine.id, allowance.price_per_hour)
+            yield Rented(host, offer, held.machine.id)
 
     @contextmanager
     def _torn_down(self, lease: Lease, lock: int, deadline: float, held: _Held) -> Iterator[_Held]:
@@ -232,7 +230,7 @@ class Renter:
             f"{self.provider.name} keeps failing to create a machine ({problem}). Try again later."
         )
 
-    def _boot(self, lease: Lease, machine_id: str, allowance: Allowance, stack: ExitStack) -> Host:
+    def _boot(self, lease: Lease, machine_id: str, allowance: Allowance, stack: ExitStack) -> RemoteHost:
         provider = self.provider
 
         def while_away() -> None:
@@ -260,7 +258,7 @@ class Renter:
                     with ExitStack() as attempt:
                         transport = attempt.enter_context(provider.transport(machine))
                         link = linked(transport, leases.session_of(lease.name), while_away, tidy=False)
-                        host = Host(attempt.enter_context(link), allowance.check)
+                        host = RemoteHost(attempt.enter_context(link), allowance.check)
                         stack.enter_context(attempt.pop_all())
                         return host
                 except Unreachable as error:  # sshd is installed after the container has started

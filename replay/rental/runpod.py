@@ -13,12 +13,20 @@ import httpx
 
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.deployment.gpus import built_in_name
-from tracefit.replay.rental import access
-from tracefit.replay.rental.api import Api
-from tracefit.replay.rental.images import cuda_floor, image_for
-from tracefit.replay.rental.provider import AnswerLost, Machine, Need, NoCapacity, NotCreated, Offer, Provider
+from tracefit.replay.rental import container
+from tracefit.replay.rental.container import cuda_floor, image_for
+from tracefit.replay.rental.provider import (
+    AnswerLost,
+    Machine,
+    Need,
+    NoCapacity,
+    NotCreated,
+    Offer,
+    Provider,
+    ProviderApi,
+)
 from tracefit.replay.servers import process
-from tracefit.replay.servers.remote.transport import Transport, over_ssh
+from tracefit.replay.servers.link import Transport, over_ssh
 
 _LOG_LINES, _LOG_QUIET_S = 40, 2
 
@@ -32,6 +40,7 @@ class RunPod(Provider):
     """An account, and the pods that it is to create."""
 
     name = "runpod"
+    key_variable = "RUNPOD_API_KEY"  # where users keep the account's key
 
     key: str = field(repr=False)
     url: str = field(default_factory=_url)
@@ -43,13 +52,13 @@ class RunPod(Provider):
     python: str = "python3"
 
     def __post_init__(self) -> None:
-        self._api = Api(self.name, self.url, self.key)
+        self._api = ProviderApi(self.name, self.url, self.key)
 
     def arguments(self) -> list[object]:
         return [self.key, self.url]
 
     def catalogue(self, gpu_count: int = 1, min_cuda_version: str | None = None) -> list[Offer]:
-        """Stock counts only the machines whose driver is new enough."""
+        """Today's price of each type of GPU. Stock counts only the machines whose driver is new enough."""
         query = {"include": "AVAILABILITY", "product": "POD", "cloud": "SECURE", "count": gpu_count}
         query |= {"minCudaVersion": min_cuda_version} if min_cuda_version else {}
         return [
@@ -71,17 +80,14 @@ class RunPod(Provider):
         for offer in (_find(every, gpu) for gpu in need.gpus):
             image = image_for(offer.gpu, need.image)
             floor = cuda_floor(image, offer.gpu, self.min_cuda_version)
-            usable = (
-                [each for each in self.catalogue(need.gpu_count, floor) if each.gpu == offer.gpu]
-                if floor
-                else [offer]
-            )
+            offered = self.catalogue(need.gpu_count, floor) if floor else [offer]
+            usable = [each for each in offered if each.gpu == offer.gpu]
             found.append(replace(usable[0] if usable else replace(offer, in_stock=False), image=image))
         return found
 
     def create(self, name: str, offer: Offer, deadline: float, check: Callable[[], None]) -> Machine:
         cuda = {"minCudaVersion": offer.min_cuda_version} if offer.min_cuda_version else {}
-        *entrypoint, code = access.boot_command()
+        *entrypoint, code = container.boot_command()
         pod = {
             "name": name,
             "image": offer.image,
@@ -89,7 +95,7 @@ class RunPod(Provider):
             "cloud": "SECURE",
             "disk": self.disk_gb,
             "ports": ["22/tcp"],  # the SSH proxy carries only a terminal
-            "env": access.boot_env(self.key, name, deadline, self.boot_timeout_s, self._self_deletion()),
+            "env": container.boot_env(self.key, name, deadline, self.boot_timeout_s, self._self_deletion()),
             "entrypoint": entrypoint,
             "cmd": [code],
         }
@@ -120,12 +126,12 @@ class RunPod(Provider):
         response = self._api.request("DELETE", f"/v2/pods/{machine_id}")
         if not response.is_success and response.status_code != 404:
             raise RunError(f"RunPod refused to delete {machine_id} ({self._api.problem(response)}).")
-        if not self.goes(lambda: self.machine(machine_id)):
+        if not self.is_gone_soon(lambda: self.machine(machine_id)):
             raise RunError(f"RunPod agreed to delete {machine_id}, and still has it. See RunPod's console.")
 
     @contextmanager
     def transport(self, machine: Machine) -> Iterator[Transport]:
-        with access.ssh_options(self.key, machine.name) as options:
+        with container.ssh_options(self.key, machine.name) as options:
             yield over_ssh(str(machine.address), [*self.ssh_options, *options], self.python)
 
     def last_lines(self, machine_id: str) -> str:
@@ -141,7 +147,7 @@ class RunPod(Provider):
         text = process.last_lines("\n".join(lines), [self.key])
         return f"\nThe end of the pod's log:\n{text}" if text else ""
 
-    def _self_deletion(self) -> access.SelfDeletion:
+    def _self_deletion(self) -> container.SelfDeletion:
         """A pod's own key may be refused by REST v2, and GraphQL is to be retired, so it tries both."""
         pod, graphql = f"{self.url}/v2/pods/$RUNPOD_POD_ID", f"{self.url}/graphql"
 
@@ -150,7 +156,7 @@ class RunPod(Provider):
                 {"query": f'mutation {{ {name}(input: {{podId: "$RUNPOD_POD_ID"}}) {selection}}}'}
             )
 
-        return access.SelfDeletion(
+        return container.SelfDeletion(
             key=self.key if self.share_key else "$RUNPOD_API_KEY",
             deletes=[("DELETE", pod, ""), ("POST", graphql, mutation("podTerminate"))],
             stops=[
@@ -166,6 +172,10 @@ class RunPod(Provider):
             if not (cursor := (page.get("pagination") or {}).get("nextCursor")):
                 return
             query = query | {"cursor": cursor}
+
+
+# The providers that can be asked for their machines and prices, given only a key.
+ACCOUNTS = {RunPod.name: RunPod}
 
 
 def _find(offers: Sequence[Offer], gpu: str) -> Offer:

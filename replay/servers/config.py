@@ -1,15 +1,93 @@
-"""One config of a server, and the command line that starts it."""
+"""The engines that tracefit knows, a config of one, and the command line that starts it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, Literal
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import Options
 from tracefit.replay.deployment.flags import Flags, ParallelConfig
 from tracefit.replay.deployment.harmless import key_like, withheld
-from tracefit.replay.deployment.serve_line import ServeLine
-from tracefit.replay.servers.engines import ENGINES, Engine
+from tracefit.replay.deployment.serve_line import ServeLine, to_words
+
+EngineName = Literal["vllm", "transformers", "llama.cpp", "sglang", "tensorrt-llm"]
+Api = Literal["completions", "chat"]
+_DASHED_IN_TENSORRT = ("generation_config", "grpc_protocol", "telemetry", "no_telemetry", "openengine_")
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: EngineName
+    command: tuple[str, ...]  # the model follows it
+    force: dict[str, Any]  # request fields that stop the model from ending early
+    length_fields: tuple[str, ...] = ("max_tokens",)
+    stream_options: dict[str, bool] = field(default_factory=lambda: {"include_usage": True})
+    model_flag: tuple[str, ...] = ()
+    api: Api = "completions"
+    takes_token_ids: bool = True
+    connect_ahead: bool = True
+    owner: str | None = None  # the owned_by of its /v1/models
+    takes_revision: bool = True
+
+    def words(self, flags: Mapping[str, Any]) -> list[str]:
+        """Flags as this engine's command takes them."""
+        words: list[str] = []
+        for name, value in flags.items():
+            own = to_words({name: value})
+            underscored = self.name == "tensorrt-llm" and not name.startswith(_DASHED_IN_TENSORRT)
+            if value is False and (underscored or self.name == "sglang"):  # these have no --no- form
+                continue
+            if underscored:
+                own = [word.replace(f"--{name.replace('_', '-')}", f"--{name}", 1) for word in own]
+            words += own
+        return words
+
+
+ENGINES: dict[str, Engine] = {
+    "vllm": Engine(
+        "vllm",
+        ("vllm", "serve"),
+        force={"ignore_eos": True},
+        # With min_tokens, a request that is too long is refused where it would be shortened in silence.
+        length_fields=("max_tokens", "min_tokens"),
+        stream_options={"include_usage": True, "continuous_usage_stats": True},
+        owner="vllm",
+    ),
+    "transformers": Engine(
+        "transformers",
+        ("transformers", "serve"),
+        force={"generation_config": '{"eos_token_id":-1}'},  # it refuses ignore_eos and min_tokens
+        api="chat",
+        takes_token_ids=False,
+        takes_revision=False,
+    ),
+    "llama.cpp": Engine(
+        "llama.cpp",
+        ("llama-server",),
+        force={"ignore_eos": True},
+        model_flag=("--model",),
+        connect_ahead=False,  # an idle connection holds one of its few threads
+        owner="llamacpp",
+        takes_revision=False,
+    ),
+    "sglang": Engine(
+        "sglang",
+        ("python3", "-m", "sglang.launch_server"),
+        force={"ignore_eos": True},
+        stream_options={"include_usage": True, "continuous_usage_stats": True},
+        model_flag=("--model-path",),
+        owner="sglang",
+    ),
+    "tensorrt-llm": Engine(
+        "tensorrt-llm",
+        ("trtllm-serve",),
+        force={"ignore_eos": True},
+        length_fields=("max_tokens", "min_tokens"),
+        stream_options={"include_usage": True, "continuous_usage_stats": True},
+        owner="tensorrt_llm",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -29,16 +107,16 @@ class Config:
     host: str | None = None
     image: str | None = None
     prompts: Path | None = None  # the corpus that prompts are cut from
-    settings: Options = field(default_factory=Options)  # its backend's own
+    backend_keys: Options = field(default_factory=Options)
 
     @property
     def hardware(self) -> object:
-        """Equal for configs that share a machine."""
+        """A value that is equal for configs that share a machine."""
         return self.gpu, self.gpu_count, self.host
 
     @property
     def line(self) -> ServeLine:
-        """What may be stored and printed of it."""
+        """The config without its secrets, as it may be stored and printed."""
         return ServeLine(self.model, self.flags, self.env).harmless()
 
     @property
@@ -57,7 +135,7 @@ class Config:
         return ParallelConfig.of(self.flags)
 
     def without_prefix_cache(self) -> "Config":
-        """The same, with its engine's own switch for that."""
+        """This config with prefix caching off, by its engine's own switch."""
         engine = self.engine
         flags = {name: value for name, value in self.flags.items() if name != "enable_prefix_caching"}
         if engine.name == "vllm":

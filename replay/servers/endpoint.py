@@ -13,18 +13,21 @@ from urllib.parse import urlsplit
 
 from tracefit.replay.client.messages import HEADERS_VARIABLE
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.harmless import harmless_url
 
 if TYPE_CHECKING:
     import httpx
+
+ReadSecret = Callable[[str], str]  # from a secret's name to its value
+SECRET_NAME = re.compile(r"(env:)?[A-Z_][A-Z0-9_]*|env:[A-Za-z_]\w*|prefect:[a-z0-9-]+")
+_OUR_HEADERS = ("content-length", "content-type", "connection", "transfer-encoding", "accept-encoding")
 
 
 class ClientProcess(Protocol):
     """The timed client, wherever it runs."""
 
     def wait(self, timeout_s: float) -> bool:
-        """Wait a while, bring the journal on this machine up to date, and say whether the client has
-        ended.
-        """
+        """Wait a while, update the journal on this machine, and return whether the client has ended."""
 
     def stop(self) -> str:
         """End the client if it still runs, and return what it printed."""
@@ -73,8 +76,7 @@ class Endpoint:
     transport: "httpx.BaseTransport | None" = None  # carries our own calls there, if that is another machine
     start_client: Callable[[Path, Path, Mapping[str, str]], ClientProcess] = LocalClient
     check: Callable[[], None] = lambda: None  # raises RunError if the server has died or the run must stop
-    samples_gpus: bool = False  # whether nvidia-smi, beside the client, shows this server's GPUs
-    gpu: str | None = None
+    gpu: str | None = None  # as nvidia-smi beside the client shows it, or as its provider names it
     gpu_uuid: str | None = None
     visible_gpus: str | None = None  # its CUDA_VISIBLE_DEVICES
     machine: str | None = None
@@ -98,6 +100,17 @@ def base_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path}"
 
 
+def read_variable(name: str) -> str:
+    """Read the secret of this name from the environment."""
+    if not SECRET_NAME.fullmatch(name):  # it is not repeated, because it may be the secret itself
+        raise InputError('Give the name of a secret, never its value: "MY_VARIABLE" or "prefect:my-block".')
+    if name.startswith("prefect:"):
+        raise InputError(
+            f"Only a flow can read {name}. Call experiment_flow, or name an environment variable."
+        )
+    return checked_key(os.environ.get(name.removeprefix("env:")), name)
+
+
 def checked_key(key: str | None, name: str) -> str:
     """An API key that can go in a header. `name` says where it came from."""
     if not key or not key.strip():
@@ -109,8 +122,8 @@ def checked_key(key: str | None, name: str) -> str:
     return key.strip()
 
 
-def metrics_url(url: str) -> str:
-    """That of an engine, given it or the engine's base URL."""
+def _metrics_url(url: str) -> str:
+    """The URL of an engine's metrics, given that URL or the engine's base URL."""
     base = base_url(url)
     return base if urlsplit(base).path else f"{base}/metrics"
 
@@ -119,10 +132,24 @@ def bearer(api_key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
 
-def read_headers(
-    api_key: str | None, plain: Sequence[str], secret: Sequence[str], read_secret: Callable[[str], str]
+def server_at(
+    url: str,
+    api_key: str | None,
+    header: Sequence[str],
+    header_env: Sequence[str],
+    metrics_url: Sequence[str],
+    read_secret: ReadSecret,
+) -> Endpoint:
+    """A server that is already up. `api_key` names its key; by default that is VLLM_API_KEY, if it is set."""
+    url, name = base_url(url), api_key or (os.environ.get("VLLM_API_KEY") and "VLLM_API_KEY")
+    headers = _headers(name and read_secret(name), header, header_env, read_secret)
+    return Endpoint(url, harmless_url(url), headers, [*dict.fromkeys(map(_metrics_url, metrics_url))])
+
+
+def _headers(
+    api_key: str | None, plain: Sequence[str], secret: Sequence[str], read_secret: ReadSecret
 ) -> dict[str, str]:
-    """From NAME=VALUE and NAME=VARIABLE. One that is named Authorization replaces the API key."""
+    """Read NAME=VALUE and NAME=VARIABLE. A header named Authorization replaces the API key."""
     headers = bearer(api_key)
     for text, is_secret in (*((text, False) for text in plain), *((text, True) for text in secret)):
         name, equals, value = (part.strip() for part in text.partition("="))
@@ -135,13 +162,7 @@ def read_headers(
             raise InputError(
                 "Write a header as NAME=VALUE, or a secret one as NAME=VARIABLE, in plain ASCII."
             )
-        if name.lower() in (
-            "content-length",
-            "content-type",
-            "connection",
-            "transfer-encoding",
-            "accept-encoding",
-        ):
+        if name.lower() in _OUR_HEADERS:
             raise InputError(f"tracefit sets the header {name} itself. Drop it.")
         headers = {other: each for other, each in headers.items() if other.lower() != name.lower()}
         headers[name] = read_secret(value) if is_secret else value

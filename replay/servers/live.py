@@ -1,4 +1,4 @@
-"""Replays a workload on a live server, through the timed client."""
+"""A live server: it is checked against its config, and then replays workloads through the timed client."""
 
 import logging
 import secrets
@@ -6,22 +6,39 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
+import msgspec
 import polars as pl
 
+from tracefit.replay.client.messages import Settings
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.core.progress import tracking
+from tracefit.replay.deployment.flags import ParallelConfig
+from tracefit.replay.deployment.harmless import harmless_model
+from tracefit.replay.deployment.verify import effective_config, mismatches, stated_kv_tokens, unverified
 from tracefit.replay.runs import diagnostics
-from tracefit.replay.runs.journal_reader import JOURNAL, JournalReader
+from tracefit.replay.runs.journal import JOURNAL, JournalReader, check_processes, write_schedule
 from tracefit.replay.runs.run import OK, REQUEST_SCHEMA, Run, RunInfo, Tables, conform
-from tracefit.replay.runs.schedule import check_processes, write_schedule
-from tracefit.replay.servers.checked import CheckedServer
-from tracefit.replay.servers.config import Config
+from tracefit.replay.runs.server_metrics import GPU_COMMAND, METRIC_NAMES
+from tracefit.replay.servers.config import Config, Engine
 from tracefit.replay.servers.endpoint import Endpoint
-from tracefit.replay.servers.probe import is_healthy
+from tracefit.replay.servers.probe import (
+    TRIAL_PROMPT_TOKENS,
+    is_healthy,
+    negotiate,
+    read_facts,
+    send_trial,
+    settings_for,
+)
+from tracefit.replay.servers.process import poll
+from tracefit.replay.servers.prompt_text import corpus_of, one_token_words
 from tracefit.replay.workload.options import ClientOptions, Load
 from tracefit.replay.workload.workload import Workload
+
+_SPECULATIVE = ("speculative_config", "spec_method", "spec_model", "speculative_algorithm")
+_LOADING_S = 600  # transformers loads the model at its first request
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +49,136 @@ _PRIMING_CONCURRENCY = 8
 _DYING_S = 20
 # Other traffic below this share of ours, plus a probe or two, moves no figure that people compare.
 _OTHERS_SHARE, _PROBE_OUTPUT_TOKENS, _PROBE_PROMPT_TOKENS = 0.05, 50, 500
+
+
+class CheckedServer:
+    """What to send to a running server, and what to record of it. A wrong config is refused."""
+
+    def __init__(self, endpoint: Endpoint, config: Config, options: ClientOptions) -> None:
+        self.facts = read_facts(endpoint, config)
+        if options.cache == "disabled":  # only now is it known which engine answers
+            found = replace(config, engine=self.facts.engine).without_prefix_cache()
+            self.facts, config = replace(self.facts, engine=found.engine), replace(config, flags=found.flags)
+        self._endpoint, self._config, self._options = endpoint, config, options
+        wrong = [
+            each for replica in self.facts.replicas for each in mismatches(config.flags, replica.settings)
+        ]
+        if wrong:
+            raise RunError(
+                f"The server is not running {config.name or 'the config that was asked for'}: "
+                f"{'; '.join(dict.fromkeys(wrong))}. Nothing was measured on it. Restart it with these flags."
+            )
+        limits = (replica.settings.get("max_model_len") for replica in self.facts.replicas)
+        self.max_model_len: int | None = min(filter(None, limits), default=None)
+        stated = {**config.flags, **self.facts.settings}
+        self.speculates = any(stated.get(name) for name in _SPECULATIVE)
+        self._by_priority = stated.get("scheduling_policy") == "priority"
+        self.warnings: list[str] = []  # for every run on it
+
+    @cached_property
+    def settings(self) -> Settings:
+        """The client's settings for this server. The first use sends the trial request."""
+        return self._client_settings(self._negotiated())
+
+    def _negotiated(self) -> Engine:
+        engine = self.facts.engine
+        if engine.name != self._config.engine.name and self._config.engine.api == "chat":
+            engine = replace(engine, api="chat")
+        if self._endpoint.ours and not self.speculates:
+            return engine
+        timeout_s = self._options.stall_timeout_s if engine.takes_token_ids else _LOADING_S
+        taken, answer = negotiate(self._endpoint, engine, self.facts.model, timeout_s)
+        if not answer.served:
+            self.warnings.append(diagnostics.TRIAL_FAILED(answer=str(answer)))
+        elif engine.takes_token_ids and not taken.takes_token_ids:
+            self.warnings.append(diagnostics.TEXT_PROMPTS(route=taken.api))
+        return taken
+
+    def _client_settings(self, engine: Engine) -> Settings:
+        endpoint, prompts = self._endpoint, self._config.prompts
+        as_text = engine.api == "chat" or not engine.takes_token_ids
+        words = self._words() if as_text or prompts else []
+        return msgspec.structs.replace(
+            settings_for(endpoint, engine, self.facts.model),
+            words=words if as_text else None,
+            corpus=corpus_of(prompts, self._tokenizer, as_text=as_text) if prompts else None,
+            template_tokens=self._added_tokens(engine, words) if as_text else 0,
+            sends_priority=self._by_priority,
+            processes=self._options.processes,
+            stall_timeout_s=self._options.stall_timeout_s,
+            metrics_urls=[replica.metrics_url for replica in self.facts.replicas if replica.metrics_url],
+            metric_names=METRIC_NAMES,
+            gpu_command=[*GPU_COMMAND, *self._gpus_in_use()] if endpoint.gpu else [],
+        )
+
+    @property
+    def _tokenizer(self) -> str:
+        return self._config.tokenizer or self.facts.weights
+
+    def _words(self) -> list[str]:
+        try:
+            return one_token_words(self._tokenizer)
+        except InputError as error:
+            raise InputError(
+                f"Prompts must be cut from text here, which needs the model's tokenizer. {error} Name it "
+                "with --tokenizer, or tokenizer under [server]."
+            ) from None
+
+    def _added_tokens(self, engine: Engine, words: list[str]) -> int:
+        """What the server adds to every text, found by sending one."""
+        text = "".join(words[:TRIAL_PROMPT_TOKENS])
+        answer = send_trial(self._endpoint, engine, self.facts.model, text, _LOADING_S)
+        if answer.prompt_tokens is None or answer.prompt_tokens < TRIAL_PROMPT_TOKENS:
+            raise RunError(
+                f"The server did not count the tokens of a trial prompt ({answer}), so prompts cannot be "
+                "exact. Check the engine, api and tokenizer settings, and that a gateway passes usage on."
+            )
+        return answer.prompt_tokens - TRIAL_PROMPT_TOKENS
+
+    def _parallel(self) -> ParallelConfig | None:
+        """The parallel sizes, if the server reports them."""
+        stated = self.facts.settings
+        return ParallelConfig.of(stated) if stated.get("tensor_parallel_size") else None
+
+    def _gpus_in_use(self) -> list[str]:
+        """The option that keeps a machine's other GPUs out of the samples."""
+        every, visible = (self._endpoint.gpu_uuid or "").split(","), self._endpoint.visible_gpus
+        parallel = self._parallel()
+        used = (visible.split(",") if visible else every)[: parallel.gpus if parallel else None]
+        return [f"--id={','.join(used)}"] if len(used) < len(every) else []
+
+    def info(self) -> RunInfo:
+        """What a run on this server records of it."""
+        metrics_urls = self.settings.metrics_urls  # first, since the trial may add a warning
+        facts, config, endpoint, parallel = self.facts, self._config, self._endpoint, self._parallel()
+        first, *others = (effective_config(config.flags, replica.settings) for replica in facts.replicas)
+        info = RunInfo(
+            source="emulated" if facts.emulated else "measured",
+            model=harmless_model(facts.weights),
+            model_revision=first.get("revision"),
+            gpu=config.gpu or facts.replicas[0].emulated_gpu or endpoint.gpu,
+            gpu_count=config.gpu_count or (parallel.gpus * len(facts.replicas) if parallel else None),
+            gpu_uuid=endpoint.gpu_uuid,
+            replicas=len(facts.replicas),
+            endpoint=endpoint.name,
+            engine=facts.engine.name,
+            engine_version=facts.replicas[0].version,
+            requested_config=dict(config.line.flags),
+            effective_config=first,
+            unverified=[] if facts.emulated and endpoint.ours else unverified(config.flags, facts.settings),
+            kv_tokens=stated_kv_tokens(facts.settings),
+            max_model_len=self.max_model_len,
+            warnings=list(self.warnings),
+            prompts="corpus" if config.prompts else "random",
+        )
+        differing = {name for other in others for name in first if other.get(name) != first[name]}
+        if differing := differing - {"num_gpu_blocks"}:  # it is measured at each start
+            info.warnings.append(diagnostics.REPLICAS_DIFFER(settings=", ".join(sorted(differing))))
+        if info.unverified:
+            info.warnings.append(diagnostics.FLAGS_UNVERIFIED(flags=", ".join(info.unverified)))
+        if not metrics_urls:
+            info.warnings.append(diagnostics.ENGINES_HIDDEN() if facts.hidden else diagnostics.NO_METRICS())
+        return info
 
 
 class LiveServer:
@@ -51,8 +198,7 @@ class LiveServer:
         if short := workload.requests.filter(pl.col("prompt_tokens") <= added).height:
             raise InputError(
                 f"{short:,} prompts are no longer than the {added} tokens that the server adds to "
-                "every text. "
-                "Choose requests with longer prompts, or the completions API."
+                "every text. Choose requests with longer prompts, or the completions API."
             )
         return workload
 
@@ -152,9 +298,8 @@ class LiveServer:
 
     def _report_death(self) -> None:
         """A dying server fails its requests first, and exits a little later, with the cause in its log."""
-        for _ in range(_DYING_S * 5 * self.endpoint.ours):
-            self.endpoint.check()
-            time.sleep(0.2)
+        if self.endpoint.ours:
+            poll(self.endpoint.check, _DYING_S)
         raise RunError(
             f"The server ({self.endpoint.name}) went down during the run. See its log, and run again."
         )
@@ -190,23 +335,11 @@ def _other_traffic(reader: JournalReader, sent: pl.DataFrame, replicas: int) -> 
     output += sum(ending.lead_in_output_tokens for ending in reader.endings)
     # A prefill replica counts each prompt too, and one output token for it.
     twice = replicas > 1
-    for did, counter, ours, spare in (
-        (
-            "generated {:,.0f} tokens",
-            "generated_total",
-            output,
-            _PROBE_OUTPUT_TOKENS + (sent.height if twice else 0),
-        ),
-        (
-            "took {:,.0f} prompt tokens",
-            "prompted_total",
-            prompt,
-            _PROBE_PROMPT_TOKENS + (prompt if twice else 0),
-        ),
-    ):
-        if (counted := reader.total(counter)) > (1 + _OTHERS_SHARE) * ours + spare:
-            yield diagnostics.OTHER_TRAFFIC(counted=did.format(counted), ours=ours)
-            return
+    generated, prompted = reader.total("generated_total"), reader.total("prompted_total")
+    if generated > (1 + _OTHERS_SHARE) * output + _PROBE_OUTPUT_TOKENS + (sent.height if twice else 0):
+        yield diagnostics.OTHER_TRAFFIC(counted=f"generated {generated:,.0f} tokens", ours=output)
+    elif prompted > (1 + _OTHERS_SHARE) * prompt + _PROBE_PROMPT_TOKENS + (prompt if twice else 0):
+        yield diagnostics.OTHER_TRAFFIC(counted=f"took {prompted:,.0f} prompt tokens", ours=prompt)
 
 
 class _Progress:

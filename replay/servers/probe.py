@@ -1,22 +1,24 @@
-"""What a running server says of itself. These calls are not timed, so they use httpx."""
+"""Asking a running server what it is, and which requests it takes. These untimed calls use httpx."""
 
+import secrets
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import httpx
 
-from tracefit.replay.client.prompts import headers_for
+from tracefit.replay.client.messages import Settings
+from tracefit.replay.client.prompts import headers_for, redacted
+from tracefit.replay.client.reply import Reply
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.deployment.flags import Flags
 from tracefit.replay.deployment.harmless import harmless_url
 from tracefit.replay.runs.server_metrics import parse_metrics, samples
-from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.config import ENGINES, Config, Engine
 from tracefit.replay.servers.endpoint import Endpoint
-from tracefit.replay.servers.engines import ENGINES, Engine
 
 EMULATOR_OWNER = "tracefit-emulator"
 _GATEWAY_OWNER = "openai"  # as LiteLLM has it for every model
@@ -24,11 +26,15 @@ _GATEWAY_OWNER = "openai"  # as LiteLLM has it for every model
 _SECTIONS = ("scheduler_config", "cache_config", "model_config", "parallel_config")
 
 Card = dict[str, Any]  # an entry of /v1/models
+_TRIAL_USER_AGENT = "tracefit-trial"
+TRIAL_PROMPT_TOKENS = 8
+_TRIAL_OUTPUT_TOKENS = 4  # some versions refuse min_tokens only above 1
+_SERVED = ("ok", "short_output", "long_output", "prompt_mismatch", "bad_usage", "no_text")
 
 
 @dataclass(frozen=True)
-class Replica:
-    """What one engine says."""
+class ReplicaFacts:
+    """What one engine reports of itself."""
 
     card: Card
     settings: Flags = field(default_factory=dict)  # by flag name; may hold secrets, so few are stored
@@ -38,12 +44,12 @@ class Replica:
 
 
 @dataclass(frozen=True)
-class Facts:
+class ServerFacts:
     model: str  # the name to put in requests
     weights: str  # the model behind that name
     aliases: Sequence[str]  # every other name under which the server offers those weights
     engine: Engine
-    replicas: Sequence[Replica]  # never empty; behind a router that hides them, one that tells little
+    replicas: Sequence[ReplicaFacts]  # never empty; behind a router that hides them, one that tells little
     hidden: bool  # a router or gateway answers, and no engine behind it was read
 
     @property
@@ -60,8 +66,8 @@ def _plain_context() -> ssl.SSLContext:
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def session(endpoint: Endpoint, timeout_s: float = 20, url: str | None = None) -> httpx.Client:
-    """Reaches the server as the timed client does: with the system's certificates, and through no proxy."""
+def _http_client(endpoint: Endpoint, timeout_s: float = 20, url: str | None = None) -> httpx.Client:
+    """Reach the server as the timed client does: with the system's certificates, and through no proxy."""
     url = url or endpoint.url
     return httpx.Client(
         base_url=url,
@@ -76,7 +82,7 @@ def session(endpoint: Endpoint, timeout_s: float = 20, url: str | None = None) -
 def is_healthy(endpoint: Endpoint) -> bool:
     """Whether the server is ready. Only an engine is asked for /health: LiteLLM's bills every model."""
     try:
-        with session(endpoint, 5) as http:
+        with _http_client(endpoint, 5) as http:
             if endpoint.ours and (status := http.get("/health").status_code) != 404:
                 return status == 200
             models = http.get("/v1/models")
@@ -86,7 +92,7 @@ def is_healthy(endpoint: Endpoint) -> bool:
         return False
 
 
-def read_facts(endpoint: Endpoint, config: Config) -> Facts:
+def read_facts(endpoint: Endpoint, config: Config) -> ServerFacts:
     """Check that the server can be used, and read its model, limits and settings."""
     with _reaching(endpoint, endpoint.url) as http:
         card = _model_card(listing := http.get("/v1/models"), endpoint, config)
@@ -101,12 +107,12 @@ def read_facts(endpoint: Endpoint, config: Config) -> Facts:
     found = owners.get(first.get("owned_by", ""), config.engine)
     weights = str(card.get("root") or first.get("root") or behind or card["id"])
     names = [card["id"], *(each["id"] for each in _cards(listing) if each.get("root") == weights)]
-    return Facts(
+    return ServerFacts(
         model=card["id"],
         weights=weights,
         aliases=[name for name in dict.fromkeys(names) if name != weights],
         engine=found if config.engine.name == "vllm" != found.name else config.engine,
-        replicas=replicas or [Replica(card, _limits(card))],
+        replicas=replicas or [ReplicaFacts(card, _limits(card))],
         hidden=not replicas,
     )
 
@@ -114,7 +120,7 @@ def read_facts(endpoint: Endpoint, config: Config) -> Facts:
 @contextmanager
 def _reaching(endpoint: Endpoint, url: str) -> Iterator[httpx.Client]:
     try:
-        with session(endpoint, url=url) as http:
+        with _http_client(endpoint, url=url) as http:
             yield http
     except httpx.HTTPError as error:
         raise RunError(
@@ -123,7 +129,7 @@ def _reaching(endpoint: Endpoint, url: str) -> Iterator[httpx.Client]:
         ) from None
 
 
-def _named_replica(endpoint: Endpoint, metrics_url: str) -> Replica:
+def _named_replica(endpoint: Endpoint, metrics_url: str) -> ReplicaFacts:
     with _reaching(endpoint, metrics_url.removesuffix("/metrics")) as http:
         card = next(iter(_cards(http.get("/v1/models"))), {})
         found = None if "workers" in _object(http.get("/workers")) else _replica(http, metrics_url, card)
@@ -135,8 +141,8 @@ def _named_replica(endpoint: Endpoint, metrics_url: str) -> Replica:
     return found
 
 
-def _replica(http: httpx.Client, metrics_url: str, card: Card) -> Replica | None:
-    """None for the production-stack router, which uses vLLM's names and stalls on every scrape."""
+def _replica(http: httpx.Client, metrics_url: str, card: Card) -> ReplicaFacts | None:
+    """Read one engine. Return None for the production-stack router, which stalls on every scrape."""
     page = http.get(metrics_url)
     text = page.text if page.status_code == 200 else ""
     if any(name.startswith("router_") or "server" in labels for name, labels, _ in samples(text)):
@@ -146,7 +152,7 @@ def _replica(http: httpx.Client, metrics_url: str, card: Card) -> Replica | None
     slots = {"parallel": props["total_slots"]} if "total_slots" in props else {}
     own = _sglang_settings(http, info) if card.get("owned_by") == ENGINES["sglang"].owner else {}
     version = _object(http.get("/version")).get("version") or props.get("build_info") or own.get("version")
-    return Replica(
+    return ReplicaFacts(
         card,
         _cache_labels(text) | _flatten(info.get("vllm_config")) | own | _limits(card) | slots,
         str(version) if version else None,
@@ -205,7 +211,7 @@ def _cards(response: httpx.Response) -> list[Card]:
     return [card for card in _listed(response) if isinstance(card.get("id"), str)]
 
 
-def check_authorized(response: httpx.Response, endpoint: Endpoint) -> None:
+def _check_authorized(response: httpx.Response, endpoint: Endpoint) -> None:
     if response.status_code in (401, 403):
         problem = "refused the API key" if endpoint.headers else "needs an API key"
         raise InputError(
@@ -216,7 +222,7 @@ def check_authorized(response: httpx.Response, endpoint: Endpoint) -> None:
 
 
 def _model_card(response: httpx.Response, endpoint: Endpoint, config: Config) -> Card:
-    check_authorized(response, endpoint)
+    _check_authorized(response, endpoint)
     cards = _cards(response)
     names = ", ".join(card["id"] for card in cards[:20])
     if config.model is None:
@@ -252,3 +258,92 @@ def _flatten(vllm_config: object) -> dict[str, Any]:
         if isinstance(section := vllm_config.get(name), dict):
             settings |= section
     return settings | vllm_config
+
+
+@dataclass(frozen=True)
+class TrialAnswer:
+    status: str
+    detail: str
+    prompt_tokens: int | None = None
+
+    @property
+    def served(self) -> bool:
+        return self.status in _SERVED
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.detail}" if self.detail else self.status
+
+
+def settings_for(endpoint: Endpoint, engine: Engine, model: str) -> Settings:
+    """The route and the fields of a request."""
+    body = {"model": model, "temperature": 0, "stream": True, "stream_options": engine.stream_options}
+    return Settings(
+        url=endpoint.url + ("/v1/chat/completions" if engine.api == "chat" else "/v1/completions"),
+        body=body | engine.force,
+        length_fields=list(engine.length_fields),
+        chat=engine.api == "chat",
+        connect_ahead=engine.connect_ahead,
+    )
+
+
+def send_trial(
+    endpoint: Endpoint, engine: Engine, model: str, text: str | None, timeout_s: float
+) -> TrialAnswer:
+    """Send one small request like those of a run. Its prompt is `text`, or token ids if that is None."""
+    settings = settings_for(endpoint, engine, model)
+    prompt = text or [1000 + secrets.randbelow(9000) for _ in range(TRIAL_PROMPT_TOKENS)]
+    content = {"messages": [{"role": "user", "content": prompt}]} if settings.chat else {"prompt": prompt}
+    body = settings.body | dict.fromkeys(settings.length_fields, _TRIAL_OUTPUT_TOKENS) | content
+    try:
+        with _http_client(endpoint, timeout_s) as http:
+            response = http.post(settings.url, json=body, headers={"User-Agent": _TRIAL_USER_AGENT})
+    except httpx.HTTPError as error:
+        return TrialAnswer("no answer", type(error).__name__)
+    _check_authorized(response, endpoint)
+    kind = "text/event-stream" if b"data:" in response.content else "application/json"
+    reply = Reply(TRIAL_PROMPT_TOKENS, _TRIAL_OUTPUT_TOKENS)
+    reply.feed(
+        f"HTTP/1.1 {response.status_code} X\r\nContent-Type: {kind}\r\n\r\n".encode() + response.content, 0
+    )
+    status = reply.outcome()
+    detail = redacted(
+        reply.detail or ("" if status in _SERVED else response.text), endpoint.headers, settings.url
+    )
+    return TrialAnswer(
+        status, " ".join(detail.split())[:300], reply.usage.prompt_tokens if reply.usage else None
+    )
+
+
+def negotiate(endpoint: Endpoint, engine: Engine, model: str, timeout_s: float) -> tuple[Engine, TrialAnswer]:
+    """Find the form of request that the endpoint takes. Only a refusal leads to another trial request."""
+    forms = [
+        engine,
+        replace(engine, takes_token_ids=False),
+        replace(engine, takes_token_ids=False, api="chat"),
+    ]
+    answers = []
+    for form in forms[:1] if engine.api == "chat" else forms[not engine.takes_token_ids :]:
+        text = None if form.takes_token_ids and form.api != "chat" else "a trial of what this endpoint takes"
+        answer = send_trial(endpoint, form, model, text, timeout_s)
+        while not answer.served and (plainer := _without_refused_field(form, answer.detail)):
+            form, answer = plainer, send_trial(endpoint, plainer, model, text, timeout_s)
+        if answer.served:
+            return form, answer
+        answers.append(answer)
+        if answer.status in ("no answer", "http_429", "http_503"):  # these say nothing of the request
+            return engine, answer
+    if all(answer.status.startswith(("http_4", "not_streamed")) for answer in answers):
+        raise RunError(
+            f"{endpoint.name} streams neither token ids, text nor chat, so nothing was measured. Check the "
+            f"URL, the model and --engine. It answered {'; '.join(dict.fromkeys(map(str, answers)))}"
+        )
+    return engine, answers[0]
+
+
+def _without_refused_field(engine: Engine, refusal: str) -> Engine | None:
+    """Neither field is needed: ignore_eos forces the length, and the last event has the counts."""
+    if "min_tokens" in refusal and "min_tokens" in engine.length_fields:
+        return replace(engine, length_fields=("max_tokens",))
+    if "continuous_usage_stats" in refusal and "continuous_usage_stats" in engine.stream_options:
+        return replace(engine, stream_options={"include_usage": True})
+    return None

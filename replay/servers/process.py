@@ -1,29 +1,54 @@
-"""A server process on this machine that cannot outlive us."""
+"""Processes on this machine: those that must not outlive us, and the commands that users write."""
 
 import os
 import re
-import socket
+import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
+import tenacity
+
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.harmless import masked
 from tracefit.replay.servers import guardian
 
+T = TypeVar("T")
 _LAST_LINES = 25
 _PROMPT = re.compile(r"\bprompt(_token_ids)?[:=] ?['\"\[]")  # as vLLM logs a request
+Command = str | Sequence[str]  # as a user writes it: a line for the shell, or its words
+_PIECE = re.compile(r"""\\.|['"]|(?<!\$)\{(\w+)\}""", re.DOTALL)
+_INERT = re.compile(r"[\w.:+-]+", re.ASCII)  # the same to a shell, however it is quoted
 
 
-def free_port() -> int:
-    """A port on 127.0.0.1 that nothing listens on just now."""
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return int(sock.getsockname()[1])
+def poll(ask: Callable[[], T], timeout_s: float, every_s: float = 0.2) -> T:
+    """Ask until the answer is true or the time is up, and return the last answer."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_not_result(bool),
+        stop=tenacity.stop_after_delay(timeout_s),
+        wait=tenacity.wait_fixed(every_s),
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )(ask)
+
+
+def wait_checking(
+    wait: Callable[[float], int | None], timeout_s: float, check: Callable[[], None]
+) -> int | None:
+    """A process's exit status, or None after the time-out. `check` is called meanwhile, and may raise."""
+
+    def has_ended() -> bool:
+        if wait(0.5) is not None:
+            return True
+        check()
+        return False
+
+    poll(has_ended, timeout_s, every_s=0)
+    return wait(0)
 
 
 def last_lines(log: str, secrets: Sequence[str] = ()) -> str:
@@ -48,7 +73,7 @@ class Guarded:
         return self.process.poll()
 
     def output(self) -> str:
-        """The end of what it printed."""
+        """The end of the command's output."""
         size = os.fstat(self.log.fileno()).st_size
         return os.pread(self.log.fileno(), 65_536, max(size - 65_536, 0)).decode(errors="replace")
 
@@ -75,3 +100,53 @@ def guarded(
             assert process.stdin
             process.stdin.close()
             process.wait()
+
+
+def filled(
+    command: Command, values: Mapping[str, str], flags: Sequence[str] | None = None
+) -> tuple[list[str], dict[str, str]]:
+    """The words and the variables of a user's command. A list runs as it is, and a string in the shell.
+
+    Each value is there as {name} and as $TRACEFIT_NAME, in quotes or not, and never becomes shell code.
+    {flags} is a word for each of `flags`; within a word or in quotes, it is all of them, quoted for a shell.
+    """
+    values = {**values, **({} if flags is None else {"flags": shlex.join(flags)})}
+    env = {f"TRACEFIT_{name.upper()}": value for name, value in values.items()}
+    if isinstance(command, str):
+        return ["sh", "-c", _script(command, values), "sh", *(flags or ())], env
+    words: list[str] = []
+    for word in command:
+        if word == "{flags}" and flags is not None:
+            words += flags
+        else:
+            words.append(re.sub(r"\{(\w+)\}", lambda found: values.get(found[1], found[0]), word))
+    return words, env
+
+
+def _script(text: str, values: Mapping[str, str]) -> str:
+    quote = ""
+
+    def piece(found: re.Match[str]) -> str:
+        nonlocal quote
+        if (name := found[1]) not in values:
+            mark = found[0][-1] if quote == "'" else found[0]  # in single quotes, a backslash escapes nothing
+            if mark in ("'", '"') and quote in ("", mark):
+                quote = "" if quote else mark
+            return found[0]
+        if name == "flags" and not quote:
+            return '"$@"'
+        if _INERT.fullmatch(values[name]):
+            return values[name]
+        variable = f"${{TRACEFIT_{name.upper()}}}"
+        return {"": f'"{variable}"', '"': variable, "'": f"'\"{variable}\"'"}[quote]
+
+    return _PIECE.sub(piece, text)
+
+
+def words_of(command: Command, folder: Path) -> list[str]:
+    """The words of `exec`, which runs in no shell. A program's relative path starts at `folder`."""
+    try:
+        program, *words = shlex.split(command) if isinstance(command, str) else command
+    except ValueError:
+        raise InputError("exec cannot be split into words. Write it as a list.") from None
+    return [str(folder / Path(program).expanduser()) if "/" in program else program, *words]

@@ -16,7 +16,8 @@ import yaml
 from tests.flows.conftest import NIGHTLY, hours_ago, write_log
 from tests.rental.conftest import RENTED, assert_counted_once
 from tests.waiting import wait_for
-from tracefit.replay.servers.process import free_port, guarded
+from tracefit.replay.servers.agent import free_port
+from tracefit.replay.servers.process import guarded
 
 pytestmark = pytest.mark.system
 

@@ -12,10 +12,10 @@ import pytest
 from tests.flows.conftest import NIGHTLY, hours_ago, table, write_log
 from tests.rental.conftest import RENTED
 from tests.waiting import TRACEFIT, wait_for
-from tracefit.analysis.experiments.locks import lock_file
+from tracefit.analysis.experiments.ledger import lock_file
 from tracefit.analysis.store import open_store
 from tracefit.flows import tasks, traffic
-from tracefit.flows.assets import asset
+from tracefit.flows.artifacts import asset
 from tracefit.flows.check import check_flow
 from tracefit.flows.experiment import ExperimentFailed, experiment_flow
 from tracefit.flows.nightly import nightly_flow

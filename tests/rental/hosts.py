@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tests.waiting import wait_for
-from tracefit.replay.servers.process import free_port
+from tracefit.replay.servers.agent import free_port
 
 SSHD = shutil.which("sshd") or "/usr/sbin/sshd"
 

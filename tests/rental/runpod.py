@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 from tests.rental.hosts import SSHD, furnish, kill_tree, program
-from tracefit.replay.servers.process import free_port
+from tracefit.replay.servers.agent import free_port
 
 H100, H100_PCIE, H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA H200"
 MI300X, RTX_4090 = "AMD Instinct MI300X OAM", "NVIDIA GeForce RTX 4090"

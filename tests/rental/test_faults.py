@@ -14,7 +14,7 @@ from prefect.states import Cancelling, Scheduled
 from tests.rental.conftest import RENTED, assert_counted_once
 from tests.rental.runpod import H100, H100_PCIE, OLD_DRIVER
 from tests.waiting import TRACEFIT, wait_for
-from tracefit.replay.rental import api, leases
+from tracefit.replay.rental import leases, provider
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_report")]
 
@@ -176,8 +176,8 @@ def test_a_download_is_waited_for_while_it_grows_and_a_stalled_one_loses_its_mac
 
 
 def test_a_lost_create_reply_and_429_and_500_on_delete(trial, runpod, cli, recovers, monkeypatch):
-    waits, wait_s = [], api._wait_s
-    monkeypatch.setattr(api, "_wait_s", lambda state: waits.append(wait_s(state)) or 0)
+    waits, wait_s = [], provider._wait_s
+    monkeypatch.setattr(provider, "_wait_s", lambda state: waits.append(wait_s(state)) or 0)
     runpod.faults = {"POST": ["lost"], "DELETE": [429, 500]}
     cli("run", trial.write())
     assert len(runpod.orders) == 1
@@ -188,7 +188,7 @@ def test_a_lost_create_reply_and_429_and_500_on_delete(trial, runpod, cli, recov
 
 
 def test_the_watchdog_takes_over_a_delete_that_keeps_failing(trial, runpod, cli, recovers, monkeypatch):
-    monkeypatch.setattr("tracefit.replay.rental.api._PATIENCE_S", 0)
+    monkeypatch.setattr("tracefit.replay.rental.provider._PATIENCE_S", 0)
     runpod.faults["DELETE"] = [500] * 5
     assert "may still be running" in cli("run", trial.write(), status=1).err
     recovers(done=2, endings=["watchdog"])

@@ -8,11 +8,10 @@ import pytest
 from tests import fake_server
 from tracefit.analysis.comparison.estimates import drift_regression
 from tracefit.replay.deployment.gpus import built_in_name
-from tracefit.replay.servers.checked import CheckedServer
-from tracefit.replay.servers.config import Config
+from tracefit.replay.servers.config import ENGINES, Config
 from tracefit.replay.servers.endpoint import Endpoint
-from tracefit.replay.servers.engines import ENGINES
-from tracefit.replay.servers.local import LocalServer
+from tracefit.replay.servers.launch import LocalHost, serve
+from tracefit.replay.servers.live import CheckedServer
 from tracefit.replay.workload.options import ClientOptions
 
 
@@ -22,7 +21,7 @@ from tracefit.replay.workload.options import ClientOptions
 )
 def test_idle_gpus_of_the_machine_stay_out_of_the_samples(server, ranks, visible, option):
     server.settings = {"tensor_parallel_size": ranks}
-    endpoint = Endpoint(server.url, "local", samples_gpus=True, gpu_uuid="a,b,c,d", visible_gpus=visible)
+    endpoint = Endpoint(server.url, "local", gpu="H100", gpu_uuid="a,b,c,d", visible_gpus=visible)
     live = CheckedServer(endpoint, Config(), ClientOptions())
     assert (live.settings.gpu_command[3:], live.info().gpu_count) == (option, ranks)
 
@@ -37,7 +36,7 @@ def test_a_resume_on_a_faster_machine_is_not_taken_for_a_better_config():
 def test_a_cuda_visible_devices_of_the_shell_counts(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,2")
     engine = replace(ENGINES["vllm"], command=(sys.executable, fake_server.__file__))
-    with LocalServer().serve(Config("one", "fake", engine=engine)) as endpoint:
+    with serve(LocalHost(), Config("one", "fake", engine=engine)) as endpoint:
         assert endpoint.visible_gpus == "3,2"
 
 

@@ -15,9 +15,8 @@ from tests.waiting import wait_for
 from tracefit.analysis.experiments.ledger import StoreLedger
 from tracefit.analysis.store import open_store
 from tracefit.replay.core.errors import InputError, RunError
-from tracefit.replay.rental import api, leases, provider, renting
-from tracefit.replay.rental.budget import Allowance, BudgetReached
-from tracefit.replay.rental.leases import Lease
+from tracefit.replay.rental import leases, provider, renting
+from tracefit.replay.rental.leases import Allowance, BudgetReached, Lease
 from tracefit.replay.rental.provider import Need
 from tracefit.replay.rental.renting import Renter
 from tracefit.replay.rental.runpod import RunPod
@@ -167,7 +166,7 @@ def test_reap_deletes_only_machines_whose_lease_is_over(runpod, cli, sql, monkey
     with locked(live.lock_file), locked(overdue.lock_file):
         assert cli("reap", "--dry-run").out.count("would delete") == 3 and len(runpod.pods) == 7
         with monkeypatch.context() as patch:
-            patch.setattr(api, "_PATIENCE_S", 0)
+            patch.setattr(provider, "_PATIENCE_S", 0)
             runpod.faults["DELETE"] = [500]
             assert [row["action"] for row in cli("reap", "--json", status=1).json].count("deleted") == 2
         cli("reap")

@@ -14,12 +14,11 @@ from tests.rental.conftest import RENTED, assert_counted_once
 from tests.rental.contract import assert_follows_the_spec
 from tests.rental.runpod import H100, H100_PCIE, H200, OLD_DRIVER
 from tests.waiting import TRACEFIT, wait_for
-from tracefit.replay.rental import access
+from tracefit.replay.rental import container
 from tracefit.replay.rental.boot import ORDERS_VARIABLE, deletion_time
 from tracefit.replay.rental.provider import Offer
 from tracefit.replay.rental.runpod import RunPod
-from tracefit.replay.servers.remote.link import Unreachable, linked
-from tracefit.replay.servers.remote.transport import over_ssh
+from tracefit.replay.servers.link import Unreachable, linked, over_ssh
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_report")]
 
@@ -27,6 +26,7 @@ pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_report")]
 def test_one_machine_serves_every_position_at_its_real_price(trial, runpod, cli, sql, request):
     server = f'{RENTED}\ngpu_count = 2\ndisk_gb = 200\nimage = "vllm/vllm-openai:v0.35.1"\nprice_per_hour = 9'
     cli("run", trial.write(server))
+    ended = time.monotonic()
     (order,) = runpod.orders
     assert (order["gpu"], order["disk"], order["image"]) == (
         {"id": H100, "count": 2, "minCudaVersion": "13.0"},
@@ -40,7 +40,7 @@ def test_one_machine_serves_every_position_at_its_real_price(trial, runpod, cli,
     (lease,) = sql("FROM leases")
     assert (lease["lease"], lease["ending"], lease["price_per_hour"]) == (order["name"], "finished", 5.43)
     created, deleted = (next(c.at for c in runpod.calls if c.method == verb) for verb in ("POST", "DELETE"))
-    assert deleted - created <= lease["billed_s"] < deleted - created + 10
+    assert deleted - created <= lease["billed_s"] <= ended - runpod.calls[0].at
     assert lease["usd"] == pytest.approx(5.43 * lease["billed_s"] / 3600)
     assert lease["measured_s"] == pytest.approx(sql("SELECT sum(duration_s) AS s FROM run_summary")[0]["s"])
     assert sql("SELECT DISTINCT machine, price_per_hour, gpu_uuid, endpoint FROM runs") == [
@@ -120,7 +120,7 @@ def boot(runpod, deadline, **settings):
 )
 def test_a_machine_deletes_itself_by_whichever_route_its_key_may_use(runpod, monkeypatch, case, may):
     runpod.pod_key_may = may
-    monkeypatch.setattr(access, "SILENCE_S", 2 if case == "silence" else 1000)
+    monkeypatch.setattr(container, "SILENCE_S", 2 if case == "silence" else 1000)
     boot(runpod, time.time() + (1000 if case == "silence" else 2), share_key=case == "shared key")
     wait_for(lambda: not runpod.pods)
     assert (runpod.key in json.dumps(runpod.orders)) == (case == "shared key")
@@ -128,7 +128,7 @@ def test_a_machine_deletes_itself_by_whichever_route_its_key_may_use(runpod, mon
 
 @pytest.mark.parametrize(("last_heard", "expected"), [(100, 1300), (4000, 5000)])
 def test_a_machine_waits_for_twenty_minutes_of_silence_or_for_its_deadline(runpod, last_heard, expected):
-    env = access.boot_env(runpod.key, "pod", 5000, 900, access.SelfDeletion("", [], []))
+    env = container.boot_env(runpod.key, "pod", 5000, 900, container.SelfDeletion("", [], []))
     assert deletion_time(json.loads(env[ORDERS_VARIABLE]), last_heard) == expected
 
 
@@ -141,7 +141,7 @@ def test_a_machine_that_may_not_delete_itself_stops_itself(runpod, shared, may):
 
 
 def test_a_container_that_keeps_restarting_still_deletes_itself(runpod, monkeypatch):
-    monkeypatch.setattr(access, "SILENCE_S", 3)
+    monkeypatch.setattr(container, "SILENCE_S", 3)
     boot(runpod, time.time() + 1000, boot_timeout_s=1)
     for _ in range(10):  # each restart comes sooner than the silence would end
         time.sleep(1.5)
@@ -159,7 +159,7 @@ def test_a_machine_with_another_host_key_is_refused(runpod):
             pass
         return "Connection refused" not in str(error.value) and str(error.value)
 
-    with access.ssh_options(runpod.key, "another pod") as options:
+    with container.ssh_options(runpod.key, "another pod") as options:
         transport = over_ssh(machine.address, ["-F", "/dev/null", *options])
         assert "Host key verification failed" in wait_for(refusal)
 

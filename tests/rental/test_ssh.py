@@ -11,10 +11,9 @@ from tests.rental.conftest import CONFIGS, assert_counted_once
 from tests.rental.hosts import running_sshd
 from tests.waiting import TRACEFIT, wait_for
 from tracefit.replay.core.errors import RunError
-from tracefit.replay.servers.remote import link
-from tracefit.replay.servers.remote.host import Host
-from tracefit.replay.servers.remote.link import linked
-from tracefit.replay.servers.remote.transport import over_ssh
+from tracefit.replay.servers import link
+from tracefit.replay.servers.link import linked, over_ssh
+from tracefit.replay.servers.remote import RemoteHost
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_report")]
 
@@ -99,7 +98,7 @@ def test_a_host_key_that_is_unknown_or_has_changed_is_refused(trial, sshd, cli, 
     other = f"{known_hosts.read_text().split()[0]} {(sshd.folder / 'user_key.pub').read_text()}"
     known_hosts.write_text(other if known else "")
     error = cli("run", trial.write(on(sshd)), status=1).err
-    assert "Host key verification failed" in error and "log in once" in error
+    assert "RemoteHost key verification failed" in error and "log in once" in error
     assert not trial.starts()
 
 
@@ -123,7 +122,7 @@ def test_a_bare_python_is_sent_the_clients_libraries(tmp_path):
         running_sshd(tmp_path / "host", tmp_path / "bare" / "bin" / "python") as sshd,
         linked(address_of(sshd), "test", lambda: None, tidy=True) as connection,
     ):
-        host = Host(connection, lambda: None)
+        host = RemoteHost(connection, lambda: None)
         status, output = host.run([host.python, "-c", "import msgspec, httptools; print(msgspec.__file__)"])
     assert status == 0 and Path(output.strip()).is_relative_to(host.folder)
 
@@ -131,7 +130,7 @@ def test_a_bare_python_is_sent_the_clients_libraries(tmp_path):
 def test_a_host_that_hears_nothing_stops_its_jobs(sshd, trial, monkeypatch):
     monkeypatch.setattr(link, "SILENCE_S", 3)
     with linked(address_of(sshd), "test", lambda: None, tidy=False) as connection:
-        job = Host(connection, lambda: None).start(["sleep", "1000"], {}, "/")
+        job = RemoteHost(connection, lambda: None).start(["sleep", "1000"], {}, "/")
         wait_for(lambda: any(process.info["cmdline"] == ["sleep", "1000"] for process in trial.processes()))
         connection.hang_up()
         assert_tidy(trial, sshd)

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tracefit.replay.servers.config import Config
-from tracefit.replay.servers.engines import ENGINES
-from tracefit.replay.servers.local import LocalServer
+from tracefit.replay.servers.config import ENGINES, Config
+from tracefit.replay.servers.launch import LocalHost, serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VENV = Path(os.environ.get("TRACEFIT_VLLM_VENV", Path.home() / ".cache" / "tracefit" / "vllm-0.35.0"))
@@ -45,7 +44,7 @@ def start_vllm(vllm_venv):
         }
         engine = replace(ENGINES["vllm"], command=(str(vllm_venv / "bin" / "vllm"), "serve"))
         config = Config("vllm", MODEL, {"enforce_eager": True, **flags}, engine, ENV | timing | (env or {}))
-        with LocalServer().serve(config) as endpoint:
+        with serve(LocalHost(), config) as endpoint:
             yield endpoint.url
 
     return start

@@ -12,7 +12,8 @@ import pytest
 from tests.vllm.conftest import MODEL, VENV
 from tests.vllm.test_main_job import LOG
 from tests.waiting import wait_for
-from tracefit.replay.servers.process import free_port, guarded
+from tracefit.replay.servers.agent import free_port
+from tracefit.replay.servers.process import guarded
 
 pytestmark = pytest.mark.vllm
 

@@ -92,8 +92,7 @@ def _ssh(options: DoctorOptions, common: Common) -> Iterator[Finding]:
 
 
 def _keys(options: DoctorOptions, common: Common) -> Iterator[Finding]:
-    from tracefit.flows.prefect_server import prefect_api
-    from tracefit.flows.secrets import read_secret
+    from tracefit.flows.prefect_server import prefect_api, read_secret
 
     def usable(name: str) -> str:
         with prefect_api() if name.startswith("prefect:") else nullcontext():
@@ -126,7 +125,7 @@ def _server(options: DoctorOptions, common: Common) -> Iterator[Finding]:
     from tracefit.analysis.experiments.replay import connection_of
     from tracefit.analysis.jobs.requests import LiveServerOptions
     from tracefit.replay.runs import diagnostics
-    from tracefit.replay.servers.checked import CheckedServer
+    from tracefit.replay.servers.live import CheckedServer
 
     given = {name: value for name, value in asdict(options).items() if name in LiveServerOptions.model_fields}
     server = LiveServerOptions(**given, stall_timeout_s=60)

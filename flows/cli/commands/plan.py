@@ -41,8 +41,7 @@ def _as_a_flow(request: PlanCommand, common: Common) -> Result:
     from tracefit.analysis.planning.record import Plan
     from tracefit.analysis.planning.space import read_problem
     from tracefit.analysis.planning.verify import read_server
-    from tracefit.flows.prefect_server import prefect_api
-    from tracefit.flows.secrets import read_secret
+    from tracefit.flows.prefect_server import prefect_api, read_secret
 
     store = common.open()
     problem = read_problem(store, request, read_secret)  # bad input is refused before the wait for Prefect

@@ -94,7 +94,7 @@ def _terminated_as_if_interrupted() -> Iterator[None]:
 
 def _secret_if_set(name: str) -> str:
     """A file may be tried on a laptop, and run where its secrets are."""
-    from tracefit.flows.secrets import read_secret
+    from tracefit.flows.prefect_server import read_secret
 
     try:
         return read_secret(name)
@@ -103,9 +103,8 @@ def _secret_if_set(name: str) -> str:
 
 
 def _dry_run(store: "Store", experiment: "Experiment", resumed: int | None, as_json: bool) -> None:
-    from tracefit.analysis.experiments.booking import booking_of
     from tracefit.analysis.experiments.estimate import estimate
-    from tracefit.analysis.experiments.execution import Execution, next_number
+    from tracefit.analysis.experiments.execution import Execution, booking_of, next_number
     from tracefit.flows.prefect_server import prefect_api
 
     number, backend = resumed or next_number(store, experiment.file.name), experiment.backend

@@ -69,8 +69,8 @@ def serve(
     from tracefit.analysis.store.syncing import sync
     from tracefit.flows.artifacts import artifact_key
     from tracefit.flows.nightly import check_nightly, nightly_flow
+    from tracefit.flows.prefect_server import read_secret
     from tracefit.flows.reap import reap_flow
-    from tracefit.flows.secrets import read_secret
 
     check_nightly(file, logs, publish, store)
     if drop_tokens_before:
@@ -93,7 +93,7 @@ def serve(
         nightly_flow.to_deployment(schedules=[schedule], parameters=parameters, **common_to_all)
     ]
     if backend.rents:
-        key_name = dict(backend.settings).get("provider_key")
+        key_name = dict(backend.keys).get("provider_key")
         parameters = {"provider": backend.kind, "provider_key": key_name, **kept}
         deployments.append(
             reap_flow.to_deployment(interval=_REAP_EVERY_S, parameters=parameters, **common_to_all)

@@ -1,10 +1,11 @@
 """`tracefit list`, `show`, `delete` and `compact`: looking after the store."""
 
+import sys
 from datetime import UTC, datetime
 from typing import Literal
 
 from tracefit.analysis.document.model import cell
-from tracefit.flows.cli.app import COMMON, STORE, Common, app
+from tracefit.flows.cli.app import ANSWER, COMMON, STORE, Common, app
 from tracefit.flows.cli.output import fail, print_json, print_table, say
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload.spans import parse_moment
@@ -143,3 +144,38 @@ def compact(*, drop_tokens_before: str | None = None, common: Common = COMMON) -
     else:
         say(f"{before:,} parts became {after:,}.")
     return fail(f"{problems[0]} `tracefit doctor` lists all damage.", 1) if problems else 0
+
+
+_TABLE_ROWS = 1000
+
+
+@app.command(group=ANSWER)
+def sql(query: str, /, *, csv: bool = False, common: Common = COMMON) -> None:
+    """Run SQL on the store. `SHOW TABLES` lists the views.
+
+    Example: `tracefit sql "SELECT config, avg(ttft_p95_ms) FROM run_summary GROUP BY config"`
+
+    Parameters
+    ----------
+    query
+        A DuckDB query.
+    csv
+        Print CSV that is safe to open in a spreadsheet.
+    """
+    import logging
+
+    from tracefit.analysis.store.query import ask, write_csv
+
+    if csv and common.json:
+        raise InputError("--csv and --json each choose the output: keep one.")
+    rows = ask(common.open(create=False), query, limit=None if csv or common.json else _TABLE_ROWS + 1)
+    if csv:
+        write_csv(rows.schema, rows.to_batches(), sys.stdout)
+    elif common.json:
+        print_json(rows.to_pylist())
+    else:
+        print_table(rows.column_names, zip(*(c.to_pylist() for c in rows[:_TABLE_ROWS].columns), strict=True))
+        if len(rows) > _TABLE_ROWS:
+            logging.getLogger(__name__).warning(
+                "Only %s rows are shown. --csv or --json gives all.", _TABLE_ROWS
+            )

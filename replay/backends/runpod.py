@@ -6,12 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
-from tracefit.replay.backends.backend import Booking
-from tracefit.replay.backends.hosts import HostBackend, RentalSettings
-from tracefit.replay.backends.kinds.ssh import SshConfigSetting, ssh_options
-from tracefit.replay.backends.settings import SecretName
+from tracefit.replay.backends.backend import Booking, SecretName
+from tracefit.replay.backends.remote import HostBackend, RentalKeys, SshConfigKeys, ssh_options
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.rental.provider import Offer
 from tracefit.replay.rental.runpod import RunPod
 from tracefit.replay.servers.config import Config
 from tracefit.replay.workload.options import ClientOptions
@@ -19,7 +16,7 @@ from tracefit.replay.workload.options import ClientOptions
 _SPARE_DISK_GB = 60
 
 
-class RunPodSettings(RentalSettings, SshConfigSetting):
+class RunPodKeys(RentalKeys, SshConfigKeys):
     per_config = exclusive = ("gpu_fallbacks", "image")
 
     gpu_fallbacks: list[str] = []
@@ -35,13 +32,12 @@ class RunPodSettings(RentalSettings, SshConfigSetting):
     needs."""
 
 
-class RunPodBackend(HostBackend[RunPodSettings]):
-    Settings = RunPodSettings
+class RunPodBackend(HostBackend[RunPodKeys]):
+    Keys = RunPodKeys
     needs = ("model", "gpu")
     states_prices = True
     uses_docker = False  # the pod is the image
     lacks_gpus = ("A100-40GB", "A10G")
-    key_variable = "RUNPOD_API_KEY"
 
     @property
     def rents(self) -> bool:
@@ -49,15 +45,7 @@ class RunPodBackend(HostBackend[RunPodSettings]):
 
     @property
     def new_disk_gb(self) -> int:
-        return self.settings.disk_gb
-
-    @classmethod
-    def account(cls, key: str) -> RunPod:
-        return RunPod(key)
-
-    @classmethod
-    def catalogue(cls, key: str) -> list[Offer]:
-        return RunPod(key).catalogue()
+        return self.keys.disk_gb
 
     def for_a_plan(self, checkpoint_gb: float) -> dict[str, Any]:
         return {"disk_gb": math.ceil(checkpoint_gb) + _SPARE_DISK_GB}
@@ -67,10 +55,10 @@ class RunPodBackend(HostBackend[RunPodSettings]):
 
     @property
     def _key_name(self) -> str:
-        return self.settings.provider_key or str(self.key_variable)
+        return self.keys.provider_key or RunPod.key_variable
 
     def gpu_choices(self, config: Config) -> list[str]:
-        return [str(config.gpu), *self.own(config).gpu_fallbacks]
+        return [str(config.gpu), *self.keys_of(config).gpu_fallbacks]
 
     def check(self, configs: Sequence[Config], client: ClientOptions, max_usd: float | None) -> None:
         super().check(configs, client, max_usd)
@@ -81,10 +69,10 @@ class RunPodBackend(HostBackend[RunPodSettings]):
             )
 
     def check_this_machine(self, configs: Sequence[Config]) -> None:
-        ssh_options(self.path(self.settings.ssh_config))
+        ssh_options(self.path(self.keys.ssh_config))
 
     def provider(self, booking: Booking) -> RunPod:
-        own = self.settings
+        own = self.keys
         return RunPod(
             booking.read_secret(self._key_name),
             disk_gb=own.disk_gb,
@@ -94,6 +82,3 @@ class RunPodBackend(HostBackend[RunPodSettings]):
             ssh_options=ssh_options(self.path(own.ssh_config)),
             python=own.python,
         )
-
-
-BACKEND = RunPodBackend

@@ -1,12 +1,13 @@
-"""The keys by which we and a rented machine know each other.
+"""A rented container: its image, what it runs at boot, and the keys by which we know each other.
 
-Both are derived from the account's key and the machine's name, by a one-way function. So the host key is
+Both keys are derived from the account's key and the machine's name, by a one-way function. So the host key is
 known before the machine exists, nothing is stored, and a rescheduled run can get back in.
 """
 
 import base64
 import hmac
 import json
+import re
 import tempfile
 import time
 import zlib
@@ -18,10 +19,42 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
+from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.flags import NEWEST_VLLM, release
+from tracefit.replay.deployment.gpus import is_amd
 from tracefit.replay.rental import boot
 
+_OFFICIAL = re.compile(r"(?:.*/)?vllm/vllm-openai(?::(?P<tag>[\w.-]+))?(?:@.*)?")
 SILENCE_S = 1200  # a machine that hears nothing from us for this long deletes itself
 _SOURCE_VARIABLE = "TRACEFIT_BOOT_SOURCE"
+
+
+def image_for(gpu: str | None, named: str | None) -> str:
+    """The image that the user named, if it suits this GPU's vendor; by default vLLM's own."""
+    default = f"vllm/vllm-openai{'-rocm' if is_amd(gpu) else ''}:v{NEWEST_VLLM}"
+    for_amd = "rocm" in (named or "")
+    if named and gpu and for_amd != is_amd(gpu) and (for_amd or _OFFICIAL.fullmatch(named)):
+        vendor = "AMD" if for_amd else "NVIDIA"
+        raise InputError(f"{named} is built for {vendor}'s GPUs, and {gpu} is none. Set image to {default}.")
+    return named or default
+
+
+def has_newest_vllm(image: str) -> bool:
+    tag = re.search(r"vllm-openai(?:-rocm)?:v(\d+\.\d+)", image)
+    return bool(tag and release(tag[1]) == release(NEWEST_VLLM))
+
+
+def cuda_floor(image: str, gpu: str, asked: str | None) -> str | None:
+    """The oldest CUDA that the machine's driver may have. GeForce cards lack forward compatibility."""
+    needed, official = None, _OFFICIAL.fullmatch(image)
+    tag = (official["tag"] or "latest") if official else ""
+    if built_for := re.search(r"cu(\d\d)(\d)", tag):
+        needed = f"{built_for[1]}.{built_for[2]}"
+    elif tag.startswith(("latest", "nightly")) or release(tag) >= release(NEWEST_VLLM):
+        needed = "13.2" if re.search(r"GeForce|RTX.?[345]0[6-9]0", gpu) else "13.0"
+    if asked and needed and release(asked) < release(needed):
+        raise InputError(f"{image} needs CUDA {needed} on {gpu}. Raise min_cuda_version, or drop it.")
+    return None if is_amd(gpu) else asked or needed
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Calls to the agent on a host, over any transport. A connection that drops is made again."""
+"""Calls to the agent on another host. A connection that drops is made again.
+
+The host is reached by a transport: any command that runs a program there and passes stdin and stdout.
+"""
 
 import json
 import logging
@@ -6,20 +9,36 @@ import os
 import re
 import secrets
 import select
+import shlex
 import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tracefit.replay.core.errors import RunError
+from tracefit.replay.servers import agent
+from tracefit.replay.servers.launch import MachineFault
 from tracefit.replay.servers.process import last_lines
-from tracefit.replay.servers.remote import agent
-from tracefit.replay.servers.remote.transport import Transport, opening
-from tracefit.replay.servers.startup import MachineFault
 from tracefit.replay.servers.watchdog import watchdog
+
+# Some commands hand their words to a shell, as ssh does, and others run them as they are. This word is
+# `exec(input())` either way: the shell strips its quotes, and Python alone reads them as a string before it.
+_BOOTSTRAP = '''"""exec(input())#"'""";exec(input())#\''''
+_SSH_OPTIONS = {
+    "BatchMode": "yes",  # nobody is there to answer, so a host key that is not known is refused
+    "ConnectTimeout": "20",
+    "ServerAliveInterval": "5",
+    "ServerAliveCountMax": "4",
+    "ControlMaster": "no",
+    "ForwardAgent": "no",
+    "ClearAllForwardings": "yes",
+    "RemoteCommand": "none",
+}
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +53,38 @@ _ENDED = re.compile(
     r"|No such container|container \S+ is not running",
     re.IGNORECASE,
 )
+
+
+@dataclass(frozen=True)
+class Transport:
+    name: str  # for messages
+    prefix: Sequence[str]  # such as kubectl exec -i POD --
+    python: str = "python3"
+    secrets: Sequence[str] = field(default=(), repr=False)  # in the prefix; its errors may repeat them
+
+    @property
+    def command(self) -> list[str]:
+        """The only words that the host sees. All else goes on standard input."""
+        return [*self.prefix, self.python, "-I", "-c", _BOOTSTRAP]
+
+
+def opening(purpose: str, session: str, token: str, silence_s: float) -> str:
+    """The first line of a connection: the agent's source, and the call of `attach`."""
+    source = Path(agent.__file__).read_text("utf-8")
+    return f"exec({source!a}); attach(*{[purpose, session, token, silence_s]!a})\n"
+
+
+def over_ssh(destination: str, options: Sequence[str] = (), python: str = "python3") -> Transport:
+    fixed = [f"-o{name}={value}" for name, value in _SSH_OPTIONS.items()]
+    python = shlex.quote(python.removeprefix("~/"))  # ssh starts in the home folder
+    return Transport(destination, ["ssh", "-T", *fixed, *options, "--", destination], python)
+
+
+def checks_host_key(ssh: Transport) -> bool:
+    """Whether ssh checks the host key. The configs that SkyPilot and dstack write turn that off."""
+    asking = ["ssh", "-G", *ssh.prefix[1:]]
+    settings = subprocess.run(asking, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    return "stricthostkeychecking false" not in settings.stdout
 
 
 class Unreachable(RunError):

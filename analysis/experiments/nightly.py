@@ -5,10 +5,10 @@ from typing import Any
 
 import polars as pl
 
-from tracefit.analysis.experiments.check import Check, Finding, run_check
+from tracefit.analysis.experiments.check import Check, MetricFinding, run_check
 from tracefit.analysis.experiments.execution import Execution
+from tracefit.analysis.experiments.replay import retry_on_new_host
 from tracefit.analysis.experiments.schedule import served_by
-from tracefit.analysis.experiments.targets import retry_on_new_host
 from tracefit.analysis.store.loading import load_trace
 from tracefit.analysis.store.runs import Label
 from tracefit.analysis.store.traces import save_trace
@@ -58,4 +58,4 @@ def finished_check(execution: Execution, reference: str) -> dict[str, Any] | Non
     rows = execution.store.query(
         "SELECT * EXCLUDE (run_id) FROM parts.checks WHERE run_id = ?", [run["run_id"]]
     )
-    return Check(run, [Finding(**row) for row in rows.to_dicts()]).as_json()
+    return Check(run, [MetricFinding(**row) for row in rows.to_dicts()]).as_json()

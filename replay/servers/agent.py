@@ -43,6 +43,13 @@ def downloaded(model: str, env: dict[str, str]) -> list[int]:
     return [size, incomplete]
 
 
+def free_port() -> int:
+    """A port on 127.0.0.1 that nothing listens on just now."""
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        return int(sock.getsockname()[1])
+
+
 def usable_cores() -> float:
     """Slurm limits a job by affinity, and a container runtime by a quota in cgroup v2 or v1."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -54,7 +61,7 @@ def usable_cores() -> float:
     return cores
 
 
-class Job:
+class GuardedCommand:
     """A command under the guardian, which ends it when the keeper goes, however that happens."""
 
     def __init__(
@@ -89,7 +96,7 @@ class Keeper:
     """Each public method is a call. Paths are relative to the keeper's folder."""
 
     def __init__(self) -> None:
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, GuardedCommand] = {}
         self._starting = threading.Lock()
         self._heard = time.monotonic()
         self._over = threading.Event()
@@ -147,14 +154,12 @@ class Keeper:
         shutil.rmtree(path, ignore_errors=True)
 
     def free_port(self) -> int:
-        with socket.socket() as sock:
-            sock.bind(("127.0.0.1", 0))
-            return int(sock.getsockname()[1])
+        return free_port()
 
     def start(self, job: str, **details: Any) -> None:
         with self._starting:
             if job not in self._jobs and not self._over.is_set():
-                self._jobs[job] = Job(job, **details)
+                self._jobs[job] = GuardedCommand(job, **details)
 
     def wait(self, job: str, seconds: float, stop: bool = False) -> int | None:
         if stop:

@@ -13,19 +13,30 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from tracefit.replay.backends.backend import Booking, ReadSecret
-from tracefit.replay.backends.live import Launcher, LiveBackend
-from tracefit.replay.backends.settings import SECRET_NAME, Command, OneOrMore, Settings
+from tracefit.replay.backends.backend import (
+    BackendKeys,
+    Booking,
+    CommandKey,
+    LiveBackend,
+    OneOrMore,
+    Session,
+)
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment import shell
-from tracefit.replay.deployment.harmless import harmless_url
 from tracefit.replay.deployment.verify import mismatches
 from tracefit.replay.servers.config import Config
-from tracefit.replay.servers.endpoint import Endpoint, base_url, checked_key, metrics_url, read_headers
+from tracefit.replay.servers.endpoint import (
+    SECRET_NAME,
+    Endpoint,
+    ReadSecret,
+    base_url,
+    checked_key,
+    server_at,
+)
+from tracefit.replay.servers.launch import CannotStart
 from tracefit.replay.servers.locks import server_lock, server_of
 from tracefit.replay.servers.probe import is_healthy, read_facts
-from tracefit.replay.servers.startup import CannotStart
-from tracefit.replay.servers.user_command import filled
+from tracefit.replay.servers.process import filled
 from tracefit.replay.workload.options import ClientOptions
 
 _LINGERING_S = 10  # after a switch, the old server may go on answering for a moment
@@ -39,13 +50,13 @@ Headers = Annotated[
 ]
 
 
-class UrlSettings(Settings):
+class UrlKeys(BackendKeys):
     per_config = ("url", "switch_command", "metrics_url", "header", "header_env")
     exclusive = ("metrics_url", "header", "header_env")
 
     url: str | None = None
     """For url: the base URL of the server, or of the router or gateway in front of it."""
-    switch_command: Command | None = None
+    switch_command: CommandKey | None = None
     """For url: brings up a config and returns. {config} and {flags} are filled in."""
     metrics_url: Annotated[list[str], OneOrMore] = []
     """For url: the /metrics of each replica behind a router."""
@@ -55,38 +66,35 @@ class UrlSettings(Settings):
     """For url: secret headers, each as "NAME=VARIABLE". The variable is written like api_key."""
 
     def endpoint(self, api_key_name: str | None, read_secret: ReadSecret) -> Endpoint:
-        """Without the name of a key, VLLM_API_KEY is used if it is set."""
-        url, name = (
-            base_url(self.url or ""),
-            api_key_name or (os.environ.get("VLLM_API_KEY") and "VLLM_API_KEY"),
+        return server_at(
+            self.url or "", api_key_name, self.header, self.header_env, self.metrics_url, read_secret
         )
-        headers = read_headers(name and read_secret(name), self.header, self.header_env, read_secret)
-        return Endpoint(url, harmless_url(url), headers, [*dict.fromkeys(map(metrics_url, self.metrics_url))])
 
 
-class Url(LiveBackend[UrlSettings]):
-    Settings = UrlSettings
+class UrlBackend(LiveBackend[UrlKeys]):
+    Keys = UrlKeys
     needs = ("url",)
     fills_gpus = loads_weights = False
 
     def start_s(self, configs: Sequence[Config]) -> float:
-        return 60.0 * any(self.own(c).switch_command or self._needs_operator(c, configs) for c in configs)
+        switches = any(self.keys_of(c).switch_command or self._needs_operator(c, configs) for c in configs)
+        return 60.0 if switches else 0.0
 
     def running(self, config: Config) -> Endpoint | None:
         def read(name: str) -> str:  # a Prefect block can be read only once the flow runs
             return checked_key(os.environ.get(name.removeprefix("env:")), name)
 
-        own = self.own(config)
-        return None if own.switch_command else own.endpoint(self.keys.api_key, read)
+        own = self.keys_of(config)
+        return None if own.switch_command else own.endpoint(self.server.api_key, read)
 
     def secret_names(self) -> list[str]:
         return [
             *super().secret_names(),
-            *(text.partition("=")[2].strip() for text in self.settings.header_env),
+            *(text.partition("=")[2].strip() for text in self.keys.header_env),
         ]
 
     def check(self, configs: Sequence[Config], client: ClientOptions, max_usd: float | None) -> None:
-        for own in map(self.own, configs):
+        for own in map(self.keys_of, configs):
             own.endpoint(None, str)
             if not all(SECRET_NAME.fullmatch(text.partition("=")[2].strip()) for text in own.header_env):
                 raise InputError(
@@ -103,18 +111,20 @@ class Url(LiveBackend[UrlSettings]):
             )
 
     def _needs_operator(self, config: Config, configs: Sequence[Config]) -> bool:
-        return not self.own(config).switch_command and sum(other.url == config.url for other in configs) > 1
+        return (
+            not self.keys_of(config).switch_command and sum(other.url == config.url for other in configs) > 1
+        )
 
     @contextmanager
-    def launcher(self, booking: Booking) -> Iterator[Launcher]:
+    def acquire(self, booking: Booking) -> Iterator[Session]:
         servers = {server_of(base_url(config.url or "")) for config in booking.configs}
         with server_lock(booking.ledger.lock_file, *servers):
-            yield Launcher(partial(self._serve, booking))
+            yield Session(self.starter(booking, partial(self._serve, booking)))
 
     @contextmanager
     def _serve(self, booking: Booking, config: Config) -> Iterator[Endpoint]:
-        endpoint = self.own(config).endpoint(self.keys.api_key, booking.read_secret)
-        if command := self.own(config).switch_command:
+        endpoint = self.keys_of(config).endpoint(self.server.api_key, booking.read_secret)
+        if command := self.keys_of(config).switch_command:
             self._switch(config, command)
             self._wait_for(endpoint, config)
         elif self._needs_operator(config, booking.configs):
@@ -136,7 +146,7 @@ class Url(LiveBackend[UrlSettings]):
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 env=os.environ | env,
-                timeout=self.keys.startup_timeout,
+                timeout=self.server.startup_timeout,
                 check=True,
             )
         except subprocess.CalledProcessError as error:
@@ -152,8 +162,8 @@ class Url(LiveBackend[UrlSettings]):
             raise InputError(f"Cannot run switch_command ({words[0]}): {error.strerror}.") from None
 
     def _wait_for(self, endpoint: Endpoint, config: Config) -> None:
-        """Until the config is up. If another one stays up, return, and the caller refuses to measure it."""
-        timeout_s = self.keys.startup_timeout
+        """Wait for the config. If another one stays up, return, and the caller refuses to measure it."""
+        timeout_s = self.server.startup_timeout
         started = wrong_since = time.monotonic()
         while time.monotonic() - started < timeout_s:
             replicas = (
@@ -171,6 +181,3 @@ class Url(LiveBackend[UrlSettings]):
         raise CannotStart(
             f"{endpoint.name} was not ready with {config.name} within startup_timeout ({timeout_s:g} s)."
         )
-
-
-BACKEND = Url
