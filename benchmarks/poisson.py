@@ -19,8 +19,7 @@ from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.fit import fit, lengths
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import select
-from tracefit.replay.workload.shapes import shape_trace
-from tracefit.replay.workload.synth import synth
+from tracefit.replay.workload.synth import shape_trace, synth
 
 MODEL, GPU, UTILIZATION, SEEDS, TOLERANCE = "llama-3.1-8b", "H100-SXM", 0.7, range(5), 0.2
 SATURATING = Load(concurrency=1024)

@@ -74,7 +74,7 @@ def fill(path: str, runs: int, requests: int) -> None:
     from tracefit.replay.workload.arrays import as_lists
     from tracefit.replay.workload.options import Load, Selection
     from tracefit.replay.workload.select import select
-    from tracefit.replay.workload.shapes import shape_trace
+    from tracefit.replay.workload.synth import shape_trace
 
     store, rng = open_store(path), np.random.default_rng(0)
 

@@ -24,7 +24,7 @@ from tracefit.replay.backends.backend import Session
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.remote import is_url, is_web
-from tracefit.replay.workload.spans import parse_moment
+from tracefit.replay.workload.options import parse_moment
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from tracefit.analysis.traffic.fit import fit_trace, load_to_fit
 from tracefit.flows.artifacts import asset, logging_to_prefect, publish_table
 from tracefit.flows.tasks import recorded_without_secrets, retrying, scheduled_time, worker_store
 from tracefit.replay.traces.options import ReadOptions
+from tracefit.replay.workload.options import parse_moment
 from tracefit.replay.workload.quality import drift
-from tracefit.replay.workload.spans import parse_moment
 
 log = logging.getLogger(__name__)
 

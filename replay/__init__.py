@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from tracefit.replay.workload.options import Load, Selection
     from tracefit.replay.workload.profile import Profile
     from tracefit.replay.workload.select import select
-    from tracefit.replay.workload.shapes import shape_trace
-    from tracefit.replay.workload.synth import synth
+    from tracefit.replay.workload.synth import shape_trace, synth
 
 __all__ = [
     "Deployment",
@@ -51,7 +50,6 @@ __getattr__ = exports(
         "workload.options": "Load Selection",
         "workload.profile": "Profile",
         "workload.select": "select",
-        "workload.shapes": "shape_trace",
-        "workload.synth": "synth",
+        "workload.synth": "shape_trace synth",
     },
 )

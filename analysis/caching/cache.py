@@ -19,8 +19,7 @@ from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.workload.curve import CacheCurve, Curve, cache_curve, rebuilt_from
-from tracefit.replay.workload.options import Load
-from tracefit.replay.workload.spans import duration_text
+from tracefit.replay.workload.options import Load, duration_text
 from tracefit.replay.workload.workload import Workload
 
 

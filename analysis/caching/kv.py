@@ -18,7 +18,7 @@ from tracefit.replay.simulator import validation
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.options import Load, Selection
-from tracefit.replay.workload.shapes import parse_shape
+from tracefit.replay.workload.synth import parse_shape
 from tracefit.replay.workload.workload import Workload
 
 _BATCH_SIZES = (1, 8, 16, 32, 64, 128, 256, 512, 1024)

@@ -27,7 +27,7 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Clock:
+class TimeAxis:
     """A time axis: the log's clock in UTC if it has dates, else the time from the first request."""
 
     began_at: datetime | None = None

@@ -27,7 +27,7 @@ from tracefit.replay.runs.run import Run, RunInfo
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import ReadSecret
 from tracefit.replay.servers.launch import CannotStart
-from tracefit.replay.workload.spans import parse_period
+from tracefit.replay.workload.options import parse_period
 
 # An interrupted run's end was recorded when it was found, which may have been days later.
 _USED = """

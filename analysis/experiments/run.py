@@ -20,7 +20,7 @@ from tracefit.analysis.jobs.requests import RunRequest
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.syncing import checkpoint
 from tracefit.replay.backends.backend import Session
-from tracefit.replay.core.checks import refuse_failures
+from tracefit.replay.core.errors import refuse_failures
 from tracefit.replay.rental.leases import BudgetReached
 from tracefit.replay.servers.endpoint import read_variable
 from tracefit.replay.servers.locks import locked

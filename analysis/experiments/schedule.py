@@ -29,7 +29,7 @@ from tracefit.replay.runs.journal import check_processes
 from tracefit.replay.servers.config import Config
 from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.select import select
-from tracefit.replay.workload.shapes import parse_shape, shape_trace
+from tracefit.replay.workload.synth import parse_shape, shape_trace
 from tracefit.replay.workload.workload import Served, Workload
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from tracefit.analysis.explanation.incidents import Explanation, Incident, momen
 from tracefit.analysis.explanation.resimulation import Remedy
 from tracefit.analysis.explanation.subject import Subject
 from tracefit.analysis.metrics.slo import LIMITS
-from tracefit.replay.workload.spans import duration_text
+from tracefit.replay.workload.options import duration_text
 
 PHASE_WORDS = {
     "client": "waiting in the client",

@@ -21,7 +21,7 @@ from tracefit.replay.core.diagnostic import Rule
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.simulator.prediction import ranges_of
-from tracefit.replay.workload.spans import duration_text, parse_duration, parse_moment
+from tracefit.replay.workload.options import duration_text, parse_duration, parse_moment
 
 _MOST_INCIDENTS, _MOST_TENANTS = 10, 8
 _FEWEST_CALM = 20  # requests

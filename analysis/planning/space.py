@@ -27,7 +27,7 @@ from tracefit.replay.simulator.flags import VllmFlags, split_flags
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import is_unmeasured
 from tracefit.replay.simulator.replica import Replica
-from tracefit.replay.workload.spans import parse_period
+from tracefit.replay.workload.options import parse_period
 from tracefit.replay.workload.workload import Workload
 
 MACHINE_GPUS = 8

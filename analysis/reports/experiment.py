@@ -25,7 +25,7 @@ from tracefit.analysis.document.figure import (
 from tracefit.analysis.document.model import Row, cell_words, label_words
 from tracefit.analysis.experiments.compare import Focus
 from tracefit.analysis.experiments.outcome import Outcome
-from tracefit.analysis.reports.run import latency_distributions, run_clock, run_phases, timeline
+from tracefit.analysis.reports.run import latency_distributions, run_phases, time_axis, timeline
 from tracefit.analysis.reports.traffic import traffic_figures
 from tracefit.analysis.store import Store
 from tracefit.replay.core.sql import literal
@@ -46,7 +46,7 @@ def experiment_figures(store: Store, outcome: Outcome) -> list[Figure | None]:
         _shape_map(store, ours, first["source"]),
         run_phases(store, cell, names, first),
         latency_distributions(store, cell, names, first, where),
-        timeline(store, hardest, run_clock(store, hardest)),
+        timeline(store, hardest, time_axis(store, hardest)),
         *traffic_figures(store, first["trace"], first["trace_version"], first["run_id"]),
     ]
 

@@ -9,8 +9,8 @@ import polars as pl
 from tracefit.analysis.document.figure import (
     BLUE,
     RED,
-    Clock,
     Figure,
+    TimeAxis,
     limit_line,
     tooltips,
 )
@@ -30,7 +30,7 @@ def incident_figures(explanation: Explanation) -> list[Figure | None]:
         start_s = max(start_s, incidents[0].start_s - context_s)
         end_s = min(end_s, incidents[-1].end_s + context_s)
     periods = [(each.start_s, each.end_s) for each in incidents]
-    stretch = Stretch(Clock(subject.began_at, subject.speed), start_s, end_s, periods)
+    stretch = Stretch(TimeAxis(subject.began_at, subject.speed), start_s, end_s, periods)
     with duckdb.connect() as connection:
         load = connection.register("outcomes", subject.outcomes).sql(load_sql("outcomes", stretch)).pl()
     shares = pl.DataFrame(

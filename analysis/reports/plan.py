@@ -13,8 +13,8 @@ from tracefit.analysis.document.figure import (
     ORANGE,
     PALETTE,
     WIDTH,
-    Clock,
     Figure,
+    TimeAxis,
     colour,
     limit_line,
     plot,
@@ -180,7 +180,7 @@ def _hours(store: Store, plan: Plan, scaling: Scaling) -> Figure:
     first_at = f"SELECT min(arrived_at) FROM {trace_rows(plan.trace, plan.trace_version)}"
     # The hours count from the first request that was chosen, which is known only if all were.
     whole = plan.trace_version and not re.search(r"(since|tenant|fraction|growth)=", plan.workload)
-    clock = Clock(store.query(first_at).item() if whole and plan.speed == 1 else None)
+    clock = TimeAxis(store.query(first_at).item() if whole and plan.speed == 1 else None)
     start_s = pl.int_range(pl.len()) * 3600.0
     rows = pl.DataFrame({"replicas": counts}).with_columns(
         hour=clock.text(start_s), start=clock.at(start_s), end=clock.at(start_s + 3600)

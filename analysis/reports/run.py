@@ -17,8 +17,8 @@ from tracefit.analysis.document.figure import (
     ORANGE,
     RED,
     SKY,
-    Clock,
     Figure,
+    TimeAxis,
     colour,
     limit_line,
     plot,
@@ -75,7 +75,7 @@ GROUP BY 1"""
     return Figure("Latency", caption, alt.hconcat(*panels), [sql], run["source"]) if panels else None
 
 
-def timeline(store: Store, run: dict[str, Any], clock: Clock) -> Figure | None:
+def timeline(store: Store, run: dict[str, Any], clock: TimeAxis) -> Figure | None:
     """`run` is a row of `run_summary`."""
     if not run["duration_s"]:
         return None
@@ -183,7 +183,7 @@ def _worst_stretch(store: Store, run: dict[str, Any], this: str) -> tuple[int, i
     return start_ms, start_ms + length_ms
 
 
-def _waterfall(requests: pl.DataFrame, stalls: pl.DataFrame, clock: Clock, x: alt.X) -> Any:
+def _waterfall(requests: pl.DataFrame, stalls: pl.DataFrame, clock: TimeAxis, x: alt.X) -> Any:
     requests = requests.with_row_index("row")
     phases = {"until the first token": GREY, "streaming": BLUE, "stall": ORANGE}
     spans = (
@@ -286,12 +286,12 @@ def run_figures(store: Store, run: Row) -> list[Figure | None]:
     return [
         run_phases(store, this, names, run),
         latency_distributions(store, this, names, run, ""),
-        timeline(store, run, run_clock(store, run)),
+        timeline(store, run, time_axis(store, run)),
         *traffic_figures(store, run["trace"], run["trace_version"], run["run_id"]),
     ]
 
 
-def run_clock(store: Store, run: Row) -> Clock:
+def time_axis(store: Store, run: Row) -> TimeAxis:
     """A closed loop, or one that waits for turns, does not keep the log's time."""
     logged = logged_period(store, run) if run["speed"] and "wait_for_turns" not in run["load"] else None
-    return Clock(logged[0], run["speed"]) if logged else Clock()
+    return TimeAxis(logged[0], run["speed"]) if logged else TimeAxis()

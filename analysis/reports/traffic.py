@@ -16,8 +16,8 @@ from tracefit.analysis.document.figure import (
     LOG_AXIS,
     PALETTE,
     RED,
-    Clock,
     Figure,
+    TimeAxis,
     colour,
     plot,
     tooltips,
@@ -87,7 +87,7 @@ def _load(store: Store, rows: str, run_id: str | None) -> Figure | None:
             store.query(f"SELECT min(arrival_s), max(arrival_s) FROM {rows} AND {ran}").drop_nulls().rows()
         )
         note += " The band is the period that was run."
-    stretch = Stretch(Clock(began_at), start_s, end_s, marked)
+    stretch = Stretch(TimeAxis(began_at), start_s, end_s, marked)
     sql = load_sql(rows, stretch)
     return replace(load_figure(store.query(sql), stretch, note), sql=[sql])
 
@@ -203,7 +203,7 @@ _PANELS = {"prompt_tok_s": "prompt tokens/s", "output_tok_s": "output tokens/s",
 class Stretch:
     """The time that a chart covers, and periods to mark in it."""
 
-    clock: Clock
+    clock: TimeAxis
     start_s: float
     end_s: float
     marked: Sequence[tuple[float, float]] = ()

@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from tracefit.analysis.store.manifest import Part, Span, is_sound
 from tracefit.analysis.store.remote import Remote, SyncState
 from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
 from tracefit.replay.core.errors import RunError
+from tracefit.replay.core.text import first_few
 
 log = logging.getLogger(__name__)
 
@@ -142,16 +142,12 @@ def explain(store: Store, part: Part) -> str:
     """What a lost part held, and how to get it back."""
     remedy = f"Put a good copy back at {store.generation() / part.name}"
     if versions := sorted((span.trace, span.version) for span in part.spans if span.trace):
-        whose = _some([f"{trace} version {version}" for trace, version in versions])
+        whose = first_few([f"{trace} version {version}" for trace, version in versions], 3)
         remedy += ", or ingest the same logs again" if part.table == "trace_requests" else ""
     else:
-        whose = _some([f"run {owner}" for owner in sorted(part.owners)]) or part.table
+        whose = first_few([f"run {owner}" for owner in sorted(part.owners)], 3) or part.table
     rows = f"{part.rows:,} rows" if part.rows else "rows"
     return f"The part {part.name} is damaged or missing, with {rows} of {whose}. {remedy}. {ACCEPT}"
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 def unlisted(generation: Path) -> list[str]:
@@ -195,11 +191,9 @@ def list_shortfalls(store: Store) -> None:
 
     So they are missed even if the manifest was lost with them. The caller holds the lock.
     """
-    parts, held = store.parts("trace_requests", "requests"), Counter[str]()
+    parts = store.parts("trace_requests", "requests")
     earlier = [part for part in parts if _UNKNOWN in part.name]
-    for part in set(parts) - set(earlier):
-        held.update({span.owner: span.rows for span in part.spans})
-    short = []
+    held, short = manifest.rows_by_owner(set(parts) - set(earlier)), []
     if all(part.spans for part in parts):  # else a part of unknown content is lost, which explains it
         for table, owner, rows, trace, version in store.query(_STATED).rows():
             if rows > held[owner]:

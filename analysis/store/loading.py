@@ -7,22 +7,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
+from pathlib import Path
 
 import polars as pl
 
 from tracefit.analysis.store import catalog
 from tracefit.analysis.store.damage import DamageError
+from tracefit.analysis.store.migrate import open_store
 from tracefit.analysis.store.remote import SyncState
 from tracefit.analysis.store.store import Store
-from tracefit.analysis.store.versions import STABLE_ID, History, Version, overlapping
+from tracefit.analysis.store.versions import STABLE_ID, History, TraceVersion, overlapping
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.sql import interruptibly
 from tracefit.replay.traces.reading import DATES
 from tracefit.replay.traces.trace import TRACE_SCHEMA, Trace
 from tracefit.replay.workload import select
 from tracefit.replay.workload.offered import LIKENESS
-from tracefit.replay.workload.options import Selection
-from tracefit.replay.workload.spans import parse_duration, parse_period
+from tracefit.replay.workload.options import Selection, parse_duration, parse_period
 from tracefit.replay.workload.workload import Served, Workload
 
 TIMES_AND_LENGTHS = ("request_id", "arrival_s", "arrived_at", "prompt_tokens", "output_tokens")
@@ -33,7 +34,7 @@ _CHEAP_ROWS = 500_000  # up to here, a limit still reads every arrival, to say h
 @dataclass(frozen=True)
 class _Stored:
     history: History
-    version: Version
+    version: TraceVersion
 
     def read(
         self,
@@ -119,9 +120,9 @@ def _opened(store: Store, name: str, number: int | None) -> Iterator[_Stored]:
         yield _Stored(history, version)
 
 
-def load_trace(store: Store, name: str, version: int | None = None) -> Trace:
+def load_trace(store: Store | str | Path | None, name: str, version: int | None = None) -> Trace:
     """A stored trace: its latest version, unless one is named."""
-    return load_period(store, name, version)
+    return load_period(open_store(store, create=False), name, version)
 
 
 def load_period(

@@ -10,6 +10,7 @@ a lost manifest is written again from them.
 import os
 import time
 import zlib
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -62,6 +63,14 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
 
 
 _decode = msgspec.json.Decoder(Part).decode
+
+
+def rows_by_owner(parts: Iterable[Part]) -> Counter[str]:
+    """How many rows these parts hold of each run or batch."""
+    rows: Counter[str] = Counter()
+    for part in parts:
+        rows.update({span.owner: span.rows for span in part.spans})
+    return rows
 
 
 def checksum(file: Path) -> int:

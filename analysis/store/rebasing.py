@@ -26,7 +26,7 @@ from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import changing
 from tracefit.analysis.store.store import Store, unique_name
 from tracefit.analysis.store.traces import append_again
-from tracefit.analysis.store.versions import STABLE_ID, History, Version, write_rows
+from tracefit.analysis.store.versions import STABLE_ID, History, TraceVersion, write_rows
 from tracefit.replay.core.sql import among, literal
 from tracefit.replay.traces.staging import COLUMNS
 
@@ -71,7 +71,7 @@ class Rebase:
     changes: Changes
     deleted: Collection[str]  # the ids of changes
 
-    def _split(self, history: History) -> tuple[list[Version], Version | None, list[Version]]:
+    def _split(self, history: History) -> tuple[list[TraceVersion], TraceVersion | None, list[TraceVersion]]:
         """The replaced changes, the last replacement and the appends since, without deleted ones."""
         made = [version for version in history.versions if self.changes.of(version.batch)]
         last = max((i for i, version in enumerate(made) if not version.appended), default=-1)
@@ -84,7 +84,7 @@ class Rebase:
     def _seen(self, history: History) -> set[str]:
         return self.changes.seen_in([str(version.batch) for version in history.versions])
 
-    def _missing(self, source: History, target: History) -> list[Version]:
+    def _missing(self, source: History, target: History) -> list[TraceVersion]:
         """The versions of `source` whose changes `target` needs."""
         (older, base, appends), (their_older, their_base, their_appends) = map(self._split, (source, target))
         change, known = self.changes.of, self._seen(target)
@@ -158,7 +158,7 @@ class Rebase:
                 edits.append(changing(table, rows, cases))
         return edits
 
-    def _place(self, source: History, version: Version, needed: bool) -> tuple[str, int] | None:
+    def _place(self, source: History, version: TraceVersion, needed: bool) -> tuple[str, int] | None:
         """The draft's trace and version with the same requests. Deleted ones are kept only if `needed`."""
         target = History(self.draft, source.trace)
         if number := _same_requests(source, version, target):
@@ -184,19 +184,21 @@ class Rebase:
             )
         return target.trace, number
 
-    def _copy_for_users(self, source: History, version: Version, ids: _Ids, record: Version) -> Version:
+    def _copy_for_users(
+        self, source: History, version: TraceVersion, ids: _Ids, record: TraceVersion
+    ) -> TraceVersion:
         copy = _copy(source, version, self.draft, ids, record)
         self.changes.add(self.draft, copy.batch, None)
         return copy
 
 
-def _same_requests(source: History, version: Version, target: History) -> int | None:
+def _same_requests(source: History, version: TraceVersion, target: History) -> int | None:
     """The number of a version of `target` that has the same requests in the same order."""
     alike = [each for each in target.versions if each.digest == version.digest]
     if same := [each for each in alike if each.batch == version.batch]:
         return same[0].version
 
-    def checksum(history: History, of: Version) -> object:
+    def checksum(history: History, of: TraceVersion) -> object:
         with catalog.new_connection() as db:
             row = f"(request_id, {', '.join(COLUMNS)})::VARCHAR"
             return db.execute(f"SELECT sum(hash({row})) FROM {history.rows(of)}").fetchall()
@@ -205,13 +207,13 @@ def _same_requests(source: History, version: Version, target: History) -> int | 
     return next((each.version for each in alike if checksum(target, each) == wanted), None)
 
 
-def _from(history: History, version: Version, first_id: int) -> str:
+def _from(history: History, version: TraceVersion, first_id: int) -> str:
     return (
         f"FROM {history.rows(version, lambda span: span.last_id >= first_id)} WHERE request_id >= {first_id}"
     )
 
 
-def _added(history: History, version: Version) -> str:
+def _added(history: History, version: TraceVersion) -> str:
     """A query for the requests of a version that the one before did not have."""
     rows, parent = _from(history, version, version.shared_requests), history.find(version.version - 1)
     if not parent or parent.requests == version.shared_requests:
@@ -220,7 +222,9 @@ def _added(history: History, version: Version) -> str:
     return f"FROM (SELECT {columns} {rows} EXCEPT ALL SELECT {columns} {earlier}) ORDER BY t_us"
 
 
-def _copy(source: History, version: Version, draft: Store, ids: _Ids, record: Version) -> Version:
+def _copy(
+    source: History, version: TraceVersion, draft: Store, ids: _Ids, record: TraceVersion
+) -> TraceVersion:
     """Make the same requests the latest version of a trace in the draft, which `record` describes."""
     target, shared = History(draft, record.trace), 0
     if (head := target.find()) and record.appended:
@@ -255,7 +259,7 @@ def places_of_runs(*stores: Store) -> dict[str, Place]:
     }
 
 
-def with_ids_in(target: History, of: Version, rows: str) -> str:
+def with_ids_in(target: History, of: TraceVersion, rows: str) -> str:
     """A query for `rows`, with the id that the version `of` has for each as `new_id`, if it has one.
 
     Equal requests are paired in their order.

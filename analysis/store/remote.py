@@ -64,7 +64,7 @@ class SyncState(msgspec.Struct):
             write_atomically(generation / _STATE_FILE, gzip.compress(msgspec.json.encode(self)))
 
 
-class Snapshot(msgspec.Struct):
+class RemoteSnapshot(msgspec.Struct):
     format: int = FORMAT_VERSION
     columns: dict[str, list[str]] = {}
     parts: list[Part] = []
@@ -119,13 +119,17 @@ class Remote:
             (int(name[:9]) for name in names if name[:9].isdigit() and name[9:] == ".json.gz"), default=0
         )
 
-    def snapshot(self, number: int) -> Snapshot:
+    def snapshot(self, number: int) -> RemoteSnapshot:
         if not number:
-            return Snapshot()
+            return RemoteSnapshot()
         try:
             data = gzip.decompress(self._do(lambda: self._fs.cat_file(self._snapshot_path(number))))
             found = msgspec.json.decode(data)["format"]
-            return msgspec.json.decode(data, type=Snapshot) if found <= FORMAT_VERSION else Snapshot(found)
+            return (
+                msgspec.json.decode(data, type=RemoteSnapshot)
+                if found <= FORMAT_VERSION
+                else RemoteSnapshot(found)
+            )
         except (*_UNREADABLE, KeyError, TypeError):
             raise InputError(
                 f"{self.url}/snapshots/{number:09d}.json.gz is damaged. Restore it, or sync a store that has "
@@ -160,7 +164,7 @@ class Remote:
                 "Upgrade that server, or use another. Nothing was sent."
             )
 
-    def commit(self, number: int, snapshot: Snapshot) -> bool:
+    def commit(self, number: int, snapshot: RemoteSnapshot) -> bool:
         """Create a snapshot, unless another writer has taken its number."""
         path, data = self._snapshot_path(number), gzip.compress(msgspec.json.encode(snapshot))
 

@@ -6,7 +6,6 @@ next snapshot. If another store was quicker, it does so again.
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,7 +37,7 @@ from tracefit.analysis.store.rebasing import (
     renumbered_executions,
     renumbered_requests,
 )
-from tracefit.analysis.store.remote import Edit, Remote, Snapshot, SyncState
+from tracefit.analysis.store.remote import Edit, Remote, RemoteSnapshot, SyncState
 from tracefit.analysis.store.rewriting import link_parts, publish, rewrite, switch_to
 from tracefit.analysis.store.store import LARGE_TABLES, Store, unique_name
 from tracefit.analysis.store.versions import History
@@ -98,7 +97,7 @@ def sync(store: Store, location: str | None = None, *, everything: bool = True, 
     wait=tenacity.wait_random_exponential(multiplier=0.2, max=4),
     reraise=True,
 )
-def _exchange(store: Store, remote: Remote, *, push: bool) -> tuple[int, Snapshot, int]:
+def _exchange(store: Store, remote: Remote, *, push: bool) -> tuple[int, RemoteSnapshot, int]:
     """Merge the latest snapshot and push the result. Return its number, itself, and the parts sent."""
     snapshot = remote.snapshot(number := remote.latest())
     refuse_newer(f"The remote {remote.url}", snapshot.format, snapshot.columns)
@@ -138,7 +137,7 @@ def checkpoint(store: Store, *, required: bool = False) -> bool:
     return store.root in _attached
 
 
-def _meet(store: Store, remote: Remote, snapshot: Snapshot) -> SyncState:
+def _meet(store: Store, remote: Remote, snapshot: RemoteSnapshot) -> SyncState:
     """Make this the store's remote. What a worker has left on another one is fetched first."""
     if (state := SyncState.read(store.generation())).url != remote.url:
         damage.fetch_all(store)
@@ -148,7 +147,7 @@ def _meet(store: Store, remote: Remote, snapshot: Snapshot) -> SyncState:
     return state
 
 
-def _push(store: Store, remote: Remote, number: int, latest: Snapshot) -> int:
+def _push(store: Store, remote: Remote, number: int, latest: RemoteSnapshot) -> int:
     """Upload the new parts, commit the next snapshot, and return the number of parts sent."""
     generation, parts = store.generation(), store.parts()
     there, names = {part.name for part in latest.parts}, {part.name for part in parts}
@@ -164,7 +163,7 @@ def _push(store: Store, remote: Remote, number: int, latest: Snapshot) -> int:
     retired = {name: latest.retired.get(name, now) for name in (there | latest.retired.keys()) - names}
     expired = [name for name, since in retired.items() if now - since > _RETIRED_S]
     remote.remove(expired)
-    snapshot = Snapshot(
+    snapshot = RemoteSnapshot(
         columns=catalog.column_names(),
         parts=parts,
         retired={name: since for name, since in retired.items() if name not in expired},
@@ -198,7 +197,7 @@ def _send_again(store: Store, remote: Remote) -> int:
 _TRACE_TABLES = ("traces", "trace_requests")
 
 
-def _merge(store: Store, snapshot: Snapshot, last_sync: LastSync | None) -> None:
+def _merge(store: Store, snapshot: RemoteSnapshot, last_sync: LastSync | None) -> None:
     """Merge a remote's snapshot into the store. The caller holds the lock, and the state names the remote.
 
     The result has every row of either side once, less what either side knows to be deleted. It depends only
@@ -381,11 +380,9 @@ class _Side:
 
     def ranks(self) -> dict[str, tuple[int, bool]]:
         """A run only grows, so more rows rank higher. In a tie, dropped token times stay dropped."""
-        spans = [span for part in self.units if part not in self.unreadable for span in part.spans]
-        rows: Counter[str] = Counter()
-        for span in spans:
-            rows[span.owner] += span.rows
-        timed = {span.owner for span in spans if span.token_times}
+        readable = self.units.keys() - self.unreadable
+        rows = manifest.rows_by_owner(readable)
+        timed = {span.owner for part in readable for span in part.spans if span.token_times}
         return {unit: (rows[unit], unit not in timed) for units in self.units.values() for unit in units}
 
     def holding(self, units: set[str]) -> list[Part]:

@@ -22,7 +22,7 @@ from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.versions import (
     Draft,
     History,
-    Version,
+    TraceVersion,
     draft_version,
     stage_earlier,
     write_batch,
@@ -87,7 +87,7 @@ def ingest(
     logs = [logs] if isinstance(logs, str | Path | Frame) else logs
     name = _checked(default_name(logs[0]) if name is None and logs else name or "")
 
-    def readers(broken: Version) -> Iterator[Reader]:
+    def readers(broken: TraceVersion) -> Iterator[Reader]:
         """The logs that were this version's, if they are among others; then all of them."""
         if all(
             isinstance(each, str | Path) and str(each) != STDIN for each in logs
@@ -130,7 +130,7 @@ def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "repl
     return _store(store, trace.name, _DEFAULTS, read, if_exists, repaired)
 
 
-def append_again(store: Store, version: Version, rows: str) -> None:
+def append_again(store: Store, version: TraceVersion, rows: str) -> None:
     """Append the requests that `version` added in another store, which the query `rows` gives in order."""
 
     def read(
@@ -213,7 +213,7 @@ def _drafted(
     options: ReadOptions,
     read: Reader,
     history: History,
-    parent: Version | None,
+    parent: TraceVersion | None,
     *,
     served_only: bool = False,
 ) -> Iterator[tuple[Draft, Reading, Path]]:
@@ -239,7 +239,7 @@ def _repair(
     store: Store,
     name: str,
     options: ReadOptions,
-    readers: Callable[[Version], Iterator[Reader]],
+    readers: Callable[[TraceVersion], Iterator[Reader]],
     *,
     thorough: bool = True,
 ) -> list[int]:
@@ -253,7 +253,7 @@ def _repair(
         return [v.version for v in broken if any(_remake(store, v, options, read) for read in readers(v))]
 
 
-def _remake(store: Store, version: Version, options: ReadOptions, read: Reader) -> bool:
+def _remake(store: Store, version: TraceVersion, options: ReadOptions, read: Reader) -> bool:
     history = History(store, version.trace)
     # Format 1 does not say whether a version that shares nothing was appended.
     for appended in [True] if version.shared_requests else [version.appended, not version.appended]:
@@ -307,7 +307,7 @@ def _store(
                     )
                 same = history.find()
                 reading.notes.append("The logs only repaired the trace. To add to it too, use --append.")
-            version = same or Version(
+            version = same or TraceVersion(
                 trace=name,
                 version=history.last_number + 1,
                 batch=secrets.randbits(63),
@@ -350,12 +350,12 @@ def _store(
     )
 
 
-def _adds_up(draft: Draft, version: Version) -> bool:
+def _adds_up(draft: Draft, version: TraceVersion) -> bool:
     stated = ("served", "prompt_tokens", "output_tokens", "first_us", "span_s")
     return all(getattr(draft.totals, name) == getattr(version, name) for name in stated)
 
 
-def _read_before(history: History, draft: Draft, reading: Reading) -> Version | None:
+def _read_before(history: History, draft: Draft, reading: Reading) -> TraceVersion | None:
     """The latest version, if it is these very logs, read by an earlier release or with other options."""
     for version in history.versions[-1:]:
         if version.sources == reading.files != [] and _adds_up(draft, version):
@@ -372,7 +372,7 @@ def _one_of_each(warnings: Sequence[str]) -> list[str]:
     return list({each if each.code == "other" else each.code: each for each in found}.values())
 
 
-def _same(history: History, digest: str, *, latest: bool) -> Version | None:
+def _same(history: History, digest: str, *, latest: bool) -> TraceVersion | None:
     """The last whole version with this content."""
     for version in reversed(history.versions):
         if version.digest == digest and (version.version == history.last_number or not latest):

@@ -3,7 +3,6 @@
 import json
 import secrets
 import shutil
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -23,13 +22,14 @@ from tracefit.analysis.store.deletions import (
     drop_unused_traces,
     of_trace,
 )
-from tracefit.analysis.store.manifest import Part, is_sound
+from tracefit.analysis.store.manifest import Part, is_sound, rows_by_owner
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import changing, rewrite
 from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
 from tracefit.analysis.store.versions import STABLE_ID, History, write_rows
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.sql import among, literal
+from tracefit.replay.traces.staging import served_models, served_sums
 
 
 def compact(store: Store, drop_tokens_before: datetime | None = None) -> tuple[int, int]:
@@ -161,9 +161,7 @@ def _broken_traces(store: Store, generation: Path) -> dict[str, str]:
 
 
 def _short_runs(store: Store, lost: list[Part]) -> list[str]:
-    held: Counter[str] = Counter()
-    for part in set(store.parts("requests")) - set(lost):
-        held.update({span.owner: span.rows for span in part.spans})
+    held = rows_by_owner(set(store.parts("requests")) - set(lost))
     stated = store.query(
         "SELECT run_id, requests FROM parts.run_ends WHERE run_id NOT IN "
         "(SELECT run_id FROM parts.diagnostics WHERE code = ?) ORDER BY run_id",
@@ -198,13 +196,8 @@ def _salvage(store: Store, trace: str) -> bool:
     for version in reversed(history.versions):
         with suppress(DamageError), catalog.new_connection() as db:
             rows = history.rows(version, whole=False)
-            prompts, outputs, first, last = (
-                f"{each} FILTER (outcome IS NULL)"
-                for each in ("sum(prompt_tokens)", "sum(output_tokens)", "min(t_us)", "max(t_us)")
-            )
             requests, unserved, prompt_tokens, output_tokens, first_us, span_s = db.execute(
-                f"SELECT count(*), count(outcome), {prompts}, {outputs}, {first}, "
-                f"({last} - {first})::DOUBLE / 1e6 FROM {rows}"
+                f"SELECT count(*), count(outcome), {served_sums()} FROM {rows}"
             ).fetchall()[0]
             if requests == unserved:
                 return False
@@ -213,10 +206,6 @@ def _salvage(store: Store, trace: str) -> bool:
                 s for p in history.parts for s in p.spans if s.trace == trace and s.version > version.version
             ]
             stated = max([version.requests, *(span.last_id + 1 for span in later)])
-            models = db.execute(
-                f"SELECT model, count(*) FROM {rows} WHERE model IS NOT NULL AND outcome IS NULL "
-                "GROUP BY 1 ORDER BY 2 DESC, 1"
-            ).fetchall()
             left = replace(
                 version,
                 version=history.last_number + 1,
@@ -235,7 +224,7 @@ def _salvage(store: Store, trace: str) -> bool:
                 ],
                 appended=False,
                 unserved=unserved,
-                models=json.dumps(dict(models)),
+                models=json.dumps(served_models(db, rows)),
                 # Runs keep the ids of lost requests, which are therefore never given again.
                 first_new_id=history.next_id + sum(span.rows for span in later),
             )

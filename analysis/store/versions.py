@@ -25,13 +25,14 @@ from tracefit.analysis.store.manifest import Part, Span
 from tracefit.analysis.store.store import Store, parquet_options, part_name
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.core.sql import literal
+from tracefit.replay.core.text import first_few
 from tracefit.replay.traces.diagnostics import RUNNING_TOTALS
 from tracefit.replay.traces.reading import DATES
-from tracefit.replay.traces.staging import COLUMNS, EARLIER, Staging, Totals, span_key
+from tracefit.replay.traces.staging import COLUMNS, EARLIER, Staging, TraceTotals, served_models, span_key
 
 
 @dataclass(frozen=True)
-class Version:
+class TraceVersion:
     """A row of `parts.traces`."""
 
     trace: str
@@ -56,7 +57,7 @@ class Version:
     first_new_id: int | None  # of the requests that it added; None where ids are positions
 
     @classmethod
-    def of(cls, row: dict[str, Any]) -> "Version":
+    def of(cls, row: dict[str, Any]) -> "TraceVersion":
         row["warnings"] = diagnostics.from_columns(row)
         row["appended"] = bool(row["appended"] or row["shared_requests"])  # format 1 does not say
         return cls(**{each.name: row[each.name] for each in fields(cls)})
@@ -85,12 +86,12 @@ class History:
         damage.unavailable(store, records, self.generation)
         listed = {owner for part in records for owner in part.owners}
         rows = store.query("FROM parts.traces WHERE trace = ? ORDER BY version, stored_at", [trace])
-        self.versions = [Version.of(row) for row in rows.to_dicts() if str(row["batch"]) in listed]
+        self.versions = [TraceVersion.of(row) for row in rows.to_dicts() if str(row["batch"]) in listed]
         self.last_number = max((s.version for p in records for s in p.spans if s.trace == trace), default=0)
         self.parts = [part for part in parts if part.table == "trace_requests"]
         self._lost = damage.lost(store, self.parts, self.generation)
 
-    def find(self, number: int | None = None) -> Version | None:
+    def find(self, number: int | None = None) -> TraceVersion | None:
         """A version, by default the latest. It is an error if there was one, and its record is lost."""
         number = self.last_number if number is None else number
         found = [version for version in self.versions if version.version == number]
@@ -109,17 +110,16 @@ class History:
             (first + v.own_requests for first, v in zip(firsts, self.versions, strict=True)), default=0
         )
 
-    def models(self, version: Version) -> dict[str, int]:
+    def models(self, version: TraceVersion) -> dict[str, int]:
         """The served requests of each logged model, the most first."""
         if version.models is not None:
             return dict(json.loads(version.models))
-        rows = f"FROM {self.rows(version)} WHERE model IS NOT NULL AND outcome IS NULL"
         with catalog.new_connection() as db:
-            return dict(db.execute(f"SELECT model, count(*) {rows} GROUP BY 1 ORDER BY 2 DESC, 1").fetchall())
+            return served_models(db, self.rows(version))
 
-    def segments(self, version: Version) -> Iterator[tuple[Version, int]]:
+    def segments(self, version: TraceVersion) -> Iterator[tuple[TraceVersion, int]]:
         """The versions whose batches make up this one, latest first, each with the id at which it ends."""
-        source: Version | None = version
+        source: TraceVersion | None = version
         until_id = version.requests
         while source and until_id:
             if until_id > source.shared_requests:
@@ -127,17 +127,15 @@ class History:
                 until_id = source.shared_requests
             source = self.find(source.version - 1) if until_id else None
 
-    def broken(self, versions: Sequence[Version], *, thorough: bool = False) -> list[Version]:
+    def broken(self, versions: Sequence[TraceVersion], *, thorough: bool = False) -> list[TraceVersion]:
         """The versions whose own batch does not have the rows that they state."""
         if thorough:
             self._lost = damage.lost(self.store, self.parts, self.generation, thorough=True)
         self._lost = damage.unavailable(self.store, self._lost, self.generation)
-        held: Counter[str] = Counter()
-        for part in set(self.parts) - set(self._lost):
-            held.update({span.owner: span.rows for span in part.spans})
+        held = manifest.rows_by_owner(set(self.parts) - set(self._lost))
         return [version for version in versions if held[str(version.batch)] != version.own_requests]
 
-    def require(self, version: Version) -> None:
+    def require(self, version: TraceVersion) -> None:
         """Refuse a version that is not whole."""
         if broken := self.broken([source for source, _ in self.segments(version)][::-1]):
             batches = {str(each.batch) for each in broken}
@@ -147,12 +145,12 @@ class History:
                 f"{self.trace} version {version.version} is not whole: the requests that version "
                 f"{', '.join(str(each.version) for each in broken[:10])} stored are damaged or missing"
                 f"{f' ({parts[0]})' if parts else ''}. To repair it, ingest "
-                f"{', '.join(logs[:10]) or 'the same requests'}{' and the rest' * (len(logs) > 10)} "
+                f"{first_few(logs, 10) or 'the same requests'} "
                 f"again under this name, with the same options. {damage.ACCEPT}"
             )
 
     def rows(
-        self, version: Version, wanted: Callable[[Span], bool] = lambda span: True, *, whole: bool = True
+        self, version: TraceVersion, wanted: Callable[[Span], bool] = lambda span: True, *, whole: bool = True
     ) -> str:
         """A subquery for a version's requests in the `wanted` spans, whose checksums have been checked.
 
@@ -196,13 +194,13 @@ _COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "stable_id")
 class Draft:
     """A version that is not stored yet: its first `shared` requests are its parent's, and `rows` follow."""
 
-    totals: Totals
+    totals: TraceTotals
     shared: int
     rows: Iterable[pa.Table]
     changes: bool = True  # whether it differs from its parent
 
 
-def stage_earlier(history: History, parent: Version, staging: Staging) -> None:
+def stage_earlier(history: History, parent: TraceVersion, staging: Staging) -> None:
     """Stage the stored requests that new ones may repeat: by their time, id, span or session."""
     usable = "(skip IS NULL OR outcome IS NOT NULL)" if "outcome" in staging.columns else "skip IS NULL"
     new = f"FROM staged WHERE {usable} AND file >= 0"
@@ -232,7 +230,7 @@ def stage_earlier(history: History, parent: Version, staging: Staging) -> None:
         staging.add_rows(f"FROM {stored} WHERE {chosen} ORDER BY request_id")
 
 
-def draft_version(history: History, parent: Version | None, staging: Staging, scratch: Path) -> Draft:
+def draft_version(history: History, parent: TraceVersion | None, staging: Staging, scratch: Path) -> Draft:
     """The staged requests, added to `parent`. A stored one that now has a reason to be skipped leaves."""
     if parent is None:
         return Draft(staging.totals(), 0, staging.requests())
@@ -307,7 +305,7 @@ def slices(relation: Any) -> Iterator[pa.Table]:
     return (pa.table(batch) for batch in relation.to_arrow_reader(_PART_ROWS))
 
 
-def write_version(store: Store, version: Version, drafted: Draft, scratch: Path) -> None:
+def write_version(store: Store, version: TraceVersion, drafted: Draft, scratch: Path) -> None:
     """The requests go first. No view shows them until the version's record names their batch."""
     for file, part in write_batch(drafted, version, scratch):
         store.commit(file, part)
@@ -315,16 +313,16 @@ def write_version(store: Store, version: Version, drafted: Draft, scratch: Path)
     store.append_row("traces", record | {"stored_at": datetime.now(UTC)})
 
 
-def write_rows(store: Store, version: Version, rows: str) -> None:
+def write_rows(store: Store, version: TraceVersion, rows: str) -> None:
     """Store a version whose own requests are those of the query `rows`. A null `stable_id` gets a new id."""
-    totals = Totals(version.requests, version.served, 0, 0, None, None, "")
+    totals = TraceTotals(version.requests, version.served, 0, 0, None, None, "")
     with store.scratch() as scratch, catalog.new_connection() as db:
         db.execute(f"SET temp_directory = {literal(scratch / 'spill')}; SET memory_limit = '1GB'")
         own = slices(db.sql(f"SELECT {', '.join(COLUMNS)}, stable_id FROM ({rows}) ORDER BY request_id"))
         write_version(store, version, Draft(totals, version.shared_requests, own), scratch)
 
 
-def write_batch(drafted: Draft, record: Version, folder: Path) -> list[tuple[Path, Part]]:
+def write_batch(drafted: Draft, record: TraceVersion, folder: Path) -> list[tuple[Path, Part]]:
     """Number a draft's requests and write them as parts, two at a time and in bounded memory."""
     trace, version, batch = record.trace, record.version, record.batch
     keys = {"trace": trace, "version": version, "batch": batch}

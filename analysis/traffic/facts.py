@@ -9,7 +9,7 @@ from tracefit.analysis.store import Store
 from tracefit.analysis.store.diagnostics import from_columns
 from tracefit.analysis.store.loading import not_at_hand
 from tracefit.replay.core.sql import literal
-from tracefit.replay.workload.spans import duration_text
+from tracefit.replay.workload.options import duration_text
 
 
 def trace_rows(

@@ -9,10 +9,11 @@ from tracefit.analysis.document.model import Document, Section, Table
 from tracefit.analysis.document.result import Result
 from tracefit.analysis.jobs.job import StoreOrPath
 from tracefit.analysis.store import open_store, traces
+from tracefit.replay.core.text import first_few
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import Preview, preview
 from tracefit.replay.traces.sources import Log
-from tracefit.replay.workload.spans import duration_text
+from tracefit.replay.workload.options import duration_text
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +76,8 @@ def _totals(title: str, read: traces.Ingested | Preview) -> Document:
         ("Skipped", read.skipped),
         ("Kept as demand", read.unserved),
     ):
-        if shown := [f"{count:,} {name}" for name, count in counts.items()]:
-            more = f", and {len(shown) - _SHOWN_NAMES:,} more" if len(shown) > _SHOWN_NAMES else ""
-            facts[label] = ", ".join(shown[:_SHOWN_NAMES]) + more
+        if counts:
+            facts[label] = first_few([f"{count:,} {name}" for name, count in counts.items()], _SHOWN_NAMES)
     return Document(
         "", f"{title} ({read.format}): {read.requests:,} requests {span}", facts=facts, warnings=read.warnings
     )

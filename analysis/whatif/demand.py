@@ -14,9 +14,8 @@ from tracefit.analysis.metrics.definitions import allowed_misses, attainment
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.engine.simulation import Ints, Traffic
-from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.options import Load, duration_text
 from tracefit.replay.workload.select import OUTPUT_WEIGHT
-from tracefit.replay.workload.spans import duration_text
 from tracefit.replay.workload.workload import Workload
 
 HOUR_S, PEAK_S = 3600, 600

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, Pr
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from tracefit.replay.core.checks import Check, attempt
-from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.errors import Check, InputError, attempt
 from tracefit.replay.core.options import Options
 from tracefit.replay.core.prices import usd
 from tracefit.replay.deployment.flags import ParallelConfig

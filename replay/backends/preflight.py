@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
 
-from tracefit.replay.core.checks import Check, NotKnown, attempt
-from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.errors import Check, InputError, NotKnown, attempt
 from tracefit.replay.deployment import hub
 from tracefit.replay.deployment.flags import NEWEST_VLLM, flag, table
 from tracefit.replay.deployment.gpus import built_in_name, find_gpu

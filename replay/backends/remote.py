@@ -15,8 +15,7 @@ from pathlib import Path
 from pydantic import Field
 
 from tracefit.replay.backends.backend import WEEK_S, BackendKeys, Booking, CommandKey, LiveBackend, S, Session
-from tracefit.replay.core.checks import NotKnown
-from tracefit.replay.core.errors import InputError, RunError
+from tracefit.replay.core.errors import InputError, NotKnown, RunError
 from tracefit.replay.deployment.harmless import key_like
 from tracefit.replay.rental.commands import Commands
 from tracefit.replay.rental.leases import session_of

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 
 @dataclass(eq=False)
-class Task:
+class Progress:
     doing: str  # such as "Simulating"
     total: float | None = None
     done: float = 0
 
 
-UNDER_WAY: list[Task] = []  # the outermost first
+UNDER_WAY: list[Progress] = []  # the outermost first
 
 
 @contextmanager
-def tracking(doing: str, total: float | None = None) -> Iterator[Task]:
+def tracking(doing: str, total: float | None = None) -> Iterator[Progress]:
     """Within the block, keep the task's `done` up to date, in the unit of `total`."""
-    UNDER_WAY.append(task := Task(doing, total))
+    UNDER_WAY.append(task := Progress(doing, total))
     try:
         yield task
     finally:

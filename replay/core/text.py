@@ -1,6 +1,7 @@
-"""From bytes to text, for logs and for the small files in which users describe things."""
+"""Text: decoding logs and the small files in which users describe things, and listing names in a message."""
 
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,3 +38,9 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
         return tomllib.loads(read_text(path, MIB, what))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not TOML: {error}. Correct it, or name {what}.") from None
+
+
+def first_few(names: Sequence[str], shown: int) -> str:
+    """Names for a message, such as `a, b, c, and 12 more`."""
+    more = f", and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more

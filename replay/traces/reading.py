@@ -14,7 +14,7 @@ import duckdb
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.traces import checks, counting, diagnostics, formats
-from tracefit.replay.traces.arrivals import jitter_sql, settle_start_or_end
+from tracefit.replay.traces.checks import jitter_sql, settle_start_or_end
 from tracefit.replay.traces.containers import open_tables
 from tracefit.replay.traces.formats import mapping
 from tracefit.replay.traces.formats.guessed import SAYS_START
@@ -24,7 +24,7 @@ from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import NULL, Record
 from tracefit.replay.traces.sources import Log, Source, find_sources, is_sidecar, partitions_of
 from tracefit.replay.traces.staging import BAD, BLANK, COLUMNS, MALFORMED, Staging, clean_names
-from tracefit.replay.traces.table import Table
+from tracefit.replay.traces.table import LogTable
 from tracefit.replay.traces.tokenizer import count_tokens, load_tokenizer
 from tracefit.replay.traces.trace import CLOCK_SAMPLE_ROWS, is_coarse, tick_us
 
@@ -68,7 +68,7 @@ class Reading:
 class _Staged:
     """A table whose records are in `staged`, from `first_row` on."""
 
-    table: Table
+    table: LogTable
     first_row: int
     rows: int
     format: Format
@@ -141,7 +141,7 @@ def _read_source(source: Source, staging: Staging, scratch: Path, reading: Readi
     """Stage a source's tables, and give them by their number among the files."""
     found = {}
     tables = list(open_tables(source, scratch, unpack, staging.options.sheet))
-    for table in tables or [Table(source.name, scratch, [])]:
+    for table in tables or [LogTable(source.name, scratch, [])]:
         if staged := _read_table(table, partitions_of(source.name), staging, scratch, reading):
             found[len(reading.files) - 1] = staged
     return found
@@ -201,7 +201,7 @@ def _register_tokenizer(db: duckdb.DuckDBPyConnection, name: str) -> None:
 
 
 def _read_table(
-    table: Table, partitions: dict[str, str | None], staging: Staging, scratch: Path, reading: Reading
+    table: LogTable, partitions: dict[str, str | None], staging: Staging, scratch: Path, reading: Reading
 ) -> _Staged | None:
     name, file = table.name, len(reading.files)
     reading.files.append(name)

@@ -14,7 +14,7 @@ from tracefit.replay.core.sql import identifier, literal
 from tracefit.replay.traces import spellings
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.spellings import Time
-from tracefit.replay.traces.table import Table, parse_record
+from tracefit.replay.traces.table import LogTable, parse_record
 from tracefit.replay.traces.vocabulary import plain
 
 Keys = tuple[str, ...]  # the path to a field
@@ -53,7 +53,7 @@ def _walk(record: dict[str, Any], above: Keys = ()) -> Iterator[tuple[Keys, Any]
 class Record:
     """Each accessor takes dotted paths, tries them in turn, and gives `NULL` if the file can have none."""
 
-    def __init__(self, table: Table, options: ReadOptions, partitions: dict[str, str | None]) -> None:
+    def __init__(self, table: LogTable, options: ReadOptions, partitions: dict[str, str | None]) -> None:
         """`partitions` are columns that the file's folders give. A column of its own comes first."""
         self.table, self.options = table, options
         own = {plain(name) for record in table.sample[:50] for name in record} if partitions else set()
@@ -331,7 +331,7 @@ def _is_among(text: str, words: tuple[str, ...]) -> str:
 
 
 def select_fields(
-    table: Table, names: Mapping[Keys, str], sampled: Mapping[Keys, list[Any]], numbers: Collection[str]
+    table: LogTable, names: Mapping[Keys, str], sampled: Mapping[Keys, list[Any]], numbers: Collection[str]
 ) -> str:
     """A query with each field as text under its name, beside the columns c0, c1, ... that hold them.
 

@@ -64,20 +64,11 @@ BAD = {
 _REASONS = (
     *BAD,
     *(FAILED, NOT_GENERATION, NO_USAGE, CACHE_HIT, WRAPPER),
-    *(
-        BLANK,
-        DUPLICATE,
-        TOTAL_ROW,
-        STRAY_TIME,
-        IMPOSSIBLE_COUNT,
-        ZERO_TOKENS,
-        "other_model",
-        "other_tenant",
-    ),
+    *(BLANK, DUPLICATE, TOTAL_ROW, STRAY_TIME, IMPOSSIBLE_COUNT, ZERO_TOKENS, "other_model", "other_tenant"),
 )
 
 
-class Totals(NamedTuple):
+class TraceTotals(NamedTuple):
     """The usable rows, summed. Tokens, `first_us` and `span_s` are those of the served requests."""
 
     requests: int  # served or not
@@ -232,7 +223,7 @@ class Staging:
             rows = self.db.sql(f"SELECT {self.selected(COLUMNS)} {usable} AND {within}").to_arrow_table()
             yield rows if key == "rowid" else rows.take(np.argsort(rows["t_us"].to_numpy(), kind="stable"))
 
-    def totals(self) -> Totals:
+    def totals(self) -> TraceTotals:
         """Sums over the usable rows. Without times, the order of the rows counts in the digest."""
         row = "hash(coalesce(t_us, rowid), prompt_tokens, output_tokens)"
         for name in self.columns[len(_ALWAYS) :]:
@@ -240,20 +231,29 @@ class Staging:
                 row = f"xor({row}, if({name} IS NULL, 0::UBIGINT, hash('{name}', {name})))"
         usable = f"SELECT rowid AS rowid, file, {self.selected(COLUMNS)} FROM staged WHERE skip IS NULL"
         served = "outcome IS NULL" if "outcome" in self.columns else "true"
-        prompts, outputs, first, last = (
-            f"{each} FILTER ({served})"
-            for each in ("sum(prompt_tokens)", "sum(output_tokens)", "min(t_us)", "max(t_us)")
-        )
         *sums, digest, unserved, earliest_us = self.one(
-            f"SELECT count(*), count(*) FILTER (file >= 0 AND {served}), {prompts}, {outputs}, {first}, "
-            f"({last} - {first})::DOUBLE / 1e6, sum(hash({row})), count(*) FILTER (NOT ({served})), "
-            f"min(t_us) FROM ({usable})"
+            f"SELECT count(*), count(*) FILTER (file >= 0 AND {served}), {served_sums(served)}, "
+            f"sum(hash({row})), count(*) FILTER (NOT ({served})), min(t_us) FROM ({usable})"
         )
-        by_model = f"SELECT model, count(*) FROM ({usable}) WHERE {served} AND model IS NOT NULL GROUP BY 1"
-        models = (
-            self.db.execute(f"{by_model} ORDER BY 2 DESC, 1").fetchall() if "model" in self.columns else []
-        )
-        return Totals._make([*sums, f"{(digest or 0) % 2**64:016x}", unserved, earliest_us, dict(models)])
+        models = served_models(self.db, f"({usable})", served) if "model" in self.columns else {}
+        return TraceTotals._make([*sums, f"{(digest or 0) % 2**64:016x}", unserved, earliest_us, models])
+
+
+def served_sums(served: str = "outcome IS NULL") -> str:
+    """A select list for the served requests: prompt tokens, output tokens, first arrival, and span."""
+    prompts, outputs, first, last = (
+        f"{each} FILTER ({served})"
+        for each in ("sum(prompt_tokens)", "sum(output_tokens)", "min(t_us)", "max(t_us)")
+    )
+    return f"{prompts}, {outputs}, {first}, ({last} - {first})::DOUBLE / 1e6"
+
+
+def served_models(
+    db: duckdb.DuckDBPyConnection, rows: str, served: str = "outcome IS NULL"
+) -> dict[str, int]:
+    """The number of served requests of each model in the subquery `rows`, the most first."""
+    query = f"SELECT model, count(*) FROM {rows} WHERE {served} AND model IS NOT NULL GROUP BY 1"
+    return dict(db.execute(f"{query} ORDER BY 2 DESC, 1").fetchall())
 
 
 def _hashes(text: str) -> str:

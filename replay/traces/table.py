@@ -24,7 +24,7 @@ Numbered = Iterable[tuple[int, Any]]  # a line number and its value, which is No
 
 
 @dataclass
-class Table:
+class LogTable:
     """`sample` holds the first records, from which the format and the spelling of values are judged."""
 
     name: str
@@ -53,12 +53,12 @@ class Table:
         """The bad lines that the last scan left out of its `rows`, or None if it must be read `carefully`."""
         return []
 
-    def carefully(self, scratch: Path) -> "Table | None":
+    def carefully(self, scratch: Path) -> "LogTable | None":
         """The same table by a slower and more forgiving route, if there is one."""
         return None
 
 
-class ParquetTable(Table):
+class ParquetTable(LogTable):
     """Nested columns are read as JSON, like those of the other kinds."""
 
     def scan(self, columns: Mapping[str, str]) -> str:
@@ -90,7 +90,7 @@ def _is_nested(sql_type: str) -> bool:
     return sql_type.endswith("]") or sql_type.startswith(("STRUCT", "MAP", "VARIANT"))
 
 
-def open_parquet(name: str, path: Path) -> Table:
+def open_parquet(name: str, path: Path) -> LogTable:
     """A Parquet file, with its sample in the shape that JSON would give."""
     table = ParquetTable(name, path, [], "row")
     table.sample = [record or {} for _, record in islice(table.records(), SAMPLE_RECORDS)]
@@ -109,7 +109,7 @@ def parse_record(text: str | bytes) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-class LinesTable(Table):
+class LinesTable(LogTable):
     """JSON Lines. A line that is not an object is a row of nulls."""
 
     fixed_columns = False

@@ -11,8 +11,8 @@ from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import diagnostics
 from tracefit.replay.workload.arrays import Floats, Ints, as_lists, flat_hashes, stratified
 from tracefit.replay.workload.offered import offered
+from tracefit.replay.workload.options import check_positive, check_size
 from tracefit.replay.workload.prefixes import has_hashes, session_numbers
-from tracefit.replay.workload.shapes import check_positive, check_size
 
 # What only two sessions share is more likely one user's document, or a sub-agent, than a system prompt.
 _SESSIONS_OF_A_COMMON_PREFIX = 3

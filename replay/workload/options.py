@@ -1,9 +1,17 @@
-"""The options of a run. The command line, the experiment file and the Python API all use these models."""
+"""The options of a run, and the durations, moments and shares in them, as people type them.
 
+The command line, the experiment file and the Python API all use these models.
+"""
+
+import math
+import re
+from datetime import UTC, datetime, timedelta
+from fractions import Fraction
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import Options
 
 MAX_IN_FLIGHT = 1_000_000
@@ -101,3 +109,83 @@ class ClientOptions(Options):
     """Spread the load over this many processes, when one core cannot keep up."""
     stall_timeout_s: float = Field(300, gt=0, le=_WEEK_S)
     """Fail a request that gets no token for this long. It is long, because a queue may be."""
+
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_PART = re.compile(r"(\d{1,12}(?:\.\d+)?|\.\d+)\s*(ms|min|[smhdw])\s*")
+
+
+def parse_duration(text: str, option: str) -> float:
+    """Seconds in `90s`, `10m` or `1h30m`. A bare number is seconds."""
+    plain = text.strip().lower()
+    if re.fullmatch(r"\d{1,12}(\.\d+)?", plain):
+        return float(plain)
+    if not plain or _PART.sub("", plain):
+        raise InputError(f"{option}: {text!r} is not a duration. Write one such as 90s, 10m, 1h30m or 7d.")
+    return sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(plain))
+
+
+def _is_age(text: str) -> bool:
+    return bool(text.strip()) and not _PART.sub("", text.strip().lower())
+
+
+def parse_period(
+    since: str | None, until: str | None, now: datetime
+) -> tuple[datetime | None, datetime | None]:
+    """The two ends of a period. A period such as the last day ends at `now`, as a backfill needs."""
+    end = parse_moment(until, "until", now) if until else now if since and _is_age(since) else None
+    return parse_moment(since, "since", now) if since else None, end
+
+
+def parse_moment(text: str, option: str, now: datetime) -> datetime:
+    """A date and time (UTC unless it has a zone), or an age counted back from `now`."""
+    try:
+        if _is_age(text):
+            moment = now - timedelta(seconds=parse_duration(text, option))
+        else:
+            moment = datetime.fromisoformat(text.strip())
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"{option}: {text!r} is not a time. Write one such as 2026-03-02T10:00, or an age such as 1d."
+        ) from None
+
+
+def parse_share(value: str | float, option: str) -> float:
+    """A share above 0 and at most 1, written `1/12`, `0.25` or `25%`."""
+    text = str(value).strip()
+    try:
+        number = text.removesuffix("%")
+        share = float(Fraction(number) if "/" in number else number) / (100 if text.endswith("%") else 1)
+    except (ValueError, ArithmeticError):
+        share = 0
+    if not 0 < share <= 1:
+        raise InputError(f"{option}: {text!r} is not a share above 0 and at most 1, such as 1/12 or 0.25.")
+    return share
+
+
+def duration_text(seconds: float) -> str:
+    """A duration in the unit that a person would choose."""
+    for unit in "dhm":
+        if seconds >= 2 * _SECONDS[unit]:
+            return f"{seconds / _SECONDS[unit]:.3g}{unit}"
+    return f"{seconds:.3g}s"
+
+
+MAX_REQUESTS = 20_000_000  # a synthetic trace is built in memory
+
+
+def check_size(requests: float) -> None:
+    """Refuse a synthetic trace that is empty or too large to build."""
+    if not 1 <= requests <= MAX_REQUESTS:
+        raise InputError(
+            f"That makes {requests:,.0f} requests, and a synthetic trace has 1 to {MAX_REQUESTS:,}. "
+            "Change the requests, the duration or the rate."
+        )
+
+
+def check_positive(**values: float | None) -> None:
+    """Refuse an option that is given and is not a finite number above zero."""
+    for name, value in values.items():
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{name} must be a number above 0, not {value}.")

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,8 +85,12 @@ class Arrivals(Options):
     counts: list[Annotated[int, Field(gt=0, lt=2**31)]]
     idle: Whole | None = None
     """The windows after the last that had any."""
-    on_ticks: bool | None = None
-    """Whether a window is a tick of the log's clock, whose arrivals are to come at once as they did there."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """An earlier release marked a coarse clock with `on_ticks`. Runs now spread its arrivals anyway."""
+        return {k: v for k, v in stored.items() if k != "on_ticks"} if isinstance(stored, dict) else stored
 
     @model_validator(mode="after")
     def _paired(self) -> Self:

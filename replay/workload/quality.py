@@ -1,7 +1,8 @@
 """How well a profile fits a trace, how far traffic has drifted, and the nearest named distributions."""
 
 import math
-from collections.abc import Callable
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,10 @@ _KS_95 = 1.358  # Kolmogorov's critical value
 
 
 def ks(a: Ints, b: Ints) -> float:
-    """The Kolmogorov-Smirnov distance: the largest gap between two cumulative distributions."""
+    """The Kolmogorov-Smirnov distance: the largest gap between two cumulative distributions.
+
+    Token counts repeat, so only the distinct ones are looked up, where SciPy would look up millions.
+    """
     a, b = np.sort(a), np.sort(b)
     at = np.concatenate([each[np.append(each[1:] != each[:-1], True)] for each in (a, b)])
     return float(
@@ -144,48 +148,24 @@ def _held_out(prompts: Ints, outputs: Ints) -> dict[str, HeldOut]:
 
 
 def best_named(values: NDArray[Any]) -> Named | None:
-    """None for values that are all the same."""
-    from scipy import special  # scipy.stats would take a second to import
+    """The textbook distribution that fits these values best, or None if they are all the same."""
+    from scipy import stats  # it takes most of a second, and only `fit` needs it
 
-    sample = (
-        np.random.default_rng(0).choice(values, min(len(values), _MAX_NAMED), replace=False).astype(float)
-    )
+    sample = np.random.default_rng(0).choice(values, min(len(values), _MAX_NAMED), replace=False)
     if np.ptp(sample) <= 1e-6 * sample.mean():
         return None
-    x = np.sort(sample)
-    mean, sd, logs = x.mean(), x.std(), np.log(x)
-    with np.errstate(all="ignore"):
-        gamma = _shape(lambda k: np.log(mean) - logs.mean() - np.log(k) + special.digamma(k))
-        within = x / x[-1]  # so that no power overflows
-        weibull = _shape(lambda k: np.average(logs, weights=within**k) - logs.mean() - 1 / k)
-        scale = x[-1] * np.mean(within**weibull) ** (1 / weibull)
-        cdfs = [
-            ("exponential", {"mean": mean}, -np.expm1(-x / mean)),
-            ("normal", {"mean": mean, "sd": sd}, special.ndtr((x - mean) / sd)),
-            (
-                "lognormal",
-                {"mu": logs.mean(), "sigma": logs.std()},
-                special.ndtr((logs - logs.mean()) / logs.std()),
-            ),
-            ("gamma", {"shape": gamma, "scale": mean / gamma}, special.gammainc(gamma, x * gamma / mean)),
-            ("weibull", {"shape": weibull, "scale": scale}, -np.expm1(-((x / scale) ** weibull))),
+    with warnings.catch_warnings(action="ignore"):  # a poor candidate may overflow, and then loses
+        mean, sd = stats.norm.fit(sample)
+        sigma, _, median = stats.lognorm.fit(sample, floc=0)
+        fits = [
+            ("exponential", {"mean": mean}, stats.expon(scale=mean).cdf),
+            ("normal", {"mean": mean, "sd": sd}, stats.norm(mean, sd).cdf),
+            ("lognormal", {"mu": np.log(median), "sigma": sigma}, stats.lognorm(sigma, scale=median).cdf),
         ]
-    middles = (np.arange(len(x)) + 0.5) / len(x)
-    fits = [
-        Named(
-            name,
-            {key: float(value) for key, value in parameters.items()},
-            float(np.abs(cdf - middles).max() + middles[0]),
-        )
-        for name, parameters, cdf in cdfs
-    ]
-    return min((each for each in fits if np.isfinite(each.ks)), key=lambda each: each.ks)
-
-
-def _shape(score: Callable[[float], float]) -> float:
-    """Where a likelihood equation that rises with the shape is zero."""
-    low, high = 1e-3, 1e9
-    for _ in range(40):
-        middle = float(np.sqrt(low * high))
-        low, high = (middle, high) if score(middle) < 0 else (low, middle)
-    return low
+        for name, family in (("gamma", stats.gamma), ("weibull", stats.weibull_min)):
+            with suppress(ValueError, stats.FitError):
+                shape, _, scale = family.fit(sample, floc=0)
+                fits.append((name, {"shape": shape, "scale": scale}, family(shape, scale=scale).cdf))
+        distances = [float(stats.ks_1samp(sample, cdf, method="asymp").statistic) for _, _, cdf in fits]
+    name, parameters, _ = fits[best := int(np.nanargmin(distances))]
+    return Named(name, {key: float(value) for key, value in parameters.items()}, distances[best])

@@ -18,15 +18,15 @@ from tracefit.replay.workload import diagnostics, prefixes
 from tracefit.replay.workload.arrays import NO_REQUEST
 from tracefit.replay.workload.growth import grow
 from tracefit.replay.workload.offered import offered, unserved_notes
-from tracefit.replay.workload.options import Selection
-from tracefit.replay.workload.prefixes import session_numbers
-from tracefit.replay.workload.spans import (
+from tracefit.replay.workload.options import (
+    Selection,
     duration_text,
     parse_duration,
     parse_moment,
     parse_period,
     parse_share,
 )
+from tracefit.replay.workload.prefixes import session_numbers
 from tracefit.replay.workload.workload import (
     Basis,
     Served,
@@ -178,18 +178,6 @@ def warnings_for(trace: Trace, requests: pl.DataFrame) -> tuple[str, ...]:
     return tuple(
         w for w in found if not (w.code == STRAY_ARRIVAL.code and leaves_out(w.values.get("flags", "")))
     )
-
-
-def period(
-    trace: Trace, since: str | None, until: str | None = None, *, now: datetime | None = None
-) -> Trace:
-    """The part of a trace between two times, for fitting it or for comparing it with another part."""
-    selection, now = Selection(since=since, until=until), now or datetime.now(UTC)
-    requests = _period(trace, trace.requests, selection, now)
-    if requests.is_empty():
-        raise nothing_matches(selection, _coverage(trace))
-    unserved = None if trace.unserved is None else _period(trace, trace.unserved, selection, now)
-    return replace(trace, requests=requests, unserved=unserved)
 
 
 def no_dates(name: str) -> InputError:

@@ -15,11 +15,11 @@ import numpy as np
 import polars as pl
 
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.text import first_few
 from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL
 from tracefit.replay.traces.trace import REJECTED
 from tracefit.replay.workload import diagnostics
-from tracefit.replay.workload.options import Load
-from tracefit.replay.workload.spans import duration_text
+from tracefit.replay.workload.options import Load, duration_text
 
 Basis = Literal["hashes", "sessions", "cached_tokens", "prefix_reuse"]
 WAS_REJECTED = pl.col("outcome").eq_missing(REJECTED)
@@ -209,8 +209,7 @@ def undecided_error(trace: str, models: Mapping[str, int], served: str | None = 
 
 def models_text(models: Mapping[str, int]) -> str:
     """The models with their requests, for a message."""
-    shown = [f"{name} ({count:,})" for name, count in models.items()]
-    return ", ".join(shown[:_SHOWN]) + (f", and {len(shown) - _SHOWN:,} more" if len(shown) > _SHOWN else "")
+    return first_few([f"{name} ({count:,})" for name, count in models.items()], _SHOWN)
 
 
 def _ends_with(name: str, ending: str) -> bool:

@@ -16,8 +16,7 @@ from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.fit import fit, fit_lengths, lengths
 from tracefit.replay.workload.prefixes import ideal_reuse
 from tracefit.replay.workload.quality import best_named, drift, judge, ks, ks_2d
-from tracefit.replay.workload.shapes import parse_shape, shape_trace
-from tracefit.replay.workload.synth import draw_lengths, synth
+from tracefit.replay.workload.synth import draw_lengths, parse_shape, shape_trace, synth
 
 SAMPLES = Path(sample_traces.__file__).parent
 PUBLIC = [

@@ -13,8 +13,7 @@ from cyclopts import Parameter
 
 from tracefit.flows.cli.app import COMMON, START, Common, app
 from tracefit.flows.cli.output import print_json, say
-from tracefit.replay.core.checks import attempt
-from tracefit.replay.core.errors import TracefitError
+from tracefit.replay.core.errors import TracefitError, attempt
 
 _USUAL_KEYS = {
     "RUNPOD_API_KEY": "to rent from RunPod",

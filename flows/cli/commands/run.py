@@ -12,8 +12,7 @@ from tracefit import analysis
 from tracefit.flows.cli.app import COMMON, MEASURE, Common, app
 from tracefit.flows.cli.options import show
 from tracefit.flows.cli.output import fail, log_diagnostics, print_json, print_table, say
-from tracefit.replay.core.checks import NotKnown, refuse_failures
-from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.errors import InputError, NotKnown, refuse_failures
 
 if TYPE_CHECKING:
     from tracefit.analysis.experiments.estimate import Estimate

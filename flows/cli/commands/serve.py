@@ -11,7 +11,7 @@ from cyclopts import Parameter
 from tracefit.flows.cli.app import COMMON, WATCH, Common, app
 from tracefit.flows.cli.output import print_json, say
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.workload.spans import parse_moment
+from tracefit.replay.workload.options import parse_moment
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from tracefit.analysis.document.model import cell
 from tracefit.flows.cli.app import ANSWER, COMMON, STORE, Common, app
 from tracefit.flows.cli.output import fail, print_json, print_table, say
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.workload.spans import parse_moment
+from tracefit.replay.workload.options import parse_moment
 
 _LISTS = {
     "traces": (

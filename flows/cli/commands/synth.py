@@ -67,8 +67,9 @@ def synth(
         Make this the next version of a trace that exists.
     """
     from tracefit.analysis.store.traces import save_trace
-    from tracefit.replay.workload import shapes, spans
     from tracefit.replay.workload import synth as drawing
+    from tracefit.replay.workload.options import parse_duration
+    from tracefit.replay.workload.synth import extent, shape_trace
 
     if bool(profiles) == bool(shape):
         raise InputError("Give either a profile (from `tracefit fit`) or --shape, such as --shape 1000/256.")
@@ -76,17 +77,15 @@ def synth(
         raise InputError(
             "A profile has its own lengths and arrivals: --spread and --arrivals go with --shape."
         )
-    duration_s = spans.parse_duration(duration, "--duration") if duration else None
+    duration_s = parse_duration(duration, "--duration") if duration else None
     store = common.open()
     if shape:
-        count, rate = shapes.extent(requests, duration_s, rate, growth, default=SHAPE_REQUESTS)
+        count, rate = extent(requests, duration_s, rate, growth, default=SHAPE_REQUESTS)
         if rate is None and arrivals:
             raise InputError("--arrivals needs a rate: add --rate, in requests a second.")
         if rate is None:
             log.warning("With no --rate the trace has no times. Run it with --concurrency N.")
-        trace = shapes.shape_trace(
-            shape, count, spread=spread, rate=rate, arrivals=arrivals or "poisson", seed=seed
-        )
+        trace = shape_trace(shape, count, spread=spread, rate=rate, arrivals=arrivals or "poisson", seed=seed)
     else:
         parts = [_part(store, text, labelled=len(profiles) > 1) for text in profiles]
         trace = drawing.synth(

@@ -25,8 +25,8 @@ from tracefit.replay.traces.table import (
     SAMPLE_BYTES,
     SAMPLE_RECORDS,
     LinesTable,
+    LogTable,
     Numbered,
-    Table,
     open_parquet,
     parse_record,
     spool,
@@ -35,7 +35,7 @@ from tracefit.replay.traces.table import (
 _MAX_LAYERS = 4
 
 
-def open_tables(source: Source, scratch: Path, unpack: Unpack, sheet: str | None) -> Iterator[Table]:
+def open_tables(source: Source, scratch: Path, unpack: Unpack, sheet: str | None) -> Iterator[LogTable]:
     """A table for the file, or one for each sheet of a workbook. A file of blanks has none."""
     name, path = source.name, decode(source, scratch)
     start = head(path)
@@ -54,7 +54,7 @@ def open_tables(source: Source, scratch: Path, unpack: Unpack, sheet: str | None
             yield _opened(found or open_delimited(name, path, scratch), scratch, unpack)
 
 
-def _opened(table: Table, scratch: Path, unpack: Unpack) -> Table:
+def _opened(table: LogTable, scratch: Path, unpack: Unpack) -> LogTable:
     """The table itself, which DuckDB reads fastest, unless its rows only hold the records."""
     packed = any(envelopes.is_container(record, unpack) for record in _unlike(table.sample))
     if not packed and not lines.payload_key(table.sample):
@@ -97,7 +97,7 @@ def _records(name: str, values: Numbered, unpack: Unpack, *, whole: bool = False
 _SPACE = re.compile(r"[\s,\x1e]*")
 
 
-def _open_json(name: str, path: Path) -> Table | tuple[Numbered, str] | None:
+def _open_json(name: str, path: Path) -> LogTable | tuple[Numbered, str] | None:
     """A table that DuckDB can scan; else the values, and what their position is called; None if not JSON."""
     head = _first_lines(path)
     parsed = [parse_record(line) if line.startswith(b"{") else None for line in head]

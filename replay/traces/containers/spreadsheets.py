@@ -23,8 +23,8 @@ from tracefit.replay.traces.table import (
     MAX_RECORD_BYTES,
     SAMPLE_BYTES,
     SAMPLE_RECORDS,
+    LogTable,
     Numbered,
-    Table,
     spool,
 )
 from tracefit.replay.traces.vocabulary import side_of
@@ -38,7 +38,7 @@ _WRONG_WIDTH = ("MISSING COLUMNS", "TOO MANY COLUMNS")
 
 
 @dataclass
-class DelimitedTable(Table):
+class DelimitedTable(LogTable):
     """DuckDB reads a regular file. Anything else goes through Python's csv module, line by line."""
 
     header: list[str] = field(default_factory=list)
@@ -79,7 +79,7 @@ class DelimitedTable(Table):
             numbers.append(ordinal + 2 + passed)
         return numbers
 
-    def carefully(self, scratch: Path) -> Table:
+    def carefully(self, scratch: Path) -> LogTable:
         table = spool(self.name, self.records(), scratch, self.place)
         table.delimiter = self.delimiter
         return table
@@ -122,7 +122,7 @@ def has_header(path: Path) -> bool:
     return any(row and row[0] > 1 and 2 * row.count(row[0]) > len(row) for row in widths)
 
 
-def open_delimited(name: str, path: Path, scratch: Path, place: str = "line") -> Table:
+def open_delimited(name: str, path: Path, scratch: Path, place: str = "line") -> LogTable:
     """Find the delimiter and the header, which may stand under title rows."""
     if has_line_over(path, MAX_RECORD_BYTES):
         raise InputError(f"{name} has a line over the limit of {MAX_RECORD_BYTES >> 20} MB. Is it a log?")
