@@ -276,7 +276,7 @@ def _compare_cell(
 
 
 def verdict(change: Change, metric: str) -> str:
-    """`better` or `worse` only if the interval leaves zero out."""
+    """The verdict on a change: `better` or `worse` only if its interval leaves zero out."""
     if change.low_pct is None or change.high_pct is None or change.low_pct <= 0 <= change.high_pct:
         return "inconclusive"
     return "better" if (change.change_pct > 0) == (metric in RATES) else "worse"
@@ -324,7 +324,7 @@ def read_figures(path: Path) -> tuple[list[str], list[float]]:
 
 
 def _number(text: str) -> float:
-    """0 for what is no number."""
+    """The number in a cell, or 0 if it has none."""
     return float(text.replace(",", "")) if _PLAIN.fullmatch(text) or _GROUPED.fullmatch(text) else 0
 
 

@@ -58,7 +58,7 @@ UNEQUAL_WORK = Rule(
     "unequal_work",
     "warning",
     "Unequal work: the configs got different requests.",
-    "Give them one max_model_len.",
+    "Give them the same max_model_len.",
 )
 UNVERIFIED = Rule(
     "compared_unverified",
@@ -85,8 +85,8 @@ NOT_DRIFT_CONTROLLED = Rule(
 SEVERAL_MACHINES = Rule(
     "several_machines",
     "warning",
-    "The positions ran on different machines. The regression gives each its own level, which assumes that "
-    "both configs feel it alike.",
+    "The positions ran on different machines. The regression fits a level for each machine, which assumes "
+    "that a machine affects both configs equally.",
     "",
 )
 SEARCH_NOTE = Rule("capacity_not_found", "warning", "{note}", "")
@@ -94,7 +94,7 @@ SAME_CONFIG = Rule(
     "same_config",
     "warning",
     "The server reported the same {flags} for both configs.",
-    "Check that it really switches.",
+    "Check that the server restarts with each config's flags.",
 )
 UNEXERCISED = Rule("flag_unexercised", "warning", "The load is too low to exercise {flags}: {why}.", "")
 OVERLOADED = Rule(
@@ -137,7 +137,7 @@ _IDENTITY = {
 def voiding_reasons(
     runs: pl.DataFrame, varied: Collection[str], unforced: Collection[str]
 ) -> Iterator[Diagnostic]:
-    """What makes the difference between two configs' runs meaningless."""
+    """The reasons why the difference between two configs' runs means nothing."""
     for column, on_purpose in _IDENTITY.items():
         groups = ["config"] if on_purpose & set(varied) else []
         groups += ["machine"] if column == "gpu_uuid" else []  # a resume on another machine is accounted for
@@ -156,7 +156,10 @@ def voiding_reasons(
 def reasons(
     runs: pl.DataFrame, varied: Collection[str], load: str, stored: Mapping[str, list[Diagnostic]]
 ) -> Iterator[Diagnostic]:
-    """What holds against every metric of a baseline's and a config's runs. `stored` has their diagnostics."""
+    """The reasons to doubt every metric of a baseline's and a config's runs.
+
+    `stored` has their diagnostics.
+    """
     found = [(config, each) for run_id, config in runs["run_id", "config"].rows() for each in stored[run_id]]
     errors = {(c, each.code): each for c, each in found if each.severity == "error"}
     for (config, code), error in errors.items():
@@ -189,7 +192,7 @@ def reasons(
 
 
 def metric_reasons(runs: pl.DataFrame, load: str, metric: str) -> Iterator[Diagnostic]:
-    """What holds against one metric."""
+    """The reasons to doubt one metric under this load."""
     if load.startswith("speed"):
         if metric in LATENCIES and runs["overloaded"].any():
             yield OVERLOADED()

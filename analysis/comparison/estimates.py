@@ -19,7 +19,7 @@ AT_CAPACITY = "capacity"  # the `load` of a comparison between capacity searches
 
 
 def deciding_metric(chosen: str | None, load: str, priced: bool) -> str:
-    """Under recorded timing every config serves the same tokens in the same time, so latency decides."""
+    """The metric of the verdict. At recorded timing all configs have one throughput, so TTFT decides."""
     if chosen:
         return chosen
     if load == AT_CAPACITY:
@@ -104,7 +104,7 @@ def _more_rounds(effect: float, noise: float, done: int, configs: int, level: fl
 
 
 def phase_contrast(values: Sequence[float], *, comparisons: int = 1, resolution: float = 0.0) -> Change:
-    """For B C B C B C: C1 against the B on each side of it, and B3 against the C on each side of it."""
+    """The change over positions B C B C B C: C1 against its two neighbours, and B3 against its two."""
     b1, c1, b2, c2, b3, c3 = values
     first, second = 100 * (c1 / ((b1 + b2) / 2) - 1), 100 * ((c2 + c3) / 2 / b3 - 1)
     change = (first + second) / 2

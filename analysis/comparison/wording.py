@@ -18,7 +18,7 @@ _LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "worst_gap": "worst gap", "e2e
 
 
 def metric_name(metric: str) -> str:
-    """`ttft_p95_ms` as "p95 TTFT"."""
+    """A metric in words: `ttft_p95_ms` is "p95 TTFT"."""
     if metric in _NAMES:
         return _NAMES[metric]
     latency, statistic, _ = metric.rsplit("_", 2)
@@ -71,7 +71,7 @@ def table(cell: Sequence[Row]) -> list[tuple[str, ...]]:
 
 
 def answers(cell: Sequence[Row]) -> list[str]:
-    """For each config, the verdict in a sentence, with its dollars."""
+    """One sentence for each config, with its verdict and its cost."""
     return [f"{claim(row)}: {evidence(row, cell)}" for row in cell if row["deciding"]]
 
 
@@ -80,7 +80,7 @@ def is_void(row: Row) -> bool:
 
 
 def claim(row: Row) -> str:
-    """Such as `fp8 is better than bf16`."""
+    """The verdict without its figures, such as `fp8 is better than bf16`."""
     relation = "cannot be told from" if row["verdict"] == "inconclusive" else f"is {row['verdict']} than"
     relation = "against" if row["low_pct"] is None or is_void(row) else relation
     return f"{row['config']} {relation} {row['baseline']}"

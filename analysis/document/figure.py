@@ -74,7 +74,7 @@ def plot(rows: pl.DataFrame, width: int = WIDTH, height: int = HEIGHT) -> Any:
 
 
 def colour(column: str, names: Sequence[str], title: str | None = None) -> alt.Color:
-    """The same colour for a name in every chart."""
+    """A colour encoding that gives a name the same colour in every chart."""
     return alt.Color(f"{column}:N", title=title, scale=alt.Scale(domain=list(names), range=list(PALETTE)))
 
 

@@ -51,12 +51,12 @@ def _spec(figure: Figure) -> dict[str, Any]:
 
 
 def _flags_whole(text: str) -> Markup:
-    """A line must not break at a flag's hyphens."""
+    """Mark each flag, so that the browser does not break a line at its hyphens."""
     return Markup(re.sub(r"(?<!\S)--[a-z-]{1,32}", r'<span class="flag">\g<0></span>', str(escape(text))))
 
 
 def render(summary: Document, charts: Iterable[Figure | None]) -> str:
-    """Jinja escapes all text, and its `tojson` keeps the charts' data from closing their script."""
+    """The page. Jinja escapes all text, and `tojson` keeps the charts' data from closing their script."""
     figures = [figure for figure in charts if figure]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(cell=cell, flags=_flags_whole)

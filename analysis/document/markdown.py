@@ -8,7 +8,7 @@ from tracefit.analysis.document.model import HEADINGS, Document, cell
 
 
 def escaped(text: object) -> str:
-    """Users' text stays text in Markdown."""
+    """Escape users' text, so that Markdown shows it as it is."""
     plain = re.sub(r"([\\`*\[\]|#~!$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(text).split()))
     return plain.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 

@@ -41,7 +41,7 @@ class Section:
 
 @dataclass
 class Document:
-    """All up to `trust` is the first screen."""
+    """A result in words. The fields up to `trust` make the first screen."""
 
     title: str
     decision: str
@@ -83,13 +83,13 @@ def day(moment: datetime) -> str:
 
 
 def period(start: datetime, end: datetime) -> str:
-    """Such as `2026-03-02 14:00:00 to 14:10:00 UTC`."""
+    """A period in words, such as `2026-03-02 14:00:00 to 14:10:00 UTC`."""
     first, last = (f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S}" for moment in (start, end))
     return f"{first} to {last.removeprefix(first[:11])} UTC"
 
 
 def share(value: float | None) -> str | None:
-    """One miss in ten thousand is not shown as 100%."""
+    """A share as a percentage. One miss in ten thousand is not rounded up to 100%."""
     return None if value is None else f"{value if value == 1 else min(value, 0.999):.1%}"
 
 
@@ -109,7 +109,7 @@ def cell(value: Any) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as `1 replica` and `1,200 replicas`."""
+    """A count with its noun, such as `1 replica` or `1,200 replicas`."""
     return f"{count:,} {noun}{'s' if count != 1 else ''}"
 
 
@@ -146,7 +146,7 @@ def label_words(label: str) -> str:
 
 
 def cell_words(workload: str, load: str) -> str:
-    """Such as `the busiest 10m, at recorded timing`."""
+    """A workload and a load in words, such as `the busiest 10m, at recorded timing`."""
     return f"{label_words(workload)}, {label_words(load)}"
 
 

@@ -35,7 +35,7 @@ def class_number(slo: Slo) -> pl.Expr:
 
 
 def under_slo(workload: Workload, slo: Slo | None) -> Workload:
-    """With the column `priority` if a class has one, and with a warning for each class that is empty."""
+    """Give a workload the SLO's priorities, if it has any, and a warning for each empty class."""
     if not slo or not slo.classes:
         return workload
     requests, taken = workload.requests, set(workload.measured.select(class_number(slo)).to_series())
@@ -78,11 +78,11 @@ class RequestLimits:
         return cls(classes, number, limits)
 
     def exceeded(self, latencies_ms: Mapping[str, Floats]) -> dict[str, Flags]:
-        """Who is over each limit. A latency that is NaN, such as a one-token reply's TPOT, is not."""
+        """For each limit, which requests exceed it. A NaN, such as a one-token reply's TPOT, never does."""
         return {name: latencies_ms[name] > limit for name, limit in self.limits_ms.items()}
 
     def attained(self, missed: Flags, among: Flags | None = None) -> Attained:
-        """Over all of the requests or those `among`, of which there must be some."""
+        """The attainment of all requests, or of those marked in `among`, which must not be empty."""
         number, missed = (self.number, missed) if among is None else (self.number[among], missed[among])
         counts, misses = (np.bincount(each, minlength=len(self.classes)) for each in (number, number[missed]))
         shares = [

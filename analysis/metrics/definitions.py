@@ -44,7 +44,7 @@ def reaches(attained: float | None, target: float) -> bool:
 
 
 def allowed_misses(requests: NDArray[np.int64], target: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The most with which the attainment still `reaches` the target."""
+    """The most misses with which the attainment still reaches the target."""
     return np.floor(requests * (1 - target + _ROUNDING))
 
 

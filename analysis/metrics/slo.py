@@ -38,11 +38,11 @@ class SloClass(Limits):
     name: str | None = Field(None, min_length=1, max_length=200)
     """What results call it. Default: its conditions."""
     tenant: tuple[str, ...] | None = Field(None, min_length=1)
-    """It takes only requests of this tenant, or of this list of tenants."""
+    """The class takes only the requests of this tenant, or of this list of tenants."""
     min_prompt_tokens: int | None = Field(None, ge=0, le=_INT32)
-    """It takes only prompts of at least this length."""
+    """The class takes only prompts of at least this length."""
     max_prompt_tokens: int | None = Field(None, gt=0, le=_INT32)
-    """It takes only prompts of at most this length."""
+    """The class takes only prompts of at most this length."""
     attainment: float | None = Field(None, gt=0, le=1)
     """The share of its requests that must meet its limits."""
     priority: int | None = Field(None, ge=-_INT32, le=_INT32)
@@ -64,7 +64,7 @@ class SloClass(Limits):
 
     @property
     def conditions(self) -> str:
-        """Such as `tenant acme, prompts from 8,000 tokens`; empty if it takes every request."""
+        """The class in words, such as `tenant acme, prompts from 8,000 tokens`. Empty if it has none."""
         least, most = self.min_prompt_tokens, self.max_prompt_tokens
         lengths = " ".join(f"{word} {n:,}" for word, n in (("from", least), ("up to", most)) if n)
         words = (
@@ -116,7 +116,7 @@ class Slo(Limits):
         ]
 
     def as_columns(self) -> dict[str, Any]:
-        """As runs and plans store it."""
+        """The SLO as the columns in which runs and plans store it."""
         classes = [each.model_dump(mode="json") for each in self.resolved] if self.classes else None
         limits = {f"slo_{name}": getattr(self, name) for name in LIMITS}
         return limits | {"slo_target": self.attainment, "slo_classes": classes}
@@ -138,7 +138,7 @@ class Slo(Limits):
 
     @property
     def words(self) -> str:
-        """Such as `TTFT ≤ 500 ms and TPOT ≤ 50 ms for 95% of requests`."""
+        """The SLO in words, such as `TTFT ≤ 500 ms and TPOT ≤ 50 ms for 95% of requests`."""
         return "; ".join(
             " and ".join(f"{LIMITS[name]} ≤ {ms:,.10g} ms" for name, ms in each.limits.items())
             + f"{'' if each.limits else 'success'} for {100 * (each.attainment or 0):g}% of "
@@ -160,7 +160,7 @@ class SloOptions(Limits):
     @model_validator(mode="before")
     @classmethod
     def _attainment_defaults_to_the_files(cls, given: Any) -> Any:
-        """Here, since a flow's parameters come back from Prefect with every default filled in."""
+        """Take the default from the file now, before Prefect fills in every other default."""
         file = isinstance(given, dict) and (given.get("slo") or given.get("slo_file"))
         table = _table(Path(file)) if isinstance(file, str | Path) else {}
         return {"attainment": table["attainment"]} | given if "attainment" in table else given

@@ -208,7 +208,7 @@ def _input_share(ok: pl.DataFrame) -> float | None:
 
 
 def _peaks(rows: pl.DataFrame) -> dict[str, int]:
-    """A failed request loads the server too. If its end is not known, one that timed out stays on."""
+    """The peak requests and prefill tokens in flight. A timeout with no known end stays to the last."""
     start, last = pl.col("sent_us"), pl.max_horizontal("sent_us", "last_us")
     seen = pl.col("ended_us") if "ended_us" in rows.columns else None
     failed_end = pl.coalesce(seen, pl.when(pl.col("status") == "timeout").then(last.max() + 1), last + 1)

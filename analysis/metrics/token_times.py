@@ -94,7 +94,7 @@ def infer_preemptions(stored: pl.DataFrame, metrics: pl.DataFrame) -> pl.DataFra
 
 
 def _surest_first(stalls: pl.DataFrame, counted: int) -> list[int]:
-    """As many of the longest stalls as the counter allows, in time order; then the others."""
+    """The stalls in the order to match them: the `counted` longest by time, and then the rest."""
     ranked = np.argsort(-stalls["skipped"].to_numpy(), kind="stable")
     return [*np.sort(ranked[:counted]).tolist(), *ranked[counted:].tolist()]
 
@@ -169,7 +169,7 @@ def infer_phases(
 
 
 def _blocked(samples: pl.DataFrame, stalls: pl.DataFrame, max_num_seqs: int | None) -> pl.DataFrame:
-    """For each time with a queue: its length without the preempted, and the state of its longest part."""
+    """The samples that have a queue, with its length less the preempted, and what was exhausted."""
     t, running = pl.col("t_us"), pl.col("running")
     # A server that does not state its limit shows it by queueing again and again at its largest batch.
     at_the_top = samples.filter(pl.col("waiting") > 0, running == running.max()).height
@@ -192,7 +192,7 @@ def _blocked(samples: pl.DataFrame, stalls: pl.DataFrame, max_num_seqs: int | No
 def _queued_us(
     requests: pl.DataFrame, blocked: pl.DataFrame, kv_tokens: int | None, token_budget: int | None
 ) -> Ints:
-    """[request, cause]. Each sample stands for the time half way to its neighbours."""
+    """Queue time by request and cause. Each sample stands for the time half way to its neighbours."""
     sent, first, prompt = (requests[name].to_numpy() for name in ("sent_us", "first_us", "prompt_tokens"))
     queued, pending, seen = np.zeros((len(sent), len(QUEUES))), np.zeros(0, np.int64), 0
     columns = blocked.select("t_us", "width_us", "waiting", "kv_usage", "no_slot", "no_room")

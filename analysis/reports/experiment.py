@@ -65,7 +65,7 @@ def _cell_condition(row: Row) -> str:
 
 
 def _positions(store: Store, row: Row, names: Sequence[str]) -> Figure | None:
-    """`row` is a deciding comparison."""
+    """The deciding metric at each position, with its drift. `row` is a deciding comparison."""
     metric = row["metric"]
     sql = f"""
 SELECT position, config, avg({metric}) AS {metric}
@@ -147,7 +147,7 @@ WHERE experiment = {literal(row["experiment"])} AND execution = {row["execution"
 
 
 def _sweep(store: Store, ours: str, run: Row) -> Figure | None:
-    """`ours` is an SQL condition for the execution; `run` gives the workload and the SLO."""
+    """Throughput against latency. `ours` selects the execution in SQL; `run` gives workload and SLO."""
     sql = f"""
 SELECT curve, config, load, output_tok_s, tpot_p50_ms, ttft_p95_ms, usd_per_m_output,
        meets_slo, is_knee, is_best

@@ -41,7 +41,7 @@ _TITLES = {"ttft_ms": "TTFT, ms", "tpot_ms": "TPOT, ms", "worst_gap_ms": "worst 
 def latency_distributions(
     store: Store, runs: str, names: Sequence[str], run: dict[str, Any], where: str
 ) -> Figure | None:
-    """`runs` is an SQL condition on the `runs` view, and `run` is one of them, for its SLO."""
+    """Each latency's distribution. `runs` is an SQL condition on `runs`; `run` gives the SLO."""
     quantiles = "[i / 100 FOR i IN range(0, 101)]"
     columns = ",\n".join(f"       unnest(quantile_cont({name}, {quantiles})) AS {name}" for name in _TITLES)
     sql = f"""
@@ -76,7 +76,7 @@ GROUP BY 1"""
 
 
 def timeline(store: Store, run: dict[str, Any], clock: TimeAxis) -> Figure | None:
-    """`run` is a row of `run_summary`."""
+    """The KV cache, the queue and each request over time, for a row of `run_summary`."""
     if not run["duration_s"]:
         return None
     this = f"run_id = {literal(run['run_id'])}"
@@ -238,7 +238,7 @@ _PHASE_COLOURS = {
 def phases_figure(
     data: pl.DataFrame, value: str, caption: str, source: str | None, sql: Sequence[str] = ()
 ) -> Figure | None:
-    """`data` has `requests`, a name for each bar; `phase`; and the `value`, `mean_ms` or `share`."""
+    """Stacked bars of phases. `data` has `requests` (a bar's name), `phase`, and `mean_ms` or `share`."""
     if data.is_empty():
         return None
     names, present = data["requests"].unique(maintain_order=True).to_list(), set(data["phase"])
@@ -292,6 +292,6 @@ def run_figures(store: Store, run: Row) -> list[Figure | None]:
 
 
 def time_axis(store: Store, run: Row) -> TimeAxis:
-    """A closed loop, or one that waits for turns, does not keep the log's time."""
+    """The log's own clock, unless the run was a closed loop or waited for turns."""
     logged = logged_period(store, run) if run["speed"] and "wait_for_turns" not in run["load"] else None
     return TimeAxis(logged[0], run["speed"]) if logged else TimeAxis()

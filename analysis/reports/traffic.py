@@ -24,7 +24,7 @@ from tracefit.analysis.document.figure import (
 )
 from tracefit.analysis.document.model import counted
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.loading import load_period, load_workload, not_at_hand
+from tracefit.analysis.store.loading import load_period, load_workload, why_incomplete
 from tracefit.analysis.traffic.facts import trace_rows
 from tracefit.replay.core.sql import literal
 from tracefit.replay.workload.curve import cache_curve
@@ -52,7 +52,7 @@ def traffic_figures(
     """Charts of the requests between `since` and `until`. With `run_id`, that run's period stands out."""
     if not version:
         return []
-    if why := not_at_hand(store, trace, version):
+    if why := why_incomplete(store, trace, version):
         log.warning("The report leaves out the charts of the whole trace. %s", why)
         return []
     rows = trace_rows(trace, version, since, until)
@@ -238,7 +238,7 @@ class Stretch:
 
 
 def load_sql(rows: str, stretch: Stretch) -> str:
-    """`rows` is what follows FROM: requests with `arrival_s`, `tenant` and their lengths."""
+    """A query for load by tenant and step. `rows` follows FROM, with `arrival_s`, `tenant` and lengths."""
     step_s, start_s = stretch.step_s, stretch.start_s
     return f"""
 WITH shown AS (
@@ -256,7 +256,7 @@ FROM shown GROUP BY 1, 2 ORDER BY 1, 2"""
 
 
 def load_figure(data: pl.DataFrame, stretch: Stretch, note: str) -> Figure:
-    """`data` is the result of `load_sql`."""
+    """The chart of what `load_sql` returns."""
     tenants, data = data["tenant"].unique().sort().to_list(), stretch.binned(data)
     panels: list[alt.LayerChart] = []
     for column, title in _PANELS.items():

@@ -104,7 +104,7 @@ def _with_sources(needed: set[str]) -> set[str]:
 
 
 def digest() -> str:
-    """Changes whenever a definition does."""
+    """A digest that changes whenever a definition does."""
     return hashlib.sha256("".join(each.text for each in definitions().values()).encode()).hexdigest()[:16]
 
 
@@ -138,7 +138,7 @@ def _described() -> tuple[dict[str, list[Column]], dict[str, pa.Schema]]:
 
 
 def column_names() -> dict[str, list[str]]:
-    """What a store or a remote records, so that a release that lacks any of them refuses it."""
+    """Every table's column names. A store records them, so that a release that lacks one refuses it."""
     return {table: [column.name for column in each] for table, each in columns().items()}
 
 

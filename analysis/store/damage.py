@@ -71,7 +71,7 @@ def _restore(store: Store, generation: Path, part: Part) -> bool:
 def unavailable(
     store: Store, parts: Sequence[Part], generation: Path, *, thorough: bool = True
 ) -> list[Part]:
-    """Make these parts readable, from the remote if need be, and give those that cannot be."""
+    """Make these parts readable, from the remote if need be, and return those that cannot be."""
     state = SyncState.read(generation)
     bad = lost(store, parts, generation, thorough=thorough) + [p for p in parts if p.name in state.unfetched]
     if state.url and (wanted := [part for part in bad if part.name in state.base]):
@@ -107,8 +107,8 @@ def orphans(store: Store) -> list[str]:
     )
 
 
-def missed(store: Store, parts: list[Part]) -> list[Part]:
-    """The lost parts whose rows count. What a killed ingest had left is struck from the manifest."""
+def lost_in_use(store: Store, parts: list[Part]) -> list[Part]:
+    """The lost parts whose rows count. Those that a killed ingest left are struck from the manifest."""
     if any(part.table == "trace_requests" for part in parts):
         with suppress(OSError), store.lock():
             unused = set(orphans(store))
@@ -135,10 +135,10 @@ def require_runs(store: Store, run_ids: Collection[str]) -> None:
         ]
         small = [part for part in parts if part.table not in (*LARGE_TABLES, "traces", "profiles")]
         if bad := unavailable(store, needed, generation) + lost(store, small, generation):
-            raise DamageError(explain(store, bad[0]))
+            raise DamageError(describe_loss(store, bad[0]))
 
 
-def explain(store: Store, part: Part) -> str:
+def describe_loss(store: Store, part: Part) -> str:
     """What a lost part held, and how to get it back."""
     remedy = f"Put a good copy back at {store.generation() / part.name}"
     if versions := sorted((span.trace, span.version) for span in part.spans if span.trace):

@@ -17,12 +17,12 @@ TOKEN_TIMES_DROPPED = Rule(
     "token_times_dropped",
     "info",
     "The run's token times were dropped to save space, so `tokens` has none of its rows.",
-    "Its requests and its summary are whole.",
+    "Its requests and its summary are still complete.",
 )
 RUN_ROWS_LOST = Rule(
     "run_rows_lost",
     "error",
-    "Some of the run's stored rows were lost to damage, so only its summary is whole.",
+    "Some of the run's stored rows were lost to damage, so only its summary is complete.",
     "Run it again, or delete it.",
 )
 JOURNAL_UNREADABLE = Rule(

@@ -155,7 +155,7 @@ def load_workload(
     now: datetime | None = None,
     served: Served | None = None,
 ) -> Workload:
-    """As `select` on the whole trace. It chooses by times and lengths, and then reads what it chose."""
+    """Select from a stored trace: choose by times and lengths, then read only the chosen requests."""
     now = now or datetime.now(UTC)
     with _opened(store, name, version) as stored:
         totals, (since_us, until_us) = stored.version, stored.period_us(selection, now)
@@ -184,7 +184,7 @@ def load_workload(
         if first and first < totals.requests and totals.span_s:
             sums = totals.prompt_tokens, totals.output_tokens, totals.span_s
             choice = replace(
-                choice, warnings=(*choice.warnings, *select.against_the_mean(choice.requests, *sums))
+                choice, warnings=(*choice.warnings, *select.compare_with_mean(choice.requests, *sums))
             )
         # Choosing has spread the times and filled in lengths, so these columns are not read again.
         chosen = choice.requests.select(*{*columns, "position", "lead_in"} - {"session", "hash_ids"})
@@ -200,8 +200,8 @@ def load_workload(
         return select.as_workload(trace, replace(choice, requests=requests))
 
 
-def not_at_hand(store: Store, name: str, version: int) -> str | None:
-    """Why SQL would see only some of a version's requests, if it would."""
+def why_incomplete(store: Store, name: str, version: int) -> str | None:
+    """The reason why SQL would see only some of a version's requests, or None if it sees all."""
     try:
         with _opened(store, name, version) as stored:
             stored.history.require(stored.version)

@@ -41,15 +41,15 @@ def open_store(path: Store | str | Path | None = None, *, create: bool = True) -
     store = Store(Path(path or os.environ.get("TRACEFIT_STORE") or "tracefit-store").expanduser().resolve())
     if not store.marker_file.exists():
         _create(store, create)
-    _checked_marker(store)
+    _check_marker(store)
     store.clear_scratch()
     manifest.unwritten.pop(store.generation(), None)
     _lost(store)  # what follows must not read a damaged part
-    if not _brought_up_to_date(store):  # our own connections read it as it is
+    if not _try_to_update(store):  # our own connections read it as it is
         names = damage.unlisted(generation := store.generation())
         manifest.unwritten[generation] = {name: damage.entry_of(generation, name) for name in names}
-    for part in (lost := damage.missed(store, _lost(store)))[:_NAMED_PARTS]:
-        log.warning("%s Until then, queries on its table fail.", damage.explain(store, part))
+    for part in (lost := damage.lost_in_use(store, _lost(store)))[:_NAMED_PARTS]:
+        log.warning("%s Until then, queries on its table fail.", damage.describe_loss(store, part))
     if len(lost) > _NAMED_PARTS:
         log.warning(
             "%s more parts are damaged or missing. `tracefit doctor` lists them.", len(lost) - _NAMED_PARTS
@@ -58,7 +58,7 @@ def open_store(path: Store | str | Path | None = None, *, create: bool = True) -
 
 
 def _lost(store: Store) -> list[Part]:
-    """A part that was listed as damaged may have been put back since, and is then left to be listed again."""
+    """The lost parts. One that was listed as damaged and has been put back is left to be listed again."""
     with store.reading() as generation:
         parts = manifest.read(generation).values()
         return damage.lost(
@@ -70,7 +70,7 @@ def _is_back(part: Part, generation: Path) -> bool:
     return (generation / part.name).exists() and damage.entry_of(generation, part.name).crc is not None
 
 
-def _brought_up_to_date(store: Store) -> bool:
+def _try_to_update(store: Store) -> bool:
     try:
         if writable := os.access(store.root, os.W_OK):
             _bring_up_to_date(store)
@@ -102,7 +102,7 @@ def _create(store: Store, create: bool) -> None:
             write_atomically(store.marker_file, json.dumps(marker_of(generation)).encode())
 
 
-def _checked_marker(store: Store) -> None:
+def _check_marker(store: Store) -> None:
     try:
         marker = store.marker()
         found, _ = int(marker["format"]), store.generation().stat()
@@ -115,7 +115,7 @@ def _checked_marker(store: Store) -> None:
 
 
 def refuse_newer(what: str, found: int, columns: Mapping[str, list[str]]) -> None:
-    """A rewrite here would drop the columns that this release does not know."""
+    """Refuse a newer format or column, which a rewrite by this release would drop."""
     known = catalog.column_names()
     unknown = [
         f"{table}.{name}" for table in columns for name in columns[table] if name not in known.get(table, ())
@@ -151,7 +151,7 @@ def _bring_up_to_date(store: Store) -> None:
 
 
 def _migrate(store: Store) -> None:
-    """From format 1, or from a kill. Each step only adds, and can be done again; no part is rewritten."""
+    """Migrate format 1, or finish after a kill. Each step only adds, and can be repeated."""
     generation, marker = store.generation(), store.marker()
     if "views" in marker and marker["format"] > 1 and not (generation / manifest.FILE).exists():
         log.warning("The store's manifest was lost, and is written again.")

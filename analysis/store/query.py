@@ -49,7 +49,7 @@ def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
             with store.reading() as generation:
                 if lost := damage.lost(store, store.parts(), generation, thorough=True):
                     named = next((part for part in lost if part.name in str(error)), lost[0])
-                    raise damage.DamageError(damage.explain(store, named)) from None
+                    raise damage.DamageError(damage.describe_loss(store, named)) from None
         raise InputError(str(error)) from None
     names: list[str] = []
     for name in table.column_names:
@@ -118,7 +118,7 @@ def export_views(
             f"{out} is inside the store, whose own files it could replace. Choose a path outside it."
         )
     if lost := damage.fetch_all(store):  # the copy would look whole
-        raise damage.DamageError(damage.explain(store, lost[0]))
+        raise damage.DamageError(damage.describe_loss(store, lost[0]))
     folder = store.root / "tmp" if remote else target.parent if file_format == "duckdb" else target
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as scratch, store.connect() as connection:

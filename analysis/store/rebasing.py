@@ -23,7 +23,7 @@ from tracefit.analysis.store.deletions import (
     tables_with,
 )
 from tracefit.analysis.store.remote import Edit
-from tracefit.analysis.store.rewriting import changing
+from tracefit.analysis.store.rewriting import update_edit
 from tracefit.analysis.store.store import Store, unique_name
 from tracefit.analysis.store.traces import append_again
 from tracefit.analysis.store.versions import STABLE_ID, History, TraceVersion, write_rows
@@ -55,7 +55,7 @@ def renumbered_executions(ours: Store, theirs: Store) -> list[Edit]:
             log.info("Another store has run %s too, so this one's execution %s is now %s.", name, old, new)
             cases[name] = f"{cases.get(name, '')} WHEN {old} THEN {new}"
     return [
-        changing(
+        update_edit(
             table, f"experiment = {literal(name)}", {"execution": f"CASE execution {each} ELSE execution END"}
         )
         for name, each in cases.items()
@@ -155,7 +155,7 @@ class Rebase:
             numbers = "".join(f" WHEN {old} THEN {new}" for old, (_, new) in found.items())
             cases[column] = f"CASE {column} WHEN 0 THEN 0{numbers} END"
             if any(found.get(old) != (source.trace, old) for old in used[table] - {None}):
-                edits.append(changing(table, rows, cases))
+                edits.append(update_edit(table, rows, cases))
         return edits
 
     def _place(self, source: History, version: TraceVersion, needed: bool) -> tuple[str, int] | None:
@@ -312,5 +312,5 @@ def renumbered_requests(
         if changed or not number:
             found = f"(SELECT new_id FROM {ids} WHERE old_id = request_id)"
             value = {"request_id": f"coalesce({found}, if(request_id < 0, request_id, -1 - request_id))"}
-            edits += [changing(table, among("run_id", run_ids), value, run_ids) for table in tables]
+            edits += [update_edit(table, among("run_id", run_ids), value, run_ids) for table in tables]
     return edits

@@ -56,7 +56,7 @@ class SyncState(msgspec.Struct):
 
     @classmethod
     def read(cls, generation: Path) -> "SyncState":
-        """That of a store that never synced, if the file is lost."""
+        """The saved state, or that of a store that never synced if the file is lost."""
         return read_state(generation, cls) or cls()
 
     def write(self, generation: Path) -> None:
@@ -74,7 +74,7 @@ class RemoteSnapshot(msgspec.Struct):
 
 
 def refuse_secrets(location: str) -> None:
-    """A bucket's URL is printed and stored, and its library would not take a key from it anyway."""
+    """Refuse a bucket's URL that holds a key, since the URL is printed and stored."""
     # In Azure's URLs, the container stands before an @.
     if is_url(location) and re.search(r"://[^/]*:.*@|^(?!az|abfs)\w+://[^/]*@|\?", location, re.DOTALL):
         raise InputError(
@@ -148,7 +148,7 @@ class Remote:
         return True
 
     def require_conditional_writes(self) -> None:
-        """Some servers that speak S3 ignore the condition, and would let one writer overwrite another."""
+        """Refuse an S3 server that ignores conditional writes, where writers could overwrite each other."""
         path = f"{self._root}/tmp/{unique_name()}"
 
         def overwrites() -> bool:

@@ -64,14 +64,14 @@ def rewrite(
                     del parts[part.name]  # it need not be read, nor fetched
             candidates = [part for part in parts.values() if part.table == table]
             edited = [p for p in candidates if any(e.owners is None or p.owners & {*e.owners} for e in own)]
-            small = _groups(candidates, SyncState.read(old)) if merge else []
+            small = _merge_groups(candidates, SyncState.read(old)) if merge else []
             touched = sorted({*edited, *(part for group in small for part in group)}, key=lambda p: p.name)
             lost = damage.unavailable(store, touched, old)  # or a rewrite would give damage a new checksum
             for part in lost:
-                _trim(parts, part, dropped)
+                _trim_lost(parts, part, dropped)
             groups = [[part for part in group if part not in lost] for group in small]
             alone = set(edited) - set(lost) - {part for group in groups for part in group}
-            for group in filter(None, [*groups, *([part] for part in _matching(old, alone, own))]):
+            for group in filter(None, [*groups, *([part] for part in _parts_with_matches(old, alone, own))]):
                 written.append((group, _write(old, group, own, new)))
         state = SyncState.read(old)
         for source in (part for group, _ in written for part in group):
@@ -109,8 +109,8 @@ def switch_to(store: Store, folder: Path) -> None:
             shutil.rmtree(generation)
 
 
-def _trim(parts: dict[str, Part], lost: Part, dropped: set[str]) -> None:
-    """A lost part is no longer missed for the rows that are dropped."""
+def _trim_lost(parts: dict[str, Part], lost: Part, dropped: set[str]) -> None:
+    """Take the dropped rows out of a lost part's entry, since nothing misses them any more."""
     if lost.owners & dropped:
         del parts[lost.name]
         if spans := tuple(span for span in lost.spans if span.owner not in dropped):
@@ -118,7 +118,7 @@ def _trim(parts: dict[str, Part], lost: Part, dropped: set[str]) -> None:
             parts[lost.name] = msgspec.structs.replace(lost, spans=spans, rows=rows, crc=None)
 
 
-def _groups(parts: list[Part], state: SyncState) -> list[list[Part]]:
+def _merge_groups(parts: list[Part], state: SyncState) -> list[list[Part]]:
     """Small parts to merge."""
     groups: list[list[Part]] = [[]]
     parts = [part for part in parts if part.size < _SMALL_BYTES]
@@ -133,7 +133,7 @@ def _groups(parts: list[Part], state: SyncState) -> list[list[Part]]:
     return [group for group in groups if len(group) > 1]
 
 
-def _matching(generation: Path, parts: Collection[Part], edits: Sequence[Edit]) -> Iterator[Part]:
+def _parts_with_matches(generation: Path, parts: Collection[Part], edits: Sequence[Edit]) -> Iterator[Part]:
     if not parts:
         return
     condition = " OR ".join(f"({edit.where})" for edit in edits)
@@ -166,7 +166,7 @@ def _write(old: Path, parts: list[Part], edits: Sequence[Edit], new: Path) -> Pa
     return part
 
 
-def changing(table: str, where: str, values: dict[str, str], owners: list[str] | None = None) -> Edit:
+def update_edit(table: str, where: str, values: dict[str, str], owners: list[str] | None = None) -> Edit:
     """The edit that sets columns to SQL values in the rows that meet `where`."""
     cases = (
         f'CASE WHEN {where} THEN {value} ELSE "{name}" END AS "{name}"' for name, value in values.items()

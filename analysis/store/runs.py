@@ -200,7 +200,7 @@ def _start_record(run_id: str, run: Run, label: Label) -> dict[str, Any]:
 
 
 def _trace_of(store: Store, workload: Workload) -> dict[str, Any]:
-    """A delete or a sync since the requests were chosen may have given their version's number to others."""
+    """The run's trace and version. A delete or a sync may have given that number to other requests."""
     trace, number, digest = workload.trace, workload.trace_version, workload.trace_digest
     stored = "SELECT 1 FROM parts.traces WHERE trace = ? AND version = ? AND digest = ?"
     if number and digest and store.query(stored, [trace, number, digest]).is_empty():

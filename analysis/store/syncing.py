@@ -81,11 +81,11 @@ def sync(store: Store, location: str | None = None, *, everything: bool = True, 
             publish(store, generation)
         if push:
             number += {part.name for part in snapshot.parts} != {part.name for part in store.parts()}
-            sent += _send_again(store, remote)
+            sent += _repair_remote(store, remote)
         for part in lost:
             log.warning(
                 "%s The remote has no good copy of it; a store that has one sends it at its next sync.",
-                damage.explain(store, part),
+                damage.describe_loss(store, part),
             )
         received = len({part.name for part in snapshot.parts} - before)
         return Synced(remote.url, number, received, sent, len(lost))
@@ -103,7 +103,7 @@ def _exchange(store: Store, remote: Remote, *, push: bool) -> tuple[int, RemoteS
     refuse_newer(f"The remote {remote.url}", snapshot.format, snapshot.columns)
     if not (number or push):
         raise InputError(f"There is no store at {remote.url}. Check the location.")
-    state = _meet(store, remote, snapshot)
+    state = _adopt_remote(store, remote, snapshot)
     # What a damaged manifest has forgotten comes back, and is never taken for deleted.
     news = {part.name for part in snapshot.parts} - state.replaced - {p.name for p in store.parts()}
     if (last_sync := read_last_sync(store, snapshot.origin, number)) or news:
@@ -113,7 +113,7 @@ def _exchange(store: Store, remote: Remote, *, push: bool) -> tuple[int, RemoteS
 
 @contextmanager
 def attached(store: Store) -> Iterator[None]:
-    """Meanwhile, each `checkpoint` of this store syncs it."""
+    """Within the block, each `checkpoint` of this store syncs it."""
     _attached.append(store.root)
     try:
         yield
@@ -137,7 +137,7 @@ def checkpoint(store: Store, *, required: bool = False) -> bool:
     return store.root in _attached
 
 
-def _meet(store: Store, remote: Remote, snapshot: RemoteSnapshot) -> SyncState:
+def _adopt_remote(store: Store, remote: Remote, snapshot: RemoteSnapshot) -> SyncState:
     """Make this the store's remote. What a worker has left on another one is fetched first."""
     if (state := SyncState.read(store.generation())).url != remote.url:
         damage.fetch_all(store)
@@ -155,7 +155,7 @@ def _push(store: Store, remote: Remote, number: int, latest: RemoteSnapshot) -> 
         return 0
     new = [part for part in parts if part.name not in there]
     if lost := damage.unavailable(store, new, generation):
-        raise damage.DamageError(f"{damage.explain(store, lost[0])} Nothing was sent.")
+        raise damage.DamageError(f"{damage.describe_loss(store, lost[0])} Nothing was sent.")
     if not (state := SyncState.read(generation)).marks:
         remote.require_conditional_writes()
     remote.upload(generation, new)
@@ -177,7 +177,7 @@ def _push(store: Store, remote: Remote, number: int, latest: RemoteSnapshot) -> 
     return len(new)
 
 
-def _send_again(store: Store, remote: Remote) -> int:
+def _repair_remote(store: Store, remote: Remote) -> int:
     """Put back the parts that the remote has lost or something there has written to, and count them."""
     generation, files = store.generation(), remote.files()
     state = SyncState.read(generation)
@@ -235,8 +235,8 @@ def _merge(store: Store, snapshot: RemoteSnapshot, last_sync: LastSync | None) -
         for side, edits in zip((ours, theirs), _second_copies(ours, theirs, common), strict=True):
             _edit(side, edits)
         if lost := damage.unavailable(ours, ours.parts(), ours.generation(), thorough=False):
-            raise damage.DamageError(f"{damage.explain(store, lost[0])} Nothing was synced.")
-        _take(theirs, ours, ours.parts(*_TRACE_TABLES))
+            raise damage.DamageError(f"{damage.describe_loss(store, lost[0])} Nothing was synced.")
+        _link_into(theirs, ours, ours.parts(*_TRACE_TABLES))
         rebase = Rebase(theirs, changes, ids_of("change", deleted))
         for history, _ in given_up:
             rebase.replay(history)
@@ -250,7 +250,7 @@ def _merge(store: Store, snapshot: RemoteSnapshot, last_sync: LastSync | None) -
                 edits = renumbered_requests(side, before, known, after, theirs, traces, scratch)
                 _refuse_running(store, edits)
                 _edit(side, edits)
-        _take(theirs, ours, [part for part in ours.parts() if part.table not in _TRACE_TABLES])
+        _link_into(theirs, ours, [part for part in ours.parts() if part.table not in _TRACE_TABLES])
         _edit(theirs, drop_unused_traces(theirs))
         state = SyncState.read(theirs.generation())
         state.replaced = there - {part.name for part in theirs.parts()}
@@ -286,7 +286,7 @@ def _edit(draft: Store, edits: Sequence[Edit], forget: Collection[Part] = ()) ->
 
 
 def _refuse_running(store: Store, edits: Sequence[Edit]) -> None:
-    """The rows that a run has yet to write would keep their old ids."""
+    """Refuse to renumber a run in progress, whose remaining rows would keep their old ids."""
     for run_id in sorted({owner for edit in edits for owner in edit.owners or ()}):
         if (store.live / run_id).is_dir():
             raise RunError(
@@ -295,7 +295,7 @@ def _refuse_running(store: Store, edits: Sequence[Edit]) -> None:
             )
 
 
-def _take(draft: Store, source: Store, parts: Sequence[Part]) -> None:
+def _link_into(draft: Store, source: Store, parts: Sequence[Part]) -> None:
     link_parts(parts, source.generation(), draft.generation())
     manifest.extend(draft.generation(), parts)
     damage.write_schema_parts(draft, draft.generation())
@@ -308,7 +308,7 @@ def _lost_among(draft: Store, names: Collection[str]) -> list[Part]:
 def _all_deletions(store: Store, theirs: Store, changes: Changes) -> dict[Deleted, datetime]:
     """Both sides' deletions, and those that follow from them, which are recorded in `theirs`."""
     if lost := damage.lost(store, store.parts("deletions"), store.generation()):
-        raise damage.DamageError(f"{damage.explain(store, lost[0])} Nothing was synced.")
+        raise damage.DamageError(f"{damage.describe_loss(store, lost[0])} Nothing was synced.")
     known = deletions.recorded(theirs)
     news = {each: at for each, at in deletions.recorded(store).items() if each not in known}
     # A trace's deletion also takes what the remote had gained of that trace before it, but nothing later.
@@ -379,7 +379,7 @@ class _Side:
         return cls(units, {*unreadable})
 
     def ranks(self) -> dict[str, tuple[int, bool]]:
-        """A run only grows, so more rows rank higher. In a tie, dropped token times stay dropped."""
+        """A rank for each unit, to choose between two copies: more rows win, and then dropped token times."""
         readable = self.units.keys() - self.unreadable
         rows = manifest.rows_by_owner(readable)
         timed = {span.owner for part in readable for span in part.spans if span.token_times}

@@ -85,7 +85,7 @@ def ingest(
     version, and `rename` stores the logs under the name plus their digest.
     """
     logs = [logs] if isinstance(logs, str | Path | Frame) else logs
-    name = _checked(default_name(logs[0]) if name is None and logs else name or "")
+    name = _checked_name(default_name(logs[0]) if name is None and logs else name or "")
 
     def readers(broken: TraceVersion) -> Iterator[Reader]:
         """The logs that were this version's, if they are among others; then all of them."""
@@ -126,7 +126,7 @@ def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "repl
         staging.add_rows("FROM given", file=0)
         staging.run("UPDATE staged SET skip = NULL WHERE skip IS NOT NULL")
 
-    repaired = _repair(store, _checked(trace.name), _DEFAULTS, lambda _: iter([read]))
+    repaired = _repair(store, _checked_name(trace.name), _DEFAULTS, lambda _: iter([read]))
     return _store(store, trace.name, _DEFAULTS, read, if_exists, repaired)
 
 
@@ -201,7 +201,7 @@ def _exists(path: str) -> bool:
         return False
 
 
-def _checked(name: str) -> str:
+def _checked_name(name: str) -> str:
     if not name.strip() or len(name) > _MAX_NAME or not name.isprintable():
         raise InputError(f"A trace's name is 1 to {_MAX_NAME} printable characters. Choose one with --name.")
     return name
@@ -265,7 +265,7 @@ def _remake(store: Store, version: TraceVersion, options: ReadOptions, read: Rea
                     version.shared_requests,
                     version.requests,
                 )
-                if same_rows and _adds_up(draft, version):
+                if same_rows and _has_stated_totals(draft, version):
                     parts = write_batch(draft, version, scratch)
                     left = Edit("trace_requests", f"batch = {version.batch}", owners=[str(version.batch)])
                     rewrite(store, [left], add=parts)
@@ -291,12 +291,20 @@ def _store(
             totals = draft.totals
             digest = f"{totals.digest}/{reading.clock}/{reading.hash_block_size or 0}"
             history = History(store, name)
-            if if_exists == "rename" and history.last_number and not _same(history, digest, latest=False):
+            if (
+                if_exists == "rename"
+                and history.last_number
+                and not _version_with_digest(history, digest, latest=False)
+            ):
                 name, taken = f"{name}-{totals.digest[:8]}", name
                 reading.notes.append(f"The store has another trace named {taken}, so this log is {name}.")
                 history = History(store, name)
             # A log that is only being run may be any version. One that is ingested must become the latest.
-            same = _same(history, digest, latest=if_exists != "rename") if draft.changes else parent
+            same = (
+                _version_with_digest(history, digest, latest=if_exists != "rename")
+                if draft.changes
+                else parent
+            )
             if not same and if_exists == "refuse" and options == _DEFAULTS:
                 same = _read_before(history, draft, reading)
             if history.last_number and not same and if_exists == "refuse":
@@ -323,7 +331,7 @@ def _store(
                 output_tokens=totals.output_tokens,
                 hash_block_size=reading.hash_block_size,
                 skipped=json.dumps(dict(reading.skipped.most_common())),
-                warnings=_one_of_each(reading.warnings),
+                warnings=_latest_of_each_kind(reading.warnings),
                 appended=append,
                 unserved=totals.unserved,
                 models=json.dumps(totals.models),
@@ -346,11 +354,11 @@ def _store(
         unserved=reading.unserved,
         bad_lines=reading.bad_lines,
         notes=reading.notes,
-        warnings=_one_of_each(reading.warnings),
+        warnings=_latest_of_each_kind(reading.warnings),
     )
 
 
-def _adds_up(draft: Draft, version: TraceVersion) -> bool:
+def _has_stated_totals(draft: Draft, version: TraceVersion) -> bool:
     stated = ("served", "prompt_tokens", "output_tokens", "first_us", "span_s")
     return all(getattr(draft.totals, name) == getattr(version, name) for name in stated)
 
@@ -358,21 +366,21 @@ def _adds_up(draft: Draft, version: TraceVersion) -> bool:
 def _read_before(history: History, draft: Draft, reading: Reading) -> TraceVersion | None:
     """The latest version, if it is these very logs, read by an earlier release or with other options."""
     for version in history.versions[-1:]:
-        if version.sources == reading.files != [] and _adds_up(draft, version):
+        if version.sources == reading.files != [] and _has_stated_totals(draft, version):
             reading.notes.append(
-                "The trace has these requests already. --replace takes their other fields anew."
+                "The trace has these requests already. Use --replace to read their other fields again."
             )
-            return _same(history, version.digest, latest=True)
+            return _version_with_digest(history, version.digest, latest=True)
     return None
 
 
-def _one_of_each(warnings: Sequence[str]) -> list[str]:
+def _latest_of_each_kind(warnings: Sequence[str]) -> list[str]:
     """Keep the latest warning of each kind."""
     found = map(as_diagnostic, warnings)
     return list({each if each.code == "other" else each.code: each for each in found}.values())
 
 
-def _same(history: History, digest: str, *, latest: bool) -> TraceVersion | None:
+def _version_with_digest(history: History, digest: str, *, latest: bool) -> TraceVersion | None:
     """The last whole version with this content."""
     for version in reversed(history.versions):
         if version.digest == digest and (version.version == history.last_number or not latest):

@@ -24,7 +24,7 @@ from tracefit.analysis.store.deletions import (
 )
 from tracefit.analysis.store.manifest import Part, is_sound, rows_by_owner
 from tracefit.analysis.store.remote import Edit
-from tracefit.analysis.store.rewriting import changing, rewrite
+from tracefit.analysis.store.rewriting import rewrite, update_edit
 from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
 from tracefit.analysis.store.versions import STABLE_ID, History, write_rows
 from tracefit.replay.core.errors import InputError
@@ -49,7 +49,7 @@ def compact(store: Store, drop_tokens_before: datetime | None = None) -> tuple[i
             timed = {s.owner for part in store.parts("requests") for s in part.spans if s.token_times}
             if owners := sorted(timed.intersection(old)):
                 gaps = dict.fromkeys(("gap_high", "gap_low"), "NULL")
-                edits.append(changing("requests", among("run_id", owners), gaps, owners))
+                edits.append(update_edit("requests", among("run_id", owners), gaps, owners))
         rewrite(store, edits, merge=True)
         return before, len(store.parts())
 
@@ -132,7 +132,7 @@ def examine(store: Store) -> list[str]:
             for file in generation.glob("*/*0?schema.parquet"):
                 file.touch()  # they have no checksum, so they are written again
             damage.write_schema_parts(store, generation)
-        problems = [damage.explain(store, part) for part in lost]
+        problems = [damage.describe_loss(store, part) for part in lost]
         problems += _broken_traces(store, generation).values()
         explained = {owner for part in lost for owner in part.owners}
         return problems + [
@@ -144,7 +144,7 @@ def examine(store: Store) -> list[str]:
 
 def _lost_parts(store: Store, generation: Path) -> list[Part]:
     lost = damage.lost(store, store.parts(), generation, thorough=True)
-    return damage.missed(store, damage.unavailable(store, lost, generation))
+    return damage.lost_in_use(store, damage.unavailable(store, lost, generation))
 
 
 def _broken_traces(store: Store, generation: Path) -> dict[str, str]:
@@ -184,7 +184,7 @@ def accept_loss(store: Store) -> None:
                 unlinked = {"trace": name, "trace_version": "NULL"}
                 edits += drop_trace(store, trace)
                 edits += [
-                    changing(table, of_trace(table, trace), unlinked) for table in ("run_starts", "plans")
+                    update_edit(table, of_trace(table, trace), unlinked) for table in ("run_starts", "plans")
                 ]
                 gone += changes_of(store, trace)
         delete(store, gone, edits, forget=lost)

@@ -176,7 +176,7 @@ class History:
 
 
 def overlapping(first_us: float, last_us: float) -> Callable[[Span], bool]:
-    """For `History.rows`: the spans that may have requests between two times."""
+    """A filter for `History.rows`, which keeps the spans that may have requests between two times."""
     return lambda s: (
         s.first_us is None or s.last_us is None or (s.first_us <= last_us and s.last_us >= first_us)
     )
@@ -306,7 +306,7 @@ def slices(relation: Any) -> Iterator[pa.Table]:
 
 
 def write_version(store: Store, version: TraceVersion, drafted: Draft, scratch: Path) -> None:
-    """The requests go first. No view shows them until the version's record names their batch."""
+    """Store the requests and then the version's record. No view shows them without the record."""
     for file, part in write_batch(drafted, version, scratch):
         store.commit(file, part)
     record = vars(version) | diagnostics.as_columns(version.warnings)
@@ -364,7 +364,7 @@ def _with_ids(drafted: Draft, first_new_id: int | None) -> Iterator[pa.Table]:
 def _write(
     rows: pa.Table, keys: dict[str, Any], schema: pa.Schema, span: Span, path: Path
 ) -> tuple[Path, Part]:
-    """Arrow writes the columns that a log leaves empty almost for free, which DuckDB does not."""
+    """Write one part with Arrow, which unlike DuckDB writes a log's empty columns almost for free."""
     options = parquet_options(schema)
     options.update(compression="snappy", write_batch_size=_ROW_GROUP)
     options["use_dictionary"] = [*keys, "tenant", "model", "session", "outcome"]

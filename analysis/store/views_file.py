@@ -167,7 +167,7 @@ def _make_room(connection: duckdb.DuckDBPyConnection) -> None:
 
 
 def _with_sources(sql: str, queries: dict[str, str], *, quoted: bool = False) -> str:
-    """`sql` with each view's query in the place of its name. In a macro it is `quoted`, to keep its WITH."""
+    """Replace each view's name with its query. In a macro the query is `quoted`, to keep its WITH."""
 
     def expanded(found: re.Match[str]) -> str:
         keyword, name, alias = found.groups()

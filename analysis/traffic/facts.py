@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from tracefit.analysis.document.model import Document, Row, counted, label_words, period
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.diagnostics import from_columns
-from tracefit.analysis.store.loading import not_at_hand
+from tracefit.analysis.store.loading import why_incomplete
 from tracefit.replay.core.sql import literal
 from tracefit.replay.workload.options import duration_text
 
@@ -41,8 +41,8 @@ def trace_traffic(
     since: datetime | None = None,
     until: datetime | None = None,
 ) -> str | None:
-    """The requests between two times. None if the store no longer has all of the trace."""
-    if not version or not_at_hand(store, trace, version):
+    """A sentence on the requests between two times, or None if the store lacks some of the trace."""
+    if not version or why_incomplete(store, trace, version):
         return None
     rows = trace_rows(trace, version, since, until)
     first_at, span_s, *totals = store.query(
@@ -75,7 +75,7 @@ def run_traffic(store: Store, run: Row, load: str) -> str:
 
 
 def trace_document(store: Store, trace: Row) -> Document:
-    """`trace` is a row of `traces`."""
+    """The summary of a trace, from its row of `traces`."""
     count, span_s = trace["requests"], trace["span_s"]
     pace = f" over {duration_text(span_s)}, {count / span_s:.3g} a second" if span_s else ""
     skipped = json.loads(trace["skipped"]) if isinstance(trace["skipped"], str) else trace["skipped"]

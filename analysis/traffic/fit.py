@@ -25,13 +25,13 @@ from tracefit.replay.workload.offered import offered, unserved_notes
 from tracefit.replay.workload.options import Selection
 from tracefit.replay.workload.profile import Profile
 from tracefit.replay.workload.quality import Quality, judge, mean_rate
-from tracefit.replay.workload.select import of_model
+from tracefit.replay.workload.select import choose_model
 from tracefit.replay.workload.workload import Served
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """`row` is the fit's row of the view `profiles`."""
+    """A profile, its quality, and its row of the view `profiles`."""
 
     profile: Profile
     quality: Quality
@@ -59,7 +59,9 @@ def load_to_fit(
         "model",
     )
     trace = offered(load_period(store, name, version, since, until, now=now, columns=columns))
-    choice = of_model(trace, trace.requests, Selection(log_model=log_model), now or datetime.now(UTC), served)
+    choice = choose_model(
+        trace, trace.requests, Selection(log_model=log_model), now or datetime.now(UTC), served
+    )
     warnings = (*trace.warnings, *choice.warnings, *unserved_notes(choice.requests))
     return replace(
         trace, requests=choice.requests.with_columns(model=pl.lit(None, pl.String)), warnings=warnings

@@ -31,7 +31,7 @@ class Diagnostic(str):
 
     @property
     def kind(self) -> tuple[str, ...]:
-        """Equal for findings that differ only in their figures."""
+        """A key that is equal for findings that differ only in their figures."""
         names = (value for value in self.values.values() if isinstance(value, str))
         return (self,) if self.code == "other" else (self.code, *names)
 

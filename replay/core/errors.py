@@ -39,7 +39,7 @@ class Check:
 
 
 def attempt(name: str, check: Callable[[], str]) -> Check:
-    """`check` says what it found, or raises."""
+    """Run a check, which returns what it found or raises."""
     try:
         return Check(name, "ok", check())
     except TracefitError as error:

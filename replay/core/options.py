@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 
 def _locate_modules(module: str) -> None:
-    """To find a model's docstrings, `inspect` would resolve the path of every module: 0.1 s."""
+    """Tell `inspect` where a model's module is. It would otherwise resolve every module's path: 0.1 s."""
     names = [name for name in [*sys.modules] if name == module or name.startswith("pydantic.")]
     inspect.modulesbyfile.update({vars(sys.modules[name]).get("__file__", ""): name for name in names})
 

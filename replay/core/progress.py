@@ -17,7 +17,7 @@ UNDER_WAY: list[Progress] = []  # the outermost first
 
 @contextmanager
 def tracking(doing: str, total: float | None = None) -> Iterator[Progress]:
-    """Within the block, keep the task's `done` up to date, in the unit of `total`."""
+    """Show progress within the block. Keep `done` up to date, in the unit of `total`."""
     UNDER_WAY.append(task := Progress(doing, total))
     try:
         yield task

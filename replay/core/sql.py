@@ -26,12 +26,12 @@ def interruptibly(connection: duckdb.DuckDBPyConnection, query: Callable[[], Ans
 
 
 def literal(text: object) -> str:
-    """Text as an SQL string."""
+    """Quote a value as an SQL string."""
     return "'" + str(text).replace("'", "''").replace("\0", "") + "'"
 
 
 def identifier(name: str) -> str:
-    """Text as an SQL column name."""
+    """Quote a name as an SQL column."""
     return '"' + name.replace('"', '""') + '"'
 
 

@@ -55,8 +55,8 @@ _CHECKS: dict[str, Callable[..., Diagnostic]] = {
 }
 
 
-def impossible(staging: Staging, locate: Locate) -> list[Diagnostic]:
-    """What no model can have done, found in one pass. Such latencies are then taken out."""
+def impossible_values(staging: Staging, locate: Locate) -> list[Diagnostic]:
+    """Warn of latencies and counts that no model can have produced, and take the latencies out."""
     if _OPTIONAL.isdisjoint(staging.columns):
         return []
     absent = "".join(f", NULL::INTEGER AS {name}" for name in _OPTIONAL - {*staging.columns})
@@ -79,7 +79,7 @@ def impossible(staging: Staging, locate: Locate) -> list[Diagnostic]:
 
 
 def _refuse_missing_tokens(staging: Staging, count: int, where: str) -> None:
-    """Totals that are well above their parts show tokens, often of reasoning, that the load would lack."""
+    """Refuse totals well above their parts: the load would lack those tokens, often of reasoning."""
     missing, outputs = staging.one(
         f"SELECT sum(unexplained) FILTER (unexplained > {_SPECIAL_TOKENS}), sum(output_tokens) FROM staged "
         f"WHERE {NEW}"
@@ -237,7 +237,7 @@ def _start_or_end(sample: pl.DataFrame) -> Verdict:
 
 
 def _by_order(sample: pl.DataFrame, tick_s: float) -> Verdict | None:
-    """A file that is not in the order of its times may be in that of the other end of each request."""
+    """Judge by file order: rows that are not sorted by time may be sorted by the request's other end."""
 
     def share_out_of_order(time: pl.Expr) -> float:
         return float(sample.select((time.diff().over("file") < -max(tick_s, 0.01)).mean()).item() or 0)
@@ -251,7 +251,7 @@ def _by_order(sample: pl.DataFrame, tick_s: float) -> Verdict | None:
 
 
 def _by_turns(sample: pl.DataFrame, tick_s: float) -> Verdict | None:
-    """A session's next turn does not start until the previous reply has ended."""
+    """Judge by sessions: a turn does not start until the previous reply has ended."""
     gap, duration = pl.col("time_s").diff().over("session") + tick_s, pl.col("duration_s")
     overlaps = sample.drop_nulls("session").sort("time_s")
     as_starts, as_ends = overlaps.select(
@@ -319,7 +319,7 @@ def _burst_gains(times: Floats, durations: Floats, tick_s: float, rng: np.random
 
 
 def _fades_in_and_out(times: Floats, durations: Floats) -> bool:
-    """Replies to a short stretch of steady traffic begin and stop gradually, and over a longer time."""
+    """Whether the times begin and stop gradually, as the ends of steady traffic do."""
 
     def edges(moments: Floats) -> Floats:
         ordered = np.sort(moments)

@@ -127,7 +127,7 @@ UPDATE staged SET skip = if(is_kept, NULL, '{DUPLICATE}'),
     t_us = t_us + if(is_kept AND file >= 0, shift_us, 0)
 FROM finished WHERE staged.rowid = position"""
 
-# Of rows with one time and prompt, those with other outputs show a client that sends a prompt several times.
+# Rows with one time and prompt but different outputs show a client that sends a prompt several times.
 _COPIES = """
 SELECT coalesce(sum(copies), 0), count(*) - count(DISTINCT (t_us, prompt_tokens)) FROM (
     SELECT any_value(t_us) AS t_us, any_value(prompt_tokens) AS prompt_tokens, count(*) - 1 AS copies
@@ -267,7 +267,7 @@ def drop_unserved_repeats(staging: Staging, *, several_files: bool) -> None:
 
 
 def date_by_first_record(staging: Staging) -> None:
-    """A request arrived with its first record, which may have no counts yet."""
+    """Move each arrival to the request's first record, which may have no counts yet."""
     if "log_id" in staging.columns:
         staging.run(f"""
             UPDATE staged SET t_us = first_us FROM (
@@ -278,7 +278,7 @@ def date_by_first_record(staging: Staging) -> None:
 
 
 def drop_look_alikes(staging: Staging) -> list[Diagnostic]:
-    """Lengths that vary, yet often equal those just before, show copies that no id has tied together."""
+    """Find copies that no id ties together: lengths that vary, yet often equal those just before."""
     first = f"SELECT rowid AS position, * FROM staged WHERE {NEW} LIMIT {SAMPLE_RECORDS}"
     query = f"SELECT prompt_tokens, output_tokens FROM ({first}) ORDER BY t_us, position"
     rows = staging.db.execute(query).fetchall()
@@ -334,7 +334,7 @@ _LEAST_STEPS, _LEAST_NAMED_STEPS = 6, 2  # that show running totals, without and
 
 
 def refuse_buckets(staging: Staging, name: str, first_row: int, size: int) -> None:
-    """A usage report that does not count its requests still shows by its periods or its sizes."""
+    """Refuse a usage report that shows only by its periods or by the size of its counts."""
     width = "logged_e2e_ms" if "logged_e2e_ms" in staging.columns else "NULL"
     rows, on_minutes, on_hours, widths, width_ms, prompt, output = staging.one(
         f"SELECT count(*), bool_and(t_us % {_MINUTE_US} = 0), bool_and(t_us % {60 * _MINUTE_US} = 0), "
@@ -352,7 +352,7 @@ def refuse_buckets(staging: Staging, name: str, first_row: int, size: int) -> No
 
 
 def refuse_scrapes(staging: Staging, name: str, fields: Fields, *, are_counters: bool) -> None:
-    """A server's metrics show by their names, or as counters or large sums read at a fixed period."""
+    """Refuse scrapes of a server's metrics, known by their names or by counters at a fixed period."""
     column = fields.columns.get("prompt_tokens", "")
     rows = staging.db.sql(
         f"SELECT t_us, output_tokens FROM staged WHERE {NEW} AND t_us IS NOT NULL LIMIT {SAMPLE_RECORDS}"
@@ -375,7 +375,7 @@ def refuse_scrapes(staging: Staging, name: str, fields: Fields, *, are_counters:
 
 
 def skip_total_row(staging: Staging, file: int) -> None:
-    """The last row, if it is the sum of four or more above it."""
+    """Skip the last row if it is the sum of four or more rows above it."""
     rows = f"FROM staged WHERE file = {file}"
     staging.run(
         f"UPDATE staged SET skip = '{TOTAL_ROW}' WHERE rowid = (SELECT max(rowid) {rows} AND {_COUNTED}) "
@@ -385,7 +385,7 @@ def skip_total_row(staging: Staging, file: int) -> None:
 
 
 def skip_unmoved(staging: Staging) -> None:
-    """A running total that stands still beside a request's own counts shows that they come again."""
+    """Skip a record whose running total has not moved, since it repeats the one before."""
     if "running_total" in staging.columns:
         staging.run(
             f"UPDATE staged SET skip = '{DUPLICATE}' WHERE rowid IN (SELECT rowid FROM staged "
@@ -412,7 +412,7 @@ def to_differences(staging: Staging, fields: Fields, *, guessed: bool, before: b
 
 
 def _series(keys: list[str]) -> str:
-    """A counter belongs to a session, or else to its file."""
+    """The columns that identify one counter. A counter belongs to a session, or else to its file."""
     return ", ".join(["if(session IS NULL, file, 0)" if "session" in keys else "file", *keys])
 
 

@@ -106,10 +106,10 @@ def read_logs(
             except InputError:
                 if len(sources) == 1 or not is_sidecar(source.name):
                     raise
-                reading.notes.append(f"{source.name} is not a request log, and was passed over.")
+                reading.notes.append(f"{source.name} is not a request log, and was skipped.")
         rows = sum(each.rows for each in files.values())
         task.doing = f"Checking {rows:,} records"
-        _check(reading, reading.skipped + _tally(staging, rows), options)
+        _refuse_unusable(reading, reading.skipped + _skip_counts(staging, rows), options)
         if not files:
             return
         reading.notes += clean_names(staging, next(iter(files.values())).fields.columns)
@@ -127,11 +127,11 @@ def read_logs(
             reading.warnings += checks.stray_arrivals(
                 staging, locate, reading.stored_us, reading.stored_requests, dated=reading.clock == DATES
             )
-        counts = _tally(staging, rows)
+        counts = _skip_counts(staging, rows)
         reading.skipped.update({reason: n for reason, n in counts.items() if reason not in (None, BLANK)})
         if not counts[None]:
-            _check(reading, reading.skipped.copy(), options)
-        reading.warnings += checks.impossible(staging, locate)
+            _refuse_unusable(reading, reading.skipped.copy(), options)
+        reading.warnings += checks.impossible_values(staging, locate)
     counting.keep_unserved(staging, several_files=several_files)
     reading.unserved = counting.count_unserved(staging)
     _judge_clock(staging, reading)
@@ -147,7 +147,7 @@ def _read_source(source: Source, staging: Staging, scratch: Path, reading: Readi
     return found
 
 
-def _tally(staging: Staging, rows: int) -> Counter[Any]:
+def _skip_counts(staging: Staging, rows: int) -> Counter[Any]:
     """The new rows by the reason for which they are skipped, with the usable ones under None."""
     skipped = "SELECT skip, count(*) FROM staged WHERE skip IS NOT NULL AND file >= 0 GROUP BY skip"
     counts = Counter(dict(staging.db.execute(skipped).fetchall()))
@@ -206,7 +206,7 @@ def _read_table(
     name, file = table.name, len(reading.files)
     reading.files.append(name)
     if not table.sample:
-        table = table.carefully(scratch) or table
+        table = table.read_leniently(scratch) or table
         if lines := getattr(table, "origins", ()):
             reading.skipped[MALFORMED] += len(lines)
             reading.bad_lines += [BadLine(name, n, MALFORMED, table.place) for n in lines[:MAX_LISTED]]
@@ -224,13 +224,13 @@ def _read_table(
             pass  # DuckDB's message quotes the line, which may hold a prompt
         if dropped is None:
             staging.db.execute(f"DELETE FROM staged WHERE file = {file}")
-            if (slower := table.carefully(scratch)) is None:
+            if (slower := table.read_leniently(scratch)) is None:
                 raise InputError(f"{name} is damaged, and cannot be read to its end. Export it again.")
             table = slower
     first_row = staging.one(f"SELECT coalesce(min(rowid), 0) FROM staged WHERE file = {file}")[0]
     if table.delimiter and rows <= counting.SHEET_ROWS:
         counting.skip_total_row(staging, file)
-    _agree(reading, name, fields)
+    _require_same_clock_and_blocks(reading, name, fields)
     reading.formats[found.name] = found
     reading.fields = mapping.shown(record, fields.columns) | reading.fields
     reading.notes += [note for note in dict.fromkeys(fields.notes) if note not in reading.notes]
@@ -246,8 +246,8 @@ def _read_table(
     return _Staged(table, first_row, rows, found, fields)
 
 
-def _agree(reading: Reading, name: str, fields: Fields) -> None:
-    """One trace has one kind of clock and one size of block."""
+def _require_same_clock_and_blocks(reading: Reading, name: str, fields: Fields) -> None:
+    """Refuse a file whose kind of clock or hash block size differs from the trace's."""
     kind = NO_CLOCK if fields.arrival is None else DATES if fields.arrival.dated else OWN_CLOCK
     if reading.clock not in (None, kind):
         raise InputError(
@@ -264,7 +264,7 @@ def _agree(reading: Reading, name: str, fields: Fields) -> None:
         reading.hash_block_size = fields.hash_block_size
 
 
-def _check(reading: Reading, counts: Counter[Any], options: ReadOptions) -> None:
+def _refuse_unusable(reading: Reading, counts: Counter[Any], options: ReadOptions) -> None:
     del counts[BLANK]
     line = mapping.map_line(dict.fromkeys(("prompt_tokens", "output_tokens"), "COLUMN") | reading.fields)
     columns = f"\nIf a column is wrong, edit and add:\n  {line}" if reading.formats else ""

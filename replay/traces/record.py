@@ -54,7 +54,10 @@ class Record:
     """Each accessor takes dotted paths, tries them in turn, and gives `NULL` if the file can have none."""
 
     def __init__(self, table: LogTable, options: ReadOptions, partitions: dict[str, str | None]) -> None:
-        """`partitions` are columns that the file's folders give. A column of its own comes first."""
+        """Sample a table.
+
+        `partitions` are columns from its folders' names, which its own columns override.
+        """
         self.table, self.options = table, options
         own = {plain(name) for record in table.sample[:50] for name in record} if partitions else set()
         self._partitions = {name: value for name, value in partitions.items() if plain(name) not in own}
@@ -120,7 +123,7 @@ class Record:
         return [row.get(keys) for row in self._rows]
 
     def numbers(self, *paths: str) -> list[float | None]:
-        """In each sampled record, the first of these fields that is a number."""
+        """The first of these fields that is a number, for each sampled record."""
         if (key := tuple(map(self.find, paths))) not in self._numbers:
             found: list[float | None] = [None] * len(self._rows)
             for path in filter(self.values, reversed(paths)):
@@ -151,14 +154,14 @@ class Record:
         return first_of(*(self.once(f"if({_is_among(c, _NO_NAME)}, NULL, {c})") for c in columns))
 
     def word(self, *paths: str) -> str:
-        """Text in lower case, for comparing."""
+        """SQL for a field's text in lower case, for comparing."""
         text, usual = f"{self.raw(*paths)}::VARCHAR", self._usual(*paths)
         return self.once(
             f"if({text} = {literal(usual)}, {literal(usual.strip().lower())}, lower(trim({text})))"
         )
 
     def matches(self, path: str, pattern: str) -> str:
-        """Whether its text in lower case has the pattern."""
+        """SQL for whether a field's text, in lower case, matches the pattern."""
         if (text := self.raw(path)) == NULL:
             return NULL
         usual, test = self._usual(path), f"regexp_matches(lower(trim({text})), {literal(pattern)})"
@@ -242,7 +245,7 @@ class Record:
         return list(dict.fromkeys(keys[0] for keys in self._raw))
 
     def _time_number(self, text: str, values: list[Any], mark: str) -> str:
-        """JSON's own numbers are read as such, which saves printing and parsing each again."""
+        """SQL for a time that is a number. JSON's own numbers are read directly, which is faster."""
         top_level = any(name == text and len(keys) == 1 for keys, name in self._raw.items())
         if top_level and not self.table.fixed_columns and not any(isinstance(v, str) for v in values):
             self._native_numbers.add(text)
@@ -250,7 +253,7 @@ class Record:
         return self.once(spellings.number_sql(text, mark))
 
     def _trimmed(self, path: str) -> str:
-        """Trimming is slow, so only padded CSV cells get it, and other fields whose sample shows padding."""
+        """SQL for a field without its padding. Trimming is slow, so only padded fields get it."""
         column, values = self._column(path), self.values(path)
         padded = any(isinstance(value, str) and value != value.strip() for value in values)
         if column != NULL and self.table.delimiter and self.table.fixed_columns:
@@ -313,7 +316,7 @@ class Record:
         return spellings.proven_mark(cells) or ("." if self.table.delimiter == "," else None)
 
     def _date_order(self, text: str, values: list[Any], where: str) -> str | None:
-        """Every row is looked at, because a month of logs may reach the 13th only near its end."""
+        """The order of day and month, judged on every row, since a log may reach the 13th only late."""
         example = next((str(value) for value in values if re.match(spellings.NUMERIC_DATE, str(value))), None)
         if example is None:
             return None

@@ -29,12 +29,12 @@ def is_url(location: object) -> bool:
 
 
 def is_web(url: str) -> bool:
-    """Whether it is a link to one file, with no listing around it."""
+    """Whether a URL is a link to one file, with no listing around it."""
     return url.startswith(("http://", "https://"))
 
 
 def public_name(text: str) -> str:
-    """Text without the passwords and signatures that a link in it may carry."""
+    """Remove the passwords and signatures from any link in a text."""
     text = re.sub(r"(\w://)[^/@\s:]*:\S*@", r"\1", text)  # a secret key may have a slash in it
     text = re.sub(r"(\w://[^?\s]*)\?\S*=\S*", r"\1", text)
     return re.sub(r"(https?://)(?:[^/@\s]*@)?([^?#\s]*)\S*", r"\1\2", text)
@@ -63,7 +63,7 @@ def filesystem(url: str) -> tuple[Any, str]:
 
 
 def remotely(url: str, work: Callable[[], T]) -> T:
-    """Do `work` on a URL, again if it may pass. What still fails so is a RunError, which the flows retry."""
+    """Do `work` on a URL, and retry transient failures. If they last, raise a RunError, which flows retry."""
     import tenacity
 
     retrying = tenacity.Retrying(
@@ -94,7 +94,7 @@ def http_status(error: BaseException) -> int | None:
 
 
 def _is_transient(error: BaseException) -> bool:
-    """Anything but an answer that the server would give again, or a fault in the settings."""
+    """Whether another try may succeed. A refusal or a fault in the settings would come again."""
     if not isinstance(error, Exception) or isinstance(error, TracefitError):
         return False
     if status := http_status(error):

@@ -79,7 +79,9 @@ def find_sources(locations: Sequence[Log]) -> list[Source]:
         if isinstance(location, Frame):
             found = [Source("the table", partial(_save_frame, location))]
         elif not isinstance(location, str | os.PathLike):
-            raise InputError(f"A {type(location).__name__} is no log. Give a path, a URL, or an Arrow table.")
+            raise InputError(
+                f"A {type(location).__name__} is not a log. Give a path, a URL, or an Arrow table."
+            )
         elif str(location) == STDIN:
             found = [_stream("standard input", lambda: nullcontext(sys.stdin.buffer))]
         elif is_url(location):
@@ -101,7 +103,7 @@ def is_sidecar(name: str) -> bool:
 
 
 def check_room(name: str, path: Path, size: int) -> None:
-    """A working copy may take half of the free space, which leaves the rest for the store and for others."""
+    """Refuse a working copy that has taken over half of the free space."""
     if size > (free := shutil.disk_usage(path.parent).free):
         raise InputError(
             f"Unpacking {name} was stopped at {size >> 20:,} MB, with {free >> 20:,} MB left in "
@@ -195,7 +197,7 @@ def _on_disk(location: str) -> Iterator[Source]:
 
 
 def _remote(url: str) -> list[Source]:
-    """fsspec's `glob` and `isdir` take a failure for an empty answer, so only `info` and `find` are used."""
+    """The logs at a URL. fsspec's `glob` and `isdir` hide failures, so this uses `info` and `find`."""
     fs, pattern = filesystem(url)
     if is_web(url):
         return [Source(public_name(url), partial(_download, url, fs, pattern))]
@@ -289,7 +291,7 @@ def head(path: Path) -> bytes:
 
 
 def has_line_over(path: Path, limit: int) -> bool:
-    """Looks at a few pages in every `limit` bytes, so its cost does not grow with a sound file."""
+    """Whether a line is longer than `limit`. Only a few pages in every `limit` bytes are read."""
     size, start = path.stat().st_size, 0
     if size <= limit:
         return False

@@ -25,7 +25,7 @@ Numbered = Iterable[tuple[int, Any]]  # a line number and its value, which is No
 
 @dataclass
 class LogTable:
-    """`sample` holds the first records, from which the format and the spelling of values are judged."""
+    """A log's records. `sample` has the first ones, from which the format and the spellings are judged."""
 
     name: str
     path: Path
@@ -50,11 +50,11 @@ class LogTable:
         return [ordinal + 1 for ordinal in ordinals]
 
     def dropped(self, db: duckdb.DuckDBPyConnection, rows: int) -> list[int] | None:
-        """The bad lines that the last scan left out of its `rows`, or None if it must be read `carefully`."""
+        """The bad lines that the last scan left out of its `rows`, or None if it needs `read_leniently`."""
         return []
 
-    def carefully(self, scratch: Path) -> "LogTable | None":
-        """The same table by a slower and more forgiving route, if there is one."""
+    def read_leniently(self, scratch: Path) -> "LogTable | None":
+        """This table by a slower and more forgiving route, if there is one."""
         return None
 
 

@@ -39,7 +39,7 @@ class Curve:
         return int(self.stretches.select((pl.col("distance") + pl.col("tokens")).max()).item() or 0)
 
     def hit_rates(self, cache_tokens: ArrayLike) -> Floats:
-        """A stretch adds a ramp to the curve, which starts at its distance and rises for its length."""
+        """The hit rate at each size. A stretch adds a ramp that starts at its distance."""
         sizes = np.asarray(cache_tokens, np.float64)
 
         def ramps(starts: pl.Series) -> Floats:
@@ -57,7 +57,7 @@ class Curve:
         return [round(_SMALLEST_TOKENS * 2 ** (step / an_octave)) for step in range(octaves * an_octave + 1)]
 
     def reuse_s(self, share: float) -> float | None:
-        """That share of the repeated tokens were last sent at most this long before."""
+        """The age within which this share of the repeated tokens was last sent."""
         ages, total = self._by_age
         return float(ages[np.searchsorted(total[1:], share * total[-1])]) if len(ages) else None
 
@@ -87,7 +87,7 @@ class CacheCurve(Curve):
 
 
 def cache_curve(workload: Workload) -> CacheCurve:
-    """The lead-in fills the cache, and is not counted."""
+    """The curve of a workload. Its lead-in fills the cache, and is not counted."""
     if workload.reuse_basis is None:
         raise InputError(
             f"{workload.trace} does not show which prompts repeat: it has no prefix hashes, no session whose "
@@ -124,7 +124,7 @@ def cache_curve(workload: Workload) -> CacheCurve:
 
 
 def rebuilt_from(workload: Workload, basis: Literal["hashes", "sessions", "cached_tokens"]) -> Workload:
-    """The same requests, with their sharing from this evidence where the log has stronger."""
+    """Rebuild a workload's prefix sharing from this evidence, even if the log has stronger."""
     if workload.reuse_basis == basis:
         return workload
     logged = workload.requests["cached_tokens"]

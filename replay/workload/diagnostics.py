@@ -42,8 +42,8 @@ CANCELLED_COUNT = Rule(
 REJECTED_COUNT = Rule(
     "rejected_requests",
     "warning",
-    "{count:,} of {requests:,} requests were turned away for overload. They are misses of the fleet that "
-    "logged them, and count as demand, with the lengths of similar requests.",
+    "{count:,} of {requests:,} requests were turned away for overload. They count as SLO misses of the "
+    "logged fleet, and as load, with the lengths of similar requests.",
     "A retry counts again unless the log gives it the same request id.",
 )
 NO_USAGE_COUNTS = Rule(
@@ -81,7 +81,7 @@ REUSE_LOST = Rule(
     "warning",
     "Prefix reuse comes to {reached:.0%}, against the profile's {fitted:.0%}: sessions start with nothing "
     "cached, and a short trace cuts them.",
-    "Make a longer one, and run a --window of it with a --lead-in.",
+    "Synthesize a longer trace, and run a --window of it with a --lead-in.",
 )
 REUSE_UNKNOWN = Rule(
     "prefix_reuse_unknown",
@@ -105,7 +105,7 @@ REUSE_REBUILT = Rule(
 REUSE_PARTLY_KNOWN = Rule(
     "prefix_reuse_partly_known",
     "warning",
-    "Some profiles of this mix do not know their prefix reuse, and share no prefix.",
+    "The prefix reuse of some profiles in this mix is unknown, so their prompts share no prefix.",
     "",
 )
 CURVE_FROM_SESSIONS = Rule(
@@ -152,12 +152,12 @@ REQUESTS_SKIPPED = Rule("requests_skipped", "warning", _TOO_LONG + ": skipped.",
 NO_PRIORITIES = Rule(
     "no_priorities",
     "info",
-    "The server schedules by priority, and every request has the same.",
+    "The server schedules by priority, but no request has a priority.",
     "Give a class of the SLO a priority.",
 )
 PRIORITIES_UNUSED = Rule(
     "priorities_unused",
     "info",
-    "The SLO gives priorities, which the server does not schedule by.",
+    "The SLO gives priorities, but the server does not schedule by priority.",
     "To use them, add --scheduling-policy priority.",
 )

@@ -101,7 +101,7 @@ def _times_us(requests: pl.DataFrame) -> Ints:
 
 
 def _arrivals(requests: pl.DataFrame) -> Arrivals:
-    """Counts per second: a wider window would smooth real bursts away."""
+    """The arrivals in each second. A wider window would smooth real bursts away."""
     times_us, window_us = _times_us(requests), 1_000_000
     while len((found := np.unique(times_us // window_us, return_counts=True))[0]) > MAX_WINDOWS:
         window_us *= math.ceil(len(found[0]) / MAX_WINDOWS)
@@ -247,7 +247,7 @@ def _prompts(rows: pl.DataFrame, block_size: int, rng: np.random.Generator) -> t
 
 
 def _authors(repeats: list[int], back: list[int]) -> Ints:
-    """For each row, the one that first sent the last token that it repeats."""
+    """The row that first sent the last token that each row repeats."""
     authors: list[int] = []
     for row, tokens in enumerate(repeats):
         author = row - back[row] if tokens and back[row] else NO_REQUEST
@@ -267,7 +267,7 @@ _LONGEST_MS = 21 * 86_400_000
 
 
 def sample_sessions(trace: Trace, session: Ints, starts: Arrivals) -> Conversations | None:
-    """None if the sessions are so long that a sample would hold too few, as when an id is an API key's."""
+    """A disguised sample of whole sessions, or None if they are so long that too few would fit."""
     rows = share_of_sessions(
         session, SAMPLE_REQUESTS / len(session), np.random.default_rng(0), at_least_one=True
     )

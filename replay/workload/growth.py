@@ -22,7 +22,7 @@ _REACH_S, _REACH_GAPS = (60, 300), 30
 
 
 def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
-    """`factor` times the users, over the same time. Below 1 it is a seeded share of whole sessions.
+    """The trace with `factor` times the users. Below 1, that is a seeded share of whole sessions.
 
     The logged requests stay. An added session has the turns, think times and tenant of a logged one, starts
     some minutes from it, and has a text of its own but for the prefixes that many sessions have in common.
@@ -80,7 +80,7 @@ def _added(requests: pl.DataFrame, session: Ints, rows: Ints, rng: np.random.Gen
     )
     if not len(rows) or not has_hashes(requests):
         return added
-    return added.with_columns(own_text(added, users, requests, session, rng))
+    return added.with_columns(private_hashes(added, users, requests, session, rng))
 
 
 def _moved(
@@ -107,7 +107,7 @@ def _moved(
     return np.where(wrapped, moved % span_s, moved), wrapped.astype(np.int64)
 
 
-def own_text(
+def private_hashes(
     copies: pl.DataFrame, users: Ints, logged: pl.DataFrame, session: Ints, rng: np.random.Generator
 ) -> pl.Series:
     """The copies' hashes, changed for each of `users`, but for those that many logged sessions have."""

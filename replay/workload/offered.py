@@ -97,7 +97,7 @@ def _with_lengths(unserved: pl.DataFrame, served: pl.DataFrame, rng: np.random.G
 def _near(
     rows: pl.DataFrame, pool: pl.DataFrame, keys: list[str], column: str, rng: np.random.Generator
 ) -> Ints:
-    """For each row, a `donor` with its keys and about its value in `column`, or -1 if none has its keys."""
+    """A donor for each row, with its keys and about its value in `column`; -1 if none has its keys."""
     group = pl.struct(keys).hash() if keys else pl.lit(0)
     value = pl.col(column).cast(pl.Float64)
     pool = pool.select("donor", group=group, value=value).sort("group", "value", maintain_order=True)
@@ -141,7 +141,7 @@ def _coarse_rows(requests: pl.DataFrame) -> tuple[Ints, int] | None:
 
 
 def _spread(requests: pl.DataFrame, rows: Ints, tick_us: int, rng: np.random.Generator) -> pl.DataFrame:
-    """Uniformly over the tick. Served requests keep their logged order, and unserved ones fall among them."""
+    """Spread rows uniformly over their tick. Served requests keep their logged order."""
     draws = rng.integers(tick_us, size=len(rows))
     served = np.flatnonzero(requests["outcome"].is_null().to_numpy()[rows])
     draws[served] = draws[served][np.lexsort((draws[served], requests["arrival_s"].to_numpy()[rows[served]]))]

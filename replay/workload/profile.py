@@ -26,7 +26,7 @@ def _ranks(count: int, steps: int) -> Ints:
 
 
 class Quantiles(Options):
-    """`values` are the sorted sample at ranks that follow from `count` and `steps`."""
+    """A distribution of whole numbers, as its sorted sample at ranks set by `count` and `steps`."""
 
     count: int = Field(gt=0, lt=2**40)
     steps: int = Field(gt=0, le=4096)
@@ -100,7 +100,7 @@ class Arrivals(Options):
 
     @property
     def span_s(self) -> float:
-        """From the start of the first window to the end of the last."""
+        """The time from the start of the first window to the end of the last."""
         return (sum(self.steps) + 1 + (self.idle or 0)) * self.window_s
 
     @property
@@ -123,7 +123,7 @@ class Sessions(Options):
     """How requests follow each other in conversations."""
 
     share: float = Field(gt=0, le=1)
-    """Of requests that belong to a session."""
+    """The share of requests that belong to a session."""
     turns: Quantiles
     gap_ms: Quantiles
     """From one turn's arrival to the next."""

@@ -107,7 +107,7 @@ class Named:
 
 @dataclass(frozen=True)
 class Quality:
-    """`held_out` has the keys prompt, output and joint; `named` has prompt, output and gap_s."""
+    """How good a fit is. `held_out` has prompt, output and joint; `named` has prompt, output and gap_s."""
 
     held_out: dict[str, HeldOut]
     halves: Drift | None  # from the first half of the requests to the second
@@ -115,7 +115,7 @@ class Quality:
 
 
 def judge(trace: Trace) -> Quality:
-    """Everything is empty for a trace of fewer than `MIN_REQUESTS`."""
+    """The quality of a fit to this trace. All parts are empty with fewer than `MIN_REQUESTS`."""
     requests = trace.requests
     if requests.height < MIN_REQUESTS:
         return Quality({}, None, {})

@@ -83,7 +83,7 @@ def choose(
     pool = trace.requests
     if selection.fraction is not None:
         pool = _fraction(trace, parse_share(selection.fraction, "fraction"), selection.seed)
-    by_model = of_model(trace, pool, selection, now, served)
+    by_model = choose_model(trace, pool, selection, now, served)
     pool, selection, warnings = by_model.requests, by_model.selection, [*by_model.warnings]
     if selection.tenant is not None and pool.height:
         pool = pool.filter(pl.col("tenant").is_in(_tenants(trace, selection.tenant)))
@@ -109,7 +109,7 @@ def choose(
 
     warnings += unserved_notes(chosen)
     if trace.timed and chosen.height < whole.height:
-        warnings += _against_the_whole(chosen, whole, length_s)
+        warnings += _compare_with_trace(chosen, whole, length_s)
     requests = chosen.with_columns(lead_in=False)
     if selection.lead_in:
         since_s = chosen["arrival_s"][0] - parse_duration(selection.lead_in, "lead_in")
@@ -122,7 +122,7 @@ def choose(
     return Choice(requests, selection, (*warnings_for(trace, requests), *warnings), by_model.undecided_models)
 
 
-def of_model(
+def choose_model(
     trace: Trace, pool: pl.DataFrame, selection: Selection, now: datetime, served: Served | None
 ) -> Choice:
     """The requests for the selected or the served model. A period with one model or none is used whole."""
@@ -185,7 +185,7 @@ def no_dates(name: str) -> InputError:
 
 
 def nothing_matches(selection: Selection, coverage: str) -> InputError:
-    return InputError(f"No request matches {_label(selection)}. {coverage} Choose more of it.")
+    return InputError(f"No request matches {_label(selection)}. {coverage} Widen the selection.")
 
 
 def with_think_times(requests: pl.DataFrame) -> pl.DataFrame:
@@ -222,7 +222,7 @@ def _coverage(trace: Trace) -> str:
 
 
 def _tenants(trace: Trace, text: str) -> list[str]:
-    """Commas part names, unless the whole text is a tenant's."""
+    """The tenants that --tenant names. Commas separate them, unless the whole text is one's name."""
     known = trace.requests["tenant"].drop_nulls().value_counts().sort("count", "tenant", descending=True)
     if not (names := known["tenant"].to_list()):
         raise InputError(
@@ -241,7 +241,7 @@ def _tenants(trace: Trace, text: str) -> list[str]:
 
 
 def _fraction(trace: Trace, share: float, seed: int) -> pl.DataFrame:
-    """A session follows the draw of its first request, so a smaller share is a subset of a larger."""
+    """A share of whole sessions. Each follows its first request's draw, so smaller shares are subsets."""
     draws = np.random.default_rng(seed).random(trace.requests.height)
     return trace.requests.filter(draws[session_numbers(trace.requests, trace.hash_block_size)] < share)
 
@@ -281,7 +281,7 @@ def _window(requests: pl.DataFrame, window: str, origin_s: float) -> tuple[pl.Da
     return chosen, min(length_s, requests["arrival_s"][-1] - start_s)
 
 
-def _against_the_whole(chosen: pl.DataFrame, whole: pl.DataFrame, length_s: float | None) -> list[str]:
+def _compare_with_trace(chosen: pl.DataFrame, whole: pl.DataFrame, length_s: float | None) -> list[str]:
     span_s = whole["arrival_s"][-1] - whole["arrival_s"][0]
     length_s = length_s or chosen["arrival_s"][-1] - chosen["arrival_s"][0]
     if not length_s or not span_s:
@@ -299,10 +299,10 @@ def _against_the_whole(chosen: pl.DataFrame, whole: pl.DataFrame, length_s: floa
     ]
 
 
-def against_the_mean(
+def compare_with_mean(
     chosen: pl.DataFrame, prompt_tokens: int, output_tokens: int, span_s: float
 ) -> list[str]:
-    """All that a trace's totals can say of its first requests."""
+    """Compare the first requests with the trace's mean, which is all that its totals show."""
     if not (length_s := chosen["arrival_s"][-1] - chosen["arrival_s"][0]):
         return []
     mean = (
@@ -314,7 +314,7 @@ def against_the_mean(
 
 
 def with_hashes(workload: Workload, prefix_reuse: float | None = None) -> Workload:
-    """The same with its sharing as hashes, from a stated share or else from the log's best evidence."""
+    """Express a workload's prefix sharing as hashes, from a stated share or the log's best evidence."""
     requests, block_size, notes = workload.requests, workload.hash_block_size, list[str]()
     logged = block_size is not None and prefixes.has_hashes(requests)
     shared = logged and bool(requests["hash_ids"].list.len().sum())

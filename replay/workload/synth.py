@@ -14,7 +14,7 @@ from tracefit.replay.traces.diagnostics import TOKENS_ESTIMATED
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload import diagnostics, prefixes
 from tracefit.replay.workload.arrays import NO_REQUEST, Floats, Ints, stratified
-from tracefit.replay.workload.growth import HASH_RANGE, own_text
+from tracefit.replay.workload.growth import HASH_RANGE, private_hashes
 from tracefit.replay.workload.options import check_positive, check_size
 from tracefit.replay.workload.prefixes import BLOCK
 from tracefit.replay.workload.profile import PARTS, Arrivals, Conversations, Profile, Segment, Sessions
@@ -75,7 +75,7 @@ def synth(
 
 
 def _reuse_lost(profile: Profile, drawn: pl.DataFrame, block_size: int | None) -> list[str]:
-    """Sessions that outlast the trace are cut, and each piece starts with a cold cache."""
+    """Warn if cutting the sessions that outlast the trace has cost prefix reuse."""
     if not (profile.conversations and profile.prefixes):
         return []
     reached, fitted = prefixes.ideal_reuse(drawn, block_size), profile.prefixes.reuse
@@ -117,7 +117,7 @@ def draw_lengths(
 
 
 def _places(count: int, times: Floats | None, profile: Profile) -> Floats:
-    """Each pass over the recorded time, even a partial one, goes through all the segments."""
+    """Each request's place in the segments. Every pass over the recorded time goes through all of them."""
     if times is None or profile.arrivals is None:
         return (np.arange(count) + 0.5) / count
     _, first, cycle, size = np.unique(
@@ -170,7 +170,7 @@ _SHIFT_S, _SHIFT_GAPS = 60, 30  # a copy moves by up to a minute, or 30 mean gap
 
 
 def draw_arrivals(arrivals: Arrivals, count: int, duration_s: float, rng: np.random.Generator) -> Floats:
-    """`count` ascending times within `duration_s`.
+    """Draw `count` ascending times within `duration_s`.
 
     Less traffic is a random share of the recorded. More is further copies of it, each moved a little in
     time: more users follow the same slow curve, but do not burst in the very same second.
@@ -216,7 +216,7 @@ _REACH, _REACH_SESSIONS = 1 / 48, 30  # how far a session moves when it is used 
 
 
 def choose_sessions(sample: Conversations, count: int, rng: np.random.Generator) -> pl.DataFrame:
-    """`count` requests of whole sessions, but for the last. Every session is used before any is used again.
+    """Choose `count` requests in whole sessions, but for the last. All are used before any is used again.
 
     Each has its `row` in the sample, the number of that `use`, and its new `session`. Those are numbered in
     the order in which they are to start: the logged one, with each further use moved along it.
@@ -260,7 +260,7 @@ def draw_turns(
     laps = laps.astype(np.int64)
     if block_size:
         users = np.unique(chosen["use"].to_numpy() * (laps.max() + 1) + laps, return_inverse=True)[1]
-        drawn = drawn.with_columns(own_text(drawn, users, logged, np.array(sample.session), rng))
+        drawn = drawn.with_columns(private_hashes(drawn, users, logged, np.array(sample.session), rng))
     return drawn.with_columns(session=session + laps * len(starts_s), arrival_s=arrival_s.round(6))
 
 
@@ -275,7 +275,7 @@ def _hashes(sample: Conversations, block_size: int) -> pl.Series:
 
 
 def draw_sessions(sessions: Sessions, times: Floats, rng: np.random.Generator) -> pl.DataFrame:
-    """`session` (a number, or null) and `think_s` for each request.
+    """Thread requests into sessions: a `session` (a number, or null) and a `think_s` for each.
 
     A session draws its number of turns, and after each turn the time at which its next is due. A request
     continues the session that has been due the longest, and starts a new one if none is due.

@@ -67,7 +67,7 @@ def _slot(heads: Ints, chain: int, block: int, position: int) -> int:
 
 @inlined
 def _add(sums: Ints, row: int, tokens: int) -> None:
-    """`sums` is a Fenwick tree of the tokens that each request was the last to send."""
+    """Add tokens to a request in `sums`, a Fenwick tree of the tokens that each was the last to send."""
     at = row + 1
     while at < len(sums):
         sums[at] += tokens

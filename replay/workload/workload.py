@@ -28,7 +28,7 @@ _LONGEST_SILENCE_S = 14 * 86_400
 
 @dataclass(frozen=True)
 class Workload:
-    """`requests` has the columns of a trace, in arrival order, plus the flag `lead_in`.
+    """The requests of a run, in arrival order, with the columns of a trace and the flag `lead_in`.
 
     `arrival_s` is 0 at the first measured request, and negative in the lead-in. Prefix sharing of every
     origin is expressed as `hash_ids`: block i of a prompt is a function of its hash alone, a last block
@@ -55,17 +55,17 @@ class Workload:
 
     @property
     def accepted(self) -> "Workload":
-        """What loaded the fleet that logged it: all but the requests that it turned away."""
+        """The workload without the requests that the logged fleet turned away."""
         return replace(self, requests=self.requests.filter(~WAS_REJECTED))
 
     def priority_warnings(self, by_priority: bool) -> list[str]:
-        """For a server that schedules `by_priority` or not. Priorities are the optional column `priority`."""
+        """Warn if only one of the server and the requests has priorities (the column `priority`)."""
         if ("priority" in self.requests.columns) == by_priority:
             return []
         return [diagnostics.NO_PRIORITIES() if by_priority else diagnostics.PRIORITIES_UNUSED()]
 
     def digest(self) -> str:
-        """Equal for workloads that ask for the same work at the same times."""
+        """A digest that is equal for workloads that ask for the same work at the same times."""
         digest = hashlib.sha256()
         for column in ("prompt_tokens", "output_tokens", "arrival_s"):
             digest.update(self.requests[column].fill_null(0).to_numpy().tobytes())
@@ -86,7 +86,7 @@ class Workload:
         return closed if max_model_len is None else closed._within(max_model_len, load.too_long)
 
     def _refuse_a_long_silence(self) -> None:
-        """Rates and costs a token would be those of the silence. A trace may have stored stray arrivals."""
+        """Refuse a long gap, as from stray arrivals, which would set the rates and costs a token."""
         times = self.requests["arrival_s"].to_numpy()
         gap_s = float(np.diff(times).max(initial=0))
         if gap_s > 10 * (times[-1] - times[0] - gap_s) and (
@@ -95,7 +95,7 @@ class Workload:
             before = int(np.diff(times).argmax()) + 1
             raise InputError(
                 f"In {self.trace}, no request arrives for {duration_text(gap_s)}, between the first "
-                f"{before:,} and the other {len(times) - before:,}. Some of them have stray times, or are of "
+                f"{before:,} and the other {len(times) - before:,}. Some have wrong times, or belong to "
                 "another period. Choose one side with --since, --until or --window."
             )
 

@@ -81,5 +81,5 @@ def test_a_warehouse_query_needs_no_file(kind):
     trace = analysis.load_trace(store, "prod").requests
     assert counts(trace) == [(9, 4), (10, 4), (11, 4)]
     assert trace["arrived_at"][0].isoformat() == "2026-03-14T13:00:01.500000+00:00"
-    with pytest.raises(InputError, match="A dict is no log"):
+    with pytest.raises(InputError, match="A dict is not a log"):
         analysis.ingest(store, [{"prompt_tokens": 1}], "prod")

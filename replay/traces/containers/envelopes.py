@@ -76,7 +76,7 @@ def flatten(entries: Iterable[Entry], unpack: Unpack, *, whole: bool = False) ->
 
 
 def is_container(record: dict[str, Any], unpack: Unpack) -> bool:
-    """Whether `flatten` would change it."""
+    """Whether a record holds other records or attributes that `flatten` would take out."""
     return next(flatten([Entry(0, record, {})], unpack), Entry(0, None, {})).value is not record
 
 
@@ -87,7 +87,7 @@ def without(document: dict[str, Any], key: str) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def _is_span(keys: tuple[str, ...]) -> bool:
-    """A span's events and logs are no records, but spans inside it are."""
+    """Whether these keys are a span's with no spans inside. Its events and logs are not records."""
     names = set(map(plain, keys))
     return "spanid" in names and names.isdisjoint(_PARTS) and _WRAPPED.isdisjoint(keys)
 
@@ -97,7 +97,7 @@ def _is_shared(key: str, value: Any) -> bool:
 
 
 def has_counts(value: Any, parent: str = "", *, in_lists: bool = False, depth: int = 8) -> bool:
-    """Whether a prompt's or an output's count stands in it."""
+    """Whether a value holds a count of prompt or output tokens, at any depth."""
     if isinstance(value, list):
         return in_lists and any(has_counts(each, in_lists=True, depth=depth - 1) for each in value[:1000])
     if not isinstance(value, dict) or depth <= 0 or (not in_lists and _by_id(value, parent)):
@@ -176,7 +176,7 @@ def _prompts_in(entries: list[Any]) -> float:
 
 
 def _is_request(document: dict[str, Any]) -> bool:
-    """Whether it has text, or counts that are not understood. A token for paging is neither."""
+    """Whether a document has text, or counts that we do not understand. A paging token is neither."""
     keys = (key for key in map(str.lower, document) if not key.startswith(("next", "page", "continuation")))
     return any(key in ("usage", "messages", "choices") or "token" in key for key in keys)
 
@@ -193,7 +193,7 @@ def _lists(document: dict[str, Any], above: Path = ()) -> Iterator[tuple[Path, l
 
 
 def _by_id(document: dict[str, Any], name: str) -> bool:
-    """Whether its values are records, each under an id that has a digit. Usage by model is not."""
+    """Whether a document's values are records, each under an id with a digit. Usage by model is not."""
     if name and plain(name) not in _PAGES | _PARTS:
         return False
     keyed = all(isinstance(value, dict) and re.search(r"\d", key) for key, value in document.items())

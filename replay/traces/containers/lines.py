@@ -43,7 +43,7 @@ def has_prefix(line: str) -> bool:
 
 
 def is_text_log(path: Path) -> bool:
-    """Whether its first lines are an engine's, or hold records."""
+    """Whether a file's first lines are an engine's log, or hold records."""
     return any(_is_logged(line) for _, line in islice(numbered(path), SAMPLE_RECORDS))
 
 

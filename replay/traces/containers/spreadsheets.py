@@ -62,7 +62,7 @@ class DelimitedTable(LogTable):
             "error_type::VARCHAR) FROM reject_errors"
         ).fetchall()
         self.rejected, self.rows = sorted({line for line, _ in rejects}), rows
-        # A stray quote can swallow the lines after it, and only the careful route gets those back.
+        # A stray quote can swallow the lines after it, and only the lenient route gets those back.
         if rejects and not (all(kind in _WRONG_WIDTH for _, kind in rejects) and self._regular()):
             return None
         return None if self._ends_in_a_quote() else self.rejected
@@ -79,7 +79,7 @@ class DelimitedTable(LogTable):
             numbers.append(ordinal + 2 + passed)
         return numbers
 
-    def carefully(self, scratch: Path) -> LogTable:
+    def read_leniently(self, scratch: Path) -> LogTable:
         table = spool(self.name, self.records(), scratch, self.place)
         table.delimiter = self.delimiter
         return table
@@ -113,7 +113,7 @@ class DelimitedTable(LogTable):
 
 
 def has_header(path: Path) -> bool:
-    """Whether its first line is a row of names, over rows of as many cells."""
+    """Whether a file's first line is a row of names, above rows with as many cells."""
     with _text(path) as file:
         head = [file.readline(1 << 20) for _ in range(20)]
     if re.search(r"\d\d:\d\d|[{=]", head[0]) or not _FIELD_WORDS.search(head[0]):
@@ -137,7 +137,7 @@ def open_delimited(name: str, path: Path, scratch: Path, place: str = "line") ->
     if headless := _without_header(head):
         delimiter, width = headless
         table = DelimitedTable(name, path, [], place, delimiter, header=_names([""] * width), header_line=0)
-        return table.carefully(scratch)
+        return table.read_leniently(scratch)
     if not candidates or (best := max(candidates))[0][1] < 2:
         raise InputError(
             f"{name} is not a log that tracefit can read: it has no records in JSON, and no row of column "
@@ -154,7 +154,7 @@ def open_delimited(name: str, path: Path, scratch: Path, place: str = "line") ->
         if size > SAMPLE_BYTES:
             break
     has_maps = any(isinstance(cell, dict) for record in table.sample for cell in record.values())
-    return table if table.header_line == 1 and not has_maps else table.carefully(scratch)
+    return table if table.header_line == 1 and not has_maps else table.read_leniently(scratch)
 
 
 def _without_header(head: list[str]) -> tuple[str, int] | None:
@@ -168,7 +168,7 @@ def _without_header(head: list[str]) -> tuple[str, int] | None:
 
 
 def _value(cell: str) -> Any:
-    """ClickHouse writes a map, and pandas a dict, with single quotes."""
+    """A cell's value. ClickHouse writes a map, and pandas a dict, with single quotes."""
     text = cell.strip()
     return (record_in(text) if text.startswith("{'") else None) or text or None
 
@@ -253,7 +253,7 @@ def sheets_as_csv(name: str, path: Path, scratch: Path, wanted: str | None) -> l
         raise
     except Exception:  # the library passes on whatever its zip and XML parsers raise
         raise InputError(
-            f"{name} is a zip archive, but no whole .xlsx workbook. Unpack it, or save it as CSV."
+            f"{name} is a zip archive, but not a complete .xlsx workbook. Unpack it, or save it as CSV."
         ) from None
 
 
@@ -285,7 +285,7 @@ def _sheet_header(sheet: Any) -> frozenset[str] | None:
 
 
 def _csv_lines(sheet: Any) -> Iterator[bytes]:
-    """A row leaves out its empty last cells, which CSV has."""
+    """A sheet as lines of CSV, padded with the empty last cells that a workbook leaves out."""
     width = max(map(len, islice(sheet.values, 4 * _TITLE_ROWS)), default=0)
     for row in sheet.rows:
         csv.writer(line := io.StringIO(), lineterminator="\n").writerow(

@@ -78,12 +78,12 @@ def interpret(record: Record) -> tuple[Format, Fields]:
             f"columns with --map. They are: {mapping.column_list(record)}."
         )
     if found.guess:
-        guessed.say(record, found, told, fields)
+        guessed.note_guesses(record, found, told, fields)
     return found, fields
 
 
 def _detect(record: Record, candidates: list[Format]) -> Format | None:
-    """A format's fields may also stand under one key, where a shipper or a warehouse put them."""
+    """The first format that fits. Its fields may be under one key, where a shipper put them."""
 
     def holds(condition: str) -> bool:
         path, _, value = condition.partition("=")

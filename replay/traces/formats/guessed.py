@@ -88,7 +88,10 @@ class _Guesser:
         return self._values[path]
 
     def best(self, field: str, under: str | None = None) -> str | None:
-        """A field that few requests have gives way to one that most have, and the envelope's to their own."""
+        """The best column for a field.
+
+        Common columns beat rare ones, and a record's own beat its envelope's.
+        """
         found = {
             path: rank
             for rank, pattern in reversed(list(enumerate(map(re.compile, _NAMES[field]))))
@@ -155,11 +158,11 @@ class _Guesser:
         return True
 
     def _is_small(self, path: str) -> bool:
-        """Whether it holds numbers that are no dates."""
+        """Whether a column holds numbers that are too small to be dates."""
         return max(filter(None, self.record.numbers(path)), default=1e9) < 1e9
 
     def _is_name(self, field: str, path: str, values: list[Any]) -> bool:
-        """A column such as `user` may hold a prompt, which must not be stored. `tenant` holds none."""
+        """Whether a column holds names. One such as `user` may hold a prompt, which must not be stored."""
         texts = {str(value).strip() for value in values}
         named = sum(bool(_NAME.fullmatch(text)) for text in texts)
         plain_word = re.fullmatch("user|conversation|thread|session|customer", self.names[path][0])
@@ -173,7 +176,7 @@ class _Guesser:
         return False
 
     def _identifies(self, path: str) -> bool:
-        """One request has one prompt. An id that several prompts share is of something larger."""
+        """Whether a column is a request id. An id that several prompts share names something larger."""
         parents, column = path.split(".")[:-1], self.record.column(path)
         if plain(path.rpartition(".")[2]) == "id" and parents not in (self.near[: len(parents)], ["request"]):
             return False
@@ -189,7 +192,7 @@ class _Guesser:
         return 2 * sum(repeats) >= len(repeats) and (len(first) > 1 or len(repeats) < 50)
 
     def _counts_requests(self, path: str) -> bool:
-        """Whether it is more than 1 somewhere, and does not merely number the records."""
+        """Whether a column counts requests: it exceeds 1 somewhere, and is not a row number."""
         numbers = [number for number in self.record.numbers(path) if number is not None]
         numbered = len(numbers) > 2 and numbers == [numbers[0] + row for row in range(len(numbers))]
         parents = path.split(".")[:-1]
@@ -293,8 +296,8 @@ def _refuse_what_has_no_counts(record: Record, columns: Columns) -> None:
         )
 
 
-def say(record: Record, found: Format, told: Columns, fields: Fields) -> None:
-    """Note the guesses."""
+def note_guesses(record: Record, found: Format, told: Columns, fields: Fields) -> None:
+    """Tell the user which columns were guessed."""
     shown = mapping.shown(
         record, {f: c for f, c in fields.columns.items() if f not in told and c != found.map.get(f)}
     )
@@ -349,7 +352,7 @@ def _says_start(column: str) -> bool:
 
 
 def _drop_other_clocks(record: Record, columns: Columns, known: Columns) -> None:
-    """Beside an arrival that is a date, a small number is a reading of a monotonic clock."""
+    """Drop small times beside an arrival that is a date: they come from a monotonic clock."""
 
     def is_small(field: str) -> bool:
         return max(filter(None, record.numbers(columns[field])), default=1e9) < 1e9
@@ -381,7 +384,7 @@ def _find_arrival(record: Record, columns: Columns) -> None:
 
 
 def _judge_arrival(record: Record, columns: Columns, output: Numbers) -> None:
-    """A logger or a shipper stamps a line as it is written, and one with a duration is written at the end."""
+    """Take a logger's time beside a duration as the end, since the line is written after the reply."""
     arrival = columns["arrival"]
     if "duration" in columns and not _says_start(arrival) and arrival.startswith((ENVELOPE, "@")):
         columns.setdefault("end", columns.pop("arrival"))
@@ -395,7 +398,7 @@ def _judge_arrival(record: Record, columns: Columns, output: Numbers) -> None:
 
 
 def _duration_unit(record: Record, field: str, columns: Columns, output: Numbers) -> str | None:
-    """From its text, its name, a unit beside it, or the only unit in which a model could be that fast."""
+    """A duration's unit, from its text, its name, a field beside it, or the speed that it implies."""
     path = columns[field]
     stated = record.values(path.removesuffix("value") + "unit") if path.endswith(".value") else []
     if any(map(has_unit, record.values(path)[:1])):

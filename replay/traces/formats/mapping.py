@@ -195,7 +195,7 @@ def apply(record: Record, fields: Fields, told: Columns) -> None:
 
 
 def _add_parts(record: Record, fields: Fields, paths: dict[str, list[str]], told: Columns) -> None:
-    """A gateway logs each provider's counts as they came. A record's total shows what they leave out."""
+    """Add the cached and reasoning tokens that a record's total shows to be missing from its counts."""
     sums = parts(record, fields.columns[TOTAL]) if TOTAL in paths else []
     total = first_of(*(plus(*(record.number(path, whole=True) for path in each)) for each in sums))
     written, reasoning, fields.running_total = (

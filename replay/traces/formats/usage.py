@@ -64,7 +64,7 @@ def find(record: Record, found: Format, known: Columns, fields: Fields) -> Colum
 
 
 def _sampled_counts(record: Record) -> list[str]:
-    """A field that is only ever 0 or 1, and does not name tokens, is a flag."""
+    """The sampled fields that are counts. One that is only 0 or 1, and names no tokens, is a flag."""
 
     def is_count(path: str) -> bool:
         numbers = [number for number in record.numbers(path) if number is not None]
@@ -88,7 +88,7 @@ def _rows(record: Record, path: str) -> set[int]:
 
 
 def _ranked(record: Record, paths: list[str]) -> list[str]:
-    """The surest name first, and then the most common. A rare field gives way to a common one."""
+    """Paths in order of preference: common before rare, and then the surest name."""
     rows = {path: len(_rows(record, path)) for path in paths}
     names = {path: vocabulary.readings(path)[0] for path in paths}
     most = max((rows[path] for path in paths if names[path].rank < vocabulary.BARE), default=0)
@@ -224,7 +224,7 @@ def _running_total(record: Record, own: _Group, counts: list[str]) -> Columns:
 
 
 def _as_tokens(record: Record, columns: Columns, known: Columns) -> Columns:
-    """Lengths in characters are never passed off as tokens."""
+    """The columns, with lengths in characters renamed or refused, so that none passes for tokens."""
     sides = {
         role: (columns[role].partition("+")[0].partition("|")[0])
         for role in (PROMPT, OUTPUT)
