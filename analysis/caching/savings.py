@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tracefit.analysis.metrics.slo import Slo
-from tracefit.analysis.traffic.likeness import behaviour_of
+from tracefit.analysis.traffic.fit import behaviour_of
 from tracefit.analysis.whatif.remedies import Change, more_cache, other_routers, why_not
 from tracefit.analysis.whatif.sizing import size_fleet
 from tracefit.replay.core.diagnostic import Rule

@@ -15,7 +15,7 @@ from tracefit.analysis.metrics.definitions import tpot
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.loading import load_workload
-from tracefit.analysis.store.rebuilding import server_flags, stored_runs, with_trace
+from tracefit.analysis.store.runs import server_flags, stored_runs, with_trace
 from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.fleet import Fleet

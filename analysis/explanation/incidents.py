@@ -16,7 +16,7 @@ from tracefit.analysis.explanation.subject import Subject, run_subject
 from tracefit.analysis.jobs.requests import ServerDescription
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.rebuilding import stored_runs
+from tracefit.analysis.store.runs import stored_runs
 from tracefit.replay.core.diagnostic import Rule
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking

@@ -17,7 +17,7 @@ from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.diagnostics import from_columns
-from tracefit.analysis.store.rebuilding import server_flags, stored_runs, with_trace
+from tracefit.analysis.store.runs import server_flags, stored_runs, with_trace
 from tracefit.analysis.store.traces import resolve_workload
 from tracefit.replay.core.diagnostic import Rule, as_diagnostic
 from tracefit.replay.core.errors import InputError

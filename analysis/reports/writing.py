@@ -27,7 +27,7 @@ from tracefit.analysis.reports.run import run_figures
 from tracefit.analysis.reports.traffic import traffic_figures
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.damage import require_runs
-from tracefit.analysis.store.rebuilding import stored_runs
+from tracefit.analysis.store.runs import stored_runs
 from tracefit.analysis.traffic.facts import trace_document
 from tracefit.replay.core.errors import InputError, TracefitError
 from tracefit.replay.core.sql import literal

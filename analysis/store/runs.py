@@ -1,5 +1,6 @@
-"""Writing runs: a start record, parts as the rows come, and an end record with the figures.
+"""Storing runs, and reading them back to simulate them again.
 
+A run is a start record, parts as its rows come, and an end record with the figures.
 While a run is written, its writer locks `live/RUN_ID/`, where the client's journal grows, and renews a
 heartbeat file. A folder that nobody locks belongs to a dead writer, and the next command finishes its run.
 """
@@ -12,7 +13,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -27,10 +28,14 @@ from tracefit.analysis.metrics.summary import Summary, client_lateness, diagnose
 from tracefit.analysis.metrics.token_times import infer_phases, infer_preemptions, with_gaps
 from tracefit.analysis.store import diagnostics
 from tracefit.analysis.store.deletions import deleted_name
+from tracefit.analysis.store.loading import load_trace
 from tracefit.analysis.store.store import Store, in_use, unique_name
 from tracefit.replay.core.errors import TracefitError
+from tracefit.replay.deployment.flags import flag
 from tracefit.replay.runs.diagnostics import RUN_FAILED
 from tracefit.replay.runs.run import Run, Tables
+from tracefit.replay.simulator.flags import MODELLED
+from tracefit.replay.workload.offered import offered
 from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -294,3 +299,43 @@ def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clo
         **diagnostics.as_columns(found),
     }
     store.append_row("run_ends", ending | asdict(summary))
+
+
+_DRAFTING = ("method", "model", "num_speculative_tokens")
+_NOT_THE_SERVERS = ("step_ms", "token_ms", "revision", "dtype")
+
+
+def stored_runs(store: Store, condition: str, params: list[str]) -> pl.DataFrame:
+    """Rows of `runs`, with all that `server_flags` and `with_trace` need to simulate them again."""
+    rates = "(SELECT run_id, acceptance_rate FROM parts.run_ends)"
+    return store.query(
+        f"SELECT * FROM runs LEFT JOIN {rates} USING (run_id) WHERE {condition} ORDER BY run_id", params
+    )
+
+
+def server_flags(run: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored run's flags: those that it asked for, overridden by those that its server reported."""
+    requested, effective = (json.loads(run[key] or "{}") for key in ("requested_config", "effective_config"))
+    # What the server reported goes through the table too, so that a run is never taken for a plainer one.
+    flags = requested | {
+        name: value
+        for name, value in effective.items()
+        if value is not None and (name in MODELLED or flag(name).effect == "not_simulated")
+    }
+    flags |= {"replicas": run["replicas"]}
+    if isinstance(drafting := flags.get("speculative_config"), dict):  # a server fills in dozens of keys
+        flags["speculative_config"] = {key: drafting[key] for key in _DRAFTING if drafting.get(key)}
+        flags["acceptance_rate"] = run["acceptance_rate"]
+    flags = {key: value for key, value in flags.items() if key not in _NOT_THE_SERVERS}
+    return flags | {"vllm_version": run["engine_version"], "max_model_len": run["max_model_len"] or "auto"}
+
+
+def with_trace(
+    store: Store, run: Mapping[str, Any], rows: pl.DataFrame, *columns: str
+) -> tuple[pl.DataFrame, int | None]:
+    """The run's `rows` with these columns of its trace, if it ran stored requests; and the hashes' size."""
+    if not run["trace_version"]:
+        return rows, None
+    trace = offered(load_trace(store, run["trace"], run["trace_version"]))
+    logged = trace.requests.select("request_id", *columns)
+    return rows.join(logged, "request_id", "left", maintain_order="left"), trace.hash_block_size

@@ -1,5 +1,6 @@
-"""The `fit` job: fitting a stored trace, and keeping its profile."""
+"""The `fit` job: fitting a stored trace, keeping its profile, and checking that by simulation."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,21 +13,94 @@ from tracefit.analysis.document.model import Document, Section, Table, cell
 from tracefit.analysis.document.result import Result
 from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.jobs.requests import FitRequest
+from tracefit.analysis.metrics.definitions import latencies_ms
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.loading import TIMES_AND_LENGTHS, load_period
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.traces import resolve_version
-from tracefit.analysis.traffic.likeness import Likeness, likeness
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.traces.trace import Trace
+from tracefit.replay.workload import diagnostics
 from tracefit.replay.workload.fit import fit as fit_profile
 from tracefit.replay.workload.fit import lengths
 from tracefit.replay.workload.offered import offered, unserved_notes
-from tracefit.replay.workload.options import Selection
+from tracefit.replay.workload.options import Load, Selection
 from tracefit.replay.workload.profile import Profile
 from tracefit.replay.workload.quality import Quality, judge, mean_rate
-from tracefit.replay.workload.select import choose_model
-from tracefit.replay.workload.workload import Served
+from tracefit.replay.workload.select import choose_model, select
+from tracefit.replay.workload.synth import synth
+from tracefit.replay.workload.workload import Served, Workload
+
+HIT_RATE_GAP, TTFT_GAP = 0.05, 0.15
+SEEDS = (0, 1, 2)
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    hit_rate: float
+    ttft_p50_ms: float | None
+    ttft_p95_ms: float | None
+    tpot_p95_ms: float | None
+    e2e_p95_ms: float | None
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """A trace beside its copies, which are `alike` if each has about its hit rate and p95 TTFT."""
+
+    source: Behaviour
+    copies: list[Behaviour]
+    alike: bool
+    warnings: list[str]
+
+
+def behaviour(trace: Trace, fleet: Fleet, warnings: list[str] | None = None) -> Behaviour:
+    """Simulate a trace at its recorded times. Requests past max_model_len are clipped, with a warning."""
+    load = Load(too_long="clip")
+    whole = select(trace, Selection(log_model="*"))  # the models were chosen when it was fitted
+    workload = whole.prepare(load, fleet.replica.scheduler.max_model_len)
+    if warnings is not None:
+        warnings += (each for each in workload.warnings if each not in trace.warnings)
+    return behaviour_of(workload, fleet, load)
+
+
+def behaviour_of(workload: Workload, fleet: Fleet, load: Load) -> Behaviour:
+    """Simulate a workload that fits max_model_len, and give the figures of its measured requests."""
+    traffic = Traffic.of(workload)
+    simulation = Simulation(traffic, load, fleet)
+    while not simulation.finished:
+        simulation.advance()
+    requests, latencies = simulation.requests[traffic.measured], latencies_ms(simulation)
+
+    def percentile(name: str, level: int) -> float | None:
+        values = latencies[name][traffic.measured & ~np.isnan(latencies[name])]
+        return float(np.percentile(values, level)) if len(values) else None
+
+    return Behaviour(
+        float(requests["first_hit"].sum() / requests["prompt"].sum()),
+        percentile("ttft", 50),
+        percentile("ttft", 95),
+        percentile("tpot", 95),
+        percentile("e2e", 95),
+    )
+
+
+def likeness(trace: Trace, profile: Profile, fleet: Fleet, seeds: Sequence[int] = SEEDS) -> Likeness:
+    """Check a profile by simulating the trace that it was fitted to beside copies drawn from it."""
+    if not trace.timed:
+        raise InputError(
+            f"{trace.name} has no arrival times to simulate. Its profile is stored: drop --model."
+        )
+    warnings: list[str] = [*fleet.warnings]
+    source = behaviour(trace, fleet, warnings)
+    copies = [behaviour(synth(profile, seed=seed), fleet) for seed in seeds]
+    points = max(abs(copy.hit_rate - source.hit_rate) for copy in copies)
+    change = max(abs((copy.ttft_p95_ms or 0) / (source.ttft_p95_ms or np.inf) - 1) for copy in copies)
+    if not (alike := points <= HIT_RATE_GAP and change <= TTFT_GAP):
+        warnings.append(diagnostics.COPY_DIFFERS(points=100 * points, change=change))
+    return Likeness(source, copies, alike, warnings)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_trace
-from tracefit.analysis.traffic.likeness import behaviour
+from tracefit.analysis.traffic.fit import behaviour
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.curve import cache_curve

@@ -11,7 +11,7 @@ import pytest
 from tracefit import sample_traces
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import ingest, resolve_trace
-from tracefit.analysis.traffic.likeness import behaviour, likeness
+from tracefit.analysis.traffic.fit import behaviour, likeness
 from tracefit.replay.simulator.flags import Routing
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.traces.options import ReadOptions
