@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from tracefit.analysis.caching.cache import cache
     from tracefit.analysis.caching.kv import kv
     from tracefit.analysis.calibration.calibrate import calibrate
+    from tracefit.analysis.experiments.check import check
     from tracefit.analysis.experiments.compare import compare
-    from tracefit.analysis.experiments.replay import check, replay
+    from tracefit.analysis.experiments.replay import replay
     from tracefit.analysis.experiments.run import run
     from tracefit.analysis.metrics.slo import Slo
     from tracefit.analysis.metrics.summary import Summary, summarize
@@ -58,8 +59,9 @@ __getattr__ = exports(
         "caching.cache": "cache",
         "caching.kv": "kv",
         "calibration.calibrate": "calibrate",
+        "experiments.check": "check",
         "experiments.compare": "compare",
-        "experiments.replay": "check replay",
+        "experiments.replay": "replay",
         "experiments.run": "run",
         "metrics.slo": "Slo",
         "metrics.summary": "Summary summarize",

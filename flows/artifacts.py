@@ -1,4 +1,4 @@
-"""What flows show in Prefect's UI."""
+"""What flows show in Prefect's UI: artifacts, logs and assets."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ def artifact_key(*words: str) -> str:
 
 @contextmanager
 def unless_prefect_is_down() -> Iterator[None]:
-    """A rented machine's work does not stop for the sake of a picture."""
+    """Only warn if an artifact cannot be sent, since a rented machine's work must not stop for that."""
     try:
         yield
     except httpx.HTTPError as error:
@@ -53,21 +53,10 @@ def publish_summary(summary: Document, description: str, *key: str) -> None:
 
 def publish_outcome(outcome: Outcome, summary: Document) -> None:
     """The verdict as a Markdown artifact, and its deciding rows as a table."""
-    columns = (
-        "config",
-        "baseline",
-        "workload",
-        "load",
-        "source",
-        "metric",
-        "change_pct",
-        "low_pct",
-        "high_pct",
-    )
+    columns = ("config", "baseline", "workload", "load", "source", "metric")
+    verdict = ("change_pct", "low_pct", "high_pct", "verdict", "decision_eligible")
     deciding = [
-        {name: row[name] for name in (*columns, "verdict", "decision_eligible")}
-        for row in outcome.comparisons
-        if row["deciding"]
+        {name: row[name] for name in (*columns, *verdict)} for row in outcome.comparisons if row["deciding"]
     ]
     publish_table(deciding, "Each config against the baseline", outcome.experiment, "comparisons")
     publish_summary(summary, "The verdict", outcome.experiment)
@@ -92,7 +81,7 @@ def logging_to_prefect() -> AbstractContextManager[None]:
 
 
 def asset(store: Path, kind: Literal["trace", "experiment"], name: str) -> Asset:
-    """An asset's key may hold few characters, so a name that has others is told apart by a digest."""
+    """A trace or an experiment as an asset. A digest tells apart the names that a key cannot hold."""
     plain = quote(name, safe="").replace("%", "-")[:200]
     digest = hashlib.sha256(f"{store} {name if plain != name else ''}".encode()).hexdigest()[:8]
     return Asset(

@@ -8,11 +8,10 @@ from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.events import emit_event
 
-from tracefit.analysis.experiments.check import run_check
-from tracefit.analysis.experiments.replay import url_target, url_workload
+from tracefit.analysis.experiments.check import CheckResult, check_url
+from tracefit.analysis.jobs.requests import CheckRequest
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.runs import Label
 from tracefit.flows.artifacts import (
     artifact_key,
     logging_to_prefect,
@@ -21,31 +20,15 @@ from tracefit.flows.artifacts import (
 )
 from tracefit.flows.prefect_server import read_secret
 from tracefit.flows.tasks import paid_work, recorded_without_secrets, scheduled_time, worker_store
-from tracefit.replay.backends.url import UrlKeys
 from tracefit.replay.core.errors import InputError, RunError
-from tracefit.replay.servers.config import Config
-from tracefit.replay.servers.endpoint import Endpoint
+from tracefit.replay.servers.config import Api, EngineName
 from tracefit.replay.workload.options import ClientOptions, Load, Selection
-from tracefit.replay.workload.workload import Workload
 
 log = logging.getLogger(__name__)
 
 REGRESSION_EVENT = "tracefit.check.regression"
 
-
-@task(name="check", task_run_name="check {workload.trace}", cache_policy=NO_CACHE, retries=0)
-def check_task(
-    store: Store,
-    endpoint: Endpoint,
-    config: Config,
-    client: ClientOptions,
-    workload: Workload,
-    load: Load,
-    label: Label,
-    reset: bool,
-) -> dict[str, Any]:
-    with url_target(store, endpoint, config, client) as target:
-        return run_check(store, target, workload, load, label, reset=reset).as_json()
+check_task = task(name="check", cache_policy=NO_CACHE, retries=0)(check_url)
 
 
 @recorded_without_secrets
@@ -68,6 +51,9 @@ def check_flow(
     tokenizer: str | None = None,
     prompts: Path | None = None,
     remote: str | None = None,
+    engine: EngineName = "vllm",
+    api: Api | None = None,
+    gpu: str | None = None,
 ) -> dict[str, Any]:
     """Replay a trace on a running vLLM and judge it against earlier runs. A regression fails the run.
 
@@ -89,73 +75,64 @@ def check_flow(
         tokenizer: A Hugging Face id or tokenizer.json, for prompts of text. Default: the model's.
         prompts: A text or JSON Lines file to cut the prompts from.
         remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
+        engine: The serving engine, which decides how lengths are forced. One that names itself is recognized.
+        api: The route to use. Default: chat for transformers, else completions.
+        gpu: The server's kind of GPU, for the record and for calibration.
     """
+    server = {"url": url, "model": model, "api_key_env": api_key, "engine": engine, "api": api, "gpu": gpu}
+    front = {"header": header or (), "header_env": header_env or (), "metrics_url": metrics_url or ()}
+    request = CheckRequest.of(
+        trace=trace,
+        selection=selection or Selection(),
+        load=load or Load(),
+        price=price_per_hour,
+        reset=reset,
+        tokenizer=tokenizer,
+        prompts=prompts,
+        **dict(client or ()) | server | front,
+    )
     with logging_to_prefect(), worker_store(store, remote) as opened:
-        front = UrlKeys(
-            url=url, header=header or [], header_env=header_env or [], metrics_url=metrics_url or []
-        )
-        endpoint = front.endpoint(api_key, read_secret)
-        config = Config(model=model, tokenizer=tokenizer, prompts=prompts)
-        workload = url_workload(opened, trace, selection or Selection(), endpoint, config, scheduled_time())
         with paid_work():
-            result = check_task(
-                opened,
-                endpoint,
-                config,
-                client or ClientOptions(),
-                workload,
-                load or Load(),
-                Label(price_per_hour=price_per_hour, slo=slo),
-                reset,
-            )
-        announce(result)
-        attach_explanation(opened, result)
-        fail_unless_passed(result)
+            check = check_task(opened, request, slo, read_secret, scheduled_time())
+        announce(check)
+        result = with_explanation(opened, check)
+        fail_unless_passed(check)
         return result
 
 
-def announce(check: dict[str, Any]) -> None:
+def announce(check: CheckResult) -> None:
     """Show a check's findings, and emit the event if it found a regression."""
-    log.info("The check on %s says: %s.", check["trace"], check["verdict"])
-    publish_table(check["findings"], f"The check: {check['verdict']}", check["trace"], "check")
-    if check["verdict"] == "regression":
+    trace, findings = check.run["trace"], check.as_json()["findings"]
+    log.info("The check on %s says: %s.", trace, check.verdict)
+    publish_table(findings, f"The check: {check.verdict}", trace, "check")
+    if check.verdict == "regression":
         emit_event(
             REGRESSION_EVENT,
-            {
-                "prefect.resource.id": f"tracefit.check.{artifact_key(check['trace'])}",
-                "prefect.resource.name": check["trace"],
-            },
-            payload={"run_id": check["run_id"], "summary": _summary(check), "findings": check["findings"]},
+            {"prefect.resource.id": f"tracefit.check.{artifact_key(trace)}", "prefect.resource.name": trace},
+            payload={"run_id": check.run["run_id"], "summary": check.regressions, "findings": findings},
         )
 
 
-def attach_explanation(store: Store, check: dict[str, Any]) -> None:
-    """Give a regression its `explanation`, also as an artifact. It simulates, so rent nothing meanwhile."""
-    if check["verdict"] != "regression":
-        return
+def with_explanation(store: Store, check: CheckResult) -> dict[str, Any]:
+    """The check's JSON. A regression gets an `explanation`, which is simulated, so rent nothing meanwhile."""
+    result = check.as_json()
+    if check.verdict != "regression":
+        return result
     from tracefit.analysis.explanation.document import incident_document
     from tracefit.analysis.explanation.incidents import explain_regression
 
     try:
-        explanation = explain_regression(store, check)
+        explanation = explain_regression(store, result)
     except InputError as error:
         log.warning("The regression could not be explained. %s", error)
-        return
-    check["explanation"] = explanation.as_json()
-    publish_summary(incident_document(explanation), "The regression, explained", check["trace"], "explained")
+        return result
+    publish_summary(incident_document(explanation), "The regression, explained", result["trace"], "explained")
+    return result | {"explanation": explanation.as_json()}
 
 
-def fail_unless_passed(check: dict[str, Any]) -> None:
-    """As `tracefit check` exits with 1."""
-    if check["verdict"] == "regression":
-        raise RunError(f"Regression: {_summary(check)}. If the change was meant, run once with reset.")
-    if check["verdict"] == "doubtful":
+def fail_unless_passed(check: CheckResult) -> None:
+    """Fail the flow run where `tracefit check` exits with 1."""
+    if check.verdict == "regression":
+        raise RunError(f"Regression: {check.regressions}. If the change was meant, run once with reset.")
+    if check.verdict == "doubtful":
         raise RunError("The check is not judged: the client fell behind, or the server had other traffic.")
-
-
-def _summary(check: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{f['metric']} is {f['value']:,.4g} where {f['usual']:,.4g} is usual"
-        for f in check["findings"]
-        if f["verdict"] == "regression"
-    )

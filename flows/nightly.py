@@ -10,20 +10,18 @@ from prefect.cache_policies import NO_CACHE
 
 from tracefit.analysis.experiments.execution import Execution
 from tracefit.analysis.experiments.file import read_experiment
-from tracefit.analysis.experiments.nightly import check_baseline, finished_check
+from tracefit.analysis.experiments.nightly import check_baseline, finished_check, nightly_trace
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.query import export_views
 from tracefit.analysis.store.syncing import checkpoint
 from tracefit.analysis.store.upkeep import compact
 from tracefit.flows.artifacts import logging_to_prefect
-from tracefit.flows.check import announce, attach_explanation, fail_unless_passed
+from tracefit.flows.check import announce, fail_unless_passed, with_explanation
 from tracefit.flows.experiment import ExperimentFailed, FlowRunner
 from tracefit.flows.tasks import recorded_without_secrets, retrying, scheduled_time, worker_store
 from tracefit.flows.traffic import drift_task, read_into
 from tracefit.replay.backends.backend import Session
-from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.traces.remote import is_url, is_web
 from tracefit.replay.workload.options import parse_moment
 
 log = logging.getLogger(__name__)
@@ -73,17 +71,14 @@ def nightly_flow(
         remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
         drop_tokens_before: An age such as 90d. Older runs lose their token times, and keep all else.
     """
-    cutoff = (
-        parse_moment(drop_tokens_before, "drop_tokens_before", scheduled_time())
-        if drop_tokens_before
-        else None
-    )
+    cutoff = None
+    if drop_tokens_before:
+        cutoff = parse_moment(drop_tokens_before, "drop_tokens_before", scheduled_time())
     with logging_to_prefect(), worker_store(store, remote) as opened:
-        described = read_experiment(file)
-        trace = check_nightly(file, logs, publish, opened)
+        trace = nightly_trace(file, logs, publish, opened)
         ingested = read_into(opened, logs, trace, options, "append") if logs else None
         checkpoint(opened)
-        reference = reference or f"{described.name}-reference"
+        reference = reference or f"{read_experiment(file).name}-reference"
         runner = FlowRunner(opened)
         with runner.begin(file, resume=False, extra_start=True) as execution:
             drift = _drift(execution)
@@ -100,8 +95,7 @@ def nightly_flow(
                 )
             except ExperimentFailed as error:  # what it did find is still published
                 result, failure = error.result, error
-        if check:
-            attach_explanation(opened, check)
+        explained = with_explanation(opened, check) if check else None
         retrying(compact_task)(opened, cutoff)
         if publish:
             retrying(publish_task)(opened, publish)
@@ -109,24 +103,7 @@ def nightly_flow(
             raise failure
         if check:
             fail_unless_passed(check)
-        return result | {"ingest": ingested, "drift": drift, "check": check}
-
-
-def check_nightly(file: Path, logs: list[str] | None, publish: str | None, store: Store) -> str:
-    """Refuse what would fail only after money was spent, and return the trace's name."""
-    trace = read_experiment(file).workload.trace
-    if not trace or (logs and ("/" in trace or (file.parent / trace).exists())):
-        raise InputError(
-            f'{file} must name the stored trace that the logs are added to, as in trace = "prod", and no '
-            "file or folder beside it may have that name."
-        )
-    if publish and (is_web(publish) or not is_url(publish)):
-        target = Path(publish).expanduser().resolve()
-        if "://" in publish or target.is_relative_to(store.root) or target.is_file():
-            raise InputError(
-                "publish must be a folder outside the store, or s3://, gs:// or az://BUCKET/PREFIX."
-            )
-    return trace
+        return result | {"ingest": ingested, "drift": drift, "check": explained}
 
 
 def _drift(execution: Execution) -> dict[str, Any] | None:

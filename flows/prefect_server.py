@@ -1,18 +1,20 @@
-"""A Prefect API for one command: the user's if they have set one, else a temporary one on 127.0.0.1."""
+"""A Prefect API for one command, and the secrets in its blocks. Prefect is imported only where it is needed.
+
+The API is the user's if they have set one, and otherwise a temporary one on 127.0.0.1.
+"""
 
 import logging
 import os
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import httpx
 
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.servers.agent import free_port
 from tracefit.replay.servers.endpoint import SECRET_NAME, checked_key, read_variable
-from tracefit.replay.servers.process import guarded, last_lines
+from tracefit.replay.servers.process import guarded, last_lines, poll
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +45,12 @@ def temporary_server(*, schedules: bool = False) -> Iterator[str]:
     }
     api = f"http://127.0.0.1:{port}/api"
     with guarded([sys.executable, "-P", "-m", "uvicorn", *app, "--log-level", "error"], env) as server:
-        deadline = time.monotonic() + _STARTUP_S
-        while not _answers(api):
-            if server.wait(0.2) is not None or time.monotonic() > deadline:
-                raise RunError(
-                    "Set PREFECT_API_URL to a running Prefect server, because the temporary one did not come "
-                    f"up. Its last lines:\n{last_lines(server.output())}"
-                )
+        poll(lambda: _answers(api) or server.wait() is not None, _STARTUP_S)
+        if not _answers(api):
+            raise RunError(
+                "Set PREFECT_API_URL to a running Prefect server, because the temporary one did not come "
+                f"up. Its last lines:\n{last_lines(server.output())}"
+            )
         yield api
 
 
@@ -107,3 +108,9 @@ def read_secret(name: str) -> str:
             f"Prefect has no Secret block for {name}. Create it, or name an environment variable."
         ) from None
     return checked_key(str(block.get()), name)  # type: ignore[union-attr]
+
+
+def read_secret_outside_a_flow(name: str) -> str:
+    """Read a secret for a command. A block needs a Prefect API, which is reached or started for it."""
+    with prefect_api() if name.startswith("prefect:") else nullcontext():
+        return read_secret(name)

@@ -9,9 +9,11 @@ from typing import Any
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 
+from tracefit.analysis.experiments.ledger import reap_machines
+from tracefit.analysis.jobs.requests import ReapRequest
 from tracefit.analysis.store import open_store
 from tracefit.flows.artifacts import logging_to_prefect, publish_table
-from tracefit.flows.reaping import reap_everywhere
+from tracefit.flows.prefect_server import read_secret
 from tracefit.flows.tasks import recorded_without_secrets, retrying, sync_task
 from tracefit.replay.core.errors import RunError, TracefitError
 from tracefit.replay.rental.reaping import Reaped
@@ -19,17 +21,10 @@ from tracefit.replay.rental.reaping import Reaped
 log = logging.getLogger(__name__)
 
 
-@task(name="reap", task_run_name="reap {provider}", cache_policy=NO_CACHE)
-def reap_task(
-    provider: str,
-    key_name: str | None,
-    owner: str | None,
-    dry_run: bool,
-    store: Path | None,
-    keep: Callable[[dict[str, Reaped]], None],
-) -> None:
+@task(name="reap", task_run_name="reap {request.provider}", cache_policy=NO_CACHE)
+def reap_task(store: Path | None, request: ReapRequest, keep: Callable[[dict[str, Reaped]], None]) -> None:
     """`keep` gets the findings of each attempt, since a later one no longer sees what was deleted."""
-    findings = reap_everywhere(provider, key_name, owner, store, dry_run=dry_run)
+    findings = reap_machines(store, request, read_secret)
     keep({finding.machine: finding for finding in findings})
     for finding in findings:
         log.info("%s: %s; %s", finding.machine, finding.action, finding.reason)
@@ -57,11 +52,12 @@ def reap_flow(
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
         remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
     """
+    request = ReapRequest(provider=provider, provider_key=provider_key, owner=owner, dry_run=dry_run)
     with logging_to_prefect():
         found: dict[str, Reaped] = {}
         _sync_if_possible(store, remote)
         try:
-            retrying(reap_task)(provider, provider_key, owner, dry_run, store, found.update)
+            retrying(reap_task)(store, request, found.update)
         finally:
             _sync_if_possible(store, remote)
         rows = [asdict(finding) for finding in found.values()]
@@ -70,7 +66,7 @@ def reap_flow(
 
 
 def _sync_if_possible(store: Path | None, remote: str | None) -> None:
-    """Machines go on billing while a remote is down, so nothing waits for it."""
+    """Sync once. Machines go on billing while a remote is down, so nothing waits for it."""
     try:
         if remote:
             sync_task.fn(open_store(store), remote)

@@ -1,4 +1,4 @@
-"""How tracefit's tasks meet failure: what is transient is retried, and paid work is not cut short."""
+"""What all flows share: retries, paid work, the scheduled time, the store, and harmless parameters."""
 
 import logging
 import re
@@ -26,6 +26,11 @@ T = TypeVar("T", bound=Task[..., Any])
 
 DELAYS_S: list[float] = [5, 30, 120]
 
+log = logging.getLogger(__name__)
+
+F = TypeVar("F", bound=Flow[Any, Any])
+_WITHHELD = "***"
+
 
 def _may_pass(_task: Any, _run: Any, state: Any) -> bool:
     return not isinstance(state.data, InputError)
@@ -40,7 +45,7 @@ def retrying(task: T) -> T:
 
 
 def paid_work() -> AbstractContextManager[None]:
-    """Prefect ends a run that loses its deployment's concurrency lease. Within this block, that waits.
+    """A block that is seen through even if the run loses its deployment's concurrency lease.
 
     A user's cancellation comes as a signal, and still stops it at once.
     """
@@ -53,12 +58,8 @@ def scheduled_time() -> datetime:
     if runtime.flow_run.parent_flow_run_id:
         with get_client(sync_client=True) as client:
             expected = client.read_flow_run(UUID(runtime.flow_run.root_flow_run_id)).expected_start_time
-    return datetime.fromtimestamp(
-        expected.timestamp(), UTC
-    )  # Prefect's own type loses its zone in arithmetic
-
-
-log = logging.getLogger(__name__)
+    # Prefect's own type loses its zone in arithmetic.
+    return datetime.fromtimestamp(expected.timestamp(), UTC)
 
 
 @task(name="sync", cache_policy=NO_CACHE)
@@ -85,12 +86,11 @@ def worker_store(path: Path | None, remote: str | None) -> Iterator[Store]:
             retrying(sync_task)(store, remote)
 
 
-F = TypeVar("F", bound=Flow[Any, Any])
-_WITHHELD = "***"
-
-
 def recorded_without_secrets(flow: F) -> F:
-    """Decorate a flow, so that its runs show only harmless values. The flow itself gets the exact ones."""
+    """Decorate a flow, so that its runs show only harmless values. The flow itself gets the exact ones.
+
+    Prefect records the parameters before the flow can refuse or clean them.
+    """
     serialize = flow.serialize_parameters
     flow.serialize_parameters = lambda parameters: _harmless("", serialize(parameters))  # type: ignore[method-assign]
     return flow

@@ -1,7 +1,6 @@
 """The flows that keep a trace and its profile up to date."""
 
 import logging
-from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -10,15 +9,14 @@ from prefect import flow, task
 from prefect.assets import materialize
 from prefect.cache_policies import NO_CACHE
 
+from tracefit.analysis.experiments.nightly import period_drift
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.loading import TIMES_AND_LENGTHS, load_period
-from tracefit.analysis.store.traces import IfExists, ingest, resolve_version
+from tracefit.analysis.store.traces import IfExists, resolve_version
 from tracefit.analysis.traffic.fit import fit_trace, load_to_fit
+from tracefit.analysis.traffic.ingest import ingest
 from tracefit.flows.artifacts import asset, logging_to_prefect, publish_table
 from tracefit.flows.tasks import recorded_without_secrets, retrying, scheduled_time, worker_store
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.workload.options import parse_moment
-from tracefit.replay.workload.quality import drift
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +62,7 @@ def _ingest(
     log.info(f"{stored.trace}, version {stored.version}: {stored.requests:,} requests, {stored.added:,} new.")
     for warning in stored.warnings:
         log.warning("%s", warning)
-    result = asdict(stored)
+    result = stored.as_json()
     shown = ("trace", "version", "format", "requests", "added", "prompt_tokens", "output_tokens")
     row = {key: result[key] for key in shown} | {"skipped": sum(stored.skipped.values())}
     publish_table([row], "What was read", stored.trace, "ingest")
@@ -107,23 +105,6 @@ def fit_task(store: Store, trace: str, since: str | None, until: str | None, now
 def drift_task(
     store: Store, name: str, version: int | None, since: str, until: str | None, now: datetime
 ) -> dict[str, Any] | None:
-    """How a period's traffic differs from that of the equally long one before it, if both have any."""
-    start, end = parse_moment(since, "since", now), parse_moment(until, "until", now) if until else now
-    before, after = (
-        load_period(
-            store, name, version, a.isoformat(), b.isoformat(), columns=TIMES_AND_LENGTHS, may_be_empty=True
-        ).requests
-        for a, b in ((start - (end - start), start), (start, end))
-    )
-    if before.is_empty() or after.is_empty():
-        log.info("%s has no traffic in the period before this one, so its drift is not known.", name)
-        return None
-    found = drift(before, after)
-    log.info(
-        f"Against the period before: {after.height:,} requests for {before.height:,}, mean prompts "
-        f"{found.prompt_mean_change_pct:+.0f}%, mean outputs {found.output_mean_change_pct:+.0f}%. The "
-        f"lengths {'differ by more than' if found.moved else 'are within'} chance."
-    )
-    row = {"requests_before": before.height, "requests": after.height, **asdict(found)}
-    publish_table([row], "The traffic against the period before", name, "drift")
+    if row := period_drift(store, name, version, since, until, now):
+        publish_table([row], "The traffic against the period before", name, "drift")
     return row

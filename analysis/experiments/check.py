@@ -1,7 +1,8 @@
-"""A quick re-run against the history of one endpoint and workload, judged by that history's own noise."""
+"""The `check` job: a quick re-run, judged against the history of one endpoint and workload, and its noise."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,18 @@ import polars as pl
 from scipy.special import stdtrit
 
 from tracefit.analysis.comparison.estimates import RATES
-from tracefit.analysis.experiments.replay import Target
-from tracefit.analysis.store import Store
+from tracefit.analysis.document.model import Document, Row, Table
+from tracefit.analysis.document.result import Result
+from tracefit.analysis.experiments.replay import connected, measure
+from tracefit.analysis.jobs.job import StoreOrPath, job
+from tracefit.analysis.jobs.requests import CheckRequest
+from tracefit.analysis.metrics.slo import Slo
+from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.diagnostics import with_codes
 from tracefit.analysis.store.runs import Label
+from tracefit.replay.backends.backend import Server
+from tracefit.replay.servers.endpoint import ReadSecret
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
 
@@ -22,8 +30,7 @@ _WARM_UP_REQUESTS = 3
 _MOST_RUNS = 30  # the latest ones
 _FALSE_ALARMS = 0.01  # a check, over all its metrics
 _SMALLEST_CHANGE = 0.03  # however quiet the history
-# Settings that say nothing of where or whose the server is. A local model's name may be a path, so it is left
-# out.
+# What says nothing of where or whose the server is. A model's name may be a path, so it is left out.
 _SHARED = (
     "load",
     "source",
@@ -36,6 +43,14 @@ _SHARED = (
     "prompt_tokens",
     "output_tokens",
 )
+_VERDICTS = {
+    "ok": "No regression.",
+    "regression": "REGRESSION. If the change was meant, run the check once with --reset.",
+    "doubtful": "Not judged: the client fell behind or the server had other traffic. Run it again.",
+    "reset": "The history starts again at this run.",
+    "learning": "Not judged yet: a check needs three earlier runs of these requests on this server.",
+}
+_FINDINGS = ("metric", "value", "usual", "change_pct", "limit_pct", "history", "verdict")
 
 _ALIKE = """
 SELECT s.*, o.engine, o.engine_version, v.verdicts,
@@ -66,31 +81,80 @@ class MetricFinding:
 
 
 @dataclass(frozen=True)
-class Check:
-    run: dict[str, Any]  # its run_summary row
+class CheckResult(Result):
+    run: Row  # of run_summary
     findings: list[MetricFinding]
+    share: bool = False  # whether it must name no URL, host, trace, tenant or key
 
     @property
     def verdict(self) -> str:
         verdicts = {finding.verdict for finding in self.findings}
         return next(v for v in ("regression", "doubtful", "reset", "learning", "ok") if v in verdicts)
 
-    def as_json(self, *, share: bool = False) -> dict[str, Any]:
-        """With `share`, only what names no URL, host, trace, tenant or key."""
-        run = {name: self.run[name] for name in _SHARED} if share else self.run
+    @property
+    def regressions(self) -> str:
+        """What got worse, in words."""
+        return ", ".join(
+            f"{each.metric} is {each.value:,.4g} where {each.usual:,.4g} is usual"
+            for each in self.findings
+            if each.verdict == "regression"
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        return [] if self.share else list(self.run["warnings"])
+
+    @property
+    def exit_status(self) -> int:
+        return int(self.verdict in ("regression", "doubtful"))
+
+    def as_json(self) -> dict[str, Any]:
+        run = {name: self.run[name] for name in _SHARED} if self.share else self.run
         return {"verdict": self.verdict, "findings": [asdict(finding) for finding in self.findings], **run}
+
+    def document(self) -> Document:
+        run = self.run
+        engine = " ".join(filter(None, (run["engine"], run["engine_version"])))
+        return Document(
+            "Check" if self.share else f"Run {run['run_id']} of {run['trace']} ({run['workload']})",
+            _VERDICTS[self.verdict],
+            run["source"],
+            evidence=[f"{run['requests']:,} requests at {run['load']} on {engine}."],
+            table=Table(_FINDINGS, [[getattr(each, name) for name in _FINDINGS] for each in self.findings]),
+            warnings=self.warnings,
+        )
+
+
+@job(CheckRequest)
+def check(store: StoreOrPath, request: CheckRequest) -> CheckResult:
+    """Replay a trace, and judge it against earlier runs of it on this server."""
+    return check_url(open_store(store), request, request.judging.slo)
+
+
+def check_url(
+    store: Store,
+    request: CheckRequest,
+    slo: Slo | None,
+    read_secret: ReadSecret | None = None,
+    now: datetime | None = None,
+) -> CheckResult:
+    """The job's work. A flow has an SLO that is read already, and its own secrets and clock."""
+    label = Label(price_per_hour=request.judging.price, slo=slo)
+    with connected(store, request, read_secret, now) as (server, workload):
+        result = run_check(store, server, workload, request.load, label, reset=request.reset)
+    return replace(result, share=request.share)
 
 
 def run_check(
-    store: Store, target: Target, workload: Workload, load: Load, label: Label, *, reset: bool = False
-) -> Check:
+    store: Store, server: Server, workload: Workload, load: Load, label: Label, *, reset: bool = False
+) -> CheckResult:
     """Warm the server up, replay the workload once, and judge the run."""
-    workload = target.prepare(workload, load)
-    target.warm_up(workload, load, _WARM_UP_REQUESTS)
-    return judge_run(store, target.measure(store, workload, load, label), reset=reset)
+    workload = server.prepare(workload, load)
+    server.warm_up(workload, load, _WARM_UP_REQUESTS)
+    return judge_run(store, measure(store, server, workload, load, label), reset=reset)
 
 
-def judge_run(store: Store, run_id: str, *, reset: bool = False) -> Check:
+def judge_run(store: Store, run_id: str, *, reset: bool = False) -> CheckResult:
     """Judge a finished run and store the findings. With `reset`, a new history starts at this run."""
     require_runs(store, ())  # or a history that has lost runs would pass for the whole of it
     alike = store.query(_ALIKE, [run_id])
@@ -124,11 +188,11 @@ def judge_run(store: Store, run_id: str, *, reset: bool = False) -> Check:
         "checks",
         pl.DataFrame(map(asdict, findings), infer_schema_length=None).with_columns(run_id=pl.lit(run_id)),
     )
-    return Check(run, findings)
+    return CheckResult(run, findings)
 
 
 def _judge(metric: str, value: float, history: pl.Series, metrics: int, client_late: bool) -> MetricFinding:
-    """Against a one-sided prediction interval for the next run's log."""
+    """Judge one metric against a one-sided prediction interval for the logarithm of the next run's value."""
     logs = np.log(history.filter(history > 0).to_numpy())
     count = len(logs)
     if count < FEWEST_RUNS:

@@ -1,4 +1,4 @@
-"""The `compare` job: the verdict of an experiment, of two runs, or of figures measured elsewhere."""
+"""The `compare` job and the verdict's document: for an experiment, two runs, or figures from elsewhere."""
 
 import json
 from dataclasses import dataclass, field

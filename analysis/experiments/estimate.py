@@ -22,7 +22,7 @@ _MOST_STEPS = 14
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Forecast:
     """Requests and tokens are ceilings; time and spend are guesses on the stated assumption."""
 
     order: list[str]
@@ -36,8 +36,8 @@ class Estimate:
     assumption: str
 
 
-def estimate(experiment: Experiment, positions: list[Position] | None = None) -> Estimate:
-    """For all positions, or only these. It sends nothing."""
+def estimate(experiment: Experiment, positions: list[Position] | None = None) -> Forecast:
+    """Estimate all positions, or only those given, without sending anything."""
     positions = experiment.positions() if positions is None else positions
     protocol = experiment.file.protocol
     passes = _MOST_STEPS + _halvings(experiment) if experiment.at_capacity else 1
@@ -56,7 +56,7 @@ def estimate(experiment: Experiment, positions: list[Position] | None = None) ->
         prices = [_rough_price(config) for config in (*(p.config for p in positions), *machines)]
         renting = f"a machine boots in {BOOT_S:g} s and costs price_per_hour or an example price, "
     spend = sum(usd(p or 0, s) for s, p in zip(seconds, prices, strict=True)) if all(prices) else None
-    return Estimate(
+    return Forecast(
         order=[str(position.config.name) for position in positions],
         cells=[f"{cell.workload.label} at {cell.load.label}" for cell in experiment.cells],
         requests=len(positions) * (passes * sent.height * (1 + primed) + warmups),
@@ -115,17 +115,16 @@ def detectable_pct(experiment: Experiment, noise_pct: float = NOISE_PCT) -> floa
 def power_of(experiment: Experiment) -> str:
     """`detectable_pct` in words."""
     rounds, change = experiment.file.protocol.rounds, detectable_pct(experiment)
-    if len(experiment.configs) < 2 or experiment.simulated:
-        return (
-            "There is no noise to tell a change from."
-            if experiment.simulated
-            else "One config is compared with none."
-        )
+    if experiment.simulated:
+        return "A simulation has no noise, so one round is enough."
+    if len(experiment.configs) < 2:
+        return "There is only one config, so nothing is compared."
     if change is None:
         return "One round cannot tell a change from noise. Set rounds to 3."
+    advice = " Two rounds find almost nothing: set rounds to 3." if rounds == 2 else ""
     return (
         f"{rounds} rounds detect a change of {change:.1f}% four times in five, if positions vary by "
-        f"{NOISE_PCT:g}%.{' Two rounds find almost nothing: set rounds to 3.' * (rounds == 2)}"
+        f"{NOISE_PCT:g}%.{advice}"
     )
 
 

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import polars as pl
 
@@ -13,13 +12,20 @@ from tracefit.analysis.document.model import cell_words
 from tracefit.analysis.experiments.configs import varied
 from tracefit.analysis.experiments.estimate import position_seconds
 from tracefit.analysis.experiments.ledger import StoreLedger
-from tracefit.analysis.experiments.replay import Target, retry_on_new_host
-from tracefit.analysis.experiments.schedule import Cell, Experiment, Position, blocks_of, shape_shares
+from tracefit.analysis.experiments.replay import measure, retry_on_new_host
+from tracefit.analysis.experiments.schedule import (
+    Cell,
+    Experiment,
+    Position,
+    Resumed,
+    blocks_of,
+    shape_shares,
+)
 from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import Label, save_run, stored_summary
 from tracefit.analysis.whatif.capacity import find_capacity
-from tracefit.replay.backends.backend import Booking, Session
+from tracefit.replay.backends.backend import Booking, Server, Session
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.prices import usd
 from tracefit.replay.runs import diagnostics
@@ -43,33 +49,6 @@ WHERE r.experiment = ? AND r.execution = ?
 """
 
 
-def booking_of(
-    store: Store,
-    experiment: Experiment,
-    execution: int,
-    starts: Sequence[Config],
-    read_secret: ReadSecret,
-    *,
-    resumed: bool = False,
-) -> Booking:
-    """`starts` are the configs that will be asked for, in order."""
-    file, key = experiment.file, [experiment.file.name, execution]
-    used = store.query(_USED, key).iter_rows() if file.budget else ()
-    return Booking(
-        file.name,
-        execution,
-        experiment.configs,
-        [(config, position_seconds(experiment, config)) for config in starts],
-        file.protocol,
-        file.budget.max_usd if file.budget else None,
-        StoreLedger(store),
-        read_secret,
-        spent_usd=sum(usd(price or 0, seconds or 0) for price, seconds in used),
-        measured_on=dict(store.query(_RENTED_GPUS, key).iter_rows()) if experiment.backend.rents else {},
-        resumed=resumed,
-    )
-
-
 log = logging.getLogger(__name__)
 
 _SLOWEST_SHARE = 1 / 8  # of the starting speed: a slower probe would take longer than the rest together
@@ -83,14 +62,15 @@ def next_number(store: Store, name: str) -> int:
     return int(max(store.query(query, [name, name])["execution"], default=0)) + 1
 
 
-def to_resume(store: Store, name: str, resume: bool, flow_run_id: str | None = None) -> dict[str, Any] | None:
-    """The record of the execution to go on with: a rescheduled run's own, or with `resume` the latest."""
+def to_resume(store: Store, name: str, resume: bool, flow_run_id: str | None = None) -> Resumed | None:
+    """The execution to go on with: a rescheduled run's own, or with `resume` the latest."""
     earlier = store.query(
-        "SELECT * FROM parts.experiments WHERE experiment = ? AND (flow_run_id = ? OR ?) "
+        f"SELECT {', '.join(Resumed._fields)} FROM parts.experiments "
+        "WHERE experiment = ? AND (flow_run_id = ? OR ?) "
         "ORDER BY coalesce(flow_run_id = ?, false), execution, started_at",
         [name, flow_run_id, resume, flow_run_id],
     )
-    return earlier.row(-1, named=True) if earlier.height else None
+    return Resumed(*earlier.row(-1)) if earlier.height else None
 
 
 @dataclass(frozen=True)
@@ -108,13 +88,12 @@ class Execution:
         name, traffic = experiment.file.name, experiment.traffic
         with store.lock():
             resumed = to_resume(store, name, resume, flow_run_id)
-            if resumed and resumed["digest"] != experiment.digest():
+            if resumed and resumed.digest != experiment.digest():
                 raise InputError(
                     f"The requests, configs or protocol of {name} have changed since it ran, so its "
-                    "positions "
-                    "cannot be mixed with new ones. Restore them, or run it without --resume."
+                    "positions cannot be mixed with new ones. Restore them, or run it without --resume."
                 )
-            number = resumed["execution"] if resumed else next_number(store, name)
+            number = resumed.execution if resumed else next_number(store, name)
             if not resumed:
                 store.append(
                     "shapes", shape_shares(experiment).with_columns(experiment=pl.lit(name), execution=number)
@@ -147,12 +126,29 @@ class Execution:
 
     def remaining(self) -> list[Position]:
         """The positions that have not been seen through. One whose config could not start is among them."""
-        done = set(
-            self.store.query(f"SELECT position FROM parts.positions {_OURS} AND started", self.key)[
-                "position"
-            ]
-        )
+        done = self.store.query(f"SELECT position FROM parts.positions {_OURS} AND started", self.key)[
+            "position"
+        ]
         return [position for position in self.experiment.positions() if position.number not in done]
+
+    def booking(self, starts: Sequence[Config], read_secret: ReadSecret, *, resumed: bool = False) -> Booking:
+        """What this execution asks of its backend. `starts` are the configs that it will start, in order."""
+        store, experiment, file = self.store, self.experiment, self.experiment.file
+        used = store.query(_USED, self.key).iter_rows() if file.budget else ()
+        rented = store.query(_RENTED_GPUS, self.key).iter_rows() if experiment.backend.rents else ()
+        return Booking(
+            file.name,
+            self.number,
+            experiment.configs,
+            [(config, position_seconds(experiment, config)) for config in starts],
+            file.protocol,
+            file.budget.max_usd if file.budget else None,
+            StoreLedger(store),
+            read_secret,
+            spent_usd=sum(usd(price or 0, seconds or 0) for price, seconds in used),
+            measured_on=dict(rented),
+            resumed=resumed,
+        )
 
     def run_position(self, session: Session, position: Position) -> list[str]:
         """Start the config, warm it up, run every cell, and return the runs' ids."""
@@ -161,7 +157,7 @@ class Execution:
         if started := config.name not in self._cannot_start:  # it is tried again only by a resume
             try:
                 run_ids = retry_on_new_host(
-                    session, config, lambda target: self._run_cells(target, position, clock)
+                    session, config, lambda server: self._run_cells(server, position, clock)
                 )
             except CannotStart as error:
                 history = f"SELECT 1 FROM parts.positions {_OURS} AND config = ? AND started"
@@ -187,25 +183,25 @@ class Execution:
             cache=file.protocol.cache,
         )
 
-    def _run_cells(self, target: Target, position: Position, clock: "_SetUpClock") -> list[str]:
+    def _run_cells(self, server: Server, position: Position, clock: "_SetUpClock") -> list[str]:
         protocol, label = self.experiment.file.protocol, self._label(position)
         # Every cell is checked against the server before the first request.
-        cells = [Cell(target.prepare(c.workload, c.load), c.load) for c in self.experiment.cells_at(position)]
-        target.warm_up(cells[0].workload, cells[0].load, protocol.warmup)
+        cells = [Cell(server.prepare(c.workload, c.load), c.load) for c in self.experiment.cells_at(position)]
+        server.warm_up(cells[0].workload, cells[0].load, protocol.warmup)
         run_ids = []
         for cell in cells:
             if self.experiment.at_capacity:
-                run_ids += self._search(target, cell, label, clock)
+                run_ids += self._search(server, cell, label, clock)
                 continue
             for block, workload in enumerate(blocks_of(cell.workload, protocol.blocks), 1):
                 run_ids.append(
-                    self._measure(target, Cell(workload, cell.load), replace(label, block=block), clock)[0]
+                    self._measure(server, Cell(workload, cell.load), replace(label, block=block), clock)[0]
                 )
         return run_ids
 
-    def _measure(self, target: Target, cell: Cell, label: Label, clock: "_SetUpClock") -> tuple[str, Summary]:
-        run_id = target.measure(
-            self.store, cell.workload, cell.load, replace(label, setup_s=clock.elapsed_s())
+    def _measure(self, server: Server, cell: Cell, label: Label, clock: "_SetUpClock") -> tuple[str, Summary]:
+        run_id = measure(
+            self.store, server, cell.workload, cell.load, replace(label, setup_s=clock.elapsed_s())
         )
         clock.restart()
         summary = stored_summary(self.store, run_id)
@@ -215,14 +211,14 @@ class Execution:
         log.info("  %s: %s", cell_words(cell.workload.label, cell.load.label), ", ".join(figures))
         return run_id, summary
 
-    def _search(self, target: Target, cell: Cell, label: Label, clock: "_SetUpClock") -> list[str]:
+    def _search(self, server: Server, cell: Cell, label: Label, clock: "_SetUpClock") -> list[str]:
         file, probes = self.experiment.file, {}
         assert file.slo
 
         def probe(speed: float) -> Summary:
             load = cell.load.model_copy(update={"speed": speed})
             probes[speed], summary = self._measure(
-                target, Cell(cell.workload, load), replace(label, role="search"), clock
+                server, Cell(cell.workload, load), replace(label, role="search"), clock
             )
             return summary
 

@@ -1,7 +1,11 @@
-"""The store as the ledger of leases. Run as a module, this is what a lease's watchdog does."""
+"""The store as the ledger of leases and the home of locks, and the `reap` job.
+
+Run as a module, this is what a lease's watchdog does.
+"""
 
 import hashlib
 import logging
+import os
 import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -9,19 +13,16 @@ from typing import Any
 
 import duckdb
 
+from tracefit.analysis.jobs.requests import ReapRequest
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.syncing import checkpoint
-from tracefit.replay.core.errors import TracefitError
-from tracefit.replay.rental.leases import LeaseRow
-from tracefit.replay.rental.reaping import tear_down
+from tracefit.replay.core.errors import InputError, TracefitError
+from tracefit.replay.rental.commands import Commands
+from tracefit.replay.rental.leases import Lease, LeaseRow
+from tracefit.replay.rental.reaping import Reaped, reap, reap_provisioned, tear_down
+from tracefit.replay.rental.runpod import ACCOUNTS
+from tracefit.replay.servers.endpoint import ReadSecret, read_variable
 from tracefit.replay.servers.locks import locked
-
-
-def lock_file(store: Store, subject: str) -> Path:
-    """The store's lock on `subject`, which may be any text."""
-    (store.root / "locks").mkdir(exist_ok=True)
-    return store.root / "locks" / hashlib.sha256(subject.encode()).hexdigest()[:16]
-
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,12 @@ FROM leases JOIN (
 ) USING (lease)
 ORDER BY requested_at
 """
+
+
+def lock_file(store: Store, subject: str) -> Path:
+    """The store's lock on `subject`, which may be any text."""
+    (store.root / "locks").mkdir(exist_ok=True)
+    return store.root / "locks" / hashlib.sha256(subject.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -55,8 +62,8 @@ class StoreLedger:
         return [sys.executable, "-P", "-m", __name__, str(self.store.root)]
 
 
-def ledger_if_any(path: Path | None) -> StoreLedger | None:
-    """Reaping must work when the store is gone or broken."""
+def _ledger_if_any(path: Path | None) -> StoreLedger | None:
+    """The store's ledger, or None: reaping must work when the store is gone or broken."""
     try:
         ledger = StoreLedger(open_store(path, create=False))
         ledger.rows()
@@ -65,6 +72,32 @@ def ledger_if_any(path: Path | None) -> StoreLedger | None:
     except (TracefitError, OSError, duckdb.Error):
         log.info("There is no usable store, so machines are judged by the deadlines in their names alone.")
         return None
+
+
+def reap_machines(
+    store: Path | None, request: ReapRequest, read_secret: ReadSecret = read_variable
+) -> list[Reaped]:
+    """Reap the machines of the user's own commands, and the provider's unless only the former are in use."""
+    providers, owner = [*ACCOUNTS, Commands.name], request.owner
+    if request.provider not in providers:
+        raise InputError(f"There is no provider {request.provider!r}. Choose from {', '.join(providers)}.")
+    if request.forget:
+        _forget(open_store(store, create=False), request.forget)
+    ledger = _ledger_if_any(store)
+    findings = reap_provisioned(ledger, owner, dry_run=request.dry_run) if ledger else []
+    if account := ACCOUNTS.get(request.provider):
+        used = {row.provider for row in ledger.rows()} if ledger else set()
+        if request.provider_key or used != {Commands.name} or os.environ.get(account.key_variable):
+            provider = account(read_secret(request.provider_key or account.key_variable))
+            findings += reap(provider, ledger, owner, dry_run=request.dry_run)
+    return findings
+
+
+def _forget(store: Store, name: str) -> None:
+    lease = Lease(StoreLedger(store), name)
+    if not (row := lease.row()) or row.ended_at:
+        raise InputError(f"The store has no open lease {name}. `tracefit reap --dry-run` lists them.")
+    lease.end_unseen(row.deadline)
 
 
 if __name__ == "__main__":

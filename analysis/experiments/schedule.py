@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -55,6 +55,17 @@ class Position:
     config: Config
 
 
+class Resumed(NamedTuple):
+    """What the store records of an execution that is to go on."""
+
+    execution: int
+    digest: str
+    as_of: datetime | None
+    trace_source: str | None
+    trace: str | None
+    trace_version: int | None
+
+
 @dataclass(frozen=True)
 class Experiment:
     file: ExperimentFile
@@ -74,12 +85,12 @@ class Experiment:
 
     @property
     def at_capacity(self) -> bool:
-        """Different hardware has different prices, which only the cost at capacity can weigh."""
+        """Whether each cell is a capacity search. Only the cost at capacity can weigh different hardware."""
         timed = all(not cell.load.concurrency for cell in self.cells)
         return self.file.protocol.capacity or (self.compares_hardware and timed)
 
     def positions(self) -> list[Position]:
-        """A simulation has no noise, so one round is enough. Rented hardware is used one kind at a time."""
+        """The starts in order. A simulation needs one round, and hardware is used one kind at a time."""
         rounds = 1 if self.simulated else self.file.protocol.rounds
         order = [
             (number, self.configs[i])
@@ -131,20 +142,19 @@ def blocks_of(workload: Workload, count: int) -> Iterator[Workload]:
 
 
 def load_experiment(
-    path: Path, store: Store, now: datetime | None = None, resumed: dict[str, Any] | None = None
+    path: Path, store: Store, now: datetime | None = None, resumed: Resumed | None = None
 ) -> Experiment:
     """Read the file and its trace, and refuse whatever can be refused before a server starts.
 
-    `resumed` is the record of an execution: the requests are then chosen as they were for it, however much
-    time has passed and however the trace has grown.
+    For a `resumed` execution the requests are chosen as they were then, however the trace has grown since.
     """
-    now = (resumed or {}).get("as_of") or now or datetime.now(UTC)
+    now = (resumed and resumed.as_of) or now or datetime.now(UTC)
     file, folder = read_experiment(path), path.absolute().parent
     backend = backend_of(file, folder)
     configs, section = configs_of(file, backend), file.workload
     traffic = stored = None
-    if resumed and resumed["trace"] and resumed["trace_source"] == section.trace:
-        stored = resumed["trace"], resumed["trace_version"]
+    if resumed and resumed.trace and resumed.trace_source == section.trace:
+        stored = resumed.trace, resumed.trace_version
     elif section.trace:
         beside = folder / Path(section.trace).expanduser()
         is_path = beside.exists() or (
@@ -174,7 +184,7 @@ def load_experiment(
 
 
 def served_by(backend: Backend[Any], baseline: Config) -> Served:
-    """The baseline's model decides which logged requests all configs get."""
+    """The names of the baseline's model, which decide the logged requests that all configs get."""
     with suppress(TracefitError):  # the file's own names may do, and otherwise the choice is refused
         if endpoint := backend.running(baseline):
             return served_at(endpoint, baseline)

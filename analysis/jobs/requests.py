@@ -225,6 +225,22 @@ class RunRequest(Request):
     """The experiment file, in TOML."""
     resume: bool = False
     """Keep the finished positions of this experiment's latest execution, and run the rest."""
+    dry_run: bool = False
+    """Print the order, the expected time and spend, and what the rounds can detect, and check all that can be
+    known for free. Nothing is started or rented."""
+
+
+class ReapRequest(Request):
+    provider: str = "runpod"
+    """Where the machines are rented. Those of a provision command are always reaped too."""
+    provider_key: str | None = None
+    """The name of the account's key: an environment variable, or prefect:BLOCK. Default: RUNPOD_API_KEY."""
+    owner: str | None = None
+    """Whose machines. Default: $TRACEFIT_OWNER, else your user name."""
+    dry_run: bool = False
+    """Only list them."""
+    forget: str | None = None
+    """End this lease without deleting anything, once you have made sure that its machine is gone."""
 
 
 class CompareRequest(Request):

@@ -19,20 +19,20 @@ from tracefit.replay.deployment.serve_line import from_words, split_arguments
 from tracefit.replay.simulator.flags import MODELLED, Assumptions, FleetOptions
 
 Asked = TypeVar("Asked", bound=Request)
-Command = Callable[[Asked, Common], Result | None]
+Work = Callable[[Asked, Common], Result | int]  # an exit status, from a command that prints for itself
 
 _ANY_FLAG = "Any flag of `vllm serve` may follow, as in --tensor-parallel-size 4."
 
 
 def command(
     request: type[Asked], group: Group, *, rare: Collection[str] = ()
-) -> Callable[[Command[Asked]], None]:
+) -> Callable[[Work[Asked]], None]:
     """Register a function from a request to a result. The `rare` options are only in the manual."""
 
-    def register(work: Command[Asked]) -> None:
+    def register(work: Work[Asked]) -> None:
         def run(*words: str, common: Common = COMMON, **options: Any) -> int:
             result = work(request.of(**_with_words(request, words, options)), common)
-            return show(result, common) if result else 0
+            return result if isinstance(result, int) else show(result, common)
 
         parameters = [_words(request), *_options(request, rare), _keyword("common", Common, COMMON)]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What commands print. Results go to stdout; progress and warnings go to stderr, through `logging`."""
+"""What commands print. Results go to stdout; warnings, progress and the status line go to stderr."""
 
 import datetime
 import decimal
@@ -12,13 +12,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
-from tracefit.analysis.document.model import cell as cell
 from tracefit.analysis.document.terminal import printable, table_text
 from tracefit.flows.messages import handled_by
 from tracefit.replay.core.diagnostic import worst_first
 from tracefit.replay.core.progress import UNDER_WAY
 
 log = logging.getLogger(__name__)
+
+_AFTER_S = 1.0
 
 
 def say(text: str = "") -> None:
@@ -33,7 +34,7 @@ def fail(message: str, status: int) -> int:
 
 
 def log_diagnostics(found: Iterable[str]) -> None:
-    """The worst first. One of severity `info` says what was assumed, and is a note."""
+    """Log diagnostics, the worst first. One of severity `info` says what was assumed, and is a note."""
     for each in worst_first(found):
         if each.severity == "info":
             log.info("note: %s", each)
@@ -96,12 +97,9 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     say(table_text(columns, rows))
 
 
-_AFTER_S = 1.0
-
-
 @contextmanager
 def status_line(command: str) -> Iterator[None]:
-    """A quick command shows none, and nor does one whose stderr is no terminal."""
+    """Show on a terminal's last line what the command is doing, once it has taken a second."""
     started, stack = time.monotonic(), ExitStack()
 
     def words() -> str:

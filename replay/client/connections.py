@@ -156,7 +156,7 @@ class Origin:
         self.family, self.address = _reachable(self.host, parts.port or (443 if self.tls else 80))
 
 
-class Pool:
+class ConnectionPool:
     """Every open connection by descriptor, and the spare ones."""
 
     def __init__(self, url: str, poller: Poller, kernel_stamps: bool) -> None:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from .clock import KERNEL_STAMPS, STAMP_BYTES, STAMP_SPACE, Clock, stamps_us
-from .connections import READ, WRITE, Connection, Origin, Poller, Pool
+from .connections import READ, WRITE, Connection, ConnectionPool, Origin, Poller
 from .messages import Ended, Metrics, Record, Request, Result, Settings, Started, framed
-from .pacing import NEVER, Job, Pacer
+from .pacing import NEVER, Exchange, Pacer
 from .prompts import Bodies, headers_for, redacted, request_head
 from .reply import Reply
 from .sampling import MetricsPage, sample_gpus
@@ -46,7 +46,7 @@ class Client:
         self._settings, self._journal, self._headers = settings, journal, headers
         self._kernel_stamps = KERNEL_STAMPS and settings.kernel_stamps
         self._poller = Poller()
-        self._pool = Pool(settings.url, self._poller, self._kernel_stamps)
+        self._pool = ConnectionPool(settings.url, self._poller, self._kernel_stamps)
         self._pacer = Pacer(settings, process, requests, Bodies(settings, headers).build)
         self._samples, self._returned, self._has_read = process == 0, False, False
         self._held_zero_ns: int | None = None
@@ -86,8 +86,8 @@ class Client:
             if now_us >= sample_us:
                 self._sample(max(sample_us, now_us) if sample_us else 0)
                 sample_us = now_us + min(seldom_us, max(_OFTEN_US, _PAGES_APART * self._page_us))
-            for job in pacer.release(now_us):
-                self._send(job)
+            for exchange in pacer.release(now_us):
+                self._send(exchange)
             if now_us >= chores_us:
                 if stopped():
                     return
@@ -122,22 +122,22 @@ class Client:
             time.sleep(_NAP_US / 1e6)
         return min(due_us - self.clock.now_us(), _ROUND_US)
 
-    def _send(self, job: Job) -> None:
-        job.reply = Reply(job.request.prompt_tokens, job.request.output_tokens)
-        body, job.body = job.body or b"", None
-        job.sent_us = self.clock.now_us()
+    def _send(self, exchange: Exchange) -> None:
+        exchange.reply = Reply(exchange.request.prompt_tokens, exchange.request.output_tokens)
+        body, exchange.body = exchange.body or b"", None
+        exchange.sent_us = self.clock.now_us()
         try:
             connection = self._pool.take()
         except OSError as error:
-            job.reply.fail("connect_failed", str(error))
-            self._end(job, job.sent_us)
+            exchange.reply.fail("connect_failed", str(error))
+            self._end(exchange, exchange.sent_us)
             return
-        connection.user = job
-        job.sent_us = self.clock.now_us()
+        connection.user = exchange
+        exchange.sent_us = self.clock.now_us()
         try:
             connection.send(body)
         except OSError as error:
-            self._closed(connection, job.sent_us, error)
+            self._closed(connection, exchange.sent_us, error)
 
     def _read_round(self, timeout_us: int) -> None:
         """Read every ready socket first, so that one look at the clock covers them.
@@ -195,18 +195,18 @@ class Client:
 
     def _parse(self, connection: Connection, data: bytes, t_us: int, absent: bool, *, stamped: bool) -> None:
         self._parse_held(connection)
-        job = connection.user
-        if (not data or connection.tls or type(job) is not Job) and not (
+        exchange = connection.user
+        if (not data or connection.tls or type(exchange) is not Exchange) and not (
             data := self._unusual_read(connection, data, t_us)
         ):
             return
         # A stamp is that of a read's last packet, so a late read blurs the events before it.
-        reply = job.reply
+        reply = exchange.reply
         events, tokens = reply.events, len(reply.token_us)
         if not reply.done:
-            reply.feed(data, max(t_us, (job.sent_us or 0) + 1))
+            reply.feed(data, max(t_us, (exchange.sent_us or 0) + 1))
         if absent and reply.events - events > stamped:
-            job.late_tokens += len(reply.token_us) - tokens - stamped
+            exchange.late_tokens += len(reply.token_us) - tokens - stamped
         if stamped and not (reply.done or connection.tls):
             connection.endings = reply.next_endings(data)
         self._close_if_done(connection)
@@ -227,13 +227,13 @@ class Client:
             user.feed(data)
         if (user is None and data) or (isinstance(user, MetricsPage) and user.done):
             self._closed(connection, t_us, None)
-        return data if isinstance(user, Job) else b""
+        return data if isinstance(user, Exchange) else b""
 
     def _progress(self, connection: Connection, step: Callable[[], Any]) -> Any:
         """A request that had to wait for its connection counts as sent when it really goes."""
         waiting, now_us = not connection.sent, self.clock.now_us()
         result = step()
-        if waiting and connection.sent and isinstance(connection.user, Job):
+        if waiting and connection.sent and isinstance(connection.user, Exchange):
             connection.user.sent_us = now_us
         return result
 
@@ -258,17 +258,17 @@ class Client:
             user.reply.fail("connect_failed", str(error or "closed during the handshake"))
         self._end(user, t_us)
 
-    def _end(self, job: Job, t_us: int) -> None:
-        reply, request = job.reply, job.request
-        status, job.reply = reply.outcome(), None
+    def _end(self, exchange: Exchange, t_us: int) -> None:
+        reply, request = exchange.reply, exchange.request
+        status, exchange.reply = reply.outcome(), None
         self._failed_connections = self._failed_connections + 1 if status == "connect_failed" else 0
-        self._pacer.ended(job, t_us)
+        self._pacer.ended(exchange, t_us)
         if request.lead_in:
             if status != "ok" or t_us > -_COUNTERS_LAG_US:
                 self._lead_in_prompt_tokens += request.prompt_tokens
                 self._lead_in_output_tokens += max(request.output_tokens, len(reply.token_us))
             return
-        assert job.sent_us is not None and job.due_us is not None
+        assert exchange.sent_us is not None and exchange.due_us is not None
         # An error may quote the prompt, and that of a corpus is the user's own text.
         quoted = self._settings.corpus and status.startswith(("http_", "error_"))
         detail = "" if quoted else redacted(reply.detail, self._headers, self._settings.url)
@@ -278,14 +278,14 @@ class Client:
                 status=status,
                 prompt_tokens=request.prompt_tokens,
                 cached_tokens=reply.cached_tokens,
-                arrival_us=job.arrival_us,
-                sent_us=job.sent_us,
-                late_us=job.sent_us - job.due_us,
-                late_tokens=job.late_tokens,
+                arrival_us=exchange.arrival_us,
+                sent_us=exchange.sent_us,
+                late_us=exchange.sent_us - exchange.due_us,
+                late_tokens=exchange.late_tokens,
                 token_us=reply.token_us.tobytes(),
                 counted=reply.usage is not None,
                 detail=detail[:200],
-                buffered=not job.late_tokens and reply.came_in_bursts(),
+                buffered=not exchange.late_tokens and reply.came_in_bursts(),
                 ended_us=None if status == "ok" else t_us,
             )
         )
@@ -293,19 +293,19 @@ class Client:
     def _time_out(self, now_us: int) -> None:
         limit_s = self._settings.stall_timeout_s
         for connection in list(self._pool.open.values()):
-            job = connection.user
-            if isinstance(job, Job):
+            exchange = connection.user
+            if isinstance(exchange, Exchange):
                 if latest := connection.stamps[-STAMP_BYTES:]:
                     if now_us - stamps_us(latest, self._held_zero_ns or 0)[0] < _STALLS_EVERY_US:
                         continue
                     self._parse_held(connection)
-                times = job.reply.token_us
-                if job.reply.done:
+                times = exchange.reply.token_us
+                if exchange.reply.done:
                     self._close_if_done(connection)
-                elif now_us - (times[-1] if times else job.sent_us or 0) > limit_s * 1e6:
-                    job.reply.fail("timeout", f"no token for {limit_s:g} s")
+                elif now_us - (times[-1] if times else exchange.sent_us or 0) > limit_s * 1e6:
+                    exchange.reply.fail("timeout", f"no token for {limit_s:g} s")
                     self._closed(connection, now_us, None)
-            elif isinstance(job, MetricsPage) and time.monotonic() - connection.opened > 10:
+            elif isinstance(exchange, MetricsPage) and time.monotonic() - connection.opened > 10:
                 self._closed(connection, now_us, TimeoutError())
 
     def _sample(self, t_us: int) -> None:

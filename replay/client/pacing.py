@@ -17,7 +17,7 @@ _BODY_BYTES = 64 << 20  # built ahead of their time, at most
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class Exchange:
     """A request on its way through the client."""
 
     request: Request
@@ -43,39 +43,41 @@ class Pacer:
         self._seats = deque([0] * self._slots or ([-NEVER] if settings.max_in_flight or 0 else []))
         self._idle_since_us = -NEVER
         self._next = next(requests, None)
-        self._coming: list[tuple[int, int, Job]] = []  # a heap by arrival
+        self._coming: list[tuple[int, int, Exchange]] = []  # a heap by arrival
         self._order = count()
-        self._held: deque[Job] = deque()  # arrived, and not yet released
-        self._unbuilt: deque[Job] = deque()
+        self._held: deque[Exchange] = deque()  # arrived, and not yet released
+        self._unbuilt: deque[Exchange] = deque()
         self._built_bytes = 0
 
     @property
     def finished(self) -> bool:
         return not (self._next or self._coming or self._held or self.in_flight)
 
-    def release(self, now_us: int) -> Iterator[Job]:
+    def release(self, now_us: int) -> Iterator[Exchange]:
         """The requests to send now, each with its body."""
-        while job := self._next_in_closed_loop(now_us) if self._slots else self._next_by_arrival(now_us):
-            batch = [job]
+        while exchange := self._next_in_closed_loop(now_us) if self._slots else self._next_by_arrival(now_us):
+            batch = [exchange]
             while len(batch) < (self._settings.gate or 0) and self._held:
                 batch.append(self._held.popleft())
             self.in_flight += len(batch)
             for each in batch:
-                each.due_us = max(job.due_us or 0, each.arrival_us) if each is not job else job.due_us
+                each.due_us = (
+                    max(exchange.due_us or 0, each.arrival_us) if each is not exchange else exchange.due_us
+                )
                 if each.body is None:
                     each.body = self._build(each.request)
                 else:
                     self._built_bytes -= len(each.body)
                 yield each
 
-    def _next_in_closed_loop(self, now_us: int) -> Job | None:
+    def _next_in_closed_loop(self, now_us: int) -> Exchange | None:
         if not self._seats or self._seats[0] > now_us or not (self._coming or self._read_one()):
             return None
-        job = heapq.heappop(self._coming)[2]
-        job.arrival_us = job.due_us = self._seats.popleft()
-        return job
+        exchange = heapq.heappop(self._coming)[2]
+        exchange.arrival_us = exchange.due_us = self._seats.popleft()
+        return exchange
 
-    def _next_by_arrival(self, now_us: int) -> Job | None:
+    def _next_by_arrival(self, now_us: int) -> Exchange | None:
         while self._next and self._next.arrival_us <= now_us:
             self._read_one()
         while self._coming and self._coming[0][0] <= now_us:
@@ -84,9 +86,9 @@ class Pacer:
             return None
         if self._seats:
             self._seats.popleft()
-        job = self._held.popleft()
-        job.due_us = due_us
-        return job
+        exchange = self._held.popleft()
+        exchange.due_us = due_us
+        return exchange
 
     def _held_due_us(self) -> int:
         """When the oldest held request may go."""
@@ -112,22 +114,22 @@ class Pacer:
             self._next.arrival_us if self._next else NEVER,
         )
 
-    def ended(self, job: Job, t_us: int) -> None:
+    def ended(self, exchange: Exchange, t_us: int) -> None:
         self.in_flight -= 1
         self._idle_since_us = max(self._idle_since_us, t_us)
         if self._slots or self._settings.max_in_flight:
             self._seats.append(t_us)
-        if job.turns:
-            turn = job.turns.popleft()
-            self._expect(Job(turn, t_us + turn.think_us, job.turns))
+        if exchange.turns:
+            turn = exchange.turns.popleft()
+            self._expect(Exchange(turn, t_us + turn.think_us, exchange.turns))
 
     def prepare_one(self, now_us: int) -> bool:
         """Read or build one request ahead of its time. Returns whether there was any such work."""
         while self._unbuilt and self._built_bytes < _BODY_BYTES:
-            job = self._unbuilt.popleft()
-            if job.due_us is None:
-                job.body = self._build(job.request)
-                self._built_bytes += len(job.body)
+            exchange = self._unbuilt.popleft()
+            if exchange.due_us is None:
+                exchange.body = self._build(exchange.request)
+                self._built_bytes += len(exchange.body)
                 return True
         if self._slots:
             return len(self._coming) < 2 * self._slots and self._read_one()
@@ -144,9 +146,9 @@ class Pacer:
         if self._next is None:
             return False
         request, self._next = self._next, next(self._requests, None)
-        self._expect(Job(request, request.arrival_us, deque(request.turns or ())))
+        self._expect(Exchange(request, request.arrival_us, deque(request.turns or ())))
         return True
 
-    def _expect(self, job: Job) -> None:
-        heapq.heappush(self._coming, (job.arrival_us, next(self._order), job))
-        self._unbuilt.append(job)
+    def _expect(self, exchange: Exchange) -> None:
+        heapq.heappush(self._coming, (exchange.arrival_us, next(self._order), exchange))
+        self._unbuilt.append(exchange)

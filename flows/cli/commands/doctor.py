@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Annotated
@@ -91,11 +90,10 @@ def _ssh(options: DoctorOptions, common: Common) -> Iterator[Finding]:
 
 
 def _keys(options: DoctorOptions, common: Common) -> Iterator[Finding]:
-    from tracefit.flows.prefect_server import prefect_api, read_secret
+    from tracefit.flows.prefect_server import read_secret_outside_a_flow
 
     def usable(name: str) -> str:
-        with prefect_api() if name.startswith("prefect:") else nullcontext():
-            read_secret(name)
+        read_secret_outside_a_flow(name)
         return f"{name} is set."
 
     for name in dict.fromkeys((*options.key, *_USUAL_KEYS)):
@@ -106,16 +104,14 @@ def _keys(options: DoctorOptions, common: Common) -> Iterator[Finding]:
 
 
 def _prefect(options: DoctorOptions, common: Common) -> Iterator[Finding]:
-    from prefect.settings import get_current_settings
-
-    from tracefit.flows.prefect_server import prefect_api
+    from tracefit.flows.prefect_server import has_prefect_server, prefect_api
 
     def answers() -> str:
         with prefect_api():
             return "The server of PREFECT_API_URL answers."
 
     unset = "PREFECT_API_URL is not set, so each flow starts a temporary server. Set it to schedule flows."
-    yield _tried("prefect", answers) if get_current_settings().api.url else _not_set_up("prefect", unset)
+    yield _tried("prefect", answers) if has_prefect_server() else _not_set_up("prefect", unset)
 
 
 def _server(options: DoctorOptions, common: Common) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""`tracefit list`, `show`, `delete` and `compact`: looking after the store."""
+"""`tracefit sql`, `list`, `show`, `delete` and `compact`: the commands that read and look after the store."""
 
 import sys
 from datetime import UTC, datetime
@@ -25,6 +25,7 @@ _LISTS = {
         "run_summary ORDER BY started_at"
     ),
 }
+_TABLE_ROWS = 1000
 
 
 @app.command(name="list", group=STORE)
@@ -144,9 +145,6 @@ def compact(*, drop_tokens_before: str | None = None, common: Common = COMMON) -
     else:
         say(f"{before:,} parts became {after:,}.")
     return fail(f"{problems[0]} `tracefit doctor` lists all damage.", 1) if problems else 0
-
-
-_TABLE_ROWS = 1000
 
 
 @app.command(group=ANSWER)

@@ -1,5 +1,6 @@
-"""`tracefit demo`."""
+"""`tracefit demo` and `init`: a newcomer's first commands."""
 
+import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
@@ -115,3 +116,41 @@ def _explain_and_plan(store: "Store") -> tuple["Explanation", dict[str, Any]]:
 
 def _show(title: str, document: "Document") -> None:
     say(f"\n{title}\n{to_text(document, whole=False)}")
+
+
+@app.command(group=START)
+def init(
+    log: str,
+    /,
+    *,
+    model: str = "llama-3.1-8b",
+    gpu: str = "H100-SXM",
+    log_model: str | None = None,
+    out: Path | None = None,
+    common: Common = COMMON,
+) -> None:
+    """Write a commented experiment file for your log. It runs as it is, on the simulator.
+
+    Example: `tracefit init gateway.jsonl --model qwen3-32b`
+
+    Parameters
+    ----------
+    log
+        A log file or a stored trace.
+    model
+        A built-in name, a Hugging Face id, or a config.json.
+    gpu
+        A built-in name.
+    log_model
+        The log's name for that model, or several: a,b or '*'. Default: the name that matches --model.
+    out
+        The file to write. Default: the log's name with .toml, in this folder.
+    """
+    from tracefit.analysis.experiments.first_file import write_first_file
+
+    file = write_first_file(common.open(), log, model, gpu, out, log_model)
+    if common.json:
+        print_json({"file": file})
+    else:
+        say(f"Wrote {file}. Put in your flags, price and SLO, and then:")
+        say(f"  tracefit run {shlex.quote(str(file))}{common.store_option}")
