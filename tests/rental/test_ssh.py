@@ -98,7 +98,7 @@ def test_a_host_key_that_is_unknown_or_has_changed_is_refused(trial, sshd, cli, 
     other = f"{known_hosts.read_text().split()[0]} {(sshd.folder / 'user_key.pub').read_text()}"
     known_hosts.write_text(other if known else "")
     error = cli("run", trial.write(on(sshd)), status=1).err
-    assert "RemoteHost key verification failed" in error and "log in once" in error
+    assert "Host key verification failed" in error and "log in once" in error
     assert not trial.starts()
 
 
