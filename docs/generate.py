@@ -23,6 +23,7 @@ def schema() -> Iterator[str]:
     views = sorted(name for name, each in known.items() if each.kind == "views")
     yield "# SQL names\n"
     yield NOTE.format(source="analysis/store/sql")
+    yield 'To list a view\'s columns in your own store, run `tracefit sql "DESCRIBE run_summary"`.\n'
     yield "These names are public, and the `parts` schema is not. The [guide](sql.md) shows them in use.\n"
     yield row("Name", "What it has")
     yield "|---|---|"

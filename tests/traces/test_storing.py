@@ -106,6 +106,11 @@ def test_a_name_is_never_changed_without_being_told(cli, write):
     assert (got["version"], got["requests"]) == (2, 1)
 
 
+def test_a_trace_is_loaded_from_a_stores_path(write, store_path):
+    resolve_trace(open_store(), write(table(1, 2), "prod.csv"))
+    assert prompts(load_trace(str(store_path), "prod")) == [1, 2]
+
+
 def test_a_log_that_is_run_never_mixes_with_a_trace_of_its_name(write):
     store = open_store()
     first, second = write(table(1, 2), "a/prod.csv"), write(table(3), "b/prod.csv")

@@ -1,4 +1,4 @@
--- goodput(ttft_ms, tpot_ms): a row is a run, judged by your own limits. NULL leaves a limit out; failed requests are misses.
+-- goodput(ttft_ms, tpot_ms): a row is a run, judged by your own limits. NULL leaves a limit out; a failed request never meets them.
 CREATE MACRO goodput(ttft_ms, tpot_ms) AS TABLE
 SELECT
     s.run_id, s.experiment, s.execution, s.config, s.workload, s.load, s.source, s.status, s.overloaded, s.requests,

@@ -6,7 +6,7 @@ CREATE TABLE cache_curves (
     computed_at TIMESTAMPTZ,  -- When the curve was computed.
     basis VARCHAR,  -- What showed the reuse: hashes, sessions, cached_tokens or prefix_reuse. Only hashes need no assumption.
     tenant VARCHAR,  -- Null for all requests. A tenant's requests share the cache with the others'.
-    prompt_tokens BIGINT,  -- Of those requests.
+    prompt_tokens BIGINT,  -- The prompt tokens of those requests.
     ceiling DOUBLE,  -- The hit rate of an endless cache.
     cache_tokens BIGINT,  -- The size of one LRU cache that every request goes through.
     hit_rate DOUBLE  -- The share of prompt tokens that it serves.

@@ -3,7 +3,7 @@ CREATE TABLE experiments (
     experiment VARCHAR,
     execution INTEGER,
     started_at TIMESTAMPTZ,
-    digest VARCHAR,  -- Of what is measured; a resume must match it.
+    digest VARCHAR,  -- A digest of what is measured; a resume must match it.
     flow_run_id VARCHAR,
     configs VARCHAR[],  -- The first is the baseline.
     metric VARCHAR,

@@ -62,7 +62,7 @@ CREATE TABLE plans (
     cold_start_s DOUBLE,  -- Billed seconds before a new replica serves.
     scale_lag_s DOUBLE,  -- Seconds over which the autoscaler averages the load.
     reserved_discount DOUBLE,  -- The share of a GPU's price that reserving it is taken to save.
-    reserved_replicas INTEGER,  -- Of hourly_replicas, those that are needed often enough to be worth reserving.
+    reserved_replicas INTEGER,  -- How many of hourly_replicas are needed often enough to be worth reserving.
     reserved_usd_per_month DOUBLE,  -- What they cost, with the rest of hourly_replicas on demand.
     long_prompt_tokens INTEGER,  -- Prompts from this length on force the fleet's size; null if none do.
     long_prompt_share DOUBLE,  -- Their share of the requests.

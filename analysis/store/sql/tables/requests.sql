@@ -20,6 +20,6 @@ CREATE TABLE requests (
     gap_high INTEGER[],  -- Each token's gap is gap_high * 256 + gap_low; the first token's is 0.
     gap_low UTINYINT[],
     ended_us BIGINT,  -- When the client saw a failed request end.
-    offloaded_tokens INTEGER,  -- Those of cached_tokens that were loaded from the CPU; only a simulation knows them.
+    offloaded_tokens INTEGER,  -- The cached tokens that were loaded from the CPU; only a simulation knows them.
     first_tokens INTEGER  -- The tokens of the reply's first chunk.
 )

@@ -8,12 +8,12 @@ CREATE TABLE server_metrics (
     kv_usage DOUBLE,  -- The share of the KV cache that requests hold, 0 to 1.
     preemptions_total BIGINT,  -- Preemptions since the run's first arrival.
     prefix_queries_total BIGINT,  -- Prompt tokens looked up in the prefix cache since then.
-    prefix_hits_total BIGINT,  -- Those that were found.
+    prefix_hits_total BIGINT,  -- The queried prefix tokens that were found in the cache.
     gpu_utilization DOUBLE,  -- Mean utilization of the GPUs, 0 to 1.
     gpu_memory_mib DOUBLE,  -- Memory in use on all GPUs, MiB.
     gpu_temperature_c DOUBLE,  -- The hottest GPU, degrees Celsius.
     gpu_clock_mhz DOUBLE,  -- The slowest GPU's SM clock, MHz.
     gpu_power_w DOUBLE,  -- Power drawn by all GPUs, W.
     draft_tokens_total BIGINT,  -- Tokens that speculative decoding has drafted since the run's first arrival.
-    accepted_tokens_total BIGINT  -- Those that were accepted.
+    accepted_tokens_total BIGINT  -- The drafted tokens that were accepted.
 )

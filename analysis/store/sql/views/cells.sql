@@ -39,7 +39,7 @@ SELECT
     try_cast(any_value(r.effective_config) ->> 'gpu_memory_utilization' AS DOUBLE) AS gpu_memory_utilization,  -- The share of GPU memory that the server says it may use, 0 to 1.
     try_cast(any_value(r.effective_config) ->> 'enable_chunked_prefill' AS BOOLEAN) AS chunked_prefill,  -- Whether the server says that it splits prompts over steps.
     sum(s.requests)::BIGINT AS requests,  -- Requests over all of its runs.
-    sum(s.failed)::BIGINT AS failed,  -- Those that failed.
+    sum(s.failed)::BIGINT AS failed,  -- The requests that failed.
     bool_or(s.overloaded) AS overloaded,  -- Whether any of its runs was overloaded.
     sum(s.output_tokens) / sum(s.duration_s) AS output_tok_s,  -- Output tokens over the runs' summed duration.
     sum(s.prompt_tokens) / sum(s.duration_s) AS input_tok_s,  -- Prompt tokens over the runs' summed duration.

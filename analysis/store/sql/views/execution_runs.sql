@@ -1,4 +1,4 @@
--- A row is a run behind its execution's figures, even if that was superseded: its position was seen through, and it is no mere probe of a search.
+-- A row is a run behind its execution's figures, even if that was superseded: its position finished, and it is not just a probe of a search.
 WITH latest AS (
     -- A resume tries a failed start again, and only the last try counts.
     FROM parts.positions

@@ -19,7 +19,7 @@ SELECT
     configs,  -- Its configs; the first is the baseline.
     varied,  -- What they differ in, such as max_num_seqs or gpu.
     positions,  -- The positions that it has in all.
-    coalesce(d.positions_done, 0) AS positions_done,  -- Those that were seen through.
+    coalesce(d.positions_done, 0) AS positions_done,  -- The positions that finished.
     flow_run_id,  -- The Prefect flow run that last worked on it.
     period_since,  -- The time that its `since` stood for; null without one.
     period_until,  -- The time at which its period ends; null if it is open.

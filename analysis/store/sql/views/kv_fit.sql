@@ -1,4 +1,4 @@
--- A row is a run's KV cache against its traffic. Each column says whether it is of one replica or of the fleet.
+-- A row is a run's KV cache against its traffic. Each column says whether it is for one replica or for the fleet.
 WITH sizes AS (
     SELECT
         run_id,

@@ -1,4 +1,4 @@
--- A row is a run, with its figures and whatever tells it from unlike runs. Figures are null until it ends.
+-- A row is a run, with its figures and the columns that say which runs are comparable. Figures are null until it ends.
 SELECT
     r.run_id,
     r.experiment,

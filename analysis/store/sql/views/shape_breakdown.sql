@@ -24,7 +24,7 @@ SELECT
     r.source,
     n.shape,
     count(*) AS requests,  -- Its ok requests. Failed ones have no output length, and are in run_summary.
-    count(*) / sum(count(*)) OVER (PARTITION BY r.run_id) AS share,  -- Of the run's ok requests.
+    count(*) / sum(count(*)) OVER (PARTITION BY r.run_id) AS share,  -- Their share of the run's ok requests.
     median(q.ttft_ms) AS ttft_p50_ms,  -- Median TTFT, ms.
     quantile_cont(q.ttft_ms, 0.99) AS ttft_p99_ms,  -- p99 TTFT, ms.
     median(q.tpot_ms) AS tpot_p50_ms,  -- Median TPOT, ms.
