@@ -12,14 +12,17 @@ from tracefit.analysis.experiments.check import CheckResult, check_url
 from tracefit.analysis.jobs.requests import CheckRequest
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.store import Store
-from tracefit.flows.artifacts import (
+from tracefit.flows.prefect_server import read_secret
+from tracefit.flows.tasks import (
     artifact_key,
     logging_to_prefect,
+    paid_work,
     publish_summary,
     publish_table,
+    recorded_without_secrets,
+    scheduled_time,
+    worker_store,
 )
-from tracefit.flows.prefect_server import read_secret
-from tracefit.flows.tasks import paid_work, recorded_without_secrets, scheduled_time, worker_store
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.servers.config import Api, EngineName
 from tracefit.replay.workload.options import ClientOptions, Load, Selection

@@ -11,21 +11,25 @@ from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.assets import materialize
 from prefect.cache_policies import NO_CACHE
 
+from tracefit.analysis.experiments.compare import Outcome, outcome_of
 from tracefit.analysis.experiments.execution import Execution
-from tracefit.analysis.experiments.outcome import Outcome, outcome_of
 from tracefit.analysis.experiments.run import Runner
 from tracefit.analysis.experiments.schedule import Experiment, Position, fit_traffic
 from tracefit.analysis.reports.writing import find_report
 from tracefit.analysis.store import Store
-from tracefit.flows.artifacts import (
+from tracefit.flows.prefect_server import read_secret
+from tracefit.flows.tasks import (
     asset,
     logging_to_prefect,
+    paid_work,
     publish_outcome,
     publish_table,
+    recorded_without_secrets,
+    retrying,
+    scheduled_time,
     unless_prefect_is_down,
+    worker_store,
 )
-from tracefit.flows.prefect_server import read_secret
-from tracefit.flows.tasks import paid_work, recorded_without_secrets, retrying, scheduled_time, worker_store
 from tracefit.replay.backends.backend import Session
 from tracefit.replay.core.errors import RunError
 

@@ -15,10 +15,15 @@ from tracefit.analysis.store import Store
 from tracefit.analysis.store.query import export_views
 from tracefit.analysis.store.syncing import checkpoint
 from tracefit.analysis.store.upkeep import compact
-from tracefit.flows.artifacts import logging_to_prefect
 from tracefit.flows.check import announce, fail_unless_passed, with_explanation
 from tracefit.flows.experiment import ExperimentFailed, FlowRunner
-from tracefit.flows.tasks import recorded_without_secrets, retrying, scheduled_time, worker_store
+from tracefit.flows.tasks import (
+    logging_to_prefect,
+    recorded_without_secrets,
+    retrying,
+    scheduled_time,
+    worker_store,
+)
 from tracefit.flows.traffic import drift_task, read_into
 from tracefit.replay.backends.backend import Session
 from tracefit.replay.traces.options import ReadOptions

@@ -17,10 +17,16 @@ from tracefit.analysis.reports.writing import find_report
 from tracefit.analysis.store import Store
 from tracefit.analysis.whatif.demand import Task
 from tracefit.analysis.whatif.sizing import Batch, Sizing, size_batch
-from tracefit.flows.artifacts import logging_to_prefect, publish_summary
 from tracefit.flows.experiment import experiment_flow
 from tracefit.flows.prefect_server import read_secret
-from tracefit.flows.tasks import paid_work, recorded_without_secrets, scheduled_time, worker_store
+from tracefit.flows.tasks import (
+    logging_to_prefect,
+    paid_work,
+    publish_summary,
+    recorded_without_secrets,
+    scheduled_time,
+    worker_store,
+)
 from tracefit.replay.core.errors import InputError, RunError
 
 _CONNECT_S = 15

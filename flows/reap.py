@@ -12,9 +12,14 @@ from prefect.cache_policies import NO_CACHE
 from tracefit.analysis.experiments.ledger import reap_machines
 from tracefit.analysis.jobs.requests import ReapRequest
 from tracefit.analysis.store import open_store
-from tracefit.flows.artifacts import logging_to_prefect, publish_table
 from tracefit.flows.prefect_server import read_secret
-from tracefit.flows.tasks import recorded_without_secrets, retrying, sync_task
+from tracefit.flows.tasks import (
+    logging_to_prefect,
+    publish_table,
+    recorded_without_secrets,
+    retrying,
+    sync_task,
+)
 from tracefit.replay.core.errors import RunError, TracefitError
 from tracefit.replay.rental.reaping import Reaped
 

@@ -14,8 +14,15 @@ from tracefit.analysis.store import Store
 from tracefit.analysis.store.traces import IfExists, resolve_version
 from tracefit.analysis.traffic.fit import fit_trace, load_to_fit
 from tracefit.analysis.traffic.ingest import ingest
-from tracefit.flows.artifacts import asset, logging_to_prefect, publish_table
-from tracefit.flows.tasks import recorded_without_secrets, retrying, scheduled_time, worker_store
+from tracefit.flows.tasks import (
+    asset,
+    logging_to_prefect,
+    publish_table,
+    recorded_without_secrets,
+    retrying,
+    scheduled_time,
+    worker_store,
+)
 from tracefit.replay.traces.options import ReadOptions
 
 log = logging.getLogger(__name__)

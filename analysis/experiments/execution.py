@@ -10,7 +10,6 @@ import polars as pl
 
 from tracefit.analysis.document.model import cell_words
 from tracefit.analysis.experiments.configs import varied
-from tracefit.analysis.experiments.estimate import position_seconds
 from tracefit.analysis.experiments.ledger import StoreLedger
 from tracefit.analysis.experiments.replay import measure, retry_on_new_host
 from tracefit.analysis.experiments.schedule import (
@@ -19,6 +18,7 @@ from tracefit.analysis.experiments.schedule import (
     Position,
     Resumed,
     blocks_of,
+    position_seconds,
     shape_shares,
 )
 from tracefit.analysis.metrics.summary import Summary

@@ -22,7 +22,7 @@ from tracefit.replay.rental.leases import Lease, LeaseRow
 from tracefit.replay.rental.reaping import Reaped, reap, reap_provisioned, tear_down
 from tracefit.replay.rental.runpod import ACCOUNTS
 from tracefit.replay.servers.endpoint import ReadSecret, read_variable
-from tracefit.replay.servers.locks import locked
+from tracefit.replay.servers.process import locked
 
 log = logging.getLogger(__name__)
 

@@ -23,8 +23,8 @@ from tracefit.replay.servers.config import ENGINES, Config
 from tracefit.replay.servers.endpoint import Endpoint, ReadSecret, checked_key, server_at
 from tracefit.replay.servers.launch import MachineFault
 from tracefit.replay.servers.live import LiveServer
-from tracefit.replay.servers.locks import server_lock, server_of
 from tracefit.replay.servers.probe import read_facts
+from tracefit.replay.servers.process import server_lock, server_of
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Served, Workload
 

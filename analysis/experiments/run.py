@@ -10,13 +10,19 @@ from typing import Any
 
 from tracefit.analysis.document.model import Document, Section, Table
 from tracefit.analysis.document.result import Result
-from tracefit.analysis.experiments.compare import CompareResult
-from tracefit.analysis.experiments.estimate import Forecast, estimate, power_of
+from tracefit.analysis.experiments.compare import CompareResult, Outcome, outcome_of
 from tracefit.analysis.experiments.execution import Execution, next_number, to_resume
 from tracefit.analysis.experiments.file import read_experiment
 from tracefit.analysis.experiments.ledger import lock_file
-from tracefit.analysis.experiments.outcome import Outcome, outcome_of
-from tracefit.analysis.experiments.schedule import Experiment, Position, fit_traffic, load_experiment
+from tracefit.analysis.experiments.schedule import (
+    Experiment,
+    Forecast,
+    Position,
+    estimate,
+    fit_traffic,
+    load_experiment,
+    power_of,
+)
 from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.jobs.requests import RunRequest
 from tracefit.analysis.store import Store, open_store
@@ -25,7 +31,7 @@ from tracefit.replay.backends.backend import Session
 from tracefit.replay.core.errors import Check, InputError, NotKnown, TracefitError, refuse_failures
 from tracefit.replay.rental.leases import BudgetReached
 from tracefit.replay.servers.endpoint import ReadSecret, read_variable
-from tracefit.replay.servers.locks import locked
+from tracefit.replay.servers.process import locked
 
 log = logging.getLogger(__name__)
 

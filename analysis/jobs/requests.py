@@ -15,7 +15,7 @@ from tracefit.replay.core.options import Options
 from tracefit.replay.deployment.flags import normal_flags
 from tracefit.replay.deployment.serve_line import read_line
 from tracefit.replay.servers.config import Api, EngineName
-from tracefit.replay.workload.options import ClientOptions, Load, Selection
+from tracefit.replay.workload.options import MAX_SEED, ClientOptions, Load, Selection
 
 if TYPE_CHECKING:
     from tracefit.replay.simulator.fleet import Fleet
@@ -120,6 +120,33 @@ class FitRequest(Request):
     tables_only: bool = False
     """Keep only tables of lengths, and no sample of sessions. Copies then lose the prefix tree."""
     server: ServerDescription = ServerDescription()
+
+
+class SynthRequest(Request):
+    SUBJECT = "profiles"
+
+    profiles: tuple[str, ...] = ()
+    """Profile files or fitted traces. To mix them, give each a weight: chat.json:3 agents.json:1."""
+    name: str
+    """The new trace's name."""
+    requests: int | None = None
+    """How many requests to make. Any two of requests, duration and rate fix the third."""
+    duration: str | None = None
+    """How long the trace lasts, such as 2h. Default: as long as the profile."""
+    rate: float | None = None
+    """Mean requests a second. Default: the profile's. A shape with no rate has no times."""
+    growth: float = 1.0
+    """Multiply the rate by this."""
+    shape: str | None = None
+    """In place of a profile: PROMPT/OUTPUT tokens, or chat, reasoning or summarization. Commas mix them."""
+    spread: float = 0.0
+    """A shape's lengths are uniform within this share of it, such as 0.2."""
+    arrivals: str | None = None
+    """A shape's arrivals: poisson (the default), constant, or gamma:CV such as gamma:2."""
+    seed: int = Field(0, ge=0, le=MAX_SEED)
+    """Seed for every draw."""
+    replace: bool = False
+    """Make this the next version of a trace that exists."""
 
 
 class SimulateRequest(Request):

@@ -23,8 +23,7 @@ from tracefit.analysis.document.figure import (
     tooltips,
 )
 from tracefit.analysis.document.model import Row, cell_words, label_words
-from tracefit.analysis.experiments.compare import Focus
-from tracefit.analysis.experiments.outcome import Outcome
+from tracefit.analysis.experiments.compare import Focus, Outcome
 from tracefit.analysis.reports.run import latency_distributions, run_phases, time_axis, timeline
 from tracefit.analysis.reports.traffic import traffic_figures
 from tracefit.analysis.store import Store

@@ -12,8 +12,7 @@ from tracefit.analysis.document.html import render
 from tracefit.analysis.document.markdown import to_markdown
 from tracefit.analysis.document.model import Document
 from tracefit.analysis.document.result import Result
-from tracefit.analysis.experiments.compare import experiment_document, run_document, runs_where
-from tracefit.analysis.experiments.outcome import outcome_of
+from tracefit.analysis.experiments.compare import experiment_document, outcome_of, run_document, runs_where
 from tracefit.analysis.explanation.document import incident_document, incident_sections
 from tracefit.analysis.explanation.incidents import Explanation, explain
 from tracefit.analysis.explanation.subject import run_subject

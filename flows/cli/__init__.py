@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     command, modules = "".join(words[:1]), [each.name for each in pkgutil.iter_modules(commands.__path__)]
     # Each module takes time to import, so the search stops at the one that has the command.
-    for name in [command, "store", "traffic", "jobs", "run", *modules]:
+    for name in [command, "store", "jobs", "run", *modules]:
         if name in modules and (command.startswith("-") or command not in app):
             importlib.import_module(f"{commands.__name__}.{name}")
     try:

@@ -13,9 +13,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from typing import Any
 
 from tracefit.analysis.document.terminal import printable, table_text
-from tracefit.flows.messages import handled_by
 from tracefit.replay.core.diagnostic import worst_first
-from tracefit.replay.core.progress import UNDER_WAY
+from tracefit.replay.core.progress import UNDER_WAY, handled_by
 
 log = logging.getLogger(__name__)
 

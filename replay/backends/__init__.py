@@ -10,13 +10,13 @@ if TYPE_CHECKING:
 @cache
 def backends() -> dict[str, type["Backend[Any]"]]:
     """Each backend by its `kind`."""
-    from tracefit.replay.backends import local, remote, runpod, simulated, url
+    from tracefit.replay.backends import local, remote, simulated, url
 
     return {
         "emulator": simulated.EmulatorBackend,
         "exec": remote.ExecBackend,
         "local": local.LocalBackend,
-        "runpod": runpod.RunPodBackend,
+        "runpod": remote.RunPodBackend,
         "simulator": simulated.SimulatorBackend,
         "ssh": remote.SshBackend,
         "url": url.UrlBackend,

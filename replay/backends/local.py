@@ -10,7 +10,7 @@ from tracefit.replay.backends.backend import BackendKeys, Booking, LiveBackend, 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.launch import LocalHost, serve
-from tracefit.replay.servers.locks import server_lock
+from tracefit.replay.servers.process import server_lock
 
 
 class LocalBackend(LiveBackend[BackendKeys]):

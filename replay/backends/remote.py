@@ -1,26 +1,38 @@
 """Backends whose servers run on another machine, the user's or a rented one. One is held at a time.
 
 `ssh` reaches it by the system's ssh. `exec` takes any command that passes stdin and stdout, and may rent the
-machine through the user's own commands.
+machine through the user's own commands. `runpod` rents a pod.
 """
 
 import logging
+import math
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
-from tracefit.replay.backends.backend import WEEK_S, BackendKeys, Booking, CommandKey, LiveBackend, S, Session
+from tracefit.replay.backends.backend import (
+    WEEK_S,
+    BackendKeys,
+    Booking,
+    CommandKey,
+    LiveBackend,
+    S,
+    SecretName,
+    Session,
+)
 from tracefit.replay.core.errors import InputError, NotKnown, RunError
 from tracefit.replay.deployment.harmless import key_like
 from tracefit.replay.rental.commands import Commands
 from tracefit.replay.rental.leases import session_of
 from tracefit.replay.rental.provider import BOOT_S, Need, Provider
 from tracefit.replay.rental.renting import MOST_BAD_MACHINES, Rented, Renter
+from tracefit.replay.rental.runpod import RunPod
 from tracefit.replay.servers.config import Config
 from tracefit.replay.servers.endpoint import Endpoint
 from tracefit.replay.servers.launch import MachineFault, NotReady, serve
@@ -30,6 +42,8 @@ from tracefit.replay.servers.remote import RemoteHost
 from tracefit.replay.workload.options import ClientOptions
 
 log = logging.getLogger(__name__)
+
+_SPARE_DISK_GB = 60
 
 
 class HostKeys(BackendKeys):
@@ -289,3 +303,71 @@ class ExecBackend(HostBackend[ExecKeys]):
 
     def _words(self, command: str | Sequence[str]) -> list[str]:
         return words_of(command, self.folder)
+
+
+class RunPodKeys(RentalKeys, SshConfigKeys):
+    per_config = exclusive = ("gpu_fallbacks", "image")
+
+    gpu_fallbacks: list[str] = []
+    """For runpod: the kinds of GPU to take, in order, when gpu cannot be had."""
+    provider_key: SecretName | None = None
+    """For runpod: the name of the account's API key, written like api_key. Default: RUNPOD_API_KEY."""
+    share_provider_key: bool = False
+    """For runpod: give the machine that key, so that it can surely delete itself at its deadline."""
+    disk_gb: int = Field(100, gt=0, le=100_000)
+    """For runpod: the disk, which must hold the model. 70B parameters at 16 bits need 200."""
+    min_cuda_version: str | None = Field(None, pattern=r"^\d+\.\d+$")
+    """For runpod: the oldest CUDA, such as "13.0", that the driver may have. Default: what vLLM's image
+    needs."""
+
+
+class RunPodBackend(HostBackend[RunPodKeys]):
+    Keys = RunPodKeys
+    needs = ("model", "gpu")
+    states_prices = True
+    uses_docker = False  # the pod is the image
+    lacks_gpus = ("A100-40GB", "A10G")
+
+    @property
+    def rents(self) -> bool:
+        return True
+
+    @property
+    def new_disk_gb(self) -> int:
+        return self.keys.disk_gb
+
+    def for_a_plan(self, checkpoint_gb: float) -> dict[str, Any]:
+        return {"disk_gb": math.ceil(checkpoint_gb) + _SPARE_DISK_GB}
+
+    def secret_names(self) -> list[str]:
+        return [*super().secret_names(), self._key_name]
+
+    @property
+    def _key_name(self) -> str:
+        return self.keys.provider_key or RunPod.key_variable
+
+    def gpu_choices(self, config: Config) -> list[str]:
+        return [str(config.gpu), *self.keys_of(config).gpu_fallbacks]
+
+    def check(self, configs: Sequence[Config], client: ClientOptions, max_usd: float | None) -> None:
+        super().check(configs, client, max_usd)
+        if len({(c.hardware, c.image) for c in configs}) > len({c.hardware for c in configs}):
+            raise InputError(
+                "A rented pod has one image, so configs that share its GPU cannot differ in image. Compare "
+                'images with kind = "ssh", on a host that has Docker.'
+            )
+
+    def check_this_machine(self, configs: Sequence[Config]) -> None:
+        ssh_options(self.path(self.keys.ssh_config))
+
+    def provider(self, booking: Booking) -> RunPod:
+        own = self.keys
+        return RunPod(
+            booking.read_secret(self._key_name),
+            disk_gb=own.disk_gb,
+            boot_timeout_s=own.boot_timeout,
+            min_cuda_version=own.min_cuda_version,
+            share_key=own.share_provider_key,
+            ssh_options=ssh_options(self.path(own.ssh_config)),
+            python=own.python,
+        )

@@ -34,9 +34,8 @@ from tracefit.replay.servers.endpoint import (
     server_at,
 )
 from tracefit.replay.servers.launch import CannotStart
-from tracefit.replay.servers.locks import server_lock, server_of
 from tracefit.replay.servers.probe import is_healthy, read_facts
-from tracefit.replay.servers.process import filled
+from tracefit.replay.servers.process import filled, server_lock, server_of
 from tracefit.replay.workload.options import ClientOptions
 
 _LINGERING_S = 10  # after a switch, the old server may go on answering for a moment

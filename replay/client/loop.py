@@ -1,18 +1,35 @@
-"""The event loop: send what is due, read what has come, and journal each request as it ends."""
+"""The event loop: send what is due, read what has come, and journal each request as it ends.
+
+It also samples `/metrics` and the GPUs. Those samples are journalled as text, and parsed elsewhere.
+"""
 
 import os
+import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from .clock import KERNEL_STAMPS, STAMP_BYTES, STAMP_SPACE, Clock, stamps_us
-from .connections import READ, WRITE, Connection, ConnectionPool, Origin, Poller
-from .messages import Ended, Metrics, Record, Request, Result, Settings, Started, framed
+import httptools
+
+from .connections import (
+    KERNEL_STAMPS,
+    READ,
+    STAMP_BYTES,
+    STAMP_SPACE,
+    WRITE,
+    Clock,
+    Connection,
+    ConnectionPool,
+    Origin,
+    Poller,
+    stamps_us,
+)
+from .messages import Ended, GpuSample, Metrics, Record, Request, Result, Settings, Started, framed
 from .pacing import NEVER, Exchange, Pacer
 from .prompts import Bodies, headers_for, redacted, request_head
 from .reply import Reply
-from .sampling import MetricsPage, sample_gpus
 
 # The loop never waits longer than a round, so a longer absence shows that it was busy or descheduled.
 _ROUND_US = 4_000
@@ -29,6 +46,68 @@ _GIVE_UP_AFTER = 50  # connections in a row that failed
 _READY_WITHIN_US = 3_000_000
 _COUNTERS_LAG_US = 100_000  # a server may count a token a little after it has sent it
 _READ_BYTES = 65_536
+
+
+_LONGEST_PAGE = 32 << 20
+
+
+class MetricsPage:
+    """One reply of `/metrics`, read on the same loop as the streams."""
+
+    def __init__(self, asked_us: int, replica: int) -> None:
+        self.asked_us, self.replica = asked_us, replica
+        self.done = self.whole = False
+        self._body = bytearray(b"\n")
+        self._parser: Any = httptools.HttpResponseParser(self)
+
+    def feed(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.done = True
+
+    def on_body(self, chunk: bytes) -> None:
+        self._body += chunk
+        self.done = len(self._body) > _LONGEST_PAGE
+
+    def on_message_complete(self) -> None:
+        self.done = self.whole = True
+
+    def lines(self, names: list[str]) -> str:
+        """The lines of the named metrics: a few hundred bytes of a page of 75 kB."""
+        found, body = [], self._body + b"\n"
+        for name in names if self._parser.get_status_code() == 200 else ():
+            end = 0
+            while (start := body.find(b"\n" + name.encode(), end)) >= 0:
+                end = body.find(b"\n", start + 1)
+                found.append(body[start + 1 : end + 1])
+        self._parser, self._body = None, bytearray()
+        return b"".join(found).decode(errors="replace")
+
+
+def sample_gpus(
+    command: list[str], every_s: float, clock: Clock, write: Callable[[Record], None]
+) -> threading.Event:
+    """Run `command` again and again on a thread, which only waits for it. Set the event to stop."""
+    stop = threading.Event()
+
+    def work() -> None:
+        with suppress(OSError):  # no such program: no samples
+            while not stop.is_set():
+                with suppress(subprocess.SubprocessError):
+                    done = subprocess.run(
+                        command,
+                        stdin=subprocess.DEVNULL,
+                        capture_output=True,
+                        text=True,
+                        timeout=10,
+                        check=True,
+                    )
+                    write(GpuSample(clock.now_us(), done.stdout))
+                stop.wait(every_s)
+
+    threading.Thread(target=work, daemon=True).start()
+    return stop
 
 
 class Client:

@@ -1,5 +1,6 @@
 """How far long work has come. The library keeps count here, and the command line shows it on a terminal."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,3 +24,22 @@ def tracking(doing: str, total: float | None = None) -> Iterator[Progress]:
         yield task
     finally:
         UNDER_WAY.remove(task)
+
+
+@contextmanager
+def handled_by(handler: logging.Handler) -> Iterator[None]:
+    """Send what the library logs to `handler` within the block, unless an outer block has one like it."""
+    logger = logging.getLogger("tracefit")
+    if any(type(other) is type(handler) for other in logger.handlers):
+        yield
+        return
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -21,8 +21,15 @@ from tracefit.replay.deployment.harmless import key_like
 from tracefit.replay.rental.leases import moment, session_of
 from tracefit.replay.rental.provider import Machine, Need, NeverBooted, Offer, Provider
 from tracefit.replay.servers.link import Transport, opening
-from tracefit.replay.servers.locks import locked
-from tracefit.replay.servers.process import Command, filled, guarded, last_lines, wait_checking, words_of
+from tracefit.replay.servers.process import (
+    Command,
+    filled,
+    guarded,
+    last_lines,
+    locked,
+    wait_checking,
+    words_of,
+)
 
 _RELEASE_S = 400  # with the checks before and after it, within the 600 for which a watchdog waits
 _REACH_S = 60  # provision has waited for the machine, so it must answer soon

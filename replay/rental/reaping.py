@@ -17,7 +17,7 @@ from tracefit.replay.rental import leases
 from tracefit.replay.rental.commands import Commands
 from tracefit.replay.rental.leases import Lease, LeaseRow, Ledger
 from tracefit.replay.rental.provider import Machine, Provider
-from tracefit.replay.servers.locks import locked
+from tracefit.replay.servers.process import locked
 from tracefit.replay.servers.watchdog import watchdog
 
 

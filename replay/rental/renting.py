@@ -25,7 +25,7 @@ from tracefit.replay.rental.provider import (
 from tracefit.replay.rental.reaping import reap, watched
 from tracefit.replay.servers.launch import MachineFault, fault_in
 from tracefit.replay.servers.link import Unreachable, linked
-from tracefit.replay.servers.locks import locked
+from tracefit.replay.servers.process import locked
 from tracefit.replay.servers.remote import RemoteHost
 
 log = logging.getLogger(__name__)

@@ -1,5 +1,7 @@
-"""Processes on this machine: those that must not outlive us, and the commands that users write."""
+"""Processes on this machine: those that must not outlive us, the user's commands, and locks between runs."""
 
+import fcntl
+import logging
 import os
 import re
 import shlex
@@ -7,15 +9,16 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeVar
+from urllib.parse import urlsplit
 
 import tenacity
 
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.deployment.harmless import masked
+from tracefit.replay.deployment.harmless import harmless_url, masked
 from tracefit.replay.servers import guardian
 
 T = TypeVar("T")
@@ -24,6 +27,8 @@ _PROMPT = re.compile(r"\bprompt(_token_ids)?[:=] ?['\"\[]")  # as vLLM logs a re
 Command = str | Sequence[str]  # as a user writes it: a line for the shell, or its words
 _PIECE = re.compile(r"""\\.|['"]|(?<!\$)\{(\w+)\}""", re.DOTALL)
 _INERT = re.compile(r"[\w.:+-]+", re.ASCII)  # the same to a shell, however it is quoted
+
+log = logging.getLogger(__name__)
 
 
 def poll(ask: Callable[[], T], timeout_s: float, every_s: float = 0.2) -> T:
@@ -150,3 +155,43 @@ def words_of(command: Command, folder: Path) -> list[str]:
     except ValueError:
         raise InputError("exec cannot be split into words. Write it as a list.") from None
     return [str(folder / Path(program).expanduser()) if "/" in program else program, *words]
+
+
+@contextmanager
+def locked(path: Path, waiting_for: str | None = None) -> Iterator[int | None]:
+    """Hold a file lock, which goes when its holder does, and yield its descriptor.
+
+    If it is taken, wait and log what for. Without `waiting_for`, yield None instead.
+    """
+    # Linux refuses O_CREAT on another user's file in /tmp, even to read it.
+    descriptor = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ours = True
+        except BlockingIOError:
+            ours = waiting_for is not None
+            if ours:
+                log.info("Waiting for %s.", waiting_for)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor if ours else None
+    finally:
+        os.close(descriptor)
+
+
+def server_of(url: str) -> str:
+    """One name for the spellings of a server's base URL."""
+    parts = urlsplit(harmless_url(url))
+    host = "127.0.0.1" if parts.hostname in ("localhost", "::1", "0.0.0.0") else parts.hostname
+    return f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}{parts.path}"
+
+
+@contextmanager
+def server_lock(lock_file: Callable[[str], Path], *servers: str) -> Iterator[None]:
+    """Wait until nobody who shares this machine or this store is loading these servers, and keep them out."""
+    files = {server: lock_file(f"server {server}") for server in sorted(servers)}
+    machine_wide = {name: Path(tempfile.gettempdir(), f"tracefit-{f.name}.lock") for name, f in files.items()}
+    with ExitStack() as stack:
+        for server, path in (*machine_wide.items(), *files.items()):  # in one order, so none can deadlock
+            stack.enter_context(locked(path, f"{server}, which another run of tracefit is loading"))
+        yield

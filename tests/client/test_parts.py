@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracefit.replay.client import pacing
-from tracefit.replay.client.clock import Clock
+from tracefit.replay.client.connections import Clock
 from tracefit.replay.client.messages import Request, Settings
 from tracefit.replay.client.prompts import Bodies
 from tracefit.replay.runs.server_metrics import parse_gpus, parse_metrics

@@ -15,15 +15,15 @@ from tests.waiting import TRACEFIT, wait_for
 from tracefit.analysis.experiments.ledger import lock_file
 from tracefit.analysis.store import open_store
 from tracefit.flows import tasks, traffic
-from tracefit.flows.artifacts import asset
 from tracefit.flows.check import check_flow
 from tracefit.flows.experiment import ExperimentFailed, experiment_flow
 from tracefit.flows.nightly import nightly_flow
 from tracefit.flows.reap import reap_flow
+from tracefit.flows.tasks import asset
 from tracefit.flows.traffic import fit_flow, ingest_flow
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.rental import leases
-from tracefit.replay.servers.locks import server_lock, server_of
+from tracefit.replay.servers.process import server_lock, server_of
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("prefect", "no_report")]
 

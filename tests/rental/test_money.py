@@ -20,7 +20,7 @@ from tracefit.replay.rental.leases import Allowance, BudgetReached, Lease
 from tracefit.replay.rental.provider import Need
 from tracefit.replay.rental.renting import Renter
 from tracefit.replay.rental.runpod import RunPod
-from tracefit.replay.servers.locks import locked
+from tracefit.replay.servers.process import locked
 from tracefit.replay.servers.watchdog import watchdog
 
 pytestmark = pytest.mark.system

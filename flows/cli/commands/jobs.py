@@ -27,6 +27,17 @@ def fit(request: requests.FitRequest, common: Common) -> Result:
     return analysis.fit(common.store, request)
 
 
+@command(requests.SynthRequest, TRAFFIC)
+def synth(request: requests.SynthRequest, common: Common) -> Result:
+    """Make a new trace from profiles, or from a plain shape.
+
+    Example: `tracefit synth prod --name next-year --growth 3 --duration 1h`
+    """
+    from tracefit.analysis.traffic.synth import synth
+
+    return synth(common.store, request)
+
+
 @command(requests.CacheRequest, TRAFFIC)
 def cache(request: requests.CacheRequest, common: Common) -> Result:
     """Show what a prefix cache is worth on a trace: its hit rate at every size.

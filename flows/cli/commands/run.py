@@ -65,7 +65,7 @@ def run(request: RunRequest, common: Common) -> int:
 
 
 def _as_a_flow(store: "Store", file: Path, resume: bool) -> tuple["ExperimentResult", Path | None]:
-    from tracefit.analysis.experiments.outcome import outcome_of
+    from tracefit.analysis.experiments.compare import outcome_of
     from tracefit.analysis.experiments.run import ExperimentResult
     from tracefit.flows.prefect_server import prefect_api
 
@@ -160,10 +160,10 @@ def serve(
 
     from tracefit.analysis.experiments.nightly import nightly_trace
     from tracefit.analysis.store.syncing import sync
-    from tracefit.flows.artifacts import artifact_key
     from tracefit.flows.nightly import nightly_flow
     from tracefit.flows.prefect_server import read_secret
     from tracefit.flows.reap import reap_flow
+    from tracefit.flows.tasks import artifact_key
 
     nightly_trace(file, logs, publish, store)
     if drop_tokens_before:
