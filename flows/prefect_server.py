@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import httpx
 
@@ -56,10 +57,24 @@ def temporary_server(*, schedules: bool = False) -> Iterator[str]:
 
 def has_prefect_server() -> bool:
     """Whether the user has named one, in the environment or in a profile."""
+    if not _may_have_settings():  # importing Prefect takes over a second
+        return False
     _keep_prefect_quiet()
     from prefect.settings import get_current_settings
 
     return bool(get_current_settings().api.url)
+
+
+def _may_have_settings() -> bool:
+    """Whether any of the places from which Prefect reads the URL of its API could name one."""
+    env = {name.upper(): value for name, value in os.environ.items()}
+    if "prefect" in sys.modules or env.keys() & {"PREFECT_API_URL", "PREFECT_PROFILES_PATH"}:
+        return True
+    profiles = Path(env.get("PREFECT_HOME") or "~/.prefect", "profiles.toml").expanduser()
+    project = Path("pyproject.toml")
+    if project.is_file() and b"tool.prefect" in project.read_bytes():
+        return True
+    return any(os.path.exists(path) for path in (str(profiles), ".env", "prefect.toml"))
 
 
 def _keep_prefect_quiet() -> None:

@@ -1,5 +1,9 @@
 """The local side of `tracefit doctor`. The store's side is in tests/store."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 
@@ -41,3 +45,23 @@ def test_a_server_gets_one_small_request(cli, server, monkeypatch):
     assert (len(server.trials), server.bodies) == (1, [])
     server.refusal = lambda *_: (500, "the engine is dead")
     assert "the engine is dead" in cli("doctor", "--url", server.url, status=1).out
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("home/profiles.toml", 'active = "ours"\n[profiles.ours]\nPREFECT_API_URL = "{}"'),
+        (".env", "PREFECT_API_URL={}"),
+        ("prefect.toml", '[api]\nurl = "{}"'),
+        ("pyproject.toml", '[tool.prefect.api]\nurl = "{}"'),
+        ("pyproject.toml", '[project]\ndependencies = ["prefect"]'),
+    ],
+)
+def test_a_prefect_server_is_found_wherever_prefect_reads_it(tmp_path, name, text):
+    (tmp_path / "home").mkdir()
+    (tmp_path / name).write_text(text.format("http://127.0.0.1:9/api"))
+    code = "import sys, tracefit.flows.prefect_server as s\n"
+    code += "print(s.has_prefect_server(), 'prefect' in sys.modules)"
+    env = os.environ | {"PREFECT_HOME": str(tmp_path / "home")}
+    found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env, text=True)
+    assert found.split() == [str("{}" in text)] * 2

@@ -1,4 +1,4 @@
-"""From an experiment file's `[server]`, `[configs]` and `[grid]` to the configs that are run."""
+"""The configs that are run, made from an experiment file's `[server]`, `[configs]` and `[grid]`."""
 
 import itertools
 import math

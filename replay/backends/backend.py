@@ -189,7 +189,7 @@ class Backend(ABC, Generic[S]):
         """Refuse at once if this machine cannot bring the configs up."""
 
     def running(self, config: Config) -> Endpoint | None:
-        """Where that config is served already, if it is."""
+        """The endpoint at which that config is served already, if there is one."""
         return None
 
     def secret_names(self) -> list[str]:

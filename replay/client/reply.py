@@ -112,7 +112,7 @@ class Reply:
         return iter(_endings(after, found[2])[had - after : max(self._output_tokens - 1 - after, 0)])
 
     def skipped(self, t_us: list[int]) -> None:
-        """The same as `feed`, for reads at these times that had the expected endings."""
+        """Count the reads at these times, which had the expected endings, as `feed` would have."""
         if not all(map(lt, [self.read_us, *t_us], t_us)):
             t_us = [*accumulate(t_us, lambda before, at: max(before + 1, at), initial=self.read_us)][1:]
         if t_us:

@@ -104,7 +104,7 @@ class Provider(ABC):
 
     @abstractmethod
     def arguments(self) -> list[object]:
-        """As JSON, what its class needs in another process to delete a machine. It may hold a key."""
+        """The JSON arguments with which another process can make this provider. They may hold a key."""
 
     def stored_arguments(self, name: str) -> dict[str, Any] | None:
         """What `reap` needs from the lease to make this provider again. It holds no key."""

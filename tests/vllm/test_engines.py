@@ -9,7 +9,7 @@ import pytest
 
 from tests.vllm.conftest import ENV, MODEL
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("no_report")]
 
 
 @pytest.fixture
