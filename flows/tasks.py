@@ -20,8 +20,8 @@ from prefect.assets import Asset, AssetProperties
 from prefect.cache_policies import NO_CACHE
 from prefect.exceptions import MissingContextError
 
-from tracefit.analysis.document.markdown import to_markdown
 from tracefit.analysis.document.model import Document
+from tracefit.analysis.document.result import to_markdown
 from tracefit.analysis.experiments.compare import Outcome
 from tracefit.analysis.planning.question import read_fleet
 from tracefit.analysis.store import Store, open_store

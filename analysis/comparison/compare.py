@@ -1,4 +1,4 @@
-"""The rows of `comparisons`, for a stored experiment, for two runs or for bare figures."""
+"""The rows of `comparisons`: for a stored experiment, for two runs, or for a CSV file of throughputs."""
 
 import csv
 import datetime
@@ -51,9 +51,6 @@ SELECT s.*, r.workload_digest, r.model_revision, r.engine_version, r.gpu_uuid, r
     r.effective_config, r.unverified, NULL::VARCHAR AS note, s.duration_s AS seconds
 FROM (FROM run_summary WHERE run_id = $1) AS s JOIN (FROM runs WHERE run_id = $1) AS r USING (run_id)
 """
-_UNFORCED = (
-    "SELECT DISTINCT run_id FROM parts.requests WHERE status IN ('short_output', 'long_output') AND {}"
-)
 _OK_REQUESTS = "SELECT * EXCLUDE (gap_high, gap_low) FROM parts.requests WHERE status = 'ok' AND {}"
 
 
@@ -92,7 +89,7 @@ def compare_experiment(store: Store, record: Row, price_per_hour: float | None =
     )
     if price_per_hour:
         runs = runs.with_columns(price_per_hour=pl.lit(price_per_hour))
-    unforced = store.query(_UNFORCED.format(among("run_id", run_ids)))["run_id"].to_list()
+    unforced = _unforced(store, run_ids)
     done = store.query(
         "SELECT DISTINCT position FROM parts.positions WHERE experiment = ? AND execution = ?", key
     ).height
@@ -150,7 +147,7 @@ def compare_runs(store: Store, baseline: str, other: str, price_per_hour: float 
         runs = runs.with_columns(price_per_hour=pl.lit(price_per_hour))
     # Whatever differs between the two was chosen by whoever names them.
     varied = ["model", "engine", *(["gpu"] if runs.select("gpu", "gpu_uuid").n_unique() > 1 else [])]
-    unforced = store.query(_UNFORCED.format(among("run_id", runs["run_id"])))["run_id"].to_list()
+    unforced = _unforced(store, runs["run_id"])
     first, source = runs.row(0, named=True), min(runs["source"], key="measured".__eq__)
     general = [*eligibility.reasons(runs, varied, first["load"], of_runs(store, runs["run_id"]))]
     against = {other: _Reasons([*eligibility.voiding_reasons(runs, varied, unforced)], general, runs)}
@@ -192,6 +189,12 @@ def save_comparisons(store: Store, rows: list[Row]) -> None:
     if rows:
         frame = pl.DataFrame(rows, infer_schema_length=None).drop("raw_change_pct", "adjusted_value")
         store.append("comparisons", frame.with_columns(computed_at=datetime.datetime.now(datetime.UTC)))
+
+
+def _unforced(store: Store, run_ids: pl.Series) -> list[str]:
+    """The runs in which a reply did not have the length that was asked for."""
+    wrong = f"status IN ('short_output', 'long_output') AND {among('run_id', run_ids)}"
+    return store.query(f"SELECT DISTINCT run_id FROM parts.requests WHERE {wrong}")["run_id"].to_list()
 
 
 def _by_position(store: Store, cell: pl.DataFrame) -> pl.DataFrame:
@@ -281,6 +284,8 @@ def verdict(change: Change, metric: str) -> str:
         return "inconclusive"
     return "better" if (change.change_pct > 0) == (metric in RATES) else "worse"
 
+
+# The CSV file of `tracefit compare`: config,output_tok_s, with a row for each position, in order
 
 _MOST_CONFIGS = 200
 _COLUMNS = ("config", "output_tok_s")

@@ -1,12 +1,13 @@
-"""What every job returns."""
+"""What every job returns, and how its document is rendered as terminal text and as Markdown."""
 
+import decimal
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from tracefit.analysis.document.markdown import to_markdown
-from tracefit.analysis.document.model import Document
-from tracefit.analysis.document.terminal import to_text
+from tracefit.analysis.document.model import HEADINGS, Document, cell
 
 if TYPE_CHECKING:
     import polars as pl
@@ -44,3 +45,86 @@ class Result(ABC):
 
     def _repr_markdown_(self) -> str:
         return to_markdown(self.document(), whole=True)
+
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that users' text cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def table_text(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Aligned columns. Nothing is cut or wrapped, because a shortened number misleads."""
+    values = list(rows)
+    texts = [list(columns), *([printable(cell(v)).replace("\n", " ") for v in row] for row in values)]
+    widths = [max(len(row[i]) for row in texts) for i in range(len(columns))]
+    numeric = [
+        any(type(row[i]) in (int, float, decimal.Decimal) for row in values) for i in range(len(columns))
+    ]
+    texts.insert(1, ["─" * min(width, 60) for width in widths])
+    return "\n".join(
+        "  ".join(
+            text.rjust(width) if right else text.ljust(width)
+            for text, width, right in zip(row, widths, numeric, strict=True)
+        ).rstrip()
+        for row in texts
+    )
+
+
+def to_text(document: Document, *, whole: bool = True) -> str:
+    """The answer and its table; if `whole`, the facts and the sections too. A command logs the warnings."""
+    source = f"{document.source.upper()}: " if document.source in ("simulated", "emulated") else ""
+    caution = f" [{document.caution}]" if document.caution else ""
+    blocks = [[f"{source}{document.decision}{caution}", *document.evidence]]
+    if document.table:
+        blocks.append([table_text(document.table.columns, document.table.rows)])
+    if whole:
+        blocks = [[document.title], *blocks, [f"{name}: {fact}" for name, fact in document.facts.items()]]
+        for section in document.sections:
+            tables = ([table_text(table.columns, table.rows)] for table in section.tables)
+            blocks += [[f"{section.title}:", *(f"  {line}" for line in section.lines)], *tables]
+            blocks += ([command] for command in section.commands)
+        if document.trust:
+            blocks.append(["How far to trust it:", *(f"  {line}" for line in document.trust)])
+    return printable("\n\n".join(filter(None, map("\n".join, blocks))))
+
+
+def escaped(text: object) -> str:
+    """Escape users' text, so that Markdown shows it as it is."""
+    plain = re.sub(r"([\\`*\[\]|#~!$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(text).split()))
+    return plain.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [map(escaped, columns), ["---"] * len(columns), *(map(escaped, map(cell, row)) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {escaped(line)}" for line in lines)
+
+
+def _code(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
+def to_markdown(summary: Document, *, whole: bool = False) -> str:
+    """The first screen and the diagnostics; if `whole`, the further sections too."""
+    parts = [
+        f"## {escaped(summary.decision)}",
+        " · ".join([*(f"**{escaped(label)}**" for label in summary.labels), escaped(summary.heading)]),
+        *map(escaped, summary.evidence),
+        markdown_table(summary.table.columns, summary.table.rows) if summary.table else "",
+        "\n".join(f"- **{name}:** {escaped(fact)}" for name, fact in summary.facts.items()),
+    ]
+    groups = {HEADINGS[severity]: found for severity, found in summary.diagnostics.items()}
+    for heading, lines in {"How far to trust it": summary.trust, **groups}.items():
+        parts += [f"### {heading}", _bullets(lines)] if lines else []
+    for section in summary.sections if whole else ():
+        parts += [f"### {escaped(section.title)}", _bullets(section.lines)]
+        parts += [markdown_table(table.columns, table.rows) for table in section.tables]
+        parts += map(_code, section.commands)
+    return "\n\n".join(filter(None, parts)) + "\n"

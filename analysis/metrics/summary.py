@@ -230,6 +230,8 @@ def _peaks(rows: pl.DataFrame) -> dict[str, int]:
     }
 
 
+# How a run ended: its status, and what a reader of its figures must know
+
 # Lateness below this, or below a fiftieth of the median TTFT, moves no figure that people compare.
 LATE_SEND_MS = 10.0
 LATE_READ_SHARE = 0.01

@@ -9,9 +9,8 @@ from typing import Any, Literal
 
 from tracefit.analysis.document.figure import Figure
 from tracefit.analysis.document.html import render
-from tracefit.analysis.document.markdown import to_markdown
 from tracefit.analysis.document.model import Document
-from tracefit.analysis.document.result import Result
+from tracefit.analysis.document.result import Result, to_markdown
 from tracefit.analysis.experiments.compare import experiment_document, outcome_of, run_document, runs_where
 from tracefit.analysis.explanation.document import incident_document, incident_sections
 from tracefit.analysis.explanation.incidents import Explanation, explain

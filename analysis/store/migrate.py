@@ -178,6 +178,8 @@ def _migrate(store: Store) -> None:
     publish(store, generation)
 
 
+# Deletions from before stores recorded them
+
 _LAST_SYNC_FILE = "last-sync-of-format-2.json"
 _IDS: dict[str, tuple[Kind, str]] = {
     "run_starts": ("run", "run_id"),

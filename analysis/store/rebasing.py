@@ -249,6 +249,8 @@ def _copy(
     return copy
 
 
+# Renumbering the requests of this store's runs
+
 Place = tuple[str, int | None]  # a run's trace and version
 
 

@@ -194,6 +194,8 @@ def _repair_remote(store: Store, remote: Remote) -> int:
     return len(bad)
 
 
+# Merging a remote's snapshot
+
 _TRACE_TABLES = ("traces", "trace_requests")
 
 
@@ -344,6 +346,8 @@ def _choose_histories(
         ]
     return given_up
 
+
+# Rows that both sides have under different part names, as after a compaction
 
 _OWNER = dict.fromkeys(catalog.NAMED_BY_RUN, "run_id") | {"traces": "batch", "trace_requests": "batch"}
 _RENUMBERED = ("trace", "trace_version", "version")  # these may differ between two copies of one row

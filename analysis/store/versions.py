@@ -182,6 +182,8 @@ def overlapping(first_us: float, last_us: float) -> Callable[[Span], bool]:
     )
 
 
+# From staged requests to a version's batch. An append reads only the stored requests near the new ones.
+
 # In a dated trace, a request id that comes again after longer than this is another request.
 REPEAT_WINDOW_US = 7 * 86_400 * 10**6
 STABLE_ID = "coalesce(stable_id, request_id)"

@@ -1,8 +1,10 @@
 """The `ingest` job."""
 
 import logging
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tracefit.analysis.document.model import Document, Section, Table
@@ -11,14 +13,17 @@ from tracefit.analysis.jobs.job import StoreOrPath
 from tracefit.analysis.store import open_store, traces
 from tracefit.replay.core.text import first_few
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.traces.reading import Preview, preview
+from tracefit.replay.traces.reading import DATES, BadLine, Reading, read_logs
 from tracefit.replay.traces.sources import Log
+from tracefit.replay.traces.staging import COLUMNS, Staging
 from tracefit.replay.workload.options import duration_text
 
 log = logging.getLogger(__name__)
 
 _DETECT_EVERYTHING = ReadOptions()
-_SHOWN_BAD_LINES, _SHOWN_NAMES = 20, 20
+_SHOWN_BAD_LINES, _SHOWN_NAMES, _SHOWN_REQUESTS = 20, 20, 5
+_DATE = "strftime(make_timestamp(t_us), '%Y-%m-%dT%H:%M:%S.%gZ') AS arrived_at"
+_NOT_SHOWN = ("t_us", "jitter_us", "hash_ids", "lineage", "outcome")
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,23 @@ class IngestResult(traces.Ingested, Result):
 
 
 @dataclass(frozen=True)
-class DryRun(Preview, Result):
+class DryRun(Result):
+    """The logs' own totals, and how they were read."""
+
+    format: str
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    span_s: float | None
+    models: dict[str, int]
+    fields: dict[str, str]  # where each came from, as --map would say it
+    first_requests: list[dict[str, Any]]  # with the columns that the logs fill
+    skipped: dict[str, int]
+    unserved: dict[str, int]
+    bad_lines: list[BadLine]
+    notes: list[str]
+    warnings: list[str]
+
     def document(self) -> Document:
         document, first = _totals("Dry run, nothing stored", self), self.first_requests
         document.sections = [
@@ -57,15 +78,40 @@ def ingest(
 
 def dry_run(logs: Sequence[Log], options: ReadOptions) -> DryRun:
     """Read logs to their end, and store nothing."""
-    seen = preview(logs, options)
-    for note in seen.notes:
+    with tempfile.TemporaryDirectory(prefix="tracefit-") as scratch:
+        staging, reading = Staging(Path(scratch), options), Reading()
+        with staging.db:
+            read_logs(logs, staging, Path(scratch), reading)
+            totals = staging.totals()
+            time = _DATE if reading.clock == DATES else "t_us / 1e6 AS arrival_s"
+            shown = staging.selected(name for name in COLUMNS if name not in _NOT_SHOWN)
+            staging.require("outcome")
+            rows = "FROM staged WHERE skip IS NULL AND outcome IS NULL ORDER BY t_us, rowid"
+            first = staging.db.sql(f"SELECT {time}, {shown} {rows} LIMIT {_SHOWN_REQUESTS}").to_arrow_table()
+    for note in reading.notes:
         log.info("%s", note)
-    for line in seen.bad_lines[:_SHOWN_BAD_LINES]:
+    for line in reading.bad_lines[:_SHOWN_BAD_LINES]:
         log.warning("%s", line)
-    return DryRun(**vars(seen))
+    return DryRun(
+        format="+".join(reading.formats),
+        requests=totals.served,
+        prompt_tokens=totals.prompt_tokens,
+        output_tokens=totals.output_tokens,
+        span_s=totals.span_s,
+        models=dict(totals.models),
+        unserved=reading.unserved,
+        fields=reading.fields,
+        first_requests=first.select(
+            [n for n in first.column_names if first[n].null_count < len(first)]
+        ).to_pylist(),
+        skipped=dict(reading.skipped.most_common()),
+        bad_lines=reading.bad_lines,
+        notes=reading.notes,
+        warnings=reading.warnings,
+    )
 
 
-def _totals(title: str, read: traces.Ingested | Preview) -> Document:
+def _totals(title: str, read: traces.Ingested | DryRun) -> Document:
     span = "with no times" if read.span_s is None else f"over {duration_text(read.span_s)}"
     facts = {
         f"{side} tokens": f"{tokens:,} ({tokens / read.requests:,.0f} a request)"

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
-from tracefit.analysis.document.terminal import printable, table_text
+from tracefit.analysis.document.result import printable, table_text
 from tracefit.replay.core.diagnostic import worst_first
 from tracefit.replay.core.progress import UNDER_WAY, handled_by
 

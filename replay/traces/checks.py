@@ -182,6 +182,8 @@ def _moment(time_us: int) -> str:
         return "a time past the year 9999"
 
 
+# Whether a time beside a duration is the request's arrival or the reply's end
+
 Floats = NDArray[np.float64]
 Verdict = Literal["start", "end", "unclear"]
 

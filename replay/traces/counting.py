@@ -327,6 +327,8 @@ def _suspects(staging: Staging, key: str, condition: str, columns: str, hashed: 
     return found
 
 
+# Records that add up other requests: usage reports, running totals, and a spreadsheet's last row
+
 _COUNTED = "prompt_tokens > 0 AND output_tokens > 0"
 SHEET_ROWS = 1 << 20  # the most that a spreadsheet holds
 _MINUTE_US = 60_000_000
@@ -474,6 +476,8 @@ def _subtract(staging: Staging, keys: list[str]) -> None:
             WHEN opens AND prompt > 3 * prompts AND output > 3 * outputs THEN '{NO_USAGE}' END)
         FROM steps LEFT JOIN largest ON true WHERE staged.rowid = position""")
 
+
+# Requests that were cancelled, turned away or logged with no usage
 
 _UNSERVED = "outcome IS NOT NULL"
 

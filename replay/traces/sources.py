@@ -233,6 +233,8 @@ def _download(url: str, fs: Any, key: str, path: Path) -> None:
     remotely(url, lambda: fs.get_file(key, str(path), callback=Callback(hooks={"room": watch})))
 
 
+# Folders that are tables: Delta, Iceberg, Hudi, and Hive partitions
+
 _DATA_FILE = re.compile(r"\.(parquet|avro|orc)$|/_delta_log/|metadata\.json(\.gz)?$")
 _READERS = {
     "Delta": "deltalake.DeltaTable(LOCATION).to_pyarrow_table()",
@@ -273,6 +275,8 @@ def partitions_of(path: str) -> dict[str, str | None]:
         if name and equals
     }
 
+
+# Unpacking and decoding
 
 PARQUET, ZIP = b"PAR1", b"PK\x03\x04"
 _BLOCK = 1 << 16

@@ -80,6 +80,8 @@ def number_sql(text: str, mark: str | None) -> str:
     return f"coalesce(try_cast({text} AS DOUBLE), {spelled})" if mark == "." else spelled
 
 
+# Times, as whole microseconds
+
 MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 _FIRST_EPOCH_S, _LAST_EPOCH_S = 1e9, 4.2e9  # the years 2001 to 2103; the units' ranges do not overlap
 _EXCEL_1970 = 25569

@@ -139,7 +139,7 @@ class Staging:
     def add_rows(self, query: str, file: int = EARLIER) -> None:
         """Stage finished requests, which `query` gives in order: by default, those of a stored trace.
 
-        Those with an outcome stay skipped until `unserved.keep` has compared them with the others.
+        Those with an outcome stay skipped until `keep_unserved` has compared them with the others.
         """
         counts = self.one(f"SELECT {', '.join(f'count({name})' for name in COLUMNS)} FROM ({query})")
         filled = [name for name, count in zip(COLUMNS, counts, strict=True) if count]

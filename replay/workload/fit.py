@@ -160,6 +160,8 @@ def _sessions(requests: pl.DataFrame) -> Sessions | None:
     )
 
 
+# The sample of sessions, changed so that it keeps their shape and none of the log's rows
+
 _LEAST_CHANGE, _MOST_CHANGE = 0.02, 0.12
 _COMMON_SHARE, _COMMON_SESSIONS = 0.05, 20  # a value that is this common is a template's, not a user's
 _MOST_ROOM_MS, _MOST_TOKENS = (

@@ -111,6 +111,8 @@ class ClientOptions(Options):
     """Fail a request that gets no token for this long. It is long, because a queue may be."""
 
 
+# Durations, moments and shares
+
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _PART = re.compile(r"(\d{1,12}(?:\.\d+)?|\.\d+)\s*(ms|min|[smhdw])\s*")
 

@@ -166,6 +166,8 @@ def _draw(
     return frame
 
 
+# Arrival times, from a profile's recorded counts
+
 _SHIFT_S, _SHIFT_GAPS = 60, 30  # a copy moves by up to a minute, or 30 mean gaps if that is longer
 
 
@@ -211,6 +213,8 @@ def _recorded(arrivals: Arrivals, duration_s: float, wanted: int, rng: np.random
     within: Floats = times[times < duration_s]
     return within if len(within) else times % duration_s
 
+
+# Traffic from a profile's sample of whole sessions
 
 _REACH, _REACH_SESSIONS = 1 / 48, 30  # how far a session moves when it is used again, in order of starts
 
@@ -274,6 +278,9 @@ def _hashes(sample: Conversations, block_size: int) -> pl.Series:
     return prefixes.link_prefixes(prompts, repeats, parents, block_size)
 
 
+# Sessions from a profile's tables, which change neither the times nor the set of lengths
+
+
 def draw_sessions(sessions: Sessions, times: Floats, rng: np.random.Generator) -> pl.DataFrame:
     """Thread requests into sessions: a `session` (a number, or null) and a `think_s` for each.
 
@@ -314,6 +321,8 @@ def growing_order(sessions: Sessions, session: pl.Series, prompts: Ints, rng: np
     order[rows[np.argsort(numbers[rows], kind="stable")]] = rows[np.lexsort((prompts[rows], numbers[rows]))]
     return order
 
+
+# Traffic of stated lengths
 
 PRESETS = {"chat": "1k/1k", "reasoning": "1k/8k", "summarization": "8k/1k"}
 MAX_TOKENS = 100_000_000

@@ -142,6 +142,8 @@ class Workload:
         )
 
 
+# Which of a log's models a job serves
+
 _SHOWN = 20
 # Words that tell checkpoints of one model apart, and that a gateway's name for it often lacks.
 _VARIANT = re.compile(r"^meta-|[-_:.](instruct|it|chat|hf|latest|fp8|bf16|awq|gptq|dynamic)\b")

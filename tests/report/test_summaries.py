@@ -4,8 +4,8 @@ import datetime
 
 import pytest
 
-from tracefit.analysis.document.markdown import escaped
 from tracefit.analysis.document.model import label_words
+from tracefit.analysis.document.result import escaped
 
 TRIAL = """name = "slots"
 [workload]

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from tracefit import analysis
-from tracefit.analysis.document.terminal import to_text
+from tracefit.analysis.document.result import to_text
 from tracefit.flows.cli.app import COMMON, START, Common, app
 from tracefit.flows.cli.output import log_diagnostics, print_json, say
 from tracefit.replay.core.errors import TracefitError, attempt

@@ -123,6 +123,8 @@ def _texts(record: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tupl
             yield from _texts(value, (key,))
 
 
+# vLLM's own log
+
 _VLLM_PREFIX = (
     r"^[^{\n\"]{0,200}?(?:DEBUG|INFO|WARNING)\S{0,6} (?:\S{1,8})??(\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)(\.\d+)?"
 )
@@ -200,6 +202,8 @@ def _add_seconds(requests: list[dict[str, Any]]) -> None:
         month = moment.month
         request["seconds"] = years_s + (moment - datetime(year, 1, 1)).total_seconds() + float(fraction or 0)
 
+
+# SGLang's log, with --log-requests
 
 _SGLANG_PREFIX = r"[^{\n\"]{0,200}?\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?)[^\]]*\] "
 _SGLANG_LINE = re.compile(

@@ -228,6 +228,8 @@ def _rows(lines: Iterator[str], delimiter: str, skip: int = 0) -> Iterator[tuple
             taken.clear()
 
 
+# Excel workbooks
+
 MAX_WORKBOOK_BYTES = 1 << 30  # unpacked
 
 

@@ -306,6 +306,8 @@ def note_guesses(record: Record, found: Format, told: Columns, fields: Fields) -
         fields.notes.insert(0, f"Guessed {said}. Correct any with --map FIELD=COLUMN.")
 
 
+# What guessed times mean, and their units
+
 Numbers = list[float | None]  # one for each sampled record
 
 DURATIONS = ("duration", "ttft", "think")
