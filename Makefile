@@ -38,7 +38,7 @@ test-system: $(VENV)/dev-installed wheel $(OLD_DUCKDB) $(RELEASES)
 
 test-vllm: $(VENV)/dev-installed
 	sh tests/vllm/standin/install.sh "$(TRACEFIT_VLLM_VENV)" $(PYTHON)
-	$(BIN)/pytest -m "vllm and not timed" -n 2 --dist loadfile
+	$(BIN)/pytest -m "vllm and not timed" -n 2 --dist loadfile --no-loadscope-reorder
 	$(BIN)/pytest -m "vllm and timed"
 
 # The demo as a new user meets it: from the wheel, in a clean venv, away from the checkout.
