@@ -74,6 +74,10 @@ def operators() -> Iterator[Rows]:
         visits = tokens * c("topk")
         parts = expert * visited * stored / 8, 2 * visits * expert, bits, visits * 2 * c("hidden_size")
         yield f"experts_{name}", gpu, work(rows, gpu, *parts)
+        if (
+            own := rows.filter(c("kernel_source").str.contains("gptoss|vllm_mxfp4"))
+        ).height and name == "packed":
+            yield "experts_mxfp4", gpu, work(own, gpu, *parts)
 
     full = c("window_size").fill_null(0) == 0, c("head_dim") <= 128
     read, heads = c("batch_size") * c("step"), c("num_heads") * c("head_dim")

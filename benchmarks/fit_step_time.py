@@ -1,13 +1,9 @@
-"""Fit the built-in step-time coefficients to ../shared/gpu, and judge them on what the fit had not seen.
+"""The fit of the built-in step-time coefficients to ../shared/gpu, and its errors on what it had not seen.
 
-    python -m benchmarks.fit_step_time [--write]
-
-Each whole GPU is left out in turn, and then each whole model.
-With --write, the fit replaces the built-in one.
+Each whole GPU is left out in turn, then each whole model, and each rare kind of layer.
+`python -m benchmarks.accuracy` runs it.
 """
 
-import logging
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,15 +13,14 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from benchmarks.measuring import within
-from benchmarks.public_points import HEADLINE, all_points, set_of, source_of, weights_of
+from benchmarks.public_points import HEADLINE, set_of, source_of, weights_of
 from benchmarks.sketch import Sketch
 from tracefit.analysis.calibration.calibrate import tested_in
+from tracefit.analysis.calibration.cases import Observation
 from tracefit.analysis.calibration.fit import Fit, Problem, solve
 from tracefit.analysis.calibration.points import PointCase
-from tracefit.flows.cli.output import print_table
-from tracefit.replay.simulator.calibration import Calibration, Coefficients, Ranges
-from tracefit.replay.simulator.prediction import unseen
+from tracefit.replay.simulator.calibration import Calibration, Coefficients, KnownMiss, Ranges
+from tracefit.replay.simulator.prediction import distance_of
 
 ROOT = Path(__file__).resolve().parents[1]
 # Round figures, and how far in logs each may move. What the operator timings settle may move little.
@@ -41,15 +36,25 @@ PRIOR_AND_SPREAD = {
     "layer_us": (10, 1),
     "all_reduce_us": (10, 1),
     "sequence_us": (10, 1),
-    "front_end_ms": (10, 1),
-    "prompt_token_us": (2, 1),
-    "host_layer_us": (400, 1),
-    "piecewise_share": (0.3, 1),
+    "front_end_ms": (5, 0.1),
+    "prompt_token_us": (4, 0.15),
+    "host_layer_us": (250, 0.1),
+    "piecewise_share": (0.5, 0.2),
     "scheduling_us": (1000, 1),
+    "few_experts_power": (1, 0.3),
+    "host_blackwell_factor": (1.5, 0.5),
+    "piecewise_decode_share": (0.3, 0.3),
+    "host_quantized_factor": (1.5, 0.5),
+    "host_parallel_factor": (1.5, 0.5),
+    "draft_pass_us": (500, 1),
+    "rocm_slowdown": (1, 0.5),
+    "power_limit_slowdown": (1, 0.5),
 }
 NOISE, TTFT_NOISE, ANCHORS = 0.07, 2.5, 2
 RARE_KINDS = ("sliding attention", "latent attention", "recurrent state")
-COVERAGE = 0.8
+COVERAGE = 0.9
+QUEUED_MS = 1500  # in an open loop, a longer TTFT is a queue, which magnifies any error in step time
+MISS_MARGIN = 1.1
 FEWEST_POINTS = 3  # that make a GPU a seen one
 UNEXPLAINED = 0.5  # a set with a larger median error vouches for nothing
 TARGETS_PCT = {("tpot", False): 6, ("tpot", True): 10, ("ttft", False): 15, ("ttft", True): 20}
@@ -67,11 +72,17 @@ class Study:
         return np.repeat(np.arange(len(self.points)), [len(point.case.observed) for point in self.points])
 
     @cached_property
+    def _weights(self) -> np.ndarray:
+        """The weight of each observation."""
+        tells = [tells_step_time(point, each) for point in self.points for each in point.case.observed]
+        return weights_of(self.points)[self._rows] * tells
+
+    @cached_property
     def fit(self) -> Fit:
         prior = Coefficients(**{name: value for name, (value, _) in PRIOR_AND_SPREAD.items()})
         spreads = {name: spread for name, (_, spread) in PRIOR_AND_SPREAD.items()}
-        sketch = Sketch([point.case for point in self.points])
-        problem = Problem([sketch], weights_of(self.points)[self._rows], prior, NOISE, TTFT_NOISE, spreads)
+        sketch = Sketch([point.case for point in self.points], prior)
+        problem = Problem([sketch], self._weights, prior, NOISE, TTFT_NOISE, spreads)
         shift = np.zeros(len(spreads))
         for _ in range(ANCHORS):
             sketch.anchor(problem.coefficients(shift))
@@ -95,7 +106,7 @@ class Study:
             name: [point.case for point in self.points if set_of(point) == name]
             for name, point in zip(names, self.points, strict=True)
             if gpus[point.case.fleet.replica.gpu] >= FEWEST_POINTS
-            and np.median(errors[names[self._rows] == name]) <= UNEXPLAINED
+            and np.median(errors[(names[self._rows] == name) & (self._weights > 0)]) <= UNEXPLAINED
         }
 
     def _folds(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
@@ -120,12 +131,34 @@ class Study:
             evidence = [each for name in kept for each in tested.get(name, ())]
             for i in np.flatnonzero(judged):
                 point = self.points[i]
-                distance = sum(map(bool, unseen(point.case.fleet, evidence)))
+                distance = distance_of(point.case.fleet, evidence)
                 rows += [
-                    row | {"fold": fold, "distance": distance, "weight": weights[i]}
+                    row | {"fold": fold, "distance": distance, "weight": weights[i] * row["tells"]}
                     for row in errors_of(point, coefficients)
                 ]
         return pl.DataFrame(rows)
+
+    @cached_property
+    def fitted(self) -> pl.DataFrame:
+        """A row for each observation, under the fit to them all."""
+        return pl.DataFrame([row for point in self.points for row in errors_of(point, self.fit.coefficients)])
+
+    def _known_misses(self, narrowest: Ranges) -> list[KnownMiss]:
+        """Each set whose median lies outside the narrowest range, or near its end."""
+        replicas, found = {set_of(point): point.case.fleet.replica for point in self.points}, []
+        medians = self.fitted.filter("tells").group_by("set", "metric").agg(1 / (1 + c("error").median()))
+        for name, replica in sorted(replicas.items()):
+            ratios = dict(medians.filter(set=name).drop("set").rows())
+            both = (ratios.get(metric, ratios.get("e2e", 1)) for metric in ("tpot", "ttft"))
+            tpot, ttft = (
+                (round(min(1, each / MISS_MARGIN), 2), round(max(1, each * MISS_MARGIN), 2)) for each in both
+            )
+            if Ranges.around(narrowest, own := Ranges(tpot=tpot, ttft=ttft)) != narrowest:
+                model = Path(replica.model.name).name.removesuffix("_config.json")
+                found.append(
+                    KnownMiss(model=model, shape=replica.model.shape, gpu=replica.gpu.name, ranges=own)
+                )
+        return found
 
     def calibration(self) -> Calibration:
         near, *farther = (
@@ -137,6 +170,7 @@ class Study:
             coefficients=self.fit.coefficients,
             ranges=near,
             farther_ranges=farther,
+            known_misses=self._known_misses(near),
             tested=tested_in(
                 [case for cases in self._tested.values() for case in cases], self.fit.coefficients
             ),
@@ -144,42 +178,58 @@ class Study:
         )
 
 
+def tells_step_time(point: PointCase, observed: Observation) -> bool:
+    """Whether the observation is fitted. Tails and queues are only scored."""
+    is_open = "open_loop" in point.row and not point.case.load.concurrency
+    slow = observed.metric != "tpot" and any(
+        each.metric == "ttft"
+        and not each.percentile
+        and each.fold == observed.fold
+        and each.measured_ms > QUEUED_MS
+        for each in point.case.observed
+    )
+    own_pool = observed.metric == "ttft" and not point.case.fleet.is_uniform
+    return observed.percentile != 99 and not (is_open and (slow or own_pool))
+
+
 def errors_of(point: PointCase, coefficients: Coefficients) -> list[dict]:
     about = {
         "set": set_of(point),
         "source": source_of(point),
+        "open_loop": "open_loop" in point.row and not point.case.load.concurrency,
         "experts": bool(point.case.fleet.replica.model.experts),
     }
     errors = zip(point.case.observed, np.expm1(point.case.errors(coefficients)), strict=True)
-    return [about | {"metric": each.metric, "error": error} for each, error in errors]
+    return [
+        about
+        | {"metric": each.metric + ("_p99" if each.percentile == 99 else ""), "run": each.fold}
+        | {"measured_ms": each.measured_ms, "error": error, "tells": tells_step_time(point, each)}
+        for each, error in errors
+    ]
 
 
 def range_at(scores: pl.DataFrame, metric: str, distance: int) -> tuple[float, float]:
-    """Of measured ÷ predicted, from all sources by their weights. It never narrows with distance."""
-    widest = 1.0
+    """Measured ÷ predicted, from all sources by their weights. Neither end comes closer with distance."""
+    low = high = 1.0
     for nearer in range(distance + 1):
-        rows = scores.filter(metric=metric, distance=nearer)
-        gap = np.quantile(
-            rows["error"].log1p().abs(), COVERAGE, weights=rows["weight"], method="inverted_cdf"
-        )
-        widest = max(widest, float(np.exp(gap)))
-    return round(1 / widest, 3), round(widest, 3)
+        rows, tails = scores.filter(metric=metric, distance=nearer), [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2]
+        ends = np.quantile(1 / (1 + rows["error"]), tails, weights=rows["weight"], method="inverted_cdf")
+        low, high = min(low, ends[0]), max(high, ends[1])
+    return round(float(low), 3), round(float(high), 3)
 
 
 def coverage(scores: pl.DataFrame) -> pl.DataFrame:
-    """Each set is held to ranges that were made from the other sets alone."""
-    parts = []
-    for (name, metric, distance), rows in scores.filter(c("metric") != "e2e").group_by(
-        "set", "metric", "distance"
-    ):
-        low, high = range_at(scores.filter(c("set") != name), metric, distance)
+    """Each set is held to ranges that were made from the other sets alone, with no known miss."""
+    parts, fitted = [], scores.filter("tells", c("metric") != "e2e")
+    for (name, metric, distance), rows in fitted.group_by("set", "metric", "distance"):
+        low, high = range_at(fitted.filter(c("set") != name), metric, distance)
         parts.append(rows.with_columns(covered=(1 / (1 + c("error"))).is_between(low, high)))
-    by = "metric", "distance", (c("source") == HEADLINE).alias(HEADLINE)
+    weighted = 100 * (c("covered") * c("weight")).sum() / c("weight").sum()
     return (
         pl.concat(parts)
-        .group_by(by)
-        .agg(points=pl.len(), covered_pct=100 * c("covered").mean())
-        .sort(HEADLINE, "metric", "distance")
+        .group_by("metric", "distance")
+        .agg(points=pl.len(), covered_pct=100 * c("covered").mean(), weighted_pct=weighted)
+        .sort("metric", "distance")
     )
 
 
@@ -187,51 +237,3 @@ def headline(scores: pl.DataFrame) -> pl.DataFrame:
     rows = scores.filter(c("source") == HEADLINE, c("fold").is_in(["GPU", "model"]))
     by = "fold", "metric", "experts"
     return rows.group_by(by).agg(points=pl.len(), median_pct=MEDIAN, mean_pct=MEAN).sort(by)
-
-
-def _show(title: str, table: pl.DataFrame) -> None:
-    print(f"\n{title}")
-    print_table(table.columns, table.with_columns(pl.selectors.float().round(1)).rows())
-
-
-def _medians(scores: pl.DataFrame, by: str) -> pl.DataFrame:
-    columns = {
-        f"{metric}, {fold} out": c("error").filter(metric=metric, fold=fold).abs().median() * 100
-        for metric in ("tpot", "ttft")
-        for fold in ("GPU", "model")
-    }
-    return (
-        scores.group_by(by).agg(points=c("error").filter(metric="tpot", fold="GPU").len(), **columns).sort(by)
-    )
-
-
-def main() -> int:
-    logging.disable(logging.WARNING)
-    points = all_points()
-    study = Study([point for point in points if not point.row.get("doubt")])
-    doubted = [row for p in points if p.row.get("doubt") for row in errors_of(p, study.fit.coefficients)]
-    _show(
-        "In doubt, median error %",
-        pl.DataFrame(doubted).group_by("set", "metric").agg(pl.len(), MEDIAN).sort("set"),
-    )
-    _show("Median error % by set", _medians(study.scores, "set"))
-    _show("Median error % by source", _medians(study.scores, "source"))
-    _show("Ranges (target 75 to 90% on inferencemax)", coverage(study.scores))
-    _show(HEADLINE, headline(study.scores))
-    calibration = study.calibration()
-    print(f"\n{calibration.coefficients}\n{calibration.ranges}\n{calibration.farther_ranges}\n")
-    if "--write" in sys.argv[1:]:
-        calibration.write(ROOT / "replay" / "simulator" / "coefficients.json")
-    met = [
-        within(
-            f"{fold} left out, {'experts' if experts else 'dense'}, median {metric} error %",
-            median,
-            TARGETS_PCT[metric, experts],
-        )
-        for fold, metric, experts, _, median, _ in headline(study.scores).rows()
-    ]
-    return 0 if all(met) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -9,50 +9,62 @@ from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.operators import Step, operator_ms
 
 
-def _load(case) -> tuple[float, ...]:
+def _load(case, coefficients) -> tuple[float, ...]:
     fleet, traffic = case.fleet.with_cache(case.kv_tokens), case.traffic
-    config, parallel = fleet.replica.scheduler, fleet.replica.parallel
-    prompt, output, count = traffic.prompt.mean(), traffic.output.mean(), len(traffic.prompt)
-    clients = min(case.load.concurrency or count, count)
-    asking = max(1, clients / parallel.data / fleet.replicas)
-    running = max(1, min(asking, config.max_num_seqs, fleet.replica.kv_tokens / (prompt + output / 2)))
-    budget, window = config.max_num_batched_tokens, fleet.replica.model.window
-    return prompt, output, asking, running, clients / count, budget, window, parallel.data, case.front_end
+    replica, count = fleet.replica, len(traffic.prompt)
+    config, engines = replica.scheduler, replica.parallel.data * fleet.replicas
+    prompt, output = traffic.prompt.mean(), traffic.output.mean()
+    new, clients = prompt, min(case.load.concurrency or count, count)
+    asking = max(1, clients / engines)
+    running = max(1, min(asking, config.max_num_seqs, replica.kv_tokens / (prompt + output / 2)))
+    if case.workload.label == "open loop" and not case.load.concurrency:  # the batch follows from the rate
+        simulation = case.simulate(coefficients)
+        first, last = (np.sort(simulation.times[f"{name}_ns"]) for name in ("first", "last"))
+        asking = running = max(1, (np.arange(1, count + 1) - last.searchsorted(first)).mean() / engines)
+        new, clients = max(2, prompt - simulation.requests["first_hit"].mean()), 0
+    drafts, mixes = config.num_speculative_tokens, not fleet.count("prefill")
+    engine = config.max_num_batched_tokens, replica.model.window, replica.parallel.data, case.front_end, mixes
+    return prompt, new, output, asking, running, clients / count, drafts, config.acceptance_rate, *engine
 
 
 class Sketch:
     """Stands for `cases` in a `Problem`."""
 
-    def __init__(self, cases) -> None:
+    def __init__(self, cases, prior) -> None:
         self.cases, self.observed = cases, [each for case in cases for each in case.observed]
-        keys = [
-            (c.fleet.replica.model.name, c.fleet.replica.gpu.name, str(c.fleet.replica.serve_line))
-            for c in cases
-        ]
-        keys = [(*key, case.fleet.replica.vllm_version) for key, case in zip(keys, cases, strict=True)]
+        # Pricing a fleet is the slow part, and many differ only in the size of their CUDA graphs.
+        costs = [case.fleet.step_costs(coefficients=prior)[0] for case in cases]
+        keys = [cost._replace(graph_tokens=0) for cost in costs]
         self._fleets = dict(zip(keys, (case.fleet for case in cases), strict=True))
-        rows = np.repeat(np.arange(len(cases)), [len(case.observed) for case in cases])
-        self._which = np.array([list(self._fleets).index(key) for key in keys])[rows]
-        self._loads = np.array([_load(case) for case in cases], float)[rows].T
+        self._rows = np.repeat(np.arange(len(cases)), [len(case.observed) for case in cases])
+        self._which = np.array([list(self._fleets).index(key) for key in keys])[self._rows]
+        self._graph_tokens = np.array([cost.graph_tokens for cost in costs])[self._rows]
         self._metrics = np.array([each.metric for each in self.observed])
-        self._offset = 0.0
 
     def anchor(self, coefficients) -> None:
         simulated = np.concatenate([case.errors(coefficients) for case in self.cases])
-        self._offset += simulated - self.errors(coefficients)
+        self._loads = np.array([_load(case, coefficients) for case in self.cases], float)[self._rows].T
+        self._offset = 0.0
+        self._offset = simulated - self.errors(coefficients)
 
     def errors(self, coefficients) -> np.ndarray:
-        costs = cost_record(*(each.cost_with(coefficients) for each in self._fleets.values()))
+        costs = cost_record(
+            *(each.step_costs(coefficients=coefficients)[0] for each in self._fleets.values())
+        )
         cost = costs[self._which].view(np.recarray)
-        prompt, output, asking, running, first_wave, budget, window, ranks, front_end = self._loads
+        cost.graph_tokens = self._graph_tokens
+        prompt, new, output, asking, running, first_wave, drafts, accepted = self._loads[:8]
+        budget, window, ranks, front_end, mixes = self._loads[8:]
 
         def step_ms(decodes, prompts):
-            step = Step.of(decodes, prompt + output / 2, prompts, prompt, window)
+            step = Step.of(decodes, prompt + output / 2, prompts, new, window, 1 + drafts)
             return sum(operator_ms(cost, step, ranks).values())
 
-        chunks = np.ceil(prompt / budget)
+        chunks = np.ceil(new / budget)
         decode, mixed = step_ms(running, 0), step_ms(running - 1, 1 / chunks)
-        tpot = decode + (running - 1) / output * chunks * np.maximum(0, mixed - decode)
+        tpot = decode / (1 + drafts * accepted) + mixes * (running - 1) / output * chunks * np.maximum(
+            0, mixed - decode
+        )
         burst = first_wave * (running - 1) / 2 * prompt / budget * step_ms(0, budget / prompt)
         queue = (asking / running - 1) * output * tpot
         ttft = (

@@ -71,8 +71,8 @@ def median_pct(errors: Floats) -> float:
 
 
 def range_of(errors: Floats) -> tuple[float, float]:
-    """Factors on a prediction that hold 80% of these errors, both ways: a new case may err either way."""
-    factor = float(np.exp(np.quantile(np.abs(errors), 0.8, method="weibull")))
+    """Factors on a prediction that hold 90% of these errors, both ways: a new case may err either way."""
+    factor = float(np.exp(np.quantile(np.abs(errors), 0.9, method="weibull")))
     return round(1 / factor, 3), round(factor, 3)
 
 

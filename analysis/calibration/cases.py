@@ -24,12 +24,18 @@ METRICS = ("ttft", "tpot", "e2e")
 
 @dataclass(frozen=True)
 class Observation:
-    """The mean of one latency over some of a case's requests. Those of one `fold` are held out together."""
+    """One latency over some of a case's requests. The observations of one `fold` are held out together."""
 
     metric: str
     rows: NDArray[np.int64]
-    mean_ms: float
+    measured_ms: float
     fold: str
+    percentile: float | None = None  # None for the mean
+
+    def of(self, latencies: Floats) -> float:
+        """The same figure, from the latency of every request."""
+        chosen = latencies[self.rows]
+        return float(chosen.mean() if self.percentile is None else np.percentile(chosen, self.percentile))
 
 
 @dataclass(frozen=True)
@@ -52,14 +58,14 @@ class Case:
 
     def simulate(self, coefficients: Coefficients) -> Simulation:
         """The finished simulation, with the real cache size."""
-        cost = self.fleet.cost_with(coefficients)
-        cost = cost if self.front_end else cost._replace(front_end=0, front_end_token=0)
-        return run(self.traffic, self.fleet.with_cache(self.kv_tokens), self.load, cost=cost)
+        costs = self.fleet.step_costs(coefficients=coefficients)
+        costs = costs if self.front_end else [each._replace(front_end=0, front_end_token=0) for each in costs]
+        return run(self.traffic, self.fleet.with_cache(self.kv_tokens), self.load, costs=costs)
 
     def errors(self, coefficients: Coefficients) -> Floats:
         """log(predicted ÷ measured) of each observation."""
         predicted = latencies_ms(self.simulate(coefficients))
-        return np.log([predicted[each.metric][each.rows].mean() / each.mean_ms for each in self.observed])
+        return np.log([each.of(predicted[each.metric]) / each.measured_ms for each in self.observed])
 
 
 def save_predictions(

@@ -36,8 +36,8 @@ def simulated(workload: Workload, fleet: Fleet, slowdown: float = 1.0) -> pl.Dat
     served = served.with_columns(pl.lit(None, pl.Float64).alias(name) for name in (*LIMITS, *PHASE_COLUMNS))
     if sent.height:
         traffic = Traffic.of(Workload("", "", sent, workload.hash_block_size))
-        cost = fleet.step_cost.scaled(slowdown)
-        simulation = run(traffic, fleet, cost=cost, keeps_phases=True)
+        costs = fleet.step_costs(slowdown)
+        simulation = run(traffic, fleet, costs=costs, keeps_phases=True)
         spent = {name: ns / 1e6 for name, ns in simulation.phases_ns(np.arange(sent.height)).items()}
         spent["prefill"] += simulation.times["delay_ns"] / 1e6
         times = latencies_ms(simulation) | spent | {"client": np.zeros(sent.height)}

@@ -42,6 +42,7 @@ _NOT_SHOWN = [
 
 _ROUTERS = {
     "round-robin": "a round-robin router",
+    "random": "a router that picks at random, such as a plain Kubernetes Service",
     "least-loaded": "a least-loaded router",
     "sticky": "a sticky router, which keeps each session on one replica",
     "prefix-aware": "a prefix-aware router, which sends a request where its prefix is cached",
@@ -84,7 +85,11 @@ def plan_document(store: Store, plan: Plan) -> Document:
         summary.table = _fleets(plan, leaders)
         summary.facts["Flags to change"] = ", ".join(best.changed_flags or ()) or "None."
         candidates = Table(_TABLE_COLUMNS, _setups(rows)).without_empty_columns()
-        commands = [f"# {row.setup}\n{row.serve_command}" for row in leaders]
+        commands = [
+            f"# {row.setup}\n{row.serve_command}"
+            + (f"\n# and for prefill\n{row.prefill_serve_command}" if row.prefill_serve_command else "")
+            for row in leaders
+        ]
         summary.sections += [
             Section("The cheapest deployments", [_TABLE_KEY], [candidates]),
             Section("To start one replica", [*map(_changes, leaders)], commands=commands),
@@ -238,7 +243,8 @@ def _setups(rows: list[Choice]) -> list[tuple[Any, ...]]:
 
 def _fleet_of(row: Choice, count: int | None) -> str:
     count, prefill = count or 0, row.prefill_replicas
-    gpus = (count + prefill) * (row.gpus_per_replica or row.tensor_parallel_size)
+    each = row.gpus_per_replica or row.tensor_parallel_size
+    gpus = count * each + (row.prefill_gpu_count or prefill * each)
     pool = f" and {prefill:,} more for prefill" if prefill else ""
     return f"{counted(count, 'replica')} of {row.setup}{pool}, {counted(gpus, 'GPU')} in all"
 

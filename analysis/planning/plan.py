@@ -197,7 +197,7 @@ def _choices(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Choi
     millions_an_hour = problem.demand.tokens_an_hour("output_tokens") / 1e6
     for position, candidate in enumerate(candidates, 1):
         fleet, sizing, spares = candidate.fleet, candidate.sizing, candidate.spares
-        replica = fleet.replica
+        replica, prefill = fleet.replica, next((each for each in fleet.pools if each.role == "prefill"), None)
         usd, usd_fast = candidate.usd_per_hour(sizing.replicas), candidate.usd_per_hour(sizing.replicas_fast)
         counts = {
             name: count and count + spares
@@ -216,6 +216,9 @@ def _choices(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Choi
             expert_parallel=replica.parallel.expert,
             gpus_per_replica=replica.parallel.gpus,
             prefill_replicas=fleet.count("prefill"),
+            prefill_pool=fleet.options.prefill_pool,
+            prefill_gpu_count=prefill.gpu_count if prefill else None,
+            prefill_serve_command=str(prefill.replica.serve_line) if prefill else None,
             speculative_tokens=replica.scheduler.num_speculative_tokens,
             evidence=evidence_of(fleet),
             held_back=candidate.held_back,

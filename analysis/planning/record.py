@@ -33,6 +33,9 @@ class Choice(Sizing):
     expert_parallel: bool
     gpus_per_replica: int | None
     prefill_replicas: int
+    prefill_pool: str | None
+    prefill_gpu_count: int | None
+    prefill_serve_command: str | None
     speculative_tokens: int
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
@@ -68,6 +71,7 @@ class Choice(Sizing):
             "EP": self.expert_parallel,
             str(self.quantization): self.quantization,
             "disaggregated": self.prefill_replicas,
+            f"(prefill on {self.prefill_pool})": self.prefill_pool,
             f"draft-{self.speculative_tokens}": self.speculative_tokens,
             "fp8-KV": self.kv_cache_dtype.startswith("fp8"),
         }

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from tracefit.analysis.planning.space import (
     BUDGETS,
     MACHINE_GPUS,
     MAX_NUM_SEQS,
+    SEARCHED,
     Space,
     layouts,
     replica_sizes,
@@ -30,8 +32,10 @@ from tracefit.replay import simulator
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.deployment import models
 from tracefit.replay.deployment.gpus import Gpu
-from tracefit.replay.simulator.fleet import Fleet
+from tracefit.replay.deployment.serve_line import to_words
+from tracefit.replay.simulator.fleet import Fleet, Pool
 from tracefit.replay.simulator.prediction import ranges_of
+from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.speculation import with_fewer_tokens
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -82,7 +86,7 @@ def batch_key(task: Task, batch: Batch) -> str:
     """Stands for all that its sizings depend on."""
     first = batch.fleets[0]
     assert first.replica.gpu
-    engines = [(each.given, each.replica.scheduler, each.step_cost) for each in batch.fleets]
+    engines = [(each.given, each.replica.scheduler, each.step_costs()) for each in batch.fleets]
     setup = (
         first.replica.model.shape,
         first.replica.gpu.name,
@@ -147,7 +151,8 @@ def search(space: Space, demand: Demand, task: Task, sizer: Sizer, question: Que
     if question.search_speculation:
         found += size(each for leader in _leaders(space, found) for each in _drafting_less(space, leader))
     if question.disaggregate:
-        found += size(each for leader in _leaders(space, found) for each in _disaggregated(space, leader))
+        leaders = _leaders(space, found)
+        found += size(each for leader in leaders for each in _disaggregated(space, leader, leaders))
     ranked = _ranked(space, found)
     again = size(_other_routers(ranked))
     resized = [each.fleet for each in again]
@@ -209,7 +214,7 @@ def _other_limits(space: Space, leader: Fleet, budget: int | None = None) -> Bat
         leader.with_flags(max_num_seqs=seqs, max_num_batched_tokens=budget)
         for seqs in ([space.pinned.max_num_seqs] if space.pinned.max_num_seqs else MAX_NUM_SEQS)
     )
-    return Batch([each for each in configs if not each.refusal()])
+    return Batch([each for each in configs if not each.refusal() and each.has_one_layout])
 
 
 def _drafting_less(space: Space, leader: Candidate) -> Iterator[Batch]:
@@ -224,8 +229,34 @@ def _drafting_less(space: Space, leader: Candidate) -> Iterator[Batch]:
         yield _other_limits(space, leader.fleet.with_flags(**fewer))
 
 
-def _disaggregated(space: Space, leader: Candidate) -> Iterator[Batch]:
-    """No decoding waits for a pool that only prefills, so it takes the largest budget."""
-    together = leader.sizing.replicas or leader.sizing.replicas_expected or 8
-    for prefill in sorted({math.ceil(share * together) for share in _PREFILL_SHARES}):
-        yield _other_limits(space, leader.fleet.with_flags(prefill_replicas=prefill), BUDGETS[-1])
+def _disaggregated(space: Space, leader: Candidate, leaders: list[Candidate]) -> Iterator[Batch]:
+    """`leader` decodes, behind prefill replicas like it, smaller than it, or like the best on another GPU.
+
+    No decoding waits for a pool that only prefills, so it takes the largest budget.
+    """
+    own = leader.fleet.replica
+    smaller = own.with_flags(tensor_parallel_size=own.smallest_tensor_parallel())
+    elsewhere = [each.fleet.replica for each in leaders if each.gpu != leader.gpu][:1]
+    budget_usd = (leader.sizing.replicas or leader.sizing.replicas_expected or 8) * _price(own)
+    for pool, replica in {_pool_words(each, own): each for each in (smaller, *elsewhere, own)}.items():
+        for count in sorted(
+            {math.ceil(share * budget_usd / _price(replica) - 1e-9) for share in _PREFILL_SHARES}
+        ):
+            fleet = leader.fleet.with_flags(prefill_replicas=count, prefill_pool=pool)
+            yield _other_limits(space, fleet, BUDGETS[-1])
+
+
+def _price(replica: Replica) -> float:
+    return Pool("prefill", replica, 1).price_per_hour or 0
+
+
+def _pool_words(replica: Replica, main: Replica) -> str | None:
+    """As --prefill-pool takes it; None if it is like the main pool's."""
+    assert replica.gpu
+    if (replica.gpu, replica.parallel) == (main.gpu, main.parallel):
+        return None
+    ours, theirs = (
+        (each.tensor, each.pipeline, each.data, each.expert) for each in (replica.parallel, main.parallel)
+    )
+    flags = {name: value for name, value, other in zip(SEARCHED, ours, theirs, strict=True) if value != other}
+    return shlex.join([replica.gpu.name, *to_words(flags)])

@@ -80,6 +80,7 @@ _MOST_HOURS = 24 * 92  # of a plan with autoscaling
 _NOT_INHERITED = (
     "replicas", "prefill_replicas", *SEARCHED, "max_num_seqs", "max_num_batched_tokens",
     "num_gpu_blocks_override", "kv_cache_memory_bytes", "routing", "long_replicas", "long_prompt_tokens",
+    "prefill_pool", "long_pool",
 )  # fmt: skip
 
 
@@ -224,7 +225,9 @@ def space_of(question: Question, slo: Slo, catalogue: Mapping[str, Gpu] | None =
         asked if question.serve else today, flags={**policy, **given}, env={**today.env, **asked.env}
     )
     calibrations = [*map(read_calibration, question.calibration)]
-    space = Space(gpus, Fleet.of(model, None, line), calibrations, question.lower_precision, given)
+    space = Space(
+        gpus, Fleet.of(model, None, line, gpus=known), calibrations, question.lower_precision, given
+    )
     named = (*question.gpu, *fleet[1:2]) if fleet else question.gpu
     space = replace(space, asked_for=frozenset(gpu_named(name, known).name for name in named))
     if fleet:
@@ -243,7 +246,9 @@ def space_of(question: Question, slo: Slo, catalogue: Mapping[str, Gpu] | None =
 
 
 def _current(space: Space, gpu: Gpu, line: ServeLine) -> Fleet:
-    current = Fleet.of(space.model, gpu, line, space.fleet(gpu).replica.calibration)
+    current = Fleet.of(space.model, gpu, line, space.fleet(gpu).replica.calibration, space.base.gpus)
+    if current.replicas > 1 and not current.options.routing:  # as a plain Kubernetes Service does
+        current = current.with_flags(routing="random")
     current.check_complete()
     if (
         not current.replica.flags.max_model_len and current.refusal()

@@ -43,7 +43,11 @@ def more_cache(fleet: Fleet, offload_gib: float = OFFLOAD_GIB) -> dict[str, Chan
 
 
 def other_routers(fleet: Fleet) -> dict[str, Change]:
-    return {f"{name} router": {"routing": name} for name in get_args(Routing) if name != fleet.routing}
+    return {
+        f"{name} router": {"routing": name}
+        for name in get_args(Routing)
+        if name not in (fleet.routing, "random")
+    }
 
 
 def why_not(changed: Fleet) -> str | None:

@@ -1,5 +1,6 @@
 """The one way in which a job runs the simulator: to the end, or as a trial that is judged by an SLO."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -59,11 +60,11 @@ def run(
     fleet: Fleet,
     load: Load | None = None,
     *,
-    cost: StepCost | None = None,
+    costs: Sequence[StepCost] | None = None,
     keeps_phases: bool = False,
 ) -> Simulation:
     """The finished simulation. By default requests arrive at their recorded times."""
-    simulation = Simulation(traffic, load or Load(), fleet, cost=cost, keeps_phases=keeps_phases)
+    simulation = Simulation(traffic, load or Load(), fleet, costs=costs, keeps_phases=keeps_phases)
     simulation.advance()
     return simulation
 
@@ -84,10 +85,10 @@ def run_trial(
     step_factor = 1.0 if range_end == "expected" else ranges.tpot[end]
     ttft_factor = 1.0 if range_end == "expected" else ranges.ttft[end] / step_factor
     stops = [] if to_the_end else [share * traffic.arrival_s[-1] / load.speed for share in _CHECKPOINTS]
-    cost = fleet.step_cost.scaled(step_factor)
+    costs = fleet.step_costs(step_factor)
 
     def attempt(fleet: Fleet, until_preemption: bool) -> Simulation | None:
-        simulation = Simulation(traffic, load, fleet, cost=cost)
+        simulation = Simulation(traffic, load, fleet, costs=costs)
         for stop_s in (*stops, None):
             simulation.advance(stop_s)
             if until_preemption and simulation.requests["preemptions"].any():
@@ -103,8 +104,14 @@ def run_trial(
     stateless = all(
         group.kind != "state" for group in fleet.replica.scheduler.cache_groups
     )  # or the layout changes
-    if fleet.replica.scheduler.enable_prefix_caching and stateless and not len(traffic.hashes):
-        counted = fleet.with_flags(enable_prefix_caching=False, kv_offloading_size=None)
+    if (
+        fleet.replica.scheduler.enable_prefix_caching
+        and stateless
+        and fleet.is_uniform
+        and not len(traffic.hashes)
+        and not fleet.replica.flags.kv_offloading_size
+    ):
+        counted = fleet.with_flags(enable_prefix_caching=False)
         simulation = attempt(counted, until_preemption=True)
     simulation = simulation or attempt(fleet, until_preemption=False)
     assert simulation
@@ -151,7 +158,7 @@ def judged(
         output_tokens=int(requests["delivered"][measured].sum()),
         slo_attainment=attained.overall,
         preemptions=len(simulation.preemptions),
-        peak_kv_usage=float(simulation.fullest["used_blocks"].max() / (config.num_gpu_blocks - 1)),
+        peak_kv_usage=float(simulation.kv_usage(simulation.fullest).max()),
         prefix_hit_rate=int(requests["first_hit"][measured].sum()) / prompt_tokens,
     )
     if simulation.finished:
@@ -162,7 +169,7 @@ def judged(
     # Admission asks for room for a whole request. With shared prefixes, any change of size changes the hits.
     longest = int((requests["prompt"] + requests["output"]).max())
     needed: float = engines["most_blocks"].max() + config.blocks_held(longest, decoding=False) + 1
-    if requests["shared_blocks"].any() or requests["preemptions"].any():
+    if requests["shared_blocks"].any() or requests["preemptions"].any() or not fleet.is_uniform:
         needed = np.inf
     if 2 * np.count_nonzero(late) < np.count_nonzero(missed):
         limited_by = "decode speed"

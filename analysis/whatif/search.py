@@ -120,7 +120,7 @@ class Search:
 
     def _estimate(self) -> int:
         """The GPU time that the peak needs with usual batches, over its length: a first guess."""
-        traffic, cost = self.task.peak, self.fleet.step_cost
+        traffic, cost = self.task.peak, self.fleet.step_costs()[0]
         prompt, output = traffic.prompt[traffic.measured], traffic.output[traffic.measured]
         context = float(output @ (prompt + output / 2))
         steps = max(output.sum() / _USUAL_BATCH, context / self.fleet.replica.scheduler.longest_request)

@@ -27,7 +27,7 @@ from tracefit.replay.workload.workload import Workload
 
 _MIDDLE_MAX_NUM_SEQS = 128
 _SAFER_TRIED = 2
-_ROUTERS_BY_PROMISE = ("sticky", "prefix-aware", "least-loaded", "round-robin")
+_ROUTERS_BY_PROMISE = ("sticky", "prefix-aware", "least-loaded", "round-robin", "random")
 
 
 @dataclass(frozen=True)
@@ -84,19 +84,20 @@ class Candidate:
             self.gpu.name,
             replica.parallel,
             self.fleet.count("prefill") > 0,
+            self.fleet.options.prefill_pool,
             precision,
             replica.speculation,
         )
 
     def gpu_count(self, replicas: int) -> int:
         """The GPUs of that many replicas, the spares, and any pool for prefill."""
-        return (replicas + self.spares + self.fleet.count("prefill")) * self.fleet.replica.parallel.gpus
+        return self.fleet.with_flags(replicas=replicas + self.spares).gpu_count
 
     def usd_per_hour(self, replicas: int | None) -> float | None:
         """The price of that many replicas and the spares."""
         if replicas is None:
             return None
-        return round(self.gpu_count(replicas) * (self.gpu.price_per_hour or 0), 6)
+        return round(self.fleet.with_flags(replicas=replicas + self.spares).price_per_hour or 0, 6)
 
     @property
     def usd_per_month(self) -> float | None:

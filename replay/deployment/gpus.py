@@ -39,6 +39,8 @@ class Gpu(Options):
     """Likewise for 4 bits."""
     family: Annotated[Family | None, BeforeValidator(_lower_case)] = None
     """Whose operator efficiencies it has. Left out, it takes the median of all."""
+    power_limited: bool = False
+    """Whether it throttles well below its peak under load, as a card of 150 W or less does."""
     link_gb_s: float = Field(default=32, ge=0.1)
     """To the other GPUs of a replica, one way. The default is PCIe 4."""
     price_per_hour: float | None = Field(default=None, gt=0)

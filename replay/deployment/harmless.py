@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from tracefit.replay.deployment.flags import Flags, flag
+from tracefit.replay.deployment.flags import Flags, flag, resolve
 
 VARIABLE = re.compile(r"\$\{(?P<name>[A-Za-z_]\w*)(?P<required>:\?)?\}", re.ASCII)
 KEY_VARIABLES = {"api_key": "VLLM_API_KEY", "hf_token": "HF_TOKEN"}  # where vLLM reads these flags from
@@ -117,6 +117,10 @@ def _flag_value(name: str, value: Any) -> Any:
         return value if by_name or isinstance(value, bool) else variable_for(KEY_VARIABLES[name])
     if name == "model":
         return harmless_model(str(value))
+    if name in ("prefill_pool", "long_pool"):  # a GPU, and flags that the simulator must know
+        named = re.findall(r"(?<!\S)--?[A-Za-z][\w-]*", str(value))
+        simulated = all(flag(resolve(each)[0]).effect == "simulated" for each in named)
+        return value if simulated and _PLAIN.fullmatch(str(value).replace("=", " ")) else variable_for(name)
     if name == "served_model_name":  # the server tells it to every client
         return value if "://" not in str(value) else variable_for(name)
     if row.takes == "json" and isinstance(value, str) and value.lstrip().startswith(("[", "{")):

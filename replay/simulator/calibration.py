@@ -45,6 +45,26 @@ class Coefficients(Options):
     """What is left of that in a graphed step with a prefill, whose attention runs outside the graphs."""
     scheduling_us: float = Field(default=300, gt=0, le=1e6)
     """The host's work between steps, which async scheduling hides."""
+    few_experts_power: float = Field(default=1e-3, gt=0, le=10)
+    """Fewer experts are used more evenly: below 128, that shape goes as 128 ÷ their number to this power."""
+    host_blackwell_factor: float = Field(default=1, ge=1e-2, le=1e2)
+    """Scales the host's time for a layer on Blackwell, where vLLM launches attention through FlashInfer."""
+    host_quantized_factor: float = Field(default=1, ge=1e-2, le=1e2)
+    """Likewise outside CUDA graphs, for a layer whose weights are quantized."""
+    host_parallel_factor: float = Field(default=1, ge=1e-2, le=1e2)
+    """Likewise for a layer that ends in an all-reduce."""
+    piecewise_decode_share: float = Field(default=1e-3, gt=0, le=1)
+    """The same as `piecewise_share` for a step that only decodes, where vLLM has no full CUDA graph for it."""
+    draft_pass_us: float = Field(default=1e-3, gt=0, le=1e6)
+    """What the host adds to each pass of a drafter, and once more to verify the drafts."""
+    rocm_slowdown: float = Field(default=1, ge=1e-2, le=1e2)
+    """Scales the operators' times on AMD's GPUs, which have no timings of their own."""
+    power_limit_slowdown: float = Field(default=1, ge=1e-2, le=1e2)
+    """Scales the time of arithmetic on a GPU whose power limit keeps it from its peak clock."""
+
+    def timed_as(self, operator: str) -> str:
+        """The operator whose efficiency these coefficients were fitted with, in the place of this one."""
+        return operator
 
     def cannot_price(self, features: tuple[str, ...]) -> tuple[str, ...]:
         """The features of a replica for which these coefficients have no prices."""
@@ -52,10 +72,16 @@ class Coefficients(Options):
 
 
 class Ranges(Options):
-    """Measured ÷ predicted on held-out data: the ends of the range that should hold 80% of cases."""
+    """Measured ÷ predicted on held-out data: the ends of the range that should hold 90% of cases."""
 
     tpot: tuple[PositiveFloat, PositiveFloat]
     ttft: tuple[PositiveFloat, PositiveFloat]
+
+    @classmethod
+    def around(cls, *ranges: "Ranges") -> "Ranges":
+        """The narrowest that holds them all."""
+        tpot, ttft = ([end for each in ranges for end in getattr(each, name)] for name in ("tpot", "ttft"))
+        return cls(tpot=(min(tpot), max(tpot)), ttft=(min(ttft), max(ttft)))
 
 
 class Tested(Options):
@@ -77,6 +103,15 @@ class Tested(Options):
         return self.shape == model.shape if self.shape else self.model == model.name
 
 
+class KnownMiss(Options):
+    """Measurements of one model on one GPU that lie outside the usual range, and a range that holds them."""
+
+    model: str
+    shape: str
+    gpu: str
+    ranges: Ranges
+
+
 class CacheSize(Options):
     """How much more memory a real server gave its KV cache than the formula does, on each GPU."""
 
@@ -89,11 +124,12 @@ class CacheSize(Options):
 class Calibration(Options):
     """The built-in fit, or one that `tracefit calibrate` wrote."""
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     coefficients: Coefficients
     ranges: Ranges
     farther_ranges: tuple[Ranges, ...] = ()
-    """Of the built-in fit: where either the GPU or a kind of layer was not seen, and where neither was."""
+    """The built-in fit's ranges at a distance of 1 and of 2 from its evidence."""
+    known_misses: tuple[KnownMiss, ...] = ()
     tested: tuple[Tested, ...]
     cache_sizes: tuple[CacheSize, ...] = ()
     held_out: dict[str, float] = Field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Reading a calibration file. No other file knows its older format."""
+"""Reading a calibration file. No other file knows its older formats."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost
 from tracefit.replay.simulator.step_time import gpu_cost
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LARGEST_BYTES = 2**22
 
 
@@ -35,10 +35,17 @@ def read_calibration(path: Path) -> Calibration:
         calibration = Calibration.model_validate(content)
     except ValidationError as error:
         raise InputError(f"{path} is not a calibration file ({explain(error)}). {remedy}") from None
-    if found in (None, 1):
-        coefficients = Format1Coefficients(**calibration.coefficients.model_dump())
-        return calibration.model_copy(update={"format": 1, "coefficients": coefficients})
+    if older := {1: Format1Coefficients, 2: Format2Coefficients}.get(found or 1):
+        coefficients = older(**calibration.coefficients.model_dump())
+        return calibration.model_copy(update={"format": found or 1, "coefficients": coefficients})
     return calibration
+
+
+class Format2Coefficients(Coefficients):
+    """The coefficients that format 2 lacks have defaults that change nothing."""
+
+    def timed_as(self, operator: str) -> str:
+        return "experts_packed" if operator == "experts_mxfp4" else operator
 
 
 class Format1Coefficients(Coefficients):

@@ -13,7 +13,7 @@ from tracefit.replay.core.options import Options, explain
 from tracefit.replay.deployment.flags import Flags, flag, normal_flags, number_in, release, table
 from tracefit.replay.deployment.gpus import Gpu
 
-Routing = Literal["round-robin", "least-loaded", "prefix-aware", "sticky"]
+Routing = Literal["round-robin", "least-loaded", "prefix-aware", "sticky", "random"]
 
 
 def _size_as_vllm_reads_it(value: Any) -> Any:
@@ -28,9 +28,11 @@ class FleetOptions(Options):
     replicas: int | None = Field(default=None, gt=0, le=4096)
     """Identical servers behind one router."""
     routing: Routing | None = None
-    """How the router picks a replica. Default: least-loaded. Sticky keeps a session on one replica."""
+    """How the router picks a replica. Default: least-loaded. A plain Kubernetes Service picks at random."""
     prefill_replicas: int | None = Field(default=None, gt=0, le=4096)
     """Disaggregate: this many further servers prefill, and hand the cache to the replicas, which decode."""
+    prefill_pool: str | None = None
+    """The GPU of those servers, and the flags in which they differ, as in "H200 -tp 1". Default: the same."""
     kv_transfer_gb_s: float | None = Field(default=None, gt=0)
     """The network of each GPU between those two pools. Default: 50, which is 400 Gbit/s."""
     router_delay_s: float | None = Field(default=None, ge=0.01, le=3600)
@@ -39,6 +41,8 @@ class FleetOptions(Options):
     """This many of the replicas are a pool of their own, for long prompts."""
     long_prompt_tokens: int | None = Field(default=None, gt=0, le=2**26)
     """From this length on, a prompt goes to that pool."""
+    long_pool: str | None = None
+    """That pool's GPU, and the flags in which it differs, as in "H200 -tp 8". Default: the same."""
 
     _sizes = field_validator("long_prompt_tokens", mode="before")(_size_as_vllm_reads_it)
 
@@ -187,6 +191,7 @@ class Version:
     states_size_by_group: bool  # its cache size allows for the layers that forget
     keeps_margin: bool  # measures memory after warm-up, and leaves a margin instead of a utilization
     sparse_retention: bool  # caches windows and states only where a prompt ends or forks
+    offloads_windows: bool  # with CPU offload it keeps the hybrid KV cache manager
     caches_states: bool  # prefix caching is on by default for models with a recurrent state too
     pp_microbatch_min_tokens: int
     yarn_extends: bool  # max_model_len may be YaRN's factor times the original length
@@ -204,6 +209,7 @@ class Version:
             states_size_by_group=number > (0, 20),
             keeps_margin=newest,
             sparse_retention=newest,
+            offloads_windows=number > (0, 20),
             caches_states=newest,
             pp_microbatch_min_tokens=4096 if newest else 0,
             yarn_extends=not newest,

@@ -47,16 +47,21 @@ def efficiency(gpu: Gpu, operator: str) -> Efficiency:
     return Efficiency(*next(_file()[key] for key in keys if key in _file()))
 
 
-def kernel(gpu: Gpu, weights: WeightFormat, routed: bool) -> tuple[Efficiency, float]:
-    """The efficiency of a product with these weights, and the peak TFLOPS that it is a share of."""
+def kernel(gpu: Gpu, weights: WeightFormat, routed: bool) -> tuple[str, float]:
+    """The operator that multiplies by these weights, and the peak TFLOPS behind its efficiency."""
     native = {16: weights.bits == 16, 8: gpu.tflops_fp8, 4: gpu.tflops_fp4}[weights.arithmetic]
-    if routed and weights.bits == 4.25 and "fp4" in str(weights.name) and gpu.family == "blackwell":
-        return efficiency(gpu, "experts_packed_8"), gpu.tflops_at(8)  # it runs MXFP4 on 8-bit activations
+    is_mxfp4 = routed and weights.bits == 4.25 and "fp4" in str(weights.name)
+    if is_mxfp4 and gpu.family == "blackwell":  # it runs them on 8-bit activations
+        return "experts_packed_8", gpu.tflops_at(8)
     if native:
-        name = f"{'experts' if routed else 'matrix'}_{weights.arithmetic}{'_block' * weights.by_block}"
-        return efficiency(gpu, name), gpu.tflops_at(weights.arithmetic)
-    # The weights are unpacked to 16 bits on the way.
-    return efficiency(gpu, "experts_packed" if routed else "matrix_16"), gpu.tflops
+        name = (
+            f"{'experts' if routed else 'matrix'}_{weights.arithmetic}{'_block' if weights.by_block else ''}"
+        )
+        return name, gpu.tflops_at(weights.arithmetic)
+    # The weights are unpacked to 16 bits on the way. Only Hopper has a kernel of its own for MXFP4.
+    if is_mxfp4 and gpu.family == "hopper":
+        return "experts_mxfp4", gpu.tflops
+    return "experts_packed" if routed else "matrix_16", gpu.tflops
 
 
 # Estimates: no measurement stands behind these four.
@@ -113,10 +118,15 @@ def transfer(replica: Replica, network_gb_s: float | None) -> dict[str, float]:
     }
 
 
-def load_token_ns(replica: Replica) -> float:
-    """To bring an offloaded token back. Each GPU loads its own part, all at once."""
+def from_the_host(replica: Replica) -> dict[str, float]:
+    """The prices of loading offloaded tokens. Each GPU loads its own part, all at once."""
     gpu, peak = replica.gpu, _PCIE_4_GB_S
     if gpu and gpu.family in ("hopper", "blackwell", "blackwell-rtx"):
         peak = _GRACE_GB_S if gpu.name.startswith("GB") else _PCIE_5_GB_S
     rate = replica.assumptions.kv_offloading_gb_s or peak * _HOST_EFFICIENCY
-    return replica.layout.block_bytes / replica.block_size / rate
+    layout = replica.layout
+    token_ns = layout.block_bytes / layout.block_size / rate
+    return {
+        "load_token": token_ns * sum(1 / group.span for group in layout.groups if not group.window),
+        "load_window_token": token_ns * sum(1 / group.span for group in layout.groups if group.window),
+    }

@@ -59,7 +59,7 @@ def typical_steps(fleet: Fleet, batch: float, prompt: float, output: float) -> d
     chunk = max(1, min(round(prompt), config.max_num_batched_tokens - decodes * each))
     for name, prompts in (("decode", 0), ("prefill", 1)):
         step = Step.of(decodes, round(prompt + output / 2), prompts, chunk, fleet.replica.model.window, each)
-        times = operator_ms(fleet.step_cost, step, fleet.replica.parallel.data)
+        times = operator_ms(fleet.step_costs()[0], step, fleet.replica.parallel.data)
         steps[name] = {
             "tokens": step.tokens,
             "requests": step.sequences,

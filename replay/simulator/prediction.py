@@ -9,18 +9,35 @@ from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.hardware import is_timed
 
 
+def _gpu_names(fleet: Fleet) -> list[str]:
+    return [*dict.fromkeys(pool.replica.gpu.name for pool in fleet.pools if pool.replica.gpu)]
+
+
+def _known_misses(fleet: Fleet) -> list[Ranges]:
+    shape, gpus = fleet.replica.model.shape, _gpu_names(fleet)
+    return [each.ranges for each in built_in().known_misses if each.shape == shape and each.gpu in gpus]
+
+
 def unseen(fleet: Fleet, tested: Sequence[Tested]) -> tuple[list[str], list[str]]:
     """What `tested` lacks of the hardware, and of the work."""
-    assert fleet.replica.gpu
     known = {name for case in tested for name in (case.gpu, *case.layer_kinds, *case.features)}
     work = (*fleet.replica.model.kinds, *fleet.features)
-    hardware = [] if fleet.replica.gpu.name in known else [f"the GPU {fleet.replica.gpu.name}"]
+    hardware = [f"the GPU {name}" for name in _gpu_names(fleet) if name not in known]
     return hardware, [name for name in work if name not in known]
 
 
-def distance_of(fleet: Fleet) -> int:
-    """From the built-in evidence: 0 if it has this GPU and this kind of work, 1 if only one, 2 if neither."""
-    return sum(map(bool, unseen(fleet, built_in().tested))) if fleet.replica.gpu else 0
+def distance_of(fleet: Fleet, tested: Sequence[Tested] | None = None) -> int:
+    """How far the fleet is from the built-in evidence, or from `tested`.
+
+    It is 0 if servers were measured on this GPU and with this kind of work, and 1 if only one of the two. It
+    is 2 if neither, or if not even operators were timed on the GPU.
+    """
+    hardware, work = unseen(fleet, built_in().tested if tested is None else tested)
+    return (
+        2
+        if hardware and not all(is_timed(pool.replica.gpu) for pool in fleet.pools if pool.replica.gpu)
+        else bool(hardware) + bool(work)
+    )
 
 
 def is_unmeasured(fleet: Fleet) -> bool:
@@ -37,6 +54,8 @@ def evidence_of(fleet: Fleet) -> str:
     if fleet.replica.calibrated and not outside_tested(fleet, 0, 0):
         return "calibrated on this model and GPU"
     hardware, work = unseen(fleet, built_in().tested)
+    if _known_misses(fleet):
+        return "the range is wider, because the simulator misses some measurements of this model on this GPU"
     if not hardware + work:
         return "servers were measured on this GPU, and with these kinds of layer"
     return f"the range is wider, because no server was measured with {' or '.join(hardware + work)}"
@@ -75,16 +94,14 @@ def ranges_of(fleet: Fleet) -> Ranges:
     own = fleet.replica.fit.ranges
     if fleet.replica.calibrated and not outside_tested(fleet, 0, 0):
         return own
-    usual = usual_ranges(fleet)
-    return Ranges(
-        tpot=(min(own.tpot[0], usual.tpot[0]), max(own.tpot[1], usual.tpot[1])),
-        ttft=(min(own.ttft[0], usual.ttft[0]), max(own.ttft[1], usual.ttft[1])),
-    )
+    return Ranges.around(own, usual_ranges(fleet))
 
 
 def usual_ranges(fleet: Fleet) -> Ranges:
-    """With no calibration."""
-    return (built_in().ranges, *built_in().farther_ranges)[distance_of(fleet)]
+    """The ranges with no calibration: those of its distance, widened to any known miss."""
+    return Ranges.around(
+        (built_in().ranges, *built_in().farther_ranges)[distance_of(fleet)], *_known_misses(fleet)
+    )
 
 
 def describe(fleet: Fleet, longest_prompt: int, largest_batch: int) -> dict[str, Any]:

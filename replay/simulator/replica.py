@@ -123,7 +123,8 @@ class Replica:
             cached_layers(self.model, self.shard, self.speculation),
             self.setting("block_size"),
             stages=self.parallel.pipeline,
-            hybrid=not self.flags.disable_hybrid_kv_cache_manager,
+            hybrid=not self.flags.disable_hybrid_kv_cache_manager
+            and (self.version.offloads_windows or not self.flags.kv_offloading_size),
             latent=any("latent" in kind for kind in self.model.kinds),
         )
 

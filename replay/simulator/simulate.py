@@ -32,7 +32,7 @@ _SHORTEST_SAMPLE_S, _SAMPLES = 0.25, 4000
 def simulate(workload: Workload, load: Load, fleet: Fleet, *, token_times: bool = True) -> Run:
     """Run `workload` on `deployment`. The work is done as the run's batches are read."""
     config = fleet.replica.scheduler
-    workload = workload.prepare(load, config.max_model_len)
+    workload = workload.prepare(load, fleet.max_model_len)
     traffic = Traffic.of(workload, turns=load.wait_for_turns)
     simulation = Simulation(
         traffic,
@@ -53,15 +53,16 @@ def simulate(workload: Workload, load: Load, fleet: Fleet, *, token_times: bool 
         requested_config={**fleet.given, **fleet.replica.line.flags},
         effective_config=fleet.effective_config,
         kv_tokens=fleet.replica.kv_tokens,
-        max_model_len=config.max_model_len,
+        max_model_len=fleet.max_model_len,
         clock="simulated",
         prediction=describe(fleet, int(traffic.prompt.max()), (load.concurrency or 0) // fleet.replicas),
         warnings=[*fleet.warnings],
     )
-    if too_large := int(
-        (traffic.measured & (traffic.prompt + traffic.output > config.longest_request)).sum()
-    ):
-        info.warnings.append(diagnostics.NEVER_FITS(requests=too_large, room=config.longest_request - 1))
+    room = fleet.room_for(traffic.prompt)
+    if (too_large := traffic.measured & (traffic.prompt + traffic.output > room)).any():
+        info.warnings.append(
+            diagnostics.NEVER_FITS(requests=int(too_large.sum()), room=int(room[too_large].min()) - 1)
+        )
     info.warnings += workload.priority_warnings(config.priority_scheduling)
     ids = workload.requests["request_id"].to_numpy()
     return Run(info, workload, load, _batches(simulation, ids, fleet, info))
@@ -70,7 +71,7 @@ def simulate(workload: Workload, load: Load, fleet: Fleet, *, token_times: bool 
 def _sample_every_s(traffic: Traffic, load: Load, fleet: Fleet) -> float:
     """Often enough to draw, and seldom enough that a long run's samples stay few."""
     if load.concurrency:
-        cost = fleet.step_cost
+        cost = fleet.step_costs()[0]
         span_s = (
             traffic.output.sum() / load.concurrency * (cost.fixed + cost.dense_weights + cost.token) / 1e9
         )
@@ -103,7 +104,7 @@ def _batches(simulation: Simulation, ids: Ints, fleet: Fleet, info: RunInfo) -> 
                 )
                 preemptions = _preemption_rows(simulation, ids)
             largest_batch = max(largest_batch, int(samples["running"].max(initial=0)))
-            requests, metrics = _request_rows(simulation, ids, done), _metric_rows(samples, fleet)
+            requests, metrics = _request_rows(simulation, ids, done), _metric_rows(simulation, samples, fleet)
             yield Tables(requests, metrics, preemptions, _phase_rows(simulation, ids, done))
     if outside := outside_tested(fleet, int(simulation.requests["prompt"].max()), largest_batch):
         info.warnings.append(diagnostics.OUTSIDE_TESTED(conditions=", ".join(outside)))
@@ -143,12 +144,12 @@ def _phase_rows(simulation: Simulation, ids: Ints, done: Ints) -> pl.DataFrame:
     return conform(pl.DataFrame({"request_id": ids[served], **spent}), PHASE_SCHEMA)
 
 
-def _metric_rows(samples: Records, fleet: Fleet) -> pl.DataFrame:
+def _metric_rows(simulation: Simulation, samples: Records, fleet: Fleet) -> pl.DataFrame:
     samples = samples.take(np.argsort(samples["t_ns"], kind="stable"))
     columns = {
         "t_us": samples["t_ns"] // 1000,
         **{name: samples[name] for name in ("replica", "running", "waiting")},
-        "kv_usage": samples["used_blocks"] / (fleet.replica.scheduler.num_gpu_blocks - 1),
+        "kv_usage": simulation.kv_usage(samples),
         **{f"{name}_total": samples[name] for name in ("preemptions", "prefix_queries", "prefix_hits")},
     }
     if fleet.replica.speculation:

@@ -29,12 +29,14 @@ class StepCost(NamedTuple):
     draft_token: float = 0.0
     draft_sequence: float = 0.0
     eager_floor: float = 0.0  # the host's time for a step outside CUDA graphs
-    piecewise_floor: float = 0.0
+    piecewise_floor: float = 0.0  # and for one with a prefill, whose attention runs outside them
+    decode_floor: float = 0.0  # and for any other
     front_end: float = 0.0  # not part of the step: it delays what the client sees
     front_end_token: float = 0.0  # and so does this, for each token of the prompt
     transfer_fixed: float = 0.0  # nor are these: they move one request's cache from prefill to decode
     transfer_token: float = 0.0
     load_token: float = 0.0  # nor this: it brings an offloaded token back from the CPU
+    load_window_token: float = 0.0  # and this, for one within `Model.window`
     # The rest are not times.
     expert_rate: float = 0.0  # minus the log of the chance that one token passes one expert by
     expert_evenness: float = 1e12

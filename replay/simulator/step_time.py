@@ -10,7 +10,7 @@ from statistics import NormalDist
 from typing import Any
 
 from tracefit.replay.deployment.flags import ParallelConfig, number_in, release
-from tracefit.replay.deployment.gpus import Gpu
+from tracefit.replay.deployment.gpus import Gpu, is_amd
 from tracefit.replay.deployment.models.layer import Experts, Reach, Shard
 from tracefit.replay.deployment.models.model import LayerGroup, Model
 from tracefit.replay.simulator import hardware
@@ -26,20 +26,17 @@ _HIDDEN_STATE_PASSES = 6
 _EASILY_FILLED_TFLOPS = 300
 _PRODUCTS = 2  # in each half of a layer: vLLM fuses the matrices that share an input
 _USUAL_GRAPH_TOKENS = 512
+_MANY_EXPERTS = 128
 _Prices = dict[str, float]
 
 
-def step_cost(replica: Replica, fitted: Coefficients) -> StepCost:
-    """The prices of work on one engine, from the GPU model or from the step time that the user gave."""
+def step_cost(replica: Replica, fitted: Coefficients | None = None) -> StepCost:
+    """The prices of work on one engine, under its own coefficients or these, or from a given step time."""
     if replica.fixed_step_time or replica.gpu is None:
         cost = linear_cost(replica.assumptions.step_ms or 0.0, replica.assumptions.token_ms or 0.0)
     else:
-        cost = gpu_cost(fitted, replica)
-    return (
-        cost._replace(load_token=hardware.load_token_ns(replica))
-        if replica.flags.kv_offloading_size
-        else cost
-    )
+        cost = gpu_cost(fitted or replica.fit.coefficients, replica)
+    return cost._replace(**hardware.from_the_host(replica)) if replica.flags.kv_offloading_size else cost
 
 
 @singledispatch
@@ -49,32 +46,46 @@ def gpu_cost(fitted: Coefficients, replica: Replica) -> StepCost:
     assert gpu
     operators = _Operators(model, gpu, parallel, replica.shard, fitted)
     cost = operators.whole_model()
-    eager = fitted.host_layer_us * NS_PER_US * operators.depth
+    layer_ns = (
+        fitted.host_layer_us * NS_PER_US * (fitted.host_blackwell_factor if gpu.family == "blackwell" else 1)
+    )
+    attention_ns = layer_ns * sum(each.count * each.layer.depth for each in model.groups)
     cost = cost._replace(
         fixed=cost.fixed + (0 if replica.scheduler.async_scheduling else fitted.scheduling_us * NS_PER_US),
-        eager_floor=eager,
-        piecewise_floor=eager * fitted.piecewise_share,
+        eager_floor=layer_ns * operators.host_layers,
+        piecewise_floor=attention_ns * fitted.piecewise_share,
+        decode_floor=0 if _has_full_graphs(replica) else attention_ns * fitted.piecewise_decode_share,
         graph_tokens=graph_tokens(replica),
         front_end=fitted.front_end_ms * NS_PER_MS,
         front_end_token=fitted.prompt_token_us * NS_PER_US,
     )
     if not (speculation := replica.speculation):
         return cost
-    cost = cost._replace(tokens_a_decode=1 + speculation.tokens)
+    cost = cost._replace(tokens_a_decode=1 + speculation.tokens, draft_fixed=fitted.draft_pass_us * NS_PER_US)
     if speculation.draft_model:
         draft = replace(operators, model=speculation.draft_model, parallel=ParallelConfig(parallel.tensor))
     elif speculation.head:
         draft = replace(operators, model=replace(model, stack=model.stack[-1:]))
     else:
         return cost
-    return cost._replace(**_drafting(draft.whole_model(), speculation.tokens))
+    return cost._replace(**_drafting(draft.whole_model(), speculation.tokens, cost.draft_fixed))
+
+
+def _compilation(replica: Replica) -> dict[str, Any]:
+    """The line's flags, with the keys of its --compilation-config among them."""
+    config = replica.line.flags.get("compilation_config")
+    return {**(config if isinstance(config, dict) else {}), **replica.line.flags}
+
+
+def _has_full_graphs(replica: Replica) -> bool:
+    """Whether a step that only decodes is one CUDA graph, attention included. It is by default from 0.11."""
+    mode = str(_compilation(replica).get("cudagraph_mode", "")).upper()
+    return mode.startswith("FULL") if mode else release(replica.vllm_version) >= (0, 11)
 
 
 def graph_tokens(replica: Replica) -> float:
     """The tokens of the largest step that vLLM runs in CUDA graphs; 0 if there is none."""
-    given = replica.line.flags
-    compilation = given.get("compilation_config")
-    asked: dict[str, Any] = {**(compilation if isinstance(compilation, dict) else {}), **given}
+    asked = _compilation(replica)
     off = (
         str(asked.get("cudagraph_mode", "")).upper() == "NONE" or str(asked.get("optimization_level")) == "0"
     )
@@ -91,12 +102,13 @@ def graph_tokens(replica: Replica) -> float:
     )
 
 
-def _drafting(draft: StepCost, passes: int) -> _Prices:
+def _drafting(draft: StepCost, passes: int, host_ns: float) -> _Prices:
     """The first pass sees every token of the step, and each later one a token for each request."""
     token = draft.matrix_token + draft.expert_token + draft.dispatch_token + draft.token + draft.link_token
     one_visit = draft.expert_weights * -math.expm1(-draft.expert_rate)
     return {
-        "draft_fixed": passes * (draft.fixed + draft.link_fixed + draft.dense_weights + one_visit),
+        "draft_fixed": passes * (draft.fixed + draft.link_fixed + draft.dense_weights + one_visit)
+        + (passes + 1) * host_ns,
         "draft_token": token,
         "draft_sequence": (passes - 1) * token + passes * draft.sequence,
     }
@@ -111,8 +123,27 @@ class _Operators:
     fitted: Coefficients
 
     @cached_property
-    def depth(self) -> float:
-        return sum(group.count * group.layer.depth for group in self.model.groups)
+    def host_layers(self) -> float:
+        """The host's work to launch the model, in plain 16-bit attention layers on one GPU."""
+        fitted, total = self.fitted, 0.0
+        for group in self.model.groups:
+            factors = (
+                (fitted.host_quantized_factor, any(each.bits < 16 for _, each in group.weights)),
+                (fitted.host_parallel_factor, self.parallel.tensor > 1),
+            )
+            total += (
+                group.count * group.layer.depth * math.prod(factor for factor, applies in factors if applies)
+            )
+        return total
+
+    @cached_property
+    def _slowdown(self) -> float:
+        return self.fitted.rocm_slowdown if is_amd(self.gpu.name) else 1
+
+    @cached_property
+    def _evenness(self) -> float:
+        fewer = max(1, _MANY_EXPERTS / (self.model.experts or _MANY_EXPERTS))
+        return float(self.fitted.expert_evenness * fewer**self.fitted.few_experts_power)
 
     def whole_model(self) -> StepCost:
         totals = self._head()
@@ -124,10 +155,15 @@ class _Operators:
         return StepCost(**totals, **communication, **self._routing())
 
     def _read(self, size: float, alone: Efficiency) -> float:
-        return size / (self.gpu.bandwidth_gb_s * alone.memory * self.fitted.bandwidth_efficiency)
+        return (
+            size
+            * self._slowdown
+            / (self.gpu.bandwidth_gb_s * alone.memory * self.fitted.bandwidth_efficiency)
+        )
 
     def _compute(self, flops: float, alone: Efficiency, tflops: float) -> float:
         falloff: float = (max(self.gpu.tflops, _EASILY_FILLED_TFLOPS) / 1000) ** self.fitted.flops_falloff
+        falloff *= self._slowdown * (self.fitted.power_limit_slowdown if self.gpu.power_limited else 1)
         return flops * falloff / (tflops * 1e3 * alone.arithmetic * self.fitted.flops_efficiency)
 
     def _launch(self, alone: Efficiency) -> float:
@@ -145,7 +181,8 @@ class _Operators:
         prices = dict.fromkeys(("fixed", "dense_weights", "matrix_token"), 0.0)
         dense = [each for matrix, each in group.weights if not matrix.routed]
         for matrix, each in group.weights:
-            alone, tflops = kernel(self.gpu, each, matrix.routed)
+            operator, tflops = kernel(self.gpu, each, matrix.routed)
+            alone = efficiency(self.gpu, self.fitted.timed_as(operator))
             params = matrix.params * share_of(matrix, self.parallel)
             read, flops = self._read(params * each.bits / 8, alone), self._compute(2 * params, alone, tflops)
             if isinstance(group.layer, Experts) and matrix.routed:
@@ -161,7 +198,7 @@ class _Operators:
         """A GPU with a slice of every expert sees every visit. One with whole experts sees only theirs."""
         visits = layer.chosen / self._expert_ranks
         moved = alone.passes * visits * 2 * (layer.latent or self.model.hidden) / self.gpu.bandwidth_gb_s
-        slower = self.fitted.expert_slowdown * (1 + self._busiest / math.sqrt(self.fitted.expert_evenness))
+        slower = self.fitted.expert_slowdown * (1 + self._busiest / math.sqrt(self._evenness))
         return {
             "expert_weights": read,
             "expert_token": flops * self.model.routed_share * slower,
@@ -182,7 +219,7 @@ class _Operators:
     def _routing(self) -> _Prices:
         return {
             "expert_rate": -math.log(max(1 - self.model.routed_share, 1e-9)),
-            "expert_evenness": self.fitted.expert_evenness,
+            "expert_evenness": self._evenness,
             "expert_spread": self._busiest,
         }
 

@@ -9,7 +9,6 @@ from tracefit.replay.deployment.models.finding import looks_quantized
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.simulator.replica import Replica
-from tracefit.replay.simulator.scheduler_config import CacheGroup
 
 _TUNING_VARIABLE = re.compile(
     r"(?!VLLM_(LOG|NO_USAGE|SERVER_DEV|CACHE|HOST_IP|ENGINE_READY))(VLLM|NCCL|PYTORCH)_"
@@ -133,8 +132,8 @@ def check_runnable(replica: Replica) -> None:
 def why_no_offload(replica: Replica) -> str | None:
     """None if CPU offload can be simulated for it."""
     config = replica.scheduler
-    if config.cache_groups != (CacheGroup(),):
-        return "CPU offload is not simulated for a model whose layers have a window or a state."
+    if any(spec.kind == "state" for spec in replica.model.caches(replica.shard)):
+        return "CPU offload is not simulated for a model with a recurrent state."
     if not config.enable_prefix_caching:
         return "CPU offload is not simulated without prefix caching."
     return None

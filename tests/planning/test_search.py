@@ -50,7 +50,8 @@ def test_the_plan_finds_what_trying_everything_finds(cli, prices, tmp_path, monk
     def meets(gpu, flags, slow):
         fleet = Deployment.from_flags("llama-3.1-8b", gpu, flags | {"max_model_len": 4096})
         ranges = ranges_of(fleet)
-        vars(fleet)["step_cost"] = fleet.step_cost.scaled(ranges.tpot[1] if slow else 1)
+        costs = fleet.step_costs(ranges.tpot[1] if slow else 1)
+        vars(fleet)["step_costs"] = lambda: costs
         slo = Slo(
             **limits | {"ttft_ms": limits["ttft_ms"] * (ranges.tpot[1] / ranges.ttft[1] if slow else 1)}
         )

@@ -10,7 +10,7 @@ import polars as pl
 from tests.waiting import TRACEFIT
 from tracefit.replay.simulator.engine import manual
 from tracefit.replay.simulator.engine.pricing import cost_record
-from tracefit.replay.simulator.engine.state import FINISHED, RUNNING, new_state
+from tracefit.replay.simulator.engine.state import FINISHED, RUNNING, PoolConfig, new_state
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.scheduler_config import CacheGroup, SchedulerConfig
 from tracefit.replay.simulator.simulate import simulate
@@ -60,7 +60,7 @@ def step_log(config, specs):
     pattern = config.pop("acceptance", [0])
     groups = tuple(CacheGroup(*group) for group in config.pop("cache_groups", [()]))
     state = new_state(
-        SchedulerConfig(**config, cache_groups=groups),
+        [PoolConfig(SchedulerConfig(**config, cache_groups=groups))],
         requests=len(specs),
         longest=config["max_model_len"],
         hashes=np.array([value for each in hashes for value in each], np.int64),

@@ -28,7 +28,7 @@ def round_efficiencies(monkeypatch):
 
 
 def test_a_decode_step_of_llama_8b():
-    cost = Deployment.from_flags("llama-3.1-8b", "H100", {}).cost_with(ROUND)
+    cost = Deployment.from_flags("llama-3.1-8b", "H100", {}).step_costs(coefficients=ROUND)[0]
     layers, head = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 128_256 * 4096
     by_hand = {
         "dense matrices": math.hypot(2 * (layers + head) / BYTES, 2 * layers * 64 / FLOPS),  # 5.9 ms
@@ -43,7 +43,9 @@ def test_a_decode_step_of_llama_8b():
 
 
 def test_a_decode_step_of_mixtral_on_two_gpus():
-    cost = Deployment.from_flags("mixtral-8x7b", "H100", {"tensor_parallel_size": 2}).cost_with(ROUND)
+    cost = Deployment.from_flags("mixtral-8x7b", "H100", {"tensor_parallel_size": 2}).step_costs(
+        coefficients=ROUND
+    )[0]
     attention, router, head = 32 * 4096 * (2 * 4096 + 2 * 1024) / 2, 32 * 4096 * 8, 32_000 * 4096 / 2
     expert = 32 * 3 * 4096 * 14336 / 2
     visited = 8 * (1 - 1 / (1 + 16 * -math.log(1 - 2 / 8)))  # 6.6 of the 8, by 16 tokens
@@ -65,7 +67,7 @@ def test_a_decode_step_of_mixtral_on_two_gpus():
 
 def test_without_graphs_the_host_sets_a_floor():
     def step_ms(tokens, **flags):
-        cost = Deployment.from_flags("qwen2.5-0.5b", "H100", flags).cost_with(ROUND)
+        cost = Deployment.from_flags("qwen2.5-0.5b", "H100", flags).step_costs(coefficients=ROUND)[0]
         return sum(operator_ms(cost, Step.of(0, 0, 1, tokens, window=0)).values())
 
     floor = 24 * 1.5 * 0.5
@@ -109,7 +111,7 @@ def test_the_range_widens_with_the_distance_from_the_evidence():
 )
 def test_an_all_reduce_over_pcie_is_priced_as_on_the_pcie_gpus_that_were_timed(untimed, timed):
     ours, theirs = (
-        Deployment.from_flags("llama-3.1-8b", gpu, {"tensor_parallel_size": 8}).step_cost
+        Deployment.from_flags("llama-3.1-8b", gpu, {"tensor_parallel_size": 8}).step_costs()[0]
         for gpu in (untimed, timed)
     )
     assert ours.link_token == theirs.link_token

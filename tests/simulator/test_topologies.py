@@ -26,7 +26,9 @@ def token_ms(requests, **flags):
 
 
 def finished(requests, fleet, **prices):
-    simulation = Simulation(Traffic.of(requests), Load(), fleet, cost=fleet.step_cost._replace(**prices))
+    simulation = Simulation(
+        Traffic.of(requests), Load(), fleet, costs=[each._replace(**prices) for each in fleet.step_costs()]
+    )
     simulation.advance()
     return simulation.times
 

@@ -139,6 +139,10 @@ SCENARIOS |= {
 # One request at a time, so that no hit depends on when a transfer ends. Here a transfer takes one step.
 _OFFLOAD = {"num_gpu_blocks": 34, "max_num_seqs": 1, "num_cpu_blocks": 48}
 SCENARIOS["20_offload"] = (_TIGHT | _OFFLOAD, 80, 0, (0, 120), (1, 8), (40, 64, 150, 200, 256, 300, 320))
+SCENARIOS["21_offload_windows"] = (
+    _TIGHT | _OFFLOAD | _WINDOWS | {"num_gpu_blocks": 70, "num_cpu_blocks": 130},
+    *SCENARIOS["20_offload"][1:],
+)
 
 
 def make_requests(name, seed):
@@ -191,7 +195,9 @@ def build_scheduler(config, model_dir):
         if k not in ("num_gpu_blocks", "sparse_retention", "num_cpu_blocks", *_PRIORITY, *_DRAFTS, *_WINDOWS)
     }
     if "num_cpu_blocks" in config:
-        args["kv_offloading_size"] = config["num_cpu_blocks"] * _BLOCK_BYTES / 2**30
+        # With no tensors, as here, vLLM takes a block to be a page of every group. A real one is one page.
+        pages = config["num_cpu_blocks"] * len(config.get("cache_groups", [()]))
+        args["kv_offloading_size"] = pages * _BLOCK_BYTES / 2**30
     drafts = config.get("num_speculative_tokens")
     speculation = drafts and {"method": "draft_model", "model": model_dir, "num_speculative_tokens": drafts}
     vllm_config = EngineArgs(

@@ -21,7 +21,7 @@ def test_fresh_logs_of_the_real_scheduler_match_exactly(vllm_venv, tmp_path, mod
     words = ["--seed", str(seed), "--seeds", "4", "--out", tmp_path, *mode]
     subprocess.run([vllm_venv / "bin" / "python", "-P", script, *words], check=True, timeout=300)
     logs = sorted(tmp_path.glob("*.json"))
-    assert len(logs) == 80
+    assert len(logs) == 84
     for path in logs:
         case = json.loads(path.read_text())
         if "offload" in path.name:

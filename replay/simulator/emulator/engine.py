@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 from tracefit.replay.simulator.engine import clock, manual
 from tracefit.replay.simulator.engine.prefixes import chain_hashes, forget_cache
 from tracefit.replay.simulator.engine.pricing import cost_record
+from tracefit.replay.simulator.engine.simulation import pool_configs
 from tracefit.replay.simulator.engine.state import ENDLESS, FINISHED, NONE, new_state
 from tracefit.replay.simulator.fleet import Fleet
 
@@ -121,23 +122,21 @@ class LiveEngine:
         self.config = config = fleet.replica.scheduler
         self._prefill_replicas = fleet.count("prefill")
         self.totals = Totals()
-        rows = config.max_num_seqs * fleet.replica.parallel.data * (1 + self._prefill_replicas) + _SPARE_ROWS
+        pools = pool_configs(fleet)
+        rows = sum(pool.config.max_num_seqs * pool.ranks * pool.replicas for pool in pools) + _SPARE_ROWS
         longest = min(config.max_model_len, config.longest_request)
         self._hashes_in_a_row = longest // config.block_size if config.enable_prefix_caching else 0
         self._state = new_state(
-            config,
+            pools,
             requests=rows,
             longest=longest,
             hashes=np.empty(rows * self._hashes_in_a_row, np.int64),
             hash_block_size=config.block_size,
             window=fleet.replica.model.window,
-            prefill_replicas=self._prefill_replicas,
-            ranks=fleet.replica.parallel.data,
-            lockstep=fleet.replica.lockstep,
         )
         self.engines = self._state.engines
-        self._cost = fleet.step_cost
-        self._costs = cost_record(self._cost)
+        self._cost = fleet.step_costs()[0]
+        self._costs = cost_record(*fleet.step_costs())
         self._weights = np.random.default_rng(0).integers(0, 2**62, config.block_size) * 2 + 1
         self._free_rows = list(reversed(range(rows)))
         self._by_row: dict[int, Generation] = {}

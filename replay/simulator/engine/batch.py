@@ -80,7 +80,8 @@ def put_plain_decodes(s: State, engine: Record, index: int, budget: int) -> int:
     """
     requests, batch = s.requests, s.batches[engine.number, engine.turn, engine.sequences :]
     anchor, step, window, most = engine.running, engine.step, engine.window, budget - engine.tokens
-    eligible, block_size = step + engine.pipeline_parallel_size, engine.block_size
+    eligible = step + engine.pipeline_parallel_size
+    block_size = engine.block_size if engine.enable_prefix_caching else 0
     count = context = inside = 0
     while index != anchor and count < most:
         request = requests[np.uint64(index)]

@@ -11,6 +11,7 @@ from tracefit.replay.simulator.engine.prefixes import find, key_of, skipped
 from tracefit.replay.simulator.engine.state import (
     CHUNKED,
     ENDLESS,
+    FULL,
     NONE,
     SLIDING,
     STATE,
@@ -164,14 +165,32 @@ def checkpoint(s: State, engine: Record, request: Record) -> None:
 
 
 @compiled
-def look_up_offloaded(s: State, engine: Record, request: Record, hit: int) -> int:
-    """The leading tokens that are cached on either side, given the `hit` tokens that the GPU has."""
-    tier, position = s.tiers[engine.number], hit // engine.block_size
-    end = request.prompt // engine.block_size if request.preemptions else request.shared_blocks
-    while position < end and prefixes.find(s, tier, prefixes.key_of(s, tier, request, 0, position)) != NONE:
-        position += 1
-    tokens: int = min(position * engine.block_size, request.prompt + request.generated - 1)
-    return tokens
+def look_up_offloaded(s: State, engine: Record, request: Record, hit: int) -> tuple[int, int]:
+    """The leading tokens that are cached on either side, given the `hit` tokens that the GPU has.
+
+    The second number is the junction, as in `prefixes.look_up`.
+    """
+    tier, last = s.tiers[engine.number], request.prompt + request.generated - 1
+    most = request.prompt if request.preemptions else request.shared_blocks * engine.block_size
+    most -= most % engine.alignment
+    junction = g = 0
+    while g < len(s.groups) and most > hit:
+        group, found = s.groups[g], most
+        size = group.block_size
+        if group.kind == FULL:
+            position = hit // size
+            while position < most // size and find(s, tier, key_of(s, tier, request, g, position)) != NONE:
+                position += 1
+            found = position * size // engine.alignment * engine.alignment
+        else:
+            junction, position = max(junction, most), most // size - 1
+            while position >= max(skipped(group, min(found, last)), hit // size):
+                if find(s, tier, key_of(s, tier, request, g, position)) == NONE:
+                    found = position * size // engine.alignment * engine.alignment
+                    position = found // size
+                position -= 1
+        g, most = 0 if g and found < most else g + 1, found  # a shorter hit asks the groups before it again
+    return max(hit, min(most, last)), junction if junction > most else 0
 
 
 @compiled
@@ -179,14 +198,24 @@ def renew_offloaded(s: State, engine: Record, request: Record, stores: bool) -> 
     """Make the request's blocks the newest. With `stores`, those that are missing replace the oldest."""
     tier, first = s.tiers[engine.number], request.first_offloaded
     end = min(request.prompt // engine.block_size, first + tier.usable_blocks)
-    for position in range(end - 1, first - 1, -1):
-        key = prefixes.key_of(s, tier, request, 0, position)
-        block = prefixes.find(s, tier, key)
-        if block != NONE:
-            unlink(s.blocks, block)
-        elif stores:
-            block = evict(s, tier)
-            prefixes.enter(s, tier, block, key)
-        else:
-            continue
-        push_back(s.blocks, tier.free_list, block)
+    for boundary in range(end, first, -1):
+        for g in range(len(s.groups) - 1, -1, -1):
+            group, tokens = s.groups[g], boundary * engine.block_size
+            if tokens % group.block_size:
+                continue
+            position = tokens // group.block_size - 1
+            is_retained = prefixes.is_retained(engine, group, request, position)
+            if not (
+                is_retained or skipped(group, request.hit) <= position <= request.hit // group.block_size
+            ):
+                continue
+            key = key_of(s, tier, request, g, position)
+            block = find(s, tier, key)
+            if block != NONE:
+                unlink(s.blocks, block)
+            elif stores and is_retained:
+                block = evict(s, tier)
+                prefixes.enter(s, tier, block, key)
+            else:
+                continue
+            push_back(s.blocks, tier.free_list, block)

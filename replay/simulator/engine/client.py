@@ -24,8 +24,6 @@ PACING = record(
     ("poll_every_ns", np.int64),
     ("next_poll_ns", np.int64),
     ("handed_over", np.int64),
-    ("skips_steady", np.bool_),
-    ("longest_request", np.int64),
     ("arrived", np.int64),  # how many of `recorded` have
     ("held", np.int64),  # how many of `queue` have arrived
     ("sent", np.int64),  # and been sent

@@ -33,19 +33,19 @@ def _start_in_pipeline(s: State, engine: Record, duration: int) -> None:
     for stage in range(engine.pipeline_parallel_size if duration else 0):
         busy = s.flights[engine.number, stage]
         now = busy.stage_free_ns = max(now, busy.stage_free_ns) + duration // engine.pipeline_parallel_size
-    s.flights[engine.number, engine.turn - 1].done_ns = now
+    s.flights[engine.number, engine.last_turn].done_ns = now
     engine.wake_ns = max(engine.wake_ns, oldest_ns)
 
 
 @inlined
 def known_batch_ns(s: State, cost: Record, engine: Record, replica_tokens: int) -> float:
-    """`batch_ns`, worked out once for each size of a step that only decodes. A state keeps one cost."""
+    """`batch_ns`, worked out once for each size of a step that only decodes."""
     repeats = engine.sequences == engine.tokens == replica_tokens
-    known: float = s.decodes_ns[engine.sequences] if repeats else 0.0
+    known: float = s.decodes_ns[engine.pool, engine.sequences] if repeats else 0.0
     if not known:
         known = batch_ns(cost, engine, replica_tokens)
         if repeats:
-            s.decodes_ns[engine.sequences] = known
+            s.decodes_ns[engine.pool, engine.sequences] = known
     return known
 
 
@@ -83,7 +83,9 @@ def _start_loads(s: State, cost: Record, engine: Record, now: int) -> int:
         request = s.requests[index]
         if request.loading and request.loaded_ns == NONE:
             start = max(now, engine.host_link_free_ns)
-            request.loaded_ns = engine.host_link_free_ns = start + int(cost.load_token * request.loading)
+            windows_ns = cost.load_window_token * min(request.loading, engine.window)
+            request.loaded_ns = start + int(cost.load_token * request.loading + windows_ns)
+            engine.host_link_free_ns = request.loaded_ns
         soonest = min(soonest, request.loaded_ns) if request.loading else soonest
         index = request.next
     return soonest
@@ -102,7 +104,7 @@ def end_loads(s: State, engine: Record, now: int) -> None:
 @inlined
 def wake(s: State, engine: Record, now: int) -> None:
     """For a request that has just been added."""
-    leader = s.engines[engine.number - engine.number % engine.lockstep]
+    leader = s.engines[engine.leader]
     if leader.wake_ns == NEVER or leader.dozes:
         leader.wake_ns, leader.dozes = min(now, leader.wake_ns), False
 

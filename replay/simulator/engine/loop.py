@@ -19,7 +19,7 @@ from tracefit.replay.simulator.engine.steady import due_ns
 def run(state: State, sender: Client, records: Recorder, spent: Phases, costs: Records, stop_ns: int) -> None:
     """Go on until every request is done, a buffer is full, or the clock reaches `stop_ns`."""
     s, c, r, p = by_reference(state), by_reference(sender), by_reference(records), by_reference(spent)
-    pacing, cursors, cost = c.pacing[0], r.cursors[0], costs[0]
+    pacing, cursors = c.pacing[0], r.cursors[0]
     while pacing.done < len(r.times) and not cursors.full:
         client_ns = client.next_event_ns(c, r.times)
         poll_ns = _next_poll_ns(pacing, client_ns)
@@ -30,8 +30,10 @@ def run(state: State, sender: Client, records: Recorder, spent: Phases, costs: R
             first, until = _earliest(s.engines, now)
             last = first + 1
         caught_up = not pacing.listens or due_ns(s.engines[first]) >= now
-        for number in range(first, last, s.engines[0].lockstep):
-            _advance(s, c, r, p, s.engines[number], cost, until)
+        while first < last:
+            leader = s.engines[first]
+            _advance(s, c, r, p, leader, costs[leader.pool], until)
+            first += leader.lockstep
         if not caught_up or cursors.full or pacing.done == len(r.times):
             continue
         if now == stop_ns:
@@ -42,14 +44,14 @@ def run(state: State, sender: Client, records: Recorder, spent: Phases, costs: R
             continue
         index = client.take_transferred(c, r.times, now)
         if index != NONE:
-            _add(s, c, r, p, cost, index, pacing.handed_over, 0, pacing.replicas, NONE, now)
+            _add(s, c, r, p, costs, index, pacing.handed_over, 0, pacing.replicas, NONE, now)
             pacing.handed_over += 1
         elif now == client_ns:
             for _ in range(client.catch_up(c, r.times, now)):
-                _send(s, c, r, p, cost, now)
+                _send(s, c, r, p, costs, now)
         else:
-            _catch_up(s, r, cost, 0, len(r.current), now)
-            recorder.sample_replicas(s.engines, r, now)
+            _catch_up(s, r, costs, 0, len(r.current), now)
+            recorder.sample_replicas(s, r, now)
 
 
 @inlined
@@ -74,11 +76,13 @@ def _earliest(engines: Records, now: int) -> tuple[int, int]:
 
 
 @compiled
-def _catch_up(s: State, r: Recorder, cost: Record, first: int, replicas: int, now: int) -> None:
+def _catch_up(s: State, r: Recorder, costs: Records, first: int, replicas: int, now: int) -> None:
     """Take the steady steps by which these replicas lag, for one who looks at their caches."""
-    ranks = s.engines[0].ranks
-    for number in range(first * ranks, (first + replicas) * ranks, s.engines[0].lockstep):
-        steady.take_steps(s, r, s.engines[number], cost, now)
+    number = s.firsts[first]
+    while number < s.firsts[first + replicas]:
+        leader = s.engines[number]
+        steady.take_steps(s, r, leader, costs[leader.pool], now)
+        number += leader.lockstep
 
 
 @inlined
@@ -90,7 +94,7 @@ def _advance(s: State, c: Client, r: Recorder, p: Phases, leader: Record, cost: 
         if leader.steady_steps:
             steady.take_steps(s, r, leader, cost, until)
             continue
-        now, idle, is_steady, prefills = leader.wake_ns, True, pacing.skips_steady, False
+        now, idle, is_steady, prefills = leader.wake_ns, True, leader.skips_steady, False
         for number in range(leader.number, leader.number + leader.lockstep):
             engine = s.engines[number]
             _deliver(s, c, r, p, engine, cost, now)
@@ -148,7 +152,7 @@ def _deliver(s: State, c: Client, r: Recorder, p: Phases, engine: Record, cost: 
 
 
 @inlined
-def _send(s: State, c: Client, r: Recorder, p: Phases, cost: Record, now: int) -> None:
+def _send(s: State, c: Client, r: Recorder, p: Phases, costs: Records, now: int) -> None:
     """Send the head of the client's queue. A request that could never fit is answered at once."""
     pacing = c.pacing[0]
     index = c.queue[pacing.sent]
@@ -158,24 +162,27 @@ def _send(s: State, c: Client, r: Recorder, p: Phases, cost: Record, now: int) -
         p.stages[index].since_ns = now
     if pacing.closed:
         times.arrival_ns = now
-    if request.prompt + request.output > pacing.longest_request:
+    sent, first, replicas = pacing.sent - pacing.long_sent, 0, pacing.replicas - pacing.long_replicas
+    is_long = pacing.long_replicas > 0 and request.prompt >= pacing.long_prompt_tokens
+    if is_long:
+        sent, first, replicas = pacing.long_sent, replicas, pacing.long_replicas
+    fits = request.prompt + request.output <= s.engines[s.firsts[first]].longest_request
+    if pacing.prefill_replicas:
+        first, replicas = pacing.replicas, pacing.prefill_replicas
+        fits &= request.prompt < s.engines[s.firsts[first]].longest_request
+    if fits:
+        pacing.long_sent += is_long
+        _add(s, c, r, p, costs, index, sent, first, replicas, c.sessions[index], now)
+    else:
         times.replica = pacing.sent % pacing.replicas
         _reply(c, r, index, now + times.delay_ns)
-    else:
-        sent, first, replicas = pacing.sent - pacing.long_sent, 0, pacing.replicas - pacing.long_replicas
-        if pacing.prefill_replicas:
-            first, replicas = pacing.replicas, pacing.prefill_replicas
-        elif pacing.long_replicas and request.prompt >= pacing.long_prompt_tokens:
-            sent, first, replicas = pacing.long_sent, replicas, pacing.long_replicas
-            pacing.long_sent += 1
-        _add(s, c, r, p, cost, index, sent, first, replicas, c.sessions[index], now)
     pacing.sent += 1
     pacing.in_flight += 1
 
 
 @compiled
 def _add(
-    s: State, c: Client, r: Recorder, p: Phases, cost: Record,
+    s: State, c: Client, r: Recorder, p: Phases, costs: Records,
     index: int, sent: int, first: int, replicas: int, session: int, now: int,
 ) -> None:  # fmt: skip
     """Route a request, which follows `sent` others, in the pool of `replicas` from `first` on."""
@@ -184,15 +191,15 @@ def _add(
     replica = c.homes[session] if sticks else NONE
     if not first <= replica < first + replicas:
         if policy == routing.PREFIX_AWARE and request.shared_blocks:
-            _catch_up(s, r, cost, first, replicas, now)
+            _catch_up(s, r, costs, first, replicas, now)
         replica = routing.choose_replica(s, policy, request, sent, first, replicas)
     if sticks:
         c.homes[session] = replica
-    _catch_up(s, r, cost, replica, 1, now)
+    _catch_up(s, r, costs, replica, 1, now)
     engine = s.engines[routing.choose_engine(s, replica)]
     r.times[index].replica = replica
     scheduler.add(s, engine, index)
-    steady.interrupt(s.engines[engine.number - engine.number % engine.lockstep])
+    steady.interrupt(s.engines[engine.leader])
     clock.wake(s, engine, now)
     if r.cursors[0].keeps_phases:
         phases.enter(p, engine.number, index, phases.QUEUED, now)

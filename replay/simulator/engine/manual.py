@@ -36,7 +36,7 @@ def hand_over(state: State, costs: Records, number: int, index: int, now: int) -
     """Send a request on that an engine has prefilled. Returns when it reaches the decode pool."""
     s = by_reference(state)
     scheduler.hand_over(s.requests[index])
-    return clock.transfer(costs[0], s.engines[number], s.requests[index], now)
+    return clock.transfer(costs[s.engines[number].pool], s.engines[number], s.requests[index], now)
 
 
 @entry_point
@@ -52,5 +52,5 @@ def schedule(state: State, costs: Records, first: int) -> bool:
     for number in range(first, first + leader.lockstep):
         clock.end_loads(s, s.engines[number], leader.wake_ns)
         scheduler.schedule(s, s.engines[number])
-    clock.time_step(s, costs[0], leader)
+    clock.time_step(s, costs[leader.pool], leader)
     return True

@@ -104,7 +104,7 @@ def note_prefills(s: State, p: Phases, cost: Record, leader: Record) -> None:
         engine, step = s.engines[number], p.decodes[number]
         step.tokens, step.sequences = engine.tokens, engine.sequences
         step.context_tokens, step.window_tokens = engine.context_tokens, engine.window_tokens
-        batch = s.batches[number, engine.turn - 1]
+        batch = s.batches[number, engine.last_turn]
         for position in range(engine.sequences):
             entry = batch[position]
             if _is_prefill(entry):
@@ -125,8 +125,8 @@ def note_prefills(s: State, p: Phases, cost: Record, leader: Record) -> None:
     excess_ns = max(0, leader.step_ns - without_ns)
     for number in ranks:
         engine = s.engines[number]
-        p.excess_ns[number, engine.turn - 1] = excess_ns
-        batch = s.batches[number, engine.turn - 1]
+        p.excess_ns[number, engine.last_turn] = excess_ns
+        batch = s.batches[number, engine.last_turn]
         for position in range(engine.sequences):
             entry = batch[position]
             if _is_prefill(entry):

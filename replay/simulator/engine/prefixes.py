@@ -20,7 +20,7 @@ _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 @inlined
-def _mix(before: int, value: int) -> int:
+def mix(before: int, value: int) -> int:
     """A 64-bit hash of the pair, in which every bit of each counts."""
     mixed = (before * _ODD_MULTIPLIER + 1) * _ODD_MULTIPLIER
     mixed = ((mixed ^ ((mixed >> 32) & 0xFFFFFFFF)) + value) * _ODD_MULTIPLIER
@@ -33,7 +33,7 @@ def chain_hashes(hashes: NDArray[np.int64], starts: NDArray[np.int64]) -> None:
     for request in range(len(starts) - 1):
         chained = 0
         for i in range(starts[request], starts[request + 1]):
-            hashes[i] = chained = _mix(chained, hashes[i])
+            hashes[i] = chained = mix(chained, hashes[i])
 
 
 @inlined
@@ -41,8 +41,8 @@ def key_of(s: State, engine: Record, request: Record, g: int, position: int) -> 
     """Stands for the content of a request's block in group `g`."""
     end = (position + 1) * s.groups[g].block_size
     if end > request.shared_blocks * engine.block_size:
-        return _mix(request.identity, ~(end + (g << 32)))
-    return _mix(s.hashes[request.first_hash + (end - 1) // engine.hash_block_size], end + (g << 32))
+        return mix(request.identity, ~(end + (g << 32)))
+    return mix(s.hashes[request.first_hash + (end - 1) // engine.hash_block_size], end + (g << 32))
 
 
 @inlined
@@ -157,7 +157,7 @@ def publish(s: State, engine: Record, request: Record, tokens: int) -> None:
     Only the request itself could look for its own blocks, so those are indexed if it is ever preempted.
     """
     request.cacheable = max(request.cacheable, min(tokens, request.prompt + request.delivered))
-    if request.indexed < request.shared_blocks * engine.block_size:
+    if request.indexed < request.shared_blocks * engine.block_size and engine.enable_prefix_caching:
         index_blocks(s, engine, request, request.shared_blocks * engine.block_size)
 
 

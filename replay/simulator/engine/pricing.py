@@ -75,7 +75,8 @@ def drafting_ns(cost: Record, step: Record) -> Record:
 def host_ns(cost: Record, step: Record) -> Record:
     """The host launches kernels while the GPU works, so this is a floor, and no term of the sum."""
     prefills = step.tokens > step.sequences * cost.tokens_a_decode
-    return np.maximum(cost.eager_floor * (step.tokens > cost.graph_tokens), cost.piecewise_floor * prefills)
+    graphed = np.maximum(cost.piecewise_floor * prefills, cost.decode_floor)
+    return np.maximum(cost.eager_floor * (step.tokens > cost.graph_tokens), graphed)
 
 
 @shared

@@ -148,11 +148,11 @@ def note_queue_changes(s: State, r: Recorder, p: Phases, engine: Record, now: in
 
 
 @inlined
-def _observe(sample: Record, counters: Record, engines: Records, now: int) -> None:
+def _observe(sample: Record, counters: Record, s: State, now: int) -> None:
     sample.t_ns, sample.replica = now, counters.replica
     sample.running = sample.waiting = sample.used_blocks = 0
-    for rank in range(engines[0].ranks):
-        engine = engines[counters.replica * engines[0].ranks + rank]
+    for number in range(s.firsts[counters.replica], s.firsts[counters.replica + 1]):
+        engine = s.engines[number]
         sample.running += engine.num_running
         sample.waiting += engine.num_waiting
         sample.used_blocks = max(sample.used_blocks, engine.usable_blocks - engine.free_blocks)
@@ -168,15 +168,15 @@ def note_cache_use(s: State, r: Recorder, engine: Record, now: int) -> None:
     engine.most_blocks = max(engine.most_blocks, used)
     engine.most_running = max(engine.most_running, engine.num_running + engine.victims)
     if used > r.fullest[engine.replica].used_blocks and now >= 0:
-        _observe(r.fullest[engine.replica], r.current[engine.replica], s.engines, now)
+        _observe(r.fullest[engine.replica], r.current[engine.replica], s, now)
 
 
 @compiled
-def sample_replicas(engines: Records, r: Recorder, now: int) -> None:
+def sample_replicas(s: State, r: Recorder, now: int) -> None:
     """Take the regular sample of every replica."""
     cursors = r.cursors[0]
     for replica in range(len(r.current)):
-        _observe(r.samples[cursors.samples], r.current[replica], engines, now)
+        _observe(r.samples[cursors.samples], r.current[replica], s, now)
         cursors.samples += 1
     cursors.full |= cursors.samples > cursors.sample_limit
     cursors.next_sample_ns = now + cursors.sample_every_ns

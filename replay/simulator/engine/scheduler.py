@@ -82,6 +82,7 @@ def schedule(s: State, engine: Record) -> None:
     flight = s.flights[engine.number, engine.turn]
     flight.size, flight.decodes = engine.sequences, engine.tokens == engine.emitting
     engine.in_flight += engine.sequences
+    engine.last_turn = engine.turn
     engine.turn = engine.turn + 1 if engine.turn + 1 < engine.max_concurrent_batches else 0
 
 
@@ -288,7 +289,8 @@ def _admit_waiting(s: State, engine: Record, cap: int, budget: int) -> int:
         hit, idle, request.junction = prefixes.look_up(s, engine, request)
         cached = max(hit, request.remote)
         if engine.offloads and not request.remote:
-            cached = blocks.look_up_offloaded(s, engine, request, hit)
+            cached, junction = blocks.look_up_offloaded(s, engine, request, hit)
+            request.junction = max(request.junction, junction)
         loading = cached - max(hit, request.remote)
         wanted = known - cached
         # One token joins a batch of decodes with dummy drafts, which keeps the batch uniform.

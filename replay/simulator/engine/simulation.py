@@ -1,5 +1,6 @@
 """One simulation in progress: it sets up the arrays, runs the compiled loop and empties its buffers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from tracefit.replay.simulator.engine.clock import NEVER
 from tracefit.replay.simulator.engine.prefixes import chain_hashes
 from tracefit.replay.simulator.engine.pricing import cost_record
 from tracefit.replay.simulator.engine.routing import POLICIES
-from tracefit.replay.simulator.engine.state import NONE, Records, new_state
+from tracefit.replay.simulator.engine.state import NONE, PoolConfig, Records, new_state
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.step_cost import StepCost
 from tracefit.replay.workload.arrays import flat_hashes
@@ -85,6 +86,13 @@ class Traffic:
         )
 
 
+def pool_configs(fleet: Fleet) -> list[PoolConfig]:
+    return [
+        PoolConfig(replica.scheduler, count, replica.parallel.data, replica.lockstep, role == "prefill")
+        for role, replica, count in fleet.pools
+    ]
+
+
 class Simulation:
     """Call `advance` until `finished`. `requests` and `times` hold a record for each request."""
 
@@ -94,37 +102,33 @@ class Simulation:
         load: Load,
         fleet: Fleet,
         *,
-        cost: StepCost | None = None,
+        costs: Sequence[StepCost] | None = None,
         token_times: bool = False,
         keeps_phases: bool = False,
         sample_every_s: float | None = None,
         skips_steady: bool = True,
     ) -> None:
         fleet.check_runnable()
-        config, count, parallel = fleet.replica.scheduler, len(traffic.prompt), fleet.replica.parallel
-        engines = sum(pool.count for pool in fleet.pools) * parallel.data
+        pools, count = pool_configs(fleet), len(traffic.prompt)
+        caching = [pool for pool in pools if pool.config.enable_prefix_caching]
         if (np.abs(traffic.arrival_s).max() + traffic.think_s.sum()) / load.speed > _LONGEST_S:
             raise InputError("This load would last more than ten years. Raise --speed or choose a --window.")
-        if (
-            config.enable_prefix_caching
-            and (config.num_gpu_blocks + config.num_cpu_blocks) * engines > _MOST_BLOCKS
-        ):
+        blocks = ((p.config.num_gpu_blocks + p.config.num_cpu_blocks) * p.replicas * p.ranks for p in caching)
+        if sum(blocks) > _MOST_BLOCKS:
             raise InputError(
                 f"The fleet has more than {_MOST_BLOCKS:,} KV blocks, too many to follow. Simulate a "
                 "--fraction of the traffic on fewer replicas, or pass --no-enable-prefix-caching."
             )
+        room = max(pool.config.longest_request for pool in pools)
         self.state = new_state(
-            config,
+            pools,
             requests=count,
-            longest=min(int((traffic.prompt + traffic.output).max()), config.longest_request),
+            longest=min(int((traffic.prompt + traffic.output).max()), room),
             hashes=traffic.hashes,
             hash_block_size=traffic.hash_block_size,
             window=fleet.replica.model.window,
-            replicas=fleet.replicas,
-            prefill_replicas=fleet.count("prefill"),
-            ranks=parallel.data,
-            lockstep=fleet.replica.lockstep,
         )
+        self.state.engines["skips_steady"] &= skips_steady
         clock.reset(self.state)
         self.state.engines["is_polled"] = bool(fleet.options.router_delay_s)
         self.state.engines["polled_step"] = NONE
@@ -132,9 +136,9 @@ class Simulation:
         self.requests["prompt"], self.requests["output"] = traffic.prompt, traffic.output
         self.requests["priority"] = traffic.priority
         self.requests["identity"], self.requests["first_hash"] = np.arange(count), traffic.hash_starts[:-1]
-        if config.enable_prefix_caching and len(traffic.hashes):
+        if caching and len(traffic.hashes):
             hashed = np.minimum(traffic.shared_hashes * traffic.hash_block_size, traffic.prompt)
-            self.requests["shared_blocks"] = hashed // config.block_size
+            self.requests["shared_blocks"] = hashed // fleet.replica.block_size
 
         self.times = np.zeros(count, recorder.TIMES)
         self.times["measured"], self.times["stalled"], self.times["first_token"] = (
@@ -144,13 +148,13 @@ class Simulation:
         )
         if not load.concurrency:
             self.times["arrival_ns"] = np.rint(traffic.arrival_s / load.speed * 1e6).astype(np.int64) * 1000
-        self._client = _new_client(traffic, load, fleet, skips_steady)
+        self._client = _new_client(traffic, load, fleet)
         self._recorder = self._new_recorder(traffic, token_times, sample_every_s)
         self._cursors = self._recorder.cursors[0]
         self.keeps_tokens, self._cursors["keeps_phases"] = token_times, keeps_phases
         self._phases = phases.new_phases(self.state, count if keeps_phases else 0)
-        cost = cost or fleet.step_cost
-        self._costs = cost_record(cost)
+        costs = costs or fleet.step_costs()
+        self._costs, cost = cost_record(*costs), costs[0]
         self.times["delay_ns"] = (
             np.rint((cost.front_end + cost.front_end_token * traffic.prompt) / 1000) * 1000
         )
@@ -173,6 +177,11 @@ class Simulation:
     def counters(self) -> Records:
         """A sample of each replica in which only the counters are filled in."""
         return self._recorder.current
+
+    def kv_usage(self, samples: Records) -> NDArray[np.float64]:
+        """The share of its own replica's cache that each sample has in use."""
+        usable = self.state.engines["usable_blocks"][self.state.firsts[samples["replica"]]]
+        return np.asarray(samples["used_blocks"] / usable)
 
     def phases_ns(self, done: Ints) -> dict[str, Ints]:
         """Where the time of these requests went, from their sending on, without the front end's delay."""
@@ -230,9 +239,10 @@ class Simulation:
     def _new_recorder(
         self, traffic: Traffic, token_times: bool, sample_every_s: float | None
     ) -> recorder.Recorder:
-        engine = self.state.engines[-1]
-        replicas = engine["replica"] + 1
-        slots = min(self.state.slots.shape[1] * engine["lockstep"], len(self.times))  # in one step
+        replicas = len(self.state.firsts) - 1
+        slots = min(
+            self.state.slots.shape[1] * self.state.engines["lockstep"].max(), len(self.times)
+        )  # in one step
         cursors = np.zeros(1, recorder.CURSORS)
         cursors["keeps_tokens"], cursors["token_limit"] = token_times, TOKENS_IN_A_BATCH
         cursors["preemption_limit"] = cursors["sample_limit"] = _ROWS_IN_A_BUFFER
@@ -255,7 +265,7 @@ class Simulation:
         )
 
 
-def _new_client(traffic: Traffic, load: Load, fleet: Fleet, skips_steady: bool) -> client.Client:
+def _new_client(traffic: Traffic, load: Load, fleet: Fleet) -> client.Client:
     count = len(traffic.prompt)
     pacing = np.zeros(1, client.PACING)
     pacing["closed"] = bool(load.concurrency)
@@ -271,10 +281,6 @@ def _new_client(traffic: Traffic, load: Load, fleet: Fleet, skips_steady: bool) 
     pacing["poll_every_ns"] = every_ns = round((fleet.options.router_delay_s or 0) * 1e9)
     first_ns = 0 if load.concurrency else int(traffic.arrival_s.min() / load.speed * 1e9) - 1000
     pacing["next_poll_ns"] = first_ns - first_ns % every_ns if every_ns else NEVER
-    pacing["skips_steady"] = (
-        skips_steady and fleet.replica.parallel.pipeline == 1 and not fleet.replica.speculation
-    )
-    pacing["longest_request"] = fleet.replica.scheduler.longest_request
     turns = np.zeros(count, client.TURN)
     turns["next"], turns["think_ns"] = traffic.next_turn, np.rint(traffic.think_s / load.speed * 1e9)
     recorded = np.ones(count, np.bool_)

@@ -1,6 +1,7 @@
 """The scheduler's state: arrays of records with named fields, shared by all engines of a fleet."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -113,6 +114,8 @@ ENGINE = record(
     ("stream_interval", np.int64),
     ("ranks", np.int64),  # engines in a replica
     ("lockstep", np.int64),  # engines that step together
+    ("longest_request", np.int64),  # the most prompt plus output that it can take
+    ("skips_steady", np.bool_),
     ("prefills_only", np.bool_),
     ("forgets", np.bool_),  # some group has a window
     ("checkpoints", np.bool_),  # states are cached, so prefill stops at block boundaries
@@ -135,6 +138,8 @@ ENGINE = record(
     # Where this engine's part of each array is. A list is named by its anchor.
     ("number", np.int64),
     ("replica", np.int64),
+    ("pool", np.int64),
+    ("leader", np.int64),  # the first of the engines in its lockstep, which keeps their clock
     ("waiting", np.int64),
     ("running", np.int64),
     ("free_list", np.int64),
@@ -146,6 +151,7 @@ ENGINE = record(
     ("free_blocks", np.int64),
     ("step", np.int64),
     ("turn", np.int64),  # which of its batches is delivered next, and then filled again
+    ("last_turn", np.int64),  # and which was filled last
     ("in_flight", np.int64),  # entries in all of them
     ("routed", np.int64),  # requests sent to the replica, counted on its first rank
     ("added", np.int64),
@@ -188,6 +194,7 @@ class State(NamedTuple):
     """The schedulers of a fleet."""
 
     engines: Records  # those that only prefill are last
+    firsts: NDArray[np.int64]  # the first engine of each replica, followed by the number of engines
     tiers: Records  # each engine's cache on the CPU: its record, but for where the blocks are
     requests: Records  # followed by the anchors of each engine's two queues
     hashes: NDArray[np.int64]  # each stands for a piece of a prompt and everything before it
@@ -199,8 +206,20 @@ class State(NamedTuple):
     slots: NDArray[np.int32]  # [engine, :]: its free slots come after the first `num_running`
     batches: Records  # [engine, turn, :]: the entries of each step in flight
     flights: Records  # [engine, turn]
-    decodes_ns: NDArray[np.float64]  # [requests]: `batch_ns` of a step that only decodes, once it is known
+    decodes_ns: NDArray[
+        np.float64
+    ]  # [pool, requests]: `batch_ns` of a step that only decodes, once it is known
     acceptance: NDArray[np.int8]  # how many drafts a step accepts; each request starts somewhere in it
+
+
+class PoolConfig(NamedTuple):
+    """The engines of one pool. All pools have the same cache groups."""
+
+    config: SchedulerConfig
+    replicas: int = 1
+    ranks: int = 1  # engines in a replica
+    lockstep: int = 1
+    prefills_only: bool = False
 
 
 def acceptance_pattern(drafts: int, rate: float) -> NDArray[np.int8]:
@@ -215,65 +234,72 @@ def acceptance_pattern(drafts: int, rate: float) -> NDArray[np.int8]:
 
 
 def new_state(
-    config: SchedulerConfig,
+    pools: Sequence[PoolConfig],
     *,
     requests: int,
     longest: int,
     hashes: NDArray[np.int64],
     hash_block_size: int,
     window: int = 0,
-    replicas: int = 1,
-    prefill_replicas: int = 0,
-    ranks: int = 1,
-    lockstep: int = 1,
 ) -> State:
     """Idle engines, with room for `requests` requests of up to `longest` tokens."""
-    caching = config.enable_prefix_caching  # without it blocks are only counted
-    slots = min(config.max_num_seqs, requests)
-    count = (replicas + prefill_replicas) * ranks
-    number, groups, drafts = np.arange(count), _groups(config), config.num_speculative_tokens
-
-    engines = np.zeros(count, ENGINE)
-    for name in vars(config).keys() & set(ENGINE.names or ()):
-        engines[name] = getattr(config, name)
-    engines["max_concurrent_batches"] = config.max_concurrent_batches
-    engines["hash_block_size"], engines["window"] = hash_block_size, window
-    engines["alignment"] = math.lcm(*groups["block_size"].tolist())
-    engines["forgets"] = groups["window"].any()
-    engines["checkpoints"] = caching and STATE in groups["kind"]
-    engines["usable_blocks"] = engines["free_blocks"] = config.num_gpu_blocks - 1
-    engines["watermark_blocks"] = int(config.watermark * config.num_gpu_blocks)
-    engines["number"], engines["replica"] = number, number // ranks
-    engines["ranks"], engines["lockstep"] = ranks, lockstep
-    engines["prefills_only"] = engines["replica"] >= replicas
+    configs = [pool.config for pool in pools]
+    groups = _groups(max(configs, key=lambda each: each.max_concurrent_batches * each.max_num_batched_tokens))
+    engines = np.concatenate([_engines(pool, number, groups) for number, pool in enumerate(pools)])
+    ranks = [pool.ranks for pool in pools for _ in range(pool.replicas)]
+    firsts, count = np.cumsum([0, *ranks]), len(engines)
+    engines["number"] = number = np.arange(count)
+    engines["replica"] = np.repeat(np.arange(len(ranks)), ranks)
+    engines["leader"] = number - (number - firsts[engines["replica"]]) % engines["lockstep"]
     engines["waiting"], engines["running"] = requests + 2 * number, requests + 2 * number + 1
-    engines["offloads"], engines["blocked_by"] = config.num_cpu_blocks > 0, NONE
+    engines["hash_block_size"], engines["window"] = hash_block_size, window
 
-    tiers = engines[: count if config.num_cpu_blocks else 0].copy()
-    tiers["usable_blocks"] = config.num_cpu_blocks
-    sizes = [config.num_gpu_blocks if caching else 1] * count + [config.num_cpu_blocks + 1] * len(tiers)
-    pool, prefix_index = _pools([*engines, *tiers], sizes)
-    positions = max((longest + 3 * drafts) // config.block_size, drafts) + 1 if caching else 1
+    tiers = engines[: count if engines["offloads"].any() else 0].copy()
+    tiers["usable_blocks"] = [configs[number].num_cpu_blocks for number in tiers["pool"]]
+    caching = engines["enable_prefix_caching"]  # without it blocks are only counted
+    sizes = np.concatenate([engines["usable_blocks"] * caching, tiers["usable_blocks"]]) + 1
+    blocks, prefix_index = _free_lists([*engines, *tiers], sizes.tolist())
+    drafting = max(configs, key=lambda each: each.num_speculative_tokens)
+    drafts, turns = drafting.num_speculative_tokens, int(engines["max_concurrent_batches"].max())
+    slots = min(int(engines["max_num_seqs"].max()), requests)
+    positions = max((longest + 3 * drafts) // drafting.block_size, drafts) + 1 if caching.any() else 1
     return State(
         engines=engines,
+        firsts=firsts,
         tiers=tiers,
         requests=_with_anchors(REQUEST, requests, 2 * count),
         hashes=hashes,
-        blocks=pool,
+        blocks=blocks,
         prefix_index=prefix_index,
         groups=groups,
         holdings=np.zeros((count * slots, len(groups)), HOLDING),
         # Only the pages that are written take memory, and slots are reused last in, first out.
         tables=np.empty((count * slots, len(groups), positions), np.int32),
         slots=np.arange(count * slots, dtype=np.int32).reshape(count, slots),
-        batches=np.zeros((count, config.max_concurrent_batches, slots), ENTRY),
-        flights=np.zeros((count, config.max_concurrent_batches), FLIGHT),
-        decodes_ns=np.zeros(slots + 1),
-        acceptance=acceptance_pattern(drafts, config.acceptance_rate),
+        batches=np.zeros((count, turns, slots), ENTRY),
+        flights=np.zeros((count, turns), FLIGHT),
+        decodes_ns=np.zeros((len(pools), slots + 1)),
+        acceptance=acceptance_pattern(drafts, drafting.acceptance_rate),
     )
 
 
-def _pools(owners: list[Record], sizes: list[int]) -> tuple[Records, Records]:
+def _engines(pool: PoolConfig, number: int, groups: Records) -> Records:
+    config, engines = pool.config, np.zeros(pool.replicas * pool.ranks, ENGINE)
+    for name in (*vars(config).keys() & set(ENGINE.names or ()), "max_concurrent_batches", "longest_request"):
+        engines[name] = getattr(config, name)
+    engines["pool"], engines["prefills_only"] = number, pool.prefills_only
+    engines["ranks"], engines["lockstep"] = pool.ranks, pool.lockstep
+    engines["skips_steady"] = config.pipeline_parallel_size == 1 and not config.num_speculative_tokens
+    engines["alignment"] = math.lcm(*groups["block_size"].tolist())
+    engines["forgets"] = groups["window"].any()
+    engines["checkpoints"] = config.enable_prefix_caching and STATE in groups["kind"]
+    engines["usable_blocks"] = engines["free_blocks"] = config.num_gpu_blocks - 1
+    engines["watermark_blocks"] = int(config.watermark * config.num_gpu_blocks)
+    engines["offloads"], engines["blocked_by"] = config.num_cpu_blocks > 0, NONE
+    return engines
+
+
+def _free_lists(owners: list[Record], sizes: list[int]) -> tuple[Records, Records]:
     """Free blocks for each of `owners`, which learn where theirs are, and an empty index of them."""
     pool, first, first_bucket = np.zeros(sum(sizes), BLOCK), 0, sum(sizes)
     numbers = np.arange(len(pool), dtype=np.int32)

@@ -15,10 +15,10 @@ CREATE TABLE plan_candidates (
     replicas_expected INTEGER,  -- The same at the expected step time.
     replicas_fast INTEGER,  -- The same at the fast end.
     spares INTEGER,  -- Replicas that are paid for and left out of the simulation.
-    gpu_count INTEGER,  -- (replicas + prefill_replicas) * gpus_per_replica.
+    gpu_count INTEGER,  -- The GPUs of the replicas and of any prefill servers.
     gpu_price_per_hour DOUBLE,  -- $ an hour for one GPU.
     price_source VARCHAR,  -- Where that price is from.
-    usd_per_hour DOUBLE,  -- gpu_count * gpu_price_per_hour.
+    usd_per_hour DOUBLE,  -- What gpu_count GPUs cost an hour.
     usd_per_month DOUBLE,  -- usd_per_hour * 730.
     usd_per_month_expected DOUBLE,  -- The same for replicas_expected.
     usd_per_month_fast DOUBLE,  -- The same for replicas_fast.
@@ -47,10 +47,13 @@ CREATE TABLE plan_candidates (
     speculative_tokens INTEGER DEFAULT 0,  -- Tokens drafted in each step.
     evidence VARCHAR,  -- What the width of its range rests on.
     held_back BOOLEAN DEFAULT false,  -- Whether it ranks after all others, because nothing was ever measured on its GPU.
-    routing VARCHAR,  -- Its router: least-loaded, sticky, prefix-aware or round-robin.
+    routing VARCHAR,  -- Its router: least-loaded, sticky, prefix-aware, round-robin or random.
     prefix_hit_rate DOUBLE,  -- The share of the peak's prompt tokens that hit the prefix cache.
     worst_hour_attainment DOUBLE,  -- The lowest attainment of any hour, at the expected step time. Of a log of over 30,000 requests, only the best candidate has it.
     max_model_len INTEGER,  -- The longest prompt plus output that it takes, in tokens.
     dropped BOOLEAN DEFAULT false,  -- Whether its search ended once it could not win, so that it has no figures.
-    reuse_key VARCHAR  -- Equal for candidates that were searched together, for the same work.
+    reuse_key VARCHAR,  -- Equal for candidates that were searched together, for the same work.
+    prefill_pool VARCHAR,  -- The prefill servers' GPU and the flags in which they differ, as --prefill-pool takes them; null if they do not.
+    prefill_gpu_count INTEGER,  -- The GPUs of all prefill servers.
+    prefill_serve_command VARCHAR  -- The command that starts one prefill server, without its KV connector.
 )
