@@ -41,7 +41,7 @@ def ingest_flow(
     """Read logs into a stored trace, and return what `tracefit ingest --json` prints.
 
     Args:
-        logs: Files, folders, globs or URLs.
+        logs: Files, folders, globs, URLs, tables or databases.
         name: The trace's name.
         options: How the logs are read, where that cannot be detected.
         if_exists: What to do if the trace has other requests. Appending adds no request twice.
@@ -59,13 +59,15 @@ def read_into(
     as_task = materialize(
         asset(store.root, "trace", name), name="ingest", task_run_name="ingest {name}", cache_policy=NO_CACHE
     )
-    return retrying(as_task(_ingest))(store, logs, name, options or ReadOptions(), if_exists)
+    return retrying(as_task(_ingest))(
+        store, logs, name, options or ReadOptions(), if_exists, scheduled_time()
+    )
 
 
 def _ingest(
-    store: Store, logs: list[str], name: str, options: ReadOptions, if_exists: IfExists
+    store: Store, logs: list[str], name: str, options: ReadOptions, if_exists: IfExists, now: datetime
 ) -> dict[str, Any]:
-    stored = ingest(store, logs, name, options, if_exists=if_exists)
+    stored = ingest(store, logs, name, options, if_exists=if_exists, now=now)
     log.info(f"{stored.trace}, version {stored.version}: {stored.requests:,} requests, {stored.added:,} new.")
     for warning in stored.warnings:
         log.warning("%s", warning)

@@ -83,6 +83,9 @@ def edits_for(store: Store, deleted: Collection[Deleted]) -> list[Edit]:
     if plan_ids := ids_of("plan", deleted):
         plan_ids &= set(store.query("SELECT plan_id FROM parts.plans")["plan_id"])
         edits += [Edit(table, among("plan_id", plan_ids)) for table in tables_with("plan_id") if plan_ids]
+    if changes := ids_of("change", deleted):
+        changes &= set(store.query("SELECT DISTINCT change FROM parts.trace_sources")["change"])
+        edits += [Edit("trace_sources", among("change", changes))] if changes else []
     return edits
 
 

@@ -26,7 +26,7 @@ from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import update_edit
 from tracefit.analysis.store.store import Store, unique_name
 from tracefit.analysis.store.traces import append_again
-from tracefit.analysis.store.versions import STABLE_ID, History, TraceVersion, write_rows
+from tracefit.analysis.store.versions import STABLE_ID, History, TraceVersion, touching, within, write_rows
 from tracefit.replay.core.sql import among, literal
 from tracefit.replay.traces.staging import COLUMNS
 
@@ -214,7 +214,18 @@ def _from(history: History, version: TraceVersion, first_id: int) -> str:
 
 
 def _added(history: History, version: TraceVersion) -> str:
-    """A query for the requests of a version that the one before did not have."""
+    """A query for the requests of a version that the one before did not have, or that it replaced."""
+    added = _new_in(history, version)
+    if not (replaced := version.replaced_us):
+        return added
+    columns, again = ", ".join(COLUMNS), history.rows(version, touching(replaced))
+    return (
+        f"FROM (SELECT {columns} FROM ({added}) WHERE NOT {within(replaced)} "
+        f"UNION ALL SELECT {columns} FROM {again} WHERE {within(replaced)}) ORDER BY t_us"
+    )
+
+
+def _new_in(history: History, version: TraceVersion) -> str:
     rows, parent = _from(history, version, version.shared_requests), history.find(version.version - 1)
     if not parent or parent.requests == version.shared_requests:
         return f"{rows} ORDER BY request_id"

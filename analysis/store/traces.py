@@ -6,8 +6,8 @@ import logging
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -15,33 +15,41 @@ from typing import Literal
 import polars as pl
 
 from tracefit.analysis.store.damage import DamageError
+from tracefit.analysis.store.increments import Increment
 from tracefit.analysis.store.loading import load_trace, load_workload, unknown_trace
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import rewrite
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.versions import (
+    ALL_TIME,
     Draft,
     History,
+    Period,
     TraceVersion,
     draft_version,
     stage_earlier,
+    stage_replaced,
     write_batch,
     write_version,
 )
 from tracefit.replay.core.diagnostic import as_diagnostic
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.text import first_few
 from tracefit.replay.traces import counting
+from tracefit.replay.traces.diagnostics import FILES_SET_ASIDE
+from tracefit.replay.traces.locations import STDIN, default_name, find_sources
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import DATES, NO_CLOCK, OWN_CLOCK, BadLine, Reading, read_logs
 from tracefit.replay.traces.remote import is_url
-from tracefit.replay.traces.sources import STDIN, Frame, Log, default_name, find_sources
+from tracefit.replay.traces.sources import Frame, Log, Source
 from tracefit.replay.traces.staging import COLUMNS, Staging
 from tracefit.replay.traces.trace import Trace
-from tracefit.replay.workload.options import Selection
+from tracefit.replay.workload.options import Selection, parse_period
 from tracefit.replay.workload.workload import Served, Workload
 
+_Earlier = Callable[[Staging], None] | None
 # Stages requests, as `read_logs` does once it has its logs.
-Reader = Callable[[Staging, Path, Reading, Callable[[Staging], None] | None], None]
+Reader = Callable[[Staging, Path, Reading, _Earlier], None]
 IfExists = Literal["refuse", "append", "replace", "rename"]
 
 _DEFAULTS = ReadOptions()
@@ -69,6 +77,8 @@ class Ingested:
     bad_lines: list[BadLine] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what was guessed or assumed in reading
     warnings: list[str] = field(default_factory=list)  # about the traffic, which its runs repeat
+    read_before: int = 0  # files, or pieces of a table, that an append did not need to read again
+    set_aside: list[str] = field(default_factory=list)  # the bad files that this append met
 
 
 def ingest(
@@ -78,28 +88,38 @@ def ingest(
     options: ReadOptions = _DEFAULTS,
     *,
     if_exists: IfExists = "refuse",
+    now: datetime | None = None,
 ) -> Ingested:
     """Read logs into a trace, named by default after the first. A log may be an Arrow table or a frame.
 
     `if_exists` decides when the name already has other content: `append` and `replace` make its next
-    version, and `rename` stores the logs under the name plus their digest.
+    version, and `rename` stores the logs under the name plus their digest. Ages count back from `now`.
     """
     logs = [logs] if isinstance(logs, str | Path | Frame) else logs
     name = _checked_name(default_name(logs[0]) if name is None and logs else name or "")
+    options = with_dates(options, now)
+    found = find_sources(logs, options)
 
     def readers(broken: TraceVersion) -> Iterator[Reader]:
         """The logs that were this version's, if they are among others; then all of them."""
-        if all(
-            isinstance(each, str | Path) and str(each) != STDIN for each in logs
-        ):  # they can be read again
-            names, found = {Path(source).name for source in broken.sources}, find_sources(logs)
-            own = [source.name for source in found if Path(source.name).name in names]
+        if all(isinstance(each, str | Path) and str(each) != STDIN for each in logs):  # not a stream
+            names = {Path(source).name for source in broken.sources}
+            own = [source for source in found if Path(source.name).name in names]
             if 0 < len(own) < len(found):
                 yield partial(read_logs, own)
-            yield partial(read_logs, logs)
+            yield partial(read_logs, found)
 
     repaired = _repair(store, name, options, readers, thorough=if_exists != "append")
-    result = _store(store, name, options, partial(read_logs, logs), if_exists, repaired)
+    if if_exists == "append":
+        result = _append(store, name, options, found, repaired)
+    elif if_exists == "replace" and any(options.period):
+        since_us, until_us = (moment and round(moment.timestamp() * 1e6) for moment in options.period)
+        period = since_us or ALL_TIME[0], until_us or ALL_TIME[1]
+        read = partial(_read_a_period, found)
+        result = _store(store, name, options, read, "append", repaired, replaced=[period])
+    else:
+        increment = None if if_exists == "rename" else Increment.of(found, options)
+        result = _store(store, name, options, partial(read_logs, found), if_exists, repaired, increment)
     for line in result.bad_lines[:_LOGGED_BAD_LINES]:
         log.warning("%s", line)
     if (unlisted := len(result.bad_lines) - _LOGGED_BAD_LINES) > 0:
@@ -109,6 +129,59 @@ def ingest(
     return result
 
 
+def with_dates(options: ReadOptions, now: datetime | None = None) -> ReadOptions:
+    """The options, with dates in the place of ages."""
+    since, until = parse_period(options.since, options.until, now or datetime.now(UTC))
+    if since and until and since >= until:
+        raise InputError(f"--since {options.since} is not before the period's end. Give an earlier time.")
+    return options.model_copy(update={"since": since and str(since), "until": until and str(until)})
+
+
+def _read_a_period(
+    sources: Sequence[Source], staging: Staging, scratch: Path, reading: Reading, earlier: _Earlier
+) -> None:
+    reading.stored_requests = 0  # so that logs with no request in the period are refused, and do not empty it
+    read_logs(sources, staging, scratch, reading, earlier)
+
+
+def _append(
+    store: Store, name: str, options: ReadOptions, found: list[Source], repaired: list[int]
+) -> Ingested:
+    """Append the sources that are new. If some of several files are bad, append the others."""
+
+    def read(staging: Staging, scratch: Path, reading: Reading, earlier: _Earlier) -> None:
+        reading.warnings = [each for each in reading.warnings if not FILES_SET_ASIDE.among([each])]
+        if faults := increment.faults:
+            reading.warnings.append(FILES_SET_ASIDE(count=len(faults), files=first_few([*faults], 10)))
+        read_logs(increment.new, staging, scratch, reading, earlier)
+        reading.oldest_us = increment.oldest_us(reading)
+
+    def attempt(sources: Sequence[Source]) -> None:
+        def read_some(staging: Staging, scratch: Path, reading: Reading, earlier: _Earlier) -> None:
+            reading.stored_requests = reading.stored_requests or 1  # these few files may have no request
+            read_logs(sources, staging, scratch, reading, earlier)
+
+        with _drafted(store, options, read_some, history, history.find()):
+            pass
+
+    with store.lock(), store.scratch() as downloads:
+        increment = Increment.of(found, options, history := History(store, name))
+        increment.keep_downloads(downloads)
+        outdated = sorted({each.period for each in increment.outdated})
+        append = partial(_store, store, name, options, read, "append", repaired, increment, outdated)
+        try:
+            result = append()
+        except InputError as error:
+            if len(found) == 1:
+                raise
+            increment.set_bad_files_aside(error, attempt)
+            result = append()
+    for file, fault in increment.set_aside.items():
+        log.warning("%s was set aside. %s", file, fault)
+    unread = len(found) - len(increment.new) - len(increment.set_aside)
+    return replace(result, read_before=unread, set_aside=[*increment.set_aside])
+
+
 def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "replace"] = "refuse") -> Ingested:
     """Store a trace that was made in memory, such as a synthetic one."""
     dated = trace.timed and not trace.requests["arrived_at"].null_count()
@@ -116,7 +189,7 @@ def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "repl
         pl.col("arrived_at").dt.epoch("us") if dated else (pl.col("arrival_s") * 1e6).round().cast(pl.Int64)
     )
     rows = pl.concat([trace.requests, *([] if trace.unserved is None else [trace.unserved])])
-    rows = rows.with_columns(t_us=times, jitter_us=None, lineage=None).select(*COLUMNS)
+    rows = rows.with_columns(t_us=times, jitter_us=None, lineage=None, logged_usd=None).select(*COLUMNS)
     clock = DATES if dated else OWN_CLOCK if trace.timed else NO_CLOCK
 
     def read(staging: Staging, _scratch: Path, reading: Reading, _earlier: object) -> None:
@@ -133,9 +206,7 @@ def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "repl
 def append_again(store: Store, version: TraceVersion, rows: str) -> None:
     """Append the requests that `version` added in another store, which the query `rows` gives in order."""
 
-    def read(
-        staging: Staging, _scratch: Path, reading: Reading, earlier: Callable[[Staging], None] | None
-    ) -> None:
+    def read(staging: Staging, _scratch: Path, reading: Reading, earlier: _Earlier) -> None:
         blocks = {reading.hash_block_size, version.hash_block_size} - {None}
         if reading.clock not in (None, version.clock) or len(blocks) > 1:
             raise InputError(
@@ -153,7 +224,9 @@ def append_again(store: Store, version: TraceVersion, rows: str) -> None:
         counting.drop_repeats(staging, several_files=bool(earlier))
         counting.keep_unserved(staging, several_files=bool(earlier))
 
-    _store(store, version.trace, _DEFAULTS, read, "append", [], version.format)
+    _store(
+        store, version.trace, _DEFAULTS, read, "append", [], None, version.replaced_us or (), version.format
+    )
 
 
 def resolve_version(store: Store, name_or_path: str | Path) -> tuple[str, int | None]:
@@ -214,6 +287,7 @@ def _drafted(
     read: Reader,
     history: History,
     parent: TraceVersion | None,
+    replaced: Sequence[Period] = (),
     *,
     served_only: bool = False,
 ) -> Iterator[tuple[Draft, Reading, Path]]:
@@ -225,11 +299,13 @@ def _drafted(
         reading.stored_requests = parent.served
         if parent.first_us is not None and parent.last_us is not None:
             reading.stored_us = parent.first_us, parent.last_us
-        earlier = partial(stage_earlier, history, parent)
+        earlier = partial(stage_earlier, history, parent, replaced)
     with store.scratch() as scratch:
         staging = Staging(scratch, options)
         with staging.db:
             read(staging, scratch, reading, earlier)
+            if parent and replaced:
+                reading.replaced_us = stage_replaced(history, parent, replaced, reading.oldest_us, staging)
             if served_only and "outcome" in staging.columns:
                 staging.run("DELETE FROM staged WHERE outcome IS NOT NULL")
             yield draft_version(history, parent, staging, scratch), reading, scratch
@@ -259,7 +335,15 @@ def _remake(store: Store, version: TraceVersion, options: ReadOptions, read: Rea
     for appended in [True] if version.shared_requests else [version.appended, not version.appended]:
         with suppress(InputError, DamageError):
             parent = history.find(version.version - 1) if appended else None
-            drafting = _drafted(store, options, read, history, parent, served_only=not version.unserved)
+            drafting = _drafted(
+                store,
+                options,
+                read,
+                history,
+                parent,
+                version.replaced_us or (),
+                served_only=not version.unserved,
+            )
             with drafting as (draft, _, scratch):
                 same_rows = (draft.shared, draft.totals.requests) == (
                     version.shared_requests,
@@ -281,13 +365,18 @@ def _store(
     read: Reader,
     if_exists: IfExists,
     repaired: list[int],
+    increment: Increment | None = None,
+    replaced: Sequence[Period] = (),
     found_format: str | None = None,
 ) -> Ingested:
     append = if_exists == "append"
     with store.lock() if append else nullcontext():  # so that two appends cannot start from one version
         history = History(store, name)
         parent = history.find() if append else None
-        with _drafted(store, options, read, history, parent) as (draft, reading, scratch), store.lock():
+        with (
+            _drafted(store, options, read, history, parent, replaced) as (draft, reading, scratch),
+            store.lock(),
+        ):
             totals = draft.totals
             digest = f"{totals.digest}/{reading.clock}/{reading.hash_block_size or 0}"
             history = History(store, name)
@@ -313,7 +402,7 @@ def _store(
                         f"The store already has a trace named {name}, with other requests. Choose another "
                         "--name, or make its next version with --replace (or, for logs, --append)."
                     )
-                same = history.find()
+                same, increment = history.find(), None
                 reading.notes.append("The logs only repaired the trace. To add to it too, use --append.")
             version = same or TraceVersion(
                 trace=name,
@@ -336,9 +425,12 @@ def _store(
                 unserved=totals.unserved,
                 models=json.dumps(totals.models),
                 first_new_id=history.next_id,
+                replaced_us=reading.replaced_us or None,
             )
             if not same:
                 write_version(store, version, draft, scratch)
+            if increment:
+                increment.remember(store, version, reading)
             models = history.models(version)
     return Ingested(
         trace=name,

@@ -223,6 +223,7 @@ def _salvage(store: Store, trace: str) -> bool:
                     diagnostics.TRACE_ROWS_LOST(lost=stated - requests, requests=stated),
                 ],
                 appended=False,
+                replaced_us=None,
                 unserved=unserved,
                 models=json.dumps(served_models(db, rows)),
                 # Runs keep the ids of lost requests, which are therefore never given again.

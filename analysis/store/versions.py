@@ -23,12 +23,24 @@ from tracefit.analysis.store import catalog, damage, diagnostics, manifest
 from tracefit.analysis.store.damage import DamageError
 from tracefit.analysis.store.manifest import Part, Span
 from tracefit.analysis.store.store import Store, parquet_options, part_name
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.core.sql import literal
 from tracefit.replay.core.text import first_few
 from tracefit.replay.traces.diagnostics import RUNNING_TOTALS
 from tracefit.replay.traces.reading import DATES
-from tracefit.replay.traces.staging import COLUMNS, EARLIER, Staging, TraceTotals, served_models, span_key
+from tracefit.replay.traces.staging import (
+    COLUMNS,
+    DUPLICATE,
+    EARLIER,
+    Staging,
+    TraceTotals,
+    served_models,
+    span_key,
+)
+
+Period = tuple[int, int]  # in microseconds, up to but not including the second
+ALL_TIME: Period = (-(2**62), 2**62)
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,7 @@ class TraceVersion:
     unserved: int
     models: str | None  # JSON
     first_new_id: int | None  # of the requests that it added; None where ids are positions
+    replaced_us: Sequence[Period] | None = None  # where an append took the place of the stored requests
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> "TraceVersion":
@@ -182,6 +195,17 @@ def overlapping(first_us: float, last_us: float) -> Callable[[Span], bool]:
     )
 
 
+def within(periods: Sequence[Period]) -> str:
+    """The SQL condition that a request arrived in one of the periods. One without a time is in ALL_TIME."""
+    tests = (f"(coalesce(t_us, 0) >= {first} AND coalesce(t_us, 0) < {last})" for first, last in periods)
+    return f"({' OR '.join(tests) or 'false'})"
+
+
+def touching(periods: Sequence[Period]) -> Callable[[Span], bool]:
+    """A filter for `History.rows`, which keeps the spans that may have requests in one of the periods."""
+    return lambda span: any(overlapping(*period)(span) for period in periods)
+
+
 # From staged requests to a version's batch. An append reads only the stored requests near the new ones.
 
 # In a dated trace, a request id that comes again after longer than this is another request.
@@ -202,7 +226,9 @@ class Draft:
     changes: bool = True  # whether it differs from its parent
 
 
-def stage_earlier(history: History, parent: TraceVersion, staging: Staging) -> None:
+def stage_earlier(
+    history: History, parent: TraceVersion, replaced: Sequence[Period], staging: Staging
+) -> None:
     """Stage the stored requests that new ones may repeat: by their time, id, span or session."""
     usable = "(skip IS NULL OR outcome IS NOT NULL)" if "outcome" in staging.columns else "skip IS NULL"
     new = f"FROM staged WHERE {usable} AND file >= 0"
@@ -225,6 +251,7 @@ def stage_earlier(history: History, parent: TraceVersion, staging: Staging) -> N
         sessions = "session" in staging.columns
         alike += f" OR session IN (SELECT session {new}) OR session IS NULL" if sessions else " OR true"
     # Finding the ids first reads only these few columns of all the other rows.
+    alike = f"({alike}) AND NOT {within(replaced)}"
     staging.db.execute(f"CREATE OR REPLACE TABLE earlier AS SELECT request_id FROM {stored} WHERE {alike}")
     low, high = staging.one("SELECT min(request_id), max(request_id) FROM earlier")
     if low is not None:
@@ -232,17 +259,56 @@ def stage_earlier(history: History, parent: TraceVersion, staging: Staging) -> N
         staging.add_rows(f"FROM {stored} WHERE {chosen} ORDER BY request_id")
 
 
+def stage_replaced(
+    history: History,
+    parent: TraceVersion,
+    replaced: Sequence[Period],
+    oldest_us: int | None,
+    staging: Staging,
+) -> Sequence[Period]:
+    """Stage the stored requests of these periods as leaving. Those that came again unchanged keep their ids.
+
+    Rows leave by their time, counts and id, so all the rows that share those stay or leave together.
+    Rows from before a table's `oldest_us` have passed its own retention, and stay. The result is the periods
+    without that time.
+    """
+    staging.run(f"DELETE FROM staged WHERE file = {EARLIER} AND skip IS NULL")
+    staging.add_rows(f"FROM {history.rows(parent, touching(replaced))} WHERE {within(replaced)}")
+    content = [name for name in COLUMNS if name in staging.columns and name != "lineage"]
+    staging.run(f"""
+        UPDATE staged SET skip = '{DUPLICATE}' WHERE file = {EARLIER};
+        DELETE FROM staged WHERE rowid IN (
+            SELECT position FROM (
+                SELECT rowid AS position, file, {staging.selected(content)} FROM staged
+                WHERE (skip IS NULL OR file = {EARLIER}) AND {within(replaced)})
+            QUALIFY sum(if(file < 0, -1, 1) * hash({", ".join(content)})::HUGEINT)
+                OVER (PARTITION BY {", ".join(_identity(staging))}) = 0)""")
+    if oldest_us is None:
+        return replaced
+    # Retention takes only the oldest rows. A piece that has lost later ones too was changed by hand.
+    at_the_edge = [(first, last) for first, last in replaced if first < oldest_us < last]
+    later = f"file = {EARLIER} AND t_us >= {oldest_us} AND {within(at_the_edge)}"
+    if staging.one(f"SELECT count(*) FROM staged WHERE {later}")[0]:
+        oldest_us = min(at_the_edge)[0]
+    staging.run(f"DELETE FROM staged WHERE file = {EARLIER} AND t_us < {oldest_us}")
+    return [(max(first, oldest_us), last) for first, last in replaced if last > oldest_us]
+
+
+def _identity(staging: Staging) -> list[str]:
+    return ["t_us", "prompt_tokens", "output_tokens", *{"log_id"} & {*staging.columns}]
+
+
 def draft_version(history: History, parent: TraceVersion | None, staging: Staging, scratch: Path) -> Draft:
     """The staged requests, added to `parent`. A stored one that now has a reason to be skipped leaves."""
     if parent is None:
         return Draft(staging.totals(), 0, staging.requests())
-    db, identity = staging.db, ["t_us", "prompt_tokens", "output_tokens", *{"log_id"} & {*staging.columns}]
+    db, identity = staging.db, _identity(staging)
     db.execute(f"DELETE FROM staged WHERE file = {EARLIER} AND skip IS NULL")
     new = staging.totals()
     db.execute(
         f"CREATE OR REPLACE TABLE gone AS SELECT {', '.join(identity)} FROM staged WHERE file = {EARLIER}"
     )
-    leaving, earliest_gone = staging.one("SELECT count(*), min(t_us) FROM gone")
+    leaving, earliest_gone, latest_gone = staging.one("SELECT count(*), min(t_us), max(t_us) FROM gone")
     db.execute(f"UPDATE staged SET skip = NULL WHERE file = {EARLIER}")
     both = staging.totals() if leaving else new
     db.execute(f"DELETE FROM staged WHERE file = {EARLIER}")
@@ -267,6 +333,9 @@ def draft_version(history: History, parent: TraceVersion | None, staging: Stagin
         f"FROM ({tail}) AS stored ANTI JOIN gone ON {same}"
     )
     times = [parent.first_us, parent.last_us]
+    if earliest_gone is not None and (earliest_gone <= (times[0] or 0) or latest_gone >= (times[1] or 0)):
+        left = f"FROM {history.rows(parent)} AS stored ANTI JOIN gone ON {same} WHERE outcome IS NULL"
+        times = [*staging.one(f"SELECT min(t_us), max(t_us) {left}")]
     if new.first_us is not None:
         times += [new.first_us, new.first_us + round((new.span_s or 0) * 1e6)]
     known = [time for time in times if time is not None]
@@ -284,6 +353,8 @@ def draft_version(history: History, parent: TraceVersion | None, staging: Stagin
         span_s=(max(known) - min(known)) / 1e6 if known else None,
         digest=f"{digest % 2**64:016x}",
     )
+    if leaving and not totals.served:
+        raise InputError(f"That would leave {parent.trace} with no request. Delete the trace instead.")
     rows = _merged(staging, kept, parent.requests, scratch) if count else staging.requests()
     return Draft(totals, parent.requests - count, rows, changes=bool(new.requests or leaving))
 

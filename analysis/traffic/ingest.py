@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tracefit.analysis.document.result import Result
 from tracefit.analysis.jobs.job import StoreOrPath
 from tracefit.analysis.store import open_store, traces
 from tracefit.replay.core.text import first_few
+from tracefit.replay.traces.locations import find_sources
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import DATES, BadLine, Reading, read_logs
 from tracefit.replay.traces.sources import Log
@@ -32,7 +34,13 @@ class IngestResult(traces.Ingested, Result):
         document = _totals(f"{self.trace}, version {self.version}", self)
         if self.added != self.requests:
             document.facts["New requests"] = f"{self.added:,}"
+        if self.read_before:
+            document.facts["Read before"] = f"{self.read_before:,} of the files or pieces"
         return document
+
+    @property
+    def exit_status(self) -> int:
+        return int(bool(self.set_aside))
 
 
 @dataclass(frozen=True)
@@ -69,19 +77,22 @@ def ingest(
     options: ReadOptions = _DETECT_EVERYTHING,
     *,
     if_exists: traces.IfExists = "refuse",
+    now: datetime | None = None,
     **more: Any,
 ) -> IngestResult:
     """Read logs into a stored trace. Further keywords are fields of `ReadOptions`."""
     options = ReadOptions(**dict(options) | more)
-    return IngestResult(**vars(traces.ingest(open_store(store), logs, name, options, if_exists=if_exists)))
+    stored = traces.ingest(open_store(store), logs, name, options, if_exists=if_exists, now=now)
+    return IngestResult(**vars(stored))
 
 
 def dry_run(logs: Sequence[Log], options: ReadOptions) -> DryRun:
     """Read logs to their end, and store nothing."""
+    options = traces.with_dates(options)
     with tempfile.TemporaryDirectory(prefix="tracefit-") as scratch:
         staging, reading = Staging(Path(scratch), options), Reading()
         with staging.db:
-            read_logs(logs, staging, Path(scratch), reading)
+            read_logs(find_sources(logs, options), staging, Path(scratch), reading)
             totals = staging.totals()
             time = _DATE if reading.clock == DATES else "t_us / 1e6 AS arrival_s"
             shown = staging.selected(name for name in COLUMNS if name not in _NOT_SHOWN)
@@ -114,7 +125,7 @@ def dry_run(logs: Sequence[Log], options: ReadOptions) -> DryRun:
 def _totals(title: str, read: traces.Ingested | DryRun) -> Document:
     span = "with no times" if read.span_s is None else f"over {duration_text(read.span_s)}"
     facts = {
-        f"{side} tokens": f"{tokens:,} ({tokens / read.requests:,.0f} a request)"
+        f"{side} tokens": f"{tokens:,} ({tokens / (read.requests or 1):,.0f} a request)"
         for side, tokens in (("Prompt", read.prompt_tokens), ("Output", read.output_tokens))
     }
     for label, counts in (

@@ -2,6 +2,13 @@
 
 from tracefit.replay.core.diagnostic import Rule
 
+FILES_SET_ASIDE = Rule(
+    "trace_files_set_aside",
+    "warning",
+    "{count:,} file(s) could not be read and were set aside, so the trace lacks their requests: {files}.",
+    "Repair them and append again: a file that has changed is read again.",
+)
+
 # Counts
 
 IMPOSSIBLE_COUNT = Rule(

@@ -1,5 +1,6 @@
 """How logs are read. The command line and the flows share this model."""
 
+from datetime import datetime
 from typing import Literal
 from unicodedata import normalize
 
@@ -21,6 +22,12 @@ class ReadOptions(Options):
     """The same as --log-model."""
     tenant: list[str] = Field(default=[])
     """Keep only this tenant's requests. Repeatable."""
+    since: str | None = None
+    """Read only requests from this time on: a date and time, or an age such as 7d."""
+    until: str | None = None
+    """Read only requests before this time. With --replace, the trace keeps those outside the period."""
+    query: str | None = None
+    """For a postgresql:// URL: a SELECT with a row for each request. Default: LiteLLM's spend table."""
     hash_block_size: int | None = Field(None, gt=0, lt=2**24)
     """Prompt tokens that one of the log's prefix hashes covers: 1 to 16,777,215."""
     time_unit: Literal["s", "ms", "us", "ns", "excel"] | None = None
@@ -47,6 +54,12 @@ class ReadOptions(Options):
     """Seed for the jitter: 0 to 2^63 - 1."""
     max_bad_share: float = Field(0.05, ge=0, le=1)
     """Fail, storing nothing, past this share of bad lines (0 to 1). Above 0, a single bad line passes."""
+
+    @property
+    def period(self) -> tuple[datetime | None, datetime | None]:
+        """`since` and `until`, once the job has written them as dates."""
+        since, until = (datetime.fromisoformat(each) if each else None for each in (self.since, self.until))
+        return since, until
 
     @property
     def only(self) -> dict[str, list[str]]:

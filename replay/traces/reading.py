@@ -22,8 +22,16 @@ from tracefit.replay.traces.formats.mapping import Fields, Format
 from tracefit.replay.traces.formats.special_cases import BAILIAN_SESSIONS, unpack
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import NULL, Record
-from tracefit.replay.traces.sources import Log, Source, find_sources, is_sidecar, partitions_of
-from tracefit.replay.traces.staging import BAD, BLANK, MALFORMED, Staging, clean_names
+from tracefit.replay.traces.sources import Source, partitions_of
+from tracefit.replay.traces.staging import (
+    BAD,
+    BLANK,
+    DUPLICATE,
+    MALFORMED,
+    OTHER_PERIOD,
+    Staging,
+    clean_names,
+)
 from tracefit.replay.traces.table import LogTable
 from tracefit.replay.traces.tokenizer import count_tokens, load_tokenizer
 from tracefit.replay.traces.trace import CLOCK_SAMPLE_ROWS, is_coarse, tick_us
@@ -62,6 +70,9 @@ class Reading:
     notes: list[str] = field(default_factory=list)  # about this reading
     warnings: list[str] = field(default_factory=list)  # about the traffic: these follow it into every run
     fields: dict[str, str] = field(default_factory=dict)  # where each came from, as --map would say it
+    spans_us: dict[str, tuple[int, int]] = field(default_factory=dict)  # each source's first and last arrival
+    oldest_us: int | None = None  # the first arrival that a table which is followed still has
+    replaced_us: Sequence[tuple[int, int]] = ()  # the periods whose stored requests gave way to these
 
 
 @dataclass
@@ -76,7 +87,7 @@ class _Staged:
 
 
 def read_logs(
-    logs: Sequence[Log],
+    sources: Sequence[Source],
     staging: Staging,
     scratch: Path,
     reading: Reading,
@@ -92,9 +103,9 @@ def read_logs(
     if options.tokenizer:
         _register_tokenizer(staging.db, options.tokenizer)
     files: dict[int, _Staged] = {}
+    source_of: dict[int, str] = {}
     # The last log's working copy stays, to find the line of a warning.
     with ExitStack() as folder, tracking("Reading") as task:
-        sources = find_sources(logs)
         for source in sources:
             task.doing = f"Reading {source.name}" + (
                 f", after {staging.rows:,} records" if staging.rows else ""
@@ -102,9 +113,10 @@ def read_logs(
             folder.close()
             path = Path(folder.enter_context(tempfile.TemporaryDirectory(dir=scratch)))
             try:
-                files |= _read_source(source, staging, path, reading)
+                files |= (found := _read_source(source, staging, path, reading))
+                source_of |= dict.fromkeys(found, source.name)
             except InputError:
-                if len(sources) == 1 or not is_sidecar(source.name):
+                if not source.optional:
                     raise
                 reading.notes.append(f"{source.name} is not a request log, and was skipped.")
         rows = sum(each.rows for each in files.values())
@@ -117,6 +129,7 @@ def read_logs(
             column = next(iter(unsure.values())).fields.columns["arrival"]
             reading.notes.append(settle_start_or_end(staging, [*unsure], column, reading.warnings))
         counting.mark_unserved(staging, timed=reading.clock != NO_CLOCK)
+        _keep_period(staging, reading)
         if earlier:
             earlier(staging)
         several_files = bool(stored or earlier) or len(files) > 1
@@ -135,6 +148,18 @@ def read_logs(
     counting.keep_unserved(staging, several_files=several_files)
     reading.unserved = counting.count_unserved(staging)
     _judge_clock(staging, reading)
+    requests = f"FROM staged WHERE file >= 0 AND t_us IS NOT NULL AND (skip IS NULL OR skip = '{DUPLICATE}')"
+    for file, *times in staging.db.sql(f"SELECT file, min(t_us), max(t_us) {requests} GROUP BY 1").fetchall():
+        times += reading.spans_us.get(source_of[file], ())
+        reading.spans_us[source_of[file]] = min(times), max(times)
+
+
+def _keep_period(staging: Staging, reading: Reading) -> None:
+    for test, moment in zip(("<", ">="), staging.options.period, strict=True):
+        if moment and reading.clock != DATES:
+            raise InputError("The log has no dates for --since and --until to choose from. Drop them.")
+        if moment:
+            staging.leave_out(f"t_us {test} {round(moment.timestamp() * 1e6)}", OTHER_PERIOD)
 
 
 def _read_source(source: Source, staging: Staging, scratch: Path, reading: Reading) -> dict[int, _Staged]:
@@ -278,6 +303,8 @@ def _refuse_unusable(reading: Reading, counts: Counter[Any], options: ReadOption
     if not counts[None] and not reading.stored_requests:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
         logs = " and ".join([*reading.files[:1], *["the other files" for _ in reading.files[1:2]]])
+        if counts[OTHER_PERIOD]:
+            raise InputError(f"No request of {logs} is in the period ({reasons}). Check --since and --until.")
         raise InputError(
             f"No usable request in {logs or 'the folder'} ({reasons or 'no records'}). A request needs "
             "prompt and output token counts above zero: turn on usage logging, or name their columns with "

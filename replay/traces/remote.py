@@ -23,6 +23,15 @@ _ASK_AGAIN = (408, 409, 429)
 _NO_ACCESS = r"^\w*(Credential|Authentication|ParamValidation|ProfileNotFound)|^OSError: Forbidden"
 
 
+class Unavailable(InputError):
+    """A log could not be fetched. That is no fault of its content, so it may be read another day."""
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    """The refusal of something that needs a library which is not installed."""
+    return InputError(f"{what} needs the {extra} extra. Add it with: pip install 'tracefit[{extra}]'")
+
+
 def is_url(location: object) -> bool:
     """Whether a location is remote."""
     return bool(re.match(r"[A-Za-z][\w+]+://", str(location)))
@@ -55,10 +64,7 @@ def filesystem(url: str) -> tuple[Any, str]:
         signed = {"encoded": True} if is_web(url) and "?" in url else {}
         fs, path = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True, **signed)
     except ImportError:
-        extra = _SCHEMES[scheme][0]
-        raise InputError(
-            f"{scheme}:// needs the {extra} extra. Add it with: pip install 'tracefit[{extra}]'"
-        ) from None
+        raise missing_extra(f"{scheme}://", _SCHEMES[scheme][0]) from None
     return fs, path
 
 
@@ -81,7 +87,7 @@ def remotely(url: str, work: Callable[[], T]) -> T:
         if _is_transient(error):
             raise RunError(f"Cannot reach {cause}, after {ATTEMPTS} tries. Try again later.") from None
         access = _SCHEMES[url.partition("://")[0]][1]
-        raise InputError(f"Cannot use {cause}. Check the location, and {access}.") from None
+        raise Unavailable(f"Cannot use {cause}. Check the location, and {access}.") from None
 
 
 def http_status(error: BaseException) -> int | None:

@@ -1,7 +1,6 @@
-"""From a log's location to a local file that DuckDB can read.
+"""From a log to a local file that DuckDB can read.
 
-A log may be a file, a folder, a glob, standard input, a URL or a table in memory. It is fetched, unpacked
-and turned into UTF-8, and copied only where one of those steps needs it.
+It is fetched, unpacked and turned into UTF-8, and copied only where one of those steps needs it.
 """
 
 import bz2
@@ -9,15 +8,10 @@ import glob
 import gzip
 import lzma
 import mmap
-import os
-import re
 import shutil
-import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Protocol, runtime_checkable
@@ -27,15 +21,11 @@ import pyarrow as pa
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.text import encoding_of
-from tracefit.replay.traces.remote import filesystem, is_url, is_web, public_name, remotely
+from tracefit.replay.traces.remote import Unavailable
 
-STDIN = "-"
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 CHUNK = 1 << 20
 MAX_DOCUMENT_BYTES = 256 << 20  # also the longest line, since a JSON document may be a single one
-_PACKED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_NOT_LOGS = (".md", ".crc", ".sha256", ".md5", ".tmp")
-_SIDECAR = re.compile(r"manifest|metadata|schema|readme|license|checksum|index|config|summary", re.IGNORECASE)
-_WHAT_TO_GIVE = "Give a file, a folder of logs, a glob, a URL (s3://, gs://, az://, https://) or -."
 
 
 @runtime_checkable
@@ -54,58 +44,16 @@ class Source:
 
     name: str
     content: Path | Callable[[Path], None]
-
-
-def default_name(location: Log) -> str:
-    """The trace name that a location suggests: its stem, or for a glob its folder."""
-    if not isinstance(location, str | os.PathLike):
-        return "table"
-    if str(location) == STDIN:
-        return "stdin"
-    path = PurePosixPath(
-        public_name(str(location)) if is_url(location) else Path(location).absolute().as_posix()
-    )
-    while glob.has_magic(path.name) and not os.path.exists(path):
-        path = path.parent
-    if path.suffix.lower() in _PACKED:
-        path = path.with_suffix("")
-    return path.stem or "trace"
-
-
-def find_sources(locations: Sequence[Log]) -> list[Source]:
-    """Every log that the locations name, each folder in order of name."""
-    sources: list[Source] = []
-    for location in locations:
-        if isinstance(location, Frame):
-            found = [Source("the table", partial(_save_frame, location))]
-        elif not isinstance(location, str | os.PathLike):
-            raise InputError(
-                f"A {type(location).__name__} is not a log. Give a path, a URL, or an Arrow table."
-            )
-        elif str(location) == STDIN:
-            found = [_stream("standard input", lambda: nullcontext(sys.stdin.buffer))]
-        elif is_url(location):
-            found = remotely(str(location), partial(_remote, str(location)))
-        else:
-            found = list(_on_disk(os.path.expanduser(location)))
-            refuse_tables((Path(source.name).resolve().as_posix() for source in found), _names_on_disk)
-        if not found and not os.path.isdir(str(location)):
-            raise InputError(f"No log at {public_name(str(location))}. {_WHAT_TO_GIVE}")
-        sources += found
-    if not locations:
-        raise InputError(f"No log was named. {_WHAT_TO_GIVE}")
-    return sources
-
-
-def is_sidecar(name: str) -> bool:
-    """Whether an exporter may have put a file of this name beside the logs, to describe them."""
-    return bool(_SIDECAR.search(PurePosixPath(name).name))
+    mark: str | None = None  # it changes whenever the content does; None if only reading would show that
+    size: int | None = None  # of a download, in bytes
+    table: str | None = None  # the table that it is a piece of
+    optional: bool = False  # it may only describe the logs beside it
 
 
 def check_room(name: str, path: Path, size: int) -> None:
     """Refuse a working copy that has taken over half of the free space."""
     if size > (free := shutil.disk_usage(path.parent).free):
-        raise InputError(
+        raise Unavailable(
             f"Unpacking {name} was stopped at {size >> 20:,} MB, with {free >> 20:,} MB left in "
             f"{path.parent}: a log may take half of the free space. Free some, or split the log."
         )
@@ -138,16 +86,8 @@ def chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
     return iter(partial(stream.read, CHUNK), b"")
 
 
-def _stream(name: str, opened: Callable[[], Any]) -> Source:
-    def fetch(path: Path) -> None:
-        with opened() as stream:
-            save(name, chunks_of(stream), path)
-
-    return Source(name, fetch)
-
-
-def _save_frame(frame: Frame, path: Path) -> None:
-    import pyarrow as pa
+def save_frame(frame: Frame, path: Path) -> None:
+    """Write a table as Parquet."""
     import pyarrow.parquet as pq
 
     try:
@@ -161,109 +101,6 @@ def _save_frame(frame: Frame, path: Path) -> None:
             f"The table has a column that Parquet cannot hold ({type(error).__name__}). Select only the "
             "columns with times, counts and names."
         ) from None
-
-
-def _is_log(relative: PurePosixPath | Path) -> bool:
-    hidden = any(part.startswith((".", "_", "~$")) for part in relative.parts)  # ~$ is Excel's lock file
-    return not hidden and relative.suffix.lower() not in _NOT_LOGS
-
-
-def _names_on_disk(folder: str) -> list[str]:
-    return os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
-
-
-def _names_in_bucket(fs: Any, folder: str) -> list[str]:
-    try:
-        return list(fs.ls(folder, detail=False))
-    except (FileNotFoundError, PermissionError):  # a reader of one prefix may not see those above it
-        return []
-
-
-def _on_disk(location: str) -> Iterator[Source]:
-    matches = [location] if os.path.exists(location) else sorted(glob.glob(location, recursive=True))
-    seen: set[Path] = set()
-    for match in map(Path, matches):
-        files = [match]
-        if match.is_dir():
-            files = sorted(p for p in match.rglob("*") if p.is_file() and _is_log(p.relative_to(match)))
-        for file in files:
-            if file not in seen:
-                seen.add(file)
-                yield (
-                    Source(str(file), file)
-                    if file.is_file()
-                    else _stream(str(file), partial(file.open, "rb"))
-                )
-
-
-def _remote(url: str) -> list[Source]:
-    """The logs at a URL. fsspec's `glob` and `isdir` hide failures, so this uses `info` and `find`."""
-    fs, pattern = filesystem(url)
-    if is_web(url):
-        return [Source(public_name(url), partial(_download, url, fs, pattern))]
-    parts = (pattern := pattern.rstrip("/")).split("/")
-    root = "/".join(parts[: next((i for i, part in enumerate(parts) if glob.has_magic(part)), None)])
-    try:
-        keys = (
-            [root]
-            if root == pattern and fs.info(root)["type"] == "file" and url[-1] != "/"
-            else [
-                key
-                for key in fs.find(root)
-                if key.startswith(root + "/")
-                and not key.endswith("/")
-                and _is_log(PurePosixPath(key).relative_to(root))
-                and (root == pattern or fnmatchcase(key, pattern))
-            ]
-        )
-    except FileNotFoundError:
-        return []
-    scheme = f"{url.partition('://')[0]}://"
-    refuse_tables(keys, partial(_names_in_bucket, fs), scheme)
-    names = {key: scheme + key for key in sorted(keys)}
-    return [Source(name, partial(_download, name, fs, key)) for key, name in names.items()]
-
-
-def _download(url: str, fs: Any, key: str, path: Path) -> None:
-    from fsspec.callbacks import Callback
-
-    def watch(_size: int | None, written: int | None) -> None:
-        check_room(public_name(url), path, written or 0)
-
-    remotely(url, lambda: fs.get_file(key, str(path), callback=Callback(hooks={"room": watch})))
-
-
-# Folders that are tables: Delta, Iceberg, Hudi, and Hive partitions
-
-_DATA_FILE = re.compile(r"\.(parquet|avro|orc)$|/_delta_log/|metadata\.json(\.gz)?$")
-_READERS = {
-    "Delta": "deltalake.DeltaTable(LOCATION).to_pyarrow_table()",
-    "Iceberg": "pyiceberg's table.scan().to_arrow()",
-    "Hudi": "a snapshot query",
-}
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-
-
-def refuse_tables(files: Iterable[str], names_in: Callable[[str], list[str]], prefix: str = "") -> None:
-    """Refuse files that belong to a table, since its folder also holds rows that were deleted or updated.
-
-    `names_in` lists a folder, and gives nothing if there is none.
-    """
-    folders = {each for file in files if _DATA_FILE.search(file) for each in PurePosixPath(file).parents}
-    for folder in sorted(each for each in folders if each.name and "=" not in each.name):
-        kind = None
-        if names_in(f"{folder}/_delta_log"):
-            kind = "Delta"
-        elif any("metadata.json" in name for name in names_in(f"{folder}/metadata")):
-            kind = "Iceberg"
-        elif names_in(f"{folder}/.hoodie"):
-            kind = "Hudi"
-        if kind:
-            raise InputError(
-                f"{prefix}{folder} is a table in the {kind} format. Its files also hold rows that were "
-                f"deleted or updated, so they cannot be read one by one. Read it with {_READERS[kind]}, and "
-                "pass the result to analysis.ingest or save it as a Parquet file outside the table."
-            )
 
 
 def partitions_of(path: str) -> dict[str, str | None]:
@@ -321,7 +158,8 @@ def decode(source: Source, scratch: Path) -> Path:
         if not head(path).startswith((PARQUET, ZIP)):
             path = _to_utf8(name, path, scratch)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"Cannot read {name}: {error}. Check that it is whole and readable.") from None
+        kind = Unavailable if getattr(error, "errno", None) else InputError
+        raise kind(f"Cannot read {name}: {error}. Check that it is whole and readable.") from None
     if glob.has_magic(str(path)):  # DuckDB would take the name for a pattern
         (link := scratch / "link").symlink_to(path.absolute())
         return link

@@ -43,6 +43,7 @@ COLUMNS = {
     "think_s": "DOUBLE",
     "lineage": "BIGINT[]",
     "outcome": "VARCHAR",
+    "logged_usd": "DOUBLE",
 }
 _TYPES = COLUMNS | {"node": "BIGINT", "parent": "BIGINT", "previous_turn": "VARCHAR"}
 _TYPES |= {"unexplained": "BIGINT", "running_total": "DOUBLE", "unread_latency": "BOOLEAN"}
@@ -55,6 +56,7 @@ NEW = "skip IS NULL AND file >= 0"  # the usable rows of the logs that are being
 EARLIER = -1  # the `file` of rows that the trace already had
 BLANK, DUPLICATE, MALFORMED, TOTAL_ROW = "blank", "duplicate", "malformed", "total_row"
 STRAY_TIME, IMPOSSIBLE_COUNT = "stray_time", "impossible_count"
+OTHER_PERIOD, ERASED = "other_period", "erased"
 BAD = {
     MALFORMED: "not a whole record",
     "bad_count": "a token count is not a whole number from 0 to 2,147,483,647",
@@ -65,6 +67,7 @@ _REASONS = (
     *BAD,
     *(FAILED, NOT_GENERATION, NO_USAGE, CACHE_HIT, WRAPPER),
     *(BLANK, DUPLICATE, TOTAL_ROW, STRAY_TIME, IMPOSSIBLE_COUNT, ZERO_TOKENS, "other_model", "other_tenant"),
+    *(OTHER_PERIOD, ERASED),
 )
 
 
@@ -201,6 +204,14 @@ class Staging:
             f"WHERE {NEW} AND NOT coalesce({column} IN ({', '.join(map(literal, wanted))}), false)"
         )
 
+    def leave_out(self, condition: str, reason: str) -> None:
+        """Skip the new requests that meet a condition, whether or not they were served."""
+        unserved = "outcome" in self.columns
+        self.run(
+            f"UPDATE staged SET skip = '{reason}'{', outcome = NULL' if unserved else ''} WHERE file >= 0 "
+            f"AND (skip IS NULL{' OR outcome IS NOT NULL' if unserved else ''}) AND ({condition})"
+        )
+
     def selected(self, names: Iterable[str]) -> str:
         """A select list of those of these columns that are filled, with their repairs."""
         return ", ".join(
@@ -276,7 +287,7 @@ def _checked(name: str) -> str:
         return f"if({name} >= 0, try_cast({name} AS INTEGER), NULL)"
     if name == "unexplained":  # the tokens of a stated total that are in neither count
         return f"if({name} > 0, try_cast({name} - prompt_tokens - output_tokens AS BIGINT), NULL)"
-    if name.startswith("logged_"):  # logs write 0 for what they did not time
+    if name.endswith("_ms"):  # logs write 0 for what they did not time
         return f"if({name} > 0, {name}, NULL)"
     return (
         f"if({name} >= 0, {name}, NULL)"

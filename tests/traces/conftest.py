@@ -7,6 +7,7 @@ import pytest
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.loading import load_trace
 from tracefit.analysis.store.traces import ingest
+from tracefit.replay.traces.locations import find_sources
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.reading import Reading, read_logs
 from tracefit.replay.traces.staging import Staging
@@ -48,7 +49,7 @@ def read(write, tmp_path):
         staging, reading = Staging(tmp_path, ReadOptions(**options)), Reading()
         with staging.db:
             paths = [write(log) if isinstance(log, str | bytes) else log for log in logs]
-            read_logs(paths, staging, tmp_path, reading)
+            read_logs(find_sources(paths, staging.options), staging, tmp_path, reading)
             rows = pl.concat(map(pl.from_arrow, staging.requests()))
             return rows.filter(pl.col("outcome").is_null()) if "outcome" in rows else rows, reading
 

@@ -32,13 +32,14 @@ def ingest(
     Parameters
     ----------
     logs
-        Files, folders, globs, URLs (s3://, gs://, az://, https://), or - for standard input.
+        Files, folders, globs, URLs (s3://, gs://, az://, https://), Delta or Iceberg tables,
+        postgresql://HOST/DATABASE, or - for standard input.
     name
         The trace's name. Default: the first log's stem.
     append
-        Add to the trace if it exists. Requests that it already has are not added twice.
+        Add to the trace if it exists. Only what is new is read, and no request is added twice.
     replace
-        Make these logs alone the trace's next version.
+        Make these logs alone the trace's next version. With --since or --until, replace only that period.
     dry_run
         Store nothing. Show the format, where each field comes from, the first requests, and the totals.
     """

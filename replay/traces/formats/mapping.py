@@ -53,6 +53,7 @@ class Fields:
     logged_ttft_ms: str = NULL
     logged_e2e_ms: str = NULL
     think_s: str = NULL
+    logged_usd: str = NULL
     node: str = NULL  # a span's id, and
     parent: str = NULL  # that of the span that it ran in
     previous_turn: str = NULL
@@ -79,7 +80,7 @@ FIELDS = (
     *(PROMPT, OUTPUT, CACHED, WRITTEN, REASONING, TOTAL, "running_total", "requests"),
     *("prompt_text", "output_text", "prompt_chars", "output_chars"),
     *(*NAMES, "trace", "span", "parent", "hash_ids"),
-    *("status", "error", "success", "cache_hit", "endpoint", "streamed"),
+    *("status", "error", "success", "cache_hit", "endpoint", "streamed", "cost_usd"),
 )
 _LONG_ID = 16  # some servers draw a reply's id from a thousand
 
@@ -173,6 +174,7 @@ def apply(record: Record, fields: Fields, told: Columns) -> None:
         _count_text(record, fields, side, either)
     for field, attribute in NAMES.items():
         setattr(fields, attribute, record.text(*either.get(field, [])))
+    fields.logged_usd = record.number(*either.get("cost_usd", []))
     if "span" in paths:
         trace = f"coalesce({record.text(*either['trace'])} || '/', '') || " if "trace" in paths else ""
         fields.node, fields.parent = (

@@ -20,5 +20,6 @@ CREATE TABLE trace_requests (
     think_s DOUBLE, -- from the end of the session's previous reply to this request as logged, seconds
     lineage BIGINT[], -- hashes of the ids of its span and of the spans that it ran in
     outcome VARCHAR,
-    stable_id BIGINT
+    stable_id BIGINT,
+    logged_usd DOUBLE -- what the log says that it cost, $
 );

@@ -21,5 +21,6 @@ CREATE TABLE traces (
     appended BOOLEAN, -- whether it adds to the version before, and does not replace it
     unserved BIGINT DEFAULT 0, -- further requests that were cancelled, rejected or logged with no usage; see trace_demand
     models VARCHAR, -- JSON: the usable requests of each model that the log names
-    first_new_id BIGINT
+    first_new_id BIGINT,
+    replaced_us BIGINT[][]
 );
