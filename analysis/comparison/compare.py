@@ -26,6 +26,8 @@ from tracefit.analysis.comparison.estimates import (
 )
 from tracefit.analysis.document.model import Row
 from tracefit.analysis.metrics.summary import latency_figures
+from tracefit.analysis.metrics.token_times import itl_figures
+from tracefit.analysis.store.runs import stored_gaps
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.diagnostics import of_runs
@@ -209,6 +211,7 @@ def _by_position(store: Store, cell: pl.DataFrame) -> pl.DataFrame:
     )
     for position, run_ids in positions.filter(pl.col("run_id").list.len() > 1)["position", "run_id"].rows():
         pooled = latency_figures(store.query(_OK_REQUESTS.format(among("run_id", run_ids))))
+        pooled |= itl_figures(stored_gaps(store, run_ids))
         positions = positions.with_columns(
             pl.when(position=position).then(pooled.get(name)).otherwise(name).alias(name)
             for name in LATENCIES

@@ -11,7 +11,7 @@ RATES = ("output_tok_s", "input_tok_s")  # the only ones of which more is better
 COST = "usd_per_m_output"
 LATENCIES = tuple(
     f"{name}_{statistic}_ms"
-    for name in ("ttft", "tpot", "worst_gap", "e2e")
+    for name in ("ttft", "tpot", "itl", "worst_gap", "e2e")
     for statistic in ("mean", "p50", "p95", "p99")
 )
 METRICS = (*RATES, COST, *LATENCIES)

@@ -40,6 +40,12 @@ LIMITS_NOT_LOGGED = Rule(
     "The log does not show {limits} for most requests, so misses of that limit are not seen.",
     "Map the log's TTFT and duration, if it has them: see --map in `tracefit ingest --help`.",
 )
+ITL_NOT_EXPLAINED = Rule(
+    "itl_not_explained",
+    "warning",
+    "The incidents are those of the limits on each request. The ITL limit is on all gaps together.",
+    "Give --worst-gap-ms to find the periods in which replies stalled.",
+)
 OVER_THE_CONTEXT = Rule(
     "logged_requests_over_the_context",
     "warning",
@@ -105,6 +111,16 @@ def read_subject(
     return log_subject(workload, fleet, slo, limits.price, as_logged=as_logged)
 
 
+def _about_itl(slo: Slo) -> list[str]:
+    """An incident is made of requests that missed, and no one request misses a limit on all gaps together."""
+    if not any(each.limits for each in slo.resolved):
+        raise InputError(
+            "An ITL limit is on all gaps together, so no one request misses it and it has no incidents. "
+            "Give --worst-gap-ms to find the periods in which replies stalled."
+        )
+    return [ITL_NOT_EXPLAINED()] if slo.itl_ms else []
+
+
 def log_subject(
     workload: Workload,
     fleet: Fleet,
@@ -115,6 +131,7 @@ def log_subject(
 ) -> Subject:
     if workload.requests["arrival_s"].null_count():
         raise InputError(f"{workload.trace} has no arrival times, so nothing in it has a time to explain.")
+    warnings = [*workload.warnings, *fleet.warnings, *_about_itl(slo)]
     ttft, e2e = (pl.sql_expr(POSSIBLE[f"logged_{name}_ms"]) for name in ("ttft", "e2e"))
     logged = workload.measured.select(
         *ASKED,
@@ -127,7 +144,7 @@ def log_subject(
     )
     limited = {name for each in slo.resolved for name in each.limits}
     unknown = {name for name in limited if logged[name].count() < (~logged["failed"]).sum() / 2}
-    warnings, is_logged = [*workload.warnings, *fleet.warnings], as_logged and unknown != limited
+    is_logged = as_logged and unknown != limited
     if is_logged and unknown:
         warnings.append(LIMITS_NOT_LOGGED(limits=", ".join(sorted(unknown))))
     total = pl.col("prompt_tokens") + pl.col("output_tokens")
@@ -165,6 +182,7 @@ def run_subject(
     warnings: list[str] = [
         w for w in from_columns(_end(store, run_id)) if as_diagnostic(w).severity != "info"
     ]
+    warnings += _about_itl(slo)
     workload = under_slo(_workload(store, run, outcomes), slo)
     fleet, is_simulated = None, run["source"] == "simulated"
     try:

@@ -12,6 +12,7 @@ from tracefit.replay.core.options import Options, explain
 from tracefit.replay.core.text import read_toml
 
 LIMITS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "end-to-end time", "worst_gap_ms": "worst gap"}
+_SERVER_LIMITS = (*LIMITS, "itl_ms")
 DEFAULT_CLASS = "default"
 _INT32 = 2**31 - 1
 
@@ -74,7 +75,18 @@ class SloClass(Limits):
         return ", ".join(each for each in words if each)
 
 
-class Slo(Limits):
+class ServerLimits(Limits):
+    """The limits on each request, and one on all the gaps between tokens together."""
+
+    itl_ms: float | None = Field(None, gt=0, le=1e9)
+    """The attainment's share of all gaps between tokens must be within this, as in vLLM's ITL histogram."""
+
+    @property
+    def all_limits(self) -> dict[str, float]:
+        return self.limits | ({"itl_ms": self.itl_ms} if self.itl_ms else {})
+
+
+class Slo(ServerLimits):
     """A request meets the SLO if it succeeds within every limit of its class.
 
     Each class must keep the attainment by itself, and so must the requests that no class takes: pooled, a
@@ -90,8 +102,8 @@ class Slo(Limits):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not any(each.limits for each in self.resolved):
-            raise ValueError("an SLO needs ttft_ms, tpot_ms or both, or e2e_ms or worst_gap_ms")
+        if not (self.itl_ms or any(each.limits for each in self.resolved)):
+            raise ValueError("an SLO needs ttft_ms, tpot_ms or both, or itl_ms, e2e_ms or worst_gap_ms")
         if any(not each.conditions for each in self.classes[:-1]):
             raise ValueError("a class with no tenant or prompt length takes every request: put it last")
         names = [each.name for each in self.resolved]
@@ -118,36 +130,41 @@ class Slo(Limits):
     def as_columns(self) -> dict[str, Any]:
         """The SLO as the columns in which runs and plans store it."""
         classes = [each.model_dump(mode="json") for each in self.resolved] if self.classes else None
-        limits = {f"slo_{name}": getattr(self, name) for name in LIMITS}
+        limits = {f"slo_{name}": getattr(self, name) for name in _SERVER_LIMITS}
         return limits | {"slo_target": self.attainment, "slo_classes": classes}
 
     @classmethod
     def from_columns(cls, row: Mapping[str, Any]) -> Self | None:
         if not row["slo_target"]:
             return None
-        limits = {name: row[f"slo_{name}"] for name in LIMITS}
+        limits = {name: row[f"slo_{name}"] for name in _SERVER_LIMITS}
         return cls.model_validate(
             limits | {"attainment": row["slo_target"], "class": row["slo_classes"] or ()}
         )
 
     @property
     def digest_text(self) -> str:
-        """Stored experiments were digested with the first three fields alone, and must still resume."""
+        """Stored experiments were digested without the fields that came later, and must still resume."""
         first = f"ttft_ms={self.ttft_ms} tpot_ms={self.tpot_ms} attainment={self.attainment}"
-        return str(self) if self.e2e_ms or self.worst_gap_ms or self.classes else first
+        has_more = self.e2e_ms or self.worst_gap_ms or self.itl_ms or self.classes
+        return str(self).replace(" itl_ms=None", "", 1) if has_more else first
 
     @property
     def words(self) -> str:
         """The SLO in words, such as `TTFT ≤ 500 ms and TPOT ≤ 50 ms for 95% of requests`."""
-        return "; ".join(
+        parts = [
             " and ".join(f"{LIMITS[name]} ≤ {ms:,.10g} ms" for name, ms in each.limits.items())
             + f"{'' if each.limits else 'success'} for {100 * (each.attainment or 0):g}% of "
             + (f"class {each.name}" if self.classes else "requests")
             for each in self.resolved
-        )
+            if each.limits or self.classes
+        ]
+        if self.itl_ms:
+            parts.append(f"ITL ≤ {self.itl_ms:,.10g} ms for {100 * self.attainment:g}% of the gaps between tokens")
+        return "; ".join(parts)
 
 
-class SloOptions(Limits):
+class SloOptions(ServerLimits):
     """How a command is told the SLO."""
 
     model_config = ConfigDict(populate_by_name=True)
@@ -166,16 +183,16 @@ class SloOptions(Limits):
         return {"attainment": table["attainment"]} | given if "attainment" in table else given
 
     def read_slo(self) -> Slo | None:
-        if not (self.slo_file or self.limits):
+        if not (self.slo_file or self.all_limits):
             return None
         table = _table(self.slo_file) if self.slo_file else {}
         try:
-            return Slo.model_validate(table | self.limits | {"attainment": self.attainment})
+            return Slo.model_validate(table | self.all_limits | {"attainment": self.attainment})
         except ValidationError as error:
             keys = ", ".join(name for name in SloClass.model_fields if name not in Slo.model_fields)
             raise InputError(
                 f"{self.slo_file}: {explain(error)}. [slo] takes {', '.join(LIMITS)} and attainment; each "
-                f"[[slo.class]] takes those and {keys}."
+                f"[[slo.class]] takes those and {keys}. Only [slo] takes itl_ms."
             ) from None
 
 
@@ -184,4 +201,4 @@ def _table(path: Path) -> dict[str, Any]:
     content = read_toml(path, "an SLO file")
     if not isinstance(table := content.get("slo"), dict):
         return content
-    return {key: content[key] for key in (*LIMITS, "attainment", "class") if key in content} | table
+    return {key: content[key] for key in (*_SERVER_LIMITS, "attainment", "class") if key in content} | table

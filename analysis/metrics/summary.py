@@ -1,5 +1,6 @@
 """A run's figures, its status and its diagnostics. Runs, searches and plans all take them from here."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,9 @@ import polars as pl
 from tracefit.analysis.metrics.attainment import RequestLimits
 from tracefit.analysis.metrics.definitions import latency, reaches, tpot
 from tracefit.analysis.metrics.slo import Slo
-from tracefit.analysis.metrics.token_times import with_gaps
+from tracefit.analysis.metrics.token_times import count_gaps, itl_figures, with_gaps
 from tracefit.replay.core.diagnostic import Diagnostic, as_diagnostic
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.runs.run import OK, Run, Tables
 from tracefit.replay.workload.arrays import Ints
@@ -75,36 +77,46 @@ class Summary:
     prefix_hit_rate: float | None = None
     acceptance_rate: float | None = None
     slo_classes_short: int | None = None
+    itl_mean_ms: float | None = None
+    itl_p50_ms: float | None = None
+    itl_p95_ms: float | None = None
+    itl_p99_ms: float | None = None
+    itl_attainment: float | None = None
 
     def meets(self, slo: Slo) -> bool:
         """Whether a run that was summarized with `slo` keeps it, and could go on keeping it."""
         kept = self.slo_classes_short == 0 if slo.classes else reaches(self.slo_attainment, slo.attainment)
-        return kept and not self.overloaded
+        smooth = self.itl_attainment is None or reaches(self.itl_attainment, slo.attainment)
+        return kept and smooth and not self.overloaded
 
 
 def summarize(run: Run, slo: Slo | None = None) -> Summary:
     """Finish `run` and give its figures. It may be summarized again, such as under another SLO."""
     run.without_tokens = run.without_tokens or _without_tokens(run)
-    return summarize_tables(run.without_tokens, timed=not run.load.concurrency, slo=slo)
+    return summarize_tables(*run.without_tokens, timed=not run.load.concurrency, slo=slo)
 
 
-def _without_tokens(run: Run) -> Tables:
-    """Read the run's batches, holding no more token times than one batch has."""
-    slim = (
-        Tables(with_gaps(batch.requests).drop("gap_high", "gap_low"), batch.metrics, batch.preemptions)
-        for batch in run.read()
-    )
-    batches = [*slim] or [Tables(with_gaps(Tables().requests))]
+def _without_tokens(run: Run) -> tuple[Tables, pl.DataFrame]:
+    """Read the run's batches and count their gaps, holding no more token times than one batch has."""
+    batches, gaps = [], []
+    for batch in itertools.chain([Tables()], run.read()):
+        requests = with_gaps(batch.requests)
+        gaps.append(count_gaps(requests))
+        batches.append(Tables(requests.drop("gap_high", "gap_low"), batch.metrics, batch.preemptions))
     tenants = run.workload.requests.select("request_id", "tenant")
-    return Tables(
+    tables = Tables(
         pl.concat(batch.requests for batch in batches).join(tenants, on="request_id", how="left"),
         pl.concat(batch.metrics for batch in batches),
         pl.concat(batch.preemptions for batch in batches),
     )
+    return tables, pl.concat(gaps)
 
 
-def summarize_tables(tables: Tables, *, timed: bool, slo: Slo | None) -> Summary:
-    """The figures of a run whose requests have their `tenant`, and have been through `with_gaps`."""
+def summarize_tables(tables: Tables, gaps: pl.DataFrame, *, timed: bool, slo: Slo | None) -> Summary:
+    """The figures of a run whose requests have their `tenant`, and have been through `with_gaps`.
+
+    `gaps` are those of `count_gaps`.
+    """
     rows = tables.requests
     ok = rows.filter(pl.col("status") == OK)
     prompt_tokens, output_tokens = (
@@ -124,7 +136,9 @@ def summarize_tables(tables: Tables, *, timed: bool, slo: Slo | None) -> Summary
         if slo:
             figures |= _slo_figures(rows, slo)
     if not ok.is_empty():
-        figures |= latency_figures(ok)
+        figures |= latency_figures(ok) | itl_figures(gaps, slo.itl_ms if slo else None)
+        if slo and slo.itl_ms and gaps.is_empty() and "tpot_mean_ms" in figures:
+            raise InputError("A limit on ITL needs the time of each token. Simulate with token_times=True.")
         figures["input_share"] = _input_share(ok)
         figures["overloaded"] = timed and backlog_grows(ok)
         if duration_s := figures["duration_s"]:

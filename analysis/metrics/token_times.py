@@ -53,6 +53,33 @@ def with_gaps(requests: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def count_gaps(stored: pl.DataFrame) -> pl.DataFrame:
+    """How often each `gap_us` lies between two deliveries of tokens, in the requests that succeeded.
+
+    Tokens that come together make one gap, as in vLLM's histogram of inter-token latency.
+    """
+    ok = stored.filter(status=OK)
+    gaps = pl.Series("gap_us", (flatten(ok["gap_high"])[0] << 8) + flatten(ok["gap_low"])[0])
+    return gaps.value_counts().filter(pl.col("gap_us") > 0)
+
+
+def itl_figures(gaps: pl.DataFrame, limit_ms: float | None = None) -> dict[str, float]:
+    """The mean, the percentiles and the share within a limit, from rows such as those of `count_gaps`."""
+    if gaps.is_empty():
+        return {}
+    gaps = gaps.sort("gap_us")
+    ms, counts = gaps["gap_us"].to_numpy() / 1000, gaps["count"].cast(pl.Int64).to_numpy()
+    total = int(counts.sum())
+    figures = {"itl_mean_ms": float(ms @ counts) / total}
+    for percent in (50, 95, 99):
+        rank, part = divmod((total - 1) * percent / 100, 1)
+        low, high = ms[np.searchsorted(counts.cumsum(), [rank, min(rank + 1, total - 1)], side="right")]
+        figures[f"itl_p{percent}_ms"] = float(low + part * (high - low))
+    if limit_ms:
+        figures["itl_attainment"] = int(counts[ms <= limit_ms].sum()) / total
+    return figures
+
+
 def token_times(stored: pl.DataFrame) -> tuple[Ints, Ints]:
     """Every token's time in microseconds, and each request's offsets into them, from stored rows."""
     high, offsets = flatten(stored["gap_high"])

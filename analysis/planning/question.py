@@ -102,8 +102,8 @@ class PlanOptions(SloOptions):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not (self.limits or self.slo_file):
-            raise ValueError("a plan needs an SLO: give --ttft-ms, --tpot-ms or both, or --slo FILE.toml")
+        if not (self.all_limits or self.slo_file):
+            raise ValueError("a plan needs an SLO: give --ttft-ms, --tpot-ms or --itl-ms, or --slo FILE.toml")
         prices = self.api_prices
         if self.api_price is not None and not (prices and (prices.input or prices.output)):
             raise ValueError(

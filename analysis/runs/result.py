@@ -24,6 +24,7 @@ from tracefit.analysis.store.diagnostics import with_codes
 _LATENCIES = {
     "ttft": "TTFT",
     "tpot": "TPOT",
+    "itl": "ITL",
     "worst_gap": "worst gap",
     "e2e": "end to end",
     "wait": "client wait",
@@ -80,6 +81,9 @@ class RunResult(Result):
         )
         if run["slo_attainment"] is not None:
             document.evidence.append(f"{share(run['slo_attainment'])} of its requests met the SLO.")
+        if run["itl_attainment"] is not None:
+            within = share(run["itl_attainment"])
+            document.evidence.append(f"{within} of the gaps between its tokens were within the ITL limit.")
         document.evidence += [
             f"{each['slo_class']}: {share(each['slo_attainment'])} of "
             f"{counted(each['requests'], 'request')}, which {'keeps' if each['keeps_target'] else 'MISSES'} "

@@ -31,6 +31,7 @@ from tracefit.analysis.store.deletions import deleted_name
 from tracefit.analysis.store.loading import load_trace
 from tracefit.analysis.store.store import Store, in_use, unique_name
 from tracefit.replay.core.errors import TracefitError
+from tracefit.replay.core.sql import among
 from tracefit.replay.deployment.flags import flag
 from tracefit.replay.runs.diagnostics import RUN_FAILED
 from tracefit.replay.runs.run import Run, Tables
@@ -247,6 +248,15 @@ def _stored(store: Store, table: str, run_id: str, columns: str = "*") -> pl.Dat
     return store.query(f"SELECT {columns} FROM parts.{table} WHERE run_id = ?", [run_id])
 
 
+def stored_gaps(store: Store, run_ids: list[str]) -> pl.DataFrame:
+    """The gaps between the tokens of these runs, as `count_gaps` counts them."""
+    return store.query(
+        "SELECT gap_us, count(*) AS count FROM ("
+        "SELECT unnest(gap_high)::BIGINT * 256 + unnest(gap_low) AS gap_us FROM parts.requests "
+        f"WHERE status = 'ok' AND {among('run_id', run_ids)}) WHERE gap_us > 0 GROUP BY gap_us"
+    )
+
+
 def _salvage(store: Store, run_id: str, status: str, notes: list[str]) -> None:
     """End a broken run, first adding the rows that are only in its journal."""
     from tracefit.replay.runs.journal import JOURNAL, JournalReader
@@ -274,7 +284,7 @@ def _finish(store: Store, run_id: str, status: str | None, notes: list[str], clo
         _stored(store, "preemptions", run_id),
     )
     timed = start["concurrency"] is None
-    summary = summarize_tables(tables, timed=timed, slo=Slo.from_columns(start))
+    summary = summarize_tables(tables, stored_gaps(store, [run_id]), timed=timed, slo=Slo.from_columns(start))
     if summary.preemptions and start["source"] != "simulated" and tables.preemptions.is_empty():
         victims = infer_preemptions(_stored(store, "requests", run_id), tables.metrics)
         store.append("preemptions", victims.with_columns(run_id=pl.lit(run_id)))

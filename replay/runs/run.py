@@ -138,7 +138,8 @@ class Run:
     workload: Workload  # as run: after `Workload.prepare`
     load: Load
     batches: Iterable[Tables]
-    without_tokens: Tables | None = field(default=None, init=False, repr=False)  # what `summarize` has read
+    # What `summarize` has read: the rows, and the gaps between their tokens, counted.
+    without_tokens: tuple[Tables, pl.DataFrame] | None = field(default=None, init=False, repr=False)
     _begun: object = field(default=None, init=False, repr=False)
 
     def read(self) -> Iterable[Tables]:

@@ -48,6 +48,18 @@ def test_the_views_follow_the_definitions(store, sql, complete):
     assert (row["usd_per_m_output"], row["cost_basis"]) == (pytest.approx(800), "window")
 
 
+def test_itl_is_over_all_gaps_and_tokens_that_come_together_make_one(store, sql, complete):
+    """The replies that succeed have gaps of 10 and 50 ms, and of 20, 20 and 30 ms."""
+    requests, slo = [*THREE, request(2000, [2100, 2120, 2140, 2170])], Slo(itl_ms=20, attainment=0.7)
+    stored_run(store, requests, slo=slo)
+    expected = {"itl_mean_ms": 26, "itl_p50_ms": 20, "itl_p99_ms": 49.2, "itl_attainment": 0.6}
+    assert sql(f"SELECT {', '.join(expected)} FROM run_summary") == [pytest.approx(expected)]
+    summary = summarize(made_run(requests), slo)
+    assert {name: getattr(summary, name) for name in expected} == pytest.approx(expected)
+    assert summary.slo_attainment == 0.75 and not summary.meets(slo)
+    assert summarize(made_run(requests), looser := Slo(itl_ms=30, attainment=0.7)).meets(looser)
+
+
 def test_macros_take_the_analysts_own_limits_and_price(store, sql, complete):
     stored_run(store, THREE)
     assert sql("SELECT good_requests, good_output_tok_s FROM goodput(200, 25)") == [

@@ -18,6 +18,8 @@ TIMES = record(
     ("first_ns", np.int64),
     ("last_ns", np.int64),
     ("worst_gap_ns", np.int64),
+    ("gaps", np.int32),  # between two deliveries of its tokens
+    ("slow_gaps", np.int32),  # those that are longer than `slow_gap_ns`
     ("delay_ns", np.int64),  # in the server's front end, in whole microseconds
     ("first_token", np.int64),  # where its times start in `token_us`
     ("stalled", np.int32),  # its latest row of `preemptions`, until a token ends the stall
@@ -66,6 +68,7 @@ CURSORS = record(
     ("sample_limit", np.int64),
     ("next_sample_ns", np.int64),
     ("sample_every_ns", np.int64),
+    ("slow_gap_ns", np.int64),
 )
 
 
@@ -88,13 +91,20 @@ def is_streamed(engine: Record, request: Record, streamed: int) -> bool:
 
 
 @inlined
+def note_gap(r: Recorder, times: Record, gap_ns: int) -> None:
+    times.worst_gap_ns = max(times.worst_gap_ns, gap_ns)
+    times.gaps += 1
+    times.slow_gaps += gap_ns > r.cursors[0].slow_gap_ns
+
+
+@inlined
 def note_tokens(r: Recorder, request: Record, times: Record, seen_ns: int) -> None:
     """The request's tokens that were not yet sent reach the client together at `seen_ns`."""
     cursors = r.cursors[0]
     keep = cursors.keeps_tokens and times.measured
     gap = seen_ns - times.last_ns
     if times.streamed:
-        times.worst_gap_ns = max(times.worst_gap_ns, gap)
+        note_gap(r, times, gap)
     else:
         times.first_ns, gap = seen_ns, NONE
         if keep:

@@ -107,6 +107,7 @@ class Simulation:
         keeps_phases: bool = False,
         sample_every_s: float | None = None,
         skips_steady: bool = True,
+        slow_gap_ms: float | None = None,
     ) -> None:
         fleet.check_runnable()
         pools, count = pool_configs(fleet), len(traffic.prompt)
@@ -152,6 +153,7 @@ class Simulation:
         self._recorder = self._new_recorder(traffic, token_times, sample_every_s)
         self._cursors = self._recorder.cursors[0]
         self.keeps_tokens, self._cursors["keeps_phases"] = token_times, keeps_phases
+        self._cursors["slow_gap_ns"] = round(slow_gap_ms * 1e6) if slow_gap_ms else NEVER
         self._phases = phases.new_phases(self.state, count if keeps_phases else 0)
         costs = costs or fleet.step_costs()
         self._costs, cost = cost_record(*costs), costs[0]

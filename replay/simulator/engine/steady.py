@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tracefit.replay.core.compiled import compiled, inlined
 from tracefit.replay.simulator.engine import blocks, clock, prefixes, pricing
-from tracefit.replay.simulator.engine.recorder import Recorder, note_cache_use
+from tracefit.replay.simulator.engine.recorder import Recorder, note_cache_use, note_gap
 from tracefit.replay.simulator.engine.scheduler import is_idle
 from tracefit.replay.simulator.engine.state import NONE, Record, State
 
@@ -95,8 +95,9 @@ def take_steps(s: State, r: Recorder, leader: Record, cost: Record, until_ns: in
         r.step_times,
     )
     last = leader.wake_ns
-    steps = worst_gap = 0
+    steps = worst_gap = slow_gaps = 0
     while steps < most and leader.wake_ns < until_ns:
+        slow_gaps += leader.wake_ns - last > r.cursors[0].slow_gap_ns
         worst_gap, last = max(worst_gap, leader.wake_ns - last), leader.wake_ns
         seen[_NS, steps], seen[_US, steps] = last, last // 1000
         duration = _next_ns(cost, leader)
@@ -114,7 +115,7 @@ def take_steps(s: State, r: Recorder, leader: Record, cost: Record, until_ns: in
         for position in range(engine.num_running):
             index = np.uint32(batch[position].request)
             request = requests[index]
-            _stream(r, engine, request, times[index], seen, steps, worst_gap)
+            _stream(r, engine, request, times[index], seen, steps, worst_gap, slow_gaps)
             request.computed += steps
             request.generated += steps
             request.delivered += steps
@@ -137,7 +138,7 @@ def _next_ns(cost: Record, engine: Record) -> int:
 
 @inlined
 def _stream(
-    r: Recorder, engine: Record, request: Record, times: Record, seen: NDArray[np.int64], steps: int, gap: int
+    r: Recorder, engine: Record, request: Record, times: Record, seen: NDArray[np.int64], steps: int, gap: int, slow_gaps: int
 ) -> None:
     """Write down when the client sees the tokens of `steps` steps, between which `gap` is the longest."""
     keep, interval = r.cursors[0].keeps_tokens and times.measured, engine.stream_interval
@@ -147,13 +148,15 @@ def _stream(
             source, target = seen[_US], r.token_us[times.first_token + request.delivered :]
             for step in range(steps):
                 target[step] = source[step] + delay_us
-        times.worst_gap_ns = max(times.worst_gap_ns, gap, seen[_NS, 0] + delay_ns - times.last_ns)
+        note_gap(r, times, seen[_NS, 0] + delay_ns - times.last_ns)
+        times.worst_gap_ns = max(times.worst_gap_ns, gap)
+        times.gaps, times.slow_gaps = times.gaps + steps - 1, times.slow_gaps + slow_gaps
         times.last_ns, times.streamed = seen[_NS, steps - 1] + delay_ns, times.streamed + steps
         return
     for step in range(times.streamed + interval - request.delivered - 1, steps, interval):
         for token in range(interval if keep else 0):
             r.token_us[times.first_token + times.streamed + token] = seen[_US, step] + delay_us
-        times.worst_gap_ns = max(times.worst_gap_ns, seen[_NS, step] + delay_ns - times.last_ns)
+        note_gap(r, times, seen[_NS, step] + delay_ns - times.last_ns)
         times.last_ns, times.streamed = seen[_NS, step] + delay_ns, times.streamed + interval
 
 

@@ -75,5 +75,6 @@ CREATE TABLE plans (
     warnings VARCHAR[],  -- Each warning about the plan, with its remedy.
     period_since TIMESTAMPTZ,  -- The time that `since` stood for; null without one.
     period_until TIMESTAMPTZ,  -- The time at which the chosen period ends; null if it is open.
-    diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[]
+    diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[],
+    slo_itl_ms DOUBLE  -- The SLO's limit on inter-token latency, ms.
 )

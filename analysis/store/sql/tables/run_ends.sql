@@ -49,5 +49,10 @@ CREATE TABLE run_ends (
     peak_prefill_tokens BIGINT,  -- The most prompt tokens that were sent and still without a first token at once, over all replicas.
     prefix_hit_rate DOUBLE,  -- The share of prompt tokens found in the prefix cache.
     acceptance_rate DOUBLE,  -- The share of draft tokens that the server accepted; null without speculative decoding.
-    slo_classes_short INTEGER  -- How many classes of the SLO miss their attainment; null if it has no classes.
+    slo_classes_short INTEGER,  -- How many classes of the SLO miss their attainment; null if it has no classes.
+    itl_mean_ms DOUBLE,  -- Mean inter-token latency over all gaps of ok requests, ms. Tokens that come together make one gap.
+    itl_p50_ms DOUBLE,  -- Median inter-token latency, ms.
+    itl_p95_ms DOUBLE,  -- 95th percentile of inter-token latency, ms.
+    itl_p99_ms DOUBLE,  -- 99th percentile of inter-token latency, ms.
+    itl_attainment DOUBLE  -- The share of those gaps that are within the SLO's itl_ms; null with no such limit.
 )

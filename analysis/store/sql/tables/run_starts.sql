@@ -52,5 +52,6 @@ CREATE TABLE run_starts (
     diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[],
     prompts VARCHAR,  -- random for random tokens, or corpus for the user's own text; null if not known.
     period_start TIMESTAMPTZ,  -- When the log has the first request that the run measured; null if it has no dates.
-    period_end TIMESTAMPTZ  -- When it has the last.
+    period_end TIMESTAMPTZ,  -- When it has the last.
+    slo_itl_ms DOUBLE  -- The SLO's limit on inter-token latency, ms.
 )

@@ -48,6 +48,8 @@ SELECT
     avg(p.ttft_p99_ms) AS ttft_p99_ms,  -- The mean of its positions' p99 TTFT, ms.
     avg(p.tpot_p50_ms) AS tpot_p50_ms,  -- The mean of its positions' median TPOT, ms.
     avg(p.tpot_p99_ms) AS tpot_p99_ms,  -- The mean of its positions' p99 TPOT, ms.
+    avg(s.itl_p50_ms) AS itl_p50_ms,  -- The mean of its runs' median inter-token latency, ms.
+    avg(s.itl_p99_ms) AS itl_p99_ms,  -- The mean of its runs' p99 inter-token latency, ms.
     avg(p.worst_gap_p50_ms) AS worst_gap_p50_ms,  -- The mean of its positions' median worst gap, ms.
     avg(p.worst_gap_p99_ms) AS worst_gap_p99_ms,  -- The mean of its positions' p99 worst gap, ms.
     avg(p.wait_p50_ms) AS wait_p50_ms,  -- The mean of its positions' median wait in the client, which TTFT includes, ms.
@@ -58,8 +60,9 @@ SELECT
     sum(s.slo_attainment * s.requests) / sum(s.requests) AS slo_attainment,  -- The share of all requests that met the SLO.
     CASE WHEN any_value(r.slo_target) IS NOT NULL THEN
         coalesce(sum(s.slo_classes_short) = 0, reaches_target(sum(s.slo_attainment * s.requests) / sum(s.requests), any_value(r.slo_target)))
+        AND coalesce(bool_and(reaches_target(s.itl_attainment, r.slo_target)), true)
         AND NOT bool_or(s.overloaded) AND bool_and(s.status = 'complete')
-    END AS meets_slo,  -- Whether attainment reaches the target (with classes: in each class of each run) with no run overloaded or broken; null with no SLO.
+    END AS meets_slo,  -- Whether attainment reaches the target (with classes or an ITL limit: in each run) with no run overloaded or broken; null with no SLO.
     count(*) FILTER (s.status <> 'complete') AS broken_runs  -- Its runs that are not complete, whose figures describe only the requests that survived.
 FROM counted AS s
 JOIN runs AS r USING (run_id)

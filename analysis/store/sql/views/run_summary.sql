@@ -24,6 +24,8 @@ SELECT
             AS overloaded,  -- Whether the backlog kept growing, so that latency only reflects the run's length; null if the run broke off before it could tell.
         CASE WHEN e.requests >= r.planned_requests THEN e.slo_attainment END
             AS slo_attainment,  -- The share of all requests that were ok and met every limit; null with no SLO, or if the run broke off.
+        CASE WHEN e.requests >= r.planned_requests THEN e.itl_attainment END
+            AS itl_attainment,  -- The share of all gaps between tokens that are within the SLO's itl_ms; null with no such limit, or if the run broke off.
         CASE WHEN e.requests >= r.planned_requests THEN e.slo_classes_short END
             AS slo_classes_short  -- How many classes of the SLO miss their attainment; null if it has no classes, or if the run broke off.
     ),
