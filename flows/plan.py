@@ -11,11 +11,12 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from tracefit.analysis.planning.plan import plan_and_check
 from tracefit.analysis.planning.question import Checking, Question
-from tracefit.analysis.planning.search import CORES, FanOut, batch_key
+from tracefit.analysis.planning.search import FanOut, batch_key
 from tracefit.analysis.planning.space import read_problem
 from tracefit.analysis.reports.writing import find_report
 from tracefit.analysis.store import Store
 from tracefit.analysis.whatif.demand import Task
+from tracefit.analysis.whatif.runner import CORES
 from tracefit.analysis.whatif.sizing import Batch, Sizing, size_batch
 from tracefit.flows.experiment import experiment_flow
 from tracefit.flows.prefect_server import read_secret

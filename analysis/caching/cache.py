@@ -180,7 +180,7 @@ def cache(store: StoreOrPath, request: CacheRequest) -> CacheResult:
     save_curve(store, workload, version, found)
     saved, warnings = None, [*curve.warnings]
     if fleet:
-        saved = savings(fitted, curve, fleet, slo, saving.offload_gib, is_peak=bool(selection.window))
+        saved = savings(fitted, curve, fleet, slo, saving, is_peak=bool(selection.window))
         warnings += (*fitted.warnings, *saved.warnings)
     return CacheResult(
         name, workload.label, curve, found, request.cache_tokens, saved, [*dict.fromkeys(warnings)]
@@ -254,9 +254,9 @@ def _savings(saved: Savings) -> list[Section]:
     ]
     lines = [f"{each.change}: {each.reason}" for each in saved.options if each.reason]
     if sized := [each for each in saved.options if each.replicas]:
-        best = min(sized, key=lambda each: (each.replicas, len(each.flags)))
+        best = min(sized, key=lambda each: (each.usd_per_month or 0, each.replicas, len(each.flags)))
         flags = " ".join(word.removesuffix(".0") for word in to_words(best.flags))
-        lines.append(f"Fewest replicas: {best.change} ({flags})." if flags else "No change saves a replica.")
+        lines.append(f"Cheapest: {best.change} ({flags})." if flags else "No change saves money.")
     columns = (
         "change",
         "hit rate at peak",

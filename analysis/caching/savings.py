@@ -1,10 +1,15 @@
 """Where a deployment's cache lies on the curve, and what more cache or another router would save."""
 
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+from tracefit.analysis.jobs.requests import RemedyOptions
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.traffic.fit import behaviour_of
+from tracefit.analysis.whatif.demand import Task, demand_of
 from tracefit.analysis.whatif.remedies import Change, more_cache, other_routers, why_not
+from tracefit.analysis.whatif.runner import CORES
 from tracefit.analysis.whatif.sizing import size_fleet
 from tracefit.replay.core.diagnostic import Rule
 from tracefit.replay.core.errors import InputError
@@ -16,6 +21,8 @@ from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.curve import Curve
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
+
+log = logging.getLogger(__name__)
 
 SLO_ASSUMED = Rule(
     "slo_assumed",
@@ -36,11 +43,11 @@ CACHING_OFF = Rule(
     "Prefix caching is off in this deployment, so it has no hits at any size.",
     "",
 )
-HOST_MEMORY_NOT_PRICED = Rule(
-    "host_memory_not_priced",
+HOST_MEMORY_PRICED = Rule(
+    "host_memory_priced",
     "info",
-    "Offload takes {gib:,.0f} GiB of host memory for each GPU, which is not priced.",
-    "Say what your machines can spare with --offload-gib.",
+    "Offload takes {gib:,.0f} GiB of host memory for each GPU, and is priced at ${price:g} a GiB an hour.",
+    "Give your own host_memory_gib and host_memory_price_per_gib_hour in the GPU file.",
 )
 FP8_CACHE_UNTESTED = Rule(
     "fp8_cache_untested", "info", "The effect of an fp8 KV cache on answers is not tested.", ""
@@ -55,6 +62,7 @@ OFFLOAD_TOO_SMALL = Rule(
 
 
 AS_IT_IS = "as it is"
+_MANY_REQUESTS, _MANY_HASHES = 50_000, 500_000
 _SLO_FACTOR, _IDLE_REQUESTS = 3, 2000
 
 
@@ -103,24 +111,23 @@ def savings(
     curve: Curve,
     fleet: Fleet,
     slo: Slo | None,
-    offload_gib: float,
+    trying: RemedyOptions,
     *,
     is_peak: bool = False,
 ) -> Savings:
-    """`workload` fits the deployment's max_model_len. `offload_gib` is the host memory for each GPU.
-
-    A window that the user chose `is_peak`, as in a plan.
-    """
-    if fleet.replica.gpu is None:
+    """`workload` fits the deployment's max_model_len. A window that the user chose `is_peak`, as in a plan."""
+    if (gpu := fleet.replica.gpu) is None:
         raise InputError("Savings are counted in GPUs. Name one with --gpu.")
     fleet.check_runnable()
     warnings = _cautions(fleet)
     if slo is None:
         slo = _assumed_slo(workload, fleet)
         warnings.append(SLO_ASSUMED(slo=slo.words, factor=_SLO_FACTOR))
-    options = _options(workload, fleet, slo, offload_gib, is_peak)
+    demand = demand_of(workload, fleet.replica.scheduler.max_model_len, is_peak=is_peak)
+    options = _options(Task.of(demand, slo, headroom=trying.headroom), fleet, trying)
     if any(each.replicas and "kv_offloading_size" in each.flags for each in options):
-        warnings.append(HOST_MEMORY_NOT_PRICED(gib=offload_gib))
+        offload_gib = trying.offload_gib or gpu.offload_gib
+        warnings.append(HOST_MEMORY_PRICED(gib=offload_gib, price=gpu.host_memory_price_per_gib_hour))
         if offload_gib * GIB < fleet.replica.kv_bytes:
             warnings.append(OFFLOAD_TOO_SMALL(gib=fleet.replica.kv_bytes / GIB))
     if any(each.replicas and "kv_cache_dtype" in each.flags for each in options):
@@ -156,14 +163,14 @@ def _assumed_slo(workload: Workload, fleet: Fleet) -> Slo:
     return Slo(ttft_ms=ttft_ms, tpot_ms=tpot_ms)
 
 
-def _options(workload: Workload, fleet: Fleet, slo: Slo, offload_gib: float, is_peak: bool) -> list[Option]:
+def _options(task: Task, fleet: Fleet, trying: RemedyOptions) -> list[Option]:
     """Each change alone. Then more cache with the best router, since a router decides what a cache gets."""
 
     def sized(change: str, flags: Change) -> Option:
         changed = fleet.with_flags(**flags)
         if reason := why_not(changed):
             return Option(change, flags, reason=reason)
-        found = size_fleet(workload, changed, slo, is_peak=is_peak)
+        found = size_fleet(task, changed).within_supply()
         if not (replicas := found.sizing.replicas):
             return Option(change, flags, reason=found.sizing.reason)
         return Option(
@@ -172,17 +179,19 @@ def _options(workload: Workload, fleet: Fleet, slo: Slo, offload_gib: float, is_
             found.sizing.prefix_hit_rate,
             replicas,
             found.gpu_count(replicas),
-            found.usd_per_month or None,
+            found.usd_per_month if found.gpu.steady_price else None,
             outside_tested=tuple(found.sizing.outside_tested),
         )
 
-    caches = more_cache(fleet, offload_gib)
+    caches = more_cache(fleet, trying)
     changes = {AS_IT_IS: {}, **caches, **other_routers(fleet)}
+    if (count := task.demand.whole.requests.height) > _MANY_REQUESTS or len(task.peak.hashes) > _MANY_HASHES:
+        log.info("Sizing %d fleets on %s requests, which takes a while.", len(changes), f"{count:,}")
     options = []
-    with tracking("Sizing the changes", len(changes)) as task:
-        for change, flags in changes.items():
-            options.append(sized(change, flags))
-            task.done += 1
+    with tracking("Sizing the changes", len(changes)) as progress, ThreadPoolExecutor(CORES) as pool:
+        for option in pool.map(sized, changes, changes.values()):
+            options.append(option)
+            progress.done += 1
     routers = [each for each in options if each.replicas and each.change not in caches]
     best = min(routers, key=lambda each: (each.replicas, -(each.hit_rate or 0)), default=None)
     more = [each for each in options if each.replicas and each.change in caches]
@@ -197,5 +206,6 @@ def _options(workload: Workload, fleet: Fleet, slo: Slo, offload_gib: float, is_
 def _against(base: Option, option: Option) -> Option:
     if not (base.replicas and option.replicas):
         return option
-    usd = base.usd_per_month and option.usd_per_month and round(base.usd_per_month - option.usd_per_month, 2)
+    is_priced = base.usd_per_month is not None
+    usd = round((base.usd_per_month or 0) - (option.usd_per_month or 0), 2) if is_priced else None
     return replace(option, saves_replicas=base.replicas - option.replicas, saves_usd_per_month=usd)

@@ -27,10 +27,10 @@ from tracefit.analysis.comparison.estimates import (
 from tracefit.analysis.document.model import Row
 from tracefit.analysis.metrics.summary import latency_figures
 from tracefit.analysis.metrics.token_times import itl_figures
-from tracefit.analysis.store.runs import stored_gaps
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.damage import require_runs
 from tracefit.analysis.store.diagnostics import of_runs
+from tracefit.analysis.store.runs import stored_gaps
 from tracefit.replay.core.diagnostic import Diagnostic
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.prices import usd

@@ -12,9 +12,23 @@ TABLE_COLUMNS = (
     "config", "metric", "baseline", "value", "raw change", "drift removed", "95% interval", "verdict",
     "method",
 )  # fmt: skip
-SHOWN_METRICS = ("output_tok_s", COST, "ttft_p50_ms", "ttft_p95_ms", "tpot_p50_ms", "itl_p99_ms", "worst_gap_p99_ms")
+SHOWN_METRICS = (
+    "output_tok_s",
+    COST,
+    "ttft_p50_ms",
+    "ttft_p95_ms",
+    "tpot_p50_ms",
+    "itl_p99_ms",
+    "worst_gap_p99_ms",
+)
 _NAMES = {"output_tok_s": "output throughput", "input_tok_s": "input throughput", COST: "cost"}
-_LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "worst_gap": "worst gap", "e2e": "end-to-end time"}
+_LATENCY_NAMES = {
+    "ttft": "TTFT",
+    "tpot": "TPOT",
+    "itl": "ITL",
+    "worst_gap": "worst gap",
+    "e2e": "end-to-end time",
+}
 
 
 def metric_name(metric: str) -> str:

@@ -1,7 +1,7 @@
 """A chart of a report, and the look that all share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -18,12 +18,24 @@ WIDTH, HEIGHT = 720, 240
 
 
 @dataclass(frozen=True)
+class Repricing:
+    """What lets a reader change the prices and the volume of a chart of fleets. repricing.js draws its bars."""
+
+    fleets: Sequence[Mapping[str, Any]]  # each has volume, name, gpu, rented_gpus, usd_per_month and kind
+    prices: Mapping[str, float]  # by GPU, at which those costs were taken
+    volumes: Mapping[float, str]  # in words
+    hours_a_month: int
+
+
+@dataclass(frozen=True)
 class Figure:
     title: str
     caption: str
     chart: Any  # of Altair
     sql: Sequence[str] = ()  # each can be pasted into `tracefit sql`
     source: str | None = None  # simulated or emulated figures are labelled inside the chart
+    leads: bool = False  # it stands on the first screen
+    repricing: "Repricing | None" = None
 
 
 @dataclass(frozen=True)

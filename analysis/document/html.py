@@ -57,7 +57,8 @@ def _flags_whole(text: str) -> Markup:
 
 def render(summary: Document, charts: Iterable[Figure | None]) -> str:
     """The page. Jinja escapes all text, and `tojson` keeps the charts' data from closing their script."""
-    figures = [figure for figure in charts if figure]
+    figures = sorted(filter(None, charts), key=lambda figure: not figure.leads)
+    repricing = next((figure.repricing for figure in figures if figure.repricing), None)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(cell=cell, flags=_flags_whole)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
@@ -66,6 +67,8 @@ def render(summary: Document, charts: Iterable[Figure | None]) -> str:
         headings=HEADINGS,
         figures=figures,
         specs=json.loads(json.dumps([_spec(figure) for figure in figures], default=str)),
+        repricing=repricing and vars(repricing) | {"volumes": [*repricing.volumes.items()]},
+        repricing_script=Path(__file__).with_name("repricing.js").read_text(encoding="utf-8"),
         script=Path(__file__).with_name("vega.js").read_text(encoding="utf-8"),  # build.py writes it
         version=version("tracefit"),
     )

@@ -32,6 +32,18 @@ class Table:
 
 
 @dataclass(frozen=True)
+class KeyFigure:
+    """One of the few figures that stand under the decision."""
+
+    name: str
+    value: str
+    note: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.value}{'.' if self.note.endswith('.') else ','} {self.note}"
+
+
+@dataclass(frozen=True)
 class Section:
     title: str
     lines: Sequence[str] = ()
@@ -48,8 +60,10 @@ class Document:
     source: str | None = None
     dated: datetime | None = None
     caution: str | None = None  # why not to act on the decision, in a few words
+    key_figures: Sequence[KeyFigure] = ()
     evidence: list[str] = field(default_factory=list)
     table: Table | None = None
+    commands: Sequence[str] = ()  # that carry the decision out
     facts: dict[str, str] = field(default_factory=dict)
     trust: list[str] = field(default_factory=list)
     warnings: Sequence[str] = ()

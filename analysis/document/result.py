@@ -2,12 +2,13 @@
 
 import decimal
 import re
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from tracefit.analysis.document.model import HEADINGS, Document, cell
+from tracefit.analysis.document.model import HEADINGS, Document, Table, cell
 
 if TYPE_CHECKING:
     import polars as pl
@@ -47,6 +48,8 @@ class Result(ABC):
         return to_markdown(self.document(), whole=True)
 
 
+WIDTH, _NARROWEST_COLUMN = 100, 16  # of a terminal
+_SHELL_WORDS = re.compile(r"""([^'"]|'[^']*'|"[^"]*")*""")  # with every quote closed
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -73,13 +76,58 @@ def table_text(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     )
 
 
+def _fitted(table: Table) -> str:
+    """A table whose widest column of text is wrapped, as far as that makes it fit a terminal."""
+    excess = max(map(len, table_text(table.columns, table.rows).splitlines())) - WIDTH
+    widths = [
+        max((len(row[i]) for row in table.rows if isinstance(row[i], str)), default=0)
+        for i in range(len(table.columns))
+    ]
+    widest = widths.index(max(widths))
+    if excess <= 0 or widths[widest] - excess < _NARROWEST_COLUMN:
+        return table_text(table.columns, table.rows)
+    rows: list[list[Any]] = []
+    for row in table.rows:
+        first, *rest = _wrapped(cell(row[widest]), widths[widest] - excess).split("\n")
+        rows.append([*row[:widest], first, *row[widest + 1 :]])
+        rows += [[line if i == widest else "" for i in range(len(row))] for line in rest]
+    return table_text(table.columns, rows)
+
+
+def _wrapped(text: str, width: int = WIDTH, indent: str = "") -> str:
+    return textwrap.fill(
+        text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def _folded(command: str) -> str:
+    """A command in lines that fit a terminal, and that a shell reads as it did the one."""
+    first, *lines = command.split("\n")
+    if first.startswith("#"):
+        return "\n".join([_wrapped(first, indent="#   "), *([_folded("\n".join(lines))] if lines else [])])
+    if lines and not lines[0].startswith("#"):  # a quoted value has a line break in it
+        return command
+    folded = [""]
+    for flag in re.split(r" (?=--[a-z])", first):
+        is_quoted = not _SHELL_WORDS.fullmatch(folded[-1])
+        if folded[-1] and not is_quoted and len(folded[-1]) + len(flag) + 3 > WIDTH:
+            folded[-1:] = [f"{folded[-1]} \\", f"  {flag}"]
+        else:
+            folded[-1] += f" {flag}" if folded[-1] else flag
+    return "\n".join([*folded, *([_folded("\n".join(lines))] if lines else [])])
+
+
 def to_text(document: Document, *, whole: bool = True) -> str:
     """The answer and its table; if `whole`, the facts and the sections too. A command logs the warnings."""
     source = f"{document.source.upper()}: " if document.source in ("simulated", "emulated") else ""
     caution = f" [{document.caution}]" if document.caution else ""
     blocks = [[f"{source}{document.decision}{caution}", *document.evidence]]
+    if document.key_figures:  # such a first screen is meant to be taken in at a glance
+        decision, *evidence = map(_wrapped, blocks[0])
+        blocks = [[decision], [_wrapped(str(each), indent="  ") for each in document.key_figures], evidence]
+    blocks += ([_folded(command)] for command in document.commands)
     if document.table:
-        blocks.append([table_text(document.table.columns, document.table.rows)])
+        blocks.append([_fitted(document.table)])
     if whole:
         blocks = [[document.title], *blocks, [f"{name}: {fact}" for name, fact in document.facts.items()]]
         for section in document.sections:
@@ -116,6 +164,7 @@ def to_markdown(summary: Document, *, whole: bool = False) -> str:
     parts = [
         f"## {escaped(summary.decision)}",
         " · ".join([*(f"**{escaped(label)}**" for label in summary.labels), escaped(summary.heading)]),
+        _bullets(map(str, summary.key_figures)),
         *map(escaped, summary.evidence),
         markdown_table(summary.table.columns, summary.table.rows) if summary.table else "",
         "\n".join(f"- **{name}:** {escaped(fact)}" for name, fact in summary.facts.items()),

@@ -2,12 +2,23 @@
 
 from datetime import UTC, datetime
 
-from tracefit.analysis.document.model import Document, Section, Table, counted, day, period
+from tracefit.analysis.document.model import (
+    Document,
+    KeyFigure,
+    Section,
+    Table,
+    counted,
+    day,
+    dollars,
+    period,
+    share,
+)
 from tracefit.analysis.explanation.causes import LoadChange
 from tracefit.analysis.explanation.incidents import Explanation, Incident, moment_text
 from tracefit.analysis.explanation.resimulation import Remedy
 from tracefit.analysis.explanation.subject import Subject
 from tracefit.analysis.metrics.slo import LIMITS
+from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import duration_text
 
 PHASE_WORDS = {
@@ -33,7 +44,7 @@ REMEDY_COLUMNS = (
     "other tenants",
     "restores SLO",
     "extra GPUs",
-    "extra $/hour",
+    "extra a month",
 )
 TENANT_COLUMNS = ("tenant", "requests", "missed", "role")
 
@@ -58,7 +69,7 @@ def title(subject: Subject, incident: Incident) -> str:
 
 
 def findings(incident: Incident) -> list[str]:
-    """What happened, why, through whom, and what to do."""
+    """What happened, why, and through whom."""
     limits = ", ".join(
         f"{count:,} failed" if name == "failed" else f"{count:,} over the {LIMITS[name]} limit"
         for name, count in incident.misses.items()
@@ -68,21 +79,12 @@ def findings(incident: Incident) -> list[str]:
         _cause(incident),
     ]
     if shares := [
-        f"{share:.0%} {PHASE_WORDS[name]}" for name, share in incident.phases.items() if share >= 0.05
+        f"{part:.0%} {PHASE_WORDS[name]}" for name, part in incident.phases.items() if part >= 0.05
     ]:
         lines.append(f"Time of the requests that missed: {', '.join(shares)}.")
     lines.append(_load(incident.tenant, incident.load_change))
-    if incident.remedies:
-        best = incident.remedies[0]
-        lead = (
-            "What would have prevented it"
-            if best.restores_slo
-            else "No one change restores the SLO. The nearest"
-        )
-        lines.append(
-            f"{lead}: {best.change} ({best.attainment:.0%} within the SLO, simulated; {_cost(best)})."
-        )
-    elif incident.cause != "unexplained" and (incident.simulated_attainment or 0) > incident.attainment:
+    better = (incident.simulated_attainment or 0) > incident.attainment
+    if better and not incident.remedies and incident.cause != "unexplained":
         lines.append("The simulator does not reproduce it, so it offers no remedy: see `tracefit calibrate`.")
     return lines
 
@@ -125,11 +127,39 @@ def _load(tenant: str | None, change: LoadChange) -> str:
     return f"{who} brought {change.load:.1f}× its usual load" + (f": {how}." if how else ".")
 
 
-def _cost(remedy: Remedy) -> str:
-    if not remedy.extra_gpus:
-        return "no extra GPU"
-    price = f", ${remedy.extra_usd_per_hour:,.2f} an hour" if remedy.extra_usd_per_hour else ""
-    return f"{remedy.extra_gpus} more GPU{'s' if remedy.extra_gpus > 1 else ''}{price}"
+def _remedy_words(explanation: Explanation, remedy: Remedy) -> str:
+    count = sum(each.cause != "unexplained" for each in explanation.incidents)
+    which = "it" if len(explanation.incidents) == 1 else f"all {count} incidents"
+    if 1 < len(explanation.incidents) != count:
+        which = f"the {counted(count, 'incident')} that the traffic explains"
+    lead = (
+        f"What would have prevented {which}"
+        if remedy.restores_slo
+        else f"No one change prevents {which}. The nearest"
+    )
+    return f"{lead}: {remedy.change} ({remedy.attainment:.0%} within the SLO, simulated)."
+
+
+def _key_figures(explanation: Explanation) -> list[KeyFigure]:
+    subject, incidents, remedy = explanation.subject, explanation.incidents, explanation.remedy
+    seconds = sum(each.end_s - each.start_s for each in incidents) * subject.speed
+    missed = sum(round(each.requests * (1 - each.attainment)) for each in incidents)
+    found = [
+        KeyFigure("Lasted", duration_text(round(seconds, 1)), f"in {counted(len(incidents), 'incident')}"),
+        KeyFigure(
+            "Too slow or failed", counted(missed, "request"), f"of the {subject.outcomes.height:,} in all"
+        ),
+    ]
+    if not remedy:
+        return found
+    gpus = (
+        f"{counted(remedy.extra_gpus, 'more GPU')}, kept all month" if remedy.extra_gpus else "no extra GPU"
+    )
+    usd = remedy.extra_usd_per_month
+    return [
+        *found,
+        KeyFigure("The remedy costs", "No price given" if usd is None else f"{dollars(usd)} a month", gpus),
+    ]
 
 
 def remedy_rows(incident: Incident) -> list[tuple[object, ...]]:
@@ -140,7 +170,7 @@ def remedy_rows(incident: Incident) -> list[tuple[object, ...]]:
             None if each.others_attainment is None else f"{each.others_attainment:.1%}",
             each.restores_slo,
             each.extra_gpus,
-            each.extra_usd_per_hour and round(each.extra_usd_per_hour, 2),
+            None if each.extra_usd_per_month is None else dollars(each.extra_usd_per_month),
         )
         for each in incident.remedies
     ]
@@ -172,29 +202,52 @@ _LATENCIES = {
     "measured": "The latencies are measured. The causes are inferred from token times and /metrics.",
     "emulated": "The latencies are the emulator's. The causes are inferred from token times and its metrics.",
 }
-_FIRST_REMEDIES = 3
 
 
-def worst(explanation: Explanation) -> Incident | None:
-    return max(explanation.incidents, key=lambda each: each.requests * (1 - each.attainment), default=None)
+def _worst(incidents: list[Incident]) -> Incident:
+    return max(incidents, key=lambda each: each.requests * (1 - each.attainment))
+
+
+def _groups(explanation: Explanation) -> list[list[Incident]]:
+    """The incidents by their cause and tenant, the group with the worst incident first."""
+    groups: dict[tuple[str, str | None], list[Incident]] = {}
+    for each in explanation.incidents:
+        groups.setdefault((each.cause, each.tenant), []).append(each)
+    return sorted(groups.values(), key=lambda group: -_worst(group).requests * (1 - _worst(group).attainment))
+
+
+def _what_happened(group: list[Incident]) -> str:
+    who = "The traffic" if group[0].tenant is None else f"Tenant {group[0].tenant}"
+    cause = _CAUSES_IN_A_HEADLINE.get(group[0].cause)
+    text = f"{who} {cause}" if cause else "The SLO was missed, and the traffic does not explain it"
+    return text + (f", {len(group)} times" if len(group) > 1 else "")
 
 
 def incident_sections(explanation: Explanation) -> list[Section]:
-    return [
-        Section(
-            f"Incident: {title(explanation.subject, incident)}",
-            findings(incident),
-            [
-                Table(columns, rows).without_empty_columns()
-                for columns, rows in (
-                    (TENANT_COLUMNS, tenant_rows(incident)),
-                    (REMEDY_COLUMNS, remedy_rows(incident)),
-                )
-                if rows
-            ],
+    """A section for each cause, which lists its incidents and goes into the worst."""
+    sections = []
+    for group in _groups(explanation):
+        worst, which = _worst(group), "The worst is " if len(group) > 1 else ""
+        first, *rest = findings(worst)
+        listed = [(title(explanation.subject, each), each.requests, share(each.attainment)) for each in group]
+        tables = (
+            (("incident", "requests", "within SLO"), listed if len(group) > 1 else []),
+            (TENANT_COLUMNS, tenant_rows(worst)),
+            (REMEDY_COLUMNS, remedy_rows(worst)),
         )
-        for incident in explanation.incidents
-    ]
+        sections.append(
+            Section(
+                _what_happened(group),
+                [f"{which}{title(explanation.subject, worst)}: {first}", *rest],
+                [Table(columns, rows).without_empty_columns() for columns, rows in tables if rows],
+            )
+        )
+    return sections
+
+
+def _deployment(fleet: Fleet) -> str:
+    gpu, _, flags = fleet.words.partition("x")[2].partition(" ")
+    return f"{fleet.replica.model.name} on {counted(fleet.gpu_count, f'{gpu} GPU')}, as {counted(fleet.replicas, 'replica')} {flags}".strip()
 
 
 def incident_document(explanation: Explanation) -> Document:
@@ -215,7 +268,7 @@ def incident_document(explanation: Explanation) -> Document:
         limits=["Traffic that is not in this log.", "What a remedy does in other periods, or to answers."],
     )
     if subject.fleet and subject.fleet.replica.gpu:
-        summary.facts["Deployment"] = f"{subject.fleet.replica.model.name} on {subject.fleet.words}"
+        summary.facts["Deployment"] = _deployment(subject.fleet)
     if subject.price_per_hour:
         summary.facts["Price"] = (
             f"${subject.price_per_hour:,.2f} an hour, as given or built in on {day(now)}."
@@ -223,28 +276,24 @@ def incident_document(explanation: Explanation) -> Document:
     summary.facts["Traffic"] = (
         f"{counted(requests.height, 'request')}{f' of {tenants:,} tenants' if tenants > 1 else ''}, {when}."
     )
-    if not (incident := worst(explanation)):
+    if not explanation.incidents:
         return summary
-    who = "The traffic" if incident.tenant is None else f"Tenant {incident.tenant}"
-    cause = _CAUSES_IN_A_HEADLINE.get(incident.cause)
-    summary.decision = (
-        f"{who} {cause}" if cause else "The SLO was missed, and the traffic does not explain it"
-    )
+    group = _groups(explanation)[0]
+    incident, which = _worst(group), "The worst incident is " if len(explanation.incidents) > 1 else ""
+    summary.decision, summary.key_figures = _what_happened(group), _key_figures(explanation)
     summary.facts = {"Overall": headline(explanation)} | summary.facts
-    first, *rest = findings(incident)
-    which = "The worst incident is " if len(explanation.incidents) > 1 else ""
-    summary.evidence = [f"{which}{title(subject, incident)}: {first}", *rest]
-    if remedies := remedy_rows(incident)[:_FIRST_REMEDIES]:
-        summary.table = Table(REMEDY_COLUMNS, remedies).without_empty_columns()
-        summary.trust.append("Each remedy is simulated on this period alone. Test it before you make it.")
+    summary.evidence = [f"{which}{title(subject, incident)}: {findings(incident)[0]}"]
+    if remedy := explanation.remedy:
+        summary.evidence.append(_remedy_words(explanation, remedy))
+        summary.trust.append("A remedy is simulated on the incidents alone. Test it before you make it.")
+    if explanation.resized_replicas:
+        summary.facts["As planned"] = (
+            f"With its flags unchanged, it needs {counted(explanation.resized_replicas, 'replica')} to meet the "
+            "SLO in every hour with a plan's margins. `tracefit plan` also searches flags and GPUs."
+        )
     if incident.simulated_attainment is not None:
         summary.trust.append(
             f"Simulated, {incident.simulated_attainment:.0%} of the period's requests meet the SLO, against "
             f"{incident.attainment:.0%} that did."
-        )
-    if len(explanation.incidents) == 1:  # its findings are on the first screen
-        (section,) = summary.sections
-        summary.sections = (
-            [Section("Who was hit, and every remedy", tables=section.tables)] if section.tables else []
         )
     return summary

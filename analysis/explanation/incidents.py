@@ -11,12 +11,14 @@ import polars as pl
 
 from tracefit.analysis.explanation.causes import Cause, LoadChange, cause_of, phase_shares, whose_load
 from tracefit.analysis.explanation.outcomes import ARRIVAL, END, Period, attained, find_periods, judged
-from tracefit.analysis.explanation.resimulation import Remedy, Twin, remedies
+from tracefit.analysis.explanation.resimulation import Remedy, Twin, one_remedy, remedies
 from tracefit.analysis.explanation.subject import Subject, run_subject
-from tracefit.analysis.jobs.requests import ServerDescription
+from tracefit.analysis.jobs.requests import RemedyOptions, ServerDescription
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.runs import stored_runs
+from tracefit.analysis.whatif.demand import Task, demand_of
+from tracefit.analysis.whatif.sizing import size_fleet
 from tracefit.replay.core.diagnostic import Rule
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
@@ -90,6 +92,8 @@ class Explanation:
     incidents: list[Incident]
     warnings: list[str]
     at_s: float | None = None
+    remedy: Remedy | None = None  # one for all the incidents that the traffic explains
+    resized_replicas: int | None = None  # of `replicas_needed`
 
     def as_json(self) -> dict[str, Any]:
         subject = self.subject
@@ -102,11 +106,13 @@ class Explanation:
             "attainment": self.attainment,
             "meets_slo": self.meets_slo,
             "incidents": [asdict(incident) for incident in self.incidents],
+            "remedy": self.remedy and asdict(self.remedy),
+            "resized_replicas": self.resized_replicas,
             "warnings": [str(warning) for warning in self.warnings],
         }
 
 
-def explain(subject: Subject, at: str | None = None) -> Explanation:
+def explain(subject: Subject, at: str | None = None, trying: RemedyOptions | None = None) -> Explanation:
     """Find the incidents, in order of time; with `at`, only the one nearest to that time."""
     subject = replace(subject, outcomes=(outcomes := judged(subject.outcomes, subject.slo)))
     whole, every = attained(outcomes, subject.slo), find_periods(outcomes, subject.slo)
@@ -125,16 +131,38 @@ def explain(subject: Subject, at: str | None = None) -> Explanation:
         by_misses = sorted(every, key=lambda period: -outcomes.filter(period.arrivals)["missed"].sum())
         periods = sorted(by_misses[:_MOST_INCIDENTS])
         warnings.append(MORE_INCIDENTS(count=len(every) - _MOST_INCIDENTS))
-    incidents = []
+    incidents, reproduced = [], []
     if periods:
         with tracking("Explaining incidents", len(periods)) as task:
             is_calm, calm_s = _calm(outcomes, every)
-            twin, twins_outcomes = _twin(subject, is_calm, warnings)
+            twin, twins_outcomes = _twin(subject, trying or RemedyOptions(), is_calm, warnings)
             warnings += [] if is_calm.any() else [NO_CALM_PERIOD()]
             for period in periods:
-                incidents.append(_incident(subject, period, twin, twins_outcomes, is_calm, calm_s))
+                incident, its_twin = _incident(subject, period, twin, twins_outcomes, is_calm, calm_s)
+                incidents.append(incident)
+                if its_twin and incident.cause != "unexplained":
+                    reproduced.append((its_twin, period, incident.remedies))
                 task.done += 1
-    return Explanation(subject, whole.overall, not whole.short, incidents, [*dict.fromkeys(warnings)], at_s)
+    return Explanation(
+        subject,
+        whole.overall,
+        not whole.short,
+        incidents,
+        [*dict.fromkeys(warnings)],
+        at_s,
+        one_remedy(reproduced),
+    )
+
+
+def replicas_needed(subject: Subject, trying: RemedyOptions, *, is_peak: bool) -> int | None:
+    """The replicas of today's config that `plan` and `cache` find for all of this traffic, if any will do."""
+    if not (subject.fleet and subject.fleet.replica.gpu):
+        return None
+    try:
+        demand = demand_of(subject.workload, subject.fleet.replica.scheduler.max_model_len, is_peak=is_peak)
+    except InputError:  # a plan refuses this traffic
+        return None
+    return size_fleet(Task.of(demand, subject.slo, headroom=trying.headroom), subject.fleet).sizing.replicas
 
 
 def moment_text(subject: Subject, t_s: float) -> str:
@@ -183,12 +211,12 @@ def _calm(outcomes: pl.DataFrame, periods: list[Period]) -> tuple[pl.Series, flo
 
 
 def _twin(
-    subject: Subject, is_calm: pl.Series, warnings: list[str]
+    subject: Subject, trying: RemedyOptions, is_calm: pl.Series, warnings: list[str]
 ) -> tuple[Twin | None, pl.DataFrame | None]:
     """The simulation whose calm requests take as long as the subject's, and its outcomes."""
     if not subject.fleet:
         return None, None
-    twin = Twin(subject, subject.fleet)
+    twin = Twin(subject, subject.fleet, trying)
     if subject.source == "simulated" and not subject.run_id:
         return twin, subject.outcomes
     theirs, ours = subject.outcomes.filter(is_calm), twin.outcomes(subject.workload)
@@ -211,7 +239,8 @@ def _incident(
     twins: pl.DataFrame | None,
     is_calm: pl.Series,
     calm_s: float,
-) -> Incident:
+) -> tuple[Incident, Twin | None]:
+    """The incident, and the twin if that misses the SLO in its period too."""
     seen = subject.outcomes.filter(period.arrivals)
     missed, simulated_attainment = seen.filter("missed"), None
     timed = subject.outcomes  # those whose phases tell the cause
@@ -235,7 +264,7 @@ def _incident(
     if cause == "unexplained":
         tenant = None
     flags = {name.removeprefix("over_"): name for name in seen.columns if name.startswith("over_")}
-    return Incident(
+    incident = Incident(
         *period,
         subject.clock(period.start_s),
         subject.clock(period.end_s),
@@ -254,6 +283,7 @@ def _incident(
         _by_tenant(seen, tenant),
         remedies(twin, period, tenant) if twin and cause != "unexplained" else [],
     )
+    return incident, twin
 
 
 def _reproduced(

@@ -1,7 +1,8 @@
 """Simulating what might have prevented an incident."""
 
 import shlex
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
@@ -11,16 +12,20 @@ import polars as pl
 
 from tracefit.analysis.explanation.outcomes import ARRIVAL, END, Period, attained, judged, simulated
 from tracefit.analysis.explanation.subject import Subject
+from tracefit.analysis.jobs.requests import RemedyOptions
+from tracefit.analysis.whatif.bill import bill_of
 from tracefit.analysis.whatif.demand import warm_up_s
 from tracefit.analysis.whatif.remedies import Change, more_cache, other_limits, other_routers, why_not
 from tracefit.analysis.whatif.search import fewest
-from tracefit.replay.deployment.serve_line import to_words
+from tracefit.replay.core.prices import monthly
+from tracefit.replay.deployment.serve_line import from_words, to_words
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.workload import Workload
 
 Kind = Literal["flag", "replicas", "router", "priority", "limit"]
 
 _MOST_REPLICAS = 16  # times today's
+_MOST_SHARED = 3  # changes of one flag that are tried on every incident
 _BURST_S = 6  # of a rate limit's allowance
 
 
@@ -34,6 +39,7 @@ class Remedy:
     restores_slo: bool  # in every class
     extra_gpus: int
     extra_usd_per_hour: float | None
+    extra_usd_per_month: float | None
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Twin:
 
     subject: Subject
     fleet: Fleet
+    trying: RemedyOptions
     slowdown: float = 1.0
 
     def outcomes(self, workload: Workload, fleet: Fleet | None = None) -> pl.DataFrame:
@@ -72,15 +79,61 @@ def remedies(twin: Twin, period: Period, tenant: str | None) -> list[Remedy]:
         others = (remedy.others_attainment or 0) - (today.others_attainment or 0)
         return remedy.restores_slo or max(remedy.attainment - today.attainment, others) >= 0.05
 
-    return sorted(
-        filter(helps, found),
-        key=lambda r: (
-            not r.restores_slo,
-            r.extra_gpus * r.restores_slo,
-            -round(r.attainment, 3),
-            r.extra_gpus,
-        ),
+    return sorted(filter(helps, found), key=_order)
+
+
+def one_remedy(cases: Sequence[tuple[Twin, Period, list[Remedy]]]) -> Remedy | None:
+    """The cheapest change that restores the SLO in all of these periods, or else the one that comes nearest.
+
+    It is chosen among each period's own remedies, and the first flags of them all together.
+    """
+    if len(cases) < 2:
+        return next((remedy for *_, found in cases for remedy in found), None)
+    own = [[each for each in found if each.kind in ("flag", "router", "replicas")] for *_, found in cases]
+    together = {
+        name: value
+        for found in own
+        for each in found[:1]
+        for name, value in from_words(each.flags).items()
+        if each.kind != "replicas"
+    }
+    votes = Counter(
+        (each.kind, *each.flags)
+        for found in own
+        for each in found
+        if each.restores_slo and not each.extra_gpus
     )
+    largest = max(
+        (each for found in own for each in found if each.extra_gpus),
+        key=lambda each: each.extra_gpus,
+        default=None,
+    )
+    choices: list[tuple[Any, Change]] = [
+        (kind, from_words(flags)) for (kind, *flags), _ in votes.most_common(_MOST_SHARED)
+    ]
+    choices += [("flag", together)] if together else []
+    choices += [(largest.kind, from_words(largest.flags))] if largest else []
+    attempts = [_Attempts(twin, twin.around(period), None) for twin, period, _ in cases]
+    weights = [each.workload.measured.height for each in attempts]
+    tried: list[Remedy] = []
+    for kind, changes in choices:
+        if attempts[0].starts(changes) and not any(
+            each.restores_slo and not each.extra_usd_per_hour and not each.extra_gpus for each in tried
+        ):
+            results = [each.of(kind, changes) for each in attempts]
+            attainment = float(np.average([each.attainment for each in results], weights=weights))
+            tried.append(
+                replace(
+                    results[0], attainment=attainment, restores_slo=all(each.restores_slo for each in results)
+                )
+            )
+    return min(tried, key=_order, default=None)
+
+
+def _order(remedy: Remedy) -> tuple[float, ...]:
+    """Those that restore the SLO first, the cheapest of them first."""
+    cost = (remedy.extra_gpus, bool(remedy.extra_usd_per_hour)) if remedy.restores_slo else (0, 0)
+    return not remedy.restores_slo, *cost, -round(remedy.attainment, 3), remedy.extra_gpus
 
 
 @dataclass(frozen=True)
@@ -98,7 +151,11 @@ class _Attempts:
         others = (
             outcomes.filter(pl.col("tenant").ne_missing(self.tenant)) if self.tenant else outcomes.clear()
         )
-        extra = today.with_flags(**changes).gpu_count - today.gpu_count
+        changed = today.with_flags(**changes)
+        extra = changed.gpu_count - today.gpu_count
+        usd = price and price * extra / today.gpu_count if extra else 0.0
+        if today.replica.gpu and (not extra or (price and price == today.price_per_hour)):
+            usd = round(bill_of(changed).usd_per_hour - bill_of(today).usd_per_hour, 6)
         result, words = attained(outcomes, slo), to_words(changes)
         return Remedy(
             kind,
@@ -108,16 +165,17 @@ class _Attempts:
             attained(others, slo).overall if others.height else None,
             not result.short,
             extra,
-            price and price * extra / today.gpu_count if extra else 0.0,
+            usd,
+            monthly(usd),
         )
 
-    def _starts(self, changes: Change) -> bool:
+    def starts(self, changes: Change) -> bool:
         return not why_not(self.twin.fleet.with_flags(**changes))
 
     def _best(self, kind: Kind, choices: list[Change]) -> Iterator[Remedy]:
         """The first, and so the smallest, change that restores the SLO; else the one that comes nearest."""
         tried: list[Remedy] = []
-        for changes in filter(self._starts, choices):
+        for changes in filter(self.starts, choices):
             if tried and tried[-1].restores_slo:
                 break
             tried.append(self.of(kind, changes))
@@ -128,7 +186,7 @@ class _Attempts:
         today = self.twin.fleet
         for choices in other_limits(today):
             yield from self._best("flag", choices)
-        for change in more_cache(today).values():
+        for change in more_cache(today, self.twin.trying).values():
             if self.workload.hash_block_size or "kv_cache_dtype" in change:  # the others need repeats
                 yield from self._best("flag", [change])
         if today.replicas > 1:
@@ -139,7 +197,7 @@ class _Attempts:
         today = self.twin.fleet
         larger: Change = {"tensor_parallel_size": 2 * today.replica.parallel.tensor}
         yield (same := self._fewest({}, today.replicas + 1))
-        if not same.restores_slo and today.replica.gpu and self._starts(larger):
+        if not same.restores_slo and today.replica.gpu and self.starts(larger):
             yield self._fewest(larger, today.replicas)
 
     def _fewest(self, changes: Change, least: int) -> Remedy:

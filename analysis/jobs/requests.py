@@ -20,7 +20,7 @@ from tracefit.replay.workload.options import MAX_SEED, ClientOptions, Load, Sele
 if TYPE_CHECKING:
     from tracefit.replay.simulator.fleet import Fleet
 
-OFFLOAD_GIB = 200
+HEADROOM = 0.1  # the share of further traffic that a sized fleet carries, unless the user chooses another
 
 
 class ServerDescription(Options):
@@ -170,11 +170,20 @@ class KvRequest(Request):
     load: Load = Load()
 
 
-class SavingOptions(SloOptions):
+class RemedyOptions(Options):
+    """The changes to try"""
+
+    offload_gib: float | None = Field(None, gt=0, le=2048)
+    """The host memory, for each GPU, with which CPU offload is tried. Default: the GPU file's host_memory_gib."""
+    lower_precision: bool = False
+    """Also try an fp8 KV cache. Its effect on answers is not tested."""
+    headroom: float = Field(HEADROOM, ge=0, le=10)
+    """A sized fleet also meets the SLO when the traffic comes this share faster."""
+
+
+class SavingOptions(SloOptions, RemedyOptions):
     """The SLO, for savings"""
 
-    offload_gib: float = Field(OFFLOAD_GIB, gt=0, le=2048)
-    """The host memory, for each GPU, with which CPU offload is tried. Nodes of 8 GPUs often have 2 TB."""
     too_long: Literal["refuse", "skip", "clip"] = "refuse"
     """What to do with requests that exceed max_model_len."""
 
@@ -203,6 +212,7 @@ class ExplainRequest(Request):
     """Also write the incidents as an offline page, or as Markdown if the name ends in .md."""
     judging: PriceAndSlo = PriceAndSlo()
     server: ServerDescription = ServerDescription()
+    trying: RemedyOptions = RemedyOptions()
     selection: Selection = Selection()
 
 

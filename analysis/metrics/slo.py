@@ -160,7 +160,9 @@ class Slo(ServerLimits):
             if each.limits or self.classes
         ]
         if self.itl_ms:
-            parts.append(f"ITL ≤ {self.itl_ms:,.10g} ms for {100 * self.attainment:g}% of the gaps between tokens")
+            parts.append(
+                f"ITL ≤ {self.itl_ms:,.10g} ms for {100 * self.attainment:g}% of the gaps between tokens"
+            )
         return "; ".join(parts)
 
 

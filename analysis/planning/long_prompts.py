@@ -10,10 +10,10 @@ import numpy as np
 from tracefit.analysis.metrics.definitions import latencies_ms
 from tracefit.analysis.metrics.slo import SloClass
 from tracefit.analysis.planning.record import Alternative, LongPrompts
-from tracefit.analysis.planning.search import CORES
-from tracefit.analysis.whatif.runner import run
+from tracefit.analysis.whatif.demand import Task
+from tracefit.analysis.whatif.runner import CORES, run
 from tracefit.analysis.whatif.search import Search, Trials
-from tracefit.analysis.whatif.sizing import Candidate, Goal, Sizing
+from tracefit.analysis.whatif.sizing import Candidate, Sizing
 from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.simulator.engine.simulation import Traffic
 from tracefit.replay.simulator.fleet import Fleet
@@ -25,10 +25,10 @@ _WORTH_SAYING = 0.1  # of the cost
 _POOL_SHARES = (1 / 3, 1 / 2)
 
 
-def long_prompts(goal: Goal, candidates: Sequence[Candidate]) -> LongPrompts | None:
+def long_prompts(task: Task, candidates: Sequence[Candidate]) -> LongPrompts | None:
     """None unless the best GPU, with another limit for them, costs much less or at last meets the SLO."""
-    slo, best = goal.slo, candidates[0]
-    prompts, flags = goal.demand.whole.measured["prompt_tokens"].to_numpy(), best.fleet.options
+    slo, best = task.slo, candidates[0]
+    prompts, flags = task.demand.whole.measured["prompt_tokens"].to_numpy(), best.fleet.options
     tokens = _round_down(
         max(_TIMES_THE_MEDIAN * np.median(prompts), np.quantile(prompts, 1 - _LARGEST_SHARE), 1)
     )
@@ -41,16 +41,27 @@ def long_prompts(goal: Goal, candidates: Sequence[Candidate]) -> LongPrompts | N
     setups: dict[int, Candidate] = {}
     for each in candidates:
         gpus, pooled = each.fleet.replica.parallel.gpus, each.fleet.options.prefill_replicas
-        if each.gpu == best.gpu and gpus <= size and each.key and not (each.sizing.dropped or pooled):
+        if (
+            each.gpu == best.gpu
+            and each.shortens_context <= best.shortens_context
+            and gpus <= size
+            and each.key
+            and not (each.sizing.dropped or pooled)
+        ):
             setups.setdefault(gpus, each)
-    idle_ms = _idle_ttft_ms(goal, best.fleet, tokens)
+    idle_ms = _idle_ttft_ms(task, best.fleet, tokens)
     limit_ms = 1000 * math.ceil(max(2 * slo.ttft_ms, _ROOM * idle_ms) / 1000)
 
-    def goal_with(priority: int | None) -> Goal:
+    def task_with(priority: int | None) -> Task:
         own = SloClass(name="long prompts", min_prompt_tokens=tokens, ttft_ms=limit_ms, priority=priority)
-        return Goal(goal.demand, slo.model_copy(update={"classes": (own, *slo.classes)}), goal.max_replicas)
+        return Task.of(
+            task.demand,
+            slo.model_copy(update={"classes": (own, *slo.classes)}),
+            task.max_replicas,
+            task.headroom,
+        )
 
-    relaxed, last = goal_with(None), 1 + max((each.priority or 0 for each in slo.classes), default=0)
+    relaxed, last = task_with(None), 1 + max((each.priority or 0 for each in slo.classes), default=0)
     limit = _cheapest(relaxed, [*setups.values()])
     if not (count := limit.sizing.replicas):
         return None
@@ -61,11 +72,11 @@ def long_prompts(goal: Goal, candidates: Sequence[Candidate]) -> LongPrompts | N
     found = {
         "that limit alone": limit,
         "a lower priority too": _cheapest(
-            goal_with(last), [_with_flags(limit, scheduling_policy="priority")]
+            task_with(last), [_with_flags(limit, scheduling_policy="priority")]
         ),
         "a pool of their own too": _cheapest(relaxed, pools),
     }
-    if min(map(_cost, found.values())) > (1 - _WORTH_SAYING) * _cost(best):
+    if min(map(_cost, found.values())) >= (1 - _WORTH_SAYING) * _cost(best):
         return None
     alternatives = [
         Alternative(
@@ -85,18 +96,18 @@ def _with_flags(candidate: Candidate, **changes: int | str) -> Candidate:
 
 
 def _cost(candidate: Candidate) -> float:
-    return candidate.usd_per_month or math.inf
+    return math.inf if candidate.usd_per_month is None else candidate.usd_per_month
 
 
-def _cheapest(goal: Goal, candidates: Sequence[Candidate]) -> Candidate:
+def _cheapest(task: Task, candidates: Sequence[Candidate]) -> Candidate:
     """Only the replicas at the slow end are sought."""
 
     def sized(candidate: Candidate) -> Candidate:
-        replicas = Search(Trials(goal.task), candidate.fleet).fewest("slow")
-        return replace(candidate, sizing=Sizing(replicas=replicas))
+        replicas = Search(Trials(task), candidate.fleet).fewest("slow")
+        return replace(candidate, sizing=Sizing(replicas=replicas)).within_supply()
 
     with ThreadPoolExecutor(CORES) as pool:
-        return goal.settle(lambda: sorted(pool.map(sized, candidates), key=_cost))[0]
+        return min(pool.map(sized, candidates), key=_cost)
 
 
 def _round_down(tokens: float) -> int:
@@ -105,9 +116,9 @@ def _round_down(tokens: float) -> int:
     return int(tokens // unit * unit)
 
 
-def _idle_ttft_ms(goal: Goal, fleet: Fleet, tokens: int) -> float:
+def _idle_ttft_ms(task: Task, fleet: Fleet, tokens: int) -> float:
     """The TTFT on an idle server of prompts of at least that length, none of them cached."""
-    whole = goal.demand.whole
+    whole = task.demand.whole
     rows = whole.measured.filter(whole.measured["prompt_tokens"] >= tokens).with_columns(output_tokens=1)
     traffic = Traffic.of(replace(whole, requests=rows, hash_block_size=None))
     simulation = run(traffic, fleet.with_flags(replicas=1), Load(concurrency=1))

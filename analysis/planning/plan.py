@@ -11,22 +11,25 @@ from typing import Any, TypedDict
 import polars as pl
 
 from tracefit.analysis.document.model import Document, Section
-from tracefit.analysis.document.result import Result
+from tracefit.analysis.document.result import Result, printable, to_text
 from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.metrics.attainment import under_slo
 from tracefit.analysis.metrics.summary import DRAIN_SHARE
 from tracefit.analysis.planning import autoscaling, verify, what_ifs
-from tracefit.analysis.planning.document import answers, plan_document
+from tracefit.analysis.planning.answers import answers
+from tracefit.analysis.planning.curve import CostCurve, leaders
+from tracefit.analysis.planning.document import brief, plan_document
+from tracefit.analysis.planning.lines import changes_from, serve_lines
 from tracefit.analysis.planning.long_prompts import long_prompts
 from tracefit.analysis.planning.question import Checking, PlanRequest
-from tracefit.analysis.planning.record import Choice, LatencyError, Plan
+from tracefit.analysis.planning.record import RESIZED, Choice, LatencyError, Plan
 from tracefit.analysis.planning.search import FanOut, Sizer, on_local_cores, search
 from tracefit.analysis.planning.space import Problem, Space, read_problem
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.store import unique_name
-from tracefit.analysis.whatif.demand import span_s
-from tracefit.analysis.whatif.sizing import Candidate, Goal
-from tracefit.replay.core.prices import monthly
+from tracefit.analysis.whatif.demand import Task, span_s
+from tracefit.analysis.whatif.sizing import Candidate, size_fleet
+from tracefit.replay.core.prices import HOURS_A_MONTH, monthly
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
 from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.runs import diagnostics
@@ -66,19 +69,22 @@ class PlanResult(Result):
     def as_json(self) -> dict[str, Any]:
         return {**self.plan.as_json(), **self.written}
 
-    def document(self) -> Document:
+    @property
+    def _next_steps(self) -> list[str]:
         steps = [
             f"Calibrated on what was measured: --calibration {file}"
             for file in self.written.get("calibrations", ())
         ] or [f"To measure a finalist: tracefit run {file}" for file in self.written["verify"]]
-        steps += [
-            f"For the page: tracefit report {self.plan_id}",
-            f"All {len(self.plan.choices):,} candidates are in the plan_candidates view, where `reason` says "
-            "why one lost.",
-        ]
+        return [*steps, f"The rest is on the page: tracefit report {self.plan_id}"]
+
+    def document(self) -> Document:
         document = plan_document(self.store, self.plan)
-        document.sections.append(Section("Next", steps))
+        document.sections.append(Section("Next", self._next_steps))
         return document
+
+    def __str__(self) -> str:
+        text = to_text(brief(self.plan), whole=False)
+        return "\n".join([text, "", *map(printable, self._next_steps)])
 
 
 @job(PlanRequest)
@@ -123,12 +129,13 @@ def _make_plan(
 ) -> tuple[Plan, list[Candidate]]:
     """The stored plan, and the fleets behind its choices. `measured_runs` are behind its calibrations."""
     question, space, demand = problem.question, problem.space, problem.demand
-    goal, sizer = Goal(demand, problem.slo, question.max_replicas), Sizer(store, question.spares, fan_out)
+    task = Task.of(demand, problem.slo, question.max_replicas, question.headroom)
+    sizer = Sizer(store, question.spares, fan_out)
 
     def search_in(space: Space) -> list[Candidate]:
-        return goal.settle(lambda: search(space, demand, goal.task, sizer, question))
+        return search(space, task, sizer, question)
 
-    current = what_ifs.today(goal, space.current, problem.logged_peak) if space.current else None
+    current = what_ifs.today(task, space.current, problem.logged_peak) if space.current else None
     candidates = search_in(space)
     made = Plan(
         plan_id=f"plan-{unique_name()}",
@@ -149,9 +156,11 @@ def _make_plan(
         measured_runs=list(measured_runs),
         slo=problem.slo,
         choices=[*_choices(candidates, problem)],
+        kept_headroom=question.headroom,
+        tokens_per_month=HOURS_A_MONTH * sum(map(demand.tokens_an_hour, ("prompt_tokens", "output_tokens"))),
         current=current,
     )
-    _add_what_ifs(made, problem, goal, candidates, search_in)
+    _add_what_ifs(made, problem, task, candidates, search_in)
     made.answers, made.warnings = answers(made, problem), [*_diagnose(made, problem)]
     made.save(store, _for_reuse(candidates))
     return Plan.load(store, made.plan_id), candidates
@@ -160,45 +169,56 @@ def _make_plan(
 def _add_what_ifs(
     plan: Plan,
     problem: Problem,
-    goal: Goal,
+    task: Task,
     candidates: list[Candidate],
     search_in: Callable[[Space], list[Candidate]],
 ) -> None:
     question, current = problem.question, problem.space.current
     best = candidates[0] if candidates[0].sizing.replicas else None
-    log.info("Checking the answer on the whole log, and pricing the what-ifs.")
+    log.info("Pricing the what-ifs, and other volumes of this traffic.")
+    curve, rivals = CostCurve(problem, task), leaders(candidates, plan.choices)
     if best:
         plan.whole_log, plan.safe = (
-            what_ifs.over_the_whole_log(goal, best),
-            what_ifs.safe_max_num_seqs(goal, best),
+            what_ifs.over_the_whole_log(task, best),
+            what_ifs.safe_max_num_seqs(task, best),
         )
-    plan.long_prompts = long_prompts(goal, candidates)
+        peak = what_ifs.on_the_peak(task, best)
+        plan.peak_itl_p50_ms, plan.peak_itl_p99_ms = peak.itl_p50_ms, peak.itl_p99_ms
+    plan.long_prompts = long_prompts(task, candidates)
     if best and question.hourly and not (best.fleet.count("prefill") or best.fleet.count("long prompts")):
-        plan.scaling = autoscaling.scaling(goal, best, question)
-    if best and current and (gpu := current.replica.gpu):
-
-        def retune() -> Candidate:
-            own = [each for each in candidates if each.gpu == gpu]
-            if own and goal.demand.tries_the_whole:
-                return own[0]
-            log.info("Searching today's GPU by itself, to tell retuning from moving.")
-            return search_in(replace(problem.space, gpus=[gpu]))[0]
-
-        resized = goal.size(current.with_flags(replicas=None), question.spares)
-        plan.saving, plan.resized = what_ifs.saving(best, current, resized, retune)
+        plan.scaling = autoscaling.scaling(task, best, curve, question)
     if prices := question.api_prices:
-        plan.api = what_ifs.against_an_api(problem.demand, prices, best)
+        plan.api = curve.against_an_api([*rivals.values()], prices)
+    if current and plan.current and (gpu := current.replica.gpu):
+        resized = size_fleet(task, current, question.spares, with_range=True)
+        runs_out_at = curve.runs_out_at(current, plan.current.current_meets_slo, resized)
+        plan.current = replace(plan.current, current_runs_out_at=runs_out_at)
+        if best:
+            if not (own := [each for each in candidates if each.gpu == gpu]):
+                log.info("Searching today's GPU by itself, to tell retuning from moving.")
+            retuned = (own or search_in(replace(problem.space, gpus=[gpu])))[0]
+            if retuned.shortens_context > best.shortens_context:
+                retuned = resized
+            plan.saving, plan.resized = what_ifs.saving(
+                best, plan.current, resized.within_supply(), retuned, may_retune=bool(own)
+            )
+            rivals |= {RESIZED: resized} if plan.saving.advice in ("stay", "resize") and plan.resized else {}
+    plan.cost_curve = curve.points(rivals) or None
 
 
 def _choices(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Choice]:
-    costs = sorted(
-        {(each.held_back, usd) for each in candidates if (usd := each.usd_per_hour(each.sizing.replicas))}
-    )
+    def place(each: Candidate) -> tuple[bool, float] | None:
+        held_back = each.shortens_context and not candidates[0].shortens_context
+        return (held_back, each.bill(each.sizing.replicas).usd_per_hour) if each.sizing.replicas else None
+
+    costs = sorted(set(filter(None, map(place, candidates))))
     millions_an_hour = problem.demand.tokens_an_hour("output_tokens") / 1e6
     for position, candidate in enumerate(candidates, 1):
         fleet, sizing, spares = candidate.fleet, candidate.sizing, candidate.spares
         replica, prefill = fleet.replica, next((each for each in fleet.pools if each.role == "prefill"), None)
-        usd, usd_fast = candidate.usd_per_hour(sizing.replicas), candidate.usd_per_hour(sizing.replicas_fast)
+        bill = candidate.bill(sizing.replicas) if sizing.replicas else None
+        usd, usd_fast = map(candidate.usd_per_hour, (sizing.replicas, sizing.replicas_fast))
+        ranked, lines, spot = place(candidate), serve_lines(fleet), candidate.gpu.spot_price_per_hour
         counts = {
             name: count and count + spares
             for name, count in vars(sizing).items()
@@ -207,8 +227,8 @@ def _choices(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Choi
         yield Choice(
             **vars(sizing) | counts,
             position=position,
-            rank=costs.index((candidate.held_back, usd)) + 1 if usd else None,
-            could_be_cheapest=bool(usd and usd_fast and (usd <= costs[0][1] or usd_fast < costs[0][1])),
+            rank=costs.index(ranked) + 1 if ranked else None,
+            could_be_cheapest=bool(ranked and (ranked[1] <= costs[0][1] or (usd_fast or 0) < costs[0][1])),
             gpu=candidate.gpu.name,
             tensor_parallel_size=replica.parallel.tensor,
             pipeline_parallel_size=replica.parallel.pipeline,
@@ -218,28 +238,29 @@ def _choices(candidates: Sequence[Candidate], problem: Problem) -> Iterator[Choi
             prefill_replicas=fleet.count("prefill"),
             prefill_pool=fleet.options.prefill_pool,
             prefill_gpu_count=prefill.gpu_count if prefill else None,
-            prefill_serve_command=str(prefill.replica.serve_line) if prefill else None,
+            prefill_serve_command=str(lines["prefill"]) if prefill else None,
             speculative_tokens=replica.scheduler.num_speculative_tokens,
             evidence=evidence_of(fleet),
-            held_back=candidate.held_back,
-            max_num_seqs=replica.flags.max_num_seqs,
-            max_num_batched_tokens=replica.flags.max_num_batched_tokens,
+            held_back=bool(ranked and ranked[0]),
+            shortens_context=candidate.shortens_context,
             max_model_len=replica.scheduler.max_model_len,
             routing=fleet.routing,
             quantization=replica.weights.name,
             kv_cache_dtype=replica.kv_cache_dtype,
             quality_untested=problem.space.lowers_precision(fleet),
             flags=to_words(fleet.with_flags(replicas=None).given),
-            serve_command=str(replica.serve_line),
-            changed_flags=problem.space.changed_flags(fleet),
+            serve_command=str(lines["main"]),
+            changed_flags=changes_from(problem.space.given, lines["main"]),
             spares=spares,
             gpu_count=sizing.replicas and candidate.gpu_count(sizing.replicas),
-            gpu_price_per_hour=candidate.gpu.price_per_hour,
+            rented_gpus=bill.rented_gpus if bill else None,
+            gpu_price_per_hour=candidate.gpu.steady_price,
             price_source=candidate.gpu.price_source or "",
             usd_per_hour=usd,
             usd_per_month=monthly(usd),
             usd_per_month_expected=monthly(candidate.usd_per_hour(sizing.replicas_expected)),
             usd_per_month_fast=monthly(usd_fast),
+            usd_per_month_spot=monthly(bill.at(spot)) if bill and spot else None,
             usd_per_m_output=usd and usd / millions_an_hour,
             calibrated=replica.calibrated and not replica.fixed_step_time,
             slow_factor=ranges_of(fleet).tpot[1],

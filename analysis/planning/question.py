@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import Field, field_validator, model_validator
 
 from tracefit.analysis.jobs.job import Request
+from tracefit.analysis.jobs.requests import HEADROOM
 from tracefit.analysis.metrics.slo import Slo, SloOptions
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import Options
@@ -60,7 +61,7 @@ class PlanOptions(SloOptions):
     search_speculation: bool = False
     """Also try the leading setups with fewer drafted tokens than --speculative-config has, and with none."""
     exhaustive: bool = False
-    """Size every config in full, also those that cannot be the cheapest. It takes many times as long."""
+    """Also size a grid of configs for every setup, each in full. It takes many times as long."""
     max_replicas: int = Field(512, gt=0, le=4096)
     """Give up on a candidate that needs more."""
     too_long: Literal["refuse", "skip", "clip"] = "refuse"
@@ -71,6 +72,8 @@ class PlanOptions(SloOptions):
     """Compress the log's time by this factor. For more users, whose pace stays as it is, use --growth."""
     spares: int = Field(0, ge=0, le=4096)
     """Pay for this many more replicas, so that the SLO holds while they are down."""
+    headroom: float = Field(HEADROOM, ge=0, le=10)
+    """The fleet also meets the SLO when the traffic comes this share faster."""
     hourly: bool = False
     """Price autoscaling of the best deployment, by the hour and by its load, against a fixed fleet."""
     cold_start_s: float = Field(300, ge=0, le=3600)
@@ -78,7 +81,7 @@ class PlanOptions(SloOptions):
     scale_lag_s: float = Field(60, ge=0, le=3600)
     """With --hourly: the autoscaler sees the load averaged over this long."""
     reserved_discount: float = Field(0.3, ge=0, lt=1)
-    """With --hourly: the share of a GPU's price that reserving it saves."""
+    """With --hourly: the share of a GPU's price that reserving it saves, if the GPU file has no such price."""
     api_price: str | None = None
     """An API's $ per million input, output and cached tokens, such as 0.60/2.40 or 0.60/2.40/0.06."""
 

@@ -13,6 +13,9 @@ from tracefit.analysis.whatif.sizing import Sizing
 from tracefit.replay.core.errors import InputError
 
 Verdict = Literal["cheaper", "dearer", "tie"]
+Advice = Literal["stay", "resize", "retune", "move"]  # from the least change to the most
+
+RESIZED = "today's config"  # the `setup` of its points on the cost curve
 
 _PLAN = "SELECT plans.*, p.diagnostics FROM plans JOIN parts.plans AS p USING (plan_id) WHERE plan_id = ?"
 _CANDIDATES = "FROM plan_candidates WHERE plan_id = ? ORDER BY position"
@@ -26,6 +29,7 @@ class Choice(Sizing):
     rank: int | None
     could_be_cheapest: bool
     held_back: bool
+    shortens_context: bool
     gpu: str
     tensor_parallel_size: int
     pipeline_parallel_size: int
@@ -37,8 +41,6 @@ class Choice(Sizing):
     prefill_gpu_count: int | None
     prefill_serve_command: str | None
     speculative_tokens: int
-    max_num_seqs: int | None
-    max_num_batched_tokens: int | None
     max_model_len: int
     routing: str
     quantization: str | None
@@ -49,12 +51,14 @@ class Choice(Sizing):
     changed_flags: list[str] | None
     spares: int
     gpu_count: int | None
+    rented_gpus: int | None
     gpu_price_per_hour: float | None
     price_source: str
     usd_per_hour: float | None
     usd_per_month: float | None
     usd_per_month_expected: float | None
     usd_per_month_fast: float | None
+    usd_per_month_spot: float | None
     usd_per_m_output: float | None
     calibrated: bool
     slow_factor: float
@@ -74,6 +78,7 @@ class Choice(Sizing):
             f"(prefill on {self.prefill_pool})": self.prefill_pool,
             f"draft-{self.speculative_tokens}": self.speculative_tokens,
             "fp8-KV": self.kv_cache_dtype.startswith("fp8"),
+            f"context-{self.max_model_len}": self.shortens_context,
         }
         return " ".join(word for word, shown in words.items() if shown) + (
             "*" if self.quality_untested else ""
@@ -117,6 +122,13 @@ class CurrentFleet:
     current_worst_hour_attainment: float
     current_meets_slo: bool
     current_errors: list[LatencyError]
+    current_gpu: str | None
+    current_replicas: int | None
+    current_gpu_count: int | None
+    current_rented_gpus: int | None
+    current_gpu_price: float | None
+    current_serve_command: str | None
+    current_runs_out_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -128,8 +140,9 @@ class Saving:
     saving_by_resizing: float
     saving_by_retuning: float
     saving_by_moving: float
-    break_even_gpu_price: float
+    break_even_gpu_price: float | None
     resized_reason: str | None
+    advice: Advice | None
 
 
 @dataclass(frozen=True)
@@ -140,7 +153,8 @@ class Resized:
     resized_replicas_fast: int
     resized_usd_per_month: float
     resized_usd_per_month_fast: float
-    resized_break_even_gpu_price: float
+    resized_gpu_count: int | None
+    resized_break_even_gpu_price: float | None
     resized_verdict: Verdict
 
 
@@ -158,6 +172,9 @@ class Scaling:
     autoscaled_cold_starts: int
     reserved_replicas: int
     reserved_usd_per_month: float | None
+    autoscaled_min_replicas: int | None
+    autoscaled_max_replicas: int | None
+    spot_usd_per_month: float | None
     cold_start_s: float
     scale_lag_s: float
     reserved_discount: float
@@ -183,8 +200,22 @@ class LongPrompts:
 class ApiCost:
     api_usd_per_month: float
     api_break_even: float | None
+    api_break_even_tokens_per_month: float | None
+    api_compared_up_to: float | None
     api_cached_share: float | None
     repeated_prefix_share: float
+
+
+class CurvePoint(TypedDict):
+    """The fleet that one setup needs at a multiple of the planned traffic."""
+
+    volume: float
+    setup: str
+    gpu: str
+    replicas: int
+    gpu_count: int
+    rented_gpus: int
+    usd_per_month: float
 
 
 # The parts that a plan may lack. The first field of each is null exactly where it does.
@@ -221,6 +252,11 @@ class Plan:
     measured_runs: list[str]
     slo: Slo
     choices: list[Choice]  # the best first; after those that meet the SLO come those that miss it
+    kept_headroom: float | None
+    tokens_per_month: float | None
+    peak_itl_p50_ms: float | None = None
+    peak_itl_p99_ms: float | None = None
+    cost_curve: list[CurvePoint] | None = None
     whole_log: WholeLog | None = None
     safe: SafeRange | None = None
     current: CurrentFleet | None = None

@@ -1,10 +1,10 @@
 """The order in which candidates are tried, and which need not be."""
 
 import hashlib
+import itertools
 import json
 import logging
 import math
-import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,29 +16,25 @@ from tracefit.analysis import metrics, whatif
 from tracefit.analysis.document.model import counted
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.space import (
-    BUDGETS,
     MACHINE_GPUS,
-    MAX_NUM_SEQS,
     SEARCHED,
     Space,
     layouts,
     replica_sizes,
-    why_not,
 )
 from tracefit.analysis.store import Store
 from tracefit.analysis.whatif.demand import Demand, Task
+from tracefit.analysis.whatif.runner import CORES
 from tracefit.analysis.whatif.sizing import Batch, Candidate, Sizing, size_batch
+from tracefit.analysis.whatif.tuning import BUDGET, SEQS, why_not
 from tracefit.replay import simulator
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.deployment import models
-from tracefit.replay.deployment.gpus import Gpu
 from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.simulator.fleet import Fleet, Pool
 from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.speculation import with_fewer_tokens
-
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 FanOut = Callable[[Task, Sequence[Batch]], list[list[Sizing]]]
 
@@ -76,10 +72,18 @@ class Sizer:
         new = {key: batch for key, batch in zip(keys, batches, strict=True) if key not in sizings}
         sizings |= zip(new, self.fan_out(task, [*new.values()]) if new else (), strict=True)
         return [
-            Candidate(fleet, sizing, self.spares, key, sizings[key], reused=key not in new)
+            Candidate(_as_tuned(fleet, sizing), sizing, self.spares, key, sizings[key], reused=key not in new)
             for key, batch in zip(keys, batches, strict=True)
             for fleet, sizing in zip(batch.fleets, sizings[key], strict=True)
         ]
+
+
+def _as_tuned(fleet: Fleet, sizing: Sizing) -> Fleet:
+    if sizing.dropped:
+        return fleet
+    return fleet.with_flags(
+        max_num_seqs=sizing.max_num_seqs, max_num_batched_tokens=sizing.max_num_batched_tokens
+    )
 
 
 def batch_key(task: Task, batch: Batch) -> str:
@@ -92,9 +96,17 @@ def batch_key(task: Task, batch: Batch) -> str:
         first.replica.gpu.name,
         ranges_of(first),
         first.replica.fit.tested,
+        batch.tuned,
         batch.affordable,
     )
-    work = (_code_digest(), [each.digest for each in task.windows], task.slo, task.speed, task.max_replicas)
+    work = (
+        _code_digest(),
+        [each.digest for each in task.windows],
+        task.slo,
+        task.load.speed,
+        task.max_replicas,
+        task.headroom,
+    )
     return hashlib.sha256(repr((work, setup, engines)).encode()).hexdigest()[:32]
 
 
@@ -126,12 +138,16 @@ log = logging.getLogger(__name__)
 
 _LARGE_PEAK = 50_000
 _VARIED_SETUPS = 3
+_GRID = {
+    SEQS: (16, 32, 64, 128, 256, 512),
+    BUDGET: (256, 512, 1024, 2048, 4096, 8192, 16_384),
+}  # of --exhaustive
 _PREFILL_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)  # of the replicas that do both today
 
 
-def search(space: Space, demand: Demand, task: Task, sizer: Sizer, question: Question) -> list[Candidate]:
+def search(space: Space, task: Task, sizer: Sizer, question: Question) -> list[Candidate]:
     """The best config of each setup that could be the cheapest on its GPU, best first; then the others."""
-    found: list[Candidate] = []
+    found, demand = list[Candidate](), task.demand
     if (count := demand.peak.requests.height) > _LARGE_PEAK:
         log.info(
             "The peak has %s requests, so this takes long. --gpu, --window or --dask shorten it.",
@@ -140,23 +156,37 @@ def search(space: Space, demand: Demand, task: Task, sizer: Sizer, question: Que
 
     def size(batches: Iterable[Batch]) -> list[Candidate]:
         if question.exhaustive:
-            batches = [Batch([each]) for batch in batches for each in batch.fleets]
-        return sizer.size(task, [batch for batch in batches if batch.fleets])
+            batches = [each for batch in batches for each in _in_full(batch, demand)]
+        sized = sizer.size(task, [batch for batch in batches if batch.fleets])
+        return [
+            replace(each, shortens_context=space.shortens_context(each.fleet)).within_supply()
+            for each in sized
+        ]
 
     for gpus in replica_sizes(space.base):
         batches, unsized = _with_replicas_of(gpus, space, demand, sizer.spares, found)
-        if count := sum(len(each.fleets) for each in batches):
-            log.info("Trying %s with %s a replica.", counted(count, "candidate"), counted(gpus, "GPU"))
+        if batches:
+            log.info("Trying %s with %s a replica.", counted(len(batches), "setup"), counted(gpus, "GPU"))
         found += [*unsized, *size(batches)]
     if question.search_speculation:
-        found += size(each for leader in _leaders(space, found) for each in _drafting_less(space, leader))
+        found += size(each for leader in _leaders(found) for each in _drafting_less(space, leader))
     if question.disaggregate:
-        leaders = _leaders(space, found)
+        leaders = _leaders(found)
         found += size(each for leader in leaders for each in _disaggregated(space, leader, leaders))
-    ranked = _ranked(space, found)
-    again = size(_other_routers(ranked))
-    resized = [each.fleet for each in again]
-    return _ranked(space, [*(each for each in ranked if each.fleet not in resized), *again])
+    ranked = _ranked(found)
+    others = _other_routers(ranked)
+    again = size(Batch([each.fleet], space.tuned) for each in others)
+    return _ranked([*(each for each in ranked if all(each is not other for other in others)), *again])
+
+
+def _in_full(batch: Batch, demand: Demand) -> Iterator[Batch]:
+    """For each router, the search without a limit on its cost, and each config of a grid that starts."""
+    for fleet in batch.fleets:
+        yield Batch([fleet], batch.tuned)
+        for values in itertools.product(*(_GRID[name] for name in batch.tuned)) if batch.tuned else ():
+            config = fleet.with_flags(**dict(zip(batch.tuned, values, strict=True)))
+            if not why_not(config, demand.longest_request) and config.has_one_layout:
+                yield Batch([config])
 
 
 def _with_replicas_of(
@@ -167,54 +197,61 @@ def _with_replicas_of(
     for gpu in space.gpus:
         if gpus > MACHINE_GPUS and any(each.key for each in found if each.gpu == gpu):
             continue  # only what no machine holds goes over several
-        affordable = _affordable(gpu, gpus, spares, found)
         for configs in (
             each for layout in layouts(space.base, gpus) for each in space.setups(gpu, layout, demand)
         ):
+            first = Candidate(
+                configs[0], Sizing(), spares, shortens_context=space.shortens_context(configs[0])
+            )
+            affordable = _affordable(first, found)
             if affordable is not None and affordable < space.base.replicas:
                 reason = "Its smallest fleet costs more than another setup on this GPU."
-                unsized.append(Candidate(configs[0], Sizing(dropped=True, reason=reason), spares))
-            elif fit := [each for each in configs if not why_not(each, demand)]:
-                batches.append(Batch(fit, affordable))
+                unsized.append(replace(first, sizing=Sizing(dropped=True, reason=reason)))
+            elif refusal := _outgrows_a_node(first) or why_not(first.fleet, demand.longest_request):
+                unsized.append(replace(first, sizing=Sizing(limited_by="start-up", reason=refusal)))
             else:
-                refused = Sizing(limited_by="start-up", reason=why_not(configs[0], demand))
-                unsized.append(Candidate(configs[0], refused, spares))
+                batches.append(Batch(configs, space.tuned, affordable))
     return batches, unsized
 
 
-def _affordable(gpu: Gpu, gpus: int, spares: int, found: list[Candidate]) -> int | None:
-    """The most replicas of that size that cost no more than the best so far on this GPU."""
-    counts = [each.gpu_count(n) for each in found if each.gpu == gpu and (n := each.sizing.replicas)]
-    return min(counts) // gpus - spares if counts else None
+def _outgrows_a_node(candidate: Candidate) -> str | None:
+    tensor, node = candidate.fleet.replica.parallel.tensor, candidate.gpu.gpus_per_node
+    if node and tensor > node:
+        return f"Tensor parallelism over {tensor} GPUs needs them in one node, and gpus_per_node is {node}."
+    return None
 
 
-def _ranked(space: Space, found: list[Candidate]) -> list[Candidate]:
-    marked = (replace(each, held_back=space.holds_back(each.fleet)) for each in found)
-    return sorted(marked, key=lambda candidate: candidate.order)
+def _affordable(candidate: Candidate, found: list[Candidate]) -> int | None:
+    """The most replicas of it that take no more GPUs than the best so far on its GPU."""
+    rivals = (
+        each
+        for each in found
+        if each.gpu == candidate.gpu and each.shortens_context <= candidate.shortens_context
+    )
+    counts = [each.gpu_count(n) for each in rivals if (n := each.sizing.replicas)]
+    return min(counts) // candidate.fleet.replica.parallel.gpus - candidate.spares if counts else None
 
 
-def _leaders(space: Space, found: list[Candidate]) -> list[Candidate]:
-    ranked = [each for each in _ranked(space, found) if each.key and not each.sizing.dropped]
+def _ranked(found: list[Candidate]) -> list[Candidate]:
+    return sorted(found, key=lambda candidate: candidate.order)
+
+
+def _leaders(found: list[Candidate]) -> list[Candidate]:
+    ranked = [each for each in _ranked(found) if each.key and not each.sizing.dropped]
     return finalists(ranked, _VARIED_SETUPS) or ranked[:1]
 
 
-def _other_routers(ranked: list[Candidate]) -> Iterator[Batch]:
+def _other_routers(ranked: list[Candidate]) -> list[Candidate]:
     """The winning setup behind each other router, so that the plan can say what its router is worth."""
-    best, by_router = ranked[0], dict[str, list[Fleet]]()
-    if (best.sizing.replicas or 0) > 1 and not best.fleet.count("prefill"):
-        for each in ranked:
-            if each.setup == best.setup and each.sizing.dropped:
-                by_router.setdefault(each.fleet.routing, []).append(each.fleet)
-    return (Batch(configs) for router, configs in by_router.items() if router != best.fleet.routing)
+    best = ranked[0]
+    if (best.sizing.replicas or 0) < 2 or best.fleet.count("prefill"):
+        return []
+    return [each for each in ranked if each.key == best.key and each.sizing.dropped]
 
 
-def _other_limits(space: Space, leader: Fleet, budget: int | None = None) -> Batch:
-    budget = space.pinned.max_num_batched_tokens or budget or leader.replica.flags.max_num_batched_tokens
-    configs = (
-        leader.with_flags(max_num_seqs=seqs, max_num_batched_tokens=budget)
-        for seqs in ([space.pinned.max_num_seqs] if space.pinned.max_num_seqs else MAX_NUM_SEQS)
-    )
-    return Batch([each for each in configs if not each.refusal() and each.has_one_layout])
+def _variant(space: Space, fleet: Fleet) -> Batch:
+    """A leader with something changed, whose limits are tuned again."""
+    return Batch([fleet] if not fleet.refusal() and fleet.has_one_layout else [], space.tuned)
 
 
 def _drafting_less(space: Space, leader: Candidate) -> Iterator[Batch]:
@@ -226,14 +263,11 @@ def _drafting_less(space: Space, leader: Candidate) -> Iterator[Batch]:
             most,
             tokens,
         )
-        yield _other_limits(space, leader.fleet.with_flags(**fewer))
+        yield _variant(space, leader.fleet.with_flags(**fewer))
 
 
 def _disaggregated(space: Space, leader: Candidate, leaders: list[Candidate]) -> Iterator[Batch]:
-    """`leader` decodes, behind prefill replicas like it, smaller than it, or like the best on another GPU.
-
-    No decoding waits for a pool that only prefills, so it takes the largest budget.
-    """
+    """`leader` decodes, behind prefill replicas like it, smaller than it, or like the best on another GPU."""
     own = leader.fleet.replica
     smaller = own.with_flags(tensor_parallel_size=own.smallest_tensor_parallel())
     elsewhere = [each.fleet.replica for each in leaders if each.gpu != leader.gpu][:1]
@@ -243,7 +277,7 @@ def _disaggregated(space: Space, leader: Candidate, leaders: list[Candidate]) ->
             {math.ceil(share * budget_usd / _price(replica) - 1e-9) for share in _PREFILL_SHARES}
         ):
             fleet = leader.fleet.with_flags(prefill_replicas=count, prefill_pool=pool)
-            yield _other_limits(space, fleet, BUDGETS[-1])
+            yield _variant(space, fleet)
 
 
 def _price(replica: Replica) -> float:

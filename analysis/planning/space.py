@@ -1,31 +1,35 @@
 """A question with its names looked up: the traffic, and the candidates that could serve it.
 
-A candidate is a GPU × layout × precision × max_num_seqs × token budget × router.
+A setup is a GPU × layout × precision × context. Its max_num_seqs, token budget and router are tuned.
 """
 
 import datetime
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from tracefit.analysis.metrics.slo import Slo
+from tracefit.analysis.planning.lines import with_fitting_line
 from tracefit.analysis.planning.question import Question, read_fleet
 from tracefit.analysis.store import Store
-from tracefit.analysis.store.traces import resolve_workload
+from tracefit.analysis.store.loading import load_workload
+from tracefit.analysis.store.traces import resolve_version
 from tracefit.analysis.whatif.demand import Demand, demand_of
+from tracefit.analysis.whatif.tuning import TUNED, why_not
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.deployment.flags import Flags, flag
+from tracefit.replay.deployment.flags import Flags
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE, Gpu, gpu_named, known_gpus
 from tracefit.replay.deployment.models.finding import served_model
 from tracefit.replay.deployment.models.model import Model
-from tracefit.replay.deployment.serve_line import ServeLine, changes, read_line
+from tracefit.replay.deployment.serve_line import ServeLine, read_line
 from tracefit.replay.rental.runpod import ACCOUNTS
 from tracefit.replay.simulator.calibration import Calibration
 from tracefit.replay.simulator.calibration_file import read_calibration
 from tracefit.replay.simulator.flags import VllmFlags, split_flags
 from tracefit.replay.simulator.fleet import Fleet
-from tracefit.replay.simulator.prediction import is_unmeasured
 from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.workload.options import parse_period
 from tracefit.replay.workload.workload import Workload
@@ -71,10 +75,8 @@ def replica_sizes(base: Fleet) -> list[int]:
     return sorted({base.replica.parallel.gpus * size for size in (*WITHIN_A_MACHINE, *OVER_MACHINES)})
 
 
-MAX_NUM_SEQS = (32, 64, 128, 256, 512)
-BUDGETS = (1024, 2048, 8192, 16_384)
-ROUTERS = (None, "sticky", "prefix-aware")  # the first is the default, least-loaded
-_SHORTEST_MAX_MODEL_LEN = 4096
+ROUTERS = ("sticky", "prefix-aware", None)  # the most promising first; None is the default, least-loaded
+_USUAL_LIMITS = ((256, 8192), (128, 2048), (32, 512), (8, 128))  # each takes less memory than the one before
 _MOST_HOURS = 24 * 92  # of a plan with autoscaling
 # Candidates take today's other flags, so that only the search tells them from today's fleet.
 _NOT_INHERITED = (
@@ -92,9 +94,10 @@ class Space:
     base: Fleet  # what every candidate shares
     calibrations: list[Calibration]
     lower_precision: bool
-    given: Flags  # as the user has them today
+    given: ServeLine  # as the user has it today
     current: Fleet | None = None
     asked_for: frozenset[str] = frozenset()  # GPUs that the user named
+    pins_context: bool = False  # so that no shorter one is tried
 
     @property
     def model(self) -> Model:
@@ -111,46 +114,51 @@ class Space:
         return min(asked, self.model.max_len) if isinstance(asked, int) else self.model.max_len
 
     @property
-    def usual_max_model_len(self) -> int:
-        """The context that users have without the plan."""
-        return self.current.replica.scheduler.max_model_len if self.current else self.max_model_len
+    def tuned(self) -> tuple[str, ...]:
+        """The scheduler's limits that no flag pins."""
+        return tuple(name for name in TUNED if not getattr(self.pinned, name))
 
     def fleet(self, gpu: Gpu) -> Fleet:
         own = next((each for each in self.calibrations if each.covers(self.model, gpu.name)), None)
         return self.base.on(gpu, own)
 
     def setups(self, gpu: Gpu, layout: Flags, demand: Demand) -> Iterator[list[Fleet]]:
-        """The configs of each precision, whether or not vLLM would start them."""
+        """For each precision and context, a config behind each router. vLLM starts it if it starts any."""
+        written_for = (self.current or self.base).replica
         for precision in self._precisions():
             setup = self.fleet(gpu).with_flags(**layout, **precision)
-            limits = [*self._limits(setup, demand.longest_request)]
-            reuse = demand.whole.hash_block_size and limits[0].replica.scheduler.enable_prefix_caching
-            routers = ROUTERS if reuse and not self.base.options.routing else [self.base.options.routing]
-            yield [each.with_flags(routing=router) for router in routers for each in limits]
+            setup = replace(setup, replica=with_fitting_line(setup.replica, written_for.parallel.gpus))
+            for config in self._contexts(setup, demand.longest_request):
+                reuse = demand.whole.hash_block_size and config.replica.scheduler.enable_prefix_caching
+                routers = ROUTERS if reuse and not self.base.options.routing else [self.base.options.routing]
+                yield [config.with_flags(routing=router) for router in routers]
 
-    def _limits(self, setup: Fleet, longest_request: int) -> Iterator[Fleet]:
-        pinned = self.pinned
-        # The next power of two leaves room for a longer request than any in the trace.
-        roomy = min(max(_SHORTEST_MAX_MODEL_LEN, 1 << (longest_request - 1).bit_length()), self.model.max_len)
-        length = pinned.max_model_len or roomy
-        whole_prompts = self.model.max_len if length == "auto" else length
-        least_budget = whole_prompts if pinned.enable_chunked_prefill is False else pinned.max_num_seqs or 1
-        budgets = (
-            [pinned.max_num_batched_tokens]
-            if pinned.max_num_batched_tokens
-            else sorted({max(budget, least_budget) for budget in BUDGETS})
+    def _contexts(self, setup: Fleet, longest_request: int) -> Iterator[Fleet]:
+        """The setup with the user's context. If that leaves it no room, also with the longest that does."""
+        usual, *leaner = self._limited(setup)
+        yield next((each for each in (usual, *leaner) if not why_not(each, longest_request)), leaner[-1])
+        if self.pins_context or not why_not(usual, longest_request):
+            return
+        powers = (1 << bits for bits in reversed(range((self.max_model_len - 1).bit_length())))
+        lengths = [*(each for each in powers if each > longest_request), longest_request]
+        shorter = [self._limited(setup.with_flags(max_model_len=length)) for length in lengths]
+        starting = (
+            each for same in zip(*shorter, strict=True) for each in same if not why_not(each, longest_request)
         )
-        for budget in budgets:
-            for seqs in (
-                [pinned.max_num_seqs]
-                if pinned.max_num_seqs
-                else sorted({min(seqs, budget) for seqs in MAX_NUM_SEQS})
-            ):
-                config = setup.with_flags(
-                    max_num_seqs=seqs, max_num_batched_tokens=budget, max_model_len=length
-                )
-                tight = not pinned.max_model_len and config.refusal()
-                yield config.with_flags(max_model_len=longest_request) if tight else config
+        yield from (each for each in itertools.islice(starting, 1) if self.shortens_context(each))
+
+    def _limited(self, setup: Fleet) -> list[Fleet]:
+        """The setup under each of the usual limits, as far as its flags leave them open."""
+        pinned, found = self.pinned, []
+        unchunked = setup.replica.scheduler.max_model_len if pinned.enable_chunked_prefill is False else 0
+        for seqs, budget in _USUAL_LIMITS:
+            budget = pinned.max_num_batched_tokens or max(budget, unchunked, pinned.max_num_seqs or 0)
+            seqs = pinned.max_num_seqs or min(seqs, budget)
+            found.append(setup.with_flags(max_num_seqs=seqs, max_num_batched_tokens=budget))
+        return found
+
+    def shortens_context(self, candidate: Fleet) -> bool:
+        return not self.pins_context and candidate.replica.scheduler.max_model_len < self.max_model_len
 
     def _precisions(self) -> list[dict[str, str]]:
         options: list[dict[str, str]] = [{}]
@@ -164,23 +172,6 @@ class Space:
             options += [option | {"quantization": "fp8"} for option in options]
         return options
 
-    def holds_back(self, candidate: Fleet) -> bool:
-        """Whether only a data sheet speaks for its GPU, so that it is listed but is never the answer."""
-        assert candidate.replica.gpu
-        alternatives = (not is_unmeasured(self.fleet(gpu)) for gpu in self.gpus)
-        return (
-            is_unmeasured(candidate)
-            and candidate.replica.gpu.name not in self.asked_for
-            and any(alternatives)
-        )
-
-    def changed_flags(self, candidate: Fleet) -> list[str]:
-        """How its serve line differs from the user's own."""
-        real = {name: value for name, value in self.given.items() if flag(name).effect != "unknown"}
-        line = candidate.replica.serve_line
-        withheld = (f"${name} (stands for a value that is not stored: set it)" for name in line.withheld)
-        return [*changes(real, line.flags), *withheld]
-
     def lowers_precision(self, candidate: Fleet) -> bool:
         """Against today's fleet, or else the checkpoint as it is."""
         usual = self.current.replica if self.current else Replica(self.model, None)
@@ -190,25 +181,14 @@ class Space:
         )
 
 
-def why_not(fleet: Fleet, demand: Demand) -> str | None:
-    """Why vLLM would not start it, or it could not take the log's longest request."""
-    if refusal := fleet.refusal():
-        return refusal
-    room = min(fleet.replica.scheduler.max_model_len, fleet.replica.scheduler.longest_request)
-    if room < demand.longest_request:
-        return (
-            f"It holds requests of up to {room:,} tokens, and the log's longest has "
-            f"{demand.longest_request:,}. Give it more memory, or set --max-model-len and --too-long."
-        )
-    return None
-
-
 def space_of(question: Question, slo: Slo, catalogue: Mapping[str, Gpu] | None = None) -> Space:
     """`catalogue` has the built-in GPUs that a provider prices."""
     known = known_gpus(question.gpu_file, catalogue)
     gpus = [*{gpu.name: gpu for gpu in (gpu_named(name, known) for name in question.gpu)}.values()]
     # An example price would compete with real ones, so it does so only where the user asks for that GPU.
-    gpus = gpus or [gpu for gpu in known.values() if gpu.price_source not in (EXAMPLE_PRICE, None)]
+    gpus = gpus or [
+        gpu for gpu in known.values() if gpu.owned or gpu.price_source not in (EXAMPLE_PRICE, None)
+    ]
     gpus = gpus or [gpu for gpu in known.values() if gpu.price_per_hour]
     asked = read_line(question.serve or "")
     asked = replace(asked, flags={**asked.flags, **question.flags})
@@ -225,23 +205,29 @@ def space_of(question: Question, slo: Slo, catalogue: Mapping[str, Gpu] | None =
         asked if question.serve else today, flags={**policy, **given}, env={**today.env, **asked.env}
     )
     calibrations = [*map(read_calibration, question.calibration)]
-    space = Space(
-        gpus, Fleet.of(model, None, line, gpus=known), calibrations, question.lower_precision, given
-    )
+    base = Fleet.of(model, None, line, gpus=known)
+    space = Space(gpus, base, calibrations, question.lower_precision, replace(line, flags=given))
     named = (*question.gpu, *fleet[1:2]) if fleet else question.gpu
     space = replace(space, asked_for=frozenset(gpu_named(name, known).name for name in named))
+    space = replace(space, pins_context="max_model_len" in asked.flags)
     if fleet:
         flags = {**asked.flags, **today.flags}
         current = _current(
             space, gpu_named(fleet[1], known), replace(today, flags=flags | {"replicas": fleet[0]})
         )
-        space = replace(space, current=current, given=flags)
+        if current.replica.flags.max_model_len == "auto" and not space.pins_context:
+            base = base.with_flags(max_model_len=current.replica.scheduler.max_model_len)
+        space = replace(space, base=base, current=current, given=replace(line, flags=flags))
     for gpu in (*gpus, space.current.replica.gpu if space.current else None):
         if gpu and not gpu.price_per_hour:
             raise InputError(f"{gpu.name} has no price. Give it a price_per_hour in the GPU file.")
     space.fleet(gpus[0]).check_complete()
     if question.search_speculation and not space.base.replica.speculation:
         raise InputError("--search-speculation needs --speculative-config and --acceptance-rate. Add them.")
+    if question.disaggregate and space.pinned.kv_offloading_size:
+        raise InputError(
+            "--kv-offloading-size takes vLLM's one KV connector, which --disaggregate needs. Drop one of them."
+        )
     return space
 
 
@@ -269,6 +255,7 @@ class Problem:
     demand: Demand
     slo: Slo
     logged_peak: Workload  # without growth, as today's fleet served it
+    with_users: Callable[[float], Demand]  # the demand of a plan with that --growth
     period: tuple[datetime.datetime | None, datetime.datetime | None] = None, None  # since and until
 
     def with_calibrations(self, paths: Sequence[Path]) -> "Problem":
@@ -285,14 +272,12 @@ def read_problem(
     catalogue = _catalogue(question.prices, read_secret) if question.prices else None
     slo = question.slo
     space = space_of(question, slo, catalogue)
-    served = space.base.replica.log_names
+    served, (name, version) = space.base.replica.log_names, resolve_version(store, question.trace)
 
     def demand_with(users: float, speed: float) -> Demand:
         selection = question.selection.model_copy(update={"growth": None if users == 1 else users})
-        whole, is_peak = (
-            resolve_workload(store, question.trace, selection, now=now, served=served),
-            bool(selection.window),
-        )
+        whole = load_workload(store, name, version, selection, now=now, served=served)
+        is_peak = bool(selection.window)
         return demand_of(whole, space.max_model_len, speed=speed, too_long=question.too_long, is_peak=is_peak)
 
     demand = demand_with(question.users, question.speed)
@@ -302,7 +287,16 @@ def read_problem(
         )
     logged = demand_with(1, 1) if space.current and question.users != 1 else demand
     period = parse_period(question.selection.since, question.selection.until, now)
-    return Problem(question, catalogue, space, demand, slo, logged.peak, period)
+    return Problem(
+        question,
+        catalogue,
+        space,
+        demand,
+        slo,
+        logged.peak,
+        partial(demand_with, speed=question.speed),
+        period,
+    )
 
 
 def _catalogue(name: str, read_secret: Callable[[str], str]) -> dict[str, Gpu]:

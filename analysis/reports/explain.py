@@ -1,6 +1,6 @@
 """The `explain` job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,10 @@ def explain(store: StoreOrPath, request: ExplainRequest) -> ExplainResult:
     """Say when the SLO was missed, why, through whose load, and what would have prevented it."""
     store, report = open_store(store), None
     subject = read_subject(store, request.subject, request.server, request.judging, request.selection)
-    explanation = incidents.explain(subject, request.at)
+    explanation = incidents.explain(subject, request.at, request.trying)
+    if explanation.incidents and not request.at:
+        resized = incidents.replicas_needed(subject, request.trying, is_peak=bool(request.selection.window))
+        explanation = replace(explanation, resized_replicas=resized)
     if request.out:
         from tracefit.analysis.reports.writing import (
             incident_report,  # the charts' libraries are slow to import

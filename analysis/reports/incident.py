@@ -75,4 +75,6 @@ def _misses(explanation: Explanation, stretch: Stretch, note: str) -> Figure:
         panels.append(alt.layer(bars, *limit_line("y", getattr(subject.slo, name))))
     caption = f"Requests by their arrival, in steps of {step_s * subject.speed:,g} s.{note}"
     source = None if subject.source == "logged" else subject.source
-    return Figure("When the SLO was missed", caption, alt.vconcat(*panels, spacing=8), source=source)
+    return Figure(
+        "When the SLO was missed", caption, alt.vconcat(*panels, spacing=8), source=source, leads=True
+    )

@@ -10,21 +10,24 @@ from tracefit.analysis.document.figure import (
     BLUE,
     FITTED,
     GREY,
-    ORANGE,
     PALETTE,
+    SKY,
     WIDTH,
     Figure,
+    Repricing,
     TimeAxis,
     colour,
     limit_line,
     plot,
     tooltips,
 )
-from tracefit.analysis.planning.document import MOST_SETUPS
-from tracefit.analysis.planning.record import Choice, Plan, Scaling, best_of_each_setup
+from tracefit.analysis.planning.answers import token_words
+from tracefit.analysis.planning.document import MOST_SETUPS, advised, gpu_words
+from tracefit.analysis.planning.record import RESIZED, Choice, CurvePoint, Plan, Scaling, best_of_each_setup
 from tracefit.analysis.reports.traffic import traffic_figures
 from tracefit.analysis.store import Store
 from tracefit.analysis.traffic.facts import trace_rows
+from tracefit.replay.core.prices import HOURS_A_MONTH
 from tracefit.replay.core.sql import literal
 
 
@@ -32,7 +35,8 @@ def plan_figures(store: Store, plan: Plan) -> list[Figure | None]:
     leaders = best_of_each_setup(plan.candidates)[:MOST_SETUPS]
     ours = f"FROM plan_candidates WHERE plan_id = {literal(plan.plan_id)} AND rank IS NOT NULL"
     return [
-        _costs(plan, leaders, ours) if leaders else None,
+        _monthly_costs(plan) if leaders else None,
+        _cost_curve(plan, plan.cost_curve) if plan.cost_curve else None,
         _cost_against_latency(plan, leaders, ours) if leaders else None,
         _against_measured(store, plan),
         _hours(store, plan, plan.scaling) if plan.scaling else None,
@@ -51,40 +55,112 @@ def _today_usd(plan: Plan) -> float | None:
     return plan.current.current_usd_per_month if plan.current else None
 
 
-def _costs(plan: Plan, leaders: list[Choice], ours: str) -> Figure:
-    columns = (
-        "replicas",
-        "replicas_expected",
-        "usd_per_month",
-        "usd_per_month_expected",
-        "usd_per_month_fast",
+def _points(plan: Plan) -> list[CurvePoint]:
+    """The cost curve, and at the planned volume also each other GPU's best fleet and the advised one."""
+    chosen, by_gpu = (
+        advised(plan).choice,
+        {row.gpu: row for row in reversed(plan.candidates) if not row.held_back},
     )
-    rows = pl.DataFrame(
-        [{"setup": row.setup} | {name: getattr(row, name) for name in columns} for row in leaders]
-    )
-    base = plot(rows, WIDTH - 100, 26 * rows.height + 10).encode(
-        y=alt.Y("setup:N", sort=rows["setup"].to_list(), title=None), tooltip=tooltips(rows)
-    )
-    layers = [
-        base.mark_rule(color=BLUE, strokeWidth=2).encode(
-            x=alt.X("usd_per_month_fast:Q", title="$ a month"), x2="usd_per_month:Q"
-        ),
-        base.mark_tick(color=BLUE, thickness=2, size=10).encode(x="usd_per_month_expected:Q"),
-        base.mark_circle(color=BLUE, size=90, opacity=1).encode(x="usd_per_month:Q"),
-    ]
-    caption = (
-        "The dot is the fleet that meets the SLO at the slow end. The line runs down to the fast end; the "
-        "tick is the expected step time."
-    )
-    if today := _today_usd(plan):
-        layers.append(
-            plot(pl.DataFrame({"today": [today]}), WIDTH - 100, 26 * rows.height + 10)
-            .mark_rule(color=ORANGE, strokeDash=[5, 3], strokeWidth=2)
-            .encode(x="today:Q")
+    planned = {
+        row.setup: CurvePoint(
+            volume=1,
+            setup=row.setup,
+            gpu=row.gpu,
+            replicas=row.replicas or 0,
+            gpu_count=row.gpu_count or 0,
+            rented_gpus=(row.gpu_count or 0) if row.rented_gpus is None else row.rented_gpus,
+            usd_per_month=row.usd_per_month or 0,
         )
-        caption += " The dashed line is today's bill."
-    query = f"SELECT gpu, tensor_parallel_size, gpus_per_replica, {', '.join(columns)}\n{ours}"
-    return Figure("What each setup costs", caption, alt.layer(*layers), [query], "simulated")
+        for row in filter(None, (chosen, *sorted(by_gpu.values(), key=lambda row: row.position)))
+    }
+    curve = plan.cost_curve or []
+    return [
+        *planned.values(),
+        *(each for each in curve if each["volume"] != 1 or each["setup"] not in planned),
+    ]
+
+
+def _monthly_costs(plan: Plan) -> Figure:
+    points, today, chosen = _points(plan), plan.current, advised(plan).setup
+    volumes = {
+        each["volume"]: f"{each['volume']:g}×" for each in sorted(points, key=lambda each: each["volume"])
+    }
+    if tokens := plan.tokens_per_month:
+        volumes = {
+            volume: f"{text}: {token_words(volume * tokens)} a month" for volume, text in volumes.items()
+        }
+    fleets = []
+    for each in points:
+        size = "today's config" if each["setup"] == RESIZED else each["setup"].removeprefix(f"{each['gpu']} ")
+        kind = "advised" if (each["volume"], each["setup"]) == (1, chosen) else "alternative"
+        fleets.append({**each, "name": f"{gpu_words(each['gpu_count'], each['gpu'])} ({size})", "kind": kind})
+    prices = {
+        row.gpu: row.gpu_price_per_hour or 0
+        for row in plan.candidates
+        if row.gpu in {each["gpu"] for each in points}
+    }
+    if today:
+        own = {"gpu": today.current_gpu, "rented_gpus": today.current_rented_gpus or 0, "kind": "today"}
+        name = (
+            f"Today: {gpu_words(today.current_gpu_count, today.current_gpu)}"
+            if today.current_gpu
+            else "Today"
+        )
+        for volume in volumes:
+            limit = today.current_runs_out_at
+            meets = volume <= limit if limit else today.current_meets_slo if volume == 1 else None
+            too_small = ", too slow" if meets is False else ""
+            fleets.append(
+                own
+                | {
+                    "volume": volume,
+                    "name": name + too_small,
+                    "meets": bool(meets),
+                    "usd_per_month": today.current_usd_per_month,
+                }
+            )
+        if today.current_gpu:
+            prices[today.current_gpu] = today.current_gpu_price or 0
+    bars = alt.Chart({"values": []}).encode(y=alt.Y("place:O", axis=None))
+    kinds = alt.Scale(domain=["advised", "alternative", "today"], range=[BLUE, SKY, GREY])
+    chart = alt.layer(
+        bars.mark_bar(size=11, yOffset=8).encode(
+            x=alt.X("usd_per_month:Q", axis=None),
+            color=alt.Color("kind:N", scale=kinds, legend=None),
+            tooltip=[alt.Tooltip("name:N"), alt.Tooltip("usd_per_month:Q", format=",.0f")],
+        ),
+        bars.mark_text(align="left", dy=-7, fontSize=13).encode(x=alt.value(0), text="label:N"),
+    ).properties(width="container", height=alt.Step(34))
+    query = f"SELECT gpu, gpu_count, usd_per_month FROM plan_candidates WHERE plan_id = {literal(plan.plan_id)} AND rank IS NOT NULL"
+    caption = "The cheapest first. Change the traffic or a price below, and the ranking follows."
+    repricing = Repricing(fleets, prices, volumes, HOURS_A_MONTH)
+    return Figure("What each fleet costs a month", caption, chart, [query], "simulated", True, repricing)
+
+
+def _cost_curve(plan: Plan, curve: list[CurvePoint]) -> Figure:
+    rows = pl.DataFrame(curve).select("volume", "setup", "gpu_count", "usd_per_month")
+    caption = "Each dot is a fleet that was sized for that many times the planned users."
+    if api := plan.api:
+        ends = pl.DataFrame({"volume": [0.0, rows["volume"].max()]})
+        line = ends.with_columns(
+            setup=pl.lit("the API"), usd_per_month=pl.col("volume") * api.api_usd_per_month
+        )
+        rows = pl.concat([rows, line], how="diagonal")
+    lines = (
+        plot(rows)
+        .mark_line(point=True)
+        .encode(
+            x=alt.X("volume:Q", title="times the planned traffic", axis=alt.Axis(tickCount=6)),
+            y=alt.Y("usd_per_month:Q", title="$ a month", axis=alt.Axis(format="~s")),
+            color=colour("setup", rows["setup"].unique(maintain_order=True).to_list()),
+            tooltip=tooltips(rows),
+        )
+    )
+    limit = plan.current.current_runs_out_at if plan.current else None
+    shown = limit if limit and limit <= curve[-1]["volume"] else None
+    query = f"SELECT unnest(cost_curve, recursive := true) FROM plans WHERE plan_id = {literal(plan.plan_id)}"
+    chart = alt.layer(lines, *limit_line("x", shown, "today's limit"))
+    return Figure("Cost as the traffic grows", caption, chart, [query], "simulated")
 
 
 def _cost_against_latency(plan: Plan, leaders: list[Choice], ours: str) -> Figure:

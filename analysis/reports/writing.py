@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -134,7 +134,13 @@ def _run_report(store: Store, run_id: str) -> Report:
     return Report(
         _stem("run {}", run_id),
         summary,
-        lambda: [*(incident.incident_figures(found)[:1] if found else ()), *run_figures(store, run)],
+        lambda: [
+            *(
+                each and replace(each, leads=False)
+                for each in (incident.incident_figures(found)[:1] if found else ())
+            ),
+            *run_figures(store, run),
+        ],
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tracefit.analysis.jobs.requests import HEADROOM
 from tracefit.analysis.metrics.attainment import Flags, RequestLimits, under_slo
 from tracefit.analysis.metrics.definitions import allowed_misses, attainment
 from tracefit.analysis.metrics.slo import Slo
@@ -22,17 +23,15 @@ HOUR_S, PEAK_S = 3600, 600
 _LEAD_IN_S = 120
 _LEAD_IN_WITH_REUSE_S = 600  # a cache takes longer to fill than a batch does
 _SHORTEST_PEAK_S = 120  # after a speed-up has compressed it
-_MOST_TRIED_WHOLE = 30_000  # requests
 _ARRIVAL = pl.col("arrival_s")
 
 
 @dataclass(frozen=True)
 class Demand:
-    """Fleets are tried on `peak` and on `others`, and the answer is checked on `whole`."""
+    """Fleets are tried on `peak`, and each that passes is checked on `whole`."""
 
     whole: Workload
     peak: Workload
-    others: tuple[Workload, ...]
     speed: float
 
     @cached_property
@@ -44,10 +43,6 @@ class Demand:
     def hours(self) -> int:
         """Counted from the first request; the last may be a part of one."""
         return int(self.whole.requests["arrival_s"][-1] // HOUR_S) + 1
-
-    @property
-    def tries_the_whole(self) -> bool:
-        return any(each is self.whole for each in (self.peak, *self.others))
 
     def tokens_an_hour(self, column: str) -> float:
         """The mean rate over the whole selection, at its speed."""
@@ -84,23 +79,29 @@ def demand_of(
     if not span_s(whole):
         raise InputError("Too few requests fit max_model_len. Raise it, or choose --too-long clip.")
     if is_peak or span_s(whole) <= 1.5 * _peak_s(speed):
-        return Demand(whole, whole, (), speed)
+        return Demand(whole, whole, speed)
     peak = busiest(whole, 0, np.inf, speed)
     assert peak, "the selection is not empty"
-    return Demand(whole, peak, (whole,) if whole.requests.height <= _MOST_TRIED_WHOLE else (), speed)
+    return Demand(whole, peak, speed)
 
 
 def _peak_s(speed: float) -> float:
     return max(PEAK_S, _SHORTEST_PEAK_S * speed)
 
 
-def busiest(whole: Workload, since_s: float, until_s: float, speed: float) -> Workload | None:
+def busiest(
+    whole: Workload, since_s: float, until_s: float, speed: float, length_s: float = 0
+) -> Workload | None:
     """The window with the most token work between two times, with its lead-in. None if nothing arrives."""
     times = whole.requests["arrival_s"].to_numpy()
     first, last = np.searchsorted(times, [since_s, until_s])
     if first == last:
         return None
-    part, times, length_s = whole.requests[int(first) : int(last)], times[first:last], _peak_s(speed)
+    part, times, length_s = (
+        whole.requests[int(first) : int(last)],
+        times[first:last],
+        max(length_s, _peak_s(speed)),
+    )
     work = part["prompt_tokens"].to_numpy() + OUTPUT_WEIGHT * part["output_tokens"].to_numpy().astype(
         np.int64
     )
@@ -131,7 +132,7 @@ class Hour:
     attainment: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Window:
     """Each class must keep its attainment over the whole log, and in each hour and each window of it.
 
@@ -144,6 +145,8 @@ class Window:
     cell: Ints  # its hour and class
     allowed: NDArray[np.float64]  # misses, by hour and class
     allowed_in_all: NDArray[np.float64]  # by class
+    itl_ms: float | None
+    itl_target: float
     is_whole: bool
     is_peak: bool  # over a longer stretch, a rising TTFT is the day's curve and no backlog
     digest: str
@@ -161,11 +164,28 @@ class Window:
         arrays = (limits.number, traffic.measured, traffic.session, allowed, in_all)
         digest = hashlib.sha256(b"".join(each.tobytes() for each in arrays)).hexdigest()
         digest += repr((workload.digest(), workload.hash_block_size, is_peak))
-        return cls(traffic, limits, hour, cell, allowed, in_all, is_whole, is_peak, digest)
+        return cls(
+            traffic,
+            limits,
+            hour,
+            cell,
+            allowed,
+            in_all,
+            slo.itl_ms,
+            slo.attainment,
+            is_whole,
+            is_peak,
+            digest,
+        )
 
     def keeps(self, missed: Flags) -> bool:
         misses = self._misses(missed)
         return bool((misses <= self.allowed).all() and (misses.sum(axis=0) <= self.allowed_in_all).all())
+
+    def slow_gap_excess(self, slow_gaps: Ints, gaps: Ints) -> NDArray[np.float64]:
+        """For each hour, its gaps over the ITL limit as a multiple of those allowed. Above 1, it misses."""
+        slow, every = (np.bincount(self.hour, each * self.traffic.measured) for each in (slow_gaps, gaps))
+        return np.asarray(slow / allowed_misses(every.astype(np.int64), np.array(self.itl_target)).clip(1))
 
     def hardest_hour(self, missed: Flags) -> int | None:
         """The one that is furthest over the misses that it is allowed, if any is."""
@@ -187,19 +207,27 @@ class Window:
 class Task:
     """What every candidate is sized for. It is sent to Dask's workers."""
 
-    windows: tuple[Window, ...]  # the peak first
+    demand: Demand
+    windows: tuple[Window, ...]  # the peak, and then the whole log if that is longer
     slo: Slo
-    speed: float
     max_replicas: int
+    headroom: float  # at the expected step time, a fleet must also carry this share more
 
     @classmethod
-    def of(cls, demand: Demand, slo: Slo, max_replicas: int) -> "Task":
-        windows = (
-            Window.of(each, slo, is_whole=each is demand.whole, is_peak=each is demand.peak)
-            for each in (demand.peak, *demand.others)
-        )
-        return cls((*windows,), slo, demand.speed, max_replicas)
+    def of(cls, demand: Demand, slo: Slo, max_replicas: int = 512, headroom: float = HEADROOM) -> "Task":
+        is_short = demand.peak is demand.whole
+        peak = Window.of(demand.peak, slo, is_whole=is_short, is_peak=True)
+        windows = (peak,) if is_short else (peak, Window.of(demand.whole, slo, is_whole=True))
+        return cls(demand, windows, slo, max_replicas, headroom)
 
     @property
     def peak(self) -> Traffic:
         return self.windows[0].traffic
+
+    @property
+    def whole(self) -> Window:
+        return self.windows[-1]
+
+    @property
+    def load(self) -> Load:
+        return Load(speed=self.demand.speed)

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from tracefit.analysis.jobs.requests import OFFLOAD_GIB
+from tracefit.analysis.jobs.requests import RemedyOptions
 from tracefit.replay.simulator.flags import Routing
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.validation import why_no_offload
@@ -29,13 +29,14 @@ def other_limits(fleet: Fleet) -> list[list[Change]]:
     return [[{name: value} for value in tried if value] for name, tried in values.items()]
 
 
-def more_cache(fleet: Fleet, offload_gib: float = OFFLOAD_GIB) -> dict[str, Change]:
-    """By name, the changes that give it more cache than it has. `offload_gib` is host memory for each GPU."""
+def more_cache(fleet: Fleet, options: RemedyOptions) -> dict[str, Change]:
+    """By name, the changes that give it more cache than it has."""
     changes: dict[str, Change] = {}
     if not fleet.replica.scheduler.enable_prefix_caching:
         changes["prefix caching"] = {"enable_prefix_caching": True}
-    if fleet.replica.kv_value_bytes > 1:
+    if options.lower_precision and fleet.replica.kv_value_bytes > 1:
         changes["fp8 KV cache"] = {"kv_cache_dtype": "fp8"}
+    offload_gib = options.offload_gib or (fleet.replica.gpu.offload_gib if fleet.replica.gpu else 0)
     size_gib = offload_gib * fleet.replica.parallel.tensor * fleet.replica.parallel.pipeline
     if size_gib > (fleet.replica.flags.kv_offloading_size or 0):
         changes["CPU offload"] = {"kv_offloading_size": size_gib}

@@ -1,10 +1,12 @@
-"""The one search for the fewest replicas that meet an SLO."""
+"""The one search for the fewest replicas of a config that meet an SLO."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
 
-from tracefit.analysis.whatif.demand import Task
+from tracefit.analysis.whatif.demand import Task, Window
 from tracefit.analysis.whatif.runner import RangeEnd, Trial, run_trial
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
@@ -12,20 +14,56 @@ from tracefit.replay.workload.options import Load
 _MOST_BLOCKS = 2**25  # of a fleet whose prefix cache is followed: about a gigabyte
 _BLOCKS_ALONE = 2**20
 _USUAL_BATCH = 32
+_MOST_SEARCHED_WHOLE = 30_000  # requests. In a longer log, the hours that a fleet misses stand in for it.
+_MOST_HOURS_ADDED = 4
+
+
+class Check(NamedTuple):
+    """One simulation that a fleet must pass."""
+
+    window: Window
+    range_end: RangeEnd = "expected"
+    speed: float = 1.0
 
 
 @dataclass
 class Trials:
-    """The trials run so far on one setup, so that none is run twice, even for another max_num_seqs."""
+    """The trials run so far on one setup, so that none is run twice.
+
+    A search runs only the checks that some fleet has missed. What it finds is then put to all of them.
+    """
 
     task: Task
+    only_slow: bool = False  # for a fleet whose slow steps are known to be harder on it than the headroom
     done: dict[tuple[object, ...], list[Trial]] = field(default_factory=dict)
-    alone: dict[tuple[int, RangeEnd, int], Trial] = field(default_factory=dict)
-    hardest: int = 0  # the window that a fleet missed last, and that the next one meets first
+    hours: dict[int, Window] = field(default_factory=dict)
+    _searched: dict[RangeEnd, list[Check]] = field(default_factory=dict)
 
-    @property
-    def windows(self) -> list[int]:
-        return sorted(range(len(self.task.windows)), key=lambda number: number != self.hardest)
+    def checks(self, range_end: RangeEnd) -> list[Check]:
+        """All that a fleet must pass. It keeps its headroom, unless the steps prove to be slow."""
+        more = 1 + self.task.headroom
+        cases: list[tuple[RangeEnd, float]] = [(range_end, more)]
+        if range_end == "slow":  # at the edge, slower steps can happen to pass where the expected ones do not
+            cases = [("slow", 1)] if self.only_slow else [("slow", 1), ("expected", more), ("expected", 1)]
+        return [Check(window, *case) for window in self.task.windows for case in cases]
+
+    def searched(self, range_end: RangeEnd) -> list[Check]:
+        """The checks of a search, of which the first was missed last."""
+        return self._searched.setdefault(range_end, self.checks(range_end)[:1])
+
+    def add(self, range_end: RangeEnd, missed: Check, hour: int | None) -> None:
+        searched, task = self.searched(range_end), self.task
+        is_long = (
+            missed.window.is_whole
+            and not missed.window.is_peak
+            and len(missed.window.hour) > _MOST_SEARCHED_WHOLE
+        )
+        if is_long and hour is not None and (hour in self.hours or len(self.hours) < _MOST_HOURS_ADDED):
+            if hour not in self.hours:
+                self.hours[hour] = Window.of(task.demand.hour(hour), task.slo)
+            if (in_that_hour := missed._replace(window=self.hours[hour])) not in searched:
+                missed = in_that_hour
+        searched.insert(0, missed)
 
 
 class Search:
@@ -41,84 +79,79 @@ class Search:
         self.least = pinned or (fleet.options.long_replicas or 0) + 1
         self.most = pinned or max(self.least, most)
 
-    def trial(
-        self,
-        replicas: int,
-        range_end: RangeEnd,
-        window: int = 0,
-        speed: float = 1.0,
-        *,
-        to_the_end: bool = False,
-    ) -> Trial:
-        earlier = self._earlier(replicas, range_end, window, speed)
+    @cached_property
+    def _steps(self) -> tuple[object, ...]:
+        """What decides each step's size and price. max_num_seqs is in it through the CUDA graphs' sizes."""
+        config = self.fleet.replica.scheduler
+        seqs = None if self.fleet.is_uniform else config.max_num_seqs
+        return config.max_num_batched_tokens, config.max_model_len, seqs, *self.fleet.step_costs()
+
+    def _earlier(self, replicas: int | Literal["alone"], check: Check) -> list[Trial]:
+        router = self.fleet.routing if replicas not in (1, "alone") or self.fleet.count("prefill") else None
+        if self.fleet.replica.fixed_step_time:
+            check = check._replace(range_end="expected")
+        return self.trials.done.setdefault((self._steps, router, replicas, check), [])
+
+    def trial(self, replicas: int, check: Check, *, to_the_end: bool = False) -> Trial:
+        earlier = self._earlier(replicas, check)
         for trial in earlier:
             whole_enough = trial.summary.duration_s is not None or not to_the_end
             if whole_enough and (same := trial.under(self.fleet.replica.scheduler)):
                 return same
-        fleet, load = self.fleet.with_flags(replicas=replicas), Load(speed=self.task.speed * speed)
-        earlier.append(run_trial(self.task.windows[window], fleet, load, range_end, to_the_end=to_the_end))
+        fleet, load = self.fleet.with_flags(replicas=replicas), Load(speed=self.task.load.speed * check.speed)
+        earlier.append(run_trial(check.window, fleet, load, check.range_end, to_the_end=to_the_end))
         return earlier[-1]
 
-    def _earlier(self, replicas: int, range_end: RangeEnd, window: int, speed: float) -> list[Trial]:
-        flags = self.fleet.replica.flags
-        router = self.fleet.routing if replicas > 1 or self.fleet.count("prefill") else None
-        key = (flags.max_num_batched_tokens, flags.max_model_len, router, replicas, range_end, window, speed)
-        return self.trials.done.setdefault(key, [])
-
-    def alone(self, range_end: RangeEnd, window: int) -> Trial:
+    def alone(self, check: Check) -> Trial:
         """Each request on an idle server with a huge cache: no number of replicas does better."""
-        key = (self.fleet.replica.scheduler.max_num_batched_tokens, range_end, window)
-        if key not in self.trials.alone:
+        if not (earlier := self._earlier("alone", check._replace(speed=1))):
             one = self.fleet.with_flags(replicas=1, long_replicas=None, kv_offloading_size=None)
             if len(self.task.peak.hashes):
                 blocks = max(_BLOCKS_ALONE // one.replica.parallel.data, one.replica.scheduler.num_gpu_blocks)
                 one = one.with_flags(num_gpu_blocks_override=blocks)
-            load = Load(concurrency=1)
-            self.trials.alone[key] = run_trial(
-                self.task.windows[window], one, load, range_end, to_the_end=True
+            earlier.append(
+                run_trial(check.window, one, Load(concurrency=1), check.range_end, to_the_end=True)
             )
-        return self.trials.alone[key]
+        return earlier[0]
 
     def is_hopeless(self, range_end: RangeEnd) -> bool:
-        """Alone, a request is no faster in smaller chunks, unless they fill a pipeline."""
-        own, piped = (
-            self.fleet.replica.scheduler.max_num_batched_tokens,
-            self.fleet.replica.parallel.pipeline > 1,
-        )
-        known = (
-            trial
-            for (budget, its_end, _), trial in self.trials.alone.items()
-            if its_end == range_end and (budget == own or (budget > own and not piped))
-        )
-        return any(not each.meets for each in known) or not self.alone(range_end, self.trials.hardest).meets
+        return not self.alone(self.trials.searched(range_end)[0]).meets
 
-    def meets_window(self, replicas: int, range_end: RangeEnd, window: int) -> bool:
-        earlier = self._earlier(replicas, range_end, window, 1.0)
-        ruled_out = any(each.rules_out(self.fleet.replica.scheduler) for each in earlier)
-        if ruled_out or not self.trial(replicas, range_end, window).meets:
-            self.trials.hardest = window
-            return False
+    def tried(self, replicas: int, range_end: RangeEnd) -> Trial:
+        """The first of the search's checks that it misses, or else the one that it comes nearest to missing."""
+        passed = []
+        for check in self.trials.searched(range_end):
+            if not (trial := self.trial(replicas, check)).meets:
+                return trial
+            passed.append(trial)
+        return max(passed, key=lambda trial: trial.strain.worst)
+
+    def holds(self, replicas: int, range_end: RangeEnd) -> bool:
+        """Whether it passes every check. One that it misses becomes a check of the search."""
+        for check in self.trials.checks(range_end):
+            if not (trial := self.trial(replicas, check)).meets:
+                if check not in self.trials.searched(range_end):
+                    self.trials.add(range_end, check, trial.hardest_hour)
+                return False
         return True
 
-    def meets(self, replicas: int, range_end: RangeEnd) -> bool:
-        return all(self.meets_window(replicas, range_end, window) for window in self.trials.windows)
-
-    def fewest(self, range_end: RangeEnd, enough: int | None = None) -> int | None:
-        """`enough` is a number that is known to meet the SLO. A pinned number is only judged."""
-
-        def search(test: Callable[[int], bool], start: int, fails: int) -> int | None:
-            most = enough or self.most
-            return fewest(
-                lambda n: n == enough or test(n), start, fails, most, lambda: self.is_hopeless(range_end)
+    def fewest(self, range_end: RangeEnd, enough: int | None = None, start: int | None = None) -> int | None:
+        """`enough` is a number that is known to hold, and `start` a guess. A pinned number is only judged."""
+        most = enough or self.most
+        count: int | None = max(self.least, min(start or enough or self.estimate(), most))
+        while count:
+            count = fewest(
+                lambda n: n == enough or self.tried(n, range_end).meets,
+                count,
+                self.least - 1,
+                most,
+                lambda: not enough and self.is_hopeless(range_end),
             )
+            if count is None or count == enough or self.holds(count, range_end):
+                break
+        return count
 
-        if enough:
-            return search(lambda n: self.meets(n, range_end), enough, self.least - 1)
-        start = max(self.least, min(self._estimate(), self.most))
-        at_peak = search(lambda n: self.meets_window(n, range_end, 0), start, self.least - 1)
-        return search(lambda n: self.meets(n, range_end), at_peak, at_peak - 1) if at_peak else None
-
-    def _estimate(self) -> int:
+    def estimate(self) -> int:
         """The GPU time that the peak needs with usual batches, over its length: a first guess."""
         traffic, cost = self.task.peak, self.fleet.step_costs()[0]
         prompt, output = traffic.prompt[traffic.measured], traffic.output[traffic.measured]
@@ -129,7 +162,7 @@ class Search:
         ) + context * cost.context_token
         busy_ns += steps * (cost.fixed + cost.link_fixed + cost.dense_weights + cost.expert_weights)
         busy_ns /= self.fleet.replica.parallel.data
-        return max(1, math.ceil(1.2 * busy_ns / 1e9 * self.task.speed / max(1.0, traffic.arrival_s[-1])))
+        return max(1, math.ceil(1.2 * busy_ns / 1e9 * self.task.load.speed / max(1.0, traffic.arrival_s[-1])))
 
 
 def fewest(

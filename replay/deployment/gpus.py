@@ -6,9 +6,9 @@ import tomllib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import Options, explain
@@ -16,6 +16,8 @@ from tracefit.replay.core.text import read_toml
 
 EXAMPLE_PRICE = "example price, December 2026"
 _GPU_FILE = "a TOML file with a table for each GPU, such as [H100-SXM] and price_per_hour = 2.49"
+
+_OTHER_PRICES = {"reserved_price_per_hour", "spot_price_per_hour"}
 
 Family = Literal["ampere", "ada", "hopper", "blackwell", "blackwell-rtx"]
 
@@ -44,8 +46,39 @@ class Gpu(Options):
     link_gb_s: float = Field(default=32, ge=0.1)
     """To the other GPUs of a replica, one way. The default is PCIe 4."""
     price_per_hour: float | None = Field(default=None, gt=0)
-    """Dollars for one GPU."""
+    """Dollars for one GPU, on demand."""
+    reserved_price_per_hour: float | None = Field(default=None, gt=0)
+    """Dollars for one GPU that is paid for all month."""
+    spot_price_per_hour: float | None = Field(default=None, gt=0)
+    """Dollars for one GPU that the provider may take back."""
+    owned: int = Field(default=0, ge=0)
+    """How many you have already. A fleet uses them before it rents any."""
+    owned_price_per_hour: float = Field(default=0, ge=0)
+    """Dollars that using one of those costs."""
+    available: int | None = Field(default=None, ge=0)
+    """The most that a fleet may have, the owned ones included."""
+    gpus_per_node: int | None = Field(default=None, gt=0, le=1024)
+    """They are rented in whole nodes of this many. Left out, they are rented one by one."""
+    host_memory_gib: float | None = Field(default=None, ge=0, le=4096)
+    """The host memory, for each GPU, that CPU offload may take. Left out, it is 1.5 times the GPU's own."""
+    host_memory_price_per_gib_hour: float = Field(default=0.005, ge=0)
+    """Dollars for the host memory that CPU offload takes. The default is an example."""
     price_source: str | None = None
+
+    @model_validator(mode="after")
+    def _has_what_it_owns(self) -> Self:
+        if self.available is not None and self.available < self.owned:
+            raise ValueError("available counts the owned GPUs too, so it cannot be below owned")
+        return self
+
+    @property
+    def steady_price(self) -> float | None:
+        """Dollars an hour for a GPU that is rented all month, and that nobody can take back."""
+        return min(filter(None, (self.price_per_hour, self.reserved_price_per_hour)), default=None)
+
+    @property
+    def offload_gib(self) -> float:
+        return round(1.5 * self.memory_gib) if self.host_memory_gib is None else self.host_memory_gib
 
     def tflops_at(self, bits: int) -> float:
         """The peak for numbers of this size, or for the next larger that the GPU has."""
@@ -54,7 +87,7 @@ class Gpu(Options):
     @property
     def machine_gpus(self) -> int:
         """How many share one link. A rack of Grace Blackwell is one machine."""
-        return 72 if self.name.startswith("GB") else 8
+        return 72 if self.name.startswith("GB") else self.gpus_per_node or 8
 
     @property
     def spellings(self) -> list[str]:
@@ -91,6 +124,11 @@ def known_gpus(gpu_file: Path | None = None, repriced: Mapping[str, Gpu] | None 
         fields = base.model_dump() if base else {"name": name}
         if "price_per_hour" in entry:
             fields["price_source"] = "your GPU file"
+        elif entry.keys() & _OTHER_PRICES and fields.get("price_source") in (EXAMPLE_PRICE, None):
+            raise InputError(
+                f"{gpu_file}, [{name}]: a reserved or spot price needs the on-demand price_per_hour beside "
+                "it. If you have only one price, give it as price_per_hour."
+            )
         try:
             gpu = Gpu(**(fields | entry))
         except ValidationError as error:

@@ -18,3 +18,9 @@ def busy_log(trace_file):
 def prices(tmp_path):
     (tmp_path / "prices.toml").write_text("[L40S]\nprice_per_hour = 1\n[H100]\nprice_per_hour = 3.5\n")
     return tmp_path / "prices.toml"
+
+
+@pytest.fixture
+def steady(trace_file):
+    """3.5 requests a second, for 200 s."""
+    return trace_file([(i / 3.5, 100, 10) for i in range(700)], "steady")

@@ -31,19 +31,20 @@ def test_the_answer_holds_in_an_hour_that_is_harder_than_the_busiest(
     cli, sql, trace_file, monkeypatch, tried_whole
 ):
     """The first hour needs 2 replicas. The third has a twentieth of its requests, in bursts of 5."""
-    monkeypatch.setattr("tracefit.analysis.whatif.demand._MOST_TRIED_WHOLE", tried_whole)
+    monkeypatch.setattr("tracefit.analysis.whatif.search._MOST_SEARCHED_WHOLE", tried_whole)
     times = [
         *np.arange(0, 3600, 0.6),
         *np.arange(3600, 7200, 60.0),
         *np.repeat(np.arange(7200, 10_800, 60.0), 5),
     ]
     log = trace_file([(t, 100, 10) for t in times])
-    plan = cli("plan", log, *SERIAL, "--gpu", "L4", "--current", "2xL4", "--json").json
+    plan = cli("plan", log, *SERIAL, "--gpu", "L40S,H100", "--current", "2xL40S", "--json").json
     best = plan["candidates"][0]
+    assert [row["replicas"] for row in plan["candidates"]] == [5, 5]
     assert (best["replicas"], plan["worst_hour_attainment"], best["worst_hour_attainment"]) == (5, 1, 1)
     today = [plan[f"current_{name}"] for name in ("slo_attainment", "worst_hour_attainment", "meets_slo")]
     assert today == [1, 0.4, False]
-    cli("simulate", log, *LLAMA, "--gpu", "L4", "--replicas", best["replicas"], *best["flags"])
+    cli("simulate", log, *LLAMA, "--gpu", "L40S", "--replicas", best["replicas"], *best["flags"])
     hours = sql(
         "SELECT avg((ttft_ms <= 150)::INTEGER) AS met FROM requests GROUP BY floor(arrival_ms / 3.6e6)"
     )
@@ -125,13 +126,22 @@ def test_a_config_that_no_size_saves_says_so_and_the_saving_still_adds_up(cli, b
     assert {row["gpu"] for row in plan["candidates"]} == {"H100-SXM"}
 
 
-def test_a_pinned_context_is_kept_and_a_shortened_one_and_a_lost_gpu_are_stated(cli, trace_file):
+def test_the_context_is_kept_and_a_shorter_one_is_an_alternative_with_its_saving(cli, trace_file):
+    """An L4 has no room for 131,072 tokens. Two replicas of it cost $657 a month, and two H100 $4,365."""
     words = ("plan", trace_file([(i, 100, 10) for i in range(50)]), *SERIAL, "--gpu", "L4,H100", "--json")
-    assert "shortens the context from 131,072 to 4,096" in " ".join(cli(*words).json["answers"])
+    plan = cli(*words).json
+    best, shorter = plan["candidates"]
+    assert (best["gpu"], best["max_model_len"], "--max-model-len" in best["serve_command"]) == (
+        "H100-SXM",
+        131_072,
+        False,
+    )
+    assert (shorter["gpu"], shorter["held_back"], shorter["max_model_len"] < 131_072) == ("L4", True, True)
+    assert "in place of 131,072 would save $3,708 a month" in " ".join(plan["answers"])
     auto = cli(*words, "--max-model-len", "auto").json
     assert all("--max-model-len auto" in row["serve_command"] for row in auto["candidates"])
     pinned = cli(*words, "--max-model-len", 131_072).json
     assert [(row["gpu"], row["max_model_len"]) for row in pinned["candidates"]] == [("H100-SXM", 131_072)]
-    (said,) = (answer for answer in pinned["answers"] if "shortens" in answer or "L4" in answer)
+    (said,) = (answer for answer in pinned["answers"] if "context" in answer.split(". ")[0] or "L4" in answer)
     assert said.startswith("No fleet of L4")
     assert "131,072" in said

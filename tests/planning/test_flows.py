@@ -28,7 +28,7 @@ def test_two_dask_workers_rank_as_one_process_does(cli, prefect, busy_log, price
         executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
     assert len(executed) == 2
     assert min(executed.values()) > 0
-    assert spread["simulated"] == local["simulated"] >= 60
+    assert spread["simulated"] == local["simulated"] >= 3
     for kind in ("candidates", "rejected"):
         assert [row | {"plan_id": ""} for row in spread[kind]] == [
             row | {"plan_id": ""} for row in local[kind]

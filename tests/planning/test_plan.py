@@ -19,12 +19,6 @@ SERIAL = (
 )  # fmt: skip
 
 
-@pytest.fixture
-def steady(trace_file):
-    """3.5 requests a second, for 200 s."""
-    return trace_file([(i / 3.5, 100, 10) for i in range(700)], "steady")
-
-
 def test_the_fleet_and_its_costs_are_those_of_a_hand_calculation(cli, sql, steady, prices):
     plan = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--api-price", "2/10", "--json").json
     best, second = plan["candidates"]
@@ -43,9 +37,9 @@ def test_the_fleet_and_its_costs_are_those_of_a_hand_calculation(cli, sql, stead
     assert 4 / 3.5 / 1.05 <= best["headroom"] <= 4 / 3.5
     assert (best["slo_attainment"], best["limited_by"]) == (1, "max_num_seqs")
     api_per_hour = 3.5 * 3600 * (100 * 2 + 10 * 10) / 1e6
-    assert (plan["api_usd_per_month"], plan["api_break_even"]) == pytest.approx(
-        (730 * api_per_hour, 4 / api_per_hour)
-    )
+    assert plan["api_usd_per_month"] == pytest.approx(730 * api_per_hour)
+    # A replica for $1 an hour carries 1 / 1.1 requests a second, for which the API takes $0.98.
+    assert plan["api_break_even"] is None
     assert "--step-ms" not in best["serve_command"]
     assert sql("SELECT gpu, source, replicas FROM plan_candidates")[0] == {
         "gpu": "L40S",
@@ -95,19 +89,37 @@ def test_the_saving_has_the_range_of_the_fleet(cli, busy_log, prices):
     assert f"saves ${savings[0]:,.0f} a month (" in " ".join(plan["answers"])
 
 
-def test_speed_and_spares(cli, steady):
-    result = cli("plan", steady, *SERIAL, "--gpu", "l4", "--speed", 3, "--spares", 2, "--json")
+@pytest.mark.parametrize(("headroom", "replicas"), [((), 12), (("--headroom", 0), 11)])
+def test_speed_headroom_and_spares(cli, steady, headroom, replicas):
+    """10.5 requests a second need 11 replicas, and a tenth more need 12."""
+    result = cli("plan", steady, *SERIAL, *headroom, "--gpu", "l4", "--speed", 3, "--spares", 2, "--json")
     best = result.json["candidates"][0]
-    assert (best["replicas"], best["usd_per_hour"]) == (11 + 2, pytest.approx(13 * 0.45))
+    assert (best["replicas"], best["usd_per_hour"]) == (replicas + 2, pytest.approx((replicas + 2) * 0.45))
     assert "example price, December 2026" in result.err
 
 
-def test_equal_costs_are_shown_as_a_tie(cli, steady, tmp_path):
-    (tmp_path / "same.toml").write_text("[L40S]\nprice_per_hour = 2\n[H100]\nprice_per_hour = 2\n")
-    out = cli("plan", steady, *SERIAL, "--gpu-file", tmp_path / "same.toml", "--current", "4xH100").out
-    assert "It ties with" in out
-    assert out.count("  tie\n") == 2
-    assert "It is a tie: the saving is $0 a month" in out
+@pytest.mark.parametrize(
+    ("price", "today", "advice", "decision"),
+    [
+        (1.96, "4xH100", "stay", "A tie: stay on today's 4 H100-SXM GPUs, at $5,840 a month"),
+        (
+            1.96,
+            "6xH100",
+            "resize",
+            "Stay on H100-SXM and run 4 H100-SXM GPUs, at $5,840 a month: moving to L40S is a tie",
+        ),
+        (1.8, "4xH100", "move", "Run 4 L40S GPUs, at $5,256 a month"),
+    ],
+)
+def test_a_saving_of_two_percent_is_a_tie_in_the_headline_and_one_of_ten_is_not(
+    cli, sql, steady, tmp_path, price, today, advice, decision
+):
+    (tmp_path / "ours.toml").write_text(f"[L40S]\nprice_per_hour = {price}\n[H100]\nprice_per_hour = 2\n")
+    out = cli("plan", steady, *SERIAL, "--gpu-file", tmp_path / "ours.toml", "--current", today).out
+    assert " ".join(out.split()).startswith(f"SIMULATED: {decision}")
+    assert sql("SELECT advice FROM plans") == [{"advice": advice}]
+    assert max(map(len, out.splitlines())) <= 100 and len(out.splitlines()) <= 28
+    assert "vllm serve meta-llama/Llama-3.1-8B-Instruct" in out
 
 
 @pytest.mark.system
@@ -123,8 +135,8 @@ def test_the_saving_against_today_is_told_apart_from_mere_resizing(cli, steady, 
     assert [plan[f"saving_by_{step}"] / 730 for step in ("resizing", "retuning", "moving")] == [7, 0, 10]
     assert any("no latencies" in warning for warning in plan["warnings"])
     short = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--current", "2xL40S").out
-    assert "MISSES the SLO" in short
-    assert "costs more, by $1,460 a month" in short
+    assert "Today's fleet misses the SLO: 99.7% of requests are too slow" in " ".join(short.split())
+    assert "$1,460 more than today's $1,460" in short
 
 
 @pytest.mark.system
@@ -136,7 +148,7 @@ def test_todays_error_against_the_log_is_shown_first(cli, tmp_path):
     )
     words = ("plan", log, *SERIAL, "--gpu", "L4", "--current", "3xL4")
     result = cli(*words)
-    assert result.out.index("against the log") < result.out.index("The cheapest")
+    assert result.out.index("Risk: 50% off today") < result.out.index("vllm serve")
     assert "off by -50% on today's ttft_p50_ms" in result.err
     assert {round(row["error_pct"]) for row in cli(*words, "--json").json["current_errors"]} == {-50}
 
@@ -199,7 +211,20 @@ def test_a_row_can_be_simulated_again_from_its_flags(cli, busy_log):
 @pytest.mark.system
 def test_the_safe_range_of_seats_ends_where_the_slo_does(cli, steady):
     # Steps do not slow with the batch, so one replica needs a seat for each of the 3.5 requests in flight.
-    words = ("--step-ms", 100, "--ttft-ms", 350, "--gpu", "L4", "--max-num-batched-tokens", 512)
+    words = (
+        "--step-ms",
+        100,
+        "--ttft-ms",
+        350,
+        "--gpu",
+        "L4",
+        "--max-model-len",
+        4096,
+        "--headroom",
+        0,
+        "--max-num-batched-tokens",
+        512,
+    )
     plan = cli("plan", steady, *LLAMA, *words, "--json").json
     assert (plan["safe_max_num_seqs_low"], plan["safe_max_num_seqs_high"]) == (4, 512)
     assert {row["tensor_parallel_size"] for row in plan["candidates"]} == {1}  # more GPUs cannot cost less
@@ -214,7 +239,7 @@ def test_results_are_reused_at_new_prices_but_not_for_other_work(cli, steady, pr
     assert [counts(), counts("--gpu-file", prices), counts("--speed", 2.1)] == [
         (2, 0, 3.8),
         (0, 2, 4),
-        (2, 0, 7.6),
+        (2, 0, 8.55),
     ]
 
 

@@ -1,81 +1,144 @@
 """The search against trying everything, with the simulator that `tracefit simulate` uses."""
 
 import itertools
+import math
+from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pytest
 
 from tests.simulator.drive import deployment, workload
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.metrics.summary import summarize
-from tracefit.analysis.planning import space
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_workload
 from tracefit.analysis.whatif.demand import Task, Window, demand_of
 from tracefit.analysis.whatif.runner import run_trial
-from tracefit.analysis.whatif.search import Search, Trials
-from tracefit.analysis.whatif.sizing import size_fleet
+from tracefit.analysis.whatif.search import Check, Search, Trials
+from tracefit.analysis.whatif.sizing import Batch, size_batch, size_fleet
+from tracefit.replay.deployment.serve_line import from_words, to_words
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.workload.options import Load, Selection
 
-NAMES = ("tensor_parallel_size", "max_num_seqs", "max_num_batched_tokens", "routing")
+BUDGETS = (128, 192, 256, 320, 384, 512, 768, 1024, 2048, 4096, 16_384)
+SEQS = (8, 16, 32, 64, 128, 192, 256, 512)
 
 
-def seeded_log(path, seed):
-    """A minute of traffic. With an odd seed it has sessions, whose turns repeat the ones before."""
+def seeded_log(path, seed, *, sessions):
+    """Half a minute of traffic. The turns of a session repeat the ones before."""
     rng = np.random.default_rng(seed)
-    rate, sessions = rng.uniform(8, 16), rng.integers(0, 150, 700)
-    prompts, lines = rng.integers(200, 1500, 150), ["timestamp,prompt_tokens,output_tokens,session_id"]
-    for arrival, session in zip(rng.exponential(1 / rate, 700).cumsum(), sessions, strict=True):
-        output = rng.integers(20, 120)
-        lines.append(f"{1.7e9 + arrival:.3f},{prompts[session]},{output},{f's{session}' * (seed % 2)}")
-        prompts[session] += output + rng.integers(10, 80)
+    rate, users = rng.uniform(16, 28), rng.integers(0, 150, 600)
+    prompts = rng.lognormal(7, 0.6, 150).clip(50, 2500).astype(int)
+    lines = ["timestamp,prompt_tokens,output_tokens,session_id"]
+    for arrival, user in zip(rng.exponential(1 / rate, 600).cumsum(), users, strict=True):
+        output = rng.integers(10, 90)
+        lines.append(f"{1.7e9 + arrival:.3f},{prompts[user]},{output},{f's{user}' if sessions else ''}")
+        prompts[user] += output + rng.integers(10, 80)
     path.write_text("\n".join(lines))
-    return {"ttft_ms": float(rng.integers(300, 900)), "tpot_ms": float(rng.integers(32, 50))}
+    return path
+
+
+def holds(requests, limits, flags):
+    """A plan's rule, in fresh simulations: the SLO at the slow end, and with 10% more traffic in the middle."""
+    for is_slow, speed in ((True, 1), (False, 1.1), (False, 1)):
+        fleet = Deployment.from_flags("llama-3.1-8b", "L40S", flags, check=False)
+        if fleet.refusal():
+            return False
+        ranges, slo = ranges_of(fleet), Slo(**limits)
+        if is_slow:
+            costs = fleet.step_costs(ranges.tpot[1])
+            vars(fleet)["step_costs"] = lambda costs=costs: costs
+        run = simulate(requests, Load(speed=speed), fleet, token_times="itl_ms" in limits)
+        if is_slow:  # first tokens have a wider range than steps, and the rest of a reply follows them
+            tables = run.collect()
+            later = (pl.col("first_us") - pl.col("arrival_us")) * (ranges.ttft[1] / ranges.tpot[1] - 1)
+            rows = tables.requests.with_columns(pl.col("first_us", "last_us") + later.cast(pl.Int64))
+            run.batches = [replace(tables, requests=rows)]
+        if not summarize(run, slo).meets(slo):
+            return False
+    return True
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("seed", range(5))
-def test_the_plan_finds_what_trying_everything_finds(cli, prices, tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(space, "MAX_NUM_SEQS", (8, 64))
-    monkeypatch.setattr(space, "BUDGETS", (512, 4096))
-    monkeypatch.setattr(space, "WITHIN_A_MACHINE", (1, 2))
-    limits = seeded_log(tmp_path / "log.csv", seed)
-    words = ("--ttft-ms", limits["ttft_ms"], "--tpot-ms", limits["tpot_ms"], "--gpu-file", prices, "--json")
-    plan = cli("plan", tmp_path / "log.csv", "--model", "llama-3.1-8b", *words).json
-    requests = resolve_workload(open_store(None), "log", Selection())
-
-    def meets(gpu, flags, slow):
-        fleet = Deployment.from_flags("llama-3.1-8b", gpu, flags | {"max_model_len": 4096})
-        ranges = ranges_of(fleet)
-        costs = fleet.step_costs(ranges.tpot[1] if slow else 1)
-        vars(fleet)["step_costs"] = lambda: costs
-        slo = Slo(
-            **limits | {"ttft_ms": limits["ttft_ms"] * (ranges.tpot[1] / ranges.ttft[1] if slow else 1)}
-        )
-        return summarize(simulate(requests, Load(), fleet, token_times=False), slo).meets(slo)
-
-    fewest, costs = {}, []
-    routers = ("least-loaded", "sticky", "prefix-aware")[: 3 if seed % 2 else 1]
-    for (gpu, price), *values in itertools.product(
-        (("L40S", 1), ("H100-SXM", 3.5)), (1, 2), (8, 64), (512, 4096), routers
-    ):
-        flags = dict(zip(NAMES, values, strict=True))
-        count = next((n for n in range(1, 9) if meets(gpu, flags | {"replicas": n}, slow=True)), np.inf)
-        fewest[gpu, *values] = count
-        costs.append(price * values[0] * count)
-    rows = plan["candidates"]
-    assert rows[0]["usd_per_hour"] == min(costs) < max(costs)
-    assert [row["usd_per_hour"] for row in rows] == sorted(row["usd_per_hour"] for row in rows)
+@pytest.mark.parametrize(
+    ("seed", "limits"),
+    [
+        (0, {"ttft_ms": 1500, "tpot_ms": 55}),
+        (1, {"ttft_ms": 2500, "worst_gap_ms": 80, "attainment": 0.99}),
+        (2, {"ttft_ms": 2000, "itl_ms": 70}),
+        (3, {"e2e_ms": 5000}),
+        (4, {"ttft_ms": 600}),
+        (5, {"ttft_ms": 1500, "worst_gap_ms": 100}),
+    ],
+)
+def test_no_config_of_a_fine_grid_is_5_percent_cheaper_and_the_safe_range_holds(cli, tmp_path, seed, limits):
+    has_sessions = seed == 5
+    log, words = seeded_log(tmp_path / "log.csv", seed, sessions=has_sessions), to_words(limits)
+    plan = cli("plan", log, "--model", "llama-3.1-8b", "--gpu", "L40S", *words, "--json").json
+    requests, rows = resolve_workload(open_store(None), "log", Selection()), plan["candidates"]
     for row in rows:
-        flags = {name: row[name] for name in NAMES}
-        assert row["replicas"] == fewest[row["gpu"], *flags.values()]
-        assert meets(row["gpu"], flags | {"replicas": row["replicas_expected"]}, slow=False)
-    dropped = [row for row in plan["rejected"] if row["dropped"]]
-    assert len(dropped) > len(rows)
-    assert all(row["reason"] for row in dropped)
+        assert holds(requests, limits, from_words(row["flags"]) | {"replicas": row["replicas"]})
+    best = from_words(rows[0]["flags"]) | {"replicas": rows[0]["replicas"]}
+    for end in ("low", "high"):
+        assert holds(requests, limits, best | {"max_num_seqs": plan[f"safe_max_num_seqs_{end}"]})
+
+    gpus = math.ceil(rows[0]["gpu_count"] / 1.05) - 1  # the most that cost over 5% less
+    assert gpus >= 1
+    layouts = [{"tensor_parallel_size": size, "replicas": gpus // size} for size in (1, 2) if gpus >= size]
+    if has_sessions:
+        layouts = [layouts[0] | {"routing": router} for router in ("least-loaded", "sticky", "prefix-aware")]
+    grid = (
+        layout | {"max_num_seqs": seqs, "max_num_batched_tokens": budget}
+        for layout, seqs, budget in itertools.product(layouts, SEQS, BUDGETS)
+    )
+    assert [flags for flags in grid if holds(requests, limits, flags)] == []
+
+
+def test_a_trial_is_not_reused_for_a_max_num_seqs_with_smaller_cuda_graphs():
+    """No limit is reached, but a step of 512 tokens is in a CUDA graph only from a max_num_seqs of 256 on."""
+    requests = workload(np.arange(60.0), 512, 4)
+    task = Task.of(demand_of(requests, 2048), Slo(ttft_ms=1000))
+    shared, flags = Trials(task), {"max_model_len": 2048, "max_num_batched_tokens": 512}
+    found = []
+    for seqs in (256, 64):
+        fleet = Deployment.from_flags("llama-3.1-8b", "B200", flags | {"max_num_seqs": seqs})
+        found.append(Search(shared, fleet).trial(1, Check(task.whole)).summary.ttft_p95_ms)
+        assert found[-1] == pytest.approx(summarize(simulate(requests, Load(), fleet)).ttft_p95_ms, abs=0.01)
+    assert found[0] < found[1]
+
+
+@pytest.mark.parametrize("flags", [{}, {"stream_interval": 3}, {"max_num_batched_tokens": 256}], ids=str)
+def test_a_trial_counts_the_slow_gaps_that_the_token_times_show(flags):
+    rng = np.random.default_rng(0)
+    requests = workload(
+        rng.exponential(0.1, 200).cumsum(), rng.integers(50, 1500, 200), rng.integers(1, 300, 200)
+    )
+    fleet = Deployment.from_flags("llama-3.1-8b", "L40S", flags | {"max_model_len": 2048})
+    run = simulate(requests, Load(), fleet)
+    gaps = np.concatenate([np.diff(times) for times in run.collect().requests["token_us"]])
+    gaps = gaps[gaps > 0]
+    slo = Slo(itl_ms=(np.median(gaps) + 0.5) / 1000)
+    trial = run_trial(Window.of(requests, slo), fleet, Load(), to_the_end=True)
+    assert trial.summary.itl_attainment == pytest.approx((gaps <= 1000 * slo.itl_ms).mean(), abs=1e-3)
+    assert not trial.meets
+
+
+def test_a_config_beside_a_cliff_loses_to_one_that_costs_the_same():
+    """Steps of 10 ms and 0.1 ms a token: a gap of 230 ms allows a budget of 2,200, and 2,048 is just below."""
+    requests = workload(
+        np.repeat(np.arange(0, 200, 4.0), 2) + np.tile([0, 0.2], 50), np.tile([10, 6000], 50), 60
+    )
+    task = Task.of(demand_of(requests, 8192), Slo(worst_gap_ms=230, ttft_ms=780))
+    flags = {"step_ms": 10, "token_ms": 0.1, "max_model_len": 8192, "max_num_seqs": 16, "replicas": 1}
+    fleet = Deployment.from_flags("llama-3.1-8b", "H100", flags)
+    (sizing,) = size_batch(task, Batch([fleet], ("max_num_batched_tokens",)))
+    assert (sizing.replicas, sizing.beside_a_cliff) == (1, False)
+    for factor in (0.8, 1.25):
+        beside = fleet.with_flags(max_num_batched_tokens=round(sizing.max_num_batched_tokens * factor))
+        assert summarize(simulate(requests, Load(), beside), task.slo).meets(task.slo)
 
 
 @pytest.mark.parametrize("hashed", [False, True])
@@ -96,7 +159,8 @@ def test_sharing_trials_between_values_of_max_num_seqs_changes_nothing(hashed, u
         together, alone = Search(shared, config), Search(Trials(task), config)
         counts.append(together.fewest("slow"))
         assert counts[-1] == alone.fewest("slow")
-        assert together.trial(counts[-1], "slow").summary == alone.trial(counts[-1], "slow").summary
+        check = Check(task.whole, "slow")
+        assert together.trial(counts[-1], check).summary == alone.trial(counts[-1], check).summary
     assert counts[0] > counts[2]
 
 
@@ -114,6 +178,8 @@ def test_a_hopeless_trial_stops_early():
     [
         ({"e2e_ms": 1050}, 4),  # nobody may wait
         ({"worst_gap_ms": 99}, None),
+        ({"itl_ms": 99}, None),
+        ({"itl_ms": 100, "ttft_ms": 150}, 4),
         ({"ttft_ms": 1e6, "classes": [{"min_prompt_tokens": 200, "ttft_ms": 150}]}, 4),  # 2% of the requests
     ],
 )
@@ -127,6 +193,9 @@ def test_a_fleet_is_sized_for_every_limit_and_class(limits, replicas):
         "replicas": 9,
     }
     requests = workload(np.arange(200) / 3.5, np.where(np.arange(200) % 50 == 49, 200, 100), 10)
-    fleet = size_fleet(requests, Deployment.from_flags("llama-3.1-8b", "L4", flags), Slo(**limits))
+    fleet = size_fleet(
+        Task.of(demand_of(requests, 512), Slo(**limits)), Deployment.from_flags("llama-3.1-8b", "L4", flags)
+    )
     assert (fleet.sizing.replicas, fleet.usd_per_month) == (replicas, replicas and replicas * 0.45 * 730)
-    assert replicas or "p95 worst gap is 100 ms against 99" in fleet.sizing.reason
+    why = "0.0% of the gaps" if "itl_ms" in limits else "p95 worst gap is 100 ms against 99"
+    assert replicas or why in fleet.sizing.reason

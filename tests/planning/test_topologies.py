@@ -65,30 +65,17 @@ def test_pools_and_shorter_drafts_are_tried_when_asked(cli, busy_log):
         row["replicas"] + row["prefill_replicas"] for row in pooled
     ]
     assert "disaggregation" in pooled[0]["evidence"]
+    assert '"kv_role": "kv_consumer"' in pooled[0]["serve_command"]
+    assert '"kv_role": "kv_producer"' in pooled[0]["prefill_serve_command"]
     # Half of first tokens and a quarter of second ones make 0.375.
     assert with_fewer_tokens({}, 0.375, 2, 1)["acceptance_rate"] == 0.5
 
 
-def test_unmeasured_hardware_is_listed_but_is_the_answer_only_when_asked_for(cli, busy_log, tmp_path):
+def test_unmeasured_hardware_competes_at_the_slow_end_of_its_wider_range(cli, busy_log, tmp_path):
     (tmp_path / "prices.toml").write_text("[MI300X]\nprice_per_hour = 0.1\n[H100]\nprice_per_hour = 3\n")
-    words = (
-        "plan",
-        busy_log,
-        "--model",
-        "llama-3.1-8b",
-        "--gpu-file",
-        tmp_path / "prices.toml",
-        "--limit",
-        300,
-        *SLO,
-    )
-    plan = cli(*words).json
-    assert [*dict.fromkeys((row["gpu"], row["held_back"]) for row in plan["candidates"])] == [
-        ("H100-SXM", False),
-        ("MI300X", True),
-    ]
-    assert "H100-SXM" in plan["answers"][0]
-    assert any("ask for it with --gpu MI300X" in answer for answer in plan["answers"])
-    asked = cli(*words, "--gpu", "H100,MI300X").json["answers"]
-    assert "MI300X" in asked[0]
-    assert "no server was measured with the GPU MI300X" in asked[1]
+    words = ("--model", "llama-3.1-8b", "--gpu-file", tmp_path / "prices.toml", "--limit", 300, *SLO)
+    plan = cli("plan", busy_log, *words).json
+    best, measured = plan["candidates"][0], next(row for row in plan["candidates"] if row["gpu"] != "MI300X")
+    assert (best["gpu"], best["held_back"]) == ("MI300X", False)
+    assert best["slow_factor"] > measured["slow_factor"]
+    assert "no server was measured with the GPU MI300X" in plan["answers"][1]

@@ -138,7 +138,14 @@ def _next_ns(cost: Record, engine: Record) -> int:
 
 @inlined
 def _stream(
-    r: Recorder, engine: Record, request: Record, times: Record, seen: NDArray[np.int64], steps: int, gap: int, slow_gaps: int
+    r: Recorder,
+    engine: Record,
+    request: Record,
+    times: Record,
+    seen: NDArray[np.int64],
+    steps: int,
+    gap: int,
+    slow_gaps: int,
 ) -> None:
     """Write down when the client sees the tokens of `steps` steps, between which `gap` is the longest."""
     keep, interval = r.cursors[0].keeps_tokens and times.measured, engine.stream_interval

@@ -11,7 +11,7 @@ CREATE TABLE plans (
     slo_tpot_ms DOUBLE,  -- The SLO's limit on TPOT, ms.
     slo_target DOUBLE,  -- The attainment that the SLO asks for, 0 to 1.
     growth DOUBLE,  -- The plan is for this many times the logged users.
-    simulated INTEGER,  -- Candidates that were simulated for it, or ruled out by the simulation of a neighbour.
+    simulated INTEGER,  -- Candidates that were searched for it. Each is a setup behind one router.
     reused INTEGER,  -- Candidates whose result an earlier plan had stored.
     safe_max_num_seqs_low INTEGER,  -- The lowest max_num_seqs at which the best fleet meets the SLO at the slow end.
     safe_max_num_seqs_high INTEGER,  -- The highest, of values up to 1,024.
@@ -23,18 +23,18 @@ CREATE TABLE plans (
     saving_usd_per_month DOUBLE,  -- Today's cost less that of the best candidate, whose replicas hold at the slow end.
     saving_usd_per_month_expected DOUBLE,  -- The same with its replicas_expected.
     saving_usd_per_month_fast DOUBLE,  -- The same with its replicas_fast.
-    verdict VARCHAR,  -- cheaper or dearer than today over the whole range, else tie.
+    verdict VARCHAR,  -- cheaper than today by over 5%, or dearer over the whole range, else tie.
     break_even_gpu_price DOUBLE,  -- $ an hour for one GPU at which the best candidate costs as much as today.
     resized_replicas INTEGER,  -- Replicas that today's config needs at the slow end, with spares.
     resized_replicas_fast INTEGER,  -- The same at the fast end.
     resized_usd_per_month DOUBLE,  -- What resized_replicas cost.
     resized_usd_per_month_fast DOUBLE,  -- What resized_replicas_fast cost.
-    resized_verdict VARCHAR,  -- The best candidate against today's config resized: cheaper or dearer over both ranges, else tie.
+    resized_verdict VARCHAR,  -- The best candidate against today's config resized, at the same ends of their ranges: cheaper, dearer or tie.
     resized_break_even_gpu_price DOUBLE,  -- $ an hour for one GPU at which it costs as much as resized_replicas.
     hourly_replicas INTEGER[],  -- Replicas of the best candidate for each hour from the first request, with spares.
     hourly_usd_per_month DOUBLE,  -- What a fleet that follows them costs, with cold starts and draining.
     api_usd_per_month DOUBLE,  -- What the same tokens cost at the API's prices.
-    api_break_even DOUBLE,  -- The multiple of the traffic at which the API costs as much as the best candidate.
+    api_break_even DOUBLE,  -- The multiple of the planned traffic from which self-hosting stays cheaper than the API; null if there is none.
     speed DOUBLE,  -- The log's time was compressed by this factor.
     slo_e2e_ms DOUBLE,  -- The SLO's limit on end-to-end time, ms.
     slo_worst_gap_ms DOUBLE,  -- The SLO's limit on the worst gap, ms.
@@ -76,5 +76,24 @@ CREATE TABLE plans (
     period_since TIMESTAMPTZ,  -- The time that `since` stood for; null without one.
     period_until TIMESTAMPTZ,  -- The time at which the chosen period ends; null if it is open.
     diagnostics STRUCT(code VARCHAR, severity VARCHAR, message VARCHAR, remedy VARCHAR, "values" VARCHAR)[],
-    slo_itl_ms DOUBLE  -- The SLO's limit on inter-token latency, ms.
+    slo_itl_ms DOUBLE,  -- The SLO's limit on inter-token latency, ms.
+    kept_headroom DOUBLE,  -- At the expected step time, every fleet also meets the SLO when the traffic comes this share faster.
+    tokens_per_month DOUBLE,  -- Prompt and output tokens of the planned traffic, at its mean rate.
+    peak_itl_p50_ms DOUBLE,  -- The best fleet's median inter-token latency on the peak, ms.
+    peak_itl_p99_ms DOUBLE,  -- Its 99th percentile, ms.
+    cost_curve STRUCT(volume DOUBLE, setup VARCHAR, gpu VARCHAR, replicas INTEGER, gpu_count INTEGER, rented_gpus INTEGER, usd_per_month DOUBLE)[],  -- What each leading setup needs at multiples of the planned traffic; at each, the cheapest first.
+    advice VARCHAR,  -- The least change that the best candidate does not beat: stay, resize, retune (on today's GPU) or move.
+    current_gpu VARCHAR,  -- Today's kind of GPU.
+    current_replicas INTEGER,  -- Today's replicas.
+    current_gpu_count INTEGER,  -- Today's GPUs.
+    current_rented_gpus INTEGER,  -- Those of them that are not owned, rounded up to whole nodes.
+    current_gpu_price DOUBLE,  -- $ an hour for one of those.
+    current_serve_command VARCHAR,  -- The command that starts one of today's replicas.
+    current_runs_out_at DOUBLE,  -- The highest multiple of the planned traffic at which today's fleet meets the SLO, within 5%; null if none was found.
+    resized_gpu_count INTEGER,  -- The GPUs of resized_replicas.
+    autoscaled_min_replicas INTEGER,  -- The autoscaler's lower bound, with spares: the fleet for the volume of the quietest hour.
+    autoscaled_max_replicas INTEGER,  -- Its upper bound: the fixed fleet.
+    spot_usd_per_month DOUBLE,  -- reserved_usd_per_month with spot GPUs in place of those on demand; null with no spot price.
+    api_break_even_tokens_per_month DOUBLE,  -- api_break_even as prompt and output tokens a month.
+    api_compared_up_to DOUBLE  -- The highest multiple of the traffic at which a fleet was sized to compare it with the API.
 )
