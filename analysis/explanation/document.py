@@ -129,7 +129,7 @@ def _load(tenant: str | None, change: LoadChange) -> str:
 
 def _remedy_words(explanation: Explanation, remedy: Remedy) -> str:
     count = sum(each.cause != "unexplained" for each in explanation.incidents)
-    which = "it" if len(explanation.incidents) == 1 else f"all {count} incidents"
+    which = "it" if len(explanation.incidents) == 1 else "both incidents" if count == 2 else f"all {count} incidents"
     if 1 < len(explanation.incidents) != count:
         which = f"the {counted(count, 'incident')} that the traffic explains"
     lead = (

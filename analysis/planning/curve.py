@@ -30,7 +30,7 @@ VOLUMES = (0.5, 1.0, 1.5, 2.0, 3.0)
 _LEADING_GPUS = 3
 _MOST_USERS = 1000  # times the logged ones, as --growth allows
 _FEWEST_REQUESTS = 30
-_MOST_REQUESTS = 400_000  # A log that would grow beyond this is cut to its busiest stretch first.
+_MOST_REQUESTS = 150_000  # A log that would grow beyond this is cut to its busiest stretch first.
 _MOST_TO_CONFIRM = 2_000_000  # At the break-even it is not cut before this.
 _RESOLUTION = 1.05  # of the volume at which a fleet runs out
 _POOLING = 16  # More traffic is taken to lower the cost a token of n replicas by at most 1 + this / n times.
@@ -229,18 +229,24 @@ class CostCurve:
         own. From there the same holds for the fleet of that volume, until no smaller fleet will do.
         """
 
-        def cheapest(volume: float, task: Task | None = None) -> Bill | None:
-            sized = zip(rivals, self._size(rivals, volume, task), strict=True)
-            bills = [self._bill(rival, volume, count) for rival, count in sized if count]
-            return min(bills, key=lambda each: (bool(each.shortage), each.usd_per_hour), default=None)
+        def cheapest(among: Sequence[Candidate], task: Task | None = None) -> tuple[Bill, Candidate] | None:
+            sized = zip(among, self._size(among, volume, task), strict=True)
+            bills = [(self._bill(rival, volume, count), rival) for rival, count in sized if count]
+            return min(bills, key=lambda each: (bool(each[0].shortage), each[0].usd_per_hour), default=None)
 
-        api_usd = _api_bill(self._task.demand, prices)
-        while (bill := cheapest(volume)) and (lower := _rounded_up(bill.usd_per_hour / api_usd)) < volume:
-            if not (volume := lower):
-                return 0.0
+        api_usd, among, found = _api_bill(self._task.demand, prices), rivals, None
+        while volume:  # the other setups are sized only where the last one to win gets no further
+            found = cheapest(among)
+            if found and (lower := _rounded_up(found[0].usd_per_hour / api_usd)) < volume:
+                volume, among = lower, [found[1]]
+            elif len(among) == len(rivals):
+                break
+            else:
+                among = rivals
+        among = [found[1]] if found else rivals
         # The users that growth draws have a few more or fewer tokens than the mean, so the API's bill differs.
         while task := self._task_at(volume, _MOST_TO_CONFIRM):
-            if not (bill := cheapest(volume, task)) or bill.shortage:
+            if not (found := cheapest(among, task)) or (bill := found[0]).shortage:
                 return None
             is_cut = self._task.demand.whole.requests.height * volume > _MOST_TO_CONFIRM
             there = api_usd * volume if is_cut else _api_bill(task.demand, prices)

@@ -200,7 +200,7 @@ def _why(plan: Plan, fleet: Advised) -> str:
     if fleet.setup and plan.kept_headroom is not None:
         spares = f", and includes {counted(best.spares, 'spare replica')}" if best.spares else ""
         has = (
-            f"{fleet.choice.headroom - 1:.0%}"
+            f"{fleet.choice.headroom - 1:,.0%}"
             if fleet.choice and fleet.choice.headroom
             else f"at least {plan.kept_headroom:.0%}"
         )

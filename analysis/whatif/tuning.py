@@ -179,18 +179,18 @@ class Tuner:
             tried[limits] = search.tried(min(replicas, search.most), range_end)
             if tried[limits].meets:
                 break
-        self._limits = min(tried, key=lambda each: (not tried[each].meets, tried[each].strain.worst))
+        self._limits = min(tried, key=lambda each: (not tried[each].meets, _distance(tried[each])))
         return tried[self._limits]
 
     def _moves(self, tried: dict[Limits, Trial]) -> Iterator[Limits]:
         """The configs that may pass where these do not, from the nearest miss on."""
-        ranked = sorted(tried, key=lambda each: tried[each].strain.worst)
+        ranked = sorted(tried, key=lambda each: _distance(tried[each]))
         for limits in ranked if BUDGET in self.tuned else ():
             if way := _way(tried[limits]):
                 yield from _along(tried, limits, 1, way, False)
         for place, limits in enumerate(ranked):
             trial = tried[limits]
-            way, is_near = _way(trial), place < _NEAREST and trial.strain.worst < _NEAR
+            way, is_near = _way(trial), place < _NEAREST and _distance(trial) < _NEAR
             batch, summary = trial.largest_batch, trial.summary
             if SEQS in self.tuned:
                 if batch >= trial.config.max_num_seqs:
@@ -240,6 +240,11 @@ class Tuner:
             elif search.holds(replicas, "slow"):
                 return search, False
         return self.best, bool(self.tuned)
+
+
+def _distance(trial: Trial) -> float:
+    """How far it is from passing. Many misses count even if each is slight, but grow far faster than a strain."""
+    return max(trial.strain.worst, 0 if trial.summary.overloaded else math.pow(trial.strain.misses, 0.2))
 
 
 def _way(trial: Trial) -> int:

@@ -38,7 +38,7 @@ def test_the_answer_holds_in_an_hour_that_is_harder_than_the_busiest(
         *np.repeat(np.arange(7200, 10_800, 60.0), 5),
     ]
     log = trace_file([(t, 100, 10) for t in times])
-    plan = cli("plan", log, *SERIAL, "--gpu", "L40S,H100", "--current", "2xL40S", "--json").json
+    plan = cli("plan", log, *SERIAL, "--gpu", "L40S,H100", "--current", "2xL40S --routing least-loaded", "--json").json
     best = plan["candidates"][0]
     assert [row["replicas"] for row in plan["candidates"]] == [5, 5]
     assert (best["replicas"], plan["worst_hour_attainment"], best["worst_hour_attainment"]) == (5, 1, 1)

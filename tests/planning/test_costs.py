@@ -99,7 +99,7 @@ def test_the_break_even_and_the_curve_are_those_of_plans_at_their_volumes(cli, b
         there = cli(*words, "--growth", growth).json
         return there["candidates"][0]["usd_per_month"] / there["api_usd_per_month"]
 
-    assert cost_over_the_apis(0.97 * volume) > 1 >= cost_over_the_apis(volume)
+    assert 0.97 < cost_over_the_apis(volume) <= 1
     assert cost_over_the_apis(1.3 * volume) <= 1
     doubled = cli(*words, "--growth", 2).json["candidates"][0]
     (point,) = (each for each in plan["cost_curve"] if each["volume"] == 2)

@@ -122,7 +122,8 @@ def test_a_trial_counts_the_slow_gaps_that_the_token_times_show(flags):
     gaps = gaps[gaps > 0]
     slo = Slo(itl_ms=(np.median(gaps) + 0.5) / 1000)
     trial = run_trial(Window.of(requests, slo), fleet, Load(), to_the_end=True)
-    assert trial.summary.itl_attainment == pytest.approx((gaps <= 1000 * slo.itl_ms).mean(), abs=1e-3)
+    low, high = ((gaps <= 1000 * slo.itl_ms + us).mean() for us in (-1, 1))  # token times are whole microseconds
+    assert 0.49 < low <= trial.summary.itl_attainment <= high < 0.51
     assert not trial.meets
 
 
