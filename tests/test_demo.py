@@ -57,7 +57,9 @@ def test_on_a_desktop_the_summary_is_one_screen_and_hovering_gives_values(demo, 
         assert len(seen.marks()) >= 3 and all(seen.marks())
         header = seen.page.locator("header")
         assert header.bounding_box()["y"] + header.bounding_box()["height"] < DESKTOP["height"]
-        assert all(part in header.inner_text() for part in ("within SLO", "Price", "Traffic", "to trust it"))
+        assert header.locator(".chart").count() == (name != "replay")
+        summary = seen.page.inner_text(".summary")
+        assert all(part in summary for part in ("SLO", "Price", "Traffic", "to trust it"))
         assert seen.too_wide("html, .scroll") == []
         load = seen.page.locator("section", has_text="Load by tenant")
         assert "14:00" in load.inner_text()
@@ -71,7 +73,7 @@ def test_on_a_desktop_the_summary_is_one_screen_and_hovering_gives_values(demo, 
 def test_on_a_phone_the_page_fits_and_charts_are_not_shrunk_past_reading(demo, name):
     with visit(demo["reports"][name], PHONE) as seen:
         assert all(seen.marks())
-        assert seen.too_wide("html, header .scroll") == []
+        assert seen.too_wide("html, .scroll") == []
         scales = "all => all.map(svg => svg.getBoundingClientRect().width / svg.getAttribute('width'))"
         assert min(seen.page.eval_on_selector_all(".chart svg", scales)) > 0.85
         assert seen.console == []

@@ -144,8 +144,9 @@ def _key_figures(explanation: Explanation) -> list[KeyFigure]:
     subject, incidents, remedy = explanation.subject, explanation.incidents, explanation.remedy
     seconds = sum(each.end_s - each.start_s for each in incidents) * subject.speed
     missed = sum(round(each.requests * (1 - each.attainment)) for each in incidents)
+    length = f"{seconds / 60:,.0f} minutes" if seconds >= 120 else counted(max(1, round(seconds)), "second")
     found = [
-        KeyFigure("Lasted", duration_text(round(seconds, 1)), f"in {counted(len(incidents), 'incident')}"),
+        KeyFigure("Lasted", length, f"in {counted(len(incidents), 'incident')}"),
         KeyFigure(
             "Too slow or failed", counted(missed, "request"), f"of the {subject.outcomes.height:,} in all"
         ),

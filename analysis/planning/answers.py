@@ -225,7 +225,7 @@ def _long_prompts(found: LongPrompts, best: Choice) -> Iterator[str]:
 
 def _against_today(plan: Plan, current: CurrentFleet, best: Choice) -> Iterator[str]:
     state = "meets" if current.current_meets_slo else "MISSES"
-    in_an_hour = share(1 - current.current_worst_hour_attainment)
+    in_an_hour = share(1 - (current.current_worst_hour_attainment or 0))
     yield (
         f"Today's fleet of {counted(current.current_gpu_count or 0, f'{current.current_gpu} GPU')} costs "
         f"{dollars(current.current_usd_per_month)} a month, and in simulation {state} the SLO: "

@@ -206,7 +206,8 @@ def _why(plan: Plan, fleet: Advised) -> str:
         )
         found.append(f"The advised fleet has {has} headroom{spares}.")
     if today and not today.current_meets_slo:
-        missed = 1 - min(today.current_slo_attainment, today.current_worst_hour_attainment or 1)
+        worst_hour = today.current_worst_hour_attainment  # which the first release did not store
+        missed = 1 - min(today.current_slo_attainment, 1 if worst_hour is None else worst_hour)
         when = (
             f": {share(missed)} of requests are too slow when it is busiest"
             if missed > 1 - plan.slo.attainment

@@ -119,7 +119,7 @@ class CurrentFleet:
     current_fleet: str
     current_usd_per_month: float | None
     current_slo_attainment: float
-    current_worst_hour_attainment: float
+    current_worst_hour_attainment: float | None
     current_meets_slo: bool
     current_errors: list[LatencyError]
     current_gpu: str | None

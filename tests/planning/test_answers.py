@@ -1,6 +1,10 @@
 """What a planner signs: every hour, the router, the parts of a saving, and no silent change."""
 
 import json
+import shlex
+import subprocess
+from tracefit.analysis.document.model import Document
+from tracefit.analysis.document.result import to_text
 
 import numpy as np
 import pytest
@@ -145,3 +149,18 @@ def test_the_context_is_kept_and_a_shorter_one_is_an_alternative_with_its_saving
     (said,) = (answer for answer in pinned["answers"] if "context" in answer.split(". ")[0] or "L4" in answer)
     assert said.startswith("No fleet of L4")
     assert "131,072" in said
+
+
+def test_a_line_for_more_gpus_drops_the_list_of_devices_and_is_pasted_as_it_is_printed(cli, trace_file):
+    today = """1xH100 CUDA_VISIBLE_DEVICES=0 vllm serve llama-3.1-8b -tp 1 --chat-template 'a --b c' """
+    today += "--served-model-name " + " ".join(f"name-{number}" for number in range(6))
+    words = ("plan", trace_file([(i, 100, 10) for i in range(20)]), "--gpu", "H200", "--ttft-ms", 900)
+    words += (*ONE_CONFIG[:4], "--tensor-parallel-size", 4, "--replicas", 1, "--current", today)
+    best = cli(*words, "--json").json["candidates"][0]
+    assert best["serve_command"].startswith("vllm serve")
+    assert "CUDA_VISIBLE_DEVICES=0 (dropped)" in best["changed_flags"]
+
+    printed = to_text(Document("", "", commands=[f"# a comment\n{best['serve_command']}"]), whole=False)
+    assert max(map(len, printed.splitlines())) <= 100 < len(best["serve_command"])
+    pasted = subprocess.run(["sh", "-c", f"""vllm() {{ printf '%s\\n' "$@"; }}\n{printed}"""], capture_output=True, text=True)
+    assert pasted.stdout.splitlines() == shlex.split(best["serve_command"])[1:]

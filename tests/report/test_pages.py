@@ -41,7 +41,7 @@ def test_the_browser_would_notice_a_request_and_an_error(tmp_path):
         ("shapes", ["SIMULATED, NOT MEASURED", "shape map"]),
         ("support", TRAFFIC),
         ("run", ["Latency", "the queue", *TRAFFIC]),
-        ("plan", ["SIMULATED, NOT MEASURED", "a month"]),
+        ("plan", ["SIMULATED, NOT MEASURED", "a month", "a year"]),
     ],
 )
 def test_each_kind_of_report_draws_offline(cli, tmp_path, released_store, name, expected):
