@@ -46,9 +46,7 @@ def main() -> int:
             theirs_s = min(before_s, after_s)
             plan = json.loads(ours.out)
             assert plan["candidates"], plan["answers"]
-            detail = (
-                f"{plan['simulated']} setups in {ours.wall_s:.1f} s, against {theirs_s:.1f} s for one"
-            )
+            detail = f"{plan['simulated']} setups in {ours.wall_s:.1f} s, against {theirs_s:.1f} s for one"
             met.append(
                 within(f"{case} plan, over AISimulate's wall time", ours.wall_s / theirs_s, target, detail)
             )

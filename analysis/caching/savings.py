@@ -115,7 +115,7 @@ def savings(
     *,
     is_peak: bool = False,
 ) -> Savings:
-    """`workload` fits the deployment's max_model_len. A window that the user chose `is_peak`, as in a plan."""
+    """`workload` fits the fleet's max_model_len. A window that the user chose `is_peak`, as in a plan."""
     if (gpu := fleet.replica.gpu) is None:
         raise InputError("Savings are counted in GPUs. Name one with --gpu.")
     fleet.check_runnable()

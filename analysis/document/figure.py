@@ -19,7 +19,7 @@ WIDTH, HEIGHT = 720, 240
 
 @dataclass(frozen=True)
 class Repricing:
-    """What lets a reader change the prices and the volume of a chart of fleets. repricing.js draws its bars."""
+    """The data with which repricing.js lets a reader change the prices and the volume of a chart."""
 
     fleets: Sequence[Mapping[str, Any]]  # each has volume, name, gpu, rented_gpus, usd_per_month and kind
     prices: Mapping[str, float]  # by GPU, at which those costs were taken

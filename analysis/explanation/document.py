@@ -1,5 +1,6 @@
 """An explanation in words."""
 
+import shlex
 from datetime import UTC, datetime
 
 from tracefit.analysis.document.model import (
@@ -129,7 +130,13 @@ def _load(tenant: str | None, change: LoadChange) -> str:
 
 def _remedy_words(explanation: Explanation, remedy: Remedy) -> str:
     count = sum(each.cause != "unexplained" for each in explanation.incidents)
-    which = "it" if len(explanation.incidents) == 1 else "both incidents" if count == 2 else f"all {count} incidents"
+    which = (
+        "it"
+        if len(explanation.incidents) == 1
+        else "both incidents"
+        if count == 2
+        else f"all {count} incidents"
+    )
     if 1 < len(explanation.incidents) != count:
         which = f"the {counted(count, 'incident')} that the traffic explains"
     lead = (
@@ -247,8 +254,9 @@ def incident_sections(explanation: Explanation) -> list[Section]:
 
 
 def _deployment(fleet: Fleet) -> str:
-    gpu, _, flags = fleet.words.partition("x")[2].partition(" ")
-    return f"{fleet.replica.model.name} on {counted(fleet.gpu_count, f'{gpu} GPU')}, as {counted(fleet.replicas, 'replica')} {flags}".strip()
+    gpu, flags = fleet.replica.gpu and fleet.replica.gpu.name, shlex.join(shlex.split(fleet.words)[1:])
+    gpus, replicas = counted(fleet.gpu_count, f"{gpu} GPU"), counted(fleet.replicas, "replica")
+    return f"{fleet.replica.model.name} on {gpus}, as {replicas}" + (f" with {flags}" if flags else "")
 
 
 def incident_document(explanation: Explanation) -> Document:
@@ -289,7 +297,8 @@ def incident_document(explanation: Explanation) -> Document:
         summary.trust.append("A remedy is simulated on the incidents alone. Test it before you make it.")
     if explanation.resized_replicas:
         summary.facts["As planned"] = (
-            f"With its flags unchanged, it needs {counted(explanation.resized_replicas, 'replica')} to meet the "
+            f"With its flags unchanged, it needs {counted(explanation.resized_replicas, 'replica')} to meet "
+            "the "
             "SLO in every hour with a plan's margins. `tracefit plan` also searches flags and GPUs."
         )
     if incident.simulated_attainment is not None:

@@ -174,7 +174,7 @@ class RemedyOptions(Options):
     """The changes to try"""
 
     offload_gib: float | None = Field(None, gt=0, le=2048)
-    """The host memory, for each GPU, with which CPU offload is tried. Default: the GPU file's host_memory_gib."""
+    """The host memory, for each GPU, with which CPU offload is tried. Default: the GPU's host_memory_gib."""
     lower_precision: bool = False
     """Also try an fp8 KV cache. Its effect on answers is not tested."""
     headroom: float = Field(HEADROOM, ge=0, le=10)

@@ -94,9 +94,15 @@ def _cheapest(plan: Plan, rows: list[Choice], problem: Problem) -> Iterator[str]
         f"limit is {best.limited_by}. The plan keeps at least {plan.kept_headroom:.0%} (--headroom)."
     )
     if plan.peak_itl_p99_ms:
-        yield f"On the peak, ITL is {plan.peak_itl_p50_ms:,.1f} ms at the median and {plan.peak_itl_p99_ms:,.1f} ms at p99."
+        yield (
+            f"On the peak, ITL is {plan.peak_itl_p50_ms:,.1f} ms at the median and "
+            f"{plan.peak_itl_p99_ms:,.1f} ms at p99."
+        )
     if best.rented_gpus != best.gpu_count and not best.prefill_pool:
-        yield f"It is billed for {counted(best.rented_gpus or 0, 'rented GPU')}: the owned ones are used first, and the rest come in whole nodes."
+        yield (
+            f"It is billed for {counted(best.rented_gpus or 0, 'rented GPU')}: the owned ones are used "
+            "first, and the rest come in whole nodes."
+        )
     if best.usd_per_month_spot is not None:
         yield (
             f"On spot GPUs it would cost {dollars(best.usd_per_month_spot)} a month, but the SLO is missed "
@@ -109,7 +115,10 @@ def _cheapest(plan: Plan, rows: list[Choice], problem: Problem) -> Iterator[str]
         safe = "the next values tried on either side miss the SLO, so the margin is thin"
     yield f"Run it with max_num_seqs {best.max_num_seqs:,}; {safe}."
     if best.beside_a_cliff:
-        yield "Keep max_num_seqs and the token budget as they are: a quarter more or less breaks the SLO by far."
+        yield (
+            "Keep max_num_seqs and the token budget as they are: a quarter more or less breaks the SLO by "
+            "far."
+        )
     rivals = [row for row in best_of_each_setup(rows)[1:] if row.could_be_cheapest and not row.held_back]
     if tied := [row.setup for row in rivals if row.rank == 1]:
         yield f"It ties with {', '.join(tied)} at the same cost."
@@ -160,7 +169,8 @@ def other_context(plan: Plan) -> Iterator[str]:
     best, longest = plan.best, f"the log's longest request has {plan.longest_request:,}"
     if best.rank and best.shortens_context:
         yield (
-            f"No fleet with the full context meets the SLO, so the line shortens it to {best.max_model_len:,} "
+            "No fleet with the full context meets the SLO, so the line shortens it to "
+            f"{best.max_model_len:,} "
             f"tokens. Longer requests will be refused; {longest}."
         )
         return
@@ -316,8 +326,10 @@ def scaled(scaling: Scaling) -> str:
     """Autoscaling in one line."""
     return (
         f"Scaled on a schedule it costs {dollars(scaling.hourly_usd_per_month)} a month, or "
-        f"{dollars(scaling.reserved_usd_per_month)} with {counted(scaling.reserved_replicas, 'replica')} reserved. "
-        f"An autoscaler between {scaling.autoscaled_min_replicas} and {scaling.autoscaled_max_replicas} replicas "
+        f"{dollars(scaling.reserved_usd_per_month)} with {counted(scaling.reserved_replicas, 'replica')} "
+        "reserved. "
+        f"An autoscaler between {scaling.autoscaled_min_replicas} and {scaling.autoscaled_max_replicas} "
+        "replicas "
         f"costs {dollars(scaling.autoscaled_usd_per_month)} and "
         f"{'meets' if scaling.autoscaled_meets_slo else 'MISSES'} the SLO."
     )
@@ -339,14 +351,21 @@ def against_an_api(plan: Plan, api: ApiCost) -> str:
     if fixed <= usd:
         text += ". The fleet is cheaper."
     elif reserved is not None and reserved < usd:
-        text += f". That is less than the fixed fleet, but more than the {dollars(reserved)} of the schedule with reserved GPUs."
+        text += (
+            f". That is less than the fixed fleet, but more than the {dollars(reserved)} of the schedule "
+            "with reserved GPUs."
+        )
     else:
         text += ". The API is cheaper."
     if api.api_break_even is None:
-        return f"{text} There is no volume from which a fixed fleet stays cheaper (sized up to {api.api_compared_up_to:,g}× this traffic)."
+        return (
+            f"{text} There is no volume from which a fixed fleet stays cheaper (sized up to "
+            f"{api.api_compared_up_to:,g}× this traffic)."
+        )
     if not api.api_break_even:
         return f"{text} With the GPUs that you own, self-hosting is cheaper at any volume."
     return (
-        f"{text} A fixed fleet stays cheaper from {token_words(api.api_break_even_tokens_per_month or 0)} a month, "
+        f"{text} A fixed fleet stays cheaper from {token_words(api.api_break_even_tokens_per_month or 0)} a "
+        "month, "
         f"which is {api.api_break_even:,g}× this traffic."
     )

@@ -34,7 +34,7 @@ class _Outcome:
 
 
 def scaling(task: Task, best: Candidate, curve: CostCurve, question: Question) -> Scaling:
-    """Neither the schedule nor the autoscaler has more replicas than the fixed fleet. Spares are always paid."""
+    """Neither the schedule nor the autoscaler has more replicas than the fixed fleet. Both pay the spares."""
     demand, most = task.demand, best.sizing.replicas or 1
     counts = [_for_hour(task, best, hour) for hour in range(demand.hours)]
     least = min(most, curve.replicas(best, _quietest_volume(demand)) or 1)

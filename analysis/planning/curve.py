@@ -225,8 +225,8 @@ class CostCurve:
     def _break_even(self, rivals: Sequence[Candidate], volume: float, prices: ApiPrices) -> float | None:
         """The volume from which self-hosting stays cheaper, given a `volume` from which it does.
 
-        The fleet for one volume carries any lower one, so it is cheaper down to where the API's bill equals its
-        own. From there the same holds for the fleet of that volume, until no smaller fleet will do.
+        The fleet for one volume carries any lower one, so it is cheaper down to where the API's bill equals
+        its own. From there the same holds for the fleet of that volume, until no smaller fleet will do.
         """
 
         def cheapest(among: Sequence[Candidate], task: Task | None = None) -> tuple[Bill, Candidate] | None:
@@ -244,7 +244,7 @@ class CostCurve:
             else:
                 among = rivals
         among = [found[1]] if found else rivals
-        # The users that growth draws have a few more or fewer tokens than the mean, so the API's bill differs.
+        # The users that growth draws have a few more or fewer tokens than the mean, and so another API bill.
         while task := self._task_at(volume, _MOST_TO_CONFIRM):
             if not (found := cheapest(among, task)) or (bill := found[0]).shortage:
                 return None

@@ -38,7 +38,8 @@ _TERMS = [
 ]
 _COST_COLUMNS = ("rank", "setup", "GPUs", "$/month", "$/month, fast end", "$/M output", "headroom", "note")
 _LATENCY_COLUMNS = (
-    "setup", "p95 TTFT ms", "p95 TPOT ms", "SLO met, peak", "worst hour", "cache hits", "KV used", "limited by",
+    "setup", "p95 TTFT ms", "p95 TPOT ms", "SLO met, peak", "worst hour", "cache hits", "KV used",
+    "limited by",
 )  # fmt: skip
 
 
@@ -64,7 +65,8 @@ def _gpus_of(row: Choice) -> str:
     other = (row.prefill_pool or row.gpu).split()[0].strip("'")
     if other == row.gpu or not (row.gpu_count and row.prefill_gpu_count):
         return gpu_words(row.gpu_count, row.gpu)
-    return f"{gpu_words(row.gpu_count - row.prefill_gpu_count, row.gpu)} and {gpu_words(row.prefill_gpu_count, other)}"
+    decoding = gpu_words(row.gpu_count - row.prefill_gpu_count, row.gpu)
+    return f"{decoding} and {gpu_words(row.prefill_gpu_count, other)}"
 
 
 def advised(plan: Plan) -> Advised:
@@ -107,7 +109,7 @@ def _first_screen(plan: Plan) -> Document:
 
 
 def brief(plan: Plan) -> Document:
-    """What a terminal shows: the decision, its cost and range, a line for each what-if, and the serve line."""
+    """What a terminal shows: the decision, its cost and range, each what-if in brief, and the serve line."""
     document = _first_screen(plan)
     if not plan.candidates:
         return replace(document, evidence=[*document.evidence, *plan.answers[1:]])
@@ -117,7 +119,8 @@ def brief(plan: Plan) -> Document:
         *other_context(plan),
         *(
             [
-                f"A few long prompts force this fleet: the page prices a looser limit for those of {plan.long_prompts.long_prompt_tokens:,} tokens or more."
+                "A few long prompts force this fleet: the page prices a looser limit for those of "
+                f"{plan.long_prompts.long_prompt_tokens:,} tokens or more."
             ]
             if plan.long_prompts
             else []

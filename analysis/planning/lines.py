@@ -15,7 +15,7 @@ _KV_ROLES = {"prefill": "kv_producer", "main": "kv_consumer"}
 
 
 def with_fitting_line(replica: Replica, written_for_gpus: int) -> Replica:
-    """The replica without what its line says of another number of GPUs, and with what its own number needs."""
+    """The replica without what its line says of another number of GPUs, and with what its own needs."""
     line, gpus = replica.line, replica.parallel.gpus
     machine = replica.gpu.machine_gpus if replica.gpu else gpus
 

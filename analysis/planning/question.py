@@ -81,7 +81,7 @@ class PlanOptions(SloOptions):
     scale_lag_s: float = Field(60, ge=0, le=3600)
     """With --hourly: the autoscaler sees the load averaged over this long."""
     reserved_discount: float = Field(0.3, ge=0, lt=1)
-    """With --hourly: the share of a GPU's price that reserving it saves, if the GPU file has no such price."""
+    """With --hourly: the share of a GPU's price that reserving it saves, unless the GPU file says."""
     api_price: str | None = None
     """An API's $ per million input, output and cached tokens, such as 0.60/2.40 or 0.60/2.40/0.06."""
 

@@ -226,7 +226,8 @@ def space_of(question: Question, slo: Slo, catalogue: Mapping[str, Gpu] | None =
         raise InputError("--search-speculation needs --speculative-config and --acceptance-rate. Add them.")
     if question.disaggregate and space.pinned.kv_offloading_size:
         raise InputError(
-            "--kv-offloading-size takes vLLM's one KV connector, which --disaggregate needs. Drop one of them."
+            "--kv-offloading-size takes vLLM's one KV connector, which --disaggregate needs. Drop one of "
+            "them."
         )
     return space
 

@@ -192,7 +192,7 @@ def _costs(candidate: Candidate) -> _Costs | None:
 
 
 def _verdict(before: _Costs, after: _Costs) -> Verdict:
-    """A saving must be worth the change, and be no loss anywhere in the range. The words are public, in SQL."""
+    """A saving must be worth the change, and no loss anywhere in the range. The words are public in SQL."""
     savings = [old - new for old, new in zip(before, after, strict=True)]
     if savings[0] > WORTH_A_CHANGE * before[0] and min(savings) >= 0:
         return "cheaper"

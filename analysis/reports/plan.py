@@ -131,7 +131,10 @@ def _monthly_costs(plan: Plan) -> Figure:
         ),
         bars.mark_text(align="left", dy=-7, fontSize=13).encode(x=alt.value(0), text="label:N"),
     ).properties(width="container", height=alt.Step(34))
-    query = f"SELECT gpu, gpu_count, usd_per_month FROM plan_candidates WHERE plan_id = {literal(plan.plan_id)} AND rank IS NOT NULL"
+    query = (
+        f"SELECT gpu, gpu_count, usd_per_month FROM plan_candidates WHERE plan_id = {literal(plan.plan_id)} "
+        "AND rank IS NOT NULL"
+    )
     caption = "The cheapest first. Change the traffic or a price below, and the ranking follows."
     repricing = Repricing(fleets, prices, volumes, HOURS_A_MONTH)
     return Figure("What each fleet costs a month", caption, chart, [query], "simulated", True, repricing)

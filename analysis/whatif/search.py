@@ -118,7 +118,7 @@ class Search:
         return not self.alone(self.trials.searched(range_end)[0]).meets
 
     def tried(self, replicas: int, range_end: RangeEnd) -> Trial:
-        """The first of the search's checks that it misses, or else the one that it comes nearest to missing."""
+        """Its trial on the first of the search's checks that it misses, or else on the hardest."""
         passed = []
         for check in self.trials.searched(range_end):
             if not (trial := self.trial(replicas, check)).meets:

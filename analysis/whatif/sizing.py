@@ -158,7 +158,7 @@ def size_batch(task: Task, batch: Batch) -> list[Sizing]:
 
 
 def size_fleet(task: Task, fleet: Fleet, spares: int = 0, *, with_range: bool = False) -> Candidate:
-    """The fewest replicas of one config, by the rule of a plan. Its range and headroom take longer to find."""
+    """The fewest replicas of one config, by the rule of a plan. Its range and headroom take longer."""
     fleet = fleet.with_flags(replicas=None)
     if not with_range and (count := (tuner := Tuner(task, [fleet], ())).fewest("slow")):
         peak = tuner.best.trial(count, Check(task.windows[0]), to_the_end=True)

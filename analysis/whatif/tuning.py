@@ -1,8 +1,8 @@
 """The search for the scheduler's limits and the router with which a setup needs the fewest replicas.
 
-It has no grid. From a few first configs it follows what each one misses: a late first token calls for a larger
-token budget or more sequences, and a slow reply for a smaller budget or fewer. It halves the distance between
-two configs that miss in opposite ways, and goes on beyond the last one for as long as that helps.
+It has no grid. From a few first configs it follows what each one misses: a late first token calls for a
+larger token budget or more sequences, and a slow reply for a smaller budget or fewer. It halves the distance
+between two configs that miss in opposite ways, and goes on beyond the last one for as long as that helps.
 """
 
 import itertools
@@ -243,12 +243,12 @@ class Tuner:
 
 
 def _distance(trial: Trial) -> float:
-    """How far it is from passing. Many misses count even if each is slight, but grow far faster than a strain."""
+    """How far it is from passing. Many slight misses count too, but they grow far faster than a strain."""
     return max(trial.strain.worst, 0 if trial.summary.overloaded else math.pow(trial.strain.misses, 0.2))
 
 
 def _way(trial: Trial) -> int:
-    """1 if only first tokens are late, so that larger limits may help; -1 if only replies are slow; else 0."""
+    """1 if only first tokens are late, so larger limits may help; -1 if only replies are slow; else 0."""
     late, slow = trial.strain.late, trial.strain.slow
     return 0 if min(late, slow) > 1 else 1 if late >= slow else -1
 

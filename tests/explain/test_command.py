@@ -148,11 +148,21 @@ def test_an_explanation_can_be_written_for_a_chat(cli, logged, tmp_path):
 
 def test_incidents_of_one_cause_are_told_once_with_one_remedy_priced_by_the_month(cli, trace_file, tmp_path):
     """A replica serves one request a second. Three bursts bring 2, 3 and 2 a second, for 20 s each."""
-    bursts = [start + i / rate for start, rate in ((100, 2), (300, 3), (500, 2)) for i in range(20 * rate)]
-    calm = [t for t in np.arange(0.5, 700, 4) if not 0 <= (t - 100) % 200 < 22]
+    bursts = [start + i / rate for start, rate in ((100, 2), (700, 3), (1300, 2)) for i in range(20 * rate)]
+    calm = [t for t in np.arange(0.5, 1800, 3) if not -1 <= (t - 100) % 600 < 22]
     log = trace_file([(t, 100, 10) for t in sorted([*calm, *bursts])])
     (tmp_path / "prices.toml").write_text("[H100]\nprice_per_hour = 2\n")
-    serial = ("--token-ms", 0, "--step-ms", 99, "--no-async-scheduling", "--max-num-seqs", 1, "--ttft-ms", 300)
+    serial = (
+        "--token-ms",
+        0,
+        "--step-ms",
+        99,
+        "--no-async-scheduling",
+        "--max-num-seqs",
+        1,
+        "--ttft-ms",
+        300,
+    )
     asked = ("explain", log, *SERVER, *serial, "--gpu-file", tmp_path / "prices.toml")
     found = cli(*asked, "--json").json
     assert [each["cause"] for each in found["incidents"]] == ["sequence_slots"] * 3

@@ -3,13 +3,13 @@
 import json
 import shlex
 import subprocess
-from tracefit.analysis.document.model import Document
-from tracefit.analysis.document.result import to_text
 
 import numpy as np
 import pytest
 
 from tests.planning.test_plan import LLAMA, ONE_CONFIG, SERIAL, SLO
+from tracefit.analysis.document.model import Document
+from tracefit.analysis.document.result import to_text
 
 
 @pytest.fixture
@@ -42,7 +42,9 @@ def test_the_answer_holds_in_an_hour_that_is_harder_than_the_busiest(
         *np.repeat(np.arange(7200, 10_800, 60.0), 5),
     ]
     log = trace_file([(t, 100, 10) for t in times])
-    plan = cli("plan", log, *SERIAL, "--gpu", "L40S,H100", "--current", "2xL40S --routing least-loaded", "--json").json
+    plan = cli(
+        "plan", log, *SERIAL, "--gpu", "L40S,H100", "--current", "2xL40S --routing least-loaded", "--json"
+    ).json
     best = plan["candidates"][0]
     assert [row["replicas"] for row in plan["candidates"]] == [5, 5]
     assert (best["replicas"], plan["worst_hour_attainment"], best["worst_hour_attainment"]) == (5, 1, 1)
@@ -162,5 +164,7 @@ def test_a_line_for_more_gpus_drops_the_list_of_devices_and_is_pasted_as_it_is_p
 
     printed = to_text(Document("", "", commands=[f"# a comment\n{best['serve_command']}"]), whole=False)
     assert max(map(len, printed.splitlines())) <= 100 < len(best["serve_command"])
-    pasted = subprocess.run(["sh", "-c", f"""vllm() {{ printf '%s\\n' "$@"; }}\n{printed}"""], capture_output=True, text=True)
+    pasted = subprocess.run(
+        ["sh", "-c", f"""vllm() {{ printf '%s\\n' "$@"; }}\n{printed}"""], capture_output=True, text=True
+    )
     assert pasted.stdout.splitlines() == shlex.split(best["serve_command"])[1:]

@@ -116,7 +116,15 @@ def test_a_saving_of_two_percent_is_a_tie_in_the_headline_and_one_of_ten_is_not(
     cli, sql, steady, tmp_path, price, today, advice, decision
 ):
     (tmp_path / "ours.toml").write_text(f"[L40S]\nprice_per_hour = {price}\n[H100]\nprice_per_hour = 2\n")
-    out = cli("plan", steady, *SERIAL, "--gpu-file", tmp_path / "ours.toml", "--current", f"{today} --routing least-loaded").out
+    out = cli(
+        "plan",
+        steady,
+        *SERIAL,
+        "--gpu-file",
+        tmp_path / "ours.toml",
+        "--current",
+        f"{today} --routing least-loaded",
+    ).out
     assert " ".join(out.split()).startswith(f"SIMULATED: {decision}")
     assert sql("SELECT advice FROM plans") == [{"advice": advice}]
     assert max(map(len, out.splitlines())) <= 100 and len(out.splitlines()) <= 28
@@ -125,7 +133,16 @@ def test_a_saving_of_two_percent_is_a_tie_in_the_headline_and_one_of_ten_is_not(
 
 @pytest.mark.system
 def test_the_saving_against_today_is_told_apart_from_mere_resizing(cli, steady, prices):
-    plan = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--current", "6 x H100 --routing least-loaded", "--json").json
+    plan = cli(
+        "plan",
+        steady,
+        *SERIAL,
+        "--gpu-file",
+        prices,
+        "--current",
+        "6 x H100 --routing least-loaded",
+        "--json",
+    ).json
     assert (plan["current_usd_per_month"], plan["current_meets_slo"]) == (6 * 3.5 * 730, True)
     assert (plan["saving_usd_per_month"], plan["verdict"]) == ((21 - 4) * 730, "cheaper")
     assert (plan["break_even_gpu_price"], plan["resized_replicas"], plan["resized_break_even_gpu_price"]) == (
@@ -135,7 +152,9 @@ def test_the_saving_against_today_is_told_apart_from_mere_resizing(cli, steady, 
     )
     assert [plan[f"saving_by_{step}"] / 730 for step in ("resizing", "retuning", "moving")] == [7, 0, 10]
     assert any("no latencies" in warning for warning in plan["warnings"])
-    short = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--current", "2xL40S --routing least-loaded").out
+    short = cli(
+        "plan", steady, *SERIAL, "--gpu-file", prices, "--current", "2xL40S --routing least-loaded"
+    ).out
     assert "Today's fleet misses the SLO: 99.7% of requests are too slow" in " ".join(short.split())
     assert "$1,460 more than today's $1,460" in short
 

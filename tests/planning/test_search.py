@@ -42,7 +42,7 @@ def seeded_log(path, seed, *, sessions):
 
 
 def holds(requests, limits, flags):
-    """A plan's rule, in fresh simulations: the SLO at the slow end, and with 10% more traffic in the middle."""
+    """A plan's rule, in fresh simulations: the SLO at the slow end, and with 10% more traffic as expected."""
     for is_slow, speed in ((True, 1), (False, 1.1), (False, 1)):
         fleet = Deployment.from_flags("llama-3.1-8b", "L40S", flags, check=False)
         if fleet.refusal():
@@ -122,13 +122,15 @@ def test_a_trial_counts_the_slow_gaps_that_the_token_times_show(flags):
     gaps = gaps[gaps > 0]
     slo = Slo(itl_ms=(np.median(gaps) + 0.5) / 1000)
     trial = run_trial(Window.of(requests, slo), fleet, Load(), to_the_end=True)
-    low, high = ((gaps <= 1000 * slo.itl_ms + us).mean() for us in (-1, 1))  # token times are whole microseconds
+    low, high = (
+        (gaps <= 1000 * slo.itl_ms + us).mean() for us in (-1, 1)
+    )  # token times are whole microseconds
     assert 0.49 < low <= trial.summary.itl_attainment <= high < 0.51
     assert not trial.meets
 
 
 def test_a_config_beside_a_cliff_loses_to_one_that_costs_the_same():
-    """Steps of 10 ms and 0.1 ms a token: a gap of 230 ms allows a budget of 2,200, and 2,048 is just below."""
+    """Steps of 10 ms and 0.1 ms a token: a gap of 230 ms allows a budget of 2,200, just above 2,048."""
     requests = workload(
         np.repeat(np.arange(0, 200, 4.0), 2) + np.tile([0, 0.2], 50), np.tile([10, 6000], 50), 60
     )

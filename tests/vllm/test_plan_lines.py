@@ -25,7 +25,9 @@ QUESTIONS = [
 def test_vllm_accepts_every_line(cli, vllm_venv, shared, trace_file, tmp_path):
     model = tmp_path / "llama"
     model.mkdir()
-    shutil.copy(shared / "gpu" / "configs" / "meta-llama--Meta-Llama-3.1-8B_config.json", model / "config.json")
+    shutil.copy(
+        shared / "gpu" / "configs" / "meta-llama--Meta-Llama-3.1-8B_config.json", model / "config.json"
+    )
     log, lines = trace_file([(i / 4, 300 + 37 * (i % 40), 20) for i in range(100)]), set()
     for question in QUESTIONS:
         words = (str(word).format(model=model) for word in question)
@@ -37,7 +39,11 @@ def test_vllm_accepts_every_line(cli, vllm_venv, shared, trace_file, tmp_path):
     wrong = [str(model), "--max-num-seqs", "512", "--max-num-batched-tokens", "256"]
     (tmp_path / "in").write_text(json.dumps([wrong, *asked]))
     script = Path(__file__).with_name("arguments.py")
-    subprocess.run([vllm_venv / "bin" / "python", "-P", script, tmp_path / "in", tmp_path / "out"], check=True, env=os.environ | ENV)
+    subprocess.run(
+        [vllm_venv / "bin" / "python", "-P", script, tmp_path / "in", tmp_path / "out"],
+        check=True,
+        env=os.environ | ENV,
+    )
     of_the_wrong, *objections = json.loads((tmp_path / "out").read_text())
     assert "max_num_seqs" in of_the_wrong
     assert [each for each in zip(sorted(lines), objections, strict=True) if each[1]] == []
