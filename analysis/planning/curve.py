@@ -33,6 +33,7 @@ _FEWEST_REQUESTS = 30
 _MOST_REQUESTS = 150_000  # A log that would grow beyond this is cut to its busiest stretch first.
 _MOST_TO_CONFIRM = 2_000_000  # At the break-even it is not cut before this.
 _RESOLUTION = 1.05  # of the volume at which a fleet runs out
+_LARGE_FLEET = 128  # replicas, from which more traffic no longer lowers the cost a token
 _POOLING = 16  # More traffic is taken to lower the cost a token of n replicas by at most 1 + this / n times.
 
 
@@ -217,7 +218,8 @@ class CostCurve:
                     return volume, True
                 busy = self._fleet(rival, volume).with_flags(replicas=count)
                 usd = bill_of(busy, uses_owned=False).usd_per_hour * (1 - min(1, (more - count) / count))
-                if usd <= api_usd * volume * (1 + _POOLING / count):
+                is_large = count >= _LARGE_FLEET and volume >= VOLUMES[-1]
+                if not is_large and usd <= api_usd * volume * (1 + _POOLING / count):
                     hopeful.append(rival)
             rivals, volume = hopeful, 2 * volume
         return highest, False

@@ -20,7 +20,7 @@ SERIAL = (
 
 
 def test_the_fleet_and_its_costs_are_those_of_a_hand_calculation(cli, sql, steady, prices):
-    plan = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--api-price", "2/10", "--json").json
+    plan = cli("plan", steady, *SERIAL, "--gpu-file", prices, "--api-price", "0.5/1", "--json").json
     best, second = plan["candidates"]
     assert (best["gpu"], best["replicas"], best["usd_per_hour"], best["usd_per_month"]) == (
         "L40S",
@@ -36,9 +36,9 @@ def test_the_fleet_and_its_costs_are_those_of_a_hand_calculation(cli, sql, stead
     assert best["usd_per_m_output"] == pytest.approx(4 / (35 * 3600) * 1e6)
     assert 4 / 3.5 / 1.05 <= best["headroom"] <= 4 / 3.5
     assert (best["slo_attainment"], best["limited_by"]) == (1, "max_num_seqs")
-    api_per_hour = 3.5 * 3600 * (100 * 2 + 10 * 10) / 1e6
+    api_per_hour = 3.5 * 3600 * (100 * 0.5 + 10 * 1) / 1e6
     assert plan["api_usd_per_month"] == pytest.approx(730 * api_per_hour)
-    # A replica for $1 an hour carries 1 / 1.1 requests a second, for which the API takes $0.98.
+    # A replica for $1 an hour carries 1 / 1.1 requests a second, for which the API takes $0.20.
     assert plan["api_break_even"] is None
     assert "--step-ms" not in best["serve_command"]
     assert sql("SELECT gpu, source, replicas FROM plan_candidates")[0] == {
