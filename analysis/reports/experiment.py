@@ -138,6 +138,8 @@ WHERE experiment = {literal(row["experiment"])} AND execution = {row["execution"
         if max(data["high_pct"].abs().append(data["low_pct"].abs()).drop_nulls()) > reach:
             caption += " One that ends in an arrow goes on beyond the chart."
             for end, side in (("low", "left"), ("high", "right")):
+                if not (data[f"{end}_pct"].abs() > reach).any():  # Vega warns of a layer with no rows
+                    continue
                 arrows = base.transform_filter(f"abs(datum.{end}_pct) > {reach}").mark_point(
                     shape=f"triangle-{side}", filled=True, size=90, opacity=1
                 )
