@@ -204,6 +204,7 @@ _CAUSES_IN_A_HEADLINE = {
     "prefill": "took up the GPU with prefill",
     "decode": "slowed decoding",
 }
+_FIRST_REMEDIES = 3
 _LATENCIES = {
     "logged": "The misses are by the log's own latencies. The causes come from simulating the same traffic.",
     "simulated": "The latencies are simulated, so this says what would happen, not what did.",
@@ -292,6 +293,9 @@ def incident_document(explanation: Explanation) -> Document:
     summary.decision, summary.key_figures = _what_happened(group), _key_figures(explanation)
     summary.facts = {"Overall": headline(explanation)} | summary.facts
     summary.evidence = [f"{which}{title(subject, incident)}: {findings(incident)[0]}"]
+    summary.facts["Load"] = _load(incident.tenant, incident.load_change)
+    if len(explanation.incidents) == 1 and (remedies := remedy_rows(incident)[:_FIRST_REMEDIES]):
+        summary.table = Table(REMEDY_COLUMNS, remedies).without_empty_columns()
     if remedy := explanation.remedy:
         summary.evidence.append(_remedy_words(explanation, remedy))
         summary.trust.append("A remedy is simulated on the incidents alone. Test it before you make it.")

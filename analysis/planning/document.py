@@ -249,6 +249,11 @@ def _risk(plan: Plan, fleet: Advised) -> KeyFigure:
     )
     if low == high:
         spread = "The cost is the same over the simulator's range."
+    if not fleet.setup and resized and 0 < resized.resized_replicas - fleet.replicas <= row.spares:
+        needed = counted(resized.resized_replicas, "replica")
+        return KeyFigure(
+            "Risk", "Too few spares", f"With the spares asked for, today's config needs {needed}."
+        )
     if not fleet.setup and (not resized or resized.resized_replicas > fleet.replicas):
         return KeyFigure(
             "Risk",
