@@ -1,12 +1,17 @@
 """Real PostgreSQL and Prometheus servers on 127.0.0.1, each with a folder of its own."""
 
+import json
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import httpx
+
+from tests.waiting import wait_for
 
 PASSWORD = "s3cret-of-the-db"
 
@@ -37,3 +42,29 @@ def postgres():
             yield f"postgresql://logs:{PASSWORD}@127.0.0.1:{port}/postgres"
         finally:
             run("pg_ctl", "-m", "immediate", "stop")
+
+
+@contextmanager
+def prometheus(folder, *, history=None, scrape=None):
+    """Its URL. It may have an OpenMetrics file as its `history`, and `scrape` a server every second."""
+    assert shutil.which("promtool"), "put Debian's prometheus on the PATH, as .ci/run does"
+    data, config, address = folder / "tsdb", folder / "prometheus.json", f"127.0.0.1:{free_port()}"
+    if history:
+        load = ["promtool", "tsdb", "create-blocks-from", "--max-block-duration=100h", "openmetrics"]
+        subprocess.run([*load, history, data], check=True, stdout=subprocess.DEVNULL)
+    jobs = [{"job_name": "vllm", "static_configs": [{"targets": [scrape]}]}] if scrape else []
+    config.write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}))
+    flags = [f"--config.file={config}", f"--storage.tsdb.path={data}", f"--web.listen-address={address}"]
+
+    def is_ready():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://{address}/-/ready").is_success
+
+    with subprocess.Popen(
+        ["prometheus", *flags, "--storage.tsdb.retention.time=20y", "--log.level=error"]
+    ) as server:
+        try:
+            wait_for(is_ready)
+            yield f"http://{address}"
+        finally:
+            server.kill()

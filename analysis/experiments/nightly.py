@@ -40,11 +40,12 @@ ORDER BY started_at
 def check_baseline(execution: Execution, session: Session, reference: str, *, reset: bool) -> CheckResult:
     """Replay the stored trace `reference` at the experiment's first load, and judge the run."""
     store, experiment = execution.store, execution.experiment
-    if store.query("SELECT 1 FROM traces WHERE trace = ?", [reference]).is_empty():
+    if store.query("SELECT 1 FROM traces WHERE trace = ? AND requests > 0", [reference]).is_empty():
         assert experiment.traffic
         # They were chosen for this server, under however many names the log had them.
         chosen = experiment.traffic.measured.with_columns(model=pl.lit(None, pl.String))
-        save_trace(store, Trace.from_frame(reference, chosen, experiment.traffic.hash_block_size))
+        pinned = Trace.from_frame(reference, chosen, experiment.traffic.hash_block_size)
+        save_trace(store, pinned, if_exists="replace")  # an erasure may have emptied it
         log.info(f"Pinned these {chosen.height:,} requests as {reference}, which every later check replays.")
     trace, baseline = load_trace(store, reference), experiment.configs[0]
     if (workload := select(trace, Selection())).undecided_models:

@@ -29,7 +29,7 @@ SELECT 'trace_requests', batch::VARCHAR, requests - shared_requests, trace, vers
 QUALIFY version >= coalesce(max(version) FILTER (shared_requests = 0) OVER (PARTITION BY trace), 0)
 UNION ALL
 SELECT 'requests', run_id, requests, NULL, 0 FROM parts.run_ends
-WHERE run_id NOT IN (SELECT run_id FROM parts.diagnostics WHERE code = 'run_rows_lost')
+WHERE run_id NOT IN (SELECT run_id FROM parts.diagnostics WHERE code IN ('run_rows_lost', 'run_rows_erased'))
 """
 ACCEPT = "If it is gone for good, `tracefit doctor --accept-loss` goes on without it."
 

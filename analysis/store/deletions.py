@@ -18,7 +18,7 @@ from tracefit.analysis.store.rewriting import rewrite
 from tracefit.analysis.store.store import Store, write_part
 from tracefit.replay.core.sql import among, literal
 
-Kind = Literal["run", "plan", "execution", "change", "part"]
+Kind = Literal["run", "plan", "execution", "change", "part", "erasure"]
 # A sync may renumber an execution, so it is known by the times at which it was begun or resumed.
 EXECUTION_ID = "experiment || '@' || epoch_us(started_at)"
 

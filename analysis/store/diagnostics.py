@@ -25,6 +25,13 @@ RUN_ROWS_LOST = Rule(
     "Some of the run's stored rows were lost to damage, so only its summary is complete.",
     "Run it again, or delete it.",
 )
+RUN_ROWS_ERASED = Rule(
+    "run_rows_erased",
+    "warning",
+    "Requests of the run were erased. Its summary and its cost still cover them, and the views with a row "
+    "for each request or token do not.",
+    "To judge it by another SLO, explain it or calibrate on it, run it again.",
+)
 JOURNAL_UNREADABLE = Rule(
     "journal_unreadable",
     "error",
@@ -96,4 +103,8 @@ def with_codes(store: Store, run_id: str, messages: Iterable[str]) -> list[Diagn
 
 def add(store: Store, found: Iterable[tuple[str, str]]) -> None:
     """Give runs that are already stored more diagnostics: pairs of a run's id and a message."""
-    store.append("diagnostics", pl.DataFrame([{"run_id": run_id} | _record(text) for run_id, text in found]))
+    store.append("diagnostics", as_rows(found))
+
+
+def as_rows(found: Iterable[tuple[str, str]]) -> pl.DataFrame:
+    return pl.DataFrame([{"run_id": run_id} | _record(text) for run_id, text in found])

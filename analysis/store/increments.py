@@ -91,7 +91,8 @@ class Increment:
         digest, whole = options_digest(options), not (options.since or options.until)
         seen = sources_seen(history) if history and whole else []
         self = cls(digest, found, {each.source: each for each in seen if each.options == digest}, whole)
-        marks, tables = {each.name: each.mark for each in found}, {each.table for each in found} - {None}
+        marks = {each.name: each.mark for each in found}
+        tables = {each.table for each in found if each.table and not each.is_period}
         outdated = [
             each
             for each in self.known.values()
@@ -162,8 +163,6 @@ class Increment:
 
     def remember(self, store: Store, version: TraceVersion, reading: Reading) -> None:
         """Record what was read, once `version` has its requests. The caller holds the lock."""
-        if not self.remembers:
-            return
         marks = {each.name: each.mark for each in self.found}
         rows = [Seen(each.source, self.options) for each in self.outdated if each.source not in marks]
         rows += [
@@ -171,13 +170,14 @@ class Increment:
                 each.name, self.options, each.mark, each.table, *reading.spans_us.get(each.name, (None, None))
             )
             for each in self.new
-            if each.mark
+            if (each.name in reading.spans_us if each.is_period else each.mark and self.remembers)
         ]
         rows += [  # a file that could not be fetched is tried again
             Seen(
                 name, self.options, None if isinstance(error, Unavailable) else marks[name], fault=str(error)
             )
             for name, error in self.set_aside.items()
+            if self.remembers
         ]
         known = sources_seen(History(store, version.trace)) if rows else []
         about = {

@@ -71,6 +71,7 @@ class RemoteSnapshot(msgspec.Struct):
     retired: dict[str, int] = {}  # parts that were replaced, and when: a worker may still fetch them
     origin: str = ""  # tells the remote from another that took its place
     writer: str = ""
+    erasures: list[str] = []  # the ids of those that its parts have been through
 
 
 def refuse_secrets(location: str) -> None:

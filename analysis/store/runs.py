@@ -318,9 +318,15 @@ _NOT_THE_SERVERS = ("step_ms", "token_ms", "revision", "dtype")
 def stored_runs(store: Store, condition: str, params: list[str]) -> pl.DataFrame:
     """Rows of `runs`, with all that `server_flags` and `with_trace` need to simulate them again."""
     rates = "(SELECT run_id, acceptance_rate FROM parts.run_ends)"
-    return store.query(
+    runs = store.query(
         f"SELECT * FROM runs LEFT JOIN {rates} USING (run_id) WHERE {condition} ORDER BY run_id", params
     )
+    erased = store.query("SELECT run_id FROM parts.diagnostics WHERE code = 'run_rows_erased'")["run_id"]
+    if partial := set(erased) & set(runs["run_id"]):
+        raise InputError(
+            f"Requests of run {min(partial)} were erased, so its load is not known. Run it again."
+        )
+    return runs
 
 
 def server_flags(run: Mapping[str, Any]) -> dict[str, Any]:

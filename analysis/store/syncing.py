@@ -7,7 +7,7 @@ next snapshot. If another store was quicker, it does so again.
 import logging
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -23,6 +23,8 @@ from tracefit.analysis.store.deletions import (
     drop_unused_traces,
     ids_of,
 )
+from tracefit.analysis.store.erasing import carry_out, erase_files
+from tracefit.analysis.store.erasures import erasures_of
 from tracefit.analysis.store.manifest import Part, is_sound
 from tracefit.analysis.store.migrate import (
     LastSync,
@@ -152,6 +154,7 @@ def _push(store: Store, remote: Remote, number: int, latest: RemoteSnapshot) -> 
     generation, parts = store.generation(), store.parts()
     there, names = {part.name for part in latest.parts}, {part.name for part in parts}
     if names == there:
+        remote.remove(name for name, since in latest.retired.items() if not since)  # after a kill, see below
         return 0
     new = [part for part in parts if part.name not in there]
     if lost := damage.unavailable(store, new, generation):
@@ -163,15 +166,21 @@ def _push(store: Store, remote: Remote, number: int, latest: RemoteSnapshot) -> 
     retired = {name: latest.retired.get(name, now) for name in (there | latest.retired.keys()) - names}
     expired = [name for name, since in retired.items() if now - since > _RETIRED_S]
     remote.remove(expired)
+    # After an erasure, no replaced part may stay for a day, nor any that a broken sync left behind.
+    erasures = [each.id for each in erasures_of(store)]
+    purged = sorted(remote.files().keys() - names) if {*erasures} - {*latest.erasures} else []
     snapshot = RemoteSnapshot(
         columns=catalog.column_names(),
         parts=parts,
-        retired={name: since for name, since in retired.items() if name not in expired},
+        retired={name: since for name, since in retired.items() if name not in expired}
+        | dict.fromkeys(purged, 0),
+        erasures=erasures,
         origin=latest.origin or unique_name(),
         writer=unique_name(),
     )
     if not remote.commit(number + 1, snapshot):
         raise _OvertakenError(f"Other stores kept writing to {remote.url}. Nothing is lost: sync again.")
+    remote.remove(purged)
     state.base, state.replaced = names, set()
     state.write(generation)
     return len(new)
@@ -199,7 +208,7 @@ def _repair_remote(store: Store, remote: Remote) -> int:
 _TRACE_TABLES = ("traces", "trace_requests")
 
 
-def _merge(store: Store, snapshot: RemoteSnapshot, last_sync: LastSync | None) -> None:
+def _merge(real: Store, snapshot: RemoteSnapshot, last_sync: LastSync | None) -> None:
     """Merge a remote's snapshot into the store. The caller holds the lock, and the state names the remote.
 
     The result has every row of either side once, less what either side knows to be deleted. It depends only
@@ -207,13 +216,20 @@ def _merge(store: Store, snapshot: RemoteSnapshot, last_sync: LastSync | None) -
     leaves the store as it was.
     """
     there = {part.name for part in snapshot.parts}
-    common = there & {part.name for part in store.parts()}
-    with (
-        _draft(store, snapshot.parts) as theirs,
-        _draft(store, [part for part in store.parts() if part.name not in there]) as ours,
-    ):
+    with ExitStack() as drafts:
+        store, theirs = real, drafts.enter_context(_draft(real, snapshot.parts))
         small = [part for part in snapshot.parts if part.table not in LARGE_TABLES]
         unreadable = damage.unavailable(theirs, small, theirs.generation(), thorough=False)
+        # Each side first carries out the other's erasures. The rows that both have are then equal again.
+        our_erasures, their_erasures = erasures_of(real), erasures_of(theirs)
+        if new_erasures := [each for each in their_erasures if each not in our_erasures]:
+            store = drafts.enter_context(_draft(real, real.parts()))
+            _forget_unfetched(store, theirs)
+            carry_out(store, new_erasures, real.live)
+        if pending := [each for each in our_erasures if each not in their_erasures]:
+            carry_out(theirs, pending, theirs.live)
+        common = there & {part.name for part in store.parts()}
+        ours = drafts.enter_context(_draft(store, [part for part in store.parts() if part.name not in there]))
         changes = Changes(store, theirs)
         if last_sync:
             theirs.append("deletions", deletions.as_rows(unrecorded_deletions(last_sync, theirs)))
@@ -250,20 +266,34 @@ def _merge(store: Store, snapshot: RemoteSnapshot, last_sync: LastSync | None) -
             traces = {history.trace for history, _ in given_up if history.store is source}
             with store.scratch() as scratch:
                 edits = renumbered_requests(side, before, known, after, theirs, traces, scratch)
-                _refuse_running(store, edits)
+                _refuse_running(real, edits)
                 _edit(side, edits)
         _link_into(theirs, ours, [part for part in ours.parts() if part.table not in _TRACE_TABLES])
         _edit(theirs, drop_unused_traces(theirs))
         state = SyncState.read(theirs.generation())
         state.replaced = there - {part.name for part in theirs.parts()}
         state.write(theirs.generation())
-        if theirs.parts() != store.parts():
-            switch_to(store, theirs.generation())
+        if new_erasures:
+            erase_files(real, new_erasures)
+        if theirs.parts() != real.parts():
+            switch_to(real, theirs.generation())
         else:
-            state.unfetched = SyncState.read(store.generation()).unfetched
-            state.write(store.generation())
+            state.unfetched = SyncState.read(real.generation()).unfetched
+            state.write(real.generation())
     if last_sync:
-        forget_last_sync(store)
+        forget_last_sync(real)
+
+
+def _forget_unfetched(draft: Store, theirs: Store) -> None:
+    """Drop what a worker had left on the remote, where an erasure has replaced it with parts of `theirs`."""
+    absent = [part for part in draft.parts() if part.name in SyncState.read(draft.generation()).unfetched]
+    edits, there = list[Edit](), batches_by_trace(theirs)
+    for trace, batches in batches_by_trace(draft).items():
+        if there.get(trace, [])[: len(batches)] == batches and any(
+            part.owners & {*batches} for part in absent
+        ):
+            edits += [*drop_trace(draft, trace), Edit("profiles", deletions.of_trace("profiles", trace))]
+    _edit(draft, edits, [part for part in absent if part.table not in _TRACE_TABLES])
 
 
 @contextmanager

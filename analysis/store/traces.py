@@ -15,7 +15,8 @@ from typing import Literal
 import polars as pl
 
 from tracefit.analysis.store.damage import DamageError
-from tracefit.analysis.store.increments import Increment
+from tracefit.analysis.store.erasures import binding_on, keep_out, without_names
+from tracefit.analysis.store.increments import Increment, sources_seen
 from tracefit.analysis.store.loading import load_trace, load_workload, unknown_trace
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import rewrite
@@ -98,7 +99,32 @@ def ingest(
     logs = [logs] if isinstance(logs, str | Path | Frame) else logs
     name = _checked_name(default_name(logs[0]) if name is None and logs else name or "")
     options = with_dates(options, now)
-    found = find_sources(logs, options)
+    with store.lock() if if_exists == "append" else nullcontext():  # so that no period is found new twice
+        result = _ingest(store, logs, name, options, if_exists, now)
+    for line in result.bad_lines[:_LOGGED_BAD_LINES]:
+        log.warning("%s", line)
+    if (unlisted := len(result.bad_lines) - _LOGGED_BAD_LINES) > 0:
+        log.warning("ingest --json lists %s more bad lines.", f"{unlisted:,}")
+    for note in result.notes:
+        log.info("%s", note)
+    return result
+
+
+def _ingest(
+    store: Store,
+    logs: Sequence[Log],
+    name: str,
+    options: ReadOptions,
+    if_exists: IfExists,
+    now: datetime | None,
+) -> Ingested:
+    seen = sources_seen(History(store, name)) if if_exists == "append" else []
+    found = find_sources(logs, options, [each.source for each in seen], now)
+    if erasures := binding_on(
+        store, name
+    ):  # the names of sources are stored, and may hold an erased tenant's
+        unnamed = partial(without_names, erasures=erasures, is_path=True)
+        found = [replace(s, name=unnamed(s.name), table=s.table and unnamed(s.table)) for s in found]
 
     def readers(broken: TraceVersion) -> Iterator[Reader]:
         """The logs that were this version's, if they are among others; then all of them."""
@@ -111,22 +137,14 @@ def ingest(
 
     repaired = _repair(store, name, options, readers, thorough=if_exists != "append")
     if if_exists == "append":
-        result = _append(store, name, options, found, repaired)
-    elif if_exists == "replace" and any(options.period):
+        return _append(store, name, options, found, repaired)
+    increment = None if if_exists == "rename" else Increment.of(found, options)
+    if if_exists == "replace" and any(options.period):
         since_us, until_us = (moment and round(moment.timestamp() * 1e6) for moment in options.period)
         period = since_us or ALL_TIME[0], until_us or ALL_TIME[1]
         read = partial(_read_a_period, found)
-        result = _store(store, name, options, read, "append", repaired, replaced=[period])
-    else:
-        increment = None if if_exists == "rename" else Increment.of(found, options)
-        result = _store(store, name, options, partial(read_logs, found), if_exists, repaired, increment)
-    for line in result.bad_lines[:_LOGGED_BAD_LINES]:
-        log.warning("%s", line)
-    if (unlisted := len(result.bad_lines) - _LOGGED_BAD_LINES) > 0:
-        log.warning("ingest --json lists %s more bad lines.", f"{unlisted:,}")
-    for note in result.notes:
-        log.info("%s", note)
-    return result
+        return _store(store, name, options, read, "append", repaired, increment, [period])
+    return _store(store, name, options, partial(read_logs, found), if_exists, repaired, increment)
 
 
 def with_dates(options: ReadOptions, now: datetime | None = None) -> ReadOptions:
@@ -147,7 +165,7 @@ def _read_a_period(
 def _append(
     store: Store, name: str, options: ReadOptions, found: list[Source], repaired: list[int]
 ) -> Ingested:
-    """Append the sources that are new. If some of several files are bad, append the others."""
+    """Append the sources that are new. If some of several files are bad, append the others. Hold the lock."""
 
     def read(staging: Staging, scratch: Path, reading: Reading, earlier: _Earlier) -> None:
         reading.warnings = [each for each in reading.warnings if not FILES_SET_ASIDE.among([each])]
@@ -164,7 +182,7 @@ def _append(
         with _drafted(store, options, read_some, history, history.find()):
             pass
 
-    with store.lock(), store.scratch() as downloads:
+    with store.scratch() as downloads:
         increment = Increment.of(found, options, history := History(store, name))
         increment.keep_downloads(downloads)
         outdated = sorted({each.period for each in increment.outdated})
@@ -290,6 +308,7 @@ def _drafted(
     replaced: Sequence[Period] = (),
     *,
     served_only: bool = False,
+    screened: bool = True,
 ) -> Iterator[tuple[Draft, Reading, Path]]:
     """What `read` stages, added to `parent`; what it found; and a scratch folder."""
     reading, earlier = Reading(), None
@@ -300,6 +319,7 @@ def _drafted(
         if parent.first_us is not None and parent.last_us is not None:
             reading.stored_us = parent.first_us, parent.last_us
         earlier = partial(stage_earlier, history, parent, replaced)
+    reading.screen = partial(keep_out, binding_on(store, history.trace)) if screened else None
     with store.scratch() as scratch:
         staging = Staging(scratch, options)
         with staging.db:
@@ -330,6 +350,7 @@ def _repair(
 
 
 def _remake(store: Store, version: TraceVersion, options: ReadOptions, read: Reader) -> bool:
+    """Erased requests are not kept out, since those that stayed would not get their ids back."""
     history = History(store, version.trace)
     # Format 1 does not say whether a version that shares nothing was appended.
     for appended in [True] if version.shared_requests else [version.appended, not version.appended]:
@@ -343,6 +364,7 @@ def _remake(store: Store, version: TraceVersion, options: ReadOptions, read: Rea
                 parent,
                 version.replaced_us or (),
                 served_only=not version.unserved,
+                screened=False,
             )
             with drafting as (draft, _, scratch):
                 same_rows = (draft.shared, draft.totals.requests) == (

@@ -164,8 +164,8 @@ def _short_runs(store: Store, lost: list[Part]) -> list[str]:
     held = rows_by_owner(set(store.parts("requests")) - set(lost))
     stated = store.query(
         "SELECT run_id, requests FROM parts.run_ends WHERE run_id NOT IN "
-        "(SELECT run_id FROM parts.diagnostics WHERE code = ?) ORDER BY run_id",
-        [diagnostics.RUN_ROWS_LOST.code],
+        "(SELECT run_id FROM parts.diagnostics WHERE code IN (?, ?)) ORDER BY run_id",
+        [diagnostics.RUN_ROWS_LOST.code, diagnostics.RUN_ROWS_ERASED.code],
     )
     return [run_id for run_id, requests in stated.rows() if held[run_id] != requests]
 

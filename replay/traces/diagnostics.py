@@ -9,6 +9,31 @@ FILES_SET_ASIDE = Rule(
     "Repair them and append again: a file that has changed is read again.",
 )
 
+# Traces from vLLM's metrics
+
+REBUILT = Rule(
+    "trace_rebuilt",
+    "warning",
+    "The trace is rebuilt from vLLM's metrics, which were scraped every {scrape_s:g} s. Its rates and token "
+    "totals are real, and each request is a draw from the histograms. Bursts within a scrape are not known, "
+    "so a plan's range is wider.",
+    "A request log also shows tenants, sessions and which prompts share a prefix.",
+)
+METRICS_GAP = Rule(
+    "trace_metrics_gap",
+    "warning",
+    "On {day}, a pod was not scraped for {minutes:,.0f} minutes. Its requests were spread evenly over that "
+    "time, so a peak in it is missing.",
+    "Choose a period without that day, if it may have been the busiest.",
+)
+METRICS_UNCOUNTED = Rule(
+    "trace_metrics_uncounted",
+    "warning",
+    "{share:.0%} of the tokens that vLLM generated are in no finished request, as when clients hang up. The "
+    "trace lacks that load.",
+    "Add it to a plan with --growth.",
+)
+
 # Counts
 
 IMPOSSIBLE_COUNT = Rule(

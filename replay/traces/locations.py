@@ -7,13 +7,15 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.traces import lakes, postgres
+from tracefit.replay.traces import lakes, postgres, prometheus
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.remote import filesystem, is_url, is_web, public_name, remotely
 from tracefit.replay.traces.sources import Frame, Log, Source, check_room, chunks_of, save, save_frame
@@ -23,6 +25,7 @@ _PACKED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _NOT_LOGS = (".md", ".crc", ".sha256", ".md5", ".tmp")
 # An exporter may put files with such names beside the logs, to describe them.
 _SIDECAR = re.compile(r"manifest|metadata|schema|readme|license|checksum|index|config|summary", re.IGNORECASE)
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _WHAT_TO_GIVE = "Give a file, a folder of logs, a glob, a URL (s3://, gs://, az://, https://) or -."
 
 
@@ -32,6 +35,8 @@ def default_name(location: Log) -> str:
         return "table"
     if str(location) == STDIN:
         return "stdin"
+    if str(location).startswith(prometheus.SCHEMES):
+        return "prometheus"
     if str(location).startswith(postgres.SCHEMES):
         location = postgres.public_url(str(location))
     path = PurePosixPath(
@@ -44,16 +49,30 @@ def default_name(location: Log) -> str:
     return path.stem or "trace"
 
 
-def find_sources(locations: Sequence[Log], options: ReadOptions) -> list[Source]:
-    """Every log that the locations name, each folder in order of name."""
+def find_sources(
+    locations: Sequence[Log],
+    options: ReadOptions,
+    read_before: Sequence[str] = (),
+    now: datetime | None = None,
+) -> list[Source]:
+    """Every log that the locations name, each folder in order of name.
+
+    Metrics are taken up to `now`, without the periods of the sources that are named in `read_before`.
+    """
     if not locations:
         raise InputError(f"No log was named. {_WHAT_TO_GIVE}")
-    if options.query and not any(str(each).startswith(postgres.SCHEMES) for each in locations):
-        raise InputError("--query is SQL for a postgresql:// URL, and none was given. Drop it, or give one.")
+    texts = [each for each in locations if isinstance(each, str)]
+    for option, schemes in (("query", postgres.SCHEMES), ("selector", prometheus.SCHEMES)):
+        if getattr(options, option) and not any(each.startswith(schemes) for each in texts):
+            raise InputError(
+                f"--{option} is for a {schemes[0]} URL, and none was given. Drop it, or give one."
+            )
     sources: list[Source] = []
     for location in locations:
         if isinstance(location, Frame):
             sources.append(Source("the table", partial(save_frame, location)))
+        elif isinstance(location, str) and location.startswith(prometheus.SCHEMES):
+            sources += prometheus.days(location, options, read_before, now or datetime.now(UTC))
         elif isinstance(location, str | os.PathLike):
             sources += _at(str(location), options)
         else:
@@ -78,7 +97,17 @@ def _at(location: str, options: ReadOptions) -> list[Source]:
     found = remotely(location, partial(_remote, location)) if is_url(location) else _local(location)
     if not found and not os.path.isdir(location):
         raise InputError(f"No log at {public_name(location)}. {_WHAT_TO_GIVE}")
-    return found
+    return [each if each.table else replace(each, partitions=_partitions(each.name)) for each in found]
+
+
+def _partitions(path: str) -> dict[str, str | None]:
+    """The columns that folders such as `tenant=acme` give to the files in them."""
+    pairs = (part.partition("=") for part in PurePosixPath(path).parent.parts)
+    return {
+        unquote(name): None if value in ("", _NULL_PARTITION) else unquote(value)
+        for name, equals, value in pairs
+        if name and equals
+    }
 
 
 def _stream(name: str, opened: Callable[[], Any]) -> Source:

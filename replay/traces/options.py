@@ -28,6 +28,9 @@ class ReadOptions(Options):
     """Read only requests before this time. With --replace, the trace keeps those outside the period."""
     query: str | None = None
     """For a postgresql:// URL: a SELECT with a row for each request. Default: LiteLLM's spend table."""
+    selector: str | None = None
+    """For a prometheus+http:// URL: which pods, such as 'namespace="prod"'. If it needs a token, set
+    $PROMETHEUS_TOKEN."""
     hash_block_size: int | None = Field(None, gt=0, lt=2**24)
     """Prompt tokens that one of the log's prefix hashes covers: 1 to 16,777,215."""
     time_unit: Literal["s", "ms", "us", "ns", "excel"] | None = None

@@ -22,7 +22,7 @@ from tracefit.replay.traces.formats.mapping import Fields, Format
 from tracefit.replay.traces.formats.special_cases import BAILIAN_SESSIONS, unpack
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.record import NULL, Record
-from tracefit.replay.traces.sources import Source, partitions_of
+from tracefit.replay.traces.sources import Source
 from tracefit.replay.traces.staging import (
     BAD,
     BLANK,
@@ -71,6 +71,7 @@ class Reading:
     warnings: list[str] = field(default_factory=list)  # about the traffic: these follow it into every run
     fields: dict[str, str] = field(default_factory=dict)  # where each came from, as --map would say it
     spans_us: dict[str, tuple[int, int]] = field(default_factory=dict)  # each source's first and last arrival
+    screen: Callable[[Staging, bool], None] | None = None  # skips erased requests, given whether it has dates
     oldest_us: int | None = None  # the first arrival that a table which is followed still has
     replaced_us: Sequence[tuple[int, int]] = ()  # the periods whose stored requests gave way to these
 
@@ -120,6 +121,11 @@ def read_logs(
                     raise
                 reading.notes.append(f"{source.name} is not a request log, and was skipped.")
         rows = sum(each.rows for each in files.values())
+        if not (rows or reading.stored_requests) and any(each.is_period for each in sources):
+            raise InputError(
+                f"{sources[0].table} has no request of vLLM in that period. Check --since and --selector, "
+                "and that it scrapes vLLM's /metrics."
+            )
         task.doing = f"Checking {rows:,} records"
         _refuse_unusable(reading, reading.skipped + _skip_counts(staging, rows), options)
         if not files:
@@ -130,6 +136,8 @@ def read_logs(
             reading.notes.append(settle_start_or_end(staging, [*unsure], column, reading.warnings))
         counting.mark_unserved(staging, timed=reading.clock != NO_CLOCK)
         _keep_period(staging, reading)
+        if reading.screen:
+            reading.screen(staging, reading.clock == DATES)
         if earlier:
             earlier(staging)
         several_files = bool(stored or earlier) or len(files) > 1
@@ -167,8 +175,9 @@ def _read_source(source: Source, staging: Staging, scratch: Path, reading: Readi
     found = {}
     tables = list(open_tables(source, scratch, unpack, staging.options.sheet))
     for table in tables or [LogTable(source.name, scratch, [])]:
-        if staged := _read_table(table, partitions_of(source.name), staging, scratch, reading):
+        if staged := _read_table(table, dict(source.partitions), staging, scratch, reading):
             found[len(reading.files) - 1] = staged
+    reading.warnings += source.warnings
     return found
 
 

@@ -19,6 +19,7 @@ _SCHEMES = {
     **dict.fromkeys(("az", "abfs", "abfss"), _AZURE),
     **dict.fromkeys(("https", "http"), _WEB),
 }
+_PROMETHEUS = "that $PROMETHEUS_TOKEN holds its token, if it needs one"
 _ASK_AGAIN = (408, 409, 429)
 _NO_ACCESS = r"^\w*(Credential|Authentication|ParamValidation|ProfileNotFound)|^OSError: Forbidden"
 
@@ -86,7 +87,7 @@ def remotely(url: str, work: Callable[[], T]) -> T:
         cause = public_name(f"{url} ({type(error).__name__}: {str(error).strip()[:300]} )").replace(" )", ")")
         if _is_transient(error):
             raise RunError(f"Cannot reach {cause}, after {ATTEMPTS} tries. Try again later.") from None
-        access = _SCHEMES[url.partition("://")[0]][1]
+        access = _PROMETHEUS if url.startswith("prometheus+") else _SCHEMES[url.partition("://")[0]][1]
         raise Unavailable(f"Cannot use {cause}. Check the location, and {access}.") from None
 
 
@@ -95,7 +96,9 @@ def http_status(error: BaseException) -> int | None:
     if isinstance(reply := getattr(error.__cause__ or error, "response", None), dict):  # botocore's
         status: int = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0
         return status if status >= 400 else None
-    statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    statuses = (
+        getattr(each, name, None) for each in (error, reply) for name in ("status", "status_code", "code")
+    )
     return next((code for code in statuses if isinstance(code, int) and code >= 400), None)
 
 

@@ -10,12 +10,11 @@ import lzma
 import mmap
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any, Protocol, runtime_checkable
-from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -23,7 +22,6 @@ from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.text import encoding_of
 from tracefit.replay.traces.remote import Unavailable
 
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 CHUNK = 1 << 20
 MAX_DOCUMENT_BYTES = 256 << 20  # also the longest line, since a JSON document may be a single one
 
@@ -48,6 +46,9 @@ class Source:
     size: int | None = None  # of a download, in bytes
     table: str | None = None  # the table that it is a piece of
     optional: bool = False  # it may only describe the logs beside it
+    partitions: Mapping[str, str | None] = field(default_factory=dict)  # columns that its folders' names give
+    is_period: bool = False  # it is a period of metrics, which is in its name and never changes
+    warnings: list[str] = field(default_factory=list)  # what fetching it showed
 
 
 def check_room(name: str, path: Path, size: int) -> None:
@@ -101,16 +102,6 @@ def save_frame(frame: Frame, path: Path) -> None:
             f"The table has a column that Parquet cannot hold ({type(error).__name__}). Select only the "
             "columns with times, counts and names."
         ) from None
-
-
-def partitions_of(path: str) -> dict[str, str | None]:
-    """The columns that folders such as `tenant=acme` give to the files in them."""
-    pairs = (part.partition("=") for part in PurePosixPath(path).parent.parts)
-    return {
-        unquote(name): None if value in ("", _NULL_PARTITION) else unquote(value)
-        for name, equals, value in pairs
-        if name and equals
-    }
 
 
 # Unpacking and decoding

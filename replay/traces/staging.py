@@ -44,6 +44,8 @@ COLUMNS = {
     "lineage": "BIGINT[]",
     "outcome": "VARCHAR",
     "logged_usd": "DOUBLE",
+    "logged_replicas": "INTEGER",
+    "logged_kv_tokens": "INTEGER",
 }
 _TYPES = COLUMNS | {"node": "BIGINT", "parent": "BIGINT", "previous_turn": "VARCHAR"}
 _TYPES |= {"unexplained": "BIGINT", "running_total": "DOUBLE", "unread_latency": "BOOLEAN"}
@@ -236,18 +238,27 @@ class Staging:
 
     def totals(self) -> TraceTotals:
         """Sums over the usable rows. Without times, the order of the rows counts in the digest."""
-        row = "hash(coalesce(t_us, rowid), prompt_tokens, output_tokens)"
-        for name in self.columns[len(_ALWAYS) :]:
-            if name in COLUMNS and name != "lineage":  # an empty column must hash as an absent one
-                row = f"xor({row}, if({name} IS NULL, 0::UBIGINT, hash('{name}', {name})))"
+        row = row_hash(self.columns, "rowid")
         usable = f"SELECT rowid AS rowid, file, {self.selected(COLUMNS)} FROM staged WHERE skip IS NULL"
         served = "outcome IS NULL" if "outcome" in self.columns else "true"
         *sums, digest, unserved, earliest_us = self.one(
             f"SELECT count(*), count(*) FILTER (file >= 0 AND {served}), {served_sums(served)}, "
-            f"sum(hash({row})), count(*) FILTER (NOT ({served})), min(t_us) FROM ({usable})"
+            f"sum({row}), count(*) FILTER (NOT ({served})), min(t_us) FROM ({usable})"
         )
         models = served_models(self.db, f"({usable})", served) if "model" in self.columns else {}
         return TraceTotals._make([*sums, f"{(digest or 0) % 2**64:016x}", unserved, earliest_us, models])
+
+
+def row_hash(columns: Iterable[str], position: str) -> str:
+    """SQL for a request's part in the digest of its trace."""
+    row = f"hash(coalesce(t_us, {position}), prompt_tokens, output_tokens)"
+    for name in columns:
+        if name in COLUMNS and name not in (
+            *_ALWAYS,
+            "lineage",
+        ):  # an empty column must hash as an absent one
+            row = f"xor({row}, if({name} IS NULL, 0::UBIGINT, hash('{name}', {name})))"
+    return f"hash({row})"
 
 
 def served_sums(served: str = "outcome IS NULL") -> str:

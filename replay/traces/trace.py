@@ -26,6 +26,8 @@ TRACE_SCHEMA = pl.Schema(
         "logged_e2e_ms": pl.Float64(),
         "think_s": pl.Float64(),  # from the end of the session's previous reply to this request
         "outcome": pl.String(),  # null for a request that was served and counted
+        "logged_replicas": pl.Int32(),  # that served its model when it arrived
+        "logged_kv_tokens": pl.Int32(),  # the size of the KV cache that it was served from
     }
 )
 

@@ -33,7 +33,7 @@ def ingest(
     ----------
     logs
         Files, folders, globs, URLs (s3://, gs://, az://, https://), Delta or Iceberg tables,
-        postgresql://HOST/DATABASE, or - for standard input.
+        postgresql://HOST/DATABASE, prometheus+http://HOST:9090, or - for standard input.
     name
         The trace's name. Default: the first log's stem.
     append

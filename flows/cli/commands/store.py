@@ -1,14 +1,19 @@
 """`tracefit sql`, `list`, `show`, `delete` and `compact`: the commands that read and look after the store."""
 
 import sys
+from collections.abc import Sequence
+from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tracefit.analysis.document.model import cell
 from tracefit.flows.cli.app import ANSWER, COMMON, STORE, Common, app
 from tracefit.flows.cli.output import fail, print_json, print_table, say
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload.options import parse_moment
+
+if TYPE_CHECKING:
+    from tracefit.analysis.store import Store
 
 _LISTS = {
     "traces": (
@@ -89,9 +94,13 @@ def show(name: str, /, *, common: Common = COMMON) -> None:
 
 @app.command(group=STORE)
 def delete(
-    kind: Literal["trace", "experiment", "plan", "run"], /, *names: str, common: Common = COMMON
+    kind: Literal["trace", "experiment", "plan", "run", "tenant"] | None = None,
+    /,
+    *names: str,
+    before: str | None = None,
+    common: Common = COMMON,
 ) -> None:
-    """Delete traces, experiments, plans or runs for good.
+    """Delete traces, experiments, plans or runs for good, or erase a tenant's requests or old ones.
 
     Example: `tracefit delete experiment batching`
 
@@ -101,12 +110,26 @@ def delete(
         What the names are. An experiment takes its runs with it; a trace that is in use is refused.
     names
         Their names or ids.
+    before
+        Erase only requests from before this date or age, such as 90d: of these tenants or traces, or of all.
     """
     from tracefit.analysis.store import upkeep
 
-    if not names:
+    if kind is None and not before:
+        raise InputError(
+            "Say what to delete: trace, experiment, plan, run or tenant with a name, or --before."
+        )
+    if before and kind not in (None, "tenant", "trace"):
+        raise InputError(
+            f"--before erases old requests, of a tenant, a trace or all. Name each {kind} instead."
+        )
+    if kind == "tenant" and not (names and all(names)):
+        raise InputError("Name the tenant to erase. The view `trace_spend` shows them.")
+    if kind and not names:
         raise InputError(f"Name the {kind} to delete. `tracefit list {kind}s` shows them.")
     store = common.open(create=False)
+    if kind in (None, "tenant") or before:
+        return _erase(store, kind, names, before, common)
     if kind in ("run", "plan"):
         (upkeep.delete_runs if kind == "run" else upkeep.delete_plans)(store, names)
     else:
@@ -116,6 +139,23 @@ def delete(
         print_json({"deleted": names})
     else:
         say(f"Deleted {kind} {', '.join(names)}.")
+    return None
+
+
+def _erase(
+    store: "Store", kind: str | None, names: Sequence[str], before: str | None, common: Common
+) -> None:
+    from tracefit.analysis.store.erasing import erase
+
+    cutoff = parse_moment(before, "--before", datetime.now(UTC)) if before else None
+    results = [
+        erase(store, before=cutoff, **{kind: name}) if kind else erase(store, before=cutoff)
+        for name in names or [""]
+    ]
+    if common.json:
+        print_json({"erased": [*map(asdict, results)]})
+    else:
+        say("\n".join(map(str, results)))
 
 
 @app.command(group=STORE)

@@ -54,6 +54,8 @@ class Fields:
     logged_e2e_ms: str = NULL
     think_s: str = NULL
     logged_usd: str = NULL
+    logged_replicas: str = NULL
+    logged_kv_tokens: str = NULL
     node: str = NULL  # a span's id, and
     parent: str = NULL  # that of the span that it ran in
     previous_turn: str = NULL
@@ -80,7 +82,8 @@ FIELDS = (
     *(PROMPT, OUTPUT, CACHED, WRITTEN, REASONING, TOTAL, "running_total", "requests"),
     *("prompt_text", "output_text", "prompt_chars", "output_chars"),
     *(*NAMES, "trace", "span", "parent", "hash_ids"),
-    *("status", "error", "success", "cache_hit", "endpoint", "streamed", "cost_usd"),
+    *("status", "error", "success", "cache_hit", "endpoint", "streamed"),
+    *("cost_usd", "replicas", "kv_cache_tokens"),
 )
 _LONG_ID = 16  # some servers draw a reply's id from a thousand
 
@@ -174,7 +177,9 @@ def apply(record: Record, fields: Fields, told: Columns) -> None:
         _count_text(record, fields, side, either)
     for field, attribute in NAMES.items():
         setattr(fields, attribute, record.text(*either.get(field, [])))
-    fields.logged_usd = record.number(*either.get("cost_usd", []))
+    fields.logged_usd, fields.logged_replicas, fields.logged_kv_tokens = (
+        record.number(*either.get(field, [])) for field in ("cost_usd", "replicas", "kv_cache_tokens")
+    )
     if "span" in paths:
         trace = f"coalesce({record.text(*either['trace'])} || '/', '') || " if "trace" in paths else ""
         fields.node, fields.parent = (

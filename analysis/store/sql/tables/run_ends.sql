@@ -54,5 +54,6 @@ CREATE TABLE run_ends (
     itl_p50_ms DOUBLE,  -- Median inter-token latency, ms.
     itl_p95_ms DOUBLE,  -- 95th percentile of inter-token latency, ms.
     itl_p99_ms DOUBLE,  -- 99th percentile of inter-token latency, ms.
+    prompt_weight DOUBLE,  -- What cost_by_tenant divides by, kept once some of the requests are erased.
     itl_attainment DOUBLE  -- The share of those gaps that are within the SLO's itl_ms; null with no such limit.
 )

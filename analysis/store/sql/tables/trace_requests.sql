@@ -21,5 +21,7 @@ CREATE TABLE trace_requests (
     lineage BIGINT[], -- hashes of the ids of its span and of the spans that it ran in
     outcome VARCHAR,
     stable_id BIGINT,
-    logged_usd DOUBLE -- what the log says that it cost, $
+    logged_usd DOUBLE, -- what the log says that it cost, $
+    logged_replicas INTEGER, -- the replicas that served its model when it arrived, as vLLM's metrics show them
+    logged_kv_tokens INTEGER -- the tokens that its replica's KV cache holds, likewise
 );

@@ -1,4 +1,4 @@
--- A row is a tenant's part of a run's cost on one basis: its tokens at the split prices, a cached one counting a tenth. The parts sum to the bill. Superseded runs have no rows.
+-- A row is a tenant's part of a run's cost on one basis: its tokens at the split prices, a cached one counting a tenth. The parts sum to the bill, unless a tenant was erased. Superseded runs have no rows.
 WITH used AS (
     SELECT
         run_id,
@@ -12,7 +12,8 @@ WITH used AS (
     WHERE status = 'ok'
     GROUP BY ALL
 ), shared AS (
-    SELECT *, weight / nullif(sum(weight) OVER (PARTITION BY run_id), 0) AS prompt_share FROM used
+    SELECT used.*, weight / nullif(coalesce(prompt_weight, sum(weight) OVER (PARTITION BY run_id)), 0) AS prompt_share
+    FROM used LEFT JOIN parts.run_ends USING (run_id)
 )
 SELECT
     c.run_id,

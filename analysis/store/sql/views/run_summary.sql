@@ -19,7 +19,7 @@ SELECT
     r.status,
     r.skipped,
     r.clipped,
-    e.* EXCLUDE (run_id, ended_at, status, clock, warnings, diagnostics) REPLACE (
+    e.* EXCLUDE (run_id, ended_at, status, clock, warnings, diagnostics, prompt_weight) REPLACE (
         CASE WHEN e.overloaded OR e.requests >= r.planned_requests THEN e.overloaded END
             AS overloaded,  -- Whether the backlog kept growing, so that latency only reflects the run's length; null if the run broke off before it could tell.
         CASE WHEN e.requests >= r.planned_requests THEN e.slo_attainment END
