@@ -58,8 +58,8 @@ class Erased:
         traces = ", ".join(f"{count:,} of {name}" for name, count in self.requests.items()) or "none"
         lines = [
             f"Erased requests: {traces}, and the same in earlier versions.",
-            f"{counted(len(self.runs), 'run')} lost rows. Removed {counted(self.profiles, 'profile')} and the "
-            "stored reports.",
+            f"{counted(len(self.runs), 'run')} lost rows. Removed {counted(self.profiles, 'profile')} and "
+            "the stored reports.",
             "If the store has a remote, run `tracefit sync`. Exports and backups are yours to replace.",
         ]
         if self.still_named:
