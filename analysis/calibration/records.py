@@ -22,6 +22,7 @@ from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.traces.checks import POSSIBLE
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load, Selection
+from tracefit.replay.workload.rebuilt import logged_fleet, scrape_interval_s
 from tracefit.replay.workload.select import verbatim
 from tracefit.replay.workload.workload import Workload
 
@@ -45,7 +46,7 @@ def _fleet(
     return fleet
 
 
-def observations(requests: pl.DataFrame, name: str) -> list[Observation]:
+def observations(requests: pl.DataFrame, name: str, groups: int = _GROUPS) -> list[Observation]:
     """Mean latencies of groups of requests: thirds of the time, each split by prompt length."""
     ttft, e2e = pl.col("logged_ttft_ms"), pl.col("logged_e2e_ms")
     latencies = (
@@ -65,7 +66,7 @@ def observations(requests: pl.DataFrame, name: str) -> list[Observation]:
     for fold, positions in enumerate(np.array_split(np.arange(timed.height), folds)):
         part = timed[positions].sort("prompt_tokens", maintain_order=True)
         for group in np.array_split(
-            np.arange(part.height), max(1, min(_GROUPS, part.height // _SMALLEST_GROUP))
+            np.arange(part.height), max(1, min(groups, part.height // _SMALLEST_GROUP))
         ):
             for metric in ("ttft", "tpot", "e2e"):
                 known = part[group].filter(pl.col(metric) > 0, pl.col(metric).is_finite())
@@ -84,7 +85,10 @@ def _case(name: str, fleet: Fleet, workload: Workload, load: Load, kv_tokens: in
     config = fleet.with_cache(kv_tokens).replica.scheduler
     workload = replace(workload, requests=workload.requests.head(MOST_REQUESTS))
     workload = workload.prepare(load, min(config.max_model_len, config.longest_request))
-    return Case(name, fleet, workload, load, observations(workload.requests, name), kv_tokens)
+    groups = (
+        1 if scrape_interval_s(workload) else _GROUPS
+    )  # metrics do not say which prompt had which latency
+    return Case(name, fleet, workload, load, observations(workload.requests, name, groups), kv_tokens)
 
 
 def cases_of(store: Store, source: str, described: ServerDescription, selection: Selection) -> list[Case]:
@@ -109,7 +113,15 @@ def log_case(workload: Workload, fleet: Fleet) -> Case:
     possible = workload.accepted.requests.with_columns(
         pl.sql_expr(sql).alias(name) for name, sql in POSSIBLE.items()
     )
-    return _case(workload.trace, fleet, replace(workload, requests=possible), Load(too_long="skip"))
+    workload = replace(workload, requests=possible.head(MOST_REQUESTS))
+    if (logged := logged_fleet(workload)) and not logged.is_steady:
+        raise InputError(
+            f"The number of replicas changes within {workload.trace}, so no one fleet served it. Choose a "
+            "steady period with --since and --until, or --window busiest:10m."
+        )
+    if logged and not fleet.options.replicas:
+        fleet = fleet.with_flags(replicas=logged.replicas)
+    return _case(workload.trace, fleet, workload, Load(too_long="skip"), logged.kv_tokens if logged else None)
 
 
 def run_case(store: Store, run: Mapping[str, Any], described: ServerDescription) -> Case:

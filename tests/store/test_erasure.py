@@ -117,7 +117,7 @@ def test_after_a_sync_no_byte_names_the_tenant_and_the_others_figures_stand(cli,
     cli("report", run, "--store", a)
     assert "were erased" in cli("explain", run, "--store", a, status=2).err
 
-    assert append(a, 5)["skipped"]["erased"] == 20 * 6  # the logs still have it
+    assert append(a, 5)["skipped"]["erased"] == 20  # a new file of the tenant; its others are not read again
     assert files_that_name(GONE, a) == []
 
     (restored := tmp_path / "restored").mkdir()
