@@ -23,7 +23,7 @@ from prefect.exceptions import MissingContextError
 from tracefit.analysis.document.model import Document
 from tracefit.analysis.document.result import to_markdown
 from tracefit.analysis.experiments.compare import Outcome
-from tracefit.analysis.planning.question import read_fleet
+from tracefit.analysis.planning.question import fleet_text, read_fleet
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.syncing import attached, sync
 from tracefit.replay.core.errors import InputError
@@ -209,5 +209,5 @@ _BY_PARAMETER: dict[str, Callable[[str], str]] = {
     "header": _header,
     "header_env": lambda text: _header(text, _secret_name),
     "serve": lambda text: str(read_line(text)),
-    "current": lambda text: "{}x{} {}".format(*read_fleet(text)),
+    "current": lambda text: fleet_text(*read_fleet(text)),
 }

@@ -19,16 +19,22 @@ from tracefit.replay.workload.options import Selection
 
 _PRICE = re.compile(r"\s*\$?(\d{1,6}(?:\.\d*)?|\.\d+)\s*")
 _FLEET = re.compile(
-    r"\s*(\d{1,4})\s*[xX×]\s*(\S.*?):?(\s+(?:[-\\]|\w+=|\S*/|(?:vllm|export|env|uv|python[\d.]*)\s).*)?\s*",
+    r"\s*(?:(\d{1,4})\s*[xX×]\s*)?(\S.*?):?"
+    r"(\s+(?:[-\\]|\w+=|\S*/|(?:vllm|export|env|uv|python[\d.]*)\s).*)?\s*",
     re.DOTALL,
 )
 
 
-def read_fleet(text: str) -> tuple[int, str, ServeLine]:
-    """The replicas, the GPU and the serve line of --current."""
-    if not (match := _FLEET.fullmatch(text)) or not int(match[1]):
+def read_fleet(text: str) -> tuple[int | None, str, ServeLine]:
+    """The replicas, the GPU and the serve line of --current. The replicas may be left to the trace."""
+    if not (match := _FLEET.fullmatch(text)) or (not int(match[1]) if match[1] else " " in match[2]):
         raise InputError('Write --current as REPLICASxGPU and its flags, such as "12xH100 -tp 4".')
-    return int(match[1]), match[2].strip(), read_line(match[3] or "")
+    return int(match[1] or 0) or None, match[2].strip(), read_line(match[3] or "")
+
+
+def fleet_text(replicas: int | None, gpu: str, line: ServeLine) -> str:
+    """The reverse of `read_fleet`."""
+    return f"{replicas}x{gpu} {line}" if replicas else f"{gpu} {line}"
 
 
 class ApiPrices(NamedTuple):
@@ -67,7 +73,8 @@ class PlanOptions(SloOptions):
     too_long: Literal["refuse", "skip", "clip"] = "refuse"
     """What to do with requests that exceed max_model_len."""
     current: str | None = None
-    """Today's fleet, as REPLICASxGPU and its flags or its whole serve line: "12xH100 -tp 4"."""
+    """Today's fleet, as REPLICASxGPU and its flags or its whole serve line: "12xH100 -tp 4". A trace
+    from Prometheus knows the replicas, so "H100 -tp 4" is enough."""
     speed: float = Field(1.0, ge=0.001, le=1000)
     """Compress the log's time by this factor. For more users, whose pace stays as it is, use --growth."""
     spares: int = Field(0, ge=0, le=4096)
@@ -101,7 +108,7 @@ class PlanOptions(SloOptions):
     @field_validator("current")
     @classmethod
     def _fleet_as_it_is_printed(cls, text: str | None) -> str | None:
-        return None if text is None else "{}x{} {}".format(*read_fleet(text))
+        return None if text is None else fleet_text(*read_fleet(text))
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.planning.lines import with_fitting_line
-from tracefit.analysis.planning.question import Question, read_fleet
+from tracefit.analysis.planning.question import Question, fleet_text, read_fleet
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.loading import load_workload
 from tracefit.analysis.store.traces import resolve_version
@@ -32,6 +32,7 @@ from tracefit.replay.simulator.flags import VllmFlags, split_flags
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.workload.options import parse_period
+from tracefit.replay.workload.rebuilt import logged_fleet
 from tracefit.replay.workload.workload import Workload
 
 MACHINE_GPUS = 8
@@ -287,6 +288,9 @@ def read_problem(
             f"--hourly takes up to {_MOST_HOURS:,} hours, not {hours:,}. Choose fewer with --since."
         )
     logged = demand_with(1, 1) if space.current and question.users != 1 else demand
+    if space.current and not read_fleet(question.current or "")[0]:
+        question = question.model_copy(update={"current": _as_logged(question, space.current, logged.peak)})
+        space = space_of(question, slo, catalogue)
     period = parse_period(question.selection.since, question.selection.until, now)
     return Problem(
         question,
@@ -298,6 +302,19 @@ def read_problem(
         partial(demand_with, speed=question.speed),
         period,
     )
+
+
+def _as_logged(question: Question, current: Fleet, peak: Workload) -> str:
+    """--current, with the replicas and the cache that served the peak."""
+    if not (logged := logged_fleet(peak)):
+        raise InputError(
+            f"{peak.trace} does not say how many replicas served it. Write --current as REPLICASxGPU and its "
+            'flags, such as "12xH100 -tp 4".'
+        )
+    _, gpu, line = read_fleet(question.current or "")
+    blocks = current.with_cache(logged.kv_tokens).replica.flags.num_gpu_blocks_override
+    cache = {"num_gpu_blocks_override": blocks} if blocks else {}
+    return fleet_text(logged.replicas, gpu, replace(line, flags={**cache, **line.flags}))
 
 
 def _catalogue(name: str, read_secret: Callable[[str], str]) -> dict[str, Gpu]:

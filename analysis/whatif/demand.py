@@ -16,6 +16,7 @@ from tracefit.analysis.metrics.slo import Slo
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.engine.simulation import Ints, Traffic
 from tracefit.replay.workload.options import Load, duration_text
+from tracefit.replay.workload.rebuilt import bunched, evened, scrape_interval_s
 from tracefit.replay.workload.select import OUTPUT_WEIGHT
 from tracefit.replay.workload.workload import Workload
 
@@ -150,6 +151,7 @@ class Window:
     is_whole: bool
     is_peak: bool  # over a longer stretch, a rising TTFT is the day's curve and no backlog
     digest: str
+    scrape_s: float | None  # of traffic that was rebuilt from metrics
 
     @classmethod
     def of(cls, workload: Workload, slo: Slo, *, is_whole: bool = False, is_peak: bool = False) -> "Window":
@@ -163,7 +165,8 @@ class Window:
         in_all = allowed_misses(counts.sum(axis=0), targets) if is_whole else allowed[0]
         arrays = (limits.number, traffic.measured, traffic.session, allowed, in_all)
         digest = hashlib.sha256(b"".join(each.tobytes() for each in arrays)).hexdigest()
-        digest += repr((workload.digest(), workload.hash_block_size, is_peak))
+        scrape_s = scrape_interval_s(workload)
+        digest += repr((workload.digest(), workload.hash_block_size, is_peak, scrape_s))
         return cls(
             traffic,
             limits,
@@ -176,7 +179,15 @@ class Window:
             is_whole,
             is_peak,
             digest,
+            scrape_s,
         )
+
+    def traffic_at(self, range_end: str) -> Traffic:
+        """Metrics do not show the bursts within a scrape, so those differ between the ends of the range."""
+        if not self.scrape_s or range_end == "expected":
+            return self.traffic
+        move = bunched if range_end == "slow" else evened
+        return replace(self.traffic, arrival_s=move(self.traffic.arrival_s, self.scrape_s))
 
     def keeps(self, missed: Flags) -> bool:
         misses = self._misses(missed)

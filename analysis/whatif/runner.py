@@ -89,7 +89,7 @@ def run_trial(
 
     At an end of the range every step is scaled as TPOT is, and TTFT by what is left of its own range.
     """
-    traffic, ranges, end = window.traffic, ranges_of(fleet), 1 if range_end == "slow" else 0
+    traffic, ranges, end = window.traffic_at(range_end), ranges_of(fleet), 1 if range_end == "slow" else 0
     step_factor = 1.0 if range_end == "expected" else ranges.tpot[end]
     ttft_factor = 1.0 if range_end == "expected" else ranges.ttft[end] / step_factor
     stops = [] if to_the_end else [share * traffic.arrival_s[-1] / load.speed for share in _CHECKPOINTS]

@@ -1,0 +1,59 @@
+"""A public trace is served by a simulated fleet and scraped every 15 s. The plans from both should agree."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from tests.services import prometheus
+from tests.traces.scrapes import History
+from tracefit import analysis
+
+pytestmark = pytest.mark.system
+START = 1_772_323_200  # 1 March 2026
+PINNED = {"tensor_parallel_size": 1, "max_num_seqs": 128, "max_num_batched_tokens": 2048}
+
+
+@pytest.mark.parametrize(
+    ("log", "server", "replicas", "slo"),
+    [
+        ("azure2023_code.csv", {"model": "llama-3.1-8b", "gpu": "A100-80GB"}, 8, {"ttft_ms": 1000}),
+        ("azure2023_conv.csv", {"model": "qwen3-32b", "gpu": "H100-SXM"}, 4, {"ttft_ms": 1000}),
+        ("mooncake_conversation.jsonl", {"model": "llama-3.1-8b", "gpu": "H100-SXM"}, 6, {"ttft_ms": 5000}),
+    ],
+)
+def test_the_plan_from_the_metrics_is_near_that_from_the_log(shared, tmp_path, log, server, replicas, slo):
+    store, server = analysis.open_store(), server | PINNED | {"routing": "least-loaded"}
+    analysis.ingest(store, shared / "traces" / log, "log")
+    analysis.simulate(store, "log", replicas=replicas, **server)
+    served = store.query(
+        f"SELECT replica, {START} + arrival_us / 1e6 AS arrived, {START} + first_us / 1e6 AS first, "
+        f"{START} + last_us / 1e6 AS last, prompt_tokens AS prompt, output_tokens AS output, "
+        "coalesce(cached_tokens, 0) AS cached FROM parts.requests"
+    )
+    history, kv_tokens = History(), store.query("SELECT kv_tokens FROM runs").item()
+    for pod in range(replicas):
+        own, scrapes = (
+            served.filter(pl.col("replica") == pod),
+            START + np.arange(-15 * (1 + pod / replicas), 3900, 15),
+        )
+        history.add_pod(
+            {"instance": pod}, scrapes, {c.name: c.to_numpy() for c in own}, blocks=kv_tokens // 16
+        )
+    with prometheus(tmp_path, history=history.write(tmp_path / "history")) as url:
+        analysis.ingest(
+            store, f"prometheus+{url}", "metrics", since="2026-02-28T23:59", until="2026-03-01T01:10"
+        )
+    question = server | slo | {"tpot_ms": 50}
+    logged = analysis.plan(store, "log", **question).plan.best
+    plan = analysis.plan(store, "metrics", **question, current=server["gpu"]).plan
+    ours, errors = plan.best, {row["metric"]: row["error_pct"] for row in plan.current.current_errors}
+    print(
+        log, [(each.replicas_fast, each.replicas_expected, each.replicas) for each in (logged, ours)], errors
+    )
+    assert logged.replicas > 2 and abs(ours.replicas - logged.replicas) <= max(1, 0.2 * logged.replicas)
+    assert ours.replicas_fast <= logged.replicas_expected <= logged.replicas <= ours.replicas
+    assert (plan.current.current_replicas, "trace_rebuilt" in [w.code for w in plan.warnings]) == (
+        replicas,
+        True,
+    )
+    assert abs(errors["tpot_p50_ms"]) < 10 and abs(errors["ttft_p50_ms"]) < 20
