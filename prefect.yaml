@@ -35,3 +35,21 @@ deployments:
   - name: experiment
     entrypoint: tracefit.flows.experiment.experiment_flow
     work_pool: *work_pool
+
+  # A plan for yesterday's traffic, with events for what needs attention. It rents nothing, and needs no
+  # experiment file: docs/nightly.md. For this one alone, run `prefect deploy --name watch`.
+  - name: watch
+    entrypoint: tracefit.flows.watch.watch_flow
+    work_pool: *work_pool
+    schedules:
+      - cron: "0 3 * * *"
+        timezone: UTC
+    parameters:
+      logs: [logs/]
+      question:
+        trace: prod
+        model: llama-3.1-8b
+        ttft_ms: 2000
+        tpot_ms: 50
+        current: 2xH100
+      # keep_days: 90

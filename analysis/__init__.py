@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tracefit.analysis.store.query import connect
     from tracefit.analysis.traffic.fit import fit
     from tracefit.analysis.traffic.ingest import ingest
+    from tracefit.analysis.watching.watch import watch
 
 __all__ = [
     "Question",
@@ -52,6 +53,7 @@ __all__ = [
     "simulate",
     "summarize",
     "sync",
+    "watch",
 ]
 __getattr__ = exports(
     __name__,
@@ -76,5 +78,6 @@ __getattr__ = exports(
         "store.query": "connect",
         "traffic.fit": "fit",
         "traffic.ingest": "ingest",
+        "watching.watch": "watch",
     },
 )

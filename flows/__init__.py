@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tracefit.flows.plan import plan_flow
     from tracefit.flows.reap import reap_flow
     from tracefit.flows.traffic import fit_flow, ingest_flow
+    from tracefit.flows.watch import watch_flow
 
 __all__ = [
     "check_flow",
@@ -23,6 +24,7 @@ __all__ = [
     "nightly_flow",
     "plan_flow",
     "reap_flow",
+    "watch_flow",
 ]
 __getattr__ = exports(
     __name__,
@@ -33,5 +35,6 @@ __getattr__ = exports(
         "plan": "plan_flow",
         "reap": "reap_flow",
         "traffic": "fit_flow ingest_flow",
+        "watch": "watch_flow",
     },
 )

@@ -24,7 +24,7 @@ from tracefit.flows.tasks import (
     scheduled_time,
     worker_store,
 )
-from tracefit.flows.traffic import drift_task, read_into
+from tracefit.flows.traffic import drift_task, read_into, retention_cutoff, retention_task
 from tracefit.replay.backends.backend import Session
 from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.workload.options import parse_moment
@@ -61,6 +61,7 @@ def nightly_flow(
     store: Path | None = None,
     remote: str | None = None,
     drop_tokens_before: str | None = None,
+    keep_days: int | None = None,
 ) -> dict[str, Any]:
     """Add new logs, show the traffic's drift, check the baseline on pinned requests, and run the experiment.
 
@@ -75,8 +76,9 @@ def nightly_flow(
         store: The store's folder. Default: $TRACEFIT_STORE, else ./tracefit-store.
         remote: s3://, gs:// or az://BUCKET/PREFIX that keeps the store, if the disk does not last.
         drop_tokens_before: An age such as 90d. Older runs lose their token times, and keep all else.
+        keep_days: Erase the trace's requests once they are this many days old. Default: keep them.
     """
-    cutoff = None
+    cutoff, kept_since = None, retention_cutoff(keep_days)
     if drop_tokens_before:
         cutoff = parse_moment(drop_tokens_before, "drop_tokens_before", scheduled_time())
     with logging_to_prefect(), worker_store(store, remote) as opened:
@@ -101,6 +103,8 @@ def nightly_flow(
             except ExperimentFailed as error:  # what it did find is still published
                 result, failure = error.result, error
         explained = with_explanation(opened, check) if check else None
+        if kept_since:
+            retrying(retention_task)(opened, trace, kept_since)
         retrying(compact_task)(opened, cutoff)
         if publish:
             retrying(publish_task)(opened, publish)

@@ -1,7 +1,7 @@
 """The flows that keep a trace and its profile up to date."""
 
 import logging
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from prefect.cache_policies import NO_CACHE
 
 from tracefit.analysis.experiments.nightly import period_drift
 from tracefit.analysis.store import Store
+from tracefit.analysis.store.erasing import erase
 from tracefit.analysis.store.traces import IfExists, resolve_version
 from tracefit.analysis.traffic.fit import fit_trace, load_to_fit
 from tracefit.analysis.traffic.ingest import ingest
@@ -23,6 +24,7 @@ from tracefit.flows.tasks import (
     scheduled_time,
     worker_store,
 )
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.traces.options import ReadOptions
 
 log = logging.getLogger(__name__)
@@ -76,6 +78,21 @@ def _ingest(
     row = {key: result[key] for key in shown} | {"skipped": sum(stored.skipped.values())}
     publish_table([row], "What was read", stored.trace, "ingest")
     return result
+
+
+def retention_cutoff(keep_days: int | None) -> datetime | None:
+    """The midnight (UTC) before which requests are erased, so that a second run has nothing more to do."""
+    if keep_days is None:
+        return None
+    if not 1 <= keep_days <= 36_500:
+        raise InputError("keep_days is 1 to 36,500. Leave it out to keep every request.")
+    return scheduled_time().replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(keep_days)
+
+
+@task(name="retention", task_run_name="retention {name}", cache_policy=NO_CACHE)
+def retention_task(store: Store, name: str, cutoff: datetime) -> None:
+    erased = erase(store, before=cutoff, trace=name).requests.get(name, 0)
+    log.info(f"Erased {erased:,} requests of {name} from before {cutoff:%Y-%m-%d}.")
 
 
 @recorded_without_secrets

@@ -264,7 +264,7 @@ def _risk(plan: Plan, fleet: Advised) -> KeyFigure:
         today
         and (
             error := max(
-                (abs(each["error_pct"]) for each in today.current_errors if "p50" in each["metric"]),
+                (abs(each["error_pct"]) for each in today.current_errors if "p95" not in each["metric"]),
                 default=0,
             )
         )

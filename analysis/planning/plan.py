@@ -324,7 +324,7 @@ def _against_the_log(errors: Sequence[LatencyError], current: Fleet) -> Iterator
     if not errors:
         yield diagnostics.NO_LOGGED_LATENCIES()
     ranges = ranges_of(current)
-    for row in (row for row in errors if "p50" in row["metric"]):
+    for row in (row for row in errors if "p95" not in row["metric"]):
         low, high = ranges.ttft if row["metric"].startswith("ttft") else ranges.tpot
         if not min(low, 0.95) <= row["logged"] / row["predicted"] <= max(high, 1.05):
             yield diagnostics.OFF_ON_TODAY(error_pct=row["error_pct"], metric=row["metric"])

@@ -1,6 +1,9 @@
 """What follows from the best candidate: safe limits, today's fleet and the saving."""
 
 import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -30,10 +33,16 @@ from tracefit.replay.core.prices import HOURS_A_MONTH, monthly
 from tracefit.replay.simulator.engine.simulation import Traffic
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.simulate import simulate
+from tracefit.replay.workload.rebuilt import scrape_interval_s
 from tracefit.replay.workload.workload import WAS_REJECTED, Workload
 
 _MAX_NUM_SEQS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _FEWEST_LOGGED = 20
+_FIGURES: dict[str, Callable[[Any], Any]] = {
+    "mean": np.mean,
+    "p50": np.median,
+    "p95": partial(np.percentile, q=95),
+}
 WORTH_A_CHANGE = 0.05  # of the bill. A smaller saving is a tie.
 
 
@@ -123,13 +132,14 @@ def _against_the_log(peak: Workload, current: Fleet) -> list[LatencyError]:
     logged = {"ttft": ttft, "tpot": tpot(ttft, e2e, peak.requests["output_tokens"].to_numpy()), "e2e": e2e}
     simulation = run(Traffic.of(peak), current)
     rows, predicted = list[LatencyError](), latencies_ms(simulation)
+    figures = ("mean",) if scrape_interval_s(peak) else ("p50", "p95")  # of metrics, only means are exact
     for metric, values in logged.items():
         known = simulation.times["measured"] & (values > 0) & np.isfinite(values + predicted[metric])
-        for percent in (50, 95) if known.sum() >= _FEWEST_LOGGED else ():
-            real, ours = (float(np.percentile(each[known], percent)) for each in (values, predicted[metric]))
+        for name in figures if known.sum() >= _FEWEST_LOGGED else ():
+            real, ours = (float(_FIGURES[name](each[known])) for each in (values, predicted[metric]))
             rows.append(
                 {
-                    "metric": f"{metric}_p{percent}_ms",
+                    "metric": f"{metric}_{name}_ms",
                     "logged": real,
                     "predicted": ours,
                     "error_pct": 100 * (ours / real - 1),
@@ -145,13 +155,13 @@ def saving(
     bill = (today.current_usd_per_month or 0,) * 3
     cheapest, after_resizing, after_retuning = _costs(best), _costs(resized), _costs(retuned)
     assert cheapest
-    verdict, fleet = _verdict(bill, cheapest), best.bill(best.sizing.replicas or 0)
+    verdict, fleet = verdict_on(bill, cheapest), best.bill(best.sizing.replicas or 0)
     choices: dict[Advice, _Costs | None] = {
         "stay": bill if today.current_meets_slo and verdict == "tie" else None,
         "resize": after_resizing,
         "retune": after_retuning if may_retune else None,
     }
-    unbeaten = (name for name, costs in choices.items() if costs and _verdict(costs, cheapest) != "cheaper")
+    unbeaten = (name for name, costs in choices.items() if costs and verdict_on(costs, cheapest) != "cheaper")
     # Each step starts where the last ended. One that cannot meet the SLO saves nothing.
     first = (after_resizing or bill)[0]
     second = min((costs[0] for costs in (after_resizing, after_retuning) if costs), default=bill[0])
@@ -178,7 +188,7 @@ def saving(
         resized_usd_per_month_fast=after_resizing[2],
         resized_gpu_count=resized.gpu_count(resized.sizing.replicas or 0),
         resized_break_even_gpu_price=fleet.break_even_price(after_resizing[0] / HOURS_A_MONTH),
-        resized_verdict=_verdict(after_resizing, cheapest),
+        resized_verdict=verdict_on(after_resizing, cheapest),
     )
 
 
@@ -191,7 +201,7 @@ def _costs(candidate: Candidate) -> _Costs | None:
     return tuple(monthly(candidate.usd_per_hour(n)) or 0.0 for n in counts) if sizing.replicas else None
 
 
-def _verdict(before: _Costs, after: _Costs) -> Verdict:
+def verdict_on(before: _Costs, after: _Costs) -> Verdict:
     """A saving must be worth the change, and no loss anywhere in the range. The words are public in SQL."""
     savings = [old - new for old, new in zip(before, after, strict=True)]
     if savings[0] > WORTH_A_CHANGE * before[0] and min(savings) >= 0:

@@ -36,7 +36,7 @@ _Row = dict[str, Any]
 # The columns whose text may name a tenant. In those of paths, a name may be a part of a word.
 _SENTENCES = (
     "workload", "warnings", "diagnostics", "message", "remedy", "values", "slo_classes", "class_attainments",
-    "answers", "reason", "reasons", "resized_reason", "note", "sizing",
+    "answers", "reason", "reasons", "resized_reason", "note", "sizing", "alerts",
 )  # fmt: skip
 _PATHS = ("sources", "source", "fault", "of_table", "trace_source")
 
@@ -351,7 +351,7 @@ def _unnamed(value: Any, key: str, erasures: Sequence[Erasure], is_path: bool) -
         return {name: _unnamed(each, name, erasures, is_path) for name, each in value.items()}
     if isinstance(value, list):
         return [_unnamed(each, key, erasures, is_path) for each in value]
-    if not isinstance(value, str) or key in ("code", "severity"):
+    if not isinstance(value, str) or key in ("code", "severity", "kind"):
         return value
     if key in ("values", "sizing"):  # JSON, whose keys stay
         unnamed = _unnamed(parsed := json.loads(value), "", erasures, is_path)

@@ -108,7 +108,8 @@ def delete_trace(store: Store, name: str) -> None:
                     "deleted."
                 )
         edits += [
-            Edit(table, of_trace(table, name)) for table in ("profiles", "cache_curves", "cache_reuses")
+            Edit(table, of_trace(table, name))
+            for table in ("profiles", "cache_curves", "cache_reuses", "nights")
         ]
         delete(store, changes_of(store, name), edits)
 

@@ -16,8 +16,9 @@ REBUILT = Rule(
     "warning",
     "The trace is rebuilt from vLLM's metrics, which were scraped every {scrape_s:g} s. Its rates and token "
     "totals are real, and each request is a draw from the histograms. Bursts within a scrape are not known, "
-    "so a plan's range is wider.",
-    "A request log also shows tenants, sessions and which prompts share a prefix.",
+    "so a plan's range is wider. Prefix hits are taken to come from one shared prompt.",
+    "If they come from conversations, keep today's router and at least today's KV cache, or use a request "
+    "log.",
 )
 METRICS_GAP = Rule(
     "trace_metrics_gap",

@@ -33,6 +33,7 @@ METRICS = (
 )
 _GAP_SCRAPES, _LONG_GAP_S = 4, 300
 _BURST_LEVELS = (2, 4, 8)  # bursts are made up at these fractions of a scrape
+_SHARPENINGS = 10  # rounds of Richardson-Lucy deconvolution; more would sharpen the noise too
 _UNCOUNTED_SHARE = 0.05
 
 
@@ -188,7 +189,18 @@ def _bursty_clock(engines: Sequence[Engine], rng: np.random.Generator) -> tuple[
     weights = np.ones(size := int((last - first) / step_s) + 1)
     for level in _BURST_LEVELS:
         weights *= rng.gamma(1 / variance, variance, size).repeat(_BURST_LEVELS[-1] // level)[:size]
-    return first + step_s * np.arange(size + 1), np.append(0, (weights + 1e-3).cumsum())
+    moments, weights = first + step_s * np.arange(size + 1), weights + 1e-3
+    # Pods are scraped at different moments, so together their counts place a burst more closely than one's.
+    for _ in range(_SHARPENINGS):
+        so_far, factors, watching = np.append(0, weights.cumsum()), np.zeros(size), np.zeros(size)
+        for engine, own in zip(engines, counts, strict=True):
+            expected = np.diff(np.interp(engine.times, moments, so_far)).clip(min=1e-9)
+            ratios = own / expected * expected.sum() / max(1, own.sum())
+            edges = np.searchsorted(moments[:-1] + step_s / 2, engine.times)
+            factors[edges[0] : edges[-1]] += ratios.repeat(np.diff(edges)) * own.mean()
+            watching[edges[0] : edges[-1]] += own.mean()
+        weights = (weights * factors / watching.clip(min=1e-9)).clip(min=1e-6)
+    return moments, np.append(0, weights.cumsum())
 
 
 def _requests(

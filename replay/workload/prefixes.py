@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from tracefit.replay.workload.arrays import NO_REQUEST, Ints, as_lists
+from tracefit.replay.workload.arrays import NO_REQUEST, Floats, Ints, as_lists
 
 BLOCK = 64  # a multiple of every block size that vLLM uses by default
 
@@ -67,7 +67,7 @@ def previous_turns(requests: pl.DataFrame) -> Ints:
     return previous
 
 
-def common_prefix(prompts: Ints, share: float) -> pl.Series:
+def common_prefix(prompts: Ints, share: float | Floats) -> pl.Series:
     """Hashes that give every prompt its first `share` from one text that they all have in common."""
     whole = prompts // BLOCK
     blocks = np.minimum(np.diff(np.round(np.cumsum(prompts * share / BLOCK)), prepend=0), whole)

@@ -9,7 +9,9 @@ from tracefit.replay.traces.diagnostics import REBUILT
 from tracefit.replay.workload.arrays import Floats
 from tracefit.replay.workload.workload import Workload
 
-_BUNCHED_SHARE = 0.9  # of a scrape, within which its requests arrive at the slow end of a range
+# At the slow end of a range, requests arrive this many times as fast within a scrape: at least, and further
+# for each unit of the counts' own unevenness. Both are set by hand, on the Azure and Mooncake traces.
+_LEAST_BUNCHING, _BUNCHING_BY_UNEVENNESS = 1.05, 0.4
 _STEADY_SHARE = 0.9  # of the requests that must have met one number of replicas
 
 
@@ -20,17 +22,21 @@ def scrape_interval_s(workload: Workload) -> float | None:
 
 
 def bunched(arrival_s: Floats, scrape_s: float) -> Floats:
-    """Arrivals with the same count in each scrape, which come closer together."""
-    return arrival_s - (1 - _BUNCHED_SHARE) * (arrival_s % scrape_s)
+    """Arrivals with the same count in each scrape, which come closer together: more so in bursty traffic."""
+    counts = np.bincount((arrival_s // scrape_s - arrival_s[0] // scrape_s).astype(np.int64))
+    pairs = counts[1:] + counts[:-1]
+    unevenness = np.sqrt(max(0, (np.diff(counts) ** 2 - pairs).sum()) / max(1, (pairs**2).sum()))
+    bunching = _LEAST_BUNCHING + _BUNCHING_BY_UNEVENNESS * float(unevenness)
+    return arrival_s - (1 - 1 / bunching) * (arrival_s % scrape_s)
 
 
 def evened(arrival_s: Floats, scrape_s: float) -> Floats:
-    """Arrivals with the same count in each scrape, which come at equal gaps."""
+    """Arrivals with the same count in each scrape, which are moved halfway to equal gaps."""
     scrapes, firsts, inverse, counts = np.unique(
         arrival_s // scrape_s, return_index=True, return_inverse=True, return_counts=True
     )
     shares = (np.arange(len(arrival_s)) - firsts[inverse]) / counts[inverse]
-    return np.asarray((scrapes[inverse] + shares) * scrape_s)
+    return np.asarray(((scrapes[inverse] + shares) * scrape_s + arrival_s) / 2)
 
 
 class LoggedFleet(NamedTuple):
@@ -41,7 +47,9 @@ class LoggedFleet(NamedTuple):
 
 def logged_fleet(workload: Workload) -> LoggedFleet | None:
     """The fleet that served the measured requests, if the trace has it."""
-    replicas, sizes = (workload.measured[name].drop_nulls() for name in ("logged_replicas", "logged_kv_tokens"))
+    replicas, sizes = (
+        workload.measured[name].drop_nulls() for name in ("logged_replicas", "logged_kv_tokens")
+    )
     if replicas.is_empty():
         return None
     usual = replicas.mode().sort()[0]

@@ -12,7 +12,7 @@ import polars as pl
 
 from tracefit.replay.core.diagnostic import as_diagnostic
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.traces.diagnostics import STRAY_ARRIVAL
+from tracefit.replay.traces.diagnostics import REBUILT, STRAY_ARRIVAL
 from tracefit.replay.traces.trace import NO_USAGE, REJECTED, Trace
 from tracefit.replay.workload import diagnostics, prefixes
 from tracefit.replay.workload.arrays import NO_REQUEST
@@ -336,6 +336,9 @@ def with_hashes(workload: Workload, prefix_reuse: float | None = None) -> Worklo
             notes.append(diagnostics.HASHES_MISSING(missing=missing))
     elif (implied := prefixes.implied_reuse(requests)) and not implied[0].any():
         basis, block_size, notes = implied[1], None, [diagnostics.NO_REUSE_LOGGED()]
+    elif implied and REBUILT.among(workload.warnings):  # so that every router gets the hits that were scraped
+        (reused, basis), block_size = implied, prefixes.BLOCK
+        requests = requests.with_columns(prefixes.common_prefix(prompts, reused / prompts))
     elif implied:
         (reused, basis), block_size = implied, prefixes.BLOCK
         hashes, rebuilt = prefixes.rebuild_prefixes(requests, reused)

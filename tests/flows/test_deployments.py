@@ -76,17 +76,17 @@ def test_a_worker_runs_the_scheduled_night_from_a_wheel_and_a_reschedule_keeps_i
 
     api("work_pools/", name="tracefit", type="process", base_job_template=process_template())
     deployments = yaml.safe_load((ROOT / "prefect.yaml").read_text())
-    nightly, reap, _ = deployments["deployments"]
+    nightly, reap, _, watch = deployments["deployments"]
     assert nightly["schedules"][0]["cron"] == "0 2 * * *"
     nightly["schedules"][0]["cron"] = "* * * * * */10"  # every ten seconds, until the first run has begun
-    reap["schedules"][0]["active"] = False
+    reap["schedules"][0]["active"] = watch["schedules"][0]["active"] = False
     (project / "prefect.yaml").write_text(yaml.safe_dump(deployments))
     monkeypatch.chdir(project)
     monkeypatch.setenv("PATH", f"{python.parent}:{os.environ['PATH']}")
     monkeypatch.setenv("PREFECT_WORKER_QUERY_SECONDS", "1")
     prefect = [python, "-m", "prefect"]
     subprocess.run([*prefect, "--no-prompt", "deploy", "--all"], check=True, stdin=subprocess.DEVNULL)
-    assert {each["name"] for each in api("deployments/filter")} == {"nightly", "reap", "experiment"}
+    assert {each["name"] for each in api("deployments/filter")} == {"nightly", "reap", "experiment", "watch"}
 
     def start_worker():
         words = ["worker", "start", "--pool", "tracefit", "--limit", "1"]

@@ -7,6 +7,11 @@ import pytest
 from tests.services import prometheus
 from tests.traces.scrapes import History
 from tracefit import analysis
+from tracefit.analysis.planning import what_ifs
+from tracefit.analysis.planning.question import PlanRequest
+from tracefit.analysis.planning.space import read_problem
+from tracefit.analysis.whatif.demand import Task
+from tracefit.analysis.whatif.sizing import size_fleet
 
 pytestmark = pytest.mark.system
 START = 1_772_323_200  # 1 March 2026
@@ -23,6 +28,15 @@ PINNED = {"tensor_parallel_size": 1, "max_num_seqs": 128, "max_num_batched_token
 )
 def test_the_plan_from_the_metrics_is_near_that_from_the_log(shared, tmp_path, log, server, replicas, slo):
     store, server = analysis.open_store(), server | PINNED | {"routing": "least-loaded"}
+
+    def sized(trace, **more):
+        """The step of a plan that finds the replicas. The cost curve would take several times as long."""
+        request = PlanRequest.of(trace=trace, tpot_ms=50, **server | slo | more)
+        problem = read_problem(store, request, str)
+        task = Task.of(problem.demand, problem.slo, request.max_replicas, request.headroom)
+        fleet = problem.space.fleet(problem.space.gpus[0])
+        return size_fleet(task, fleet, 0, with_range=True).sizing, problem, task
+
     analysis.ingest(store, shared / "traces" / log, "log")
     analysis.simulate(store, "log", replicas=replicas, **server)
     served = store.query(
@@ -43,17 +57,13 @@ def test_the_plan_from_the_metrics_is_near_that_from_the_log(shared, tmp_path, l
         analysis.ingest(
             store, f"prometheus+{url}", "metrics", since="2026-02-28T23:59", until="2026-03-01T01:10"
         )
-    question = server | slo | {"tpot_ms": 50}
-    logged = analysis.plan(store, "log", **question).plan.best
-    plan = analysis.plan(store, "metrics", **question, current=server["gpu"]).plan
-    ours, errors = plan.best, {row["metric"]: row["error_pct"] for row in plan.current.current_errors}
+    logged, (ours, problem, task) = sized("log")[0], sized("metrics", current=server["gpu"])
+    today = what_ifs.today(task, problem.space.current, problem.logged_peak)
+    errors = {row["metric"]: row["error_pct"] for row in today.current_errors}
     print(
         log, [(each.replicas_fast, each.replicas_expected, each.replicas) for each in (logged, ours)], errors
     )
     assert logged.replicas > 2 and abs(ours.replicas - logged.replicas) <= max(1, 0.2 * logged.replicas)
     assert ours.replicas_fast <= logged.replicas_expected <= logged.replicas <= ours.replicas
-    assert (plan.current.current_replicas, "trace_rebuilt" in [w.code for w in plan.warnings]) == (
-        replicas,
-        True,
-    )
-    assert abs(errors["tpot_p50_ms"]) < 10 and abs(errors["ttft_p50_ms"]) < 20
+    assert (today.current_replicas, problem.space.current.replica.kv_tokens) == (replicas, kv_tokens)
+    assert abs(errors["tpot_mean_ms"]) < 10 and abs(errors["ttft_mean_ms"]) < 20
