@@ -46,7 +46,7 @@ def _fleet(
     return fleet
 
 
-def observations(requests: pl.DataFrame, name: str, groups: int = _GROUPS) -> list[Observation]:
+def observations(requests: pl.DataFrame, name: str, by: str = "prompt_tokens") -> list[Observation]:
     """Mean latencies of groups of requests: thirds of the time, each split by prompt length."""
     ttft, e2e = pl.col("logged_ttft_ms"), pl.col("logged_e2e_ms")
     latencies = (
@@ -64,9 +64,9 @@ def observations(requests: pl.DataFrame, name: str, groups: int = _GROUPS) -> li
     folds = max(1, min(_FOLDS, timed.height // _SMALLEST_GROUP))
     found = []
     for fold, positions in enumerate(np.array_split(np.arange(timed.height), folds)):
-        part = timed[positions].sort("prompt_tokens", maintain_order=True)
+        part = timed[positions].sort(by, maintain_order=True)
         for group in np.array_split(
-            np.arange(part.height), max(1, min(groups, part.height // _SMALLEST_GROUP))
+            np.arange(part.height), max(1, min(_GROUPS, part.height // _SMALLEST_GROUP))
         ):
             for metric in ("ttft", "tpot", "e2e"):
                 known = part[group].filter(pl.col(metric) > 0, pl.col(metric).is_finite())
@@ -85,10 +85,8 @@ def _case(name: str, fleet: Fleet, workload: Workload, load: Load, kv_tokens: in
     config = fleet.with_cache(kv_tokens).replica.scheduler
     workload = replace(workload, requests=workload.requests.head(MOST_REQUESTS))
     workload = workload.prepare(load, min(config.max_model_len, config.longest_request))
-    groups = (
-        1 if scrape_interval_s(workload) else _GROUPS
-    )  # metrics do not say which prompt had which latency
-    return Case(name, fleet, workload, load, observations(workload.requests, name, groups), kv_tokens)
+    by = "row" if scrape_interval_s(workload) else "prompt_tokens"  # metrics do not tie latencies to prompts
+    return Case(name, fleet, workload, load, observations(workload.requests, name, by), kv_tokens)
 
 
 def cases_of(store: Store, source: str, described: ServerDescription, selection: Selection) -> list[Case]:

@@ -78,6 +78,14 @@ def test_pods_models_a_restart_a_gap_and_old_names_give_the_true_totals(cli, sql
     assert [row["replicas"] for row in halves] == [2, 2, 2, 3]
 
 
+def test_calibration_takes_the_scraped_fleet_and_refuses_a_period_in_which_it_changed(cli, url, tmp_path):
+    cli("ingest", url, *PERIOD, *PROD, "--name", "prod")
+    words = ("calibrate", "prod", "--model", "llama-3.1-8b", "--gpu", "H100", "--log-model", "chat")
+    assert "replicas changes" in cli(*words, "--out", tmp_path / "fit.json", status=2).err
+    fit = cli(*words, "--window", "100m:2m", "--out", tmp_path / "fit.json", "--json").json
+    assert {row["metric"]: row["fitted_pct"] < 10 for row in fit["errors"]}["tpot"] and fit["cache_sizes"]
+
+
 def test_appends_read_each_period_once(cli, url):
     def append(*words):
         return cli("ingest", url, *PROD, "--append", "--json", *words).json

@@ -1,5 +1,6 @@
 """Real PostgreSQL, Delta and Iceberg tables give the totals that their own engines give."""
 
+import os
 import random
 from datetime import UTC, datetime, timedelta
 
@@ -164,3 +165,14 @@ def test_an_iceberg_table_is_read_by_its_folder_and_through_its_catalog(tmp_path
     assert append(folder) == (totals(), 1) and totals()[0] < 600
     monkeypatch.setattr(catalog._ENV_CONFIG, "config", {"catalog": {"lake": settings}})  # as .pyiceberg.yaml
     assert cli("ingest", "iceberg://lake/logs.calls", "--json").json["output_tokens"] == totals()[2]
+
+
+def test_a_delta_table_in_a_bucket_is_read_too(s3, append, monkeypatch):
+    from deltalake import DeltaTable, write_deltalake
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL_S3"])
+    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+    s3.create_bucket(Bucket="lake")
+    write_deltalake("s3://lake/calls", pa.Table.from_pylist(calls(0)))
+    DeltaTable("s3://lake/calls").delete("tenant = 'search'")
+    assert append("s3://lake/calls/")[0][0] == sum(row["tenant"] != "search" for row in calls(0))

@@ -18,7 +18,12 @@ TOTALS = ("prompt_tokens_count", "prompt_tokens_sum", "generation_tokens_sum")
 
 def test_the_rebuilt_trace_has_the_replays_totals_and_latencies(cli, sql, start_vllm, trace_file, tmp_path):
     rows = poisson(1, 150, 6, (50, 900), (10, 80))
-    flags = {"max_model_len": 2048, "max_num_batched_tokens": 2048, "num_gpu_blocks_override": 2000}
+    flags = {
+        "max_model_len": 2048,
+        "max_num_batched_tokens": 2048,
+        "num_gpu_blocks_override": 2000,
+        "block_size": 16,
+    }
     with (
         start_vllm(step_ms=40, token_ms=0.1, **flags) as url,
         prometheus(tmp_path, scrape=url.removeprefix("http://")) as address,
