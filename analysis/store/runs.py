@@ -30,8 +30,7 @@ from tracefit.analysis.store import diagnostics
 from tracefit.analysis.store.deletions import deleted_name
 from tracefit.analysis.store.loading import load_trace
 from tracefit.analysis.store.store import Store, in_use, unique_name
-from tracefit.replay.core.errors import InputError
-from tracefit.replay.core.errors import TracefitError
+from tracefit.replay.core.errors import InputError, TracefitError
 from tracefit.replay.core.sql import among
 from tracefit.replay.deployment.flags import flag
 from tracefit.replay.runs.diagnostics import RUN_FAILED
