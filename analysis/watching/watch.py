@@ -20,7 +20,7 @@ from tracefit.analysis.store.versions import History
 from tracefit.analysis.watching import alerts
 from tracefit.analysis.watching.alerts import Alert
 from tracefit.analysis.watching.forecast import CONFIDENCE, Forecast, forecast
-from tracefit.analysis.watching.history import DAY, Days
+from tracefit.analysis.watching.history import DAY, Days, peak_work
 from tracefit.analysis.watching.question import WatchRequest
 from tracefit.replay.core.text import first_few
 from tracefit.replay.workload.options import parse_moment
@@ -138,8 +138,14 @@ def _judge(store: Store, question: Question, version: int | None, result: WatchR
         return _incomplete(result, reason)
 
     made = result.plan = plan(store, question).plan
-    peaks, volume = days.peaks(), made.current.current_runs_out_at if made.current else None
-    result.forecast = forecast(peaks, until.date(), result.horizon_days, volume and volume * peaks[0])
+    peaks, limit = days.peaks(), None
+    if made.current and (volume := made.current.current_runs_out_at):
+        # Added users do not come in the very same minutes, so the peak may grow by less than the volume.
+        grown = selection.model_copy(update={"growth": volume})
+        limit = (
+            peaks[0] * peak_work(load_workload(store, trace, version, grown, served=served)) / peak_work(day)
+        )
+    result.forecast = forecast(peaks, until.date(), result.horizon_days, limit)
     result.figures["peak_work_per_s"] = float(peaks[0])
     if as_logged := alerts.as_logged(day, slo):
         result.figures["logged_worst_hour_attainment"] = as_logged.worst_hour_attainment

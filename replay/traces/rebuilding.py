@@ -50,6 +50,11 @@ class Histogram:
         totals: Ints = self.counts.sum(axis=1)
         return totals
 
+    @property
+    def top(self) -> float:
+        """A guess at max_model_len. vLLM's buckets end below it, and it is most often a power of two."""
+        return float(2 ** np.floor(np.log2(2.5 * self.edges.max(initial=1))))
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -213,6 +218,11 @@ def _requests(
     # A scrape may come between the two observations of one request.
     outputs = _spread(outputs[output_in >= first], (ended_in >= first).sum(), 1).astype(float)
     prompts, ended_in = prompts[ended_in >= first], ended_in[ended_in >= first]
+    # No real request was longer than the context, so a pair that is swaps outputs with one of the shortest.
+    by_length = (lengths := prompts + outputs).argsort()
+    count = min(len(lengths) // 2, int((lengths > engine.histograms[_PROMPT].top).sum()))
+    too_long, shortest = by_length[::-1][:count], by_length[:count]
+    outputs[too_long], outputs[shortest] = outputs[shortest], outputs[too_long]
     decoded = engine.counters.get("generated", first_tokens.totals) - first_tokens.totals
     tpot_s = _ratio(engine.counters.get("decoding_s"), decoded, times)
     ended_s = times[ended_in] + np.diff(times)[ended_in] * rng.random(len(ended_in))
@@ -277,9 +287,7 @@ def _draw(histogram: Histogram, rng: np.random.Generator, *, whole: bool) -> tup
     from scipy.special import expit, logit
 
     counts, sums, edges = histogram.counts, histogram.sums, histogram.edges
-    # vLLM's buckets end below max_model_len, which is most often the next power of two.
-    top = 2.0 ** np.floor(np.log2(2.5 * edges[-1])) if len(edges) else 1.0
-    lows, highs = np.append(0, edges) + whole, np.append(edges, top)
+    lows, highs = np.append(0, edges) + whole, np.append(edges, 0.98 * histogram.top)
     widths = (highs - lows).clip(min=0)
     interval, bucket = np.divmod(np.repeat(np.arange(counts.size), counts.ravel()), counts.shape[1])
     if not len(interval):

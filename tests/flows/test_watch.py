@@ -91,7 +91,11 @@ def test_each_file_is_read_once_and_each_night_raises_its_own_event(api, cli, sq
         assert [tuple(row.values()) for row in rows] == expected
         wait_for(lambda: len(channel.posts) == len(expected))
     assert len(downloads) == 35 and set(downloads.values()) == {1}
-    events = api("events/filter", filter={"event": {"prefix": ["tracefit.watch."]}})["events"]
+    wanted = {"event": {"prefix": ["tracefit.watch."]}}
+    wait_for(
+        lambda: api("events/filter", filter=wanted)["total"] >= len(expected)
+    )  # they are stored in batches
+    events = api("events/filter", filter=wanted)["events"]
     assert sorted((each["payload"]["day"], each["event"].rpartition(".")[2]) for each in events) == expected
     assert sorted(channel.posts) == sorted(
         "{trace}, {day}: {summary}".format(**each["payload"]) for each in events
@@ -101,9 +105,9 @@ def test_each_file_is_read_once_and_each_night_raises_its_own_event(api, cli, sq
     }
     assert events[-1]["payload"]["summary"] in warnings
 
-    # From 2.89 a second in the third week, 12% a week comes to 4 in 20 days.
     assert last["weekly_growth_pct"] == pytest.approx(12, abs=3)
-    assert abs((last["runs_out_on"] - (FIRST + timedelta(16 + 20)).date()).days) <= 6
+    # From 2.89 a second in the third week, 12% a week comes to 4 in 20 days. Uneven arrivals queue sooner.
+    assert (FIRST + timedelta(21)).date() <= last["runs_out_on"] <= (FIRST + timedelta(17 + 20)).date()
     assert [row["replicas"] for row in sql("FROM plan_history ORDER BY day")] == [2, 2, 2, None, 2, 1, 1]
     assert sql("SELECT round(prompt_mean_change_pct) AS pct FROM drift_history WHERE drifted") == [
         {"pct": 100}

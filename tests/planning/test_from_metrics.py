@@ -15,15 +15,22 @@ from tracefit.analysis.whatif.sizing import size_fleet
 
 pytestmark = pytest.mark.system
 START = 1_772_323_200  # 1 March 2026
-PINNED = {"tensor_parallel_size": 1, "max_num_seqs": 128, "max_num_batched_tokens": 2048}
+# The step times are given, so that all of a range comes from what the metrics leave open.
+PINNED = {
+    "model": "llama-3.1-8b",
+    "gpu": "H100-SXM",
+    "tensor_parallel_size": 1,
+    "max_num_seqs": 128,
+    "max_num_batched_tokens": 2048,
+}
 
 
 @pytest.mark.parametrize(
     ("log", "server", "replicas", "slo"),
     [
-        ("azure2023_code.csv", {"model": "llama-3.1-8b", "gpu": "A100-80GB"}, 8, {"ttft_ms": 1000}),
-        ("azure2023_conv.csv", {"model": "qwen3-32b", "gpu": "H100-SXM"}, 4, {"ttft_ms": 1000}),
-        ("mooncake_conversation.jsonl", {"model": "llama-3.1-8b", "gpu": "H100-SXM"}, 6, {"ttft_ms": 5000}),
+        ("azure2023_code.csv", {"step_ms": 11, "token_ms": 0.07}, 8, {"ttft_ms": 1000}),
+        ("azure2023_conv.csv", {"step_ms": 22, "token_ms": 0.15}, 4, {"ttft_ms": 1000}),
+        ("mooncake_conversation.jsonl", {"step_ms": 8, "token_ms": 0.05}, 6, {"ttft_ms": 5000}),
     ],
 )
 def test_the_plan_from_the_metrics_is_near_that_from_the_log(shared, tmp_path, log, server, replicas, slo):
