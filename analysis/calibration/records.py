@@ -46,8 +46,11 @@ def _fleet(
     return fleet
 
 
-def observations(requests: pl.DataFrame, name: str, by: str = "prompt_tokens") -> list[Observation]:
-    """Mean latencies of groups of requests: thirds of the time, each split by prompt length."""
+def observations(requests: pl.DataFrame, name: str, *, rebuilt: bool = False) -> list[Observation]:
+    """Mean latencies of groups of requests: thirds of the time, each split by prompt length.
+
+    Metrics give only the mean TTFT and end-to-end time of a stretch, so `rebuilt` thirds are split by time.
+    """
     ttft, e2e = pl.col("logged_ttft_ms"), pl.col("logged_e2e_ms")
     latencies = (
         requests.with_row_index("row")
@@ -56,15 +59,15 @@ def observations(requests: pl.DataFrame, name: str, by: str = "prompt_tokens") -
             "row",
             "prompt_tokens",
             ttft=ttft,
-            tpot=tpot(ttft, e2e, pl.col("output_tokens")),
-            e2e=pl.when(ttft.is_null()).then(e2e),
+            tpot=pl.when(not rebuilt).then(tpot(ttft, e2e, pl.col("output_tokens"))),
+            e2e=pl.when(ttft.is_null() | rebuilt).then(e2e),
         )
     )
     timed = latencies.filter(pl.any_horizontal(pl.col("ttft", "e2e") > 0))
     folds = max(1, min(_FOLDS, timed.height // _SMALLEST_GROUP))
     found = []
     for fold, positions in enumerate(np.array_split(np.arange(timed.height), folds)):
-        part = timed[positions].sort(by, maintain_order=True)
+        part = timed[positions].sort("row" if rebuilt else "prompt_tokens", maintain_order=True)
         for group in np.array_split(
             np.arange(part.height), max(1, min(_GROUPS, part.height // _SMALLEST_GROUP))
         ):
@@ -85,8 +88,8 @@ def _case(name: str, fleet: Fleet, workload: Workload, load: Load, kv_tokens: in
     config = fleet.with_cache(kv_tokens).replica.scheduler
     workload = replace(workload, requests=workload.requests.head(MOST_REQUESTS))
     workload = workload.prepare(load, min(config.max_model_len, config.longest_request))
-    by = "row" if scrape_interval_s(workload) else "prompt_tokens"  # metrics do not tie latencies to prompts
-    return Case(name, fleet, workload, load, observations(workload.requests, name, by), kv_tokens)
+    observed = observations(workload.requests, name, rebuilt=bool(scrape_interval_s(workload)))
+    return Case(name, fleet, workload, load, observed, kv_tokens)
 
 
 def cases_of(store: Store, source: str, described: ServerDescription, selection: Selection) -> list[Case]:

@@ -38,11 +38,6 @@ from tracefit.replay.workload.workload import WAS_REJECTED, Workload
 
 _MAX_NUM_SEQS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _FEWEST_LOGGED = 20
-_FIGURES: dict[str, Callable[[Any], Any]] = {
-    "mean": np.mean,
-    "p50": np.median,
-    "p95": partial(np.percentile, q=95),
-}
 WORTH_A_CHANGE = 0.05  # of the bill. A smaller saving is a tie.
 
 
@@ -132,11 +127,14 @@ def _against_the_log(peak: Workload, current: Fleet) -> list[LatencyError]:
     logged = {"ttft": ttft, "tpot": tpot(ttft, e2e, peak.requests["output_tokens"].to_numpy()), "e2e": e2e}
     simulation = run(Traffic.of(peak), current)
     rows, predicted = list[LatencyError](), latencies_ms(simulation)
-    figures = ("mean",) if scrape_interval_s(peak) else ("p50", "p95")  # of metrics, only means are exact
     for metric, values in logged.items():
         known = simulation.times["measured"] & (values > 0) & np.isfinite(values + predicted[metric])
-        for name in figures if known.sum() >= _FEWEST_LOGGED else ():
-            real, ours = (float(_FIGURES[name](each[known])) for each in (values, predicted[metric]))
+        figures: dict[str, Callable[[Any], Any]] = {"p50": np.median, "p95": partial(np.percentile, q=95)}
+        if scrape_interval_s(peak):  # of metrics, only means are exact, and that of TPOT is over tokens
+            gaps = peak.requests["output_tokens"].to_numpy()[known] - 1
+            figures = {"mean": partial(np.average, weights=gaps if metric == "tpot" else None)}
+        for name, figure in figures.items() if known.sum() >= _FEWEST_LOGGED else ():
+            real, ours = (float(figure(each[known])) for each in (values, predicted[metric]))
             rows.append(
                 {
                     "metric": f"{metric}_{name}_ms",

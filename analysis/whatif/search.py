@@ -88,7 +88,7 @@ class Search:
 
     def _earlier(self, replicas: int | Literal["alone"], check: Check) -> list[Trial]:
         router = self.fleet.routing if replicas not in (1, "alone") or self.fleet.count("prefill") else None
-        if self.fleet.replica.fixed_step_time:
+        if self.fleet.replica.fixed_step_time and not check.window.scrape_s:
             check = check._replace(range_end="expected")
         return self.trials.done.setdefault((self._steps, router, replicas, check), [])
 

@@ -83,7 +83,7 @@ def test_calibration_takes_the_scraped_fleet_and_refuses_a_period_in_which_it_ch
     words = ("calibrate", "prod", "--model", "llama-3.1-8b", "--gpu", "H100", "--log-model", "chat")
     assert "replicas changes" in cli(*words, "--out", tmp_path / "fit.json", status=2).err
     fit = cli(*words, "--window", "100m:2m", "--out", tmp_path / "fit.json", "--json").json
-    assert {row["metric"]: row["fitted_pct"] < 10 for row in fit["errors"]}["tpot"] and fit["cache_sizes"]
+    assert {row["metric"]: row["fitted_pct"] < 10 for row in fit["errors"]}["e2e"] and fit["cache_sizes"]
 
 
 def test_appends_read_each_period_once(cli, url):
