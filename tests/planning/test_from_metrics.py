@@ -73,4 +73,5 @@ def test_the_plan_from_the_metrics_is_near_that_from_the_log(shared, tmp_path, l
     assert logged.replicas > 2 and abs(ours.replicas - logged.replicas) <= max(1, 0.2 * logged.replicas)
     assert ours.replicas_fast <= logged.replicas_expected <= logged.replicas <= ours.replicas
     assert (today.current_replicas, problem.space.current.replica.kv_tokens) == (replicas, kv_tokens)
-    assert abs(errors["tpot_mean_ms"]) < 10 and abs(errors["ttft_mean_ms"]) < 20
+    # The code trace overloads its fleet in bursts of a second or two, which the scrapes partly hide.
+    assert max(map(abs, errors.values())) < (20 if "code" in log else 5)
