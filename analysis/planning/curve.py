@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import polars as pl
 
@@ -17,7 +18,8 @@ from tracefit.analysis.whatif.bill import Bill, bill_of
 from tracefit.analysis.whatif.demand import Demand, Task, busiest, demand_of, span_s
 from tracefit.analysis.whatif.runner import CORES, run_trial
 from tracefit.analysis.whatif.search import Search, Trials, fewest
-from tracefit.analysis.whatif.sizing import Candidate
+from tracefit.analysis.whatif.sizing import Candidate, Sizing
+from tracefit.analysis.whatif.tuning import Tuner
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.prices import HOURS_A_MONTH, monthly
 from tracefit.replay.simulator.fleet import Fleet
@@ -34,6 +36,7 @@ _MOST_REQUESTS = 150_000  # A log that would grow beyond this is cut to its busi
 _MOST_TO_CONFIRM = 2_000_000  # At the break-even it is not cut before this.
 _RESOLUTION = 1.05  # of the volume at which a fleet runs out
 _LARGE_FLEET = 128  # replicas, from which more traffic no longer lowers the cost a token
+_RETUNED_FROM = 1.5  # times the planned volume, at which other flags may do better
 _POOLING = 16  # More traffic is taken to lower the cost a token of n replicas by at most 1 + this / n times.
 
 
@@ -58,7 +61,7 @@ class CostCurve:
     def __init__(self, problem: Problem, task: Task) -> None:
         self._problem, self._task = problem, task
         self._latest: tuple[float, Task | None] = 1, task  # a grown log is large, so only one is kept
-        self._sized: dict[tuple[int, float], int | None] = {}
+        self._sized: dict[tuple[str, float], int | None] = {}
 
     def _task_at(self, volume: float, most_requests: int = _MOST_REQUESTS) -> Task | None:
         """None if the volume has too few or too many requests to simulate."""
@@ -110,27 +113,26 @@ class CostCurve:
         """The replicas of its config at that volume, without the spares."""
         return self._size([rival], volume)[0]
 
-    def _size(self, rivals: Sequence[Candidate], volume: float, task: Task | None = None) -> list[int | None]:
-        def size(rival: Candidate) -> int | None:
-            key = (id(rival), volume)
-            if volume == 1 and not rival.fleet.options.replicas:
-                return rival.sizing.replicas
-            if at_volume and (task or key not in self._sized):
-                # The nearest volume that is known gives the first guess.
-                known = {v: n for (owner, v), n in [*self._sized.items()] if owner == key[0] and n}
-                known = {1.0: rival.sizing.replicas or 1} | known
-                near = min(known, key=lambda each: abs(math.log(each / volume)))
-                start = math.ceil((known[near] - 0.5) * volume / near)
-                # Steps that are f times as slow load a fleet as traffic does that is f times as fast.
-                only_slow = not task and ranges_of(rival.fleet).tpot[1] >= 1 + at_volume.headroom
-                search = Search(Trials(at_volume, only_slow), self._fleet(rival, volume))
-                self._sized[key] = search.fewest("slow", start=start)
-            return self._sized.get(key)
+    def _size(self, rivals: Sequence[Candidate], volume: float) -> list[int | None]:
+        for rival in rivals:
+            if rival.sizing.replicas and not rival.fleet.options.replicas:
+                self._sized.setdefault((self._key(rival), 1), rival.sizing.replicas)
+        unsized = [rival for rival in rivals if (self._key(rival), volume) not in self._sized]
+        if unsized and (task := self._task_at(volume)):
+            with ThreadPoolExecutor(CORES) as pool:
+                counts = [*pool.map(lambda rival: self._fewest(rival, volume, task), unsized)]
+            self._sized |= {(self._key(rival), volume): n for rival, n in zip(unsized, counts, strict=True)}
+        return [self._sized.get((self._key(rival), volume)) for rival in rivals]
 
-        is_known = all((id(rival), volume) in self._sized for rival in rivals)
-        at_volume = task or (None if is_known else self._task_at(volume))
-        with ThreadPoolExecutor(CORES) as pool:
-            return [*pool.map(size, rivals)]
+    def _fewest(self, rival: Candidate, volume: float, task: Task) -> int | None:
+        """The nearest volume at which it was sized gives the first guess."""
+        key = self._key(rival)
+        known = {each: count for (owner, each), count in self._sized.items() if owner == key and count}
+        near = min(known, key=lambda each: abs(math.log(each / volume)), default=None)
+        start = math.ceil((known[near] - 0.5) * volume / near) if near else None
+        # Steps that are f times as slow load a fleet as traffic does that is f times as fast.
+        only_slow = ranges_of(rival.fleet).tpot[1] >= 1 + task.headroom
+        return Search(Trials(task, only_slow), self._fleet(rival, volume)).fewest("slow", start=start)
 
     def _bill(self, rival: Candidate, volume: float, replicas: int, *, uses_owned: bool = True) -> Bill:
         fleet = self._fleet(rival, volume).with_flags(replicas=replicas + rival.spares)
@@ -231,31 +233,60 @@ class CostCurve:
         its own. From there the same holds for the fleet of that volume, until no smaller fleet will do.
         """
 
-        def cheapest(among: Sequence[Candidate], task: Task | None = None) -> tuple[Bill, Candidate] | None:
-            sized = zip(among, self._size(among, volume, task), strict=True)
+        def cheapest(among: Sequence[Candidate]) -> tuple[Bill, Candidate] | None:
+            sized = zip(among, self._size(among, volume), strict=True)
             bills = [(self._bill(rival, volume, count), rival) for rival, count in sized if count]
             return min(bills, key=lambda each: (bool(each[0].shortage), each[0].usd_per_hour), default=None)
 
-        api_usd, among, found = _api_bill(self._task.demand, prices), rivals, None
-        while volume:  # the other setups are sized only where the last one to win gets no further
+        api_usd, winner = _api_bill(self._task.demand, prices), rivals[0]
+        among, tuned_at = rivals, 1.0
+        while volume:  # where the last winner gets no further, the others are tried, and then other flags
             found = cheapest(among)
+            winner = found[1] if found else winner
             if found and (lower := _rounded_up(found[0].usd_per_hour / api_usd)) < volume:
-                volume, among = lower, [found[1]]
-            elif len(among) == len(rivals):
-                break
-            else:
+                volume, among = lower, [winner]
+            elif len(among) < len(rivals):
                 among = rivals
-        among = [found[1]] if found else rivals
-        # The users that growth draws have a few more or fewer tokens than the mean, and so another API bill.
+            elif (
+                self._problem.space.tuned
+                and volume > _RETUNED_FROM > tuned_at
+                and (task := self._task_at(volume))
+            ):
+                with ThreadPoolExecutor(CORES) as pool:
+                    among = rivals = [
+                        *rivals,
+                        *pool.map(partial(self._retuned, volume=volume, task=task), rivals),
+                    ]
+                tuned_at = volume
+            else:
+                break
+        # Confirm it as a plan there would see it, whose users have a few more or fewer tokens than the mean.
         while task := self._task_at(volume, _MOST_TO_CONFIRM):
-            if not (found := cheapest(among, task)) or (bill := found[0]).shortage:
+            there = self._retuned(winner, volume, task)
+            if (
+                not (count := self.replicas(there, volume))
+                or (bill := self._bill(there, volume, count)).shortage
+            ):
                 return None
             is_cut = self._task.demand.whole.requests.height * volume > _MOST_TO_CONFIRM
-            there = api_usd * volume if is_cut else _api_bill(task.demand, prices)
-            if bill.usd_per_hour <= there:
+            api_there = api_usd * volume if is_cut else _api_bill(task.demand, prices)
+            if bill.usd_per_hour <= api_there:
                 break
-            volume = _rounded_up(volume * max(1.002, bill.usd_per_hour / there))
+            volume = _rounded_up(volume * max(1.002, bill.usd_per_hour / api_there))
         return volume
+
+    def _retuned(self, rival: Candidate, volume: float, task: Task) -> Candidate:
+        """Its setup with the limits that a plan would find at that volume, where it is then sized."""
+        tuned = self._problem.space.tuned
+        tuner = Tuner(task, [self._fleet(rival, volume)], tuned)
+        count, flags = tuner.fewest("slow"), tuner.best.fleet.replica.flags
+        fleet = rival.fleet.with_flags(**{name: getattr(flags, name) for name in tuned})
+        self._sized[self._key(found := replace(rival, fleet=fleet, sizing=Sizing())), volume] = count
+        return found
+
+    @staticmethod
+    def _key(rival: Candidate) -> str:
+        return rival.fleet.words
 
 
 def _api_bill(demand: Demand, prices: ApiPrices) -> float:
