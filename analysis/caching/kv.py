@@ -14,7 +14,7 @@ from tracefit.analysis.store import open_store
 from tracefit.analysis.store.traces import resolve_workload
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.runs import diagnostics
-from tracefit.replay.simulator import validation
+from tracefit.replay.simulator import startup
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.options import Load, Selection
@@ -73,7 +73,7 @@ class KvFit:
     weights_fit: bool
     smallest_tensor_parallel_size: int | None
     starts: bool  # whether vLLM would
-    fits: bool  # the weights, and the shape or the trace; with neither, one request of max_model_len
+    fits: bool  # vLLM would start, and the cache holds the shape or the trace
     message: str | None
     shape: str | None = None
     requests_that_fit: int | None = None
@@ -89,7 +89,7 @@ class KvFit:
 def kv_fit(fleet: Fleet, shape: tuple[int, int] | None = None) -> KvFit:
     """The budget of `deployment`, and how many requests of `shape` (prompt, output) it holds."""
     config, budget, refusal = fleet.replica.scheduler, fleet.replica.memory, fleet.refusal()
-    possible = fleet.replica.weights_fit and not validation.of_topology(fleet.replica)
+    possible = fleet.replica.weights_fit and not startup.of_topology(fleet.replica)
     count = _how_many(fleet, sum(shape)) if shape and possible else 0
     warnings: list[str] = [warning for warning in fleet.warnings if warning != refusal and possible]
     if shape and sum(shape) > config.max_model_len:
@@ -112,7 +112,7 @@ def kv_fit(fleet: Fleet, shape: tuple[int, int] | None = None) -> KvFit:
         weights_fit=fleet.replica.weights_fit,
         smallest_tensor_parallel_size=fleet.replica.smallest_tensor_parallel(),
         starts=refusal is None,
-        fits=count > 0 if shape else refusal is None,
+        fits=refusal is None and (not shape or count > 0),
         message=refusal,
         shape=f"{shape[0]}/{shape[1]}" if shape else None,
         requests_that_fit=count if shape else None,
@@ -179,7 +179,7 @@ def trace_fit(fleet: Fleet, workload: Workload, load: Load) -> KvFit:
             for i in np.unique(period)
         ],
     )
-    fits = not over and tokens.max() <= fit.context_tokens
+    fits = fit.starts and not over and tokens.max() <= fit.context_tokens
     return replace(fit, fits=bool(fits), demand=demand, warnings=[*fit.warnings, *workload.warnings])
 
 

@@ -24,6 +24,7 @@ from tracefit.replay.deployment.models.finding import find_model
 from tracefit.replay.deployment.models.model import Model
 from tracefit.replay.deployment.serve_line import read_line
 from tracefit.replay.simulator.fleet import Fleet
+from tracefit.replay.simulator.replica import FLASHINFER_SAMPLER
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
@@ -202,7 +203,10 @@ def _fleet(point: Point, row: dict[str, str], folder: Path, gpu_file: Path | Non
         raise InputError(
             "The point is speculative. Give its speculative_config, in that column or serve_flags."
         )
-    fleet = Fleet.of(model, find_gpu(point.gpu, gpu_file), replace(line, flags=flags))
+    gpu, line = find_gpu(point.gpu, gpu_file), replace(line, flags=flags)
+    fleet = Fleet.of(model, gpu, line)
+    if not fleet.replica.weights_fit:  # an older vLLM may have had the sampler that needs less memory
+        fleet = Fleet.of(model, gpu, replace(line, env={**line.env, FLASHINFER_SAMPLER: "1"}))
     # The server did start, so a cache that comes out too small for max_model_len is our error, not its.
     if refusal := fleet.with_flags(max_model_len="auto").with_cache(point.kv_cache_tokens).refusal():
         raise InputError(refusal)

@@ -119,7 +119,7 @@ def run_trial(
         and stateless
         and fleet.is_uniform
         and not len(traffic.hashes)
-        and not fleet.replica.flags.kv_offloading_size
+        and not fleet.replica.offload_gib
     ):
         counted = fleet.with_flags(enable_prefix_caching=False)
         simulation = attempt(counted, until_preemption=True)

@@ -128,8 +128,18 @@ class VllmFlags(Options):
     """Serve in order of arrival, or by the priority that the SLO's classes give."""
     kv_offloading_size: float | None = Field(default=None, gt=0, le=65_536)
     """GiB of CPU memory, for each engine, that keep the blocks of prompts after the GPU has dropped them."""
-    kv_offloading_backend: Literal["native"] | None = None
-    """Only vLLM's own offloading is simulated."""
+    kv_offloading_backend: Literal["native", "lmcache"] | None = None
+    """LMCache is simulated as vLLM's own offloading is."""
+    enable_lora: bool | None = None
+    """Serve LoRA adapters. Every request is taken to use one."""
+    max_loras: int | None = Field(default=None, gt=0, le=4096)
+    """The adapters that each GPU holds."""
+    max_lora_rank: int | None = Field(default=None, gt=0, le=4096)
+    """The rank for which each of them has room."""
+    max_cpu_loras: int | None = Field(default=None, gt=0)
+    """The adapters that the host holds."""
+    fully_sharded_loras: bool | None = None
+    """Split both matrices of an adapter over the GPUs, instead of one."""
     revision: str | None = None
     """The revision of a Hugging Face model."""
 
@@ -157,12 +167,15 @@ def split_flags(flags: Flags) -> tuple[FleetOptions, Assumptions, VllmFlags]:
     for name in sorted(given.keys() - MODELLED):
         row, value = flag(name), given[name]
         unchanged = row.effect != "unknown" and row.canonical(value) == row.canonical(row.default)
-        if row.effect in ("harmless", "kernel_tuning") or unchanged:
+        if row.effect in ("harmless", "kernel_tuning") or unchanged or is_lmcache(value):
             continue
         near = difflib.get_close_matches(name, [*MODELLED, *table()], n=1, cutoff=0.85)
         remedy = "Drop it, or measure it on a real server."
         if name == "kv_transfer_config":
-            remedy = "Describe disaggregation with prefill_replicas and kv_transfer_gb_s."
+            remedy = (
+                "Of its connectors only LMCache's are simulated. Describe disaggregation with prefill_replicas "
+                "and kv_transfer_gb_s, and CPU offload with kv_offloading_size."
+            )
         elif row.effect == "unknown" and near:
             remedy = f"Did you mean {near[0]}?"
         spelled = ", ".join(filter(None, (f"--{name.replace('_', '-')}", row.also)))
@@ -175,6 +188,13 @@ def split_flags(flags: Flags) -> tuple[FleetOptions, Assumptions, VllmFlags]:
         )
     except ValidationError as error:
         raise InputError(explain(error)) from None
+
+
+def is_lmcache(config: object) -> bool:
+    """Whether this --kv-transfer-config keeps a server's own prefixes in LMCache."""
+    if not isinstance(config, dict):
+        return False
+    return str(config.get("kv_connector")).startswith("LMCache") and config.get("kv_role") == "kv_both"
 
 
 def part_for(group: type[Options], flags: Flags) -> dict[str, Any]:
@@ -190,6 +210,11 @@ class Version:
     reuses_uncached_first: bool  # released blocks with nothing cached join the front of the free list
     states_size_by_group: bool  # its cache size allows for the layers that forget
     keeps_margin: bool  # measures memory after warm-up, and leaves a margin instead of a utilization
+    counts_graphs: bool  # CUDA graphs and kernel workspaces come out of gpu_memory_utilization
+    counts_compiling: bool  # torch.compile's own peak falls within the profiling run
+    sorts_logits: bool  # without FlashInfer, top-p sampling sorts the vocabulary, which takes far more memory
+    reserves_every_batch: bool  # a window has room for the tokens of all concurrent steps
+    splits_fp8_blocks: bool  # a GPU's slice of an expert need not be whole blocks of 128
     sparse_retention: bool  # caches windows and states only where a prompt ends or forks
     offloads_windows: bool  # with CPU offload it keeps the hybrid KV cache manager
     caches_states: bool  # prefix caching is on by default for models with a recurrent state too
@@ -208,6 +233,11 @@ class Version:
             reuses_uncached_first=number > (0, 20),
             states_size_by_group=number > (0, 20),
             keeps_margin=newest,
+            counts_graphs=number >= (0, 20),
+            counts_compiling=number >= (0, 12) and not newest,
+            sorts_logits=number < (0, 17),
+            reserves_every_batch=number > (0, 25),
+            splits_fp8_blocks=newest,
             sparse_retention=newest,
             offloads_windows=number > (0, 20),
             caches_states=newest,
@@ -219,5 +249,6 @@ class Version:
         value = flag(name).default_in(self.name)
         if not isinstance(value, list):
             return value
-        small = gpu is None or gpu.memory_gib < 70 or re.search("A100|GB10", gpu.name, re.IGNORECASE)
+        slow = "GB10" if release(self.name) < (0, 9) else "A100|GB10"
+        small = gpu is None or gpu.memory_gib < 70 or re.search(slow, gpu.name, re.IGNORECASE)
         return value[0 if small else 2 if gpu and gpu.memory_gib >= 160 else 1]

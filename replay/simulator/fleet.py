@@ -18,7 +18,7 @@ from tracefit.replay.deployment.harmless import VARIABLE
 from tracefit.replay.deployment.models.finding import overridden, served_model
 from tracefit.replay.deployment.models.model import Model
 from tracefit.replay.deployment.serve_line import ServeLine, from_words, to_words
-from tracefit.replay.simulator import hardware, validation
+from tracefit.replay.simulator import hardware, startup, validation
 from tracefit.replay.simulator.calibration import Calibration, Coefficients
 from tracefit.replay.simulator.calibration_file import read_calibration
 from tracefit.replay.simulator.flags import MODELLED, FleetOptions, Routing, VllmFlags, part_for, split_flags
@@ -207,7 +207,7 @@ class Fleet:
     def refusal(self) -> str | None:
         """Why vLLM would not start, with the remedy; None if it would."""
         for role, replica, _ in self.pools:
-            if refusal := validation.refusal(replica):
+            if refusal := startup.refusal(replica):
                 return refusal if replica is self.replica else f"In the pool for {role}: {refusal}"
         return None
 

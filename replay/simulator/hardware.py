@@ -50,7 +50,7 @@ def efficiency(gpu: Gpu, operator: str) -> Efficiency:
 def kernel(gpu: Gpu, weights: WeightFormat, routed: bool) -> tuple[str, float]:
     """The operator that multiplies by these weights, and the peak TFLOPS behind its efficiency."""
     native = {16: weights.bits == 16, 8: gpu.tflops_fp8, 4: gpu.tflops_fp4}[weights.arithmetic]
-    is_mxfp4 = routed and weights.bits == 4.25 and "fp4" in str(weights.name)
+    is_mxfp4 = routed and weights.is_mxfp4
     if is_mxfp4 and gpu.family == "blackwell":  # it runs them on 8-bit activations
         return "experts_packed_8", gpu.tflops_at(8)
     if native:

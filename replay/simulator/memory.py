@@ -1,24 +1,28 @@
 """How vLLM divides a GPU's memory, and so how large the KV cache is.
 
-The constants were read off the start-up logs of vLLM 0.19 on H100s.
+The constants were read off vLLM's start-up logs, most of them of 0.19 on H100s.
 """
 
 from dataclasses import dataclass
 
 from tracefit.replay.deployment.flags import ParallelConfig
 from tracefit.replay.deployment.models.attention import Attention
-from tracefit.replay.deployment.models.layer import Dense, Matrix
-from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.models.layer import Dense, Experts, Matrix
+from tracefit.replay.deployment.models.model import Model, VisionTower
+from tracefit.replay.simulator.flags import Version
 from tracefit.replay.simulator.speculation import Speculation
 
 GIB = 2**30
-_SAMPLER_BYTES_PER_LOGIT = 15.5
+_SAMPLER_BYTES_PER_LOGIT, _SORTING_SAMPLER_BYTES_PER_LOGIT = 15.5, 37.5
 _RUNTIME_GIB = 0.25
 _USUAL_POSITIONS = 2**18  # a rotary table up to this long is within the other constants
 _RUNTIME_WITH_NCCL_GIB = 2.1
 # A version that measures memory after warm-up leaves a margin of 1 GiB beside what it finds in use. That
 # includes the CUDA context and graphs, which older versions keep outside their utilization: an estimate.
 _MARGIN_AND_GRAPHS_GIB = 2.0
+_GRAPHS_GIB = 0.6  # with the attention kernels' workspace
+_MXFP4_HIDDEN_TILE, _MXFP4_WIDTH_TILE = 256, 128  # the kernels pad each GPU's experts to these
+_LORA_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,10 @@ class MemoryBudget:
         return self.allowed - self.weights - self.activations - self.overhead
 
 
-def activation_bytes(model: Model, tensor_parallel: int, max_num_seqs: int, budget: int) -> float:
+def activation_bytes(model: Model, tensor_parallel: int, max_num_seqs: int, budget: int, sorts_logits: bool) -> float:
     """The peak of vLLM's profiling run: the larger of sampling and the MLP, plus the experts' workspace."""
-    sampler = _SAMPLER_BYTES_PER_LOGIT * model.vocab * max_num_seqs
+    logit_bytes = _SORTING_SAMPLER_BYTES_PER_LOGIT if sorts_logits else _SAMPLER_BYTES_PER_LOGIT
+    sampler = logit_bytes * model.vocab * max_num_seqs
     if mixture := model.mixture:
         width = mixture.width / tensor_parallel
         return sampler + 2 * budget * mixture.chosen * (max(2 * width, model.hidden) + width)
@@ -53,10 +58,21 @@ def rotary_bytes(model: Model) -> int:
     return 2 * max(widths, default=0) * max(0, model.max_len - _USUAL_POSITIONS)
 
 
-def overhead_bytes(total: float, allowed: float, peers: int, keeps_margin: bool) -> float:
+def compile_bytes(model: Model, tensor_parallel: int) -> float:
+    """On a first start, torch.compile times its kernels on a copy of the embeddings."""
+    return 2 * model.head_params / tensor_parallel
+
+
+def encoder_bytes(tower: VisionTower, tensor_parallel: int) -> float:
+    """The peak of the vision tower in the profiling run: both sides of its MLP, and a few hidden states."""
+    return 2 * tower.patches * (2 * tower.width / tensor_parallel + 4 * tower.hidden)
+
+
+def overhead_bytes(total: float, allowed: float, peers: int, version: Version, graphs: bool) -> float:
     """What the runtime takes out of the allowed memory. `peers` are the GPUs that share a layer."""
     runtime = (_RUNTIME_WITH_NCCL_GIB if peers > 1 else _RUNTIME_GIB) * GIB
-    return runtime + (max(0.0, _MARGIN_AND_GRAPHS_GIB * GIB - (total - allowed)) if keeps_margin else 0.0)
+    margin = _MARGIN_AND_GRAPHS_GIB * GIB - (total - allowed) if version.keeps_margin else 0.0
+    return runtime + max(margin, _GRAPHS_GIB * GIB if graphs and version.counts_graphs else 0.0)
 
 
 def share_of(matrix: Matrix, parallel: ParallelConfig) -> float:
@@ -86,10 +102,37 @@ def drafter_bytes(model: Model, parallel: ParallelConfig, speculation: Speculati
     return 0.0
 
 
-def vision_bytes(model: Model, parallel: ParallelConfig) -> float:
-    """The tower stays at 16 bits."""
-    return 2 * model.vision_params / parallel.tensor
+def lora_bytes(model: Model, parallel: ParallelConfig, ranks: int, fully_sharded: bool) -> float:
+    """The room for adapters whose ranks add up to `ranks`, beside every matrix that can be quantized.
+
+    An adapter has a vector for each of a matrix's rows and columns. By default, those on the side of the hidden
+    state are copied to every GPU.
+    """
+    numbers = 0.0
+    for count, matrix, _ in model.matrices():
+        if matrix.quantizable:
+            share = share_of(matrix, parallel)
+            copies = 3 * model.experts * (share if parallel.expert else 1) if matrix.routed else 1
+            hidden_side = copies * model.hidden / (parallel.tensor if fully_sharded else 1)
+            numbers += count * (hidden_side + matrix.params / model.hidden * share)
+    return _LORA_BYTES * ranks * numbers * fullest_stage(model, parallel)
+
+
+def expert_slice(experts: Experts, parallel: ParallelConfig) -> float:
+    """The part of an expert's width that one GPU holds."""
+    return experts.width / (1 if parallel.expert else parallel.tensor * parallel.data)
 
 
 def _layer_bytes(model: Model, parallel: ParallelConfig) -> float:
-    return sum(n * m.params * each.bits / 8 * share_of(m, parallel) for n, m, each in model.matrices())
+    total = 0.0
+    for count, matrix, each in model.matrices():
+        size = count * matrix.params * each.bits / 8 * share_of(matrix, parallel)
+        if matrix.routed and each.is_mxfp4 and model.mixture:
+            size *= _padding(model.hidden, _MXFP4_HIDDEN_TILE)
+            size *= _padding(expert_slice(model.mixture, parallel), _MXFP4_WIDTH_TILE)
+        total += size
+    return total
+
+
+def _padding(size: float, tile: int) -> float:
+    return -(-size // tile) * tile / size

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from tracefit.replay.deployment.flags import NEWEST_VLLM, ParallelConfig
+from tracefit.replay.deployment.flags import NEWEST_VLLM, ParallelConfig, number_in, release
 from tracefit.replay.deployment.gpus import Gpu
 from tracefit.replay.deployment.models.layer import Shard
-from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.models.model import Model, VisionTower
 from tracefit.replay.deployment.models.precision import WeightFormat
 from tracefit.replay.deployment.serve_line import ServeLine
 from tracefit.replay.simulator import memory
 from tracefit.replay.simulator.calibration import Calibration, built_in
-from tracefit.replay.simulator.flags import Assumptions, Version, VllmFlags, part_for
+from tracefit.replay.simulator.flags import Assumptions, Version, VllmFlags, is_lmcache, part_for
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
 from tracefit.replay.simulator.scheduler_config import (
     CacheLayout,
@@ -26,6 +26,8 @@ from tracefit.replay.simulator.speculation import Speculation
 from tracefit.replay.workload.workload import Served
 
 TENSOR_PARALLEL_SIZES = (1, 2, 4, 8)  # within one machine
+FLASHINFER_SAMPLER = "VLLM_USE_FLASHINFER_SAMPLER"
+_LMCACHE_GIB = 5  # what LMCache takes of the host for each GPU, unless it is told
 
 
 @dataclass(frozen=True)
@@ -117,14 +119,68 @@ class Replica:
         caches = cached_layers(self.model, self.shard, self.speculation).items()
         return round(sum(spec.token_bytes * count for spec, count in caches) * self.parallel.tensor)
 
+    @property
+    def uses_lmcache(self) -> bool:
+        by_flag = self.flags.kv_offloading_size and self.flags.kv_offloading_backend == "lmcache"
+        return bool(by_flag) or is_lmcache(self.line.flags.get("kv_transfer_config"))
+
+    @property
+    def offload_gib(self) -> float:
+        """The host memory that keeps one engine's prefixes; 0 if there is none."""
+        if self.flags.kv_offloading_size or not self.uses_lmcache:
+            return self.flags.kv_offloading_size or 0
+        extra = self.line.flags["kv_transfer_config"].get("kv_connector_extra_config") or {}
+        asked = extra.get("lmcache.max_local_cpu_size", self.line.env.get("LMCACHE_MAX_LOCAL_CPU_SIZE"))
+        each = number_in(asked)
+        return (_LMCACHE_GIB if each is None else each) * self.parallel.tensor * self.parallel.pipeline
+
+    @property
+    def has_hybrid_manager(self) -> bool:
+        """Whether layers with a window may forget. vLLM turns that off for a connector that lacks it."""
+        connector_lacks_it = self.uses_lmcache or (self.offload_gib and not self.version.offloads_windows)
+        return not (self.flags.disable_hybrid_kv_cache_manager or connector_lacks_it)
+
+    @property
+    def compilation(self) -> dict[str, Any]:
+        """The flags that are carried along, with the keys of --compilation-config among them."""
+        config = self.line.flags.get("compilation_config")
+        return {**(config if isinstance(config, dict) else {}), **self.line.flags}
+
+    @property
+    def graph_mode(self) -> str:
+        """vLLM's cudagraph_mode. In one that starts with FULL, a step that only decodes is one graph."""
+        if self.flags.enforce_eager or str(self.compilation.get("optimization_level")) == "0":
+            return "NONE"
+        usual = "FULL_AND_PIECEWISE" if release(self.vllm_version) >= (0, 11) else "PIECEWISE"
+        return str(self.compilation.get("cudagraph_mode") or usual).upper()
+
+    @property
+    def modalities(self) -> list[str]:
+        """The inputs besides text for which the server keeps room."""
+        limits = self.line.flags.get("limit_mm_per_prompt")
+        limits = limits if isinstance(limits, dict) else {}
+        if not self.model.vision or self.line.flags.get("language_model_only"):
+            return []
+        return [name for name in ("image", "video") if number_in(limits.get(name)) != 0]
+
+    @property
+    def vision(self) -> VisionTower | None:
+        """The vision tower, if it is loaded."""
+        return self.model.vision if self.modalities else None
+
+    @property
+    def least_budget(self) -> int:
+        """The tokens of the largest image or video that cannot be split over steps."""
+        whole = self.vision.whole_tokens if self.vision else {}
+        return max((whole.get(name, 0) for name in self.modalities), default=0)
+
     @cached_property
     def layout(self) -> CacheLayout:
         return cache_layout(
             cached_layers(self.model, self.shard, self.speculation),
             self.setting("block_size"),
             stages=self.parallel.pipeline,
-            hybrid=not self.flags.disable_hybrid_kv_cache_manager
-            and (self.version.offloads_windows or not self.flags.kv_offloading_size),
+            hybrid=self.has_hybrid_manager,
             latent=any("latent" in kind for kind in self.model.kinds),
         )
 
@@ -152,7 +208,7 @@ class Replica:
         return bisect_right(
             range(1, max(self.model.max_len, self._blocks * self.block_size) + 1),
             self._blocks - 1,
-            key=lambda length: sum(config.most_blocks(group, length) for group in config.cache_groups),
+            key=config.blocks_reserved,
         )
 
     @property
@@ -170,6 +226,7 @@ class Replica:
             "pipeline parallelism": parallel.pipeline > 1,
             "speculative decoding": self.speculation,
             "eager mode": self.flags.enforce_eager,
+            "LoRA adapters": self.flags.enable_lora,
             "more than one machine": self.gpu and parallel.gpus > self.gpu.machine_gpus,
         }
         return tuple(name for name, on in used.items() if on)
@@ -200,19 +257,22 @@ class Replica:
             if (size.model, size.gpu, size.tensor_parallel)
             == (self.model.name, self.gpu.name, self.parallel.tensor)
         )
-        peers = self.parallel.tensor * self.lockstep
-        overhead = memory.overhead_bytes(total, allowed, peers, self.version.keeps_margin)
-        weights = memory.weight_bytes(self.served, self.parallel) + memory.rotary_bytes(self.model)
-        weights += memory.drafter_bytes(self.served, self.parallel, self.speculation)
-        if not self.line.flags.get("language_model_only"):
-            weights += memory.vision_bytes(self.model, self.parallel)
-        return MemoryBudget(
-            total=total,
-            allowed=allowed,
-            weights=weights,
-            activations=memory.activation_bytes(self.model, self.parallel.tensor, seqs, budget),
-            overhead=overhead - next(measured, 0.0),
-        )
+        model, parallel, tensor = self.served, self.parallel, self.parallel.tensor
+        graphs = self.graph_mode != "NONE"
+        overhead = memory.overhead_bytes(total, allowed, tensor * self.lockstep, self.version, graphs)
+        weights = memory.weight_bytes(model, parallel) + memory.rotary_bytes(model)
+        weights += memory.drafter_bytes(model, parallel, self.speculation)
+        sorts_logits = self.version.sorts_logits and self.line.env.get(FLASHINFER_SAMPLER) != "1"
+        peaks = [memory.activation_bytes(model, tensor, seqs, budget, sorts_logits)]
+        if self.version.counts_compiling and not self.flags.enforce_eager:
+            peaks.append(memory.compile_bytes(model, tensor))
+        if tower := self.vision:
+            weights += 2 * tower.params / tensor  # it stays at 16 bits
+            peaks.append(memory.encoder_bytes(tower, tensor))
+        if self.flags.enable_lora:
+            ranks = self.setting("max_loras") * self.setting("max_lora_rank")
+            weights += memory.lora_bytes(model, parallel, ranks, bool(self.flags.fully_sharded_loras))
+        return MemoryBudget(total, allowed, weights, max(peaks), overhead - next(measured, 0.0))
 
     @cached_property
     def scheduler(self) -> SchedulerConfig:
@@ -252,6 +312,8 @@ class Replica:
             stream_interval=flags.stream_interval or 1,
             priority_scheduling=flags.scheduling_policy == "priority",
             num_cpu_blocks=self._cpu_blocks,
+            reserves_every_batch=version.reserves_every_batch,
+            scratch_tokens=sum(spec.scratch_tokens for spec in self.model.caches(self.shard)),
         )
 
     @property
@@ -278,8 +340,7 @@ class Replica:
         budget, seqs = (self.version.default(n, self.gpu) for n in ("max_num_batched_tokens", "max_num_seqs"))
         asked = self.flags.max_model_len
         longest = asked if isinstance(asked, int) else self.model.max_len
-        if self.flags.enable_chunked_prefill is False:
-            budget = max(budget, longest)
+        budget = max(budget, self.least_budget, longest if self.flags.enable_chunked_prefill is False else 0)
         budget = self.flags.max_num_batched_tokens or min(budget, (self.flags.max_num_seqs or seqs) * longest)
         return budget, self.flags.max_num_seqs or min(seqs, budget)
 
@@ -295,4 +356,4 @@ class Replica:
         """The offload buffer has each GPU's part of a block. Latent attention's are alike, and kept once."""
         alike = self.parallel.pipeline == 1 and any("latent" in kind for kind in self.model.kinds)
         parts = 1 if alike else self.parallel.tensor * self.parallel.pipeline
-        return int((self.flags.kv_offloading_size or 0) * GIB // (self.layout.block_bytes * parts))
+        return int(self.offload_gib * GIB // (self.layout.block_bytes * parts))

@@ -55,16 +55,22 @@ class SchedulerConfig:
     stream_interval: int = 1
     priority_scheduling: bool = False
     num_cpu_blocks: int = 0  # of the offloading buffer
+    reserves_every_batch: bool = True  # the tokens in flight are those of all concurrent steps, not of one
+    scratch_tokens: int = 0  # as in CacheSpec, for all layers
 
     @property
     def max_concurrent_batches(self) -> int:
         return self.pipeline_parallel_size + self.async_scheduling
 
+    @property
+    def _tokens_in_flight(self) -> int:
+        return self.max_num_batched_tokens * (self.max_concurrent_batches if self.reserves_every_batch else 1)
+
     def most_blocks(self, group: CacheGroup, tokens: int, in_flight: int | None = None) -> int:
         """vLLM's bound for a request of this length. A window keeps the tokens in flight too."""
         size = self.block_size * group.span
         if in_flight is None:
-            in_flight = self.max_concurrent_batches * self.max_num_batched_tokens
+            in_flight = self._tokens_in_flight
         match group.kind:
             case "sliding":
                 return -(-min(group.window - 1 + in_flight, tokens) // size) + 1
@@ -74,10 +80,16 @@ class SchedulerConfig:
                 return 1 + self.num_speculative_tokens + self.enable_prefix_caching
         return -(-tokens // size)
 
+    def blocks_reserved(self, length: int) -> int:
+        """The blocks that vLLM's start-up check sets aside for one request of this length."""
+        scratch = self.most_blocks(self.cache_groups[0], self.scratch_tokens * min(self._tokens_in_flight, length))
+        return sum(self.most_blocks(group, length) for group in self.cache_groups) + (
+            scratch if self.scratch_tokens else 0
+        )
+
     @property
     def blocks_to_start(self) -> int:
-        """What vLLM sets aside for one request of max_model_len."""
-        return sum(self.most_blocks(group, self.max_model_len) for group in self.cache_groups)
+        return self.blocks_reserved(self.max_model_len)
 
     def blocks_held(self, length: int, *, decoding: bool = True) -> int:
         """The most that a request of this prompt plus output holds. The last output token takes no slot."""

@@ -7,7 +7,6 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property, singledispatch
 from statistics import NormalDist
-from typing import Any
 
 from tracefit.replay.deployment.flags import ParallelConfig, number_in, release
 from tracefit.replay.deployment.gpus import Gpu, is_amd
@@ -36,7 +35,7 @@ def step_cost(replica: Replica, fitted: Coefficients | None = None) -> StepCost:
         cost = linear_cost(replica.assumptions.step_ms or 0.0, replica.assumptions.token_ms or 0.0)
     else:
         cost = gpu_cost(fitted or replica.fit.coefficients, replica)
-    return cost._replace(**hardware.from_the_host(replica)) if replica.flags.kv_offloading_size else cost
+    return cost._replace(**hardware.from_the_host(replica)) if replica.offload_gib else cost
 
 
 @singledispatch
@@ -50,11 +49,13 @@ def gpu_cost(fitted: Coefficients, replica: Replica) -> StepCost:
         fitted.host_layer_us * NS_PER_US * (fitted.host_blackwell_factor if gpu.family == "blackwell" else 1)
     )
     attention_ns = layer_ns * sum(each.count * each.layer.depth for each in model.groups)
+    if replica.flags.enable_lora:
+        cost = cost._replace(fixed=cost.fixed + operators.adapter_launches())
     cost = cost._replace(
         fixed=cost.fixed + (0 if replica.scheduler.async_scheduling else fitted.scheduling_us * NS_PER_US),
         eager_floor=layer_ns * operators.host_layers,
         piecewise_floor=attention_ns * fitted.piecewise_share,
-        decode_floor=0 if _has_full_graphs(replica) else attention_ns * fitted.piecewise_decode_share,
+        decode_floor=0 if replica.graph_mode.startswith("FULL") else attention_ns * fitted.piecewise_decode_share,
         graph_tokens=graph_tokens(replica),
         front_end=fitted.front_end_ms * NS_PER_MS,
         front_end_token=fitted.prompt_token_us * NS_PER_US,
@@ -71,28 +72,12 @@ def gpu_cost(fitted: Coefficients, replica: Replica) -> StepCost:
     return cost._replace(**_drafting(draft.whole_model(), speculation.tokens, cost.draft_fixed))
 
 
-def _compilation(replica: Replica) -> dict[str, Any]:
-    """The line's flags, with the keys of its --compilation-config among them."""
-    config = replica.line.flags.get("compilation_config")
-    return {**(config if isinstance(config, dict) else {}), **replica.line.flags}
-
-
-def _has_full_graphs(replica: Replica) -> bool:
-    """Whether a step that only decodes is one CUDA graph, attention included. It is by default from 0.11."""
-    mode = str(_compilation(replica).get("cudagraph_mode", "")).upper()
-    return mode.startswith("FULL") if mode else release(replica.vllm_version) >= (0, 11)
-
-
 def graph_tokens(replica: Replica) -> float:
     """The tokens of the largest step that vLLM runs in CUDA graphs; 0 if there is none."""
-    asked = _compilation(replica)
-    off = (
-        str(asked.get("cudagraph_mode", "")).upper() == "NONE" or str(asked.get("optimization_level")) == "0"
-    )
-    if replica.flags.enforce_eager or off:
+    if replica.graph_mode == "NONE":
         return 0
     for name in ("max_cudagraph_capture_size", "cudagraph_capture_sizes", "cuda_graph_sizes"):
-        if sizes := asked.get(name):
+        if sizes := replica.compilation.get(name):
             return max(number_in(size) or 0 for size in (sizes if isinstance(sizes, list) else [sizes]))
     config = replica.scheduler
     wide = replica.gpu and replica.gpu.family == "blackwell" and release(replica.vllm_version) > (0, 20)
@@ -168,6 +153,11 @@ class _Operators:
 
     def _launch(self, alone: Efficiency) -> float:
         return alone.launch_us * self.fitted.launch_factor * NS_PER_US
+
+    def adapter_launches(self) -> float:
+        """An adapter adds two small products to each of the model's. No measurement stands behind this."""
+        halves = sum(group.count for group in self.model.groups)
+        return 2 * _PRODUCTS * halves * self._launch(efficiency(self.gpu, "matrix_16"))
 
     def _head(self) -> _Prices:
         alone, gpus = efficiency(self.gpu, "matrix_16"), self.parallel.tensor

@@ -179,6 +179,8 @@ class SparseAttention(Layer):
 
 
 _SCALE_BYTES = 8
+# A page holds 256 tokens of compressed cache, but a compressor's 32-bit inputs for only 8, or 4 beside an indexer.
+_COMPRESSOR_SCRATCH_TOKENS = {False: 256 // 8, True: 256 // 4}
 
 
 @dataclass(frozen=True)
@@ -227,7 +229,10 @@ class CompressedAttention(Layer):
     def caches(self, shard: Shard) -> list[CacheSpec]:
         recent = CacheSpec("sliding", self._vector_bytes, self.window)
         earlier = self._vector_bytes + (self.indexer.token_bytes if self.indexer else 0)
-        return [recent, CacheSpec("full", earlier / self.ratio)] if self.ratio else [recent]
+        if not self.ratio:
+            return [recent]
+        scratch_tokens = _COMPRESSOR_SCRATCH_TOKENS[bool(self.indexer)]
+        return [recent, CacheSpec("full", earlier / self.ratio, scratch_tokens=scratch_tokens)]
 
     def work(self, shard: Shard) -> Work:
         flops = 4 * self.heads / shard.gpus * self.head_dim

@@ -19,7 +19,7 @@ from tracefit.replay.core.text import MIB, read_text
 from tracefit.replay.deployment import hub
 from tracefit.replay.deployment.harmless import harmless_model
 from tracefit.replay.deployment.models.families import FAMILIES, Family, ModelConfig, NotModelled
-from tracefit.replay.deployment.models.model import Model
+from tracefit.replay.deployment.models.model import Model, VisionTower
 from tracefit.replay.deployment.models.precision import read_precision
 
 MODEL_OPT = "hf_quant_config"  # the key under which that file's content is added to the config
@@ -83,7 +83,7 @@ def _read(name: str, serve_as: str, raw: Mapping[str, Any], family: Family) -> M
         stack=tuple(tuple(family.layers(c, index)) for index in range(c.num_hidden_layers)),
         precision=read_precision(quantization, keys.get(MODEL_OPT) or {}, keys.get("expert_dtype") == "fp4"),
         draft_layers=c.draft_layers,
-        vision_params=_vision_params(keys.get("vision_config") or {}),
+        vision=_vision_tower(keys),
         source=raw,
     )
     if not model.groups:
@@ -98,13 +98,24 @@ def _extended_len(c: ModelConfig) -> int:
     return int(float(original) * float(c.rope.get("factor") or 1))
 
 
-def _vision_params(tower: Mapping[str, Any]) -> int:
-    """Only its memory matters here, so it is counted as a plain transformer."""
+_QWEN_PATCHES = 65_536  # of the largest image that its processor allows
+_USUAL_PATCHES = 16_384  # an estimate, for the other families
+_GEMMA_4_TOKENS, _GEMMA_3_TOKENS = {"image": 280, "video": 2496}, {"image": 256}
+
+
+def _vision_tower(keys: Mapping[str, Any]) -> VisionTower | None:
+    tower = keys.get("vision_config") or {}
     hidden, width, layers = (
         int(tower.get(key) or tower.get(f"vt_{key}") or 0)
         for key in ("hidden_size", "intermediate_size", "num_hidden_layers")
     )
-    return (layers or int(tower.get("depth") or 0)) * hidden * (4 * hidden + 2 * width)
+    if not hidden:
+        return None
+    whole_tokens = _GEMMA_4_TOKENS if keys.get("use_bidirectional_attention") == "vision" else {}
+    if str(keys.get("model_type")).startswith("gemma3"):
+        whole_tokens = _GEMMA_3_TOKENS
+    patches = _QWEN_PATCHES if "spatial_merge_size" in tower else _USUAL_PATCHES
+    return VisionTower(layers or int(tower.get("depth") or 0), hidden, width, patches, whole_tokens)
 
 
 _MODEL_OPT_FILE = "hf_quant_config.json"

@@ -25,6 +25,7 @@ class CacheSpec:
     token_bytes: float = 0
     window: int = 0
     state_bytes: int = 0  # for each request
+    scratch_tokens: int = 0  # while a token is in a step, it also takes the room of this many in a full group
 
 
 @dataclass(frozen=True)

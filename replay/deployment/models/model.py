@@ -23,6 +23,22 @@ class LayerGroup:
 
 
 @dataclass(frozen=True)
+class VisionTower:
+    """Only its memory matters here, so it is counted as a plain transformer."""
+
+    layers: int
+    hidden: int
+    width: int
+    patches: int  # in the largest batch of images that vLLM profiles at start-up
+    # If attention within an image or a video looks both ways, the tokens of the largest. One step must hold it.
+    whole_tokens: Mapping[str, int] = field(default_factory=dict, hash=False)
+
+    @property
+    def params(self) -> int:
+        return self.layers * self.hidden * (4 * self.hidden + 2 * self.width)
+
+
+@dataclass(frozen=True)
 class Model:
     """The text model. Norms and biases are left out: they are under a thousandth of it."""
 
@@ -37,7 +53,7 @@ class Model:
     stack: tuple[tuple[Layer, ...], ...]  # the parts of each decoder layer
     precision: Precision = field(default_factory=Precision)
     draft_layers: int = 0  # for multi-token prediction, loaded only when it is asked for
-    vision_params: int = 0
+    vision: VisionTower | None = None
     source: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # its config.json
 
     @property

@@ -18,6 +18,10 @@ class WeightFormat:
     arithmetic: Literal[16, 8, 4] = 16  # the bits of the activations that it meets, on a GPU that can
     by_block: bool = False  # FP8 with a scale for each block of weights, which takes other kernels
 
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.bits == 4.25 and "fp4" in str(self.name)
+
 
 SIXTEEN_BIT = WeightFormat(None, 16)
 FP8 = WeightFormat("fp8", 8, 8)
