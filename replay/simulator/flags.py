@@ -235,7 +235,7 @@ class Version:
             keeps_margin=newest,
             counts_graphs=number >= (0, 20),
             counts_compiling=number >= (0, 12) and not newest,
-            sorts_logits=number < (0, 17),
+            sorts_logits=(0, 9) <= number < (0, 17),
             reserves_every_batch=number > (0, 25),
             splits_fp8_blocks=newest,
             sparse_retention=newest,

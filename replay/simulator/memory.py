@@ -6,6 +6,7 @@ The constants were read off vLLM's start-up logs, most of them of 0.19 on H100s.
 from dataclasses import dataclass
 
 from tracefit.replay.deployment.flags import ParallelConfig
+from tracefit.replay.deployment.gpus import Gpu
 from tracefit.replay.deployment.models.attention import Attention
 from tracefit.replay.deployment.models.layer import Dense, Experts, Matrix
 from tracefit.replay.deployment.models.model import Model, VisionTower
@@ -16,7 +17,8 @@ GIB = 2**30
 _SAMPLER_BYTES_PER_LOGIT, _SORTING_SAMPLER_BYTES_PER_LOGIT = 15.5, 37.5
 _RUNTIME_GIB = 0.25
 _USUAL_POSITIONS = 2**18  # a rotary table up to this long is within the other constants
-_RUNTIME_WITH_NCCL_GIB = 2.1
+# NCCL's buffers are large only where NVSwitch does the all-reduce, from Hopper on. The other is an estimate.
+_RUNTIME_WITH_NCCL_GIB, _RUNTIME_WITH_NVSWITCH_GIB, _NVSWITCH_GB_S = 0.7, 2.1, 400
 # A version that measures memory after warm-up leaves a margin of 1 GiB beside what it finds in use. That
 # includes the CUDA context and graphs, which older versions keep outside their utilization: an estimate.
 _MARGIN_AND_GRAPHS_GIB = 2.0
@@ -68,10 +70,11 @@ def encoder_bytes(tower: VisionTower, tensor_parallel: int) -> float:
     return 2 * tower.patches * (2 * tower.width / tensor_parallel + 4 * tower.hidden)
 
 
-def overhead_bytes(total: float, allowed: float, peers: int, version: Version, graphs: bool) -> float:
+def overhead_bytes(gpu: Gpu, allowed: float, peers: int, version: Version, graphs: bool) -> float:
     """What the runtime takes out of the allowed memory. `peers` are the GPUs that share a layer."""
-    runtime = (_RUNTIME_WITH_NCCL_GIB if peers > 1 else _RUNTIME_GIB) * GIB
-    margin = _MARGIN_AND_GRAPHS_GIB * GIB - (total - allowed) if version.keeps_margin else 0.0
+    shared = _RUNTIME_WITH_NVSWITCH_GIB if gpu.link_gb_s >= _NVSWITCH_GB_S else _RUNTIME_WITH_NCCL_GIB
+    runtime = (shared if peers > 1 else _RUNTIME_GIB) * GIB
+    margin = (_MARGIN_AND_GRAPHS_GIB - gpu.memory_gib) * GIB + allowed if version.keeps_margin else 0.0
     return runtime + max(margin, _GRAPHS_GIB * GIB if graphs and version.counts_graphs else 0.0)
 
 

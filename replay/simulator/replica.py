@@ -259,7 +259,7 @@ class Replica:
         )
         model, parallel, tensor = self.served, self.parallel, self.parallel.tensor
         graphs = self.graph_mode != "NONE"
-        overhead = memory.overhead_bytes(total, allowed, tensor * self.lockstep, self.version, graphs)
+        overhead = memory.overhead_bytes(self.gpu, allowed, tensor * self.lockstep, self.version, graphs)
         weights = memory.weight_bytes(model, parallel) + memory.rotary_bytes(model)
         weights += memory.drafter_bytes(model, parallel, self.speculation)
         sorts_logits = self.version.sorts_logits and self.line.env.get(FLASHINFER_SAMPLER) != "1"

@@ -95,7 +95,7 @@ def test_a_stray_arrival_that_an_earlier_release_stored_is_refused_until_it_is_l
     )
     warning = STRAY_ARRIVAL(count=1, gap="2d", where="t.csv", time="2026-02-27", flags="--since 2026-03-01")
     trace = replace(trace, requests=pl.concat([early, trace.requests]), warnings=(warning,))
-    with pytest.raises(InputError, match="Some of them have stray times"):
+    with pytest.raises(InputError, match="Some have wrong times, or belong to another period"):
         select(trace, Selection()).prepare(Load(), None)
     kept = select(trace, Selection(since="2026-03-01")).prepare(Load(), None)
     assert (kept.requests.height, STRAY_ARRIVAL.among(kept.warnings)) == (300, False)
