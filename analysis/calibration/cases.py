@@ -56,9 +56,9 @@ class Case:
     def traffic(self) -> Traffic:
         return Traffic.of(self.workload)
 
-    def simulate(self, coefficients: Coefficients) -> Simulation:
+    def simulate(self, coefficients: Coefficients, slowdown: float = 1.0) -> Simulation:
         """The finished simulation, with the real cache size."""
-        costs = self.fleet.step_costs(coefficients=coefficients)
+        costs = self.fleet.step_costs(slowdown, coefficients)
         costs = costs if self.front_end else [each._replace(front_end=0, front_end_token=0) for each in costs]
         return run(self.traffic, self.fleet.with_cache(self.kv_tokens), self.load, costs=costs)
 

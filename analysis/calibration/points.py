@@ -203,10 +203,9 @@ def _fleet(point: Point, row: dict[str, str], folder: Path, gpu_file: Path | Non
         raise InputError(
             "The point is speculative. Give its speculative_config, in that column or serve_flags."
         )
-    gpu, line = find_gpu(point.gpu, gpu_file), replace(line, flags=flags)
-    fleet = Fleet.of(model, gpu, line)
-    if not fleet.replica.weights_fit:  # an older vLLM may have had the sampler that needs less memory
-        fleet = Fleet.of(model, gpu, replace(line, env={**line.env, FLASHINFER_SAMPLER: "1"}))
+    # Benchmarks mostly run vLLM's image, in which older versions too have the sampler that needs less memory.
+    env = line.env if point.kv_cache_tokens else {FLASHINFER_SAMPLER: "1", **line.env}
+    fleet = Fleet.of(model, find_gpu(point.gpu, gpu_file), replace(line, flags=flags, env=env))
     # The server did start, so a cache that comes out too small for max_model_len is our error, not its.
     if refusal := fleet.with_flags(max_model_len="auto").with_cache(point.kv_cache_tokens).refusal():
         raise InputError(refusal)

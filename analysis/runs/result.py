@@ -21,7 +21,7 @@ from tracefit.analysis.document.result import Result
 from tracefit.analysis.store import Store
 from tracefit.analysis.store.diagnostics import with_codes
 
-_LATENCIES = {
+TITLES = {
     "ttft": "TTFT",
     "tpot": "TPOT",
     "itl": "ITL",
@@ -91,9 +91,7 @@ class RunResult(Result):
             for each in self.slo_by_class
         ]
         if run["requests"]:
-            rows = [
-                (title, *(run[f"{name}_{s}_ms"] for s in _STATISTICS)) for name, title in _LATENCIES.items()
-            ]
+            rows = [(title, *(run[f"{name}_{s}_ms"] for s in _STATISTICS)) for name, title in TITLES.items()]
             document.sections.append(
                 Section("The figures", _figures(run), [Table(("ms", *_STATISTICS), rows)])
             )

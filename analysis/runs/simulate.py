@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tracefit.analysis.document.model import Document, Section, Table
+from tracefit.analysis.document.model import Document, Section, Table, share
 from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.jobs.requests import SimulateRequest
 from tracefit.analysis.metrics.attainment import under_slo
-from tracefit.analysis.runs.result import RunResult
+from tracefit.analysis.runs.range_ends import LATENCIES, PERCENTILES, EndFigures, figures_at
+from tracefit.analysis.runs.result import TITLES, RunResult
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.runs import Label, save_run
 from tracefit.analysis.store.traces import resolve_workload
@@ -15,9 +16,11 @@ from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.simulator import simulate as simulator
+from tracefit.replay.simulator.calibration import RangeEnd
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.operators import typical_steps
 
+_ENDS: tuple[RangeEnd, ...] = ("fast", "slow")
 _TYPICAL_BATCH = """
 SELECT (SELECT median(running) FROM parts.server_metrics WHERE run_id = $1 AND running > 0),
     avg(prompt_tokens), avg(output_tokens)
@@ -29,12 +32,19 @@ FROM parts.requests WHERE run_id = $1 AND status = 'ok'
 class SimulateResult(RunResult):
     steps: dict[str, Any] | None  # where a typical step's time goes; None if the step time was given
     prediction: dict[str, Any]  # the range within which a real server is expected
+    range_ends: dict[RangeEnd, EndFigures]  # fast and slow; empty if the step time was given
 
     def as_json(self) -> dict[str, Any]:
-        return super().as_json() | {"steps": self.steps}
+        ends = {
+            end: each.latencies_ms | {"slo_attainment": each.slo_attainment}
+            for end, each in self.range_ends.items()
+        }
+        return super().as_json() | {"steps": self.steps, "range": ends or None}
 
     def document(self) -> Document:
         document, p = super().document(), self.prediction
+        if self.range_ends:
+            document.sections.append(self._range_section())
         if self.steps:
             document.sections.append(Section("A typical step", tables=[_step_table(self.steps)]))
             document.trust.append(
@@ -43,6 +53,23 @@ class SimulateResult(RunResult):
                 f"its TTFT at {p['ttft_low']:.2f}× to {p['ttft_high']:.2f}×. Evidence: {p['evidence']}."
             )
         return document
+
+    def _range_section(self) -> Section:
+        fast, slow = self.range_ends["fast"], self.range_ends["slow"]
+        columns = fast.latencies_ms, self.summary, slow.latencies_ms
+        rows = [
+            (f"{TITLES[name]} p{rank}", *(each[f"{name}_p{rank}_ms"] for each in columns))
+            for name in LATENCIES
+            for rank in PERCENTILES
+        ]
+        lines = []
+        if fast.slo_attainment is not None and slow.slo_attainment is not None:
+            lines.append(
+                f"{share(fast.slo_attainment)} of the requests meet the SLO at the fast end, and "
+                f"{share(slow.slo_attainment)} at the slow end."
+            )
+        table = Table(("ms", "fast end", "expected", "slow end"), rows)
+        return Section("At the ends of the range", lines, [table])
 
 
 @job(SimulateRequest)
@@ -64,7 +91,12 @@ def simulate(store: StoreOrPath, request: SimulateRequest) -> SimulateResult:
     run_id = save_run(store, run, Label(price_per_hour=price, slo=slo, cache=cache))
     steps = None if fleet.replica.fixed_step_time else _typical_steps(store, run_id, fleet)
     stored = RunResult.of(store, run_id)
-    return SimulateResult(store, stored.summary, stored.slo_by_class, steps, run.info.prediction or {})
+    ends = (
+        {}
+        if fleet.replica.fixed_step_time
+        else {end: figures_at(end, run.workload, request.load, fleet, slo) for end in _ENDS}
+    )
+    return SimulateResult(store, stored.summary, stored.slo_by_class, steps, run.info.prediction or {}, ends)
 
 
 def _acceptance_rate(store: Store, run_id: str) -> float:

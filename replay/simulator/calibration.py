@@ -9,6 +9,8 @@ from pydantic import Field, PositiveFloat
 from tracefit.replay.core.options import Options
 from tracefit.replay.deployment.models.model import Model
 
+RangeEnd = Literal["slow", "expected", "fast"]  # the ends and the middle of a prediction's range
+
 
 class Coefficients(Options):
     """What neither data sheets nor operator timings tell. The built-in values are in coefficients.json."""
@@ -49,10 +51,10 @@ class Coefficients(Options):
     """Fewer experts are used more evenly: below 128, that shape goes as 128 ÷ their number to this power."""
     host_blackwell_factor: float = Field(default=1, ge=1e-2, le=1e2)
     """Scales the host's time for a layer on Blackwell, where vLLM launches attention through FlashInfer."""
-    host_quantized_factor: float = Field(default=1, ge=1e-2, le=1e2)
-    """Likewise outside CUDA graphs, for a layer whose weights are quantized."""
     host_parallel_factor: float = Field(default=1, ge=1e-2, le=1e2)
-    """Likewise for a layer that ends in an all-reduce."""
+    """Scales the host's time outside CUDA graphs for a layer that ends in an all-reduce."""
+    scheduling_request_us: float = Field(default=1e-6, gt=0, le=1e6)
+    """What each request of a step adds to the host's work between steps."""
     piecewise_decode_share: float = Field(default=1e-3, gt=0, le=1)
     """The same as `piecewise_share` for a step that only decodes, where vLLM has no full CUDA graph for it."""
     draft_pass_us: float = Field(default=1e-3, gt=0, le=1e6)
@@ -76,6 +78,13 @@ class Ranges(Options):
 
     tpot: tuple[PositiveFloat, PositiveFloat]
     ttft: tuple[PositiveFloat, PositiveFloat]
+
+    def factors(self, end: "RangeEnd") -> tuple[float, float]:
+        """What every step is scaled by at this end, as TPOT is, and what is left of TTFT's own factor."""
+        if end == "expected":
+            return 1.0, 1.0
+        step = self.tpot[end == "slow"]
+        return step, self.ttft[end == "slow"] / step
 
     @classmethod
     def around(cls, *ranges: "Ranges") -> "Ranges":
@@ -110,6 +119,8 @@ class KnownMiss(Options):
     shape: str
     gpu: str
     ranges: Ranges
+    only_in: tuple[str, ...] = ()
+    """Its vLLM versions, if weightier measurements of this model on this GPU do not share the miss."""
 
 
 class CacheSize(Options):
@@ -147,5 +158,5 @@ class Calibration(Options):
 
 @cache
 def built_in() -> Calibration:
-    """The fit to public measurements; `python -m benchmarks.fit_step_time` reproduces it."""
+    """The fit to public measurements; `python -m benchmarks.accuracy` reproduces it."""
     return Calibration.model_validate_json(Path(__file__).with_name("coefficients.json").read_bytes())

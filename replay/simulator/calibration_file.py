@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -9,7 +10,8 @@ from pydantic import ValidationError
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import explain
 from tracefit.replay.simulator.calibration import Calibration, Coefficients
-from tracefit.replay.simulator.replica import Replica
+from tracefit.replay.simulator.memory import GIB, MemoryBudget, activation_bytes, padding_bytes
+from tracefit.replay.simulator.replica import Replica, fitted_excess
 from tracefit.replay.simulator.step_cost import NS_PER_MS, NS_PER_US, StepCost
 from tracefit.replay.simulator.step_time import gpu_cost
 
@@ -53,6 +55,23 @@ class Format1Coefficients(Coefficients):
 
     def cannot_price(self, features: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name for name in features if name != "more than one machine")
+
+
+@fitted_excess.register
+def _earlier_excess(
+    fitted: Format1Coefficients | Format2Coefficients, replica: Replica, estimate: MemoryBudget
+) -> float:
+    """Formats 1 and 2 counted no padding, encoder, graphs or compiling, and one size of NCCL's buffers."""
+    budget, seqs = replica.batch_limits
+    tensor = replica.parallel.tensor
+    margin = max(0, 2 * GIB - (estimate.total - estimate.allowed)) if replica.version.keeps_margin else 0
+    earlier = replace(
+        estimate,
+        weights=estimate.weights - padding_bytes(replica.served, replica.parallel),
+        activations=activation_bytes(replica.model, tensor, seqs, budget, sorts_logits=False),
+        overhead=(2.1 if tensor * replica.lockstep > 1 else 0.25) * GIB + margin,
+    )
+    return earlier.cache - estimate.cache
 
 
 # Norms, residuals and routing read or write a token's hidden state about this often in a layer, and as often

@@ -43,7 +43,9 @@ class MemoryBudget:
         return self.allowed - self.weights - self.activations - self.overhead
 
 
-def activation_bytes(model: Model, tensor_parallel: int, max_num_seqs: int, budget: int, sorts_logits: bool) -> float:
+def activation_bytes(
+    model: Model, tensor_parallel: int, max_num_seqs: int, budget: int, sorts_logits: bool
+) -> float:
     """The peak of vLLM's profiling run: the larger of sampling and the MLP, plus the experts' workspace."""
     logit_bytes = _SORTING_SAMPLER_BYTES_PER_LOGIT if sorts_logits else _SAMPLER_BYTES_PER_LOGIT
     sampler = logit_bytes * model.vocab * max_num_seqs
@@ -115,7 +117,7 @@ def lora_bytes(model: Model, parallel: ParallelConfig, ranks: int, fully_sharded
     for count, matrix, _ in model.matrices():
         if matrix.quantizable:
             share = share_of(matrix, parallel)
-            copies = 3 * model.experts * (share if parallel.expert else 1) if matrix.routed else 1
+            copies: float = matrix.fused * (share if matrix.routed and parallel.expert else 1)
             hidden_side = copies * model.hidden / (parallel.tensor if fully_sharded else 1)
             numbers += count * (hidden_side + matrix.params / model.hidden * share)
     return _LORA_BYTES * ranks * numbers * fullest_stage(model, parallel)
@@ -126,15 +128,22 @@ def expert_slice(experts: Experts, parallel: ParallelConfig) -> float:
     return experts.width / (1 if parallel.expert else parallel.tensor * parallel.data)
 
 
+def padding_bytes(model: Model, parallel: ParallelConfig) -> float:
+    """What the kernels for MXFP4 add to the experts on the fullest GPU."""
+    if not model.mixture:
+        return 0.0
+    packed = sum(
+        n * m.params * each.bits / 8 * share_of(m, parallel)
+        for n, m, each in model.matrices()
+        if m.routed and each.is_mxfp4
+    )
+    width = expert_slice(model.mixture, parallel)
+    growth = _padding(model.hidden, _MXFP4_HIDDEN_TILE) * _padding(width, _MXFP4_WIDTH_TILE) - 1
+    return packed * growth * fullest_stage(model, parallel)
+
+
 def _layer_bytes(model: Model, parallel: ParallelConfig) -> float:
-    total = 0.0
-    for count, matrix, each in model.matrices():
-        size = count * matrix.params * each.bits / 8 * share_of(matrix, parallel)
-        if matrix.routed and each.is_mxfp4 and model.mixture:
-            size *= _padding(model.hidden, _MXFP4_HIDDEN_TILE)
-            size *= _padding(expert_slice(model.mixture, parallel), _MXFP4_WIDTH_TILE)
-        total += size
-    return total
+    return sum(n * m.params * each.bits / 8 * share_of(m, parallel) for n, m, each in model.matrices())
 
 
 def _padding(size: float, tile: int) -> float:

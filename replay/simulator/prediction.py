@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tracefit.replay.deployment.flags import release
 from tracefit.replay.deployment.models.finding import built_in_models
 from tracefit.replay.simulator.calibration import Ranges, Tested, built_in
 from tracefit.replay.simulator.fleet import Fleet
@@ -14,8 +15,14 @@ def _gpu_names(fleet: Fleet) -> list[str]:
 
 
 def _known_misses(fleet: Fleet) -> list[Ranges]:
-    shape, gpus = fleet.replica.model.shape, _gpu_names(fleet)
-    return [each.ranges for each in built_in().known_misses if each.shape == shape and each.gpu in gpus]
+    shape, gpus, version = fleet.replica.model.shape, _gpu_names(fleet), release(fleet.replica.vllm_version)
+    return [
+        each.ranges
+        for each in built_in().known_misses
+        if each.shape == shape
+        and each.gpu in gpus
+        and (not each.only_in or version in map(release, each.only_in))
+    ]
 
 
 def unseen(fleet: Fleet, tested: Sequence[Tested]) -> tuple[list[str], list[str]]:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, singledispatch
 from typing import Any, Self
 
 from tracefit.replay.deployment.flags import NEWEST_VLLM, ParallelConfig, number_in, release
@@ -13,7 +13,7 @@ from tracefit.replay.deployment.models.model import Model, VisionTower
 from tracefit.replay.deployment.models.precision import WeightFormat
 from tracefit.replay.deployment.serve_line import ServeLine
 from tracefit.replay.simulator import memory
-from tracefit.replay.simulator.calibration import Calibration, built_in
+from tracefit.replay.simulator.calibration import Calibration, Coefficients, built_in
 from tracefit.replay.simulator.flags import Assumptions, Version, VllmFlags, is_lmcache, part_for
 from tracefit.replay.simulator.memory import GIB, MemoryBudget
 from tracefit.replay.simulator.scheduler_config import (
@@ -248,7 +248,7 @@ class Replica:
         """The budget of each GPU; None if no GPU is named."""
         if self.gpu is None:
             return None
-        budget, seqs = self._batch_limits
+        budget, seqs = self.batch_limits
         total = self.gpu.memory_gib * GIB
         allowed = total * self.setting("gpu_memory_utilization")
         measured = (
@@ -261,7 +261,9 @@ class Replica:
         graphs = self.graph_mode != "NONE"
         overhead = memory.overhead_bytes(self.gpu, allowed, tensor * self.lockstep, self.version, graphs)
         weights = memory.weight_bytes(model, parallel) + memory.rotary_bytes(model)
-        weights += memory.drafter_bytes(model, parallel, self.speculation)
+        weights += memory.padding_bytes(model, parallel) + memory.drafter_bytes(
+            model, parallel, self.speculation
+        )
         sorts_logits = self.version.sorts_logits and self.line.env.get(FLASHINFER_SAMPLER) != "1"
         peaks = [memory.activation_bytes(model, tensor, seqs, budget, sorts_logits)]
         if self.version.counts_compiling and not self.flags.enforce_eager:
@@ -272,7 +274,12 @@ class Replica:
         if self.flags.enable_lora:
             ranks = self.setting("max_loras") * self.setting("max_lora_rank")
             weights += memory.lora_bytes(model, parallel, ranks, bool(self.flags.fully_sharded_loras))
-        return MemoryBudget(total, allowed, weights, max(peaks), overhead - next(measured, 0.0))
+        estimate = MemoryBudget(total, allowed, weights, max(peaks), overhead)
+        if (extra := next(measured, None)) is None:
+            return estimate
+        return replace(
+            estimate, overhead=overhead - extra - fitted_excess(self.fit.coefficients, self, estimate)
+        )
 
     @cached_property
     def scheduler(self) -> SchedulerConfig:
@@ -284,7 +291,7 @@ class Replica:
 
     def _scheduler_under(self, longest: int) -> SchedulerConfig:
         flags, version, speculation = self.flags, self.version, self.speculation or Speculation(0)
-        budget, seqs = self._batch_limits
+        budget, seqs = self.batch_limits
         caching = self.setting("enable_prefix_caching")
         if not version.caches_states and any(group.kind == "state" for group in self.layout.groups):
             caching = bool(flags.enable_prefix_caching)
@@ -336,7 +343,7 @@ class Replica:
         return self.version.default(name, self.gpu) if given is None else given
 
     @property
-    def _batch_limits(self) -> tuple[int, int]:
+    def batch_limits(self) -> tuple[int, int]:
         budget, seqs = (self.version.default(n, self.gpu) for n in ("max_num_batched_tokens", "max_num_seqs"))
         asked = self.flags.max_model_len
         longest = asked if isinstance(asked, int) else self.model.max_len
@@ -357,3 +364,9 @@ class Replica:
         alike = self.parallel.pipeline == 1 and any("latent" in kind for kind in self.model.kinds)
         parts = 1 if alike else self.parallel.tensor * self.parallel.pipeline
         return int(self.offload_gib * GIB // (self.layout.block_bytes * parts))
+
+
+@singledispatch
+def fitted_excess(fitted: Coefficients, replica: Replica, estimate: MemoryBudget) -> float:
+    """How much more cache than `estimate` the formula gave against which a calibration measured its own."""
+    return 0.0

@@ -82,7 +82,9 @@ class SchedulerConfig:
 
     def blocks_reserved(self, length: int) -> int:
         """The blocks that vLLM's start-up check sets aside for one request of this length."""
-        scratch = self.most_blocks(self.cache_groups[0], self.scratch_tokens * min(self._tokens_in_flight, length))
+        scratch = self.most_blocks(
+            self.cache_groups[0], self.scratch_tokens * min(self._tokens_in_flight, length)
+        )
         return sum(self.most_blocks(group, length) for group in self.cache_groups) + (
             scratch if self.scratch_tokens else 0
         )

@@ -51,7 +51,9 @@ def of_topology(replica: Replica) -> str | None:
     kinds = {spec.kind for spec in model.caches(replica.shard)}
     if not replica.has_hybrid_manager and "state" in kinds and len(kinds) > 1:
         culprit = "--disable-hybrid-kv-cache-manager" if not replica.offload_gib else "the offload"
-        return f"{model.name} keeps a state beside its KV cache, which needs the hybrid manager. Drop {culprit}."
+        return (
+            f"{model.name} keeps a state beside its KV cache, which needs the hybrid manager. Drop {culprit}."
+        )
     return _of_fp8_blocks(replica) or _of_drafter(replica)
 
 
@@ -62,7 +64,10 @@ def _of_fp8_blocks(replica: Replica) -> str | None:
         for matrix, each in group.weights:
             layer, remedy = group.layer, "Lower --tensor-parallel-size."
             if isinstance(layer, Experts) and matrix.routed and not replica.version.splits_fp8_blocks:
-                width, remedy = expert_slice(layer, parallel), "Add --enable-expert-parallel, or use fewer GPUs."
+                width, remedy = (
+                    expert_slice(layer, parallel),
+                    "Add --enable-expert-parallel, or use fewer GPUs.",
+                )
             elif isinstance(layer, Dense) and parallel.tensor > 1:
                 width = layer.width / parallel.tensor
             else:

@@ -48,14 +48,20 @@ def gpu_cost(fitted: Coefficients, replica: Replica) -> StepCost:
     layer_ns = (
         fitted.host_layer_us * NS_PER_US * (fitted.host_blackwell_factor if gpu.family == "blackwell" else 1)
     )
-    attention_ns = layer_ns * sum(each.count * each.layer.depth for each in model.groups)
+    launches_ns = layer_ns * sum(each.count * each.layer.depth for each in model.groups)
     if replica.flags.enable_lora:
         cost = cost._replace(fixed=cost.fixed + operators.adapter_launches())
+    if not replica.scheduler.async_scheduling:
+        cost = cost._replace(
+            fixed=cost.fixed + fitted.scheduling_us * NS_PER_US,
+            sequence=cost.sequence + fitted.scheduling_request_us * NS_PER_US,
+        )
     cost = cost._replace(
-        fixed=cost.fixed + (0 if replica.scheduler.async_scheduling else fitted.scheduling_us * NS_PER_US),
-        eager_floor=layer_ns * operators.host_layers,
-        piecewise_floor=attention_ns * fitted.piecewise_share,
-        decode_floor=0 if replica.graph_mode.startswith("FULL") else attention_ns * fitted.piecewise_decode_share,
+        eager_floor=launches_ns * (fitted.host_parallel_factor if parallel.tensor > 1 else 1),
+        piecewise_floor=launches_ns * fitted.piecewise_share,
+        decode_floor=0
+        if replica.graph_mode.startswith("FULL")
+        else launches_ns * fitted.piecewise_decode_share,
         graph_tokens=graph_tokens(replica),
         front_end=fitted.front_end_ms * NS_PER_MS,
         front_end_token=fitted.prompt_token_us * NS_PER_US,
@@ -106,20 +112,6 @@ class _Operators:
     parallel: ParallelConfig
     shard: Shard
     fitted: Coefficients
-
-    @cached_property
-    def host_layers(self) -> float:
-        """The host's work to launch the model, in plain 16-bit attention layers on one GPU."""
-        fitted, total = self.fitted, 0.0
-        for group in self.model.groups:
-            factors = (
-                (fitted.host_quantized_factor, any(each.bits < 16 for _, each in group.weights)),
-                (fitted.host_parallel_factor, self.parallel.tensor > 1),
-            )
-            total += (
-                group.count * group.layer.depth * math.prod(factor for factor, applies in factors if applies)
-            )
-        return total
 
     @cached_property
     def _slowdown(self) -> float:

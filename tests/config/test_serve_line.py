@@ -161,7 +161,7 @@ def test_simulate_and_kv_take_a_line(cli, sql, trace_file):
 
 @pytest.mark.parametrize(
     "words",
-    ["--cpu-offload-gb 8", "--cpu_offload_gb=8", "--enable-lora", "-dcp 2", "--hf-config-path x"],
+    ["--cpu-offload-gb 8", "--cpu_offload_gb=8", "--enable-dbo", "-dcp 2", "--hf-config-path x"],
 )
 def test_a_flag_that_is_not_simulated_is_refused_by_name_wherever_it_stands(cli, trace_file, words):
     (name,), plan = read_line(words).flags, ("plan", trace_file([(0, 9, 9)]), "--ttft-ms", 500)

@@ -5,41 +5,13 @@ import statistics
 import numpy as np
 import pytest
 
+from benchmarks.cache_sizes import cache_errors
 from tests.simulator.drive import workload
-from tests.simulator.test_kv import rows_of
 from tracefit.analysis.caching.kv import kv_fit
 from tracefit.replay.deployment.models.finding import built_in_models
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.simulate import simulate
 from tracefit.replay.workload.options import Load
-
-CONFIGS = {
-    "gemma-2-2b": "google--gemma-2-2b-it",
-    "gemma-2-9b": "google--gemma-2-9b",
-    "gemma-3-27b": "google--gemma-3-27b-it",
-    "llama-4-scout": "meta-llama--Llama-4-Scout-17B-16E-Instruct",
-    "qwen3.6-35b-a3b": "nvidia--Qwen3.6-35B-A3B-NVFP4",
-    "kimi-k2-thinking": "moonshotai--Kimi-K2.5",  # the same text model, in the same INT4
-    "qwen3-235b-a22b": "Qwen--Qwen3-235B-A22B-FP8",
-}
-NO_CONFIG = {"gemma-2-27b", "gemma-3-12b", "gemma-3-4b", "kimi-vl-a3b", "qwen1.5-moe-a2.7b", "qwen3.8-27b"}
-COLUMNS = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "kv_dtype": "kv_cache_dtype"}
-COLUMNS |= {
-    name: name
-    for name in ("gpu_memory_utilization", "max_model_len", "max_num_batched_tokens", "vllm_version")
-}
-# What a row says only in words, or leaves out.
-FURTHER = {
-    "gpt-oss-20b": {"gpu_memory_utilization": 0.9},  # its weights, activations and cache add up to that
-    "kimi-k2-thinking": {"vllm_version": "0.11.0", "language_model_only": True},
-    "qwen3-235b-a22b": {"vllm_version": "0.9.2"},
-    "qwen3.6-35b-a3b": {"max_num_seqs": 1, "enable_prefix_caching": True},
-}
-# By how much we overstate these caches. vLLM had 2 to 3 GiB less than our budget, of the few that were left.
-MISSES = {
-    "Qwen/Qwen3-235B-A22B-FP8": 0.41,  # it ran with LMCache, whose memory is not counted
-    "Qwen3.6-35B-A3B-NVFP4": 0.36,  # it ran with images, and a vision tower's activations are not counted
-}
 
 
 def config(shared, name):
@@ -47,26 +19,10 @@ def config(shared, name):
 
 
 def test_cache_sizes_agree_with_what_vllm_logged(shared):
-    errors = []
-    for row in rows_of(shared / "gpu" / "kv_capacity.csv") + rows_of(shared / "gpu/corpus/kv_capacity.csv"):
-        model = row["model_key"]
-        if model in NO_CONFIG or "--decode-context-parallel-size" in row["extraction"]:  # which is refused
-            continue
-        flags = {name: row[column] for column, name in COLUMNS.items() if row[column]} | FURTHER.get(
-            model, {}
-        )
-        if model in CONFIGS:
-            model = config(shared, CONFIGS[model])
-        else:  # the logs of compressed-tensors checkpoints are all of 8-bit ones
-            flags["quantization"] = {"": "none", "compressed-tensors": "fp8"}.get(*[row["quantization"]] * 2)
-        ours = Deployment.from_flags(model, row["gpu"], flags, check=False).replica.kv_tokens
-        errors.append((row["gpu"], row["model"], ours / int(row["kv_cache_tokens"]) - 1))
-    print(*(f"{gpu} {model}: {error:+.1%}" for gpu, model, error in errors), sep="\n")
+    errors = cache_errors(shared / "gpu")
     assert len(errors) == 26
-    assert statistics.median(abs(error) for *_, error in errors) < 0.03
-    assert {model: error for _, model, error in errors if abs(error) > 0.10} == pytest.approx(
-        MISSES, abs=0.01
-    )
+    assert statistics.median(abs(error) for *_, error in errors) < 0.01
+    assert {model: error for _, model, error in errors if abs(error) > 0.05} == {}
     plain = [error for gpu, model, error in errors[:19] if gpu == "H100-SXM"]
     assert max(map(abs, plain)) < 0.03
 

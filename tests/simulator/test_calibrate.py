@@ -179,9 +179,9 @@ def test_a_calibration_of_format_1_opens_and_applies_only_to_what_it_covers(cli,
 
 
 def test_a_newer_format_and_other_files_are_refused(cli, tmp_path):
-    newer = json.dumps(json.loads(FORMAT_1.read_text()) | {"format": 3, "novelty": 1})
+    newer = json.dumps(json.loads(FORMAT_1.read_text()) | {"format": 4, "novelty": 1})
     for text, message in (
-        (newer, "has format 3, and this tracefit reads up to format 2. Upgrade"),
+        (newer, "has format 4, and this tracefit reads up to format 3. Upgrade"),
         ("[]", "not a calibration"),
         ("{", "Cannot read"),
     ):
@@ -189,8 +189,24 @@ def test_a_newer_format_and_other_files_are_refused(cli, tmp_path):
         assert message in cli("kv", *H100, "--calibration", tmp_path / "fit.json", status=2).err
 
 
-def test_a_calibration_of_format_2_opens_and_applies_to_a_model_of_the_same_shape(cli, trace_file):
-    kept = FORMAT_1.parents[1] / "format-2" / "calibration.json"
-    assert read_calibration(kept).model_dump(mode="json") == json.loads(kept.read_text())
+@pytest.mark.parametrize("folder", ["format-2", "format-3"])
+def test_a_kept_calibration_opens_and_applies_to_a_model_of_the_same_shape(cli, trace_file, folder):
+    kept = FORMAT_1.parents[1] / folder / "calibration.json"
+    written, read = json.loads(kept.read_text()), read_calibration(kept).model_dump(mode="json")
+    read["coefficients"] = {name: read["coefficients"][name] for name in written["coefficients"]}
+    assert {name: read[name] for name in written} == written
     words = ("--model", "llama-3-8b", "--gpu", "H100", "--calibration", kept)
     assert "Range (calibrated)" in cli("simulate", trace_file([(0, 100, 50)]), *words).out
+
+
+def test_a_cache_size_that_format_2_measured_is_not_corrected_twice(cli, tmp_path):
+    """That release estimated 2,809 blocks of 2 MiB here, and vLLM had 2,588."""
+    kept = json.loads((FORMAT_1.parents[1] / "format-2" / "calibration.json").read_text())
+    kept["tested"][0]["gpu"] = "RTX-4090"
+    size = {"model": "llama-3.1-8b", "gpu": "RTX-4090", "tensor_parallel": 1, "extra_bytes": -221 * 2**21}
+    (tmp_path / "fit.json").write_text(json.dumps(kept | {"cache_sizes": [size]}))
+    flags = ("--vllm-version", "0.19.0", "--max-model-len", 32768, "--calibration", tmp_path / "fit.json")
+    assert (
+        cli("kv", "--model", "llama-3.1-8b", "--gpu", "RTX-4090", *flags, "--json").json["kv_tokens"]
+        == 41_408
+    )

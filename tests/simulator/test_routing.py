@@ -1,11 +1,15 @@
 """Routers, pools, priorities and CPU offload, against hand calculations. A step is 10 ms + 0.1 ms a token."""
 
+import numpy as np
 import polars as pl
 import pytest
 
 from tests.simulator.drive import deployment, tables, workload
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.serve_line import read_line
 from tracefit.replay.simulator.fleet import Deployment
+from tracefit.replay.simulator.simulate import simulate
+from tracefit.replay.workload.options import Load
 
 
 def column(result, name):
@@ -100,12 +104,53 @@ def test_the_buffer_is_shared_by_the_gpus_of_an_engine():
     assert tokens("deepseek-v2-lite", tensor_parallel_size=8) == pytest.approx(latent, abs=64)
 
 
-def test_offload_is_refused_where_it_is_not_simulated(cli, trace_file):
-    words = ("simulate", trace_file([(0, 9, 9)]), "--gpu", "H100", "--kv-offloading-size", 8)
-    assert "a window or a state" in cli(*words, "--model", "gpt-oss-20b", status=2).err
-    assert (
-        "native" in cli(*words, "--model", "llama-3.1-8b", "--kv-offloading-backend", "lmcache", status=2).err
-    )
+def test_offload_is_refused_for_a_model_with_a_state(cli, trace_file, shared):
+    model = shared / "gpu" / "configs" / "Qwen--Qwen3-Next-80B-A3B-Instruct_config.json"
+    words = ("simulate", trace_file([(0, 9, 9)]), "--gpu", "B200", "-tp", 2, "--kv-offloading-size", 8)
+    assert "a recurrent state" in cli(*words, "--model", model, status=2).err
+
+
+def test_a_model_with_windows_gets_its_prompt_back_from_the_cpu():
+    flags = {"step_ms": 10, "block_size": 16, "num_gpu_blocks_override": 140}
+    cached = {}
+    for size in (None, 1):
+        fleet = Deployment.from_flags("gpt-oss-20b", None, flags | {"kv_offloading_size": size})
+        cached[size] = column(simulate(evicted_and_asked_again(), Load(), fleet).collect(), "cached_tokens")
+    assert cached == {None: [0, 0, 0], 1: [0, 0, 1024]}
+
+
+def test_an_lmcache_line_offloads_to_the_memory_that_lmcache_takes():
+    line = """vllm serve x -tp 2 --kv-transfer-config '{"kv_connector":"LMCacheConnectorV1","kv_role":"kv_both"}'"""
+    for variable, gib in (("", 10), ("LMCACHE_MAX_LOCAL_CPU_SIZE=40 ", 80)):
+        replica = Deployment.from_flags("llama-3.1-8b", "H100", {}, serve=read_line(variable + line)).replica
+        assert replica.scheduler.num_cpu_blocks * replica.block_size == gib * 2**30 // 131_072
+        assert "LMCacheConnectorV1" in str(replica.serve_line)
+    # Its connector lacks the hybrid manager, so the layers with a window keep every token.
+    windowed = Deployment.from_flags("gpt-oss-20b", "H100", {}, serve=read_line(line)).replica
+    assert [group.kind for group in windowed.layout.groups] == ["full"]
+    with pytest.raises(InputError, match="only LMCache's"):
+        Deployment.from_flags(
+            "llama-3.1-8b", "H100", {"kv_transfer_config": {"kv_connector": "NixlConnector"}}
+        )
+
+
+def test_a_prefix_aware_router_finds_a_prefix_that_only_the_cpu_holds():
+    """Each replica's first prompt is pushed off its GPU. Then the two come again, in the other order."""
+    starts = [0, 100, 200, 300, 100, 0]
+    hashes = [list(range(start, start + 64)) for start in starts]
+    requests = workload([0, 0.01, 1, 1.01, 2, 3], 1030, 2, 16, hash_ids=hashes)
+    result = tables(requests, replicas=2, routing="prefix-aware", **SLOW_LINK)
+    assert column(result, "replica") == [0, 1, 0, 1, 1, 0]
+    assert column(result, "offloaded_tokens") == [0, 0, 0, 0, 1024, 1024]
+
+
+def test_a_random_router_picks_each_replica_by_chance_alone():
+    requests = workload(np.arange(4000) / 10, 16, 2)
+    replicas = np.array(column(tables(requests, replicas=4, routing="random"), "replica"))
+    # Each count is binomial, with a deviation of 27. Round-robin would never pick one twice in a row.
+    assert np.bincount(replicas).tolist() == pytest.approx([1000] * 4, abs=100)
+    assert np.count_nonzero(np.diff(replicas) == 0) == pytest.approx(1000, abs=100)
+    assert column(tables(requests, replicas=4, routing="random"), "replica") == replicas.tolist()
 
 
 def test_a_fleets_figures_and_a_replicas_have_names_of_their_own(cli, sql, trace_file):

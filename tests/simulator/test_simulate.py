@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 from tests.simulator.drive import deployment, tables, workload
+from tracefit.replay.simulator.calibration import built_in
 from tracefit.replay.simulator.engine import simulation
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.simulate import simulate
@@ -170,3 +171,20 @@ def test_a_fleet_is_priced_and_stored_whole(cli, sql, trace_file, tmp_path):
     row = cli("simulate", trace_file([(i / 100, 50, 20) for i in range(9)]), *H100, *words, "--json").json
     assert (row["gpu_count"], row["price_per_hour"], row["requests"]) == (6, 12, 9)
     assert sql("SELECT count(DISTINCT replica) AS n FROM server_metrics") == [{"n": 3}]
+
+
+def test_the_ends_of_the_range_are_simulated_so_a_queue_magnifies_them(cli, trace_file):
+    """One request at a time, at 90% of what the server can do: the slow end is overloaded."""
+    server = ("--model", "llama-3.1-8b", "--gpu", "H100", "--max-num-seqs", 1)
+    alone = cli("simulate", trace_file([(0, 100, 100)]), *server, "--json").json
+    trace = trace_file([(round(i * alone["e2e_mean_ms"] / 900, 3), 100, 100) for i in range(100)])
+    run = cli("simulate", trace, *server, "--ttft-ms", 200, "--json").json
+    low, high = built_in().ranges.tpot
+    fast, slow = run["range"]["fast"], run["range"]["slow"]
+    assert [each["tpot_p50_ms"] / run["tpot_p50_ms"] for each in (fast, slow)] == pytest.approx(
+        [low, high], 0.01
+    )
+    assert slow["ttft_p99_ms"] > 99 * (0.9 * high - 1) * alone["e2e_mean_ms"] > 100 * run["ttft_p99_ms"]
+    assert (fast["slo_attainment"], run["slo_attainment"]) == (1, 1)
+    assert slow["slo_attainment"] < 0.05
+    assert "at the slow end" in cli("simulate", trace, *server, "--ttft-ms", 200).out

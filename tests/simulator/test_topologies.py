@@ -10,6 +10,7 @@ import pytest
 from tests.simulator.drive import deployment, emulator, tables, workload
 from tests.simulator.test_kv import rows_of
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.deployment.gpus import find_gpu
 from tracefit.replay.deployment.serve_line import from_words
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.flags import split_flags
@@ -171,3 +172,31 @@ def test_the_emulator_runs_them_all_at_once(model):
             assert reply.elapsed.total_seconds() >= 0.07
         metrics = httpx.get(f"{url}/metrics").text
         assert f'accepted_tokens_total{{engine="0",model_name="{model}"}} 30.0' in metrics
+
+
+def test_each_pool_runs_on_its_own_gpus_and_is_priced_on_them():
+    """With no queue, a request's TTFT is that of the prefill replica, and its TPOT that of the decode one."""
+    requests = workload([0], 4000, 50)
+
+    def times_ms(gpu, **flags):
+        fleet = Deployment.from_flags("llama-3.1-8b", gpu, flags)
+        times = finished(requests, fleet)[0]
+        return fleet, times["first_ns"] / 1e6, (times["last_ns"] - times["first_ns"]) / 49e6
+
+    pools = {
+        "replicas": 2,
+        "prefill_replicas": 8,
+        "prefill_pool": "A100-80GB -tp 1",
+        "kv_transfer_gb_s": 1000,
+    }
+    fleet, ttft, tpot = times_ms("H200", tensor_parallel_size=4, **pools)
+    assert ttft == pytest.approx(times_ms("A100-80GB")[1], rel=0.05)
+    assert tpot == pytest.approx(times_ms("H200", tensor_parallel_size=4)[2], rel=0.01)
+    prices = [find_gpu(name).price_per_hour for name in ("H200", "A100-80GB")]
+    assert (fleet.gpu_count, fleet.price_per_hour) == (16, pytest.approx(8 * sum(prices)))
+
+
+def test_a_pool_that_would_not_start_is_named():
+    flags = {"tensor_parallel_size": 4, "prefill_replicas": 1, "prefill_pool": "L4 -tp 1"}
+    with pytest.raises(InputError, match="In the pool for prefill: The weights"):
+        Deployment.from_flags("llama-3.1-70b", "H100", flags)

@@ -15,6 +15,7 @@ class Matrix:
     most_shards: int = ANY_SPLIT  # tensor parallelism copies it beyond this
     routed: bool = False  # it stands for that matrix of every expert
     quantizable: bool = True
+    fused: int = 1  # the checkpoint's matrices that it stands for
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Dense(Layer):
 
     def matrices(self, hidden: int) -> list[Matrix]:
         return [
-            Matrix(f"{self.module}.up_proj", hidden * self.width * (1 + self.gated)),
+            Matrix(f"{self.module}.up_proj", hidden * self.width * (1 + self.gated), fused=1 + self.gated),
             Matrix(f"{self.module}.down_proj", hidden * self.width),
         ]
 
@@ -137,7 +138,12 @@ class Experts(Layer):
     def matrices(self, hidden: int) -> list[Matrix]:
         one = (self.latent or hidden) * self.width * (2 + self.gated)
         return [
-            Matrix(f"{self.module}.experts.0.up_proj", self.experts * one, routed=True),
+            Matrix(
+                f"{self.module}.experts.0.up_proj",
+                self.experts * one,
+                routed=True,
+                fused=self.experts * (2 + self.gated),
+            ),
             Matrix(f"{self.module}.gate", hidden * self.experts, 1, quantizable=False),
             Matrix(f"{self.module}.fc1_latent_proj", 2 * hidden * self.latent, 1),
             *(self.shared.matrices(hidden) if self.shared else ()),
