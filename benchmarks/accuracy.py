@@ -78,7 +78,7 @@ def real_layouts(study: Study) -> pl.DataFrame:
 def picture(scores: pl.DataFrame) -> Iterator[str]:
     """Predicted against measured, with the model left out, as the lines of an SVG file."""
     step = SIDE + MARGIN + 14
-    size = f'width="{len(PANELS) * step + 10}" height="{SIDE + 100}"'
+    size = f'width="{len(PANELS) * step + 24}" height="{SIDE + 100}"'
     yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     yield f'<rect {size} fill="white"/>'
     for number, (metric, title) in enumerate(PANELS.items()):

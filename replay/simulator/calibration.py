@@ -47,17 +47,17 @@ class Coefficients(Options):
     """What is left of that in a graphed step with a prefill, whose attention runs outside the graphs."""
     scheduling_us: float = Field(default=300, gt=0, le=1e6)
     """The host's work between steps, which async scheduling hides."""
-    few_experts_power: float = Field(default=1e-3, gt=0, le=10)
+    few_experts_power: float = Field(default=1e-9, gt=0, le=10)
     """Fewer experts are used more evenly: below 128, that shape goes as 128 ÷ their number to this power."""
     host_blackwell_factor: float = Field(default=1, ge=1e-2, le=1e2)
     """Scales the host's time for a layer on Blackwell, where vLLM launches attention through FlashInfer."""
     host_parallel_factor: float = Field(default=1, ge=1e-2, le=1e2)
     """Scales the host's time outside CUDA graphs for a layer that ends in an all-reduce."""
-    scheduling_request_us: float = Field(default=1e-6, gt=0, le=1e6)
+    scheduling_request_us: float = Field(default=1e-9, gt=0, le=1e6)
     """What each request of a step adds to the host's work between steps."""
-    piecewise_decode_share: float = Field(default=1e-3, gt=0, le=1)
-    """The same as `piecewise_share` for a step that only decodes, where vLLM has no full CUDA graph for it."""
-    draft_pass_us: float = Field(default=1e-3, gt=0, le=1e6)
+    piecewise_decode_share: float = Field(default=1e-9, gt=0, le=1)
+    """The share that is left in a step that only decodes, where vLLM has no full CUDA graph for it."""
+    draft_pass_us: float = Field(default=1e-9, gt=0, le=1e6)
     """What the host adds to each pass of a drafter, and once more to verify the drafts."""
     rocm_slowdown: float = Field(default=1, ge=1e-2, le=1e2)
     """Scales the operators' times on AMD's GPUs, which have no timings of their own."""

@@ -173,8 +173,8 @@ def split_flags(flags: Flags) -> tuple[FleetOptions, Assumptions, VllmFlags]:
         remedy = "Drop it, or measure it on a real server."
         if name == "kv_transfer_config":
             remedy = (
-                "Of its connectors only LMCache's are simulated. Describe disaggregation with prefill_replicas "
-                "and kv_transfer_gb_s, and CPU offload with kv_offloading_size."
+                "Of its connectors only LMCache's are simulated. Describe disaggregation with "
+                "prefill_replicas and kv_transfer_gb_s, and CPU offload with kv_offloading_size."
             )
         elif row.effect == "unknown" and near:
             remedy = f"Did you mean {near[0]}?"

@@ -110,8 +110,8 @@ def drafter_bytes(model: Model, parallel: ParallelConfig, speculation: Speculati
 def lora_bytes(model: Model, parallel: ParallelConfig, ranks: int, fully_sharded: bool) -> float:
     """The room for adapters whose ranks add up to `ranks`, beside every matrix that can be quantized.
 
-    An adapter has a vector for each of a matrix's rows and columns. By default, those on the side of the hidden
-    state are copied to every GPU.
+    An adapter has a vector for each of a matrix's rows and columns. By default, those on the side of the
+    hidden state are copied to every GPU.
     """
     numbers = 0.0
     for count, matrix, _ in model.matrices():

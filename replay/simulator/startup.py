@@ -74,8 +74,8 @@ def _of_fp8_blocks(replica: Replica) -> str | None:
                 continue
             if each.by_block and width % _FP8_BLOCK:
                 return (
-                    f"vLLM {replica.vllm_version} cannot split the FP8 blocks of {replica.model.name}: each GPU "
-                    f"would get a width of {width:g}, which is no multiple of {_FP8_BLOCK}. {remedy}"
+                    f"vLLM {replica.vllm_version} cannot split the FP8 blocks of {replica.model.name}: each "
+                    f"GPU would get a width of {width:g}, which is no multiple of {_FP8_BLOCK}. {remedy}"
                 )
     return None
 
@@ -106,7 +106,10 @@ def _of_formats(replica: Replica) -> str | None:
         return "vLLM refuses an fp8_e5m2 KV cache with an FP8 checkpoint. Set --kv-cache-dtype fp8."
     on_cuda = replica.gpu and not is_amd(replica.gpu.name) and not replica.fixed_step_time
     if on_cuda and (flags.block_size or 0) % _KERNEL_BLOCK:
-        return f"No attention kernel takes blocks of {flags.block_size} tokens. Use a multiple of {_KERNEL_BLOCK}."
+        return (
+            f"No attention kernel takes blocks of {flags.block_size} tokens. Set --block-size to a multiple "
+            f"of {_KERNEL_BLOCK}."
+        )
     return None
 
 
@@ -127,8 +130,8 @@ def _of_states(replica: Replica) -> str | None:
     if has_state and graphed and not replica.fixed_step_time and config.max_num_seqs > config.num_gpu_blocks:
         return (
             f"{replica.model.name} keeps a state in one cache block for each request, and max_num_seqs "
-            f"({config.max_num_seqs:,}) is above the {config.num_gpu_blocks:,} blocks. Set --max-num-seqs to at "
-            f"most {config.num_gpu_blocks:,}."
+            f"({config.max_num_seqs:,}) is above the {config.num_gpu_blocks:,} blocks. Set --max-num-seqs "
+            f"to at most {config.num_gpu_blocks:,}."
         )
     return None
 
@@ -159,8 +162,8 @@ def _of_limits(replica: Replica) -> str | None:
         )
     if config.max_num_batched_tokens < replica.least_budget:
         return (
-            f"{model.name} needs one step to hold its largest image or video, of {replica.least_budget:,} tokens. "
-            "Raise --max-num-batched-tokens to that, or add --language-model-only."
+            f"{model.name} needs one step to hold its largest image or video, of {replica.least_budget:,} "
+            "tokens. Raise --max-num-batched-tokens to that, or add --language-model-only."
         )
     if config.long_prefill_token_threshold > config.max_model_len:
         return "long_prefill_token_threshold cannot be above max_model_len. Lower it, or drop it."

@@ -3,7 +3,7 @@
 import polars as pl
 import pytest
 
-from benchmarks import calibration, fit_step_time, public_points
+from benchmarks import accuracy, calibration, fit_step_time, public_points
 from tracefit.replay.simulator.calibration import built_in
 
 pytestmark = pytest.mark.system
@@ -27,16 +27,45 @@ def test_the_built_in_fit_is_reproduced(study):
         assert (*found.tpot, *found.ttft) == pytest.approx((*kept.tpot, *kept.ttft), rel=0.01)
 
 
-def test_it_carries_over_to_gpus_and_models_left_out(study):
-    # Every dense point is Llama 3.3 70B on a B200, so either fold leaves the fit with no dense point of this
-    # source. Both miss the target of 6% for that reason, and are held where they are.
-    known_misses = {("GPU", "tpot", False): 6.5, ("model", "tpot", False): 7.7}
+def test_closed_loops_carry_over_to_gpus_and_models_left_out(study):
+    # Every dense point is Llama 3.3 70B, so with that model left out the fit has no dense point of this
+    # source. It misses the 6% for that reason, and is held where it is.
+    limits_pct = {("tpot", False): 6, ("tpot", True): 10, ("ttft", False): 15, ("ttft", True): 20}
     rows = fit_step_time.headline(study.scores).rows()
     assert len(rows) == 8
-    misses = {row[:3]: row[4] for row in rows if row[4] > fit_step_time.TARGETS_PCT[row[1:3]]}
-    assert misses == pytest.approx(known_misses, abs=0.15)
-    covered = fit_step_time.coverage(study.scores).filter(pl.col(public_points.HEADLINE))["covered_pct"]
-    assert (covered.len(), covered.is_between(75, 90).all()) == (6, True)
+    misses = {row[:3]: row[4] for row in rows if row[4] > limits_pct[row[1:3]]}
+    assert misses == pytest.approx({("model", "tpot", False): 7.0}, abs=0.15)
+
+
+def test_open_loops_carry_over_as_far_as_the_manual_says(study):
+    # Near a full cache or max_num_seqs a small error in step time is a large one in TTFT, and neither jitter
+    # nor the API server's CPU is modelled. So these miss their targets, and are held where they are.
+    known_misses = {
+        ("tpot", "GPU"): 7.3,
+        ("tpot", "model"): 8.6,
+        ("ttft", "GPU"): 13.9,
+        ("ttft", "model"): 12.0,
+        ("ttft_p99", "GPU"): 29.8,
+        ("ttft_p99", "model"): 29.7,
+    }
+    rows = accuracy.open_loop(study.scores).rows()
+    assert len(rows) == 8
+    misses = {row[:2]: row[3] for row in rows if row[3] > accuracy.OPEN_LOOP_TARGETS_PCT[row[0]]}
+    assert misses == pytest.approx(known_misses, rel=0.05)
+
+
+def test_the_range_holds_nine_in_ten_at_every_distance_from_the_evidence(study):
+    covered = fit_step_time.coverage(study.scores)["covered_pct"]
+    assert (covered.len(), covered.is_between(85, 95).all()) == (6, True)
+
+
+def test_the_range_holds_the_real_layouts_and_every_set_that_is_far_off(study):
+    assert accuracy.real_layouts(study).rows() == [
+        ("llmd_offload", 26, 26),
+        ("llmd_pd", 3, 3),
+        ("llmd_router", 18, 18),
+    ]
+    assert accuracy.far_off(study).filter(~pl.col("held")).rows() == []
 
 
 @pytest.mark.parametrize("name", ["B200-SXM, llama-3.3-70b fp8", "B200-SXM, kimi-k2.5 int4"])

@@ -120,7 +120,8 @@ def test_a_model_with_windows_gets_its_prompt_back_from_the_cpu():
 
 
 def test_an_lmcache_line_offloads_to_the_memory_that_lmcache_takes():
-    line = """vllm serve x -tp 2 --kv-transfer-config '{"kv_connector":"LMCacheConnectorV1","kv_role":"kv_both"}'"""
+    config = '{"kv_connector":"LMCacheConnectorV1","kv_role":"kv_both"}'
+    line = f"vllm serve x -tp 2 --kv-transfer-config '{config}'"
     for variable, gib in (("", 10), ("LMCACHE_MAX_LOCAL_CPU_SIZE=40 ", 80)):
         replica = Deployment.from_flags("llama-3.1-8b", "H100", {}, serve=read_line(variable + line)).replica
         assert replica.scheduler.num_cpu_blocks * replica.block_size == gib * 2**30 // 131_072

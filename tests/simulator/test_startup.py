@@ -1,4 +1,4 @@
-"""Whether vLLM starts, against lines and logs from its own bug reports. The numbers are those of its issues."""
+"""Whether vLLM starts, against lines and logs from its bug reports, whose numbers are given."""
 
 import pytest
 

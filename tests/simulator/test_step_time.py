@@ -86,18 +86,16 @@ def test_the_operators_that_simulate_shows_add_up_to_the_steps_that_it_takes(cli
 
 
 def test_the_range_widens_with_the_distance_from_the_evidence():
-    drafting = {
-        "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
-        "acceptance_rate": 0.5,
-    }
+    adapters = {"enable_lora": True}
     deployments = [
         Deployment.from_flags("llama-3.1-8b", gpu, flags)
-        for gpu, flags in (("H100", {}), ("H100", drafting), ("MI300X", {}), ("MI300X", drafting))
+        for gpu, flags in (("H100", {}), ("H100", adapters), ("MI300X", {}), ("L40S", {}), ("L40S", adapters))
     ]
-    assert [*map(distance_of, deployments)] == [0, 1, 1, 2]
-    assert [*map(is_unmeasured, deployments)] == [False, False, True, True]
-    near, one, other, both = (ranges_of(each).ttft[1] for each in deployments)
-    assert near < one == other < both
+    # Operators were timed on an L40S, and not on an MI300X.
+    assert [*map(distance_of, deployments)] == [0, 1, 2, 1, 2]
+    assert [*map(is_unmeasured, deployments)] == [False, False, True, False, False]
+    near, one, untimed, other, both = (ranges_of(each).ttft[1] for each in deployments)
+    assert near < one == other < both == untimed
     seen = (
         built_in().tested[0].model_copy(update={"gpu": "MI300X", "shape": deployments[2].replica.model.shape})
     )

@@ -190,7 +190,8 @@ def test_each_pool_runs_on_its_own_gpus_and_is_priced_on_them():
         "kv_transfer_gb_s": 1000,
     }
     fleet, ttft, tpot = times_ms("H200", tensor_parallel_size=4, **pools)
-    assert ttft == pytest.approx(times_ms("A100-80GB")[1], rel=0.05)
+    # The hand-over adds 5 ms, a second pass through an API server and one step of decoding.
+    assert 5 < ttft - times_ms("A100-80GB")[1] < 35
     assert tpot == pytest.approx(times_ms("H200", tensor_parallel_size=4)[2], rel=0.01)
     prices = [find_gpu(name).price_per_hour for name in ("H200", "A100-80GB")]
     assert (fleet.gpu_count, fleet.price_per_hour) == (16, pytest.approx(8 * sum(prices)))

@@ -179,7 +179,7 @@ class SparseAttention(Layer):
 
 
 _SCALE_BYTES = 8
-# A page holds 256 tokens of compressed cache, but a compressor's 32-bit inputs for only 8, or 4 beside an indexer.
+# A page holds 256 tokens of compressed cache, but a compressor's inputs for only 8, or 4 beside an indexer.
 _COMPRESSOR_SCRATCH_TOKENS = {False: 256 // 8, True: 256 // 4}
 
 

@@ -30,7 +30,7 @@ class VisionTower:
     hidden: int
     width: int
     patches: int  # in the largest batch of images that vLLM profiles at start-up
-    # If attention within an image or a video looks both ways, the tokens of the largest. One step must hold it.
+    # The tokens of the largest image and video, if attention looks both ways in them and so needs them whole.
     whole_tokens: Mapping[str, int] = field(default_factory=dict, hash=False)
 
     @property

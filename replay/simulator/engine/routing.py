@@ -71,8 +71,8 @@ def choose_replica(s: State, policy: int, request: Record, sent: int, first: int
 
     Ties go to the next replica in turn.
     """
-    if policy == RANDOM:  # the same draws in every run
-        return first + (prefixes.mix(first, sent) >> 16) % replicas
+    if policy == RANDOM:  # the same draws in every run; one round of mixing would spread them too evenly
+        return first + (prefixes.mix(prefixes.mix(first, sent), 0) >> 16) % replicas
     in_turn = sent % replicas
     best = first + in_turn
     least = _load(s, best)
