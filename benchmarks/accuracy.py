@@ -17,7 +17,7 @@ from benchmarks.fit_step_time import MEDIAN, ROOT, Study, c, coverage, errors_of
 from benchmarks.measuring import within
 from benchmarks.public_points import GPU, all_points, set_of, source_of
 from tracefit.analysis.calibration.points import PointCase
-from tracefit.analysis.runs.range_ends import with_ttft_scaled
+from tracefit.analysis.metrics.definitions import latencies_ms, with_ttft_scaled
 from tracefit.flows.cli.output import print_table
 from tracefit.replay.simulator.calibration import built_in
 from tracefit.replay.simulator.prediction import ranges_of
@@ -49,7 +49,8 @@ def at_the_ends(points: list[PointCase]) -> pl.DataFrame:
         case, ends = point.case, []
         for end in ("fast", "slow"):
             step_factor, ttft_factor = ranges_of(case.fleet).factors(end)
-            ends.append(with_ttft_scaled(case.simulate(built_in().coefficients, step_factor), ttft_factor))
+            simulation = case.simulate(built_in().coefficients, step_factor)
+            ends.append(with_ttft_scaled(latencies_ms(simulation), ttft_factor))
         for each in (each for each in case.observed if each.percentile != 99):
             fast, slow = (each.of(latencies[each.metric]) / each.measured_ms for latencies in ends)
             rows.append((source_of(point), set_of(point), each.fold, each.metric, fast, slow))

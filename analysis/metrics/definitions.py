@@ -66,3 +66,11 @@ def latencies_ms(simulation: "Simulation") -> dict[str, NDArray[np.float64]]:
         "e2e": latency(times["arrival_ns"], last) / 1e6,
         "worst_gap": np.where(tokens > 1, times["worst_gap_ns"], np.nan) / 1e6,
     }
+
+
+def with_ttft_scaled(
+    latencies: dict[str, NDArray[np.float64]], factor: float
+) -> dict[str, NDArray[np.float64]]:
+    """The same latencies, had each first token taken `factor` times as long."""
+    more_ms = latencies["ttft"] * (factor - 1)
+    return latencies | {name: latencies[name] + more_ms for name in ("ttft", "e2e")}

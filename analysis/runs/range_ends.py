@@ -6,10 +6,9 @@ Near saturation a small error in step time is a large one in the tail, so each e
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracefit.analysis.metrics.attainment import RequestLimits
-from tracefit.analysis.metrics.definitions import latencies_ms
+from tracefit.analysis.metrics.definitions import attainment, latencies_ms, with_ttft_scaled
 from tracefit.analysis.metrics.slo import Slo
 from tracefit.replay.simulator.calibration import RangeEnd
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
@@ -24,16 +23,19 @@ LATENCIES, PERCENTILES = ("ttft", "tpot", "e2e"), (50, 95, 99)
 @dataclass(frozen=True)
 class EndFigures:
     latencies_ms: dict[str, float | None]  # under the names of `run_summary`, such as ttft_p99_ms
-    slo_attainment: float | None
+    slo_attainment: float | None = None
+    itl_attainment: float | None = None
 
 
 def figures_at(end: RangeEnd, workload: Workload, load: Load, fleet: Fleet, slo: Slo | None) -> EndFigures:
     """Simulate a workload that was prepared for this fleet, at one end of the range."""
     step_factor, ttft_factor = ranges_of(fleet).factors(end)
     traffic = Traffic.of(workload, turns=load.wait_for_turns)
-    simulation = Simulation(traffic, load, fleet, costs=fleet.step_costs(step_factor))
+    simulation = Simulation(
+        traffic, load, fleet, costs=fleet.step_costs(step_factor), slow_gap_ms=slo.itl_ms if slo else None
+    )
     simulation.advance()
-    latencies, figures = with_ttft_scaled(simulation, ttft_factor), dict[str, float | None]()
+    latencies, figures = with_ttft_scaled(latencies_ms(simulation), ttft_factor), dict[str, float | None]()
     for name in LATENCIES:
         known = latencies[name][traffic.measured & ~np.isnan(latencies[name])]
         figures |= {
@@ -41,14 +43,9 @@ def figures_at(end: RangeEnd, workload: Workload, load: Load, fleet: Fleet, slo:
             for rank in PERCENTILES
         }
     if not slo:
-        return EndFigures(figures, None)
+        return EndFigures(figures)
     limits = RequestLimits.of(slo, workload.requests)
     missed = np.any([np.isnan(latencies["ttft"]), *limits.exceeded(latencies).values()], axis=0)
-    return EndFigures(figures, limits.attained(missed, traffic.measured).overall)
-
-
-def with_ttft_scaled(simulation: Simulation, factor: float) -> dict[str, NDArray[np.float64]]:
-    """Each request's latencies, had its first token taken `factor` times as long."""
-    latencies = latencies_ms(simulation)
-    more_ms = latencies["ttft"] * (factor - 1)
-    return latencies | {name: latencies[name] + more_ms for name in ("ttft", "e2e")}
+    slow_gaps, gaps = (int(simulation.times[name][traffic.measured].sum()) for name in ("slow_gaps", "gaps"))
+    within_itl = attainment(slow_gaps, gaps) if slo.itl_ms and gaps else None
+    return EndFigures(figures, limits.attained(missed, traffic.measured).overall, within_itl)

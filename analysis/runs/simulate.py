@@ -36,7 +36,8 @@ class SimulateResult(RunResult):
 
     def as_json(self) -> dict[str, Any]:
         ends = {
-            end: each.latencies_ms | {"slo_attainment": each.slo_attainment}
+            end: each.latencies_ms
+            | {"slo_attainment": each.slo_attainment, "itl_attainment": each.itl_attainment}
             for end, each in self.range_ends.items()
         }
         return super().as_json() | {"steps": self.steps, "range": ends or None}
@@ -62,12 +63,15 @@ class SimulateResult(RunResult):
             for name in LATENCIES
             for rank in PERCENTILES
         ]
-        lines = []
-        if fast.slo_attainment is not None and slow.slo_attainment is not None:
-            lines.append(
-                f"{share(fast.slo_attainment)} of the requests meet the SLO at the fast end, and "
-                f"{share(slow.slo_attainment)} at the slow end."
-            )
+        shares = {
+            "requests meet the SLO": (fast.slo_attainment, slow.slo_attainment),
+            "gaps between tokens keep the ITL limit": (fast.itl_attainment, slow.itl_attainment),
+        }
+        lines = [
+            f"{share(best)} of the {what} at the fast end, and {share(worst)} at the slow end."
+            for what, (best, worst) in shares.items()
+            if best is not None and worst is not None
+        ]
         table = Table(("ms", "fast end", "expected", "slow end"), rows)
         return Section("At the ends of the range", lines, [table])
 

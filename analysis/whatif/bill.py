@@ -31,7 +31,7 @@ def bill_of(fleet: Fleet, *, uses_owned: bool = True) -> Bill:
     for _, replica, count in fleet.pools:
         assert replica.gpu
         needed[replica.gpu] += _taken(count, replica.parallel.gpus, replica.gpu.gpus_per_node or 1)
-        offloaded_gib = (replica.flags.kv_offloading_size or 0) * replica.parallel.data * count
+        offloaded_gib = replica.offload_gib * replica.parallel.data * count
         usd += offloaded_gib * replica.gpu.host_memory_price_per_gib_hour
     rented = {}
     for gpu, count in needed.items():

@@ -38,7 +38,7 @@ def more_cache(fleet: Fleet, options: RemedyOptions) -> dict[str, Change]:
         changes["fp8 KV cache"] = {"kv_cache_dtype": "fp8"}
     offload_gib = options.offload_gib or (fleet.replica.gpu.offload_gib if fleet.replica.gpu else 0)
     size_gib = offload_gib * fleet.replica.parallel.tensor * fleet.replica.parallel.pipeline
-    if size_gib > (fleet.replica.flags.kv_offloading_size or 0):
+    if size_gib > fleet.replica.offload_gib:
         changes["CPU offload"] = {"kv_offloading_size": size_gib}
     return changes
 
@@ -53,6 +53,4 @@ def other_routers(fleet: Fleet) -> dict[str, Change]:
 
 def why_not(changed: Fleet) -> str | None:
     """Why a changed deployment would not start, or cannot be simulated."""
-    return changed.refusal() or (
-        why_no_offload(changed.replica) if changed.replica.flags.kv_offloading_size else None
-    )
+    return changed.refusal() or (why_no_offload(changed.replica) if changed.replica.offload_gib else None)

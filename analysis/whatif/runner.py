@@ -3,23 +3,28 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from tracefit.analysis.metrics.attainment import Attained, Flags, Floats
-from tracefit.analysis.metrics.definitions import FULL_CACHE, attainment, cache_full, latencies_ms
+from tracefit.analysis.metrics.definitions import (
+    FULL_CACHE,
+    attainment,
+    cache_full,
+    latencies_ms,
+    with_ttft_scaled,
+)
 from tracefit.analysis.metrics.summary import Summary, backlog_grows
 from tracefit.analysis.whatif.demand import Hour, Window
+from tracefit.replay.simulator.calibration import RangeEnd
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 from tracefit.replay.simulator.step_cost import StepCost
 from tracefit.replay.workload.options import Load
-
-RangeEnd = Literal["slow", "expected", "fast"]  # the ends and the middle of the prediction's range
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -85,13 +90,8 @@ def run_trial(
     *,
     to_the_end: bool = False,
 ) -> Trial:
-    """A simulation that stops as soon as the SLO is out of reach.
-
-    At an end of the range every step is scaled as TPOT is, and TTFT by what is left of its own range.
-    """
-    traffic, ranges, end = window.traffic_at(range_end), ranges_of(fleet), 1 if range_end == "slow" else 0
-    step_factor = 1.0 if range_end == "expected" else ranges.tpot[end]
-    ttft_factor = 1.0 if range_end == "expected" else ranges.ttft[end] / step_factor
+    """A simulation that stops as soon as the SLO is out of reach."""
+    traffic, (step_factor, ttft_factor) = window.traffic_at(range_end), ranges_of(fleet).factors(range_end)
     stops = [] if to_the_end else [share * traffic.arrival_s[-1] / load.speed for share in _CHECKPOINTS]
     costs = fleet.step_costs(step_factor)
 
@@ -109,11 +109,9 @@ def run_trial(
         return simulation
 
     # Where no prompts are alike, only a preempted request can use the prefix cache. Until one is, blocks
-    # need only be counted, which is faster.
+    # need only be counted, which is faster. With a state that would change the layout.
     simulation, stopped_s = None, list[float | None]()
-    stateless = all(
-        group.kind != "state" for group in fleet.replica.scheduler.cache_groups
-    )  # or the layout changes
+    stateless = all(group.kind != "state" for group in fleet.replica.scheduler.cache_groups)
     if (
         fleet.replica.scheduler.enable_prefix_caching
         and stateless
@@ -139,8 +137,7 @@ def _latencies(simulation: Simulation, ttft_factor: float, now_s: float | None) 
     if now_s is not None:
         unanswered = np.isnan(latencies["ttft"])
         latencies["ttft"][unanswered] = now_s * 1e3 - simulation.times["arrival_ns"][unanswered] / 1e6
-    more_ms = latencies["ttft"] * (ttft_factor - 1)
-    return latencies | {name: latencies[name] + more_ms for name in ("ttft", "e2e")}
+    return with_ttft_scaled(latencies, ttft_factor)
 
 
 def _misses(

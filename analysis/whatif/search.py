@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tracefit.analysis.whatif.demand import Task, Window
-from tracefit.analysis.whatif.runner import RangeEnd, Trial, run_trial
+from tracefit.analysis.whatif.runner import Trial, run_trial
+from tracefit.replay.simulator.calibration import RangeEnd
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.workload.options import Load
 

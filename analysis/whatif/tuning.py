@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from tracefit.analysis.metrics.definitions import cache_full
 from tracefit.analysis.whatif.demand import Task
-from tracefit.analysis.whatif.runner import RangeEnd, Trial
+from tracefit.analysis.whatif.runner import Trial
 from tracefit.analysis.whatif.search import Search, Trials, fewest
+from tracefit.replay.simulator.calibration import RangeEnd
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.step_time import graph_tokens
 

@@ -47,13 +47,6 @@ def distance_of(fleet: Fleet, tested: Sequence[Tested] | None = None) -> int:
     )
 
 
-def is_unmeasured(fleet: Fleet) -> bool:
-    """Whether only a data sheet speaks for its GPU: no server and no operator was timed on it."""
-    if fleet.replica.fixed_step_time or fleet.replica.calibrated or not fleet.replica.gpu:
-        return False
-    return not is_timed(fleet.replica.gpu) and bool(unseen(fleet, built_in().tested)[0])
-
-
 def evidence_of(fleet: Fleet) -> str:
     """What the range rests on, to be said beside it."""
     if fleet.replica.fixed_step_time:

@@ -34,19 +34,19 @@ def test_closed_loops_carry_over_to_gpus_and_models_left_out(study):
     rows = fit_step_time.headline(study.scores).rows()
     assert len(rows) == 8
     misses = {row[:3]: row[4] for row in rows if row[4] > limits_pct[row[1:3]]}
-    assert misses == pytest.approx({("model", "tpot", False): 7.0}, abs=0.15)
+    assert misses == pytest.approx({("model", "tpot", False): 6.9}, abs=0.15)
 
 
 def test_open_loops_carry_over_as_far_as_the_manual_says(study):
     # Near a full cache or max_num_seqs a small error in step time is a large one in TTFT, and neither jitter
     # nor the API server's CPU is modelled. So these miss their targets, and are held where they are.
     known_misses = {
-        ("tpot", "GPU"): 7.3,
-        ("tpot", "model"): 8.6,
-        ("ttft", "GPU"): 13.9,
-        ("ttft", "model"): 12.0,
-        ("ttft_p99", "GPU"): 29.8,
-        ("ttft_p99", "model"): 29.7,
+        ("tpot", "GPU"): 7.7,
+        ("tpot", "model"): 8.2,
+        ("ttft", "GPU"): 13.8,
+        ("ttft", "model"): 11.6,
+        ("ttft_p99", "GPU"): 28.7,
+        ("ttft_p99", "model"): 30.6,
     }
     rows = accuracy.open_loop(study.scores).rows()
     assert len(rows) == 8

@@ -5,10 +5,10 @@ import math
 import pytest
 
 from tracefit.replay.simulator import hardware
-from tracefit.replay.simulator.calibration import Coefficients, built_in
+from tracefit.replay.simulator.calibration import Coefficients
 from tracefit.replay.simulator.fleet import Deployment
 from tracefit.replay.simulator.operators import Step, operator_ms
-from tracefit.replay.simulator.prediction import distance_of, is_unmeasured, ranges_of
+from tracefit.replay.simulator.prediction import distance_of, ranges_of
 
 ROUND = Coefficients(
     **dict.fromkeys(("bandwidth_efficiency", "flops_efficiency", "expert_slowdown", "expert_evenness"), 1),
@@ -93,15 +93,8 @@ def test_the_range_widens_with_the_distance_from_the_evidence():
     ]
     # Operators were timed on an L40S, and not on an MI300X.
     assert [*map(distance_of, deployments)] == [0, 1, 2, 1, 2]
-    assert [*map(is_unmeasured, deployments)] == [False, False, True, False, False]
     near, one, untimed, other, both = (ranges_of(each).ttft[1] for each in deployments)
     assert near < one == other < both == untimed
-    seen = (
-        built_in().tested[0].model_copy(update={"gpu": "MI300X", "shape": deployments[2].replica.model.shape})
-    )
-    assert not is_unmeasured(
-        deployments[2].on(deployments[2].replica.gpu, built_in().model_copy(update={"tested": (seen,)}))
-    )
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def choose_replica(s: State, policy: int, request: Record, sent: int, first: int
 
     Ties go to the next replica in turn.
     """
-    if policy == RANDOM:  # the same draws in every run; one round of mixing would spread them too evenly
+    if policy == RANDOM:  # the same draws in every run; mixed only once, they would be too even
         return first + (prefixes.mix(prefixes.mix(first, sent), 0) >> 16) % replicas
     in_turn = sent % replicas
     best = first + in_turn
