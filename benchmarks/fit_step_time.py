@@ -53,7 +53,8 @@ PRIOR_AND_SPREAD = {
 }
 NOISE, TTFT_NOISE, ANCHORS = 0.07, 2.5, 2
 RARE_KINDS = ("sliding attention", "latent attention", "recurrent state")
-COVERAGE = 0.9
+# By distance from the evidence. The farther, the fewer sets tell where the tail lies, so the more is covered.
+COVERAGE = (0.88, 0.9, 0.92)
 QUEUED_MS = 1500  # in an open loop, a longer TTFT is a queue, which magnifies any error in step time
 MISS_MARGIN = 1.1
 FEWEST_POINTS = 5  # that make a GPU a seen one
@@ -230,7 +231,8 @@ def range_at(scores: pl.DataFrame, metric: str, distance: int) -> tuple[float, f
     """Measured ÷ predicted, from all sources by their weights. Neither end comes closer with distance."""
     low = high = 1.0
     for nearer in range(distance + 1):
-        rows, tails = scores.filter(metric=metric, distance=nearer), [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2]
+        rows, share = scores.filter(metric=metric, distance=nearer), COVERAGE[distance]
+        tails = [(1 - share) / 2, (1 + share) / 2]
         ends = np.quantile(1 / (1 + rows["error"]), tails, weights=rows["weight"], method="inverted_cdf")
         low, high = min(low, ends[0]), max(high, ends[1])
     return round(float(low), 3), round(float(high), 3)

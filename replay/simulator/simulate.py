@@ -29,9 +29,9 @@ NEVER_FITS = "never_fits"  # the status of a request that is larger than the who
 _SHORTEST_SAMPLE_S, _SAMPLES = 0.25, 4000
 
 
-def simulate(workload: Workload, load: Load, fleet: Fleet, *, token_times: bool = True) -> Run:
+def simulate(workload: Workload, load: Load, deployment: Fleet, *, token_times: bool = True) -> Run:
     """Run `workload` on `deployment`. The work is done as the run's batches are read."""
-    config = fleet.replica.scheduler
+    fleet, config = deployment, deployment.replica.scheduler
     workload = workload.prepare(load, fleet.max_model_len)
     traffic = Traffic.of(workload, turns=load.wait_for_turns)
     simulation = Simulation(

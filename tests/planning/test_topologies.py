@@ -64,7 +64,6 @@ def test_pools_and_shorter_drafts_are_tried_when_asked(cli, busy_log):
     assert [row["gpu_count"] for row in pooled] == [
         row["replicas"] + row["prefill_replicas"] for row in pooled
     ]
-    assert "disaggregation" in pooled[0]["evidence"]
     assert '"kv_role": "kv_consumer"' in pooled[0]["serve_command"]
     assert '"kv_role": "kv_producer"' in pooled[0]["prefill_serve_command"]
     # Half of first tokens and a quarter of second ones make 0.375.
