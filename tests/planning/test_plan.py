@@ -86,7 +86,9 @@ def test_the_saving_has_the_range_of_the_fleet(cli, busy_log, prices):
     savings = [plan[f"saving_usd_per_month{end}"] for end in ("", "_expected", "_fast")]
     assert savings == [(7 - best[f"replicas{end}"]) * 730 for end in ("", "_expected", "_fast")]
     assert savings[0] < savings[2]
-    assert f"${savings[0]:,.0f} a month (${savings[1]:,.0f} at the middle of the range" in " ".join(plan["answers"])
+    assert f"${savings[0]:,.0f} a month (${savings[1]:,.0f} at the middle of the range" in " ".join(
+        plan["answers"]
+    )
 
 
 @pytest.mark.parametrize(("headroom", "replicas"), [((), 12), (("--headroom", 0), 11)])

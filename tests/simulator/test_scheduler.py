@@ -124,9 +124,7 @@ def test_skipping_steady_steps_changes_nothing(seed, load, model, topology, stre
         {"routing": "sticky"},
     ][seed % 4]
     flags["num_gpu_blocks_override"] *= 2 if model == "gpt-oss-20b" else 1  # it has two cache groups
-    fleet = Deployment.from_flags(
-        model, "H100", flags | topology, check=False
-    )  # no kernel has such small blocks
+    fleet = Deployment.from_flags(model, "H100", flags | topology, check=False)  # its blocks are too small
     fast, slow = (
         Simulation(
             traffic,
