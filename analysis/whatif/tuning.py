@@ -20,6 +20,7 @@ from tracefit.replay.simulator.step_time import graph_tokens
 
 SEQS, BUDGET = TUNED = ("max_num_seqs", "max_num_batched_tokens")
 _USUAL_BUDGETS, _USUAL_SEQS = (2048, 8192), 256
+_LEAN_BUDGETS = (192, 320)
 _MOST_CONFIGS = 48  # that are tried with one number of replicas behind one router
 _NEAR = 1.5  # a strain below which another config may well pass
 _NEAREST = 3  # around this many of such configs, every direction is tried
@@ -199,6 +200,13 @@ class Tuner:
                 elif place < _NEAREST and cache_full(summary.peak_kv_usage, summary.preemptions):
                     # Sequences that never run still take memory from the cache.
                     yield from [limits.with_value(0, _STEP * batch)] if limits.seqs > 2 * batch else ()
+                if (
+                    BUDGET in self.tuned
+                    and is_near
+                    and cache_full(summary.peak_kv_usage, summary.preemptions)
+                ):
+                    # Small steps leave the cache the most memory. These are all within CUDA graphs.
+                    yield from (Limits(budget // 2, budget) for budget in _LEAN_BUDGETS)
             if BUDGET in self.tuned and is_near:
                 for direction in (1, -1):
                     yield from _along(tried, limits, 1, direction, is_near)

@@ -54,10 +54,12 @@ def holds(requests, limits, flags):
         run = simulate(requests, Load(speed=speed), fleet, token_times="itl_ms" in limits)
         if is_slow:  # first tokens have a wider range than steps, and the rest of a reply follows them
             tables = run.collect()
+            overloaded = summarize(replace(run)).overloaded  # a backlog is of the steps alone
             later = (pl.col("first_us") - pl.col("arrival_us")) * (ranges.ttft[1] / ranges.tpot[1] - 1)
             rows = tables.requests.with_columns(pl.col("first_us", "last_us") + later.cast(pl.Int64))
             run.batches = [replace(tables, requests=rows)]
-        if not summarize(run, slo).meets(slo):
+        summary = summarize(run, slo)
+        if not (replace(summary, overloaded=overloaded) if is_slow else summary).meets(slo):
             return False
     return True
 
