@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from tracefit.analysis.caching.cache import cache
     from tracefit.analysis.caching.kv import kv
     from tracefit.analysis.calibration.calibrate import calibrate
+    from tracefit.analysis.cluster.manifests import manifests
+    from tracefit.analysis.cluster.plan import plan
     from tracefit.analysis.experiments.check import check
     from tracefit.analysis.experiments.compare import compare
     from tracefit.analysis.experiments.replay import replay
     from tracefit.analysis.experiments.run import run
     from tracefit.analysis.metrics.slo import Slo
     from tracefit.analysis.metrics.summary import Summary, summarize
-    from tracefit.analysis.planning.plan import plan
     from tracefit.analysis.planning.question import Question
     from tracefit.analysis.reports.explain import explain
     from tracefit.analysis.reports.sharing import export, sync
@@ -45,6 +46,7 @@ __all__ = [
     "ingest",
     "kv",
     "load_trace",
+    "manifests",
     "open_store",
     "plan",
     "replay",
@@ -61,13 +63,14 @@ __getattr__ = exports(
         "caching.cache": "cache",
         "caching.kv": "kv",
         "calibration.calibrate": "calibrate",
+        "cluster.manifests": "manifests",
+        "cluster.plan": "plan",
         "experiments.check": "check",
         "experiments.compare": "compare",
         "experiments.replay": "replay",
         "experiments.run": "run",
         "metrics.slo": "Slo",
         "metrics.summary": "Summary summarize",
-        "planning.plan": "plan",
         "planning.question": "Question",
         "reports.explain": "explain",
         "reports.sharing": "export sync",

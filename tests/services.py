@@ -1,4 +1,4 @@
-"""Real PostgreSQL and Prometheus servers on 127.0.0.1, each with a folder of its own."""
+"""Real PostgreSQL, Prometheus and Kubernetes API servers on 127.0.0.1, each with a folder of its own."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -68,3 +68,75 @@ def prometheus(folder, *, history=None, scrape=None):
             yield f"http://{address}"
         finally:
             server.kill()
+
+
+class KubernetesApi:
+    """A client of the API server, with a kubeconfig file for other programs."""
+
+    def __init__(self, client, kubeconfig):
+        self.client, self.kubeconfig = client, kubeconfig
+
+    def create(self, body):
+        """Create an object, whose every field must be known. Returns its path."""
+        version, metadata = body["apiVersion"], body["metadata"]
+        scope = f"/namespaces/{metadata['namespace']}" if "namespace" in metadata else ""
+        path = f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{body['kind'].lower()}s"
+        wait_for(lambda: self.client.get(path).is_success)  # a custom kind takes a moment to appear
+        reply = self.client.post(path, params={"fieldValidation": "Strict"}, json=body)
+        assert reply.is_success, reply.text
+        return f"{path}/{metadata['name']}"
+
+
+@contextmanager
+def kubernetes(folder):
+    """A real API server on its own etcd, with no nodes and no controllers."""
+    assert shutil.which("kube-apiserver"), (
+        "put conda-forge's kubernetes-server and etcd on the PATH, as .ci/run does"
+    )
+    folder.mkdir()
+    (folder / "tokens").write_text(f"{PASSWORD},admin,1,system:masters\n")
+    subprocess.run(["openssl", "genrsa", "-out", folder / "key", "2048"], check=True, capture_output=True)
+    store, peers, port = *(f"http://127.0.0.1:{free_port()}" for _ in range(2)), free_port()
+    etcd = {
+        "data-dir": folder / "etcd",
+        "listen-client-urls": store,
+        "advertise-client-urls": store,
+        "listen-peer-urls": peers,
+        "unsafe-no-fsync": "true",
+    }
+    api = {
+        "etcd-servers": store,
+        "bind-address": "127.0.0.1",
+        "advertise-address": "127.0.0.1",
+        "endpoint-reconciler-type": "none",
+        "secure-port": port,
+        "cert-dir": folder,
+        "token-auth-file": folder / "tokens",
+        "service-account-key-file": folder / "key",
+        "service-account-signing-key-file": folder / "key",
+        "service-account-issuer": "https://127.0.0.1",
+        "service-cluster-ip-range": "10.96.0.0/24",
+        "disable-admission-plugins": "ServiceAccount",
+    }
+    url = f"https://127.0.0.1:{port}"
+    config = {
+        "current-context": "test",
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "clusters": [{"name": "test", "cluster": {"server": url, "insecure-skip-tls-verify": True}}],
+        "users": [{"name": "test", "user": {"token": PASSWORD}}],
+    }
+    (folder / "kubeconfig").write_text(json.dumps(config))
+    with ExitStack() as stack:
+        log = stack.enter_context((folder / "log").open("w"))
+        for program, flags in (("etcd", etcd), ("kube-apiserver", api)):
+            words = [program, *(f"--{name}={value}" for name, value in flags.items())]
+            stack.callback(stack.enter_context(subprocess.Popen(words, stdout=log, stderr=log)).kill)
+        headers = {"Authorization": f"Bearer {PASSWORD}"}
+        client = stack.enter_context(httpx.Client(base_url=url, headers=headers, verify=False, timeout=60))
+
+        def is_ready():
+            with suppress(httpx.TransportError):
+                return all(client.get(path).is_success for path in ("/readyz", "/api/v1/namespaces/default"))
+
+        wait_for(is_ready, 120)
+        yield KubernetesApi(client, folder / "kubeconfig")

@@ -68,6 +68,11 @@ def _smallest_that_runs(fleet: Fleet) -> Fleet:
     raise InputError(f"{sizes[-1].refusal()} Choose another --gpu, or let `tracefit plan` find a layout.")
 
 
+def logged_models(store: Store, log: str) -> dict[str, int]:
+    """The requests of each model that the log names, the most first."""
+    return dict(store.query(_MODELS, [*resolve_version(store, log)]).rows())
+
+
 def write_first_file(
     store: Store, log: str, model: str, gpu: str, out: Path | None, log_model: str | None = None
 ) -> Path:
@@ -77,7 +82,7 @@ def write_first_file(
     out = out or Path(f"{Path(trace).name}.toml")
     if out.exists():
         raise InputError(f"{out} exists, and is left as it is. Name another file with --out.")
-    models: dict[str, int] = dict(store.query(_MODELS, [trace, version]).rows())
+    models = logged_models(store, trace)
     if log_model is None and len(models) > 1:
         log_model = served_model(trace, models, fleet.replica.log_names)
     names = None if log_model in (None, "*") else matching_models(trace, models, log_model or "")

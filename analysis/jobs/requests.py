@@ -312,6 +312,21 @@ class ReportRequest(Request):
     """Which execution of an experiment. Default: the latest."""
 
 
+class ManifestsRequest(Request):
+    SUBJECT = "plan"
+
+    plan: str | None = None
+    """The id of a plan, of one model or of a cluster. Default: the newest."""
+    out: Path
+    """The folder to write. Files that an earlier run wrote there are replaced or removed."""
+    namespace: str = Field("default", pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")
+    """The Kubernetes namespace of every object."""
+    prometheus_url: str = Field("http://prometheus-operated.monitoring:9090", pattern=r"^https?://[^@?\s]+$")
+    """Where the autoscaler reads vLLM's metrics. It takes no credentials."""
+    gpu_file: Path | None = None
+    """The GPU file of the plan, for GPUs of your own and for their node_label."""
+
+
 class ExportRequest(Request):
     trace: str | None = None
     """Write this trace as Mooncake JSON Lines, and not the store."""

@@ -7,21 +7,18 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-import polars as pl
 
 from tracefit.analysis.planning.curve import CostCurve
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.record import Scaling
-from tracefit.analysis.whatif.demand import HOUR_S, Demand, Task, Window, busiest, span_s
+from tracefit.analysis.whatif.demand import HOUR_S, Demand, Task, Window, busiest, span_s, token_work
 from tracefit.analysis.whatif.runner import Trial, judged, run_trial
 from tracefit.analysis.whatif.search import Search, Trials
 from tracefit.analysis.whatif.sizing import Candidate
 from tracefit.replay.core.prices import monthly
 from tracefit.replay.simulator.engine.simulation import Simulation
-from tracefit.replay.workload.select import OUTPUT_WEIGHT
-from tracefit.replay.workload.workload import Workload
 
-_TICK_S, _HOLD_S = 15, 300  # Kubernetes' defaults: how often its autoscaler acts, and waits to scale down
+TICK_S, HOLD_S = 15, 300  # Kubernetes' defaults: how often its autoscaler acts, and waits to scale down
 
 Policy = Callable[[float, int], int]  # from the time and the requests in flight, to the replicas wanted
 
@@ -36,13 +33,13 @@ class _Outcome:
 def scaling(task: Task, best: Candidate, curve: CostCurve, question: Question) -> Scaling:
     """Neither the schedule nor the autoscaler has more replicas than the fixed fleet. Both pay the spares."""
     demand, most = task.demand, best.sizing.replicas or 1
-    counts = [_for_hour(task, best, hour) for hour in range(demand.hours)]
+    counts = [replicas_in_hour(task, best, hour) for hour in range(demand.hours)]
     least = min(most, curve.replicas(best, _quietest_volume(demand)) or 1)
 
     def by_schedule(now_s: float, _: int) -> int:
         """Replicas are started early enough to serve when their hour begins."""
         first, last = (
-            int(t * demand.speed // HOUR_S) for t in (now_s, now_s + question.cold_start_s + _TICK_S - 1e-6)
+            int(t * demand.speed // HOUR_S) for t in (now_s, now_s + question.cold_start_s + TICK_S - 1e-6)
         )
         return max(counts[min(first, len(counts) - 1) : last + 1])
 
@@ -94,19 +91,14 @@ def scaling(task: Task, best: Candidate, curve: CostCurve, question: Question) -
 
 def _quietest_volume(demand: Demand) -> float:
     """The token work of the quietest hour's busiest window, as a share of the peak's."""
-
-    def work(window: Workload | None) -> int:
-        tokens = pl.col("prompt_tokens").cast(pl.Int64) + OUTPUT_WEIGHT * pl.col("output_tokens").cast(
-            pl.Int64
-        )
-        return int(window.measured.select(tokens.sum()).item()) if window else 0
-
     whole_hours = range(max(1, round(span_s(demand.whole) / HOUR_S)))
-    peaks = [work(busiest(demand.whole, n * HOUR_S, (n + 1) * HOUR_S, demand.speed)) for n in whole_hours]
+    peaks = [
+        token_work(busiest(demand.whole, n * HOUR_S, (n + 1) * HOUR_S, demand.speed)) for n in whole_hours
+    ]
     return min(peaks) / max(peaks)
 
 
-def _for_hour(task: Task, best: Candidate, hour: int) -> int:
+def replicas_in_hour(task: Task, best: Candidate, hour: float) -> int:
     """The replicas that meet the SLO on that hour and on its busiest window."""
     demand = task.demand
     if not (peak := busiest(demand.whole, hour * HOUR_S, (hour + 1) * HOUR_S, demand.speed)):
@@ -118,8 +110,8 @@ def _for_hour(task: Task, best: Candidate, hour: int) -> int:
 
 def _following(target: float, least: int, most: int, start: int, lag_s: float) -> Policy:
     """A replica for every `target` requests in flight, averaged over `lag_s`."""
-    seen = deque[int](maxlen=max(1, round(lag_s / _TICK_S)))
-    wanted = deque([start], maxlen=_HOLD_S // _TICK_S)
+    seen = deque[int](maxlen=max(1, round(lag_s / TICK_S)))
+    wanted = deque([start], maxlen=HOLD_S // TICK_S)
 
     def policy(_: float, in_flight: int) -> int:
         seen.append(in_flight)
@@ -136,8 +128,8 @@ def _simulate(task: Task, best: Candidate, policy: Policy, start: int, cold_star
     running, waiting = (simulation.state.engines[name] for name in ("num_running", "num_waiting"))
     ready_s, billed, cold_starts = [0.0] * start, [], 0
     simulation.scale_to(start)
-    for tick in range(math.ceil(span_s(task.demand.whole) / load.speed / _TICK_S)):
-        now_s = tick * _TICK_S
+    for tick in range(math.ceil(span_s(task.demand.whole) / load.speed / TICK_S)):
+        now_s = tick * TICK_S
         simulation.advance(now_s)
         in_flight = (running + waiting).reshape(fleet.replicas, -1).sum(axis=1)
         wanted = policy(now_s, int(in_flight.sum()))

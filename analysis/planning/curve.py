@@ -188,7 +188,7 @@ class CostCurve:
         demand = self._task.demand
         reuse, bill = (
             ideal_reuse(demand.whole.measured, demand.whole.hash_block_size),
-            _api_bill(demand, prices),
+            api_bill(demand, prices),
         )
         highest, is_cheaper = self._volume_that_is_cheaper(rivals, bill)
         break_even = self._break_even(rivals, highest, prices) if is_cheaper else None
@@ -238,7 +238,7 @@ class CostCurve:
             bills = [(self._bill(rival, volume, count), rival) for rival, count in sized if count]
             return min(bills, key=lambda each: (bool(each[0].shortage), each[0].usd_per_hour), default=None)
 
-        api_usd, winner = _api_bill(self._task.demand, prices), rivals[0]
+        api_usd, winner = api_bill(self._task.demand, prices), rivals[0]
         among, tuned_at = rivals, 1.0
         while volume:  # where the last winner gets no further, the others are tried, and then other flags
             found = cheapest(among)
@@ -269,7 +269,7 @@ class CostCurve:
             ):
                 return None
             is_cut = self._task.demand.whole.requests.height * volume > _MOST_TO_CONFIRM
-            api_there = api_usd * volume if is_cut else _api_bill(task.demand, prices)
+            api_there = api_usd * volume if is_cut else api_bill(task.demand, prices)
             if bill.usd_per_hour <= api_there:
                 break
             volume = _rounded_up(volume * max(1.002, bill.usd_per_hour / api_there))
@@ -289,7 +289,7 @@ class CostCurve:
         return rival.fleet.words
 
 
-def _api_bill(demand: Demand, prices: ApiPrices) -> float:
+def api_bill(demand: Demand, prices: ApiPrices) -> float:
     """Dollars an hour. The API is taken to cache every repeated prefix, so this is the lowest it could be."""
     cached = (
         0.0 if prices.cached is None else ideal_reuse(demand.whole.measured, demand.whole.hash_block_size)

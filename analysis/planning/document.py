@@ -60,7 +60,7 @@ def gpu_words(count: int | None, gpu: str | None) -> str:
     return counted(count or 0, f"{gpu} GPU")
 
 
-def _gpus_of(row: Choice) -> str:
+def gpus_of(row: Choice) -> str:
     """The GPUs of a fleet, those of a prefill pool on another kind included."""
     other = (row.prefill_pool or row.gpu).split()[0].strip("'")
     if other == row.gpu or not (row.gpu_count and row.prefill_gpu_count):
@@ -84,7 +84,7 @@ def advised(plan: Plan) -> Advised:
     if today and advice == "retune":
         row = next(each for each in plan.candidates if each.gpu == today.current_gpu)
     return Advised(
-        row.setup, _gpus_of(row), row.replicas or 0, row.usd_per_month or 0, row.usd_per_month_fast or 0, row
+        row.setup, gpus_of(row), row.replicas or 0, row.usd_per_month or 0, row.usd_per_month_fast or 0, row
     )
 
 
@@ -129,7 +129,7 @@ def brief(plan: Plan) -> Document:
         *([against_an_api(plan, plan.api)] if plan.api else []),
     ]
     if fleet.choice:
-        document.commands = [_commands(fleet.choice)]
+        document.commands = [commands_of(fleet.choice)]
     elif plan.current:
         each = counted(fleet.replicas, "replica")
         document.commands = [f"# {each}, with today's line unchanged\n{plan.current.current_serve_command}"]
@@ -150,7 +150,7 @@ def plan_document(store: Store, plan: Plan) -> Document:
         key = "Each row is a setup's best config. Latencies are those of the peak, at the expected step time."
         document.sections += [
             Section("The cheapest deployments", [key], _setups(rows)),
-            Section("To start one replica", commands=[*map(_commands, leaders)]),
+            Section("To start one replica", commands=[*map(commands_of, leaders)]),
         ]
     if out := _ruled_out(plan)[:MOST_SETUPS]:
         document.sections.append(Section("Ruled out", tables=[Table(("setup", "why"), out)]))
@@ -197,7 +197,7 @@ def _why(plan: Plan, fleet: Advised) -> str:
     found = [f"It is the cheapest fleet that meets the SLO{grown(plan)}."]
     if fleet.choice is not best:
         found = [
-            f"The cheapest fleet that is sure to meet the SLO{grown(plan)} is {_gpus_of(best)} at "
+            f"The cheapest fleet that is sure to meet the SLO{grown(plan)} is {gpus_of(best)} at "
             f"{dollars(best.usd_per_month)} a month, which is not worth the change."
         ]
     if fleet.setup and plan.kept_headroom is not None:
@@ -282,7 +282,7 @@ def _risk(plan: Plan, fleet: Advised) -> KeyFigure:
     return KeyFigure("Risk", "Calibrated" if row.calibrated else "Not measured yet", spread)
 
 
-def _commands(row: Choice) -> str:
+def commands_of(row: Choice) -> str:
     """The lines of a fleet, under comments that a shell passes over."""
     count, setup = counted(row.replicas or 0, "replica"), re.sub(r"\s", " ", row.setup)
     router = f", behind a {row.routing} router" if (row.replicas or 0) > 1 else ""

@@ -7,7 +7,7 @@ from tracefit.replay.deployment.serve_line import ServeLine, changes
 from tracefit.replay.simulator.fleet import Fleet, Role
 from tracefit.replay.simulator.replica import Replica
 
-_DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "device_ids")
+DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "device_ids")
 _OF_ONE_LAYOUT = (
     "nnodes", "node_rank", "data_parallel_size_local", "data_parallel_rank", "data_parallel_start_rank",
 )  # fmt: skip
@@ -20,7 +20,7 @@ def with_fitting_line(replica: Replica, written_for_gpus: int) -> Replica:
     machine = replica.gpu.machine_gpus if replica.gpu else gpus
 
     def fits(name: str, value: object) -> bool:
-        if name in _DEVICE_LISTS:
+        if name in DEVICE_LISTS:
             listed = written_for_gpus if "$" in str(value) else str(value).count(",") + 1
             return listed >= min(gpus, machine)
         if name == "distributed_executor_backend" and value == "uni":

@@ -88,8 +88,8 @@ class PlanResult(Result):
 
 
 @job(PlanRequest)
-def plan(store: StoreOrPath, request: PlanRequest) -> PlanResult:
-    """Find the cheapest fleets that meet an SLO in every hour of a trace, by simulation."""
+def plan_one(store: StoreOrPath, request: PlanRequest) -> PlanResult:
+    """Find one model's cheapest fleets that meet an SLO in every hour of a trace, by simulation."""
     store = open_store(store)
     return plan_and_check(store, read_problem(store, request, read_variable), request.checking)
 
@@ -128,16 +128,25 @@ def _make_plan(
     store: Store, problem: Problem, fan_out: FanOut, measured_runs: Sequence[str] = ()
 ) -> tuple[Plan, list[Candidate]]:
     """The stored plan, and the fleets behind its choices. `measured_runs` are behind its calibrations."""
-    question, space, demand = problem.question, problem.space, problem.demand
-    task = Task.of(demand, problem.slo, question.max_replicas, question.headroom)
+    question = problem.question
+    task = Task.of(problem.demand, problem.slo, question.max_replicas, question.headroom)
     sizer = Sizer(store, question.spares, fan_out)
 
     def search_in(space: Space) -> list[Candidate]:
         return search(space, task, sizer, question)
 
-    current = what_ifs.today(task, space.current, problem.logged_peak) if space.current else None
-    candidates = search_in(space)
-    made = Plan(
+    candidates = search_in(problem.space)
+    made = new_plan(problem, task, candidates, measured_runs)
+    _add_what_ifs(made, problem, task, candidates, search_in)
+    return store_plan(store, made, problem, candidates), candidates
+
+
+def new_plan(
+    problem: Problem, task: Task, candidates: Sequence[Candidate], measured_runs: Sequence[str] = ()
+) -> Plan:
+    """The candidates ranked and priced, and today's fleet, with no what-if yet."""
+    question, space, demand = problem.question, problem.space, problem.demand
+    return Plan(
         plan_id=f"plan-{unique_name()}",
         made_at=datetime.now(UTC),
         trace=demand.whole.trace,
@@ -158,12 +167,27 @@ def _make_plan(
         choices=[*_choices(candidates, problem)],
         kept_headroom=question.headroom,
         tokens_per_month=HOURS_A_MONTH * sum(map(demand.tokens_an_hour, ("prompt_tokens", "output_tokens"))),
-        current=current,
+        current=what_ifs.today(task, space.current, problem.logged_peak) if space.current else None,
     )
-    _add_what_ifs(made, problem, task, candidates, search_in)
+
+
+def store_plan(store: Store, made: Plan, problem: Problem, candidates: Sequence[Candidate]) -> Plan:
+    """Word the plan and store it. It is read back, so that it is what any later reader gets."""
     made.answers, made.warnings = answers(made, problem), [*_diagnose(made, problem)]
     made.save(store, _for_reuse(candidates))
-    return Plan.load(store, made.plan_id), candidates
+    return Plan.load(store, made.plan_id)
+
+
+def describe_best(plan: Plan, problem: Problem, task: Task, best: Candidate, curve: CostCurve) -> None:
+    """Add the best fleet's figures on the whole log, its safe range, and any autoscaling."""
+    plan.whole_log, plan.safe = (
+        what_ifs.over_the_whole_log(task, best),
+        what_ifs.safe_max_num_seqs(task, best),
+    )
+    peak = what_ifs.on_the_peak(task, best)
+    plan.peak_itl_p50_ms, plan.peak_itl_p99_ms = peak.itl_p50_ms, peak.itl_p99_ms
+    if problem.question.hourly and len(best.fleet.pools) == 1 and not best.fleet.options.long_replicas:
+        plan.scaling = autoscaling.scaling(task, best, curve, problem.question)
 
 
 def _add_what_ifs(
@@ -178,15 +202,8 @@ def _add_what_ifs(
     log.info("Pricing the what-ifs, and other volumes of this traffic.")
     curve, rivals = CostCurve(problem, task), leaders(candidates, plan.choices)
     if best:
-        plan.whole_log, plan.safe = (
-            what_ifs.over_the_whole_log(task, best),
-            what_ifs.safe_max_num_seqs(task, best),
-        )
-        peak = what_ifs.on_the_peak(task, best)
-        plan.peak_itl_p50_ms, plan.peak_itl_p99_ms = peak.itl_p50_ms, peak.itl_p99_ms
+        describe_best(plan, problem, task, best, curve)
     plan.long_prompts = long_prompts(task, candidates)
-    if best and question.hourly and not (best.fleet.count("prefill") or best.fleet.count("long prompts")):
-        plan.scaling = autoscaling.scaling(task, best, curve, question)
     if prices := question.api_prices:
         plan.api = curve.against_an_api([*rivals.values()], prices)
     if current and plan.current and (gpu := current.replica.gpu):

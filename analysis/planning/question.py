@@ -112,7 +112,7 @@ class PlanOptions(SloOptions):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not (self.all_limits or self.slo_file):
+        if self.needs_limits and not (self.all_limits or self.slo_file):
             raise ValueError("a plan needs an SLO: give --ttft-ms, --tpot-ms or --itl-ms, or --slo FILE.toml")
         prices = self.api_prices
         if self.api_price is not None and not (prices and (prices.input or prices.output)):
@@ -125,6 +125,11 @@ class PlanOptions(SloOptions):
                 "api_price is INPUT/OUTPUT/CACHED, and cached tokens cannot cost more than input"
             )
         return self
+
+    @property
+    def needs_limits(self) -> bool:
+        """Whether the SLO has no other source than these options."""
+        return True
 
     @property
     def slo(self) -> Slo:
@@ -194,4 +199,10 @@ class Checking(Options):
 
 
 class PlanRequest(Question, Request):
+    models: Path | None = None
+    """A TOML file with a table for each logged model, to plan them all on one stock of GPUs."""
     checking: Checking = Checking()
+
+    @property
+    def needs_limits(self) -> bool:
+        return not self.models

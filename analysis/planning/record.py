@@ -218,6 +218,34 @@ class CurvePoint(TypedDict):
     usd_per_month: float
 
 
+class StockRow(TypedDict):
+    """The GPUs of one kind that a cluster uses, and what they cost."""
+
+    gpu: str
+    used: int
+    owned: int  # of those that are used
+    rented: int  # in whole nodes, so some may be idle
+    available: int | None
+    short: int  # of the rented ones, those beyond what is available
+    usd_per_month: float
+
+
+@dataclass(frozen=True)
+class ClusterShare:
+    """The cluster that a plan is part of, and then this model's share of it."""
+
+    cluster_id: str
+    cluster_models: int
+    cluster_stock: list[StockRow]
+    cluster_left_out: int
+    cluster_sharing_saves: float | None
+    cluster_model: str = ""
+    cluster_log_names: list[str] = field(default_factory=list)
+    cluster_hosted: bool = False
+    cluster_usd_per_month: float | None = None
+    cluster_api_usd_per_month: float | None = None
+
+
 # The parts that a plan may lack. The first field of each is null exactly where it does.
 _PARTS: dict[str, Any] = {
     "whole_log": WholeLog,
@@ -228,6 +256,7 @@ _PARTS: dict[str, Any] = {
     "scaling": Scaling,
     "long_prompts": LongPrompts,
     "api": ApiCost,
+    "cluster": ClusterShare,
 }
 _Record = TypeVar("_Record")
 
@@ -265,6 +294,7 @@ class Plan:
     scaling: Scaling | None = None
     long_prompts: LongPrompts | None = None
     api: ApiCost | None = None
+    cluster: ClusterShare | None = None
     answers: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

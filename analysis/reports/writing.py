@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from tracefit.analysis.cluster.result import ClusterResult
 from tracefit.analysis.document.figure import Figure
 from tracefit.analysis.document.html import render
 from tracefit.analysis.document.model import Document
@@ -20,6 +21,7 @@ from tracefit.analysis.jobs.requests import ReportRequest, ServerDescription
 from tracefit.analysis.planning.document import plan_document
 from tracefit.analysis.planning.record import Plan
 from tracefit.analysis.reports import incident, plan
+from tracefit.analysis.reports.cluster import cluster_figures
 from tracefit.analysis.reports.experiment import experiment_figures
 from tracefit.analysis.reports.run import run_figures
 from tracefit.analysis.reports.traffic import traffic_figures
@@ -36,6 +38,8 @@ Kind = Literal["experiment", "plan", "run", "trace"]
 _SUBJECTS = """
 SELECT 'experiment' AS kind, experiment AS name, started_at AS at_time, 0 AS rank FROM parts.experiments
 UNION ALL SELECT 'plan', plan_id, made_at, 0 FROM parts.plans
+UNION ALL SELECT 'plan', cluster_id, max(made_at) + INTERVAL 1 MILLISECOND, 0 FROM parts.plans
+    WHERE cluster_id IS NOT NULL GROUP BY cluster_id
 UNION ALL SELECT 'run', run_id, started_at, 1 FROM parts.run_starts
 UNION ALL SELECT 'trace', trace, stored_at, 2 FROM traces
 ORDER BY rank, at_time DESC
@@ -97,6 +101,9 @@ def find_report(store: Store, name: str | None, kind: Kind | None, execution: in
             "experiment {}" + (f" execution {outcome.execution}" if outcome.execution != 1 else ""), subject
         )
         return Report(stem, experiment_document(store, outcome), lambda: experiment_figures(store, outcome))
+    if kind == "plan" and subject.startswith("cluster-"):
+        cluster = ClusterResult.load(store, subject)
+        return Report(_stem("{}", subject), cluster.document(), lambda: cluster_figures(cluster))
     if kind == "plan":
         stored = Plan.load(store, subject)
         return Report(

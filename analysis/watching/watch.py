@@ -8,7 +8,7 @@ from typing import Any
 from tracefit.analysis.document.model import Document, period
 from tracefit.analysis.document.result import Result
 from tracefit.analysis.jobs.job import StoreOrPath, job
-from tracefit.analysis.planning.plan import plan
+from tracefit.analysis.planning.plan import plan_one
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.record import Plan
 from tracefit.analysis.planning.space import space_of
@@ -137,7 +137,7 @@ def _judge(store: Store, question: Question, version: int | None, result: WatchR
     if reason := _set_aside_since(store, trace, nights["judged_at"].max()) or days.why_incomplete(earlier):
         return _incomplete(result, reason)
 
-    made = result.plan = plan(store, question).plan
+    made = result.plan = plan_one(store, question).plan
     peaks, limit = days.peaks(), None
     if made.current and (volume := made.current.current_runs_out_at):
         # Added users do not come in the very same minutes, so the peak may grow by less than the volume.

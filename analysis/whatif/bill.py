@@ -27,12 +27,10 @@ class Bill:
 
 def bill_of(fleet: Fleet, *, uses_owned: bool = True) -> Bill:
     """A GPU with no price counts as free."""
-    needed, usd, shortage = Counter[Gpu](), 0.0, None
+    needed, usd, shortage = Counter[Gpu](), host_memory_usd_per_hour(fleet), None
     for _, replica, count in fleet.pools:
         assert replica.gpu
-        needed[replica.gpu] += _taken(count, replica.parallel.gpus, replica.gpu.gpus_per_node or 1)
-        offloaded_gib = replica.offload_gib * replica.parallel.data * count
-        usd += offloaded_gib * replica.gpu.host_memory_price_per_gib_hour
+        needed[replica.gpu] += gpus_taken(count, replica.parallel.gpus, replica.gpu.gpus_per_node or 1)
     rented = {}
     for gpu, count in needed.items():
         owned, node = min(count, gpu.owned) if uses_owned else 0, gpu.gpus_per_node or 1
@@ -47,7 +45,15 @@ def bill_of(fleet: Fleet, *, uses_owned: bool = True) -> Bill:
     return Bill(round(usd, 6), rented.get(main, 0), main.steady_price or 0, shortage)
 
 
-def _taken(replicas: int, gpus_each: int, node: int) -> int:
+def host_memory_usd_per_hour(fleet: Fleet) -> float:
+    return sum(
+        replica.offload_gib * replica.parallel.data * count * replica.gpu.host_memory_price_per_gib_hour
+        for _, replica, count in fleet.pools
+        if replica.gpu
+    )
+
+
+def gpus_taken(replicas: int, gpus_each: int, node: int) -> int:
     """The GPUs that these replicas use or strand. A replica that fits a node is not split over two."""
     if gpus_each >= node:
         return replicas * math.ceil(gpus_each / node) * node

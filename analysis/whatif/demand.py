@@ -51,7 +51,7 @@ class Demand:
             int(self.whole.measured[column].cast(pl.Int64).sum()) / span_s(self.whole) * HOUR_S * self.speed
         )
 
-    def hour(self, number: int) -> Workload:
+    def hour(self, number: float) -> Workload:
         """With its lead-in. Some request must arrive in it."""
         return _part(self.whole, number * HOUR_S, HOUR_S, self.speed, f"hour {number}")
 
@@ -110,6 +110,12 @@ def busiest(
     start_s = float(times[(total[ends] - total[:-1]).argmax()])
     label = f"window=busiest:{duration_text(length_s)}"
     return _part(whole, start_s, min(length_s, until_s - start_s), speed, label)
+
+
+def token_work(window: Workload | None) -> int:
+    """The work by which the busiest window is found."""
+    tokens = pl.col("prompt_tokens").cast(pl.Int64) + OUTPUT_WEIGHT * pl.col("output_tokens").cast(pl.Int64)
+    return int(window.measured.select(tokens.sum()).item()) if window else 0
 
 
 def warm_up_s(workload: Workload) -> float:

@@ -106,8 +106,12 @@ class Candidate:
         count = self.sizing.replicas or self.sizing.replicas_expected
         if not count or not (shortage := self.bill(count).shortage):
             return self
+        return self.set_aside(shortage)
+
+    def set_aside(self, reason: str) -> "Candidate":
+        """The same without replicas, because its GPUs cannot be had."""
         unsized = replace(self.sizing, replicas=None, replicas_expected=None, replicas_fast=None)
-        return replace(self, sizing=replace(unsized, limited_by="supply", reason=shortage))
+        return replace(self, sizing=replace(unsized, limited_by="supply", reason=reason))
 
     @cached_property
     def order(self) -> tuple[float, ...]:

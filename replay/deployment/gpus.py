@@ -63,6 +63,10 @@ class Gpu(Options):
     """The host memory, for each GPU, that CPU offload may take. Left out, it is 1.5 times the GPU's own."""
     host_memory_price_per_gib_hour: float = Field(default=0.005, ge=0)
     """Dollars for the host memory that CPU offload takes. The default is an example."""
+    node_label: str | None = Field(
+        default=None, pattern=r"^([a-zA-Z0-9_./-]+=)?[a-zA-Z0-9][a-zA-Z0-9_.-]{0,62}$"
+    )
+    """How Kubernetes labels its nodes, as KEY=VALUE. A value alone is for the GPU operator's label."""
     price_source: str | None = None
 
     @model_validator(mode="after")
@@ -88,6 +92,15 @@ class Gpu(Options):
     def machine_gpus(self) -> int:
         """How many share one link. A rack of Grace Blackwell is one machine."""
         return 72 if self.name.startswith("GB") else self.gpus_per_node or 8
+
+    @property
+    def node_selector(self) -> str:
+        """As KEY=VALUE. By default, the label that its maker's GPU operator sets."""
+        key, product = ("nvidia.com/gpu.product", "NVIDIA-{}")
+        if is_amd(self.name):
+            key, product = "amd.com/gpu.product-name", "AMD_Instinct_{}_OAM"
+        label = self.node_label or product.format(re.sub(r"[^A-Za-z0-9]+", "-", self.name).strip("-")[:40])
+        return label if "=" in label else f"{key}={label}"
 
     @property
     def spellings(self) -> list[str]:

@@ -29,9 +29,10 @@ SILENCE_S = 1200  # a machine that hears nothing from us for this long deletes i
 _SOURCE_VARIABLE = "TRACEFIT_BOOT_SOURCE"
 
 
-def image_for(gpu: str | None, named: str | None) -> str:
+def image_for(gpu: str | None, named: str | None, version: str = NEWEST_VLLM) -> str:
     """The image that the user named, if it suits this GPU's vendor; by default vLLM's own."""
-    default = f"vllm/vllm-openai{'-rocm' if is_amd(gpu) else ''}:v{NEWEST_VLLM}"
+    tag = f"v{version}" if version.count(".") > 1 else f"v{version}.0"
+    default = f"vllm/vllm-openai{'-rocm' if is_amd(gpu) else ''}:{tag}"
     for_amd = "rocm" in (named or "")
     if named and gpu and for_amd != is_amd(gpu) and (for_amd or _OFFICIAL.fullmatch(named)):
         vendor = "AMD" if for_amd else "NVIDIA"

@@ -127,12 +127,10 @@ class Replica:
     @property
     def offload_gib(self) -> float:
         """The host memory that keeps one engine's prefixes; 0 if there is none."""
-        if self.flags.kv_offloading_size or not self.uses_lmcache:
-            return self.flags.kv_offloading_size or 0
-        extra = self.line.flags["kv_transfer_config"].get("kv_connector_extra_config") or {}
-        asked = extra.get("lmcache.max_local_cpu_size", self.line.env.get("LMCACHE_MAX_LOCAL_CPU_SIZE"))
-        each = number_in(asked)
-        return (_LMCACHE_GIB if each is None else each) * self.parallel.tensor * self.parallel.pipeline
+        return (
+            self.flags.kv_offloading_size
+            or lmcache_gib(self.line) * self.parallel.tensor * self.parallel.pipeline
+        )
 
     @property
     def has_hybrid_manager(self) -> bool:
@@ -364,6 +362,15 @@ class Replica:
         alike = self.parallel.pipeline == 1 and any("latent" in kind for kind in self.model.kinds)
         parts = 1 if alike else self.parallel.tensor * self.parallel.pipeline
         return int(self.offload_gib * GIB // (self.layout.block_bytes * parts))
+
+
+def lmcache_gib(line: ServeLine) -> float:
+    """The host memory that the line's LMCache connector takes for each GPU; 0 if it has none."""
+    if not is_lmcache(config := line.flags.get("kv_transfer_config", {})):
+        return 0
+    extra = config.get("kv_connector_extra_config") or {}
+    asked = number_in(extra.get("lmcache.max_local_cpu_size", line.env.get("LMCACHE_MAX_LOCAL_CPU_SIZE")))
+    return _LMCACHE_GIB if asked is None else asked
 
 
 @singledispatch

@@ -1,6 +1,7 @@
 """Real vLLM, with a worker that computes nothing and takes a set time a step (see standin/)."""
 
 import os
+import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
@@ -48,3 +49,16 @@ def start_vllm(vllm_venv):
             yield endpoint.url
 
     return start
+
+
+@pytest.fixture(scope="session")
+def programs():
+    """vllm-router and LiteLLM, in a venv of their own, since LiteLLM pins much of what vLLM needs."""
+    venv, uv = VENV.with_name("gateways"), Path(sys.executable).with_name("uv")
+    if not (venv / "bin" / "python").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    wanted = Path(__file__).with_name("gateways.txt")
+    subprocess.run(
+        [uv, "pip", "install", "-q", "--python", venv / "bin" / "python", "-r", wanted], check=True
+    )
+    return venv / "bin"

@@ -1,15 +1,13 @@
 """The Azure log through the real vllm-router and a real LiteLLM proxy, in front of real vLLM."""
 
 import json
-import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.vllm.conftest import MODEL, VENV
+from tests.vllm.conftest import MODEL
 from tests.vllm.test_main_job import LOG
 from tests.waiting import wait_for
 from tracefit.replay.servers.agent import free_port
@@ -21,19 +19,6 @@ KEY = "sk-planted-0123456789abcdef"
 CHOSEN = (LOG, "--limit", 40, "--speed", 4, "--json")
 # LiteLLM would fetch each of these lists from the internet.
 OFFLINE = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
-
-
-@pytest.fixture(scope="module")
-def programs():
-    """In a venv of their own, since LiteLLM pins much of what vLLM needs."""
-    venv, uv = VENV.with_name("gateways"), Path(sys.executable).with_name("uv")
-    if not (venv / "bin" / "python").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    wanted = Path(__file__).with_name("gateways.txt")
-    subprocess.run(
-        [uv, "pip", "install", "-q", "--python", venv / "bin" / "python", "-r", wanted], check=True
-    )
-    return venv / "bin"
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,11 @@ from typing import cast
 
 from tracefit import analysis
 from tracefit.analysis.document.result import Result
+from tracefit.analysis.jobs.requests import ManifestsRequest
 from tracefit.analysis.planning.question import PlanRequest, Question
 from tracefit.flows.cli.app import PLAN, Common
 from tracefit.flows.cli.options import command
+from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.flags import Assumptions, FleetOptions
 
 RARE = {
@@ -31,9 +33,20 @@ def plan(request: PlanCommand, common: Common) -> Result:
     Example: `tracefit plan prod.csv --model llama-3.3-70b --ttft-ms 2000 --tpot-ms 50 --gpu H100,H200
     --current "12xH100 --tensor-parallel-size 4"`
     """
-    if request.checking.loop or request.dask:
+    if request.models and request.dask:
+        raise InputError("--models runs on this machine's cores. Drop --dask.")
+    if not request.models and (request.checking.loop or request.dask):
         return _as_a_flow(request, common)
     return analysis.plan(common.store, request)
+
+
+@command(ManifestsRequest, PLAN)
+def manifests(request: ManifestsRequest, common: Common) -> Result:
+    """Write plain Kubernetes YAML for a plan: its pools, its router and its autoscaler. Nothing is applied.
+
+    Example: `tracefit manifests --out deploy --namespace llm`
+    """
+    return analysis.manifests(common.store, request)
 
 
 def _as_a_flow(request: PlanCommand, common: Common) -> Result:

@@ -110,6 +110,7 @@ def demo(*, common: Common = COMMON) -> None:
 
 def _explain_and_plan(store: "Store") -> tuple["Explanation", dict[str, Any]]:
     """Today's fleet and the SLO are those of demo.toml."""
+    from tracefit.analysis.planning.plan import plan_one
     from tracefit.analysis.store.traces import resolve_version
 
     trace, _ = resolve_version(store, _SAMPLES / "gateway.csv")
@@ -122,9 +123,7 @@ def _explain_and_plan(store: "Store") -> tuple["Explanation", dict[str, Any]]:
     explanation = analysis.explain(
         store, trace, **asked, gpu="H100-SXM", tensor_parallel_size=2, max_num_seqs=24
     )
-    plan = analysis.plan(
-        store, trace, **asked, current="1xH100-SXM --tensor-parallel-size 2 --max-num-seqs 24"
-    )
+    plan = plan_one(store, trace, **asked, current="1xH100-SXM --tensor-parallel-size 2 --max-num-seqs 24")
     return explanation, plan.as_json()
 
 
@@ -137,13 +136,16 @@ def init(
     log: str,
     /,
     *,
-    model: str = "llama-3.1-8b",
+    model: str | None = None,
     gpu: str = "H100-SXM",
     log_model: str | None = None,
     out: Path | None = None,
+    models: Path | None = None,
     common: Common = COMMON,
 ) -> None:
     """Write a commented experiment file for your log. It runs as it is, on the simulator.
+
+    For a log of several models, and no --model, it writes models.toml for `plan --models` instead.
 
     Example: `tracefit init gateway.jsonl --model qwen3-32b`
 
@@ -152,19 +154,30 @@ def init(
     log
         A log file or a stored trace.
     model
-        A built-in name, a Hugging Face id, or a config.json.
+        A built-in name, a Hugging Face id, or a config.json. Default: llama-3.1-8b.
     gpu
         A built-in name.
     log_model
         The log's name for that model, or several: a,b or '*'. Default: the name that matches --model.
     out
         The file to write. Default: the log's name with .toml, in this folder.
+    models
+        Write this models file, however many models the log has.
     """
-    from tracefit.analysis.experiments.first_file import write_first_file
+    from tracefit.analysis.cluster.models_file import write_models
+    from tracefit.analysis.experiments.first_file import logged_models, write_first_file
 
-    file = write_first_file(common.open(), log, model, gpu, out, log_model)
+    store = common.open()
+    logged = logged_models(store, log)
+    if is_cluster := bool(models) or (len(logged) > 1 and not (model or log_model)):
+        write_models(logged, file := models or out or Path("models.toml"))
+    else:
+        file = write_first_file(store, log, model or "llama-3.1-8b", gpu, out, log_model)
     if common.json:
         print_json({"file": file})
+    elif is_cluster:
+        say(f"Wrote {file}. Put in each model's serve line and SLO, and then:")
+        say(f"  tracefit plan {shlex.join([log, '--models', str(file)])}{common.store_option}")
     else:
         say(f"Wrote {file}. Put in your flags, price and SLO, and then:")
         say(f"  tracefit run {shlex.quote(str(file))}{common.store_option}")

@@ -130,7 +130,7 @@ def built_in_models() -> dict[str, dict[str, Any]]:
 
 def find_model(name: str, revision: str | None = None) -> Model:
     """The model of this name. Only a Hugging Face id that is neither built in nor cached is fetched."""
-    if key := _built_in_name(name):
+    if key := built_in_name(name):
         config = built_in_models()[key]
         return read_config(key, config["ids"][0] if name.lower() == key else name, config)
     if os.path.exists(name):
@@ -160,12 +160,12 @@ def served_model(named: str | None, in_line: str | None, revision: str | None = 
     model = find_model(name, revision)
     if not in_line or in_line == name:
         return model
-    if _built_in_name(in_line) not in (None, model.name) and _built_in_name(name):
+    if built_in_name(in_line) not in (None, model.name) and built_in_name(name):
         raise InputError(f"--model is {name}, and the serve line has {in_line}. Keep one of them.")
-    return replace(model, serve_as=find_model(in_line).serve_as if _built_in_name(in_line) else in_line)
+    return replace(model, serve_as=find_model(in_line).serve_as if built_in_name(in_line) else in_line)
 
 
-def _built_in_name(name: str) -> str | None:
+def built_in_name(name: str) -> str | None:
     names = ((key, (key, *config["ids"])) for key, config in built_in_models().items())
     return next((key for key, ids in names if name.lower() in map(str.lower, ids)), None)
 

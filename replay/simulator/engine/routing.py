@@ -15,7 +15,7 @@ POLICIES = {
 
 # A prefix-aware router passes over a replica whose load exceeds the least by this factor plus this many
 # requests. Without a bound, one shared system prompt would send everything to one replica.
-_IMBALANCE_FACTOR, _IMBALANCE_REQUESTS = 1.25, 4
+IMBALANCE_FACTOR, IMBALANCE_REQUESTS = 1.25, 4
 _OFFLOADED_WEIGHT = 0.8  # a token on the CPU counts as this share of one on the GPU, as in llm-d
 # vLLM's balancing among ranks counts a waiting request this much more, times the cache's use above a half.
 _WAITING_WEIGHT = 6.0
@@ -81,7 +81,7 @@ def choose_replica(s: State, policy: int, request: Record, sent: int, first: int
         if _load(s, replica) < least:
             best, least = replica, _load(s, replica)
     if policy == PREFIX_AWARE and request.shared_blocks and replicas > 1:
-        bound = least * _IMBALANCE_FACTOR + _IMBALANCE_REQUESTS
+        bound = least * IMBALANCE_FACTOR + IMBALANCE_REQUESTS
         most_hits = _known_hit(s, best, request)
         for replica in range(first, first + replicas):
             load = _load(s, replica)

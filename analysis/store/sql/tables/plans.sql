@@ -95,5 +95,15 @@ CREATE TABLE plans (
     autoscaled_max_replicas INTEGER,  -- Its upper bound: the fixed fleet.
     spot_usd_per_month DOUBLE,  -- reserved_usd_per_month with spot GPUs in place of those on demand; null with no spot price.
     api_break_even_tokens_per_month DOUBLE,  -- api_break_even as prompt and output tokens a month.
-    api_compared_up_to DOUBLE  -- The highest multiple of the traffic at which a fleet was sized to compare it with the API.
+    api_compared_up_to DOUBLE,  -- The highest multiple of the traffic at which a fleet was sized to compare it with the API.
+    cluster_id VARCHAR,  -- The plan of several models that this one is part of; null for a plan of one model.
+    cluster_models INTEGER,  -- The models of that cluster, each of which has a plan.
+    cluster_stock STRUCT(gpu VARCHAR, used INTEGER, owned INTEGER, rented INTEGER, available INTEGER, short INTEGER, usd_per_month DOUBLE)[],  -- The whole cluster's GPUs of each kind. Rented ones are in whole nodes, and short ones are beyond what is available.
+    cluster_left_out BIGINT,  -- Requests for logged models that the cluster has no table for.
+    cluster_sharing_saves DOUBLE,  -- $ a month that the whole cluster would save if GPUs moved between its models by the hour.
+    cluster_model VARCHAR,  -- The name of this model's table.
+    cluster_log_names VARCHAR[],  -- The logged names that it serves.
+    cluster_hosted BOOLEAN,  -- Whether the cluster runs its first candidate. If not, it stays on its API or has no fleet.
+    cluster_usd_per_month DOUBLE,  -- Its share of the cluster's bill, or its API's price; null if it has neither. The other costs are as if it rented alone.
+    cluster_api_usd_per_month DOUBLE  -- What its tokens cost at its API's prices.
 )
