@@ -133,6 +133,7 @@ def _plan_cluster(store: Store, file: Path, request: PlanRequest) -> ClusterResu
 def _searched(store: Store, name: str, log_names: Sequence[str], problem: Problem) -> _Model:
     """The stock is the whole cluster's, so the search for one model knows none of it."""
     log.info("Planning %s.", name)
+    given, added = problem.space.given, problem.question.flags.keys() & {"served_model_name"}
     rented = {
         each: gpu.model_copy(update={"owned": 0, "available": None})
         for each, gpu in problem.space.base.gpus.items()
@@ -141,6 +142,7 @@ def _searched(store: Store, name: str, log_names: Sequence[str], problem: Proble
         problem.space,
         gpus=[rented[gpu.name] for gpu in problem.space.gpus],
         base=replace(problem.space.base, gpus=rented),
+        given=replace(given, flags={name: value for name, value in given.flags.items() if name not in added}),
     )
     question = problem.question
     task = Task.of(problem.demand, problem.slo, question.max_replicas, question.headroom)

@@ -6,10 +6,10 @@ from typing import Any
 
 from tracefit.analysis.document.model import Document, KeyFigure, Section, Table, counted, dollars, share
 from tracefit.analysis.document.result import Result, printable, to_text
-from tracefit.analysis.planning.document import commands_of, gpu_words, gpus_of
+from tracefit.analysis.planning.document import NOT_SHOWN, commands_of, gpu_words, gpus_of
 from tracefit.analysis.planning.record import ClusterShare, Plan, StockRow
 from tracefit.analysis.store import Store
-from tracefit.replay.core.diagnostic import as_diagnostic
+from tracefit.replay.core.diagnostic import Diagnostic, as_diagnostic
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.workload.diagnostics import OTHER_MODELS
 
@@ -67,8 +67,24 @@ class ClusterResult(Result):
 
     @property
     def warnings(self) -> list[str]:
-        found = (each for plan in self.plans for each in plan.warnings)
-        return [*dict.fromkeys(each for each in found if as_diagnostic(each).code != OTHER_MODELS.code)]
+        """One that is not about every model names those that it is about."""
+        models: dict[Diagnostic, list[str]] = {}
+        for plan in self.plans:
+            for each in map(as_diagnostic, plan.warnings):
+                models.setdefault(each, []).append(_share(plan).cluster_model)
+        return [
+            each
+            if len(names) == len(self.plans)
+            else Diagnostic(
+                f"{', '.join(names)}: {each}",
+                each.code,
+                each.severity,
+                each.remedy,
+                each.values | {"models": ", ".join(names)},
+            )
+            for each, names in models.items()
+            if each.code != OTHER_MODELS.code
+        ]
 
     def as_json(self) -> dict[str, Any]:
         whole = _share(self.plans[0])
@@ -96,7 +112,7 @@ class ClusterResult(Result):
                 plan.best.setup if hosted else "no fleet meets the SLO" if cost is None else "its API",
                 plan.best.replicas if hosted else None,
                 plan.best.gpu_count if hosted else None,
-                cost and dollars(cost),
+                None if cost is None else dollars(cost),
             )
             for plan in self.plans
             for hosted, cost in [(_share(plan).cluster_hosted, _share(plan).cluster_usd_per_month)]
@@ -125,6 +141,7 @@ class ClusterResult(Result):
                 "A kind of GPU's bill is split among the models by the GPUs that they use.",
             ],
             warnings=self.warnings,
+            limits=NOT_SHOWN,
             sections=[*self._stock_section(), *map(_model_section, self.plans)],
         )
 
@@ -162,6 +179,8 @@ class ClusterResult(Result):
             )
         elif saves is not None:
             yield "Sharing GPUs between the models by the hour would not lower the bill."
+        if owned := sum(each["owned"] for each in self.stock):
+            yield f"It uses {counted(owned, 'GPU')} of your own, at the GPU file's owned_price_per_hour."
         if whole.cluster_left_out:
             yield f"{counted(whole.cluster_left_out, 'request')} for models with no table are left out."
 

@@ -24,7 +24,7 @@ from tracefit.replay.simulator.calibration import built_in
 
 MOST_SETUPS, _FIRST_SETUPS = 12, 3
 _FAR_OFF_PCT = 25
-_NOT_SHOWN = [
+NOT_SHOWN = [
     "Answer quality, at any precision.",
     "Other traffic. The fleet is sized for this log; a busier day or longer prompts need another plan.",
     "The rest of the bill: storage, network, the router, and the work of changing the fleet.",
@@ -139,7 +139,7 @@ def brief(plan: Plan) -> Document:
 def plan_document(store: Store, plan: Plan) -> Document:
     document, rows = _first_screen(plan), plan.candidates
     leaders = _leaders(plan) if rows else []
-    document.trust, document.limits = _trust(plan, plan.best), _NOT_SHOWN
+    document.trust, document.limits = _trust(plan, plan.best), NOT_SHOWN
     document.sections = [Section("The plan in full", plan.answers)]
     if plan.current and (errors := plan.current.current_errors):
         table = Table(("metric", "logged", "predicted", "error %"), [tuple(row.values()) for row in errors])
