@@ -16,7 +16,7 @@ import polars as pl
 
 from tracefit.analysis.store.damage import DamageError
 from tracefit.analysis.store.erasures import binding_on, keep_out, without_names
-from tracefit.analysis.store.increments import Increment, sources_seen
+from tracefit.analysis.store.increments import Increment, current_versions, sources_seen
 from tracefit.analysis.store.loading import load_trace, load_workload, unknown_trace
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import rewrite
@@ -30,6 +30,7 @@ from tracefit.analysis.store.versions import (
     draft_version,
     stage_earlier,
     stage_replaced,
+    within,
     write_batch,
     write_version,
 )
@@ -40,6 +41,7 @@ from tracefit.replay.traces import counting
 from tracefit.replay.traces.diagnostics import FILES_SET_ASIDE
 from tracefit.replay.traces.locations import STDIN, default_name, find_sources
 from tracefit.replay.traces.options import ReadOptions
+from tracefit.replay.traces.prometheus import read_twice
 from tracefit.replay.traces.reading import DATES, NO_CLOCK, OWN_CLOCK, BadLine, Reading, read_logs
 from tracefit.replay.traces.remote import is_url
 from tracefit.replay.traces.sources import Frame, Log, Source
@@ -223,6 +225,10 @@ def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "repl
 
 def append_again(store: Store, version: TraceVersion, rows: str) -> None:
     """Append the requests that `version` added in another store, which the query `rows` gives in order."""
+    # Requests that two stores rebuilt from the same metrics are not alike, so they are told by their period.
+    ours = [name for each in current_versions(History(store, version.trace)) for name in each.sources]
+    if twice := not version.replaced_us and read_twice(ours, version.sources):
+        rows = f"FROM ({rows}) WHERE NOT {within(twice)}"
 
     def read(staging: Staging, _scratch: Path, reading: Reading, earlier: _Earlier) -> None:
         blocks = {reading.hash_block_size, version.hash_block_size} - {None}

@@ -4,11 +4,12 @@ Raw samples are fetched an hour at a time. So neither the limit of 11,000 points
 the extrapolation by which increase() would blur the counts.
 """
 
+import itertools
 import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -54,8 +55,7 @@ def days(url: str, options: ReadOptions, read_before: Iterable[str], now: dateti
     name, selector = public_name(url), (options.selector or "").strip().removeprefix("{").removesuffix("}")
     if selector and not re.fullmatch(f"{_MATCHER}(,{_MATCHER})*", selector):
         raise InputError("""--selector takes label matchers, such as 'namespace="prod",pod=~"chat-.*"'.""")
-    matches = (_COVERED.search(each) for each in read_before if each.startswith(f"{name} ("))
-    covered = sorted((datetime.fromisoformat(m[1]), datetime.fromisoformat(m[2])) for m in matches if m)
+    covered = _covered(name, read_before)
     since, until = options.period
     until = min(until or now, datetime.now(UTC) - _SETTLING * (until is None))
     since = since or (covered[-1][1] if covered else until - _FIRST_PERIOD)
@@ -68,6 +68,25 @@ def days(url: str, options: ReadOptions, read_before: Iterable[str], now: dateti
         dates = " to ".join(f"{moment:%Y-%m-%dT%H:%M:%SZ}" for moment in period)
         sources.append(Source(f"{name} ({dates})", fetch, dates, table=name, warnings=found, is_period=True))
     return sources
+
+
+def read_twice(ours: Sequence[str], theirs: Sequence[str]) -> list[tuple[int, int]]:
+    """The periods, in microseconds, that these two lists of sources both cover from the same Prometheus."""
+    found = []
+    for name in {_COVERED.sub("", each) for each in theirs if each.startswith(SCHEMES)}:
+        periods = _covered(name, theirs)
+        for one, other in itertools.product(_covered(name, ours), periods):
+            first, last = max(one[0], other[0]), min(one[1], other[1])
+            if first < last:
+                # Requests that ended in their first period may have arrived before it.
+                early_s = _HOUR_S if first == periods[0][0] else 0
+                found.append((int(first.timestamp() - early_s) * 10**6, int(last.timestamp()) * 10**6))
+    return found
+
+
+def _covered(name: str, sources: Iterable[str]) -> list[_Period]:
+    matches = (_COVERED.search(each) for each in sources if each.startswith(f"{name} ("))
+    return sorted((datetime.fromisoformat(m[1]), datetime.fromisoformat(m[2])) for m in matches if m)
 
 
 def _uncovered_days(since: datetime, until: datetime, covered: list[_Period]) -> Iterator[_Period]:

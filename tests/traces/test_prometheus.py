@@ -97,6 +97,18 @@ def test_appends_read_each_period_once(cli, url):
     assert append(*PERIOD)["version"] == whole["version"] == 3
 
 
+def test_two_stores_that_append_overlapping_periods_count_them_once(cli, sql, url, tmp_path):
+    remote, other = tmp_path / "remote", ("--store", tmp_path / "other")
+    cli("ingest", url, *PROD, "--name", "prod", *PERIOD[:3], "2026-03-01T23:20")
+    cli("sync", remote)
+    cli("sync", remote, *other)
+    for store, until in ((other, "2026-03-01T23:50"), ((), PERIOD[3])):
+        cli("ingest", url, *PROD, "--name", "prod", "--append", "--until", until, *store)
+        cli("sync", remote, *store)
+    # Requests in flight where the two meet may fall on either side.
+    assert sql("SELECT count(*) AS n FROM trace_requests")[0]["n"] == pytest.approx(6700, abs=15)
+
+
 def test_what_would_give_a_wrong_trace_is_refused(cli, url):
     assert "d is scraped twice" in cli("ingest", url, *PERIOD, status=2).err
     assert "no request of vLLM" in cli("ingest", url, *PERIOD, "--selector", 'pod="none"', status=2).err

@@ -1,5 +1,6 @@
 """Real vLLM, with a worker that computes nothing and takes a set time a step (see standin/)."""
 
+import json
 import os
 import subprocess
 import sys
@@ -62,3 +63,16 @@ def programs():
         [uv, "pip", "install", "-q", "--python", venv / "bin" / "python", "-r", wanted], check=True
     )
     return venv / "bin"
+
+
+@pytest.fixture
+def objections(vllm_venv, tmp_path):
+    """For each list of words after `vllm serve`, what vLLM says against it at start-up, or None."""
+
+    def ask(lines):
+        (tmp_path / "in").write_text(json.dumps(lines))
+        words = [vllm_venv / "bin" / "python", "-P", Path(__file__).with_name("arguments.py"), "in", "out"]
+        subprocess.run(words, check=True, cwd=tmp_path, env=os.environ | ENV)
+        return json.loads((tmp_path / "out").read_text())
+
+    return ask

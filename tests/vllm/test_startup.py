@@ -1,8 +1,6 @@
 """Our start-up checks against those that vLLM makes before it needs a GPU."""
 
 import json
-import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -40,18 +38,13 @@ LINES = {
 }
 
 
-def test_we_refuse_the_lines_that_vllm_refuses_and_no_others(vllm_venv, tmp_path):
+def test_we_refuse_the_lines_that_vllm_refuses_and_no_others(objections, tmp_path):
     folders = {"model": tmp_path / "model", "other": tmp_path / "other"}
     for folder, vocab in zip(folders.values(), (4096, 2048), strict=True):
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": vocab}))
     lines = [f"{start} {last}".format(**folders).split() for start, both in LINES.items() for last in both]
-    (tmp_path / "in").write_text(json.dumps([["--model", str(folders["model"]), *words] for words in lines]))
-    script = Path(__file__).with_name("engine_config.py")
-    subprocess.run(
-        [vllm_venv / "bin" / "python", "-P", script, tmp_path / "in", tmp_path / "out"], check=True
-    )
-    theirs = json.loads((tmp_path / "out").read_text())
+    theirs = objections([[str(folders["model"]), *words] for words in lines])
     assert [bool(each) for each in theirs] == [True, False] * len(LINES), theirs
     for words, refusal in zip(lines, theirs, strict=True):
         ours = Deployment.from_flags(str(folders["model"]), "H100", from_words(words), check=False).refusal()
