@@ -108,6 +108,7 @@ def test_a_disaggregated_plan_has_both_roles_and_a_router_that_finds_them(disagg
     assert prefill["template"]["metadata"]["labels"] == {key: value}
 
 
+@pytest.mark.system
 def test_layouts_that_it_cannot_express_are_refused_and_only_its_own_files_are_replaced(
     cli, gateway, tmp_path
 ):

@@ -38,6 +38,7 @@ def test_each_fleet_meets_its_slo_alone_and_they_share_whole_nodes(cli, sql, gat
     assert f"Run 2 models on {sum(gpus)} L40S GPUs" in page
 
 
+@pytest.mark.system
 def test_a_short_stock_moves_a_model_and_a_shorter_one_names_the_purchase(cli, gateway, plan_cluster):
     log = gateway(TRAFFIC)
     free = fleets(plan_cluster(log, MODELS, TWO_KINDS.format("", ""), "--json").json)
@@ -70,6 +71,7 @@ def test_a_model_that_is_cheaper_on_its_api_is_left_there(sql, gateway, plan_clu
 
 
 @pytest.mark.parametrize("code_start_s", [0, 3700])
+@pytest.mark.system
 def test_sharing_saves_only_where_the_peaks_fall_in_different_hours(gateway, plan_cluster, code_start_s):
     quiet_s = 3700 - code_start_s
     log = gateway(
@@ -98,6 +100,7 @@ def test_a_bad_models_file_is_refused_before_any_search(sql, gateway, plan_clust
     assert sql("FROM plans") == []
 
 
+@pytest.mark.system
 def test_init_writes_a_table_for_each_logged_model(cli, gateway, plan_cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     log = gateway({"hosted_vllm/Qwen/Qwen3-8B": (1, 0), 'my "bot", v1.5': (0.5, 0)})

@@ -72,6 +72,7 @@ def test_ttft_bends_upward_from_8k_to_32k_prompts(cli, experiment):
     assert long["ttft_p50_ms"] > 4 * short["ttft_p50_ms"]
 
 
+@pytest.mark.system
 def test_static_batches_and_whole_prompts_show_the_published_directions(cli, sql):
     cli("run", SAMPLES / "static_batching.toml")
     rows = {(row["batching"], row["chunked_prefill"]): row for row in sql("FROM batching")}
@@ -80,6 +81,7 @@ def test_static_batches_and_whole_prompts_show_the_published_directions(cli, sql
     assert [row["preemptions"] for row in rows.values()] == [0] * 4
 
 
+@pytest.mark.system
 def test_the_preemption_example_names_each_victim(cli, sql):
     cli("run", SAMPLES / "preemption.toml")
     counted = sql("SELECT sum(preemptions) AS n FROM run_summary")
@@ -91,6 +93,7 @@ def test_the_preemption_example_names_each_victim(cli, sql):
     )
 
 
+@pytest.mark.system
 def test_capacity_is_the_rate_that_max_num_seqs_can_serve(cli, sql, experiment):
     # A request holds a seat for 10 steps of 10 ms, so a seat serves 10 a second. The log has 4 a second.
     text = (
