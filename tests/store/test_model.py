@@ -35,7 +35,7 @@ class Content:
     def after(self, changes):
         trace, runs = self.trace, self.runs
         for kind, value in changes:
-            trace = {"append": trace | value, "replace": value}.get(kind, trace)
+            trace = {"append": trace | value, "replace": value, "keep only": trace & value}.get(kind, trace)
             runs = {"run": runs | value, "delete": runs - value}.get(kind, runs)
         return Content(trace, runs)
 
@@ -56,6 +56,7 @@ class World:
     def __init__(self, folder, rng):
         self.folder, self.rng, self.url = folder / "world", rng, str(folder / "world" / "remote")
         self.remote, self.models = Content(), {"a": Model(), "b": Model()}
+        self.since_deletions = []  # who deleted the trace, and what the other store has added since
 
     def store(self, name):
         return open_store(self.folder / name)
@@ -95,6 +96,9 @@ class World:
         self.attempt(
             name, lambda: ingest(self.store(name), [log], "prod", if_exists=how), value and (how, value)
         )
+        for deleter, added in self.since_deletions:
+            if deleter != name and (how, value) in model.changes:
+                added |= value
 
     def append(self, name):
         self.ingest(name, "append")
@@ -122,10 +126,10 @@ class World:
         model = self.models[name]
         if model.content.trace and not model.damaged:
             upkeep.delete_trace(self.store(name), "prod")
-            model.changes = [
-                change for change in model.changes if change[0] not in ("append", "replace") or not change[1]
-            ]
-            model.changes += [("replace", frozenset())] if model.base.trace else []
+            model.changes = [change for change in model.changes if change[0] not in ("append", "replace")]
+            if model.base.trace:  # a deletion spares what another store adds after it
+                self.since_deletions.append((name, added := set()))
+                model.changes.append(("keep only", added))
 
     def sync(self, name):
         model, before = self.models[name], Remote(self.url).latest()
