@@ -232,3 +232,21 @@ def test_the_obvious_join_stays_right_through_late_appends_growth_and_replacemen
     assert join() == (90 + run["requests"],) * 2
     cli("ingest", log(traffic(5, count=90), "other"), "--name", "prod", "--replace")
     assert join() == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "TIMESTAMP,ContextTokens,GeneratedTokens,model",
+        "timestamp,input_length,output_length,model,chat_id,parent_chat_id",
+        "arrived_at,num_prefill_tokens,num_decode_tokens,model",
+    ],
+)
+def test_a_public_traces_layout_with_a_model_column_is_not_sized_as_one_model(cli, tmp_path, header):
+    more = ",{n},-1" if "chat_id" in header else ""
+    row = "{time},{prompt},5,chat-{kind}" + more + "\n"
+    rows = (row.format(time=1_772_460_000.25 + n, prompt=100 + n, kind="ab"[n % 2], n=n) for n in range(20))
+    (log := tmp_path / "two.csv").write_text(header + "\n" + "".join(rows))
+    refusal = cli("simulate", log, "--model", "qwen3-8b", "--gpu", "H100", status=2).err
+    assert "chat-a" in refusal
+    assert "chat-b" in refusal
