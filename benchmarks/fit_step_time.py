@@ -179,8 +179,11 @@ class Study:
             ranges=near,
             farther_ranges=farther,
             known_misses=self._known_misses(near),
-            tested=tested_in(
-                [case for cases in self._tested.values() for case in cases], self.fit.coefficients
+            tested=tuple(  # a model that was read from a file is named without its folder
+                each.model_copy(update={"model": Path(each.model).name.removesuffix("_config.json")})
+                for each in tested_in(
+                    [case for cases in self._tested.values() for case in cases], self.fit.coefficients
+                )
             ),
             held_out=dict(headline.group_by("metric").agg(MEDIAN.round(1)).sort("metric").rows()),
         )
