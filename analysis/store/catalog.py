@@ -16,14 +16,15 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import duckdb
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tracefit.analysis.store import manifest
 from tracefit.replay.core.sql import literal
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Locate = Callable[[Path, str], str]  # from a folder and a pattern to SQL for the files that match there
 
@@ -40,6 +41,7 @@ _ABOUT_THE_CATALOG = re.compile(
     r"\b(show|describe|pragma|parts|query|information_schema|duckdb_|sqlite_|pg_)", re.IGNORECASE
 )
 _TABLE_COMMENT = re.compile(r'^\s+"?(\w+)"? \w.*?-- (.+)$', re.MULTILINE)  # the name opens the line
+_COLUMN = re.compile(r'"?(\w+)"? (STRUCT\(.*?\)\[\]|[\w\[\]]+)(?: DEFAULT ([^,\n]+))?')
 _VIEW_COMMENT = re.compile(r'(\w+)"?,?[ \t]+-- (.+)$', re.MULTILINE)  # the name ends it
 
 
@@ -119,22 +121,14 @@ class Column(NamedTuple):
     default: str  # SQL for its value in parts that lack it
 
 
-def columns() -> dict[str, list[Column]]:
-    """Every table's columns."""
-    return _described()[0]
-
-
 @cache
-def _described() -> tuple[dict[str, list[Column]], dict[str, pa.Schema]]:
-    found: dict[str, list[Column]] = {}
-    with new_connection() as connection:
-        connection.execute("\n;".join(definitions()[f"parts.{table}"].text for table in table_names()))
-        for table, *column in connection.execute(
-            "SELECT table_name, column_name, data_type, coalesce(column_default, 'NULL') "
-            "FROM duckdb_columns() WHERE NOT internal ORDER BY table_name, column_index"
-        ).fetchall():
-            found.setdefault(table, []).append(Column(*column))
-        return found, {table: connection.table(table).limit(0).to_arrow_table().schema for table in found}
+def columns() -> dict[str, list[Column]]:
+    """Every table's columns. They are read from the text, since asking DuckDB would slow every command."""
+    found = {}
+    for table in sorted(table_names()):
+        body = re.sub(r"--.*", "", definitions()[f"parts.{table}"].text).partition("(")[2]
+        found[table] = [Column(name, kind, value or "NULL") for name, kind, value in _COLUMN.findall(body)]
+    return found
 
 
 def column_names() -> dict[str, list[str]]:
@@ -142,14 +136,27 @@ def column_names() -> dict[str, list[str]]:
     return {table: [column.name for column in each] for table, each in columns().items()}
 
 
-def table_schema(table: str) -> pa.Schema:
+def table_schema(table: str) -> "pa.Schema":
     """The columns of a table's new parts."""
-    return _described()[1][table]
+    return _schemas()[table]
+
+
+@cache
+def _schemas() -> dict[str, "pa.Schema"]:
+    """Every table's schema, from one query with a struct for each."""
+    import pyarrow as pa
+
+    fields = {table: ", ".join(f'"{c.name}" {c.type}' for c in own) for table, own in columns().items()}
+    structs = ", ".join(f"NULL::STRUCT({own}) AS {table}" for table, own in fields.items())
+    with new_connection() as db:
+        found = db.sql(f"SELECT {structs}").to_arrow_table().schema
+    return {each.name: pa.schema(each.type.fields) for each in found}
 
 
 def folder_of(table: str) -> str:
     """The folder of a table's new parts."""
     layout = ",".join(f"{column.name} {column.type}" for column in columns()[table])
+    layout = layout.replace("TIMESTAMPTZ", "TIMESTAMP WITH TIME ZONE")  # as DuckDB spells it
     return f"{table}.{hashlib.sha256(layout.encode()).hexdigest()[:8]}"
 
 
@@ -185,8 +192,11 @@ def _union(table: str, sources: Iterable[tuple[Path, str]]) -> str:
     """Today's columns from several sources, each given with a file that has its columns."""
     selects = []
     for file, source in sources:
-        old = file.parent.name != folder_of(table)
-        selection = _selection(table, pq.read_schema(file).names) if old else "*"
+        selection = "*"
+        if file.parent.name != folder_of(table):
+            import pyarrow.parquet as pq
+
+            selection = _selection(table, pq.read_schema(file).names)
         selects.append(f"SELECT {selection} FROM {source}")
     return " UNION ALL ".join(selects) or f"SELECT {_selection(table, ())} WHERE false"
 

@@ -8,12 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog, manifest
-from tracefit.analysis.store.manifest import Part, Span, is_sound
+from tracefit.analysis.store.manifest import Part, is_sound
 from tracefit.analysis.store.remote import Remote, SyncState
 from tracefit.analysis.store.store import LARGE_TABLES, Store, copy_of, install
 from tracefit.replay.core.errors import RunError
@@ -22,15 +19,6 @@ from tracefit.replay.core.text import first_few
 log = logging.getLogger(__name__)
 
 _SCHEMA_STAMP = 1_000_000_000  # the modification time of a schema part that nothing has written to
-_UNKNOWN = "unknown-part-of-"
-# Once a loss is accepted, a run has a diagnostic, and a trace has a version that shares no earlier rows.
-_STATED = """
-SELECT 'trace_requests', batch::VARCHAR, requests - shared_requests, trace, version FROM parts.traces
-QUALIFY version >= coalesce(max(version) FILTER (shared_requests = 0) OVER (PARTITION BY trace), 0)
-UNION ALL
-SELECT 'requests', run_id, requests, NULL, 0 FROM parts.run_ends
-WHERE run_id NOT IN (SELECT run_id FROM parts.diagnostics WHERE code IN ('run_rows_lost', 'run_rows_erased'))
-"""
 ACCEPT = "If it is gone for good, `tracefit doctor --accept-loss` goes on without it."
 
 
@@ -162,48 +150,6 @@ def unlisted(generation: Path) -> list[str]:
     return sorted(set(found) - listed)
 
 
-def entry_of(generation: Path, name: str) -> Part:
-    """The entry of an unlisted file, once it has been read through; or one that says that it is damaged."""
-    try:
-        for _ in pq.ParquetFile(generation / name).iter_batches(batch_size=4096):
-            pass
-        return manifest.describe(generation / name, name)
-    except PermissionError:
-        raise
-    except (OSError, pa.ArrowException, pl.exceptions.PolarsError):
-        return Part(name, 0, 0, None, 0)
-
-
-def list_parts(store: Store) -> None:
-    """Enter the unlisted files in the manifest. The caller holds the lock."""
-    generation = store.generation()
-    parts = [entry_of(generation, name) for name in unlisted(generation)]
-    with store.scratch() as scratch:
-        for part in parts:
-            if part.crc is not None and part.table not in LARGE_TABLES:
-                install(Path(shutil.copyfile(generation / part.name, scratch / "part")), generation, part)
-    manifest.extend(generation, parts)
-    lost(store, parts, generation)  # which moves the damaged ones aside
-
-
-def list_shortfalls(store: Store) -> None:
-    """List the rows that a version or a run states and no listed part has, as a lost part.
-
-    So they are missed even if the manifest was lost with them. The caller holds the lock.
-    """
-    parts = store.parts("trace_requests", "requests")
-    earlier = [part for part in parts if _UNKNOWN in part.name]
-    held, short = manifest.rows_by_owner(set(parts) - set(earlier)), []
-    if all(part.spans for part in parts):  # else a part of unknown content is lost, which explains it
-        for table, owner, rows, trace, version in store.query(_STATED).rows():
-            if rows > held[owner]:
-                span = Span(owner, rows - held[owner], trace, version)
-                name = f"{catalog.folder_of(table)}/{_UNKNOWN}{owner}.parquet"
-                short.append(Part(name, span.rows, 0, None, 0, (span,)))
-    struck = [msgspec.structs.replace(part, size=-1) for part in earlier if part not in short]
-    manifest.extend(store.generation(), [*struck, *(part for part in short if part not in earlier)])
-
-
 def _folders(generation: Path) -> list[Path]:
     tables = catalog.table_names()
     return [path for path in generation.iterdir() if path.name.partition(".")[0] in tables and path.is_dir()]
@@ -220,6 +166,8 @@ def stale_schema_parts(generation: Path) -> list[Path]:
 
 def write_schema_parts(store: Store, generation: Path) -> None:
     """Give each folder its empty parts, with the columns of its other ones. The caller holds the lock."""
+    import pyarrow.parquet as pq
+
     with store.scratch() as scratch:
         for file in stale_schema_parts(generation):
             file.parent.mkdir(exist_ok=True)

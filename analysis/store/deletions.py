@@ -13,9 +13,10 @@ import polars as pl
 
 from tracefit.analysis.store import catalog
 from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store.parts import write_part
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import rewrite
-from tracefit.analysis.store.store import Store, write_part
+from tracefit.analysis.store.store import Store
 from tracefit.replay.core.sql import among, literal
 
 Kind = Literal["run", "plan", "execution", "change", "part", "erasure"]

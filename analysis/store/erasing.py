@@ -23,9 +23,10 @@ from tracefit.analysis.store import catalog, damage, diagnostics
 from tracefit.analysis.store.deletions import Deleted, as_rows, batches_by_trace
 from tracefit.analysis.store.erasures import Erasure, without_names
 from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store.parts import write_part
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import rewrite
-from tracefit.analysis.store.store import LARGE_TABLES, Store, write_part
+from tracefit.analysis.store.store import LARGE_TABLES, Store
 from tracefit.analysis.store.versions import STABLE_ID, Draft, History, TraceVersion, slices, write_batch
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.core.sql import among, literal

@@ -13,7 +13,7 @@ import polars as pl
 
 from tracefit.analysis.store import catalog
 from tracefit.analysis.store.damage import DamageError
-from tracefit.analysis.store.migrate import open_store
+from tracefit.analysis.store.opening import open_store
 from tracefit.analysis.store.remote import SyncState
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.versions import STABLE_ID, History, TraceVersion, overlapping

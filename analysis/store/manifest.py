@@ -9,6 +9,7 @@ a lost manifest is written again from them.
 
 import os
 import time
+import uuid
 import zlib
 from collections import Counter
 from collections.abc import Iterable
@@ -17,7 +18,6 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-import polars as pl
 
 FILE = "manifest"
 ENTRIES, ENTRY = "listed", ".entry"
@@ -81,30 +81,6 @@ def checksum(file: Path) -> int:
     return crc
 
 
-def describe(file: Path, name: str, spans: Iterable[Span] | None = None) -> Part:
-    """The entry of a finished file."""
-    rows = pl.scan_parquet(file, glob=False, hive_partitioning=False)
-    columns, count = rows.collect_schema().names(), pl.len().alias("rows")
-    if spans is None and "batch" in columns:
-        extent = [
-            pl.min("request_id").alias("a"),
-            pl.max("request_id"),
-            pl.min("t_us").alias("b"),
-            pl.max("t_us"),
-        ]
-        about = [count, pl.first("trace", "version"), *(extent if "t_us" in columns else ())]
-        spans = (
-            Span(str(batch), *rest) for batch, *rest in rows.group_by("batch").agg(about).collect().rows()
-        )
-    elif spans is None and "run_id" in columns:
-        timed = pl.col("gap_low").count() > 0 if "gap_low" in columns else pl.lit(False)
-        runs = rows.drop_nulls("run_id").group_by("run_id").agg(count, timed=timed).collect()
-        spans = (Span(run_id, held, token_times=times) for run_id, held, times in runs.rows())
-    height = rows.select(count).collect().item()
-    listed = tuple(sorted(spans or (), key=lambda span: span.owner))
-    return Part(name, height, file.stat().st_size, checksum(file), int(time.time()) - 1, listed)
-
-
 def is_sound(file: Path, part: Part, *, thorough: bool) -> bool:
     """Whether a file is the part. Unless `thorough`, one that nothing has written to is taken to be."""
     try:
@@ -164,3 +140,8 @@ def out_of_step(generation: Path) -> list[Part]:
             lines = [(folder / name).with_suffix(ENTRY).read_bytes()]
             forgotten.append(_parsed(lines).get(name) or Part(name, 0, 0, None, 0))
     return forgotten + [part for name, part in listed.items() if name not in files]
+
+
+def unique_name() -> str:
+    """A name that sorts by time and never repeats."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:10]}"

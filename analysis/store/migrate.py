@@ -1,156 +1,41 @@
-"""Opening a store: create it, migrate an older format, and repair what a move or a crash did to it."""
+"""Bringing a store up to date, after an older release or a kill. Only this file knows the old formats."""
 
-import errno
 import json
 import logging
-import os
-from collections.abc import Mapping
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
-import duckdb
 import msgspec
 
 from tracefit.analysis.store import catalog, damage, diagnostics, manifest
 from tracefit.analysis.store.deletions import EXECUTION_ID, Changes, Deleted, Kind, batches_by_trace
-from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store.manifest import Part, Span
+from tracefit.analysis.store.parts import entry_of
 from tracefit.analysis.store.remote import Edit, read_state
-from tracefit.analysis.store.rewriting import marker_of, publish
+from tracefit.analysis.store.rewriting import publish
 from tracefit.analysis.store.store import (
-    FORMAT_VERSION,
-    VIEWS_FILE,
+    LARGE_TABLES,
     Store,
-    in_use,
+    install,
+    marker_of,
     write_atomically,
 )
-from tracefit.replay.core.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_NAMED_PARTS = 5
+_UNKNOWN = "unknown-part-of-"
+# Once a loss is accepted, a run has a diagnostic, and a trace has a version that shares no earlier rows.
+_STATED = """
+SELECT 'trace_requests', batch::VARCHAR, requests - shared_requests, trace, version FROM parts.traces
+QUALIFY version >= coalesce(max(version) FILTER (shared_requests = 0) OVER (PARTITION BY trace), 0)
+UNION ALL
+SELECT 'requests', run_id, requests, NULL, 0 FROM parts.run_ends
+WHERE run_id NOT IN (SELECT run_id FROM parts.diagnostics WHERE code IN ('run_rows_lost', 'run_rows_erased'))
+"""
 
 
-class NoStore(InputError):
-    """The folder was never made a store."""
-
-
-def open_store(path: Store | str | Path | None = None, *, create: bool = True) -> Store:
-    """The store at `path`, else at $TRACEFIT_STORE, else at ./tracefit-store."""
-    if isinstance(path, Store):
-        return path
-    store = Store(Path(path or os.environ.get("TRACEFIT_STORE") or "tracefit-store").expanduser().resolve())
-    if not store.marker_file.exists():
-        _create(store, create)
-    _check_marker(store)
-    store.clear_scratch()
-    manifest.unwritten.pop(store.generation(), None)
-    _lost(store)  # what follows must not read a damaged part
-    if not _try_to_update(store):  # our own connections read it as it is
-        names = damage.unlisted(generation := store.generation())
-        manifest.unwritten[generation] = {name: damage.entry_of(generation, name) for name in names}
-    for part in (lost := damage.lost_in_use(store, _lost(store)))[:_NAMED_PARTS]:
-        log.warning("%s Until then, queries on its table fail.", damage.describe_loss(store, part))
-    if len(lost) > _NAMED_PARTS:
-        log.warning(
-            "%s more parts are damaged or missing. `tracefit doctor` lists them.", len(lost) - _NAMED_PARTS
-        )
-    return store
-
-
-def _lost(store: Store) -> list[Part]:
-    """The lost parts. One that was listed as damaged and has been put back is left to be listed again."""
-    with store.reading() as generation:
-        parts = manifest.read(generation).values()
-        return damage.lost(
-            store, (p for p in parts if p.crc is not None or not _is_back(p, generation)), generation
-        )
-
-
-def _is_back(part: Part, generation: Path) -> bool:
-    return (generation / part.name).exists() and damage.entry_of(generation, part.name).crc is not None
-
-
-def _try_to_update(store: Store) -> bool:
-    try:
-        if writable := os.access(store.root, os.W_OK):
-            _bring_up_to_date(store)
-    except (OSError, duckdb.IOException) as error:
-        if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None):
-            raise
-        log.warning("The store can be read, but not written (%s). Free some disk space.", error)
-        return False
-    return writable
-
-
-def _create(store: Store, create: bool) -> None:
-    if store.root.is_file():
-        raise InputError(
-            f"The store must be a folder, and {store.root} is a file. Name its folder in --store."
-        )
-    # Only the marker may have been lost: then go on with the newest parts.
-    numbers = [int(p.name) for p in store.root.glob("parts/*") if p.name.isdigit()]
-    if not create and not numbers:
-        raise NoStore(
-            f"There is no store at {store.root}. Name yours with --store or $TRACEFIT_STORE, "
-            "or start one with `tracefit ingest LOG` or `tracefit demo`."
-        )
-    store.root.mkdir(parents=True, exist_ok=True)
-    with store.lock():
-        if not store.marker_file.exists():
-            generation = store.root / "parts" / str(max(numbers, default=1))
-            generation.mkdir(parents=True, exist_ok=True)
-            write_atomically(store.marker_file, json.dumps(marker_of(generation)).encode())
-
-
-def _check_marker(store: Store) -> None:
-    try:
-        marker = store.marker()
-        found, _ = int(marker["format"]), store.generation().stat()
-        refuse_newer(f"The store at {store.root}", found, marker.get("columns", {}))
-    except (ValueError, KeyError, TypeError, AttributeError, FileNotFoundError):
-        raise InputError(
-            f"{store.marker_file} is damaged. Restore it, or delete it and run `tracefit doctor` to "
-            "rebuild it."
-        ) from None
-
-
-def refuse_newer(what: str, found: int, columns: Mapping[str, list[str]]) -> None:
-    """Refuse a newer format or column, which a rewrite by this release would drop."""
-    known = catalog.column_names()
-    unknown = [
-        f"{table}.{name}" for table in columns for name in columns[table] if name not in known.get(table, ())
-    ]
-    if found > FORMAT_VERSION or unknown:
-        newer = f"format {found}" if found > FORMAT_VERSION else f"the column {unknown[0]}"
-        raise InputError(
-            f"{what} has {newer}, which this tracefit does not know. Upgrade tracefit to open it; nothing "
-            "was changed."
-        )
-
-
-def _bring_up_to_date(store: Store) -> None:
-    def is_stale() -> bool:
-        marker = store.marker()
-        with store.reading() as generation:
-            return bool(
-                (marker.get("root"), marker.get("views")) != (str(store.root), catalog.digest())
-                or not (store.root / VIEWS_FILE).exists()
-                or damage.stale_schema_parts(generation)
-                or damage.unlisted(generation)
-                or manifest.out_of_step(generation)
-            )
-
-    if is_stale():
-        with store.lock():
-            if is_stale():
-                _migrate(store)
-    if any(folder.is_dir() and not in_use(folder) for folder in store.live.glob("*")):
-        from tracefit.analysis.store.runs import recover_interrupted
-
-        recover_interrupted(store)
-
-
-def _migrate(store: Store) -> None:
+def migrate(store: Store) -> None:
     """Migrate format 1, or finish after a kill. Each step only adds, and can be repeated."""
     generation, marker = store.generation(), store.marker()
     if "views" in marker and marker["format"] > 1 and not (generation / manifest.FILE).exists():
@@ -165,9 +50,9 @@ def _migrate(store: Store) -> None:
     pinned = {key: marker[key] for key in marker.keys() & {"views_read"}}
     # From here on, an older release keeps out. Without `views`, the next command carries on after a kill.
     write_atomically(store.marker_file, json.dumps(marker_of(generation) | pinned).encode())
-    damage.list_parts(store)
+    _list_parts(store)
     damage.write_schema_parts(store, generation)
-    damage.list_shortfalls(store)
+    _list_shortfalls(store)
     only_text = store.query(
         "SELECT run_id, unnest(coalesce(e.warnings, s.warnings)) FROM parts.run_starts AS s "
         "LEFT JOIN parts.run_ends AS e USING (run_id) WHERE s.diagnostics IS NULL AND e.diagnostics IS NULL "
@@ -176,6 +61,36 @@ def _migrate(store: Store) -> None:
     ended = (row for row in only_text.rows() if not (store.live / row[0]).is_dir())
     diagnostics.add(store, ((run_id, diagnostics.from_released_text(text)) for run_id, text in ended))
     publish(store, generation)
+
+
+def _list_parts(store: Store) -> None:
+    """Enter the unlisted files in the manifest. The caller holds the lock."""
+    generation = store.generation()
+    parts = [entry_of(generation, name) for name in damage.unlisted(generation)]
+    with store.scratch() as scratch:
+        for part in parts:
+            if part.crc is not None and part.table not in LARGE_TABLES:
+                install(Path(shutil.copyfile(generation / part.name, scratch / "part")), generation, part)
+    manifest.extend(generation, parts)
+    damage.lost(store, parts, generation)  # which moves the damaged ones aside
+
+
+def _list_shortfalls(store: Store) -> None:
+    """List the rows that a version or a run states and no listed part has, as a lost part.
+
+    So they are missed even if the manifest was lost with them. The caller holds the lock.
+    """
+    parts = store.parts("trace_requests", "requests")
+    earlier = [part for part in parts if _UNKNOWN in part.name]
+    held, short = manifest.rows_by_owner(set(parts) - set(earlier)), []
+    if all(part.spans for part in parts):  # else a part of unknown content is lost, which explains it
+        for table, owner, rows, trace, version in store.query(_STATED).rows():
+            if rows > held[owner]:
+                span = Span(owner, rows - held[owner], trace, version)
+                name = f"{catalog.folder_of(table)}/{_UNKNOWN}{owner}.parquet"
+                short.append(Part(name, span.rows, 0, None, 0, (span,)))
+    struck = [msgspec.structs.replace(part, size=-1) for part in earlier if part not in short]
+    manifest.extend(store.generation(), [*struck, *(part for part in short if part not in earlier)])
 
 
 # Deletions from before stores recorded them

@@ -3,21 +3,24 @@
 import csv
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import TYPE_CHECKING, Any, Literal, TextIO, TypeVar
 
 import duckdb
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog, damage
-from tracefit.analysis.store.migrate import open_store
+from tracefit.analysis.store.opening import open_store
 from tracefit.analysis.store.remote import refuse_secrets
 from tracefit.analysis.store.store import Store
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.sql import interruptibly, literal
 from tracefit.replay.traces.remote import filesystem, is_url, is_web, remotely
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+T = TypeVar("T")
 
 
 def connect(store: Store | str | Path | None = None) -> duckdb.DuckDBPyConnection:
@@ -29,14 +32,14 @@ def connect(store: Store | str | Path | None = None) -> duckdb.DuckDBPyConnectio
     return opened.connect(lost=damage.fetch_all(opened))
 
 
-def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
-    """The answer to `query`, with distinct column names."""
+def ask(store: Store, query: str, fetch: Callable[[duckdb.DuckDBPyRelation], T]) -> tuple[list[str], T]:
+    """Distinct names for the columns of a user's query, and its rows in the form that `fetch` gives."""
     lost = damage.fetch_all(store)
     try:
         try:  # defining every view takes half a second, which most queries can do without
-            table = _answer(store.connect(catalog.named_in(query), lost), query, limit)
+            return _answer(store.connect(catalog.named_in(query), lost), query, fetch)
         except duckdb.CatalogException:  # with all of them, DuckDB can suggest the nearest name
-            table = _answer(store.connect(lost=lost), query, limit)
+            return _answer(store.connect(lost=lost), query, fetch)
     except (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException) as error:
         raise InputError(
             f"{error}\n`SHOW TABLES` lists the views, and `DESCRIBE NAME` their columns."
@@ -51,25 +54,25 @@ def ask(store: Store, query: str, *, limit: int | None = None) -> pa.Table:
                     named = next((part for part in lost if part.name in str(error)), lost[0])
                     raise damage.DamageError(damage.describe_loss(store, named)) from None
         raise InputError(str(error)) from None
-    names: list[str] = []
-    for name in table.column_names:
-        while name in names:
-            name += "_1"
-        names.append(name)
-    return table.rename_columns(names)
 
 
-def _answer(connection: duckdb.DuckDBPyConnection, query: str, limit: int | None) -> pa.Table:
-    def fetch() -> pa.Table:
-        answer = connection.sql(query)
-        if answer is None:
+def _answer(
+    connection: duckdb.DuckDBPyConnection, query: str, fetch: Callable[[duckdb.DuckDBPyRelation], T]
+) -> tuple[list[str], T]:
+    def run() -> tuple[list[str], T]:
+        if (answer := connection.sql(query)) is None:
             raise InputError(
                 "That statement returns no rows, and the store cannot be changed in SQL. Use SELECT."
             )
-        return (answer if limit is None else answer.limit(limit)).to_arrow_table()
+        names: list[str] = []
+        for name in answer.columns:
+            while name in names:
+                name += "_1"
+            names.append(name)
+        return names, fetch(answer)
 
     with connection:
-        return interruptibly(connection, fetch)
+        return interruptibly(connection, run)
 
 
 def _csv_cell(value: Any) -> Any:
@@ -83,10 +86,10 @@ def _csv_cell(value: Any) -> Any:
     return value
 
 
-def write_csv(schema: pa.Schema, batches: Iterable[pa.RecordBatch], file: TextIO) -> None:
+def write_csv(names: Sequence[str], batches: Iterable["pa.RecordBatch"], file: TextIO) -> None:
     """Write rows as CSV in which no text can act as a formula."""
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_csv_cell, schema.names))
+    writer.writerow(map(_csv_cell, names))
     for batch in batches:
         writer.writerows(zip(*(map(_csv_cell, column.to_pylist()) for column in batch.columns), strict=True))
 
@@ -165,9 +168,11 @@ def _write_database(connection: duckdb.DuckDBPyConnection, views: list[str], pat
 
 
 def _write_file(connection: duckdb.DuckDBPyConnection, view: str, path: Path) -> None:
+    import pyarrow.parquet as pq
+
     schema = connection.sql(f"FROM {view} LIMIT 0").to_arrow_table().schema
 
-    def batches() -> Iterator[pa.RecordBatch]:
+    def batches() -> Iterator["pa.RecordBatch"]:
         for piece in _pieces(connection, view):
             yield from connection.sql(piece).to_arrow_reader(100_000)
 
@@ -175,7 +180,7 @@ def _write_file(connection: duckdb.DuckDBPyConnection, view: str, path: Path) ->
         with path.open(
             "w", encoding="utf-8-sig", newline=""
         ) as file:  # the mark tells Excel that it is UTF-8
-            write_csv(schema, batches(), file)
+            write_csv(schema.names, batches(), file)
     else:
         with pq.ParquetWriter(path, schema, compression="zstd") as writer:
             for batch in batches():

@@ -17,17 +17,16 @@ import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog, damage, manifest, views_file
 from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store.parts import describe, parquet_options, part_name
 from tracefit.analysis.store.remote import Edit, SyncState
 from tracefit.analysis.store.store import (
-    FORMAT_VERSION,
     VIEWS_FILE,
     Store,
     copy_of,
     in_use,
     install,
     link_or_copy,
-    parquet_options,
-    part_name,
+    marker_of,
     unique_name,
     write_atomically,
 )
@@ -156,7 +155,7 @@ def _write(old: Path, parts: list[Part], edits: Sequence[Edit], new: Path) -> Pa
     with catalog.new_connection() as db, pq.ParquetWriter(file, schema, **parquet_options(schema)) as writer:
         for batch in db.sql(f"FROM {query}").to_arrow_reader(size):
             writer.write_batch(batch.cast(schema), row_group_size=size)
-    part = manifest.describe(file, part_name(table))
+    part = describe(file, part_name(table))
     if not part.rows:
         file.unlink()
         return None
@@ -172,10 +171,6 @@ def update_edit(table: str, where: str, values: dict[str, str], owners: list[str
         f'CASE WHEN {where} THEN {value} ELSE "{name}" END AS "{name}"' for name, value in values.items()
     )
     return Edit(table, where, ", ".join(cases), owners)
-
-
-def marker_of(generation: Path) -> dict[str, Any]:
-    return {"format": FORMAT_VERSION, "generation": int(generation.name), "columns": catalog.column_names()}
 
 
 def publish(store: Store, generation: Path) -> None:

@@ -6,23 +6,24 @@ import os
 import shutil
 import tempfile
 import threading
-import time
-import uuid
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import duckdb
-import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tracefit.analysis.store import catalog, manifest
 from tracefit.analysis.store.manifest import Part
+from tracefit.analysis.store.manifest import unique_name as unique_name
 from tracefit.replay.core.errors import is_interruption
 from tracefit.replay.core.sql import interruptibly
+
+if TYPE_CHECKING:
+    import polars as pl
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 2
 VIEWS_FILE = "tracefit.duckdb"
@@ -31,17 +32,6 @@ LARGE_TABLES = ("trace_requests", "requests", "server_metrics", "preemptions", "
 COPIES = "copies"
 
 _this_thread = threading.local()  # the stores whose lock it holds, and its reader
-
-
-def unique_name() -> str:
-    """A name that sorts by time and never repeats."""
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:10]}"
-
-
-def part_name(table: str, run_id: str | None = None) -> str:
-    """The name of a new part, which may hold only the run `run_id`."""
-    prefix = f"{catalog.RUN_PREFIX}{run_id}." if run_id else ""
-    return f"{catalog.folder_of(table)}/{prefix}{unique_name()}.parquet"
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -80,34 +70,8 @@ def write_atomically(path: Path, data: bytes) -> None:
     path.with_suffix(".new").replace(path)
 
 
-def parquet_options(schema: pa.Schema) -> dict[str, Any]:
-    """How parts are written. Statistics are kept only where queries skip by them, to keep footers small."""
-    keys = [name for name in ("run_id", "trace", "version", "batch") if name in schema.names]
-    rising = [f.name for f in schema if f.name in ("request_id", "t_us") or f.name.endswith("_us")]
-    rising = [name for name in rising if pa.types.is_integer(schema.field(name).type)]
-    repeated = [f"{f.name}.list.element" if pa.types.is_list(f.type) else f.name for f in schema]
-    return {
-        "compression": "zstd",
-        "store_schema": False,
-        "write_statistics": keys,
-        "column_encoding": dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
-        "use_dictionary": [name for name in repeated if name not in rising],
-    }
-
-
-def write_part(table: str, frame: pl.DataFrame, folder: Path) -> tuple[Path, Part]:
-    """Write `frame` into a scratch folder, ready to be committed. Columns that it lacks are null."""
-    schema = catalog.table_schema(table)
-    if unknown := set(frame.columns) - set(schema.names):
-        raise ValueError(f"{table} has no column {sorted(unknown)}")
-    rows, file = frame.to_arrow(), folder / "part"
-    columns = [
-        rows[f.name].cast(f.type) if f.name in frame.columns else pa.nulls(frame.height, f.type)
-        for f in schema
-    ]
-    pq.write_table(pa.table(columns, schema=schema), file, **parquet_options(schema))
-    one_run = table in catalog.NAMED_BY_RUN and frame["run_id"].n_unique() == 1
-    return file, manifest.describe(file, part_name(table, frame["run_id"][0] if one_run else None))
+def marker_of(generation: Path) -> dict[str, Any]:
+    return {"format": FORMAT_VERSION, "generation": int(generation.name), "columns": catalog.column_names()}
 
 
 class Store:
@@ -181,14 +145,18 @@ class Store:
                 shutil.rmtree(folder, ignore_errors=True)
                 os.close(held)
 
-    def append(self, table: str, frame: pl.DataFrame) -> None:
+    def append(self, table: str, frame: "pl.DataFrame") -> None:
         """Commit `frame` as one part. Columns that it lacks are null."""
+        from tracefit.analysis.store.parts import write_part
+
         if not frame.is_empty():
             with self.scratch() as folder:
                 self.commit(*write_part(table, frame, folder))
 
     def append_row(self, table: str, row: dict[str, Any]) -> None:
         """Commit one row."""
+        import polars as pl
+
         self.append(table, pl.DataFrame([row]))
 
     def commit(self, file: Path, part: Part) -> None:
@@ -230,11 +198,16 @@ class Store:
         catalog.define(connection, generation, self.live, only, lost)
         return connection
 
-    def query(self, sql: str, params: Sequence[Any] = ()) -> pl.DataFrame:
+    def query(self, sql: str, params: Sequence[Any] = ()) -> "pl.DataFrame":
         """The result of one of our own queries. Only the views that follow FROM or JOIN are defined.
 
         It reads the parts that are there, as repairs and workers must. A caller checks those that it needs.
         """
+        rows: pl.DataFrame = self.fetch(sql, params, lambda answer: answer.pl())
+        return rows
+
+    def fetch(self, sql: str, params: Sequence[Any], fetch: Callable[[duckdb.DuckDBPyRelation], T]) -> T:
+        """The result of one of our own queries, in the form that `fetch` gives it."""
         generation, reading = self._hold_generation()
         try:
             # Connecting and defining cost more than most queries, so each thread keeps its last connection.
@@ -247,7 +220,7 @@ class Store:
                 catalog.define(kept.connection, generation, self.live, missing)
                 kept.defined.update(missing)
             db = kept.connection
-            rows: pl.DataFrame = interruptibly(db, lambda: db.sql(sql, params=list(params) or None).pl())
+            rows = interruptibly(db, lambda: fetch(db.sql(sql, params=list(params) or None)))
             _this_thread.reader = kept  # but not after an error
             return rows
         except RuntimeError as error:

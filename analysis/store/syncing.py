@@ -30,9 +30,9 @@ from tracefit.analysis.store.migrate import (
     LastSync,
     forget_last_sync,
     read_last_sync,
-    refuse_newer,
     unrecorded_deletions,
 )
+from tracefit.analysis.store.opening import refuse_newer
 from tracefit.analysis.store.rebasing import (
     Rebase,
     places_of_runs,

@@ -22,7 +22,8 @@ import pyarrow.parquet as pq
 from tracefit.analysis.store import catalog, damage, diagnostics, manifest
 from tracefit.analysis.store.damage import DamageError
 from tracefit.analysis.store.manifest import Part, Span
-from tracefit.analysis.store.store import Store, parquet_options, part_name
+from tracefit.analysis.store.parts import describe, parquet_options, part_name
+from tracefit.analysis.store.store import Store
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.core.sql import literal
@@ -439,7 +440,7 @@ def _write(
 ) -> tuple[Path, Part]:
     """Write one part with Arrow, which unlike DuckDB writes a log's empty columns almost for free."""
     options = parquet_options(schema)
-    options.update(compression="snappy", write_batch_size=_ROW_GROUP)
+    options["compression"] = "snappy"
     options["use_dictionary"] = [*keys, "tenant", "model", "session", "outcome"]
     options["column_encoding"] |= dict.fromkeys(_COUNTS, "DELTA_BINARY_PACKED")
     columns = {
@@ -449,7 +450,7 @@ def _write(
         for each in schema
     }
     pq.write_table(pa.table(columns), path, row_group_size=_ROW_GROUP, **options)
-    return path, manifest.describe(path, part_name("trace_requests"), [span])
+    return path, describe(path, part_name("trace_requests"), [span])
 
 
 def _constant(value: Any, kind: pa.DataType, length: int) -> pa.Array:

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import httpx
 import msgspec
 import numpy as np
 
@@ -23,6 +23,9 @@ from tracefit.replay.traces.options import ReadOptions
 from tracefit.replay.traces.rebuilding import METRICS, Engine, Floats, rebuild
 from tracefit.replay.traces.remote import Unavailable, public_name, remotely
 from tracefit.replay.traces.sources import Source
+
+if TYPE_CHECKING:
+    import httpx
 
 SCHEMES = ("prometheus+http://", "prometheus+https://")
 TOKEN_VARIABLE = "PROMETHEUS_TOKEN"
@@ -98,6 +101,8 @@ def _uncovered_days(since: datetime, until: datetime, covered: list[_Period]) ->
 
 
 def _fetch(url: str, selector: str, period: _Period, warnings: list[str], path: Path) -> None:
+    import httpx  # it takes 0.1 s, and every ingest loads this file
+
     start_s, end_s = (int(moment.timestamp()) for moment in period)
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not re.fullmatch(r"[ -~]*", token):
@@ -135,7 +140,9 @@ def _fetch(url: str, selector: str, period: _Period, warnings: list[str], path: 
         requests.write_parquet(path)
 
 
-def _ask(web: httpx.Client, url: str, query: str, at_s: int) -> list[_Series]:
+def _ask(web: "httpx.Client", url: str, query: str, at_s: int) -> list[_Series]:
+    import httpx
+
     address = httpx.URL(url.removeprefix("prometheus+"))
     address = address.copy_with(path=f"{address.path.rstrip('/')}/api/v1/query")
     reply = web.get(address.copy_merge_params({"query": query, "time": at_s}))

@@ -166,7 +166,8 @@ def _to_utf8(name: str, path: Path, scratch: Path) -> Path:
     with path.open("rb") as file:  # a spreadsheet's first letter outside ASCII may come late
         blocks = [] if start.startswith(b"{") else iter(partial(file.read, _BLOCK), b"")
         sample = next((block for block in blocks if not block.isascii()), start[:1024] if blocks else start)
-    encoding = encoding_of(sample)
+    # Loading the detector takes longer than reading a small log. UTF-16 with no mark has zeros.
+    encoding = "ascii" if sample.isascii() and b"\0" not in sample else encoding_of(sample)
     if encoding not in ("ascii", "utf-8") or (b"\r" in start and b"\n" not in start):
         with path.open(encoding=encoding, errors="replace") as text:
             return save(name, map(str.encode, iter(partial(text.read, CHUNK), "")), scratch / "text")

@@ -135,3 +135,24 @@ for _ in range(2):
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[(['none', 'sql'], 2)]\n" * 2
     assert "requests.lora" in cli("list", status=2).err
+
+
+def test_the_columns_are_those_that_duckdb_reads_from_each_tables_file():
+    with catalog.new_connection() as db:
+        for table, columns in catalog.columns().items():
+            db.execute(catalog.definitions()[f"parts.{table}"].text)
+            described = db.execute(f"DESCRIBE {table}").fetchall()
+            assert columns == [
+                (name, kind.replace("TIMESTAMP WITH TIME ZONE", "TIMESTAMPTZ"), default or "NULL")
+                for name, kind, _, _, default, _ in described
+            ]
+
+
+@pytest.mark.parametrize("words", [["list"], ["sql", "SELECT count(*) FROM requests"]])
+def test_a_command_that_only_reads_loads_no_library_of_frames(words):
+    stored_run(open_store(), [request(0, [1, 2])])
+    code = (
+        "import sys; from tracefit.flows.cli import main; status = main(sys.argv[1:]);"
+        "print(status, sorted({'numpy', 'polars', 'pyarrow'} & sys.modules.keys()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, *words], text=True).endswith("0 []\n")

@@ -217,7 +217,7 @@ class DoctorOptions:
 
 
 def _store(options: DoctorOptions, common: Common) -> Iterator[Finding]:
-    from tracefit.analysis.store.migrate import NoStore
+    from tracefit.analysis.store.opening import NoStore
     from tracefit.analysis.store.upkeep import accept_loss, examine
 
     try:

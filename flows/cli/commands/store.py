@@ -1,5 +1,6 @@
 """`tracefit sql`, `list`, `show`, `delete` and `compact`: the commands that read and look after the store."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -10,10 +11,11 @@ from tracefit.analysis.document.model import cell
 from tracefit.flows.cli.app import ANSWER, COMMON, STORE, Common, app
 from tracefit.flows.cli.output import fail, print_json, print_table, say
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.workload.options import parse_moment
 
 if TYPE_CHECKING:
     from tracefit.analysis.store import Store
+
+log = logging.getLogger(__name__)
 
 _LISTS = {
     "traces": (
@@ -47,16 +49,22 @@ def list_(
         Default: all of them.
     """
     store = common.open(create=False)
-    tables = {name: store.query(query) for name, query in _LISTS.items() if kind in (None, name)}
+    tables = {
+        name: store.fetch(query, (), lambda answer: (answer.columns, answer.fetchall()))
+        for name, query in _LISTS.items()
+        if kind in (None, name)
+    }
     if common.json:
-        print_json(
-            tables[kind].to_dicts() if kind else {name: table.to_dicts() for name, table in tables.items()}
-        )
+        found = {
+            name: [dict(zip(columns, row, strict=True)) for row in rows]
+            for name, (columns, rows) in tables.items()
+        }
+        print_json(found[kind] if kind else found)
         return
-    for name, table in tables.items():
-        say(f"{name.capitalize()}: {table.height:,}")
-        if table.height:
-            print_table(table.columns, table.iter_rows())
+    for name, (columns, rows) in tables.items():
+        say(f"{name.capitalize()}: {len(rows):,}")
+        if rows:
+            print_table(columns, rows)
             say()
 
 
@@ -146,6 +154,7 @@ def _erase(
     store: "Store", kind: str | None, names: Sequence[str], before: str | None, common: Common
 ) -> None:
     from tracefit.analysis.store.erasing import erase
+    from tracefit.replay.workload.options import parse_moment
 
     cutoff = parse_moment(before, "--before", datetime.now(UTC)) if before else None
     results = [
@@ -172,13 +181,13 @@ def compact(*, drop_tokens_before: str | None = None, common: Common = COMMON) -
         Drop the token times of runs that ended before this date or age. Requests and summaries stay.
     """
     from tracefit.analysis.store import upkeep
-    from tracefit.analysis.store.upkeep import examine
+    from tracefit.replay.workload.options import parse_moment
 
     cutoff = drop_tokens_before and parse_moment(
         drop_tokens_before, "--drop-tokens-before", datetime.now(UTC)
     )
     store = common.open(create=False)
-    problems = examine(store)
+    problems = upkeep.examine(store)
     before, after = upkeep.compact(store, cutoff or None)
     if common.json:
         print_json({"parts_before": before, "parts_after": after})
@@ -200,20 +209,19 @@ def sql(query: str, /, *, csv: bool = False, common: Common = COMMON) -> None:
     csv
         Print CSV that is safe to open in a spreadsheet.
     """
-    import logging
-
     from tracefit.analysis.store.query import ask, write_csv
 
     if csv and common.json:
         raise InputError("--csv and --json each choose the output: keep one.")
-    rows = ask(common.open(create=False), query, limit=None if csv or common.json else _TABLE_ROWS + 1)
+    store = common.open(create=False)
     if csv:
-        write_csv(rows.schema, rows.to_batches(), sys.stdout)
+        names, table = ask(store, query, lambda answer: answer.to_arrow_table())
+        write_csv(names, table.to_batches(), sys.stdout)
     elif common.json:
-        print_json(rows.to_pylist())
+        names, rows = ask(store, query, lambda answer: answer.fetchall())
+        print_json([dict(zip(names, row, strict=True)) for row in rows])
     else:
-        print_table(rows.column_names, zip(*(c.to_pylist() for c in rows[:_TABLE_ROWS].columns), strict=True))
+        names, rows = ask(store, query, lambda answer: answer.limit(_TABLE_ROWS + 1).fetchall())
+        print_table(names, rows[:_TABLE_ROWS])
         if len(rows) > _TABLE_ROWS:
-            logging.getLogger(__name__).warning(
-                "Only %s rows are shown. --csv or --json gives all.", _TABLE_ROWS
-            )
+            log.warning("Only %s rows are shown. --csv or --json gives all.", _TABLE_ROWS)

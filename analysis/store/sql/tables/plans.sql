@@ -38,11 +38,11 @@ CREATE TABLE plans (
     speed DOUBLE,  -- The log's time was compressed by this factor.
     slo_e2e_ms DOUBLE,  -- The SLO's limit on end-to-end time, ms.
     slo_worst_gap_ms DOUBLE,  -- The SLO's limit on the worst gap, ms.
-    slo_classes STRUCT(name VARCHAR, tenant VARCHAR[], min_prompt_tokens INTEGER, max_prompt_tokens INTEGER, ttft_ms DOUBLE, tpot_ms DOUBLE, e2e_ms DOUBLE, worst_gap_ms DOUBLE, attainment DOUBLE, priority INTEGER)[],  -- The SLO's classes in order, each with all of its limits; null if it has none.
+    slo_classes STRUCT("name" VARCHAR, tenant VARCHAR[], min_prompt_tokens INTEGER, max_prompt_tokens INTEGER, ttft_ms DOUBLE, tpot_ms DOUBLE, e2e_ms DOUBLE, worst_gap_ms DOUBLE, attainment DOUBLE, priority INTEGER)[],  -- The SLO's classes in order, each with all of its limits; null if it has none.
     hours INTEGER,  -- Hours of the log, counted from its first request; the last may be a part of one.
     longest_request INTEGER,  -- The log's longest prompt plus output, in tokens.
     whole_slo_attainment DOUBLE,  -- The best fleet's attainment over the whole log, at the expected step time.
-    class_attainments STRUCT(name VARCHAR, attainment DOUBLE)[],  -- The same for each class of the SLO; null if it has none.
+    class_attainments STRUCT("name" VARCHAR, attainment DOUBLE)[],  -- The same for each class of the SLO; null if it has none.
     worst_hour INTEGER,  -- The hour in which its attainment is lowest, from 0.
     worst_hour_requests BIGINT,  -- Requests that arrive in that hour.
     worst_hour_attainment DOUBLE,  -- The share of them that meet the SLO.
@@ -67,7 +67,7 @@ CREATE TABLE plans (
     long_prompt_tokens INTEGER,  -- Prompts from this length on force the fleet's size; null if none do.
     long_prompt_share DOUBLE,  -- Their share of the requests.
     long_prompt_ttft_ms DOUBLE,  -- The limit on their TTFT that the alternatives assume, ms.
-    long_prompt_alternatives STRUCT(name VARCHAR, flags VARCHAR[], replicas INTEGER, gpu_count INTEGER, usd_per_month DOUBLE)[],  -- What the best GPU needs with that limit: alone, with priority, and with a pool.
+    long_prompt_alternatives STRUCT("name" VARCHAR, flags VARCHAR[], replicas INTEGER, gpu_count INTEGER, usd_per_month DOUBLE)[],  -- What the best GPU needs with that limit: alone, with priority, and with a pool.
     api_cached_share DOUBLE,  -- The share of prompt tokens billed at the API's cached price; null if none was given.
     repeated_prefix_share DOUBLE,  -- With an API's price: the share of prompt tokens that an endless cache would serve.
     measured_runs VARCHAR[],  -- The runs that the loop measured and calibrated this plan on.
@@ -98,7 +98,7 @@ CREATE TABLE plans (
     api_compared_up_to DOUBLE,  -- The highest multiple of the traffic at which a fleet was sized to compare it with the API.
     cluster_id VARCHAR,  -- The plan of several models that this one is part of; null for a plan of one model.
     cluster_models INTEGER,  -- The models of that cluster, each of which has a plan.
-    cluster_stock STRUCT(gpu VARCHAR, used INTEGER, owned INTEGER, rented INTEGER, available INTEGER, short INTEGER, usd_per_month DOUBLE)[],  -- The whole cluster's GPUs of each kind. Rented ones are in whole nodes, and short ones are beyond what is available.
+    cluster_stock STRUCT(gpu VARCHAR, used INTEGER, "owned" INTEGER, rented INTEGER, available INTEGER, short INTEGER, usd_per_month DOUBLE)[],  -- The whole cluster's GPUs of each kind. Rented ones are in whole nodes, and short ones are beyond what is available.
     cluster_left_out BIGINT,  -- Requests for logged models that the cluster has no table for.
     cluster_sharing_saves DOUBLE,  -- $ a month that the whole cluster would save if GPUs moved between its models by the hour.
     cluster_model VARCHAR,  -- The name of this model's table.

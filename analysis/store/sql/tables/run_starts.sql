@@ -45,7 +45,7 @@ CREATE TABLE run_starts (
     slo_target DOUBLE,  -- The attainment that the SLO asks for, 0 to 1.
     slo_e2e_ms DOUBLE,  -- The SLO's limit on end-to-end time, ms.
     slo_worst_gap_ms DOUBLE,  -- The SLO's limit on the worst gap, ms.
-    slo_classes STRUCT(name VARCHAR, tenant VARCHAR[], min_prompt_tokens INTEGER, max_prompt_tokens INTEGER, ttft_ms DOUBLE, tpot_ms DOUBLE, e2e_ms DOUBLE, worst_gap_ms DOUBLE, attainment DOUBLE, priority INTEGER)[],  -- The SLO's classes in order, each with all of its limits; null if it has none.
+    slo_classes STRUCT("name" VARCHAR, tenant VARCHAR[], min_prompt_tokens INTEGER, max_prompt_tokens INTEGER, ttft_ms DOUBLE, tpot_ms DOUBLE, e2e_ms DOUBLE, worst_gap_ms DOUBLE, attainment DOUBLE, priority INTEGER)[],  -- The SLO's classes in order, each with all of its limits; null if it has none.
     prediction VARCHAR,  -- JSON: a simulated run's range, and what it rests on.
     clock VARCHAR,  -- What stamped the tokens: kernel, monotonic or simulated.
     warnings VARCHAR[],  -- The message of each of the run's diagnostics.
