@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Compiled code here allocates nothing, so reference counting, which would dominate its time, is off.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
 
 @cache
@@ -38,19 +38,32 @@ def _cache_folder(package: Path) -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-class _Unlinked(codegen.JITCodeLibrary):  # type: ignore[misc]
-    """A function that becomes machine code only within an entry point.
+class _Linked(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """An entry point with all that it calls, optimised in one pass.
 
-    numba would optimise and assemble it, with all that it calls, and then do the same for each caller.
+    numba would make three, of which two serve to remove reference counting.
     """
+
+    def add_linking_library(self, library: Any) -> None:
+        """Each goes after all of its callers, since the linker takes only what is called so far."""
+        for each in (library, *(library._linking_libraries if isinstance(library, _Unlinked) else ())):
+            self._linking_libraries = [*(other for other in self._linking_libraries if other is not each), each]
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
-        pass
+        builder = self._codegen._pass_builder(opt=2)
+        builder.getModulePassManager().run(self._final_module, builder)
 
-    def _finalize_final_module(self) -> None:
+
+class _Unlinked(_Linked):
+    """A function that becomes machine code only within an entry point.
+
+    numba would link, optimise and assemble it, with all that it calls, and then do the same for each caller.
+    """
+
+    def finalize(self) -> None:
         self._finalized = True
 
     def get_pointer_to_function(self, name: str) -> int:
@@ -63,9 +76,11 @@ class _Unlinked(codegen.JITCodeLibrary):  # type: ignore[misc]
         return SimpleNamespace(set_env=lambda name, env: None)
 
 
-class _InternalCompiler(compiler.Compiler):  # type: ignore[misc]
+class _Compiler(compiler.Compiler):  # type: ignore[misc]
     def compile_extra(self, func: Any) -> Any:
-        self.state.library = _Unlinked(self.state.targetctx.codegen(), func.__qualname__)
+        kind = _Unlinked if self.state.flags.no_cpython_wrapper else _Linked
+        self.state.library = kind(self.state.targetctx.codegen(), func.__qualname__)
+        self.state.library.enable_object_caching()
         return super().compile_extra(func)
 
 
@@ -85,9 +100,7 @@ def _announce() -> None:
 
 def _internal(function: Function, **options: bool | str) -> Function:
     """Compiled once: numba would make a copy for each width of integer and each constant that is passed."""
-    dispatcher = numba.njit(no_cpython_wrapper=True, pipeline_class=_InternalCompiler, **options, **_OPTIONS)(
-        function
-    )
+    dispatcher = numba.njit(no_cpython_wrapper=True, pipeline_class=_Compiler, **options, **_OPTIONS)(function)
     resolve = dispatcher.get_call_template
 
     def widened(kind: Any) -> Any:
@@ -117,7 +130,7 @@ def entry_point(function: Function) -> Function:
     folder, usual = _cache_folder(Path(function.__code__.co_filename).parent), numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(folder)
     try:
-        dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+        dispatcher = numba.njit(nogil=True, pipeline_class=_Compiler, **_OPTIONS)(function)
         if folder:
             dispatcher._cache = _Cache(function)
         return cast(Function, dispatcher)

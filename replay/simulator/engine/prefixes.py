@@ -38,11 +38,15 @@ def chain_hashes(hashes: NDArray[np.int64], starts: NDArray[np.int64]) -> None:
 
 @inlined
 def key_of(s: State, engine: Record, request: Record, g: int, position: int) -> int:
-    """Stands for the content of a request's block in group `g`."""
+    """Stands for the content of a request's block in group `g`.
+
+    Neighbouring blocks get neighbouring keys, so that a walk along a prompt reads the index in order.
+    """
     end = (position + 1) * s.groups[g].block_size
     if end > request.shared_blocks * engine.block_size:
-        return mix(request.identity, ~(end + (g << 32)))
-    return mix(s.hashes[request.first_hash + (end - 1) // engine.hash_block_size], end + (g << 32))
+        return mix(request.identity, ~g) + position
+    piece = np.uint32(end - 1) // np.uint32(engine.hash_block_size)
+    return mix(s.hashes[request.first_hash + piece], g) + position
 
 
 @inlined
