@@ -65,7 +65,7 @@ def as_tasks(sized_for: Task, batches: Sequence[Batch]) -> list[list[Sizing]]:
 
 
 def on_dask(address: str) -> FanOut:
-    """Size candidates on the workers of a Dask scheduler. Call it within a flow."""
+    """Size candidates on the workers of a Dask scheduler."""
     try:
         from distributed import Client
         from prefect_dask.task_runners import DaskTaskRunner

@@ -17,6 +17,7 @@ from tracefit.analysis.store.loading import load_workload
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.traces import resolve_version
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.progress import tracking
 from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.workload.curve import CacheCurve, Curve, cache_curve, rebuilt_from
 from tracefit.replay.workload.options import Load, duration_text
@@ -151,7 +152,7 @@ class CacheResult(Result):
         sections += [_tenants(tenants)] if tenants else []
         return Document(
             f"The prefix cache of {self.trace}",
-            f"An endless cache would serve {curve.ceiling:.1%} of the prompt tokens.",
+            _headline(curve),
             evidence=evidence,
             warnings=self.warnings,
             sections=[*sections, *(_savings(self.savings) if self.savings else ())],
@@ -175,16 +176,23 @@ def cache(store: StoreOrPath, request: CacheRequest) -> CacheResult:
         if workload.requests["arrival_s"].null_count():
             raise InputError(f"{name} has no arrival times to size a fleet by. For the curve, drop --model.")
         fitted = workload.prepare(Load(too_long=saving.too_long), fleet.replica.scheduler.max_model_len)
-    curve = cache_curve(workload)
+    with tracking("Finding the cache curve"):
+        curve = cache_curve(workload)
     found = figures(curve, sorted({*curve.sizes(), *request.cache_tokens}))
     save_curve(store, workload, version, found)
     saved, warnings = None, [*curve.warnings]
     if fleet:
-        saved = savings(fitted, curve, fleet, slo, saving, is_peak=bool(selection.window))
+        with tracking("Pricing the cache") as progress:
+            progress.so_far = _headline(curve)
+            saved = savings(fitted, curve, fleet, slo, saving, is_peak=bool(selection.window))
         warnings += (*fitted.warnings, *saved.warnings)
     return CacheResult(
         name, workload.label, curve, found, request.cache_tokens, saved, [*dict.fromkeys(warnings)]
     )
+
+
+def _headline(curve: CacheCurve) -> str:
+    return f"An endless cache would serve {curve.ceiling:.1%} of the prompt tokens."
 
 
 def _percent(share: float | None) -> str:

@@ -1,7 +1,5 @@
 """Where a deployment's cache lies on the curve, and what more cache or another router would save."""
 
-import logging
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from tracefit.analysis.jobs.requests import RemedyOptions
@@ -9,11 +7,10 @@ from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.traffic.fit import behaviour_of
 from tracefit.analysis.whatif.demand import Task, demand_of
 from tracefit.analysis.whatif.remedies import Change, more_cache, other_routers, why_not
-from tracefit.analysis.whatif.runner import CORES
+from tracefit.analysis.whatif.runner import on_all_cores
 from tracefit.analysis.whatif.sizing import size_fleet
 from tracefit.replay.core.diagnostic import Rule
 from tracefit.replay.core.errors import InputError
-from tracefit.replay.core.progress import tracking
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
 from tracefit.replay.runs.diagnostics import EXAMPLE_PRICES, OUTSIDE_TESTED
 from tracefit.replay.simulator.fleet import Fleet
@@ -21,8 +18,6 @@ from tracefit.replay.simulator.memory import GIB
 from tracefit.replay.workload.curve import Curve
 from tracefit.replay.workload.options import Load
 from tracefit.replay.workload.workload import Workload
-
-log = logging.getLogger(__name__)
 
 SLO_ASSUMED = Rule(
     "slo_assumed",
@@ -62,7 +57,6 @@ OFFLOAD_TOO_SMALL = Rule(
 
 
 AS_IT_IS = "as it is"
-_MANY_REQUESTS, _MANY_HASHES = 50_000, 500_000
 _SLO_FACTOR, _IDLE_REQUESTS = 3, 2000
 
 
@@ -166,7 +160,8 @@ def _assumed_slo(workload: Workload, fleet: Fleet) -> Slo:
 def _options(task: Task, fleet: Fleet, trying: RemedyOptions) -> list[Option]:
     """Each change alone. Then more cache with the best router, since a router decides what a cache gets."""
 
-    def sized(change: str, flags: Change) -> Option:
+    def sized(named: tuple[str, Change]) -> Option:
+        change, flags = named
         changed = fleet.with_flags(**flags)
         if reason := why_not(changed):
             return Option(change, flags, reason=reason)
@@ -185,21 +180,20 @@ def _options(task: Task, fleet: Fleet, trying: RemedyOptions) -> list[Option]:
 
     caches = more_cache(fleet, trying)
     changes = {AS_IT_IS: {}, **caches, **other_routers(fleet)}
-    if (count := task.demand.whole.requests.height) > _MANY_REQUESTS or len(task.peak.hashes) > _MANY_HASHES:
-        log.info("Sizing %d fleets on %s requests, which takes a while.", len(changes), f"{count:,}")
-    options = []
-    with tracking("Sizing the changes", len(changes)) as progress, ThreadPoolExecutor(CORES) as pool:
-        for option in pool.map(sized, changes, changes.values()):
-            options.append(option)
-            progress.done += 1
+    options = [*on_all_cores("Sizing the changes", sized, [*changes.items()])]
     routers = [each for each in options if each.replicas and each.change not in caches]
     best = min(routers, key=lambda each: (each.replicas, -(each.hit_rate or 0)), default=None)
     more = [each for each in options if each.replicas and each.change in caches]
     router = [best] if best and best.flags else []
-    for parts in (*([*router, each] for each in more), *([[*router, *more]] if len(more) > 1 else [])):
-        if len(parts) > 1:
-            together = {name: value for each in parts for name, value in each.flags.items()}
-            options.append(sized(" + ".join(each.change for each in parts), together))
+    combined = [
+        (
+            " + ".join(each.change for each in parts),
+            {name: value for each in parts for name, value in each.flags.items()},
+        )
+        for parts in (*([*router, each] for each in more), *([[*router, *more]] if len(more) > 1 else []))
+        if len(parts) > 1
+    ]
+    options += on_all_cores("Sizing the changes together", sized, combined)
     return [options[0], *(_against(options[0], each) for each in options[1:])]
 
 

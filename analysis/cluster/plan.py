@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 import polars as pl
 
@@ -19,7 +18,7 @@ from tracefit.analysis.planning.curve import CostCurve, api_bill
 from tracefit.analysis.planning.plan import PlanResult, describe_best, new_plan, plan_one, store_plan
 from tracefit.analysis.planning.question import PlanRequest
 from tracefit.analysis.planning.record import ClusterShare, Plan
-from tracefit.analysis.planning.search import Sizer, search
+from tracefit.analysis.planning.search import FanOut, Sizer, on_local_cores, search
 from tracefit.analysis.planning.space import Problem, read_problem
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.loading import load_workload
@@ -71,16 +70,17 @@ class _Model:
 @job(PlanRequest)
 def plan(store: StoreOrPath, request: PlanRequest) -> PlanResult | ClusterResult:
     """Find the cheapest fleets that meet an SLO in every hour of a trace: for one model, or for `models`."""
-    if not request.models:
-        return plan_one(store, request)
+    return plan_cluster(open_store(store), request) if request.models else plan_one(store, request)
+
+
+def plan_cluster(store: Store, request: PlanRequest, fan_out: FanOut = on_local_cores) -> ClusterResult:
+    """The plan for a request that has `models`. A flow passes its own way to size candidates."""
     if request.checking.verify or request.checking.loop:
         raise InputError(
             "A plan is verified one model at a time. Plan that model with --serve and --log-model."
         )
-    return _plan_cluster(open_store(store), request.models, request)
-
-
-def _plan_cluster(store: Store, file: Path, request: PlanRequest) -> ClusterResult:
+    file = request.models
+    assert file
     questions, now = read_models(file, request), datetime.now(UTC)
     trace, version = resolve_version(store, request.trace)
     everything = request.selection.model_copy(update={"log_model": "*", "growth": None})
@@ -92,7 +92,9 @@ def _plan_cluster(store: Store, file: Path, request: PlanRequest) -> ClusterResu
                 store, question.model_copy(update={"trace": trace}), read_variable, now
             )
     gpus = {gpu.name: gpu for problem in problems.values() for gpu in problem.space.base.gpus.values()}
-    models = [_searched(store, name, questions[name].log_names, each) for name, each in problems.items()]
+    models = [
+        _searched(store, name, questions[name].log_names, each, fan_out) for name, each in problems.items()
+    ]
 
     if served := [model for model in models if model.options]:
         places = choose([model.options for model in served], [*gpus.values()])
@@ -130,7 +132,7 @@ def _plan_cluster(store: Store, file: Path, request: PlanRequest) -> ClusterResu
     return ClusterResult.load(store, whole.cluster_id)
 
 
-def _searched(store: Store, name: str, log_names: Sequence[str], problem: Problem) -> _Model:
+def _searched(store: Store, name: str, log_names: Sequence[str], problem: Problem, fan_out: FanOut) -> _Model:
     """The stock is the whole cluster's, so the search for one model knows none of it."""
     log.info("Planning %s.", name)
     given, added = problem.space.given, problem.question.flags.keys() & {"served_model_name"}
@@ -146,7 +148,7 @@ def _searched(store: Store, name: str, log_names: Sequence[str], problem: Proble
     )
     question = problem.question
     task = Task.of(problem.demand, problem.slo, question.max_replicas, question.headroom)
-    candidates = search(space, task, Sizer(store, question.spares), question)
+    candidates = search(space, task, Sizer(store, question.spares, fan_out), question)
     return _Model(name, log_names, replace(problem, space=space), task, candidates)
 
 

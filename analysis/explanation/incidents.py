@@ -134,6 +134,7 @@ def explain(subject: Subject, at: str | None = None, trying: RemedyOptions | Non
     incidents, reproduced = [], []
     if periods:
         with tracking("Explaining incidents", len(periods)) as task:
+            task.so_far = f"{whole.overall:.1%} of the requests met the SLO."
             is_calm, calm_s = _calm(outcomes, every)
             twin, twins_outcomes = _twin(subject, trying or RemedyOptions(), is_calm, warnings)
             warnings += [] if is_calm.any() else [NO_CALM_PERIOD()]
@@ -162,7 +163,9 @@ def replicas_needed(subject: Subject, trying: RemedyOptions, *, is_peak: bool) -
         demand = demand_of(subject.workload, subject.fleet.replica.scheduler.max_model_len, is_peak=is_peak)
     except InputError:  # a plan refuses this traffic
         return None
-    return size_fleet(Task.of(demand, subject.slo, headroom=trying.headroom), subject.fleet).sizing.replicas
+    with tracking("Sizing the fleet for the whole log"):
+        task = Task.of(demand, subject.slo, headroom=trying.headroom)
+        return size_fleet(task, subject.fleet).sizing.replicas
 
 
 def moment_text(subject: Subject, t_s: float) -> str:

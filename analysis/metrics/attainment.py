@@ -77,9 +77,9 @@ class RequestLimits:
         }
         return cls(classes, number, limits)
 
-    def exceeded(self, latencies_ms: Mapping[str, Floats]) -> dict[str, Flags]:
+    def exceeded(self, latencies_ms: Mapping[str, Floats], rows: slice = slice(None)) -> dict[str, Flags]:
         """For each limit, which requests exceed it. A NaN, such as a one-token reply's TPOT, never does."""
-        return {name: latencies_ms[name] > limit for name, limit in self.limits_ms.items()}
+        return {name: latencies_ms[name] > limit[rows] for name, limit in self.limits_ms.items()}
 
     def attained(self, missed: Flags, among: Flags | None = None) -> Attained:
         """The attainment of all requests, or of those marked in `among`, which must not be empty."""

@@ -55,15 +55,16 @@ def cache_full(peak_usage: float | None, preemptions: int | None) -> bool | None
     return None if peak_usage is None or preemptions is None else False
 
 
-def latencies_ms(simulation: "Simulation") -> dict[str, NDArray[np.float64]]:
+def latencies_ms(simulation: "Simulation", rows: slice = slice(None)) -> dict[str, NDArray[np.float64]]:
     """Each request's ttft, tpot, e2e and worst_gap so far; NaN where it has none."""
-    times, tokens = simulation.times, simulation.requests["delivered"]
+    times, requests = simulation.times[rows], simulation.requests[rows]
+    tokens, arrival = requests["delivered"].copy(), times["arrival_ns"].copy()  # each is read several times
     first = np.where(tokens > 0, times["first_ns"], np.nan)
-    last = np.where(tokens == simulation.requests["output"], times["last_ns"], np.nan)
+    last = np.where(tokens == requests["output"], times["last_ns"], np.nan)
     return {
-        "ttft": latency(times["arrival_ns"], first) / 1e6,
+        "ttft": latency(arrival, first) / 1e6,
         "tpot": tpot(first, last, tokens) / 1e6,
-        "e2e": latency(times["arrival_ns"], last) / 1e6,
+        "e2e": latency(arrival, last) / 1e6,
         "worst_gap": np.where(tokens > 1, times["worst_gap_ns"], np.nan) / 1e6,
     }
 

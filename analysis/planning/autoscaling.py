@@ -12,7 +12,7 @@ from tracefit.analysis.planning.curve import CostCurve
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.record import Scaling
 from tracefit.analysis.whatif.demand import HOUR_S, Demand, Task, Window, busiest, span_s, token_work
-from tracefit.analysis.whatif.runner import Trial, judged, run_trial
+from tracefit.analysis.whatif.runner import Trial, Watch, run_trial
 from tracefit.analysis.whatif.search import Search, Trials
 from tracefit.analysis.whatif.sizing import Candidate
 from tracefit.replay.core.prices import monthly
@@ -137,5 +137,6 @@ def _simulate(task: Task, best: Candidate, policy: Policy, start: int, cold_star
         ready_s = ready_s[:wanted] + [now_s + cold_start_s] * (wanted - len(ready_s))
         simulation.scale_to(sum(each <= now_s for each in ready_s))
         billed.append(wanted + int(np.count_nonzero(in_flight[wanted:])))
-    simulation.advance()
-    return _Outcome(judged(simulation, task.whole, fleet, load), billed, cold_starts)
+    watch = Watch(simulation, task.whole)
+    watch.advance()
+    return _Outcome(watch.judged(fleet, load), billed, cold_starts)

@@ -5,7 +5,6 @@ A volume is a multiple of the planned users. Each fleet on the curve is sized by
 
 import math
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +15,7 @@ from tracefit.analysis.planning.record import ApiCost, Choice, CurvePoint
 from tracefit.analysis.planning.space import Problem
 from tracefit.analysis.whatif.bill import Bill, bill_of
 from tracefit.analysis.whatif.demand import Demand, Task, busiest, demand_of, span_s
-from tracefit.analysis.whatif.runner import CORES, run_trial
+from tracefit.analysis.whatif.runner import on_all_cores, run_trial
 from tracefit.analysis.whatif.search import Search, Trials, fewest
 from tracefit.analysis.whatif.sizing import Candidate, Sizing
 from tracefit.analysis.whatif.tuning import Tuner
@@ -119,8 +118,8 @@ class CostCurve:
                 self._sized.setdefault((self._key(rival), 1), rival.sizing.replicas)
         unsized = [rival for rival in rivals if (self._key(rival), volume) not in self._sized]
         if unsized and (task := self._task_at(volume)):
-            with ThreadPoolExecutor(CORES) as pool:
-                counts = [*pool.map(lambda rival: self._fewest(rival, volume, task), unsized)]
+            size = partial(self._fewest, volume=volume, task=task)
+            counts = [*on_all_cores(f"Sizing for {volume:g}× the traffic", size, unsized)]
             self._sized |= {(self._key(rival), volume): n for rival, n in zip(unsized, counts, strict=True)}
         return [self._sized.get((self._key(rival), volume)) for rival in rivals]
 
@@ -252,11 +251,11 @@ class CostCurve:
                 and volume > _RETUNED_FROM > tuned_at
                 and (task := self._task_at(volume))
             ):
-                with ThreadPoolExecutor(CORES) as pool:
-                    among = rivals = [
-                        *rivals,
-                        *pool.map(partial(self._retuned, volume=volume, task=task), rivals),
-                    ]
+                retune = partial(self._retuned, volume=volume, task=task)
+                among = rivals = [
+                    *rivals,
+                    *on_all_cores(f"Tuning for {volume:g}× the traffic", retune, rivals),
+                ]
                 tuned_at = volume
             else:
                 break

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,7 @@ from tracefit.analysis.metrics.definitions import latencies_ms
 from tracefit.analysis.metrics.slo import SloClass
 from tracefit.analysis.planning.record import Alternative, LongPrompts
 from tracefit.analysis.whatif.demand import Task
-from tracefit.analysis.whatif.runner import CORES, run
+from tracefit.analysis.whatif.runner import on_all_cores, run
 from tracefit.analysis.whatif.search import Search, Trials
 from tracefit.analysis.whatif.sizing import Candidate, Sizing
 from tracefit.replay.deployment.serve_line import to_words
@@ -106,8 +105,7 @@ def _cheapest(task: Task, candidates: Sequence[Candidate]) -> Candidate:
         replicas = Search(Trials(task), candidate.fleet).fewest("slow")
         return replace(candidate, sizing=Sizing(replicas=replicas)).within_supply()
 
-    with ThreadPoolExecutor(CORES) as pool:
-        return min(pool.map(sized, candidates), key=_cost)
+    return min(on_all_cores("Treating long prompts apart", sized, candidates), key=_cost)
 
 
 def _round_down(tokens: float) -> int:

@@ -23,13 +23,14 @@ from tracefit.analysis.planning.lines import changes_from, serve_lines
 from tracefit.analysis.planning.long_prompts import long_prompts
 from tracefit.analysis.planning.question import Checking, PlanRequest
 from tracefit.analysis.planning.record import RESIZED, Choice, LatencyError, Plan
-from tracefit.analysis.planning.search import FanOut, Sizer, on_local_cores, search
+from tracefit.analysis.planning.search import FanOut, Sizer, best_so_far, on_local_cores, search
 from tracefit.analysis.planning.space import Problem, Space, read_problem
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.store import unique_name
 from tracefit.analysis.whatif.demand import Task, span_s
 from tracefit.analysis.whatif.sizing import Candidate, size_fleet
 from tracefit.replay.core.prices import HOURS_A_MONTH, monthly
+from tracefit.replay.core.progress import tracking
 from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
 from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.runs import diagnostics
@@ -137,7 +138,9 @@ def _make_plan(
 
     candidates = search_in(problem.space)
     made = new_plan(problem, task, candidates, measured_runs)
-    _add_what_ifs(made, problem, task, candidates, search_in)
+    with tracking("Pricing the what-ifs") as progress:
+        progress.so_far = best_so_far(candidates)
+        _add_what_ifs(made, problem, task, candidates, search_in)
     return store_plan(store, made, problem, candidates), candidates
 
 
@@ -199,7 +202,6 @@ def _add_what_ifs(
 ) -> None:
     question, current = problem.question, problem.space.current
     best = candidates[0] if candidates[0].sizing.replicas else None
-    log.info("Pricing the what-ifs, and other volumes of this traffic.")
     curve, rivals = CostCurve(problem, task), leaders(candidates, plan.choices)
     if best:
         describe_best(plan, problem, task, best, curve)

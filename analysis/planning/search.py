@@ -7,7 +7,6 @@ import logging
 import math
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -24,7 +23,7 @@ from tracefit.analysis.planning.space import (
 )
 from tracefit.analysis.store import Store
 from tracefit.analysis.whatif.demand import Demand, Task
-from tracefit.analysis.whatif.runner import CORES
+from tracefit.analysis.whatif.runner import on_all_cores
 from tracefit.analysis.whatif.sizing import Batch, Candidate, Sizing, size_batch
 from tracefit.analysis.whatif.tuning import BUDGET, SEQS, why_not
 from tracefit.replay import simulator
@@ -40,17 +39,7 @@ FanOut = Callable[[Task, Sequence[Batch]], list[list[Sizing]]]
 
 
 def on_local_cores(task: Task, batches: Sequence[Batch]) -> list[list[Sizing]]:
-    """The compiled loop frees the GIL, so threads are enough."""
-    pool = ThreadPoolExecutor(CORES)
-    try:
-        with tracking("Sizing setups", len(batches)) as progress:
-            results = []
-            for sizings in pool.map(partial(size_batch, task), batches):
-                results.append(sizings)
-                progress.done += 1
-            return results
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return [*on_all_cores("Sizing setups", partial(size_batch, task), batches)]
 
 
 @dataclass(frozen=True)
@@ -163,20 +152,30 @@ def search(space: Space, task: Task, sizer: Sizer, question: Question) -> list[C
             for each in sized
         ]
 
-    for gpus in replica_sizes(space.base):
-        batches, unsized = _with_replicas_of(gpus, space, demand, sizer.spares, found)
-        if batches:
-            log.info("Trying %s with %s a replica.", counted(len(batches), "setup"), counted(gpus, "GPU"))
-        found += [*unsized, *size(batches)]
-    if question.search_speculation:
-        found += size(each for leader in _leaders(found) for each in _drafting_less(space, leader))
-    if question.disaggregate:
-        leaders = _leaders(found)
-        found += size(each for leader in leaders for each in _disaggregated(space, leader, leaders))
+    with tracking("Searching") as progress:
+        for gpus in replica_sizes(space.base):
+            batches, unsized = _with_replicas_of(gpus, space, demand, sizer.spares, found)
+            progress.doing = f"Searching with {counted(gpus, 'GPU')} a replica"
+            found += [*unsized, *size(batches)]
+            progress.so_far = best_so_far(found)
+        if question.search_speculation:
+            progress.doing = "Searching with fewer drafts"
+            found += size(each for leader in _leaders(found) for each in _drafting_less(space, leader))
+        if question.disaggregate:
+            leaders, progress.doing = _leaders(found), "Searching with a prefill pool"
+            found += size(each for leader in leaders for each in _disaggregated(space, leader, leaders))
     ranked = _ranked(found)
     others = _other_routers(ranked)
     again = size(Batch([each.fleet], space.tuned) for each in others)
     return _ranked([*(each for each in ranked if all(each is not other for other in others)), *again])
+
+
+def best_so_far(candidates: Sequence[Candidate]) -> str:
+    best = min(candidates, key=lambda each: each.order, default=None)
+    if not (best and best.sizing.replicas):
+        return ""
+    gpus = best.gpu_count(best.sizing.replicas)
+    return f"The cheapest so far is {gpus} × {best.gpu.name}, at ${best.usd_per_month:,.0f} a month."
 
 
 def _in_full(batch: Batch, demand: Demand) -> Iterator[Batch]:

@@ -1,9 +1,10 @@
 """The one way in which a job runs the simulator: to the end, or as a trial that is judged by an SLO."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
@@ -18,7 +19,9 @@ from tracefit.analysis.metrics.definitions import (
 )
 from tracefit.analysis.metrics.summary import Summary, backlog_grows
 from tracefit.analysis.whatif.demand import Hour, Window
+from tracefit.replay.core.progress import tracking
 from tracefit.replay.simulator.calibration import RangeEnd
+from tracefit.replay.simulator.engine.clock import NEVER
 from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import ranges_of
@@ -29,6 +32,23 @@ from tracefit.replay.workload.options import Load
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 _CHECKPOINTS = (0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9)  # shares of the arrivals' span
+_ROWS_AT_A_TIME = 4096  # whose records stay in the processor's cache while their fields are read
+
+
+Item = TypeVar("Item")
+Found = TypeVar("Found")
+
+
+def on_all_cores(doing: str, work: Callable[[Item], Found], items: Sequence[Item]) -> Iterator[Found]:
+    """The results in order, with progress. The compiled loop frees the GIL, so threads are enough."""
+    pool = ThreadPoolExecutor(CORES)
+    try:
+        with tracking(doing, len(items)) as progress:
+            for found in pool.map(work, items):
+                progress.done += 1
+                yield found
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Strain(NamedTuple):
@@ -95,22 +115,19 @@ def run_trial(
     stops = [] if to_the_end else [share * traffic.arrival_s[-1] / load.speed for share in _CHECKPOINTS]
     costs = fleet.step_costs(step_factor)
 
-    def attempt(fleet: Fleet, until_preemption: bool) -> Simulation | None:
-        simulation = Simulation(traffic, load, fleet, costs=costs, slow_gap_ms=window.itl_ms)
+    def attempt(simulated: Fleet, until_preemption: bool) -> Trial | None:
+        simulation = Simulation(traffic, load, simulated, costs=costs, slow_gap_ms=window.itl_ms)
+        watch = Watch(simulation, window, ttft_factor)
         for stop_s in (*stops, None):
-            simulation.advance(stop_s)
-            if until_preemption and simulation.requests["preemptions"].any():
+            watch.advance(stop_s)
+            if until_preemption and watch.preempted:
                 return None
-            if simulation.finished or _slow_gap_excess(simulation, window).max() > 1:
+            if simulation.finished or not watch.may_hold:
                 break
-            if not window.keeps(_misses(simulation, window, ttft_factor, stop_s)[0]):
-                break
-        stopped_s.append(stop_s)
-        return simulation
+        return watch.judged(fleet, load)
 
     # Where no prompts are alike, only a preempted request can use the prefix cache. Until one is, blocks
     # need only be counted, which is faster. With a state that would change the layout.
-    simulation, stopped_s = None, list[float | None]()
     stateless = all(group.kind != "state" for group in fleet.replica.scheduler.cache_groups)
     if (
         fleet.replica.scheduler.enable_prefix_caching
@@ -118,146 +135,151 @@ def run_trial(
         and fleet.is_uniform
         and not len(traffic.hashes)
         and not fleet.replica.offload_gib
+        and (trial := attempt(fleet.with_flags(enable_prefix_caching=False), until_preemption=True))
     ):
-        counted = fleet.with_flags(enable_prefix_caching=False)
-        simulation = attempt(counted, until_preemption=True)
-    simulation = simulation or attempt(fleet, until_preemption=False)
-    assert simulation
-    return judged(simulation, window, fleet, load, ttft_factor, stopped_s[0])
+        return trial
+    trial = attempt(fleet, until_preemption=False)
+    assert trial
+    return trial
 
 
 def missed_requests(window: Window, fleet: Fleet, load: Load) -> Flags:
     """The measured requests that miss the SLO, at the expected step time."""
-    return _misses(run(window.traffic, fleet, load), window, 1.0, None)[0]
+    watch = Watch(Simulation(window.traffic, load, fleet), window)
+    watch.advance()
+    return watch.missed
 
 
-def _latencies(simulation: Simulation, ttft_factor: float, now_s: float | None) -> dict[str, Floats]:
-    """The latencies so far. A request that still waits for its first token has the TTFT of its wait."""
-    latencies = latencies_ms(simulation)
-    if now_s is not None:
-        unanswered = np.isnan(latencies["ttft"])
-        latencies["ttft"][unanswered] = now_s * 1e3 - simulation.times["arrival_ns"][unanswered] / 1e6
-    return with_ttft_scaled(latencies, ttft_factor)
+class Watch:
+    """A simulation of a window, and how its requests have fared so far."""
 
+    def __init__(self, simulation: Simulation, window: Window, ttft_factor: float = 1.0) -> None:
+        self.simulation, self.window, self.ttft_factor = simulation, window, ttft_factor
+        count = len(simulation.times)
+        self.latencies = {name: np.full(count, np.nan) for name in {"ttft", *window.limits.limits_ms}}
+        self.missed = np.zeros(count, np.bool_)  # the measured requests that are sure to miss the SLO
+        self.late = np.zeros(count, np.bool_)  # those of them whose first token is late
+        self.preempted = False
+        self._arrival_ns = simulation.times["arrival_ns"].copy()
+        self._answered = self._arrived = 0  # all requests before these have
 
-def _misses(
-    simulation: Simulation, window: Window, ttft_factor: float, now_s: float | None
-) -> tuple[Flags, Flags]:
-    """The measured requests that are sure to miss the SLO, and those of them whose first token is late."""
-    times, over = simulation.times, window.limits.exceeded(_latencies(simulation, ttft_factor, now_s))
-    refused = (simulation.requests["delivered"] == 0) & times["done"]
-    late = (refused | over.get("ttft", False)) & times["measured"]
-    return np.any([late, *over.values()], axis=0) & times["measured"], late
+    def advance(self, stop_s: float | None = None) -> None:
+        """Run on. A request that then still waits for its first token has the TTFT of its wait."""
+        simulation, window = self.simulation, self.window
+        simulation.advance(stop_s)
+        stop_ns = NEVER if stop_s is None else int(stop_s * 1e9)
+        self._arrived = int(np.searchsorted(self._arrival_ns, stop_ns, "right"))
+        for first in range(self._answered, self._arrived, _ROWS_AT_A_TIME):
+            rows = slice(first, min(first + _ROWS_AT_A_TIME, self._arrived))
+            latencies, done = latencies_ms(simulation, rows), simulation.times["done"][rows]
+            unanswered = np.isnan(latencies["ttft"])
+            if stop_s is not None:
+                latencies["ttft"][unanswered] = stop_s * 1e3 - self._arrival_ns[rows][unanswered] / 1e6
+            latencies = with_ttft_scaled(latencies, self.ttft_factor)
+            for name, known in self.latencies.items():
+                known[rows] = latencies[name]
+            over, measured = window.limits.exceeded(latencies, rows), window.traffic.measured[rows]
+            self.late[rows] = ((unanswered & done) | over.get("ttft", False)) & measured
+            self.missed[rows] = np.any([self.late[rows], *over.values()], axis=0) & measured
+            self.preempted |= bool(simulation.requests["preemptions"][rows].any())
+            if self._answered == first:
+                self._answered += int(np.append(unanswered | ~done, True).argmax())
 
+    @property
+    def may_hold(self) -> bool:
+        return self.window.keeps(self.missed) and bool(self._slow_gap_excess().max() <= 1)
 
-def _slow_gap_excess(simulation: Simulation, window: Window) -> Floats:
-    """`Window.slow_gap_excess`, if every token that is still to come is in time."""
-    if not window.itl_ms:
-        return np.zeros(1)
-    times = simulation.times
-    to_come = np.where(times["done"], 0, window.traffic.output - times["streamed"])
-    return window.slow_gap_excess(times["slow_gaps"], times["gaps"] + to_come)
+    def _slow_gap_excess(self) -> Floats:
+        """`Window.slow_gap_excess`, if every token that is still to come is in time."""
+        if not self.window.itl_ms:
+            return np.zeros(1)
+        times = self.simulation.times
+        to_come = np.where(times["done"], 0, self.window.traffic.output - times["streamed"])
+        return self.window.slow_gap_excess(times["slow_gaps"], times["gaps"] + to_come)
 
+    def _strain(self, hour: int | None) -> Strain:
+        """That of the requests that have arrived, in `hour` if one misses, and in their hardest class."""
+        window, times, limits = self.window, self.simulation.times, self.window.limits
+        among = window.traffic.measured & (hour is None or window.hour == hour)
+        among[self._arrived :] = False
+        latencies = {name: values[among] for name, values in self.latencies.items()}
+        late, slow = np.zeros((2, len(latencies["ttft"])))
+        for name, limit_ms in limits.limits_ms.items():
+            ratio = np.fmax(latencies[name] / limit_ms[among], 0)
+            waited = 2 * latencies["ttft"] > latencies["e2e"] if name == "e2e" else name == "ttft"
+            late, slow = np.maximum(late, ratio * waited), np.maximum(slow, np.where(waited, 0, ratio))
+        found: list[tuple[float, ...]] = [(0, 0, 0, 0)]
+        for number, each in enumerate(limits.classes):
+            if count := np.count_nonzero(own := limits.number[among] == number):
+                target = each.attainment or 1
+                used = [late[own], slow[own], np.maximum(late, slow)[own]]
+                at_target = np.quantile(used, target, axis=1, method="inverted_cdf")
+                misses = np.count_nonzero(self.missed[among] & own)
+                found.append((*at_target, misses / max(1, count * (1 - target))))
+        if window.itl_ms:
+            allowed = times["gaps"][among].sum() * (1 - window.itl_target)
+            excess = times["slow_gaps"][among].sum() / max(1, allowed)
+            # A share of slow gaps grows far faster than a latency.
+            found.append((0, excess**0.25, excess**0.25, excess))
+        return Strain(*np.max(found, axis=0).tolist())
 
-def _strain(
-    simulation: Simulation,
-    window: Window,
-    missed: Flags,
-    hour: int | None,
-    ttft_factor: float,
-    now_s: float | None,
-) -> Strain:
-    """The strain of the requests that have arrived, in `hour` if one misses, and in their hardest class."""
-    times, limits, latencies = simulation.times, window.limits, _latencies(simulation, ttft_factor, now_s)
-    among = times["measured"] & (times["arrival_ns"] <= (np.inf if now_s is None else now_s * 1e9))
-    if hour is not None:
-        among &= window.hour == hour
-    late, slow = np.zeros((2, len(among)))
-    for name, limit_ms in limits.limits_ms.items():
-        ratio = np.nan_to_num(latencies[name] / limit_ms)
-        waited = 2 * latencies["ttft"] > latencies["e2e"] if name == "e2e" else name == "ttft"
-        late, slow = np.maximum(late, ratio * waited), np.maximum(slow, np.where(waited, 0, ratio))
-    found: list[tuple[float, ...]] = [(0, 0, 0, 0)]
-    for number, each in enumerate(limits.classes):
-        if count := np.count_nonzero(own := among & (limits.number == number)):
-            target = each.attainment or 1
-            used = [late[own], slow[own], np.maximum(late, slow)[own]]
-            at_target = np.quantile(used, target, axis=1, method="inverted_cdf")
-            found.append((*at_target, np.count_nonzero(missed & own) / max(1, count * (1 - target))))
-    if window.itl_ms:
-        excess = times["slow_gaps"][among].sum() / max(
-            1, times["gaps"][among].sum() * (1 - window.itl_target)
+    def judged(self, fleet: Fleet, load: Load) -> Trial:
+        """Judge it as far as it has come."""
+        simulation, window, missed = self.simulation, self.window, self.missed
+        config, traffic, requests = fleet.replica.scheduler, window.traffic, simulation.requests
+        measured, meets, slow_gaps = traffic.measured, self.may_hold, self._slow_gap_excess()
+        attained = window.limits.attained(missed, measured)
+        gaps = int(simulation.times["gaps"][measured].sum()) if window.itl_ms else 0
+        prompt_tokens = int(traffic.prompt[measured].sum())
+        summary = Summary(
+            requests=int(measured.sum()),
+            failed=0,
+            prompt_tokens=prompt_tokens,
+            output_tokens=int(requests["delivered"][measured].sum()),
+            slo_attainment=attained.overall,
+            itl_attainment=attainment(int(simulation.times["slow_gaps"][measured].sum()), gaps)
+            if gaps
+            else None,
+            preemptions=len(simulation.preemptions),
+            peak_kv_usage=float(simulation.kv_usage(simulation.fullest).max()),
+            prefix_hit_rate=int(requests["first_hit"][measured].sum()) / prompt_tokens,
         )
-        found.append(
-            (0, excess**0.25, excess**0.25, excess)
-        )  # a share of slow gaps grows far faster than a latency
-    return Strain(*np.max(found, axis=0).tolist())
-
-
-def judged(
-    simulation: Simulation,
-    window: Window,
-    fleet: Fleet,
-    load: Load,
-    ttft_factor: float = 1.0,
-    now_s: float | None = None,
-) -> Trial:
-    """Judge a simulation that has finished, or has come as far as `now_s`."""
-    config, measured, requests = fleet.replica.scheduler, window.traffic.measured, simulation.requests
-    missed, late = _misses(simulation, window, ttft_factor, now_s)
-    attained, slow_gaps = window.limits.attained(missed, measured), _slow_gap_excess(simulation, window)
-    meets = window.keeps(missed) and bool(slow_gaps.max() <= 1)
-    gaps = int(simulation.times["gaps"][measured].sum())
-    prompt_tokens = int(requests["prompt"][measured].sum())
-    summary = Summary(
-        requests=int(measured.sum()),
-        failed=0,
-        prompt_tokens=prompt_tokens,
-        output_tokens=int(requests["delivered"][measured].sum()),
-        slo_attainment=attained.overall,
-        itl_attainment=attainment(int(simulation.times["slow_gaps"][measured].sum()), gaps)
-        if window.itl_ms and gaps
-        else None,
-        preemptions=len(simulation.preemptions),
-        peak_kv_usage=float(simulation.kv_usage(simulation.fullest).max()),
-        prefix_hit_rate=int(requests["first_hit"][measured].sum()) / prompt_tokens,
-    )
-    if simulation.finished:
-        watches_backlog = meets and window.is_peak and not load.concurrency
-        summary = _with_latencies(summary, simulation, ttft_factor, watches_backlog)
-    engines = simulation.state.engines
-    largest_batch = int(engines["most_running"].max())
-    # Admission asks for room for a whole request. With shared prefixes, any change of size changes the hits.
-    longest = int((requests["prompt"] + requests["output"]).max())
-    needed: float = engines["most_blocks"].max() + config.blocks_held(longest, decoding=False) + 1
-    if requests["shared_blocks"].any() or requests["preemptions"].any() or not fleet.is_uniform:
-        needed = np.inf
-    if 2 * np.count_nonzero(late) < np.count_nonzero(missed) or slow_gaps.max() > 1:
-        limited_by = "decode speed"
-    elif cache_full(summary.peak_kv_usage, summary.preemptions):
-        limited_by = "KV cache"
-    elif largest_batch >= config.max_num_seqs and not load.concurrency:
-        limited_by = "max_num_seqs"
-    else:
-        limited_by = "prefill speed"
-    hardest = int(slow_gaps.argmax()) if slow_gaps.max() > 1 else window.hardest_hour(missed)
-    strain = _strain(simulation, window, missed, hardest, ttft_factor, now_s)
-    if summary.overloaded:
-        # A backlog misses whatever the limit on TTFT, and the more so the longer it is.
-        backlog = max(strain.late, 1 + (summary.ttft_p95_ms or 0) / 1000 / (summary.span_s or 1))
-        strain = Strain(backlog, strain.slow, max(backlog, strain.worst), np.inf)
-    return Trial(
-        meets and not summary.overloaded,
-        summary,
-        attained,
-        window.worst_hour(missed),
-        hardest,
-        limited_by,
-        strain,
-        largest_batch,
-        config,
-        float(needed),
-    )
+        if simulation.finished:
+            watches_backlog = meets and window.is_peak and not load.concurrency
+            summary = _with_latencies(summary, simulation, self.ttft_factor, watches_backlog)
+        engines = simulation.state.engines
+        largest_batch = int(engines["most_running"].max())
+        # Admission asks for room for a whole request. With shared prefixes, any other size changes the hits.
+        longest = int((traffic.prompt + traffic.output).max())
+        needed: float = engines["most_blocks"].max() + config.blocks_held(longest, decoding=False) + 1
+        if self.preempted or not fleet.is_uniform or requests["shared_blocks"].any():
+            needed = np.inf
+        if 2 * np.count_nonzero(self.late) < np.count_nonzero(missed) or slow_gaps.max() > 1:
+            limited_by = "decode speed"
+        elif cache_full(summary.peak_kv_usage, summary.preemptions):
+            limited_by = "KV cache"
+        elif largest_batch >= config.max_num_seqs and not load.concurrency:
+            limited_by = "max_num_seqs"
+        else:
+            limited_by = "prefill speed"
+        hardest = int(slow_gaps.argmax()) if slow_gaps.max() > 1 else window.hardest_hour(missed)
+        strain = self._strain(hardest)
+        if summary.overloaded:
+            # A backlog misses whatever the limit on TTFT, and the more so the longer it is.
+            backlog = max(strain.late, 1 + (summary.ttft_p95_ms or 0) / 1000 / (summary.span_s or 1))
+            strain = Strain(backlog, strain.slow, max(backlog, strain.worst), np.inf)
+        return Trial(
+            meets and not summary.overloaded,
+            summary,
+            attained,
+            window.worst_hour(missed),
+            hardest,
+            limited_by,
+            strain,
+            largest_batch,
+            config,
+            float(needed),
+        )
 
 
 def _with_latencies(summary: Summary, simulation: Simulation, ttft_factor: float, backlog: bool) -> Summary:

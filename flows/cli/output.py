@@ -19,6 +19,7 @@ from tracefit.replay.core.progress import UNDER_WAY, handled_by
 log = logging.getLogger(__name__)
 
 _AFTER_S = 1.0
+_PIPED_AFTER_S, _PIPED_RARELY_S = 3.0, 60.0
 
 
 def say(text: str = "") -> None:
@@ -98,14 +99,28 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 @contextmanager
 def status_line(command: str) -> Iterator[None]:
-    """Show on a terminal's last line what the command is doing, once it has taken a second."""
-    started, stack = time.monotonic(), ExitStack()
+    """Show what a long command is doing: on a terminal's last line, or else in a line now and then."""
+    started, stack, ended = time.monotonic(), ExitStack(), threading.Event()
+
+    def so_far() -> str:
+        return "".join(f" {task.so_far}" for task in UNDER_WAY[:] if task.so_far)
 
     def words() -> str:
         tasks = [f"{t.doing} {t.done / t.total:.0%}" if t.total else t.doing for t in UNDER_WAY[:]]
-        return f"{': '.join(tasks) or f'tracefit {command}'} ({time.monotonic() - started:.0f} s)"
+        return f"{': '.join(tasks) or f'tracefit {command}'} ({time.monotonic() - started:.0f} s){so_far()}"
+
+    def write() -> None:
+        due_s, shown = 0.0, ""
+        while not ended.wait(_AFTER_S):
+            spent_s, found = time.monotonic() - started, so_far()
+            if UNDER_WAY and spent_s >= _PIPED_AFTER_S and (spent_s >= due_s or found not in shown):
+                with suppress(OSError):
+                    print(printable(words()), file=sys.stderr, flush=True)
+                due_s, shown = spent_s + min(spent_s, _PIPED_RARELY_S), found
 
     def show() -> None:
+        if ended.wait(_AFTER_S):
+            return
         from rich.console import Console
         from rich.live import Live
         from rich.spinner import Spinner
@@ -123,13 +138,11 @@ def status_line(command: str) -> Iterator[None]:
             Live(console=console, get_renderable=line, transient=True, redirect_stdout=sys.stdout.isatty())
         )
 
-    timer = threading.Timer(_AFTER_S, show)
-    if sys.stderr.isatty():
-        timer.start()
+    thread = threading.Thread(target=show if sys.stderr.isatty() else write, daemon=True)
+    thread.start()
     with stack:
         try:
             yield
         finally:
-            timer.cancel()
-            if timer.is_alive():
-                timer.join()
+            ended.set()
+            thread.join()

@@ -47,7 +47,10 @@ class _Linked(codegen.JITCodeLibrary):  # type: ignore[misc]
     def add_linking_library(self, library: Any) -> None:
         """Each goes after all of its callers, since the linker takes only what is called so far."""
         for each in (library, *(library._linking_libraries if isinstance(library, _Unlinked) else ())):
-            self._linking_libraries = [*(other for other in self._linking_libraries if other is not each), each]
+            self._linking_libraries = [
+                *(other for other in self._linking_libraries if other is not each),
+                each,
+            ]
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
@@ -100,7 +103,9 @@ def _announce() -> None:
 
 def _internal(function: Function, **options: bool | str) -> Function:
     """Compiled once: numba would make a copy for each width of integer and each constant that is passed."""
-    dispatcher = numba.njit(no_cpython_wrapper=True, pipeline_class=_Compiler, **options, **_OPTIONS)(function)
+    dispatcher = numba.njit(no_cpython_wrapper=True, pipeline_class=_Compiler, **options, **_OPTIONS)(
+        function
+    )
     resolve = dispatcher.get_call_template
 
     def widened(kind: Any) -> Any:

@@ -1,4 +1,4 @@
-"""How far long work has come. The library keeps count here, and the command line shows it on a terminal."""
+"""How far long work has come. The library keeps count here, and the command line shows it."""
 
 import logging
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ class Progress:
     doing: str  # such as "Simulating"
     total: float | None = None
     done: float = 0
+    so_far: str = ""  # a sentence with its first results
 
 
 UNDER_WAY: list[Progress] = []  # the outermost first

@@ -8,7 +8,6 @@ from tracefit.analysis.jobs.requests import ManifestsRequest
 from tracefit.analysis.planning.question import PlanRequest, Question
 from tracefit.flows.cli.app import PLAN, Common
 from tracefit.flows.cli.options import command
-from tracefit.replay.core.errors import InputError
 from tracefit.replay.simulator.flags import Assumptions, FleetOptions
 
 RARE = {
@@ -34,7 +33,7 @@ def plan(request: PlanCommand, common: Common) -> Result:
     --current "12xH100 --tensor-parallel-size 4"`
     """
     if request.models and request.dask:
-        raise InputError("--models runs on this machine's cores. Drop --dask.")
+        return _cluster_on_dask(request, request.dask, common)
     if not request.models and (request.checking.loop or request.dask):
         return _as_a_flow(request, common)
     return analysis.plan(common.store, request)
@@ -47,6 +46,16 @@ def manifests(request: ManifestsRequest, common: Common) -> Result:
     Example: `tracefit manifests --out deploy --namespace llm`
     """
     return analysis.manifests(common.store, request)
+
+
+def _cluster_on_dask(request: PlanCommand, address: str, common: Common) -> Result:
+    from tracefit.analysis.cluster.plan import plan_cluster
+    from tracefit.flows.prefect_server import prefect_api
+
+    with prefect_api():
+        from tracefit.flows.plan import on_dask
+
+        return plan_cluster(common.open(), request, on_dask(address))
 
 
 def _as_a_flow(request: PlanCommand, common: Common) -> Result:
