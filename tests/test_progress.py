@@ -1,10 +1,11 @@
-"""The status line, on a real terminal."""
+"""The status line, on a real terminal and in a pipe."""
 
 import json
 import os
 import pty
 import re
 import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -31,17 +32,27 @@ def on_a_terminal(*words):
 
 
 def test_a_long_command_shows_how_far_it_is_and_its_output_stays_clean(server, trace_file):
-    words = ("replay", trace_file([(0.5 * i, 10, 2) for i in range(6)]), "--url", server.url, "--json")
+    words = ("replay", trace_file([(0.5 * i, 10, 2) for i in range(9)]), "--url", server.url, "--json")
     shown, out = on_a_terminal(*words)
     assert re.search(r"Replaying [1-9]\d% \(\d+ s\)", shown)
     assert shown.endswith("\x1b[2K")  # the line is erased at the end
-    assert json.loads(out)["requests"] == 6
+    assert json.loads(out)["requests"] == 9
     piped = subprocess.run([*TRACEFIT, *map(str, words)], capture_output=True, text=True, check=True)
     assert "\x1b" not in piped.stderr
+    assert re.search(r"^Replaying \d+% \(\d+ s\)$", piped.stderr, re.MULTILINE)
+    assert json.loads(piped.stdout)["requests"] == 9
 
 
-def test_a_plan_shows_how_many_setups_it_has_sized(trace_file):
+def test_a_plan_shows_how_many_setups_it_has_sized_and_the_cheapest_so_far(trace_file):
     log = trace_file([(0.02 * i, 500 + i % 900, 50 + i % 200) for i in range(10_000)])
     question = ("--model", "llama-3.3-70b", "--gpu", "H100", "--ttft-ms", 2000, "--tpot-ms", 50)
-    shown, _ = on_a_terminal("plan", log, *question)
-    assert re.search(r"Sizing setups \d+% \(\d+ s\)", shown)
+    often = "from tracefit.flows.cli import main, output as o\n"
+    often += "o._EVERY_S = o._PIPED_AFTER_S = o._PIPED_RARELY_S = 0.02; main()"
+    words = [sys.executable, "-c", often, "plan", *map(str, (log, *question)), "--json"]
+    piped = subprocess.run(words, capture_output=True, text=True, check=True)
+    best = json.loads(piped.stdout)["candidates"][0]
+    assert re.search(r"Searching with \d GPUs a replica: Sizing setups \d+% \(\d+ s\)", piped.stderr)
+    cheapest = (
+        f"The cheapest so far is {best['gpu_count']} × H100-SXM, at ${best['usd_per_month']:,.0f} a month."
+    )
+    assert cheapest in piped.stderr

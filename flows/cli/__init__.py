@@ -20,14 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # What imports make lives to the end, and searching it for cycles would take a fifth of the time.
         gc.set_threshold(100_000, 20, 100)
         atexit.register(gc.freeze)
-    import pydantic
     from cyclopts import CycloptsError
 
     from tracefit.flows.cli import commands
     from tracefit.flows.cli.app import app
     from tracefit.flows.cli.output import fail, logging_to_stderr, status_line
     from tracefit.replay.core.errors import TracefitError, is_interruption
-    from tracefit.replay.core.options import explain
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character still gets the rest
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -41,11 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = app(words, exit_on_error=False, print_error=False)
             sys.stdout.flush()
     except CycloptsError as error:
-        cause = error.__cause__
-        problem = explain(cause) if isinstance(cause, pydantic.ValidationError) else str(error)
-        return fail(f"{problem} (--help lists the options.)", 2)
-    except pydantic.ValidationError as error:
-        return fail(explain(error), 2)
+        return fail(f"{_invalid_options(error.__cause__) or error} (--help lists the options.)", 2)
     except TracefitError as error:
         return fail(str(error), error.exit_status)
     except (KeyboardInterrupt, RuntimeError) as error:
@@ -57,4 +51,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except OSError as error:
         return fail(f"{error}. Check the path, its permissions and the free disk space.", 1)
+    except ValueError as error:
+        if not (problem := _invalid_options(error)):
+            raise
+        return fail(problem, 2)
     return status if isinstance(status, int) else 0
+
+
+def _invalid_options(error: BaseException | None) -> str | None:
+    """The words for pydantic's error, if it is one. Commands that only read the store do without pydantic."""
+    from pydantic import ValidationError
+
+    from tracefit.replay.core.options import explain
+
+    return explain(error) if isinstance(error, ValidationError) else None

@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,10 +10,17 @@ from cyclopts import App, Group, Parameter
 if TYPE_CHECKING:
     from tracefit.analysis.store import Store
 
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("tracefit")
+
+
 app = App(
     name="tracefit",
     help="What your own LLM traffic costs on each vLLM config and GPU.\n\nExample: `tracefit demo`",
-    version=lambda: version("tracefit"),
+    version=_version,
     default_parameter=Parameter(negative=()),
     result_action="return_value",
     suppress_keyboard_interrupt=False,

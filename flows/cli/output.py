@@ -18,7 +18,7 @@ from tracefit.replay.core.progress import UNDER_WAY, handled_by
 
 log = logging.getLogger(__name__)
 
-_AFTER_S = 1.0
+_EVERY_S = 1.0
 _PIPED_AFTER_S, _PIPED_RARELY_S = 3.0, 60.0
 
 
@@ -111,7 +111,7 @@ def status_line(command: str) -> Iterator[None]:
 
     def write() -> None:
         due_s, shown = 0.0, ""
-        while not ended.wait(_AFTER_S):
+        while not ended.wait(_EVERY_S):
             spent_s, found = time.monotonic() - started, so_far()
             if UNDER_WAY and spent_s >= _PIPED_AFTER_S and (spent_s >= due_s or found not in shown):
                 with suppress(OSError):
@@ -119,7 +119,7 @@ def status_line(command: str) -> Iterator[None]:
                 due_s, shown = spent_s + min(spent_s, _PIPED_RARELY_S), found
 
     def show() -> None:
-        if ended.wait(_AFTER_S):
+        if ended.wait(_EVERY_S):
             return
         from rich.console import Console
         from rich.live import Live

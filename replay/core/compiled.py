@@ -44,6 +44,8 @@ class _Linked(codegen.JITCodeLibrary):  # type: ignore[misc]
     numba would make three, of which two serve to remove reference counting.
     """
 
+    _linking_libraries: list[Any]
+
     def add_linking_library(self, library: Any) -> None:
         """Each goes after all of its callers, since the linker takes only what is called so far."""
         for each in (library, *(library._linking_libraries if isinstance(library, _Unlinked) else ())):

@@ -19,7 +19,9 @@ _locate_modules(__name__)
 class Options(BaseModel):
     """Settings that refuse unknown keys, NaN and infinity."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         _locate_modules(cls.__module__)

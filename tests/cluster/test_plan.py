@@ -6,6 +6,7 @@ import tomllib
 import pytest
 
 from tests.cluster.conftest import MODELS
+from tests.planning.dask_cluster import two_dask_workers
 
 TRAFFIC = {"chat": (5, 0), "chat-v2": (3, 0), "code": (4, 0), "gpt-5": (0.5, 0)}
 TWO_KINDS = "[L40S]\nprice_per_hour = 1\n{}\n[H100]\nprice_per_hour = 9\n{}\n"
@@ -36,6 +37,18 @@ def test_each_fleet_meets_its_slo_alone_and_they_share_whole_nodes(cli, sql, gat
     ]
     page = cli("report", "--markdown").out
     assert f"Run 2 models on {sum(gpus)} L40S GPUs" in page
+
+
+@pytest.mark.system
+def test_two_dask_workers_plan_a_cluster_as_one_process_does(prefect, gateway, plan_cluster, tmp_path):
+    asked = (gateway(TRAFFIC), MODELS, TWO_KINDS.format("", ""), "--json")
+    local = plan_cluster(*asked, "--store", tmp_path / "other").json
+    with two_dask_workers() as address:
+        spread = plan_cluster(*asked, "--dask", address).json
+    assert spread["usd_per_month"] == local["usd_per_month"] > 0
+    assert [row | {"plan_id": ""} for row in spread["models"]] == [
+        row | {"plan_id": ""} for row in local["models"]
+    ]
 
 
 @pytest.mark.system

@@ -6,28 +6,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.planning.dask_cluster import two_dask_workers
+
 pytestmark = pytest.mark.system
 
 QUESTION = ("--model", "llama-3.1-8b", "--ttft-ms", 600, "--tpot-ms", 50)
 
 
 def test_two_dask_workers_rank_as_one_process_does(cli, prefect, busy_log, prices, tmp_path):
-    from distributed import Client, LocalCluster
-
     words = ("plan", busy_log, *QUESTION, "--gpu-file", prices, "--json")
     local = cli(*words, "--store", tmp_path / "other").json
-    cluster = LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-    )
-    with cluster, Client(cluster, set_as_default=False) as client:
-        spread = cli(*words, "--dask", cluster.scheduler_address).json
-        executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
-    assert len(executed) == 2
-    assert min(executed.values()) > 0
+    with two_dask_workers() as address:
+        spread = cli(*words, "--dask", address).json
     assert spread["simulated"] == local["simulated"] >= 3
     for kind in ("candidates", "rejected"):
         assert [row | {"plan_id": ""} for row in spread[kind]] == [
