@@ -15,13 +15,17 @@ unexport PYTHONDONTWRITEBYTECODE
 # The editable install links each file, so a new file needs a new install; a folder's date shows one.
 FOLDERS := $(shell find flows replay analysis sample_traces -type d ! -name __pycache__)
 
+# Each kind of test leaves the lines of its plans in a folder, and test-vllm puts them all to real vLLM.
+GATHER = export TRACEFIT_PLAN_LINES="$(CURDIR)/build/plan-lines/$@" && \
+	rm -rf "$$TRACEFIT_PLAN_LINES" && mkdir -p "$$TRACEFIT_PLAN_LINES" &&
+
 .PHONY: demo test test-python test-installs test-system test-vllm test-wheel lint wheel
 
 demo: $(VENV)/installed
 	$(BIN)/tracefit demo
 
 test: $(VENV)/dev-installed
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(GATHER) $(BIN)/pytest -n 2 --dist worksteal
 
 # What can differ between versions of Python: imports, the standard library's parsers, numba, and the client.
 test-python: $(VENV)/dev-installed
@@ -34,12 +38,13 @@ test-installs: $(VENV)/dev-installed $(OLD_DUCKDB) $(RELEASES)
 
 # Slower tests, and those that need sshd, Chromium, an older DuckDB or the earlier releases.
 test-system: $(VENV)/dev-installed wheel $(OLD_DUCKDB) $(RELEASES)
-	TRACEFIT_WHEEL=$$(ls "$(CURDIR)"/dist/*.whl) $(BIN)/pytest -m system -n 2 --dist loadfile --no-loadscope-reorder
+	$(GATHER) TRACEFIT_WHEEL=$$(ls "$(CURDIR)"/dist/*.whl) \
+		$(BIN)/pytest -m system -n 2 --dist loadfile --no-loadscope-reorder
 
 test-vllm: $(VENV)/dev-installed
 	sh tests/vllm/standin/install.sh "$(TRACEFIT_VLLM_VENV)" $(PYTHON)
-	$(BIN)/pytest -m "vllm and not timed" -n 2 --dist loadfile --no-loadscope-reorder
-	$(BIN)/pytest -m "vllm and timed"
+	$(GATHER) $(BIN)/pytest -m "vllm and timed" && \
+		$(BIN)/pytest -m "vllm and not timed" -n 2 --dist loadfile --no-loadscope-reorder
 
 # The demo as a new user meets it: from the wheel, in a clean venv, away from the checkout.
 test-wheel: wheel

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import settings
 
 from tests.fake_server import FakeServer
-from tracefit.analysis.store import open_store, rewriting
+from tests.plan_lines import TABLES, PlanLines
+from tracefit.analysis.store import Store, open_store, rewriting
 from tracefit.flows.cli import main
 
 _prefect_home = tempfile.TemporaryDirectory(prefix="tracefit-prefect-")
@@ -35,6 +36,24 @@ gc.set_threshold(100_000, 20, 100)  # as the command does: imports make most obj
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plan_lines(tmp_path_factory):
+    """The lines of this session's plans. They are left in the folder that the Makefile names, if it does."""
+    gathered, append = PlanLines(), Store.append
+
+    def noting(store, table, rows):
+        append(store, table, rows)
+        if table in TABLES:
+            gathered.add(rows)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Store, "append", noting)
+        yield gathered
+    if folder := os.environ.get("TRACEFIT_PLAN_LINES"):
+        gathered.add_stores_under(tmp_path_factory.getbasetemp())
+        Path(folder, f"{os.getpid()}.json").write_text(json.dumps(gathered.by_model()))
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,8 @@ from tracefit.replay.simulator.fleet import Fleet, Role
 from tracefit.replay.simulator.replica import Replica
 
 DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "device_ids")
-_OF_ONE_LAYOUT = (
-    "nnodes", "node_rank", "data_parallel_size_local", "data_parallel_rank", "data_parallel_start_rank",
-)  # fmt: skip
+_SPANNING = "VLLM_RAY_DP_PACK_STRATEGY"
+_OF_ONE_LAYOUT = ("data_parallel_backend", "data_parallel_size_local", _SPANNING)
 _KV_ROLES = {"prefill": "kv_producer", "main": "kv_consumer"}
 
 
@@ -25,15 +24,17 @@ def with_fitting_line(replica: Replica, written_for_gpus: int) -> Replica:
             return listed >= min(gpus, machine)
         if name == "distributed_executor_backend" and value == "uni":
             return gpus == 1
-        return name not in _OF_ONE_LAYOUT or gpus == written_for_gpus
+        return name not in _OF_ONE_LAYOUT
 
     flags = {name: value for name, value in line.flags.items() if fits(name, value)}
-    if gpus > machine and flags.keys().isdisjoint(_OF_ONE_LAYOUT):
+    env = {name: value for name, value in line.env.items() if fits(name, value)}
+    if gpus > machine:
         flags["distributed_executor_backend"] = "ray"
         if replica.parallel.data > 1:
-            ranks = max(1, machine * replica.parallel.data // gpus)
-            flags |= {"data_parallel_backend": "ray", "data_parallel_size_local": ranks}
-    env = {name: value for name, value in line.env.items() if fits(name, value)}
+            ranks = machine * replica.parallel.data // gpus
+            flags |= {"data_parallel_backend": "ray", "data_parallel_size_local": ranks or 1}
+            if not ranks:  # by default vLLM places each rank on one machine, and fails if it is too large
+                env[_SPANNING] = "span"
     return replace(replica, line=replace(line, flags=flags, env=env))
 
 
@@ -52,5 +53,6 @@ def serve_lines(fleet: Fleet) -> dict[Role, ServeLine]:
 def changes_from(given: ServeLine, line: ServeLine) -> list[str]:
     real = {name: value for name, value in given.flags.items() if flag(name).effect != "unknown"}
     dropped = (f"{name}={value} (dropped)" for name, value in given.env.items() if name not in line.env)
+    new = (f"{name}={value} (set)" for name, value in line.env.items() if name not in given.env)
     withheld = (f"${name} (stands for a value that is not stored: set it)" for name in line.withheld)
-    return [*changes(real, line.flags), *dropped, *withheld]
+    return [*changes(real, line.flags), *dropped, *new, *withheld]

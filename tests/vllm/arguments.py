@@ -5,8 +5,11 @@ says against each, or null.
 """
 
 import json
+import os
 import sys
+from itertools import takewhile
 from pathlib import Path
+from unittest.mock import patch
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
@@ -14,11 +17,13 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 
 def objection(words):
+    assignments = [*takewhile(lambda word: "=" in word, words)]
     try:
-        arguments = parser.parse_args(words)
-        arguments.model = arguments.model_tag
-        validate_parsed_serve_args(arguments)
-        AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
+        with patch.dict(os.environ, (word.split("=", 1) for word in assignments)):
+            arguments = parser.parse_args(words[len(assignments) :])
+            arguments.model = arguments.model_tag
+            validate_parsed_serve_args(arguments)
+            AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
     except (Exception, SystemExit) as error:
         return repr(error)
     return None

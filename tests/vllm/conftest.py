@@ -67,12 +67,16 @@ def programs():
 
 @pytest.fixture
 def objections(vllm_venv, tmp_path):
-    """For each list of words after `vllm serve`, what vLLM says against it at start-up, or None."""
+    """For each list of words after `vllm serve`, what vLLM says against it at start-up, or None.
+
+    Words such as NAME=VALUE in front of the model are its variables.
+    """
+    quiet_with_ray = {"PYTHONPATH": str(vllm_venv / "ray"), "VLLM_LOGGING_LEVEL": "ERROR"}
 
     def ask(lines):
         (tmp_path / "in").write_text(json.dumps(lines))
         words = [vllm_venv / "bin" / "python", "-P", Path(__file__).with_name("arguments.py"), "in", "out"]
-        subprocess.run(words, check=True, cwd=tmp_path, env=os.environ | ENV)
+        subprocess.run(words, check=True, cwd=tmp_path, env=os.environ | ENV | quiet_with_ray)
         return json.loads((tmp_path / "out").read_text())
 
     return ask
