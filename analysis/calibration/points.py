@@ -1,8 +1,6 @@
 """Summary points: a CSV with one measured operating point a row."""
 
-import csv
 import difflib
-import io
 import logging
 import re
 from dataclasses import dataclass, replace
@@ -17,6 +15,7 @@ from tracefit.analysis.calibration.cases import METRICS, Case, Observation
 from tracefit.analysis.calibration.records import MOST_REQUESTS, read_requests
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.options import explain
+from tracefit.replay.core.sheet import Line, read_sheet
 from tracefit.replay.core.text import MIB, read_text
 from tracefit.replay.deployment.flags import table
 from tracefit.replay.deployment.gpus import find_gpu
@@ -131,43 +130,20 @@ def _obstacle(point: Point, row: dict[str, str]) -> str | None:
     return None
 
 
-def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
-    """The filled cells of each row, with its line. The header is the first line that names `gpu`."""
-    try:
-        text = read_text(path, 16 * MIB, "a CSV file of points, and a log as a source", errors="replace")
-        for delimiter in ",;\t|":
-            reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-            for index, (_, cells) in enumerate(rows):
-                if "gpu" in (header := [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]):
-                    _check_header(path, header)
-                    return [
-                        (line, _filled(path, line, header, row))
-                        for line, row in rows[index + 1 :]
-                        if any(row) and row != cells
-                    ]
-    except csv.Error as error:
-        raise InputError(f"Cannot read {path}: {error}. Points are a CSV file.") from None
-    raise InputError(
-        f"{path} has no point to calibrate on: no line names a gpu column. See docs/planning.md."
-    )
-
-
-def _check_header(path: Path, header: list[str]) -> None:
+def _rows(path: Path) -> list[Line]:
     """A misspelt flag would silently take its default. Other unknown columns are the user's own notes."""
+    text = read_text(path, 16 * MIB, "a CSV file of points, and a log as a source", errors="replace")
+    if not (sheet := read_sheet(path, text, ["gpu"])):
+        raise InputError(
+            f"{path} has no point to calibrate on: no line names a gpu column. See docs/planning.md."
+        )
+    header, rows = sheet
     for name in filter(None, header):
-        if header.count(name) > 1:
-            raise InputError(f"{path} has two columns named {name}. Remove one.")
         near = difflib.get_close_matches(name, {*_FLAGS, *Point.model_fields} - {*header}, 1, 0.9)
         if near or (name in _FLAGS.values() and name not in _FLAGS):
             meant = near[0] if near else next(column for column, flag in _FLAGS.items() if flag == name)
             raise InputError(f"{path} has a column {name}, which is not read. Did you mean {meant}?")
-
-
-def _filled(path: Path, line: int, header: list[str], cells: list[str]) -> dict[str, str]:
-    if any(cells[len(header) :]):
-        raise InputError(f"{path}, line {line} has more cells than the header. Quote any that hold a comma.")
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
+    return rows
 
 
 def _model(point: Point, named: str | None, folder: Path) -> Model:

@@ -1,6 +1,5 @@
 """The rows of `comparisons`: for a stored experiment, for two runs, or for a CSV file of throughputs."""
 
-import csv
 import datetime
 import math
 import re
@@ -34,6 +33,7 @@ from tracefit.analysis.store.runs import stored_gaps
 from tracefit.replay.core.diagnostic import Diagnostic
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.prices import usd
+from tracefit.replay.core.sheet import read_sheet
 from tracefit.replay.core.sql import among
 from tracefit.replay.core.text import MIB, read_text
 
@@ -291,7 +291,6 @@ def verdict(change: Change, metric: str) -> str:
 # The CSV file of `tracefit compare`: config,output_tok_s, with a row for each position, in order
 
 _MOST_CONFIGS = 200
-_COLUMNS = ("config", "output_tok_s")
 _PLAIN = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
 _GROUPED = re.compile(r"\d{1,3}(,\d{3})+(\.\d*)?")
 _SUMMING = re.compile(r"(grand |sub)?total:?|sum|mean|average", re.IGNORECASE)
@@ -300,7 +299,12 @@ _SWAP_MARKS = str.maketrans(".,", ",.")
 
 def read_figures(path: Path) -> tuple[list[str], list[float]]:
     """The configs and their throughputs, from the file as a spreadsheet may have saved it."""
-    rows = _figure_rows(path)
+    content = read_text(path, MIB, "a CSV file with a row for each position: config,output_tok_s")
+    if not (sheet := read_sheet(path, content, ("config", "output_tok_s"))):
+        raise InputError(
+            f"{path} has no header with the columns config and output_tok_s. Add one, then a row a position."
+        )
+    rows = [(line, cells.get("config", ""), cells.get("output_tok_s", "")) for line, cells in sheet[1]]
     texts = [re.sub(r"[\s'’]", "", text) for _, _, text in rows]
     # The whole column must read one way: with a decimal point, or with a decimal comma.
     readings = [[_number(text) for text in texts], [_number(text.translate(_SWAP_MARKS)) for text in texts]]
@@ -334,28 +338,3 @@ def read_figures(path: Path) -> tuple[list[str], list[float]]:
 def _number(text: str) -> float:
     """The number in a cell, or 0 if it has none."""
     return float(text.replace(",", "")) if _PLAIN.fullmatch(text) or _GROUPED.fullmatch(text) else 0
-
-
-def _figure_rows(path: Path) -> list[tuple[int, str, str]]:
-    text = read_text(path, MIB, "a CSV file with a row for each position: config,output_tok_s")
-    for delimiter in ",;\t|":
-        reader = csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True)
-        try:
-            table = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        for start, (_, header) in enumerate(table):
-            names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in header]
-            if all(column in names for column in _COLUMNS):
-                body = [(line, cells) for line, cells in table[start + 1 :] if any(cells) and cells != header]
-                if long := next((line for line, cells in body if any(cells[len(names) :])), None):
-                    raise InputError(
-                        f"{path}, line {long}: it has more cells than the header. Quote a number that "
-                        "holds a comma."
-                    )
-                config, value = (names.index(column) for column in _COLUMNS)
-                padded = [(line, cells + [""] * len(names)) for line, cells in body]
-                return [(line, cells[config], cells[value]) for line, cells in padded]
-    raise InputError(
-        f"{path} has no header with the columns config and output_tok_s. Add one, then a row a position."
-    )
