@@ -6,6 +6,7 @@ fit, a coefficient that the data does not pin stays put, and one that the data c
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,6 +59,18 @@ class Problem:
         coefficients = self.coefficients(shift)
         return np.concatenate([case.errors(coefficients) for case in self.cases])
 
+    @cached_property
+    def _noise_factors(self) -> Floats:
+        return np.where(self.column("metric") == "ttft", self.ttft_noise, 1.0)
+
+    def residuals(self, shift: Floats, errors: Floats, weights: Floats, noise: float) -> Floats:
+        both = np.concatenate([errors / (noise * self._noise_factors), shift / self.spread])
+        cauchy = np.sign(both) * np.sqrt(np.log1p(both**2))
+        return np.asarray(cauchy * np.sqrt(np.concatenate([weights, np.ones(len(shift))])))
+
+    def loss(self, shift: Floats, errors: Floats, weights: Floats, noise: float) -> float:
+        return float(np.square(self.residuals(shift, errors, weights, noise)).sum())
+
     def column(self, field: str) -> NDArray[np.str_]:
         """The metric or the fold of each observation."""
         return np.array([getattr(each, field) for case in self.cases for each in case.observed])
@@ -100,25 +113,14 @@ class Fit:
 
     def best_within(self, radius: float, weights: Floats, noise: float) -> Floats:
         """The best shift that is no further than `radius` from this one."""
-        scale = _scale(self.problem, noise)
 
         def residuals(shift: Floats) -> Floats:
             errors = self.errors + self.slopes @ (shift - self.shift)
-            return _residuals(errors / scale, weights, shift / self.problem.spread)
+            return self.problem.residuals(shift, errors, weights, noise)
 
         limit = np.log(_REACH)
         bounds = np.maximum(self.shift - radius, -limit), np.minimum(self.shift + radius, limit)
         return np.asarray(least_squares(residuals, self.shift, bounds=bounds).x)
-
-
-def _scale(problem: Problem, noise: float) -> Floats:
-    return noise * np.where(problem.column("metric") == "ttft", problem.ttft_noise, 1.0)
-
-
-def _residuals(errors: Floats, weights: Floats, distances: Floats) -> Floats:
-    both = np.concatenate([errors, distances])
-    cauchy = np.sign(both) * np.sqrt(np.log1p(both**2))
-    return np.asarray(cauchy * np.sqrt(np.concatenate([weights, np.ones(len(distances))])))
 
 
 def solve_from_several_starts(problem: Problem) -> Fit:
@@ -133,13 +135,7 @@ def solve_from_several_starts(problem: Problem) -> Fit:
         for powers in _EXPLANATIONS:
             start = np.array([powers.get(name, 0.0) * (name in problem.spreads) for name in _NAMES]) * gap
             fits.append(solve(problem, start.clip(-limit, limit)))
-    scale = _scale(problem, problem.noise)
-    return min(
-        fits,
-        key=lambda fit: np.square(
-            _residuals(fit.errors / scale, problem.weights, fit.shift / problem.spread)
-        ).sum(),
-    )
+    return min(fits, key=lambda fit: problem.loss(fit.shift, fit.errors, problem.weights, problem.noise))
 
 
 def solve(problem: Problem, start: Floats | None = None) -> Fit:
@@ -155,11 +151,7 @@ def solve(problem: Problem, start: Floats | None = None) -> Fit:
         if (step := np.abs(shift - fit.shift).max()) < _PROBE / 3:
             break
         errors = problem.errors(shift)
-        before, after = (
-            np.square(_residuals(e / _scale(problem, noise), weights, s / problem.spread)).sum()
-            for e, s in ((fit.errors, fit.shift), (errors, shift))
-        )
-        if after < before:
+        if problem.loss(shift, errors, weights, noise) < problem.loss(fit.shift, fit.errors, weights, noise):
             fit, radius = Fit.at(problem, shift, errors), min(1.0, 2 * radius)
         else:
             radius = step / 3
