@@ -30,7 +30,7 @@ from tracefit.replay.servers.endpoint import (
     Endpoint,
     ReadSecret,
     base_url,
-    checked_key,
+    read_variable,
     server_at,
 )
 from tracefit.replay.servers.launch import CannotStart
@@ -80,11 +80,8 @@ class UrlBackend(LiveBackend[UrlKeys]):
         return 60.0 if switches else 0.0
 
     def running(self, config: Config) -> Endpoint | None:
-        def read(name: str) -> str:  # a Prefect block can be read only once the flow runs
-            return checked_key(os.environ.get(name.removeprefix("env:")), name)
-
         own = self.keys_of(config)
-        return None if own.switch_command else own.endpoint(self.server.api_key, read)
+        return None if own.switch_command else own.endpoint(self.server.api_key, read_variable)
 
     def secret_names(self) -> list[str]:
         return [

@@ -1,14 +1,12 @@
-"""Usage: python -m tracefit.replay.client SCHEDULE JOURNAL [--detached]
+"""Usage: python -m tracefit.replay.client SCHEDULE JOURNAL
 
-The client stops when its standard input closes, which is how it learns that its parent has died.
-With --detached it stops only at a signal or at the schedule's end.
+The client stops at a signal or at the schedule's end.
 """
 
 import gc
 import multiprocessing
 import os
 import resource
-import select
 import signal
 import sys
 import time
@@ -32,7 +30,7 @@ def _requests(schedule: Path, process: int) -> Iterator[Request]:
         yield from (request for request in map(decode, lines) if request.process == process)
 
 
-def main(schedule: Path, journal: Path, detached: bool) -> int:
+def main(schedule: Path, journal: Path) -> int:
     with schedule.open("rb") as lines:
         settings = msgspec.json.decode(next(lines), type=Settings)
     with suppress(ValueError, OSError):
@@ -50,7 +48,7 @@ def main(schedule: Path, journal: Path, detached: bool) -> int:
     def stopped() -> bool:
         if os.getpid() != leader:
             return bool(stop[0]) or os.getppid() != leader
-        if (not detached and select.select([0], [], [], 0)[0]) or any(other.exitcode for other in others):
+        if any(other.exitcode for other in others):
             stop[0] = 1
         return bool(stop[0])
 
@@ -85,4 +83,4 @@ def main(schedule: Path, journal: Path, detached: bool) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]), "--detached" in sys.argv[3:]))
+    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2])))

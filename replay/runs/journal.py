@@ -32,7 +32,6 @@ def check_processes(load: Load, processes: int) -> None:
 
 def write_schedule(path: Path, workload: Workload, load: Load, settings: Settings) -> None:
     """`settings` says how to reach the server; the rest comes from the workload and the load."""
-    check_processes(load, settings.processes)
 
     def microseconds(column: str) -> pl.Expr:
         return (pl.col(column).fill_null(0) * 1e6 / load.speed).round().cast(pl.Int64)

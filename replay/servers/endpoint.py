@@ -1,17 +1,14 @@
 """A server that is up, and how the timed client reaches it."""
 
-import json
 import os
 import re
-import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 from urllib.parse import urlsplit
 
-from tracefit.replay.client.messages import HEADERS_VARIABLE
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.deployment.harmless import harmless_url
 
@@ -23,45 +20,18 @@ SECRET_NAME = re.compile(r"(env:)?[A-Z_][A-Z0-9_]*|env:[A-Za-z_]\w*|prefect:[a-z
 _OUR_HEADERS = ("content-length", "content-type", "connection", "transfer-encoding", "accept-encoding")
 
 
-class ClientProcess(Protocol):
-    """The timed client, wherever it runs."""
+class Process(Protocol):
+    """A command that runs here or on another machine."""
 
-    def wait(self, timeout_s: float) -> bool:
-        """Wait a while, update the journal on this machine, and return whether the client has ended."""
+    def wait(self, seconds: float = 0) -> int | None:
+        """The exit status, or None if the command is still running by then."""
 
-    def stop(self) -> str:
-        """End the client if it still runs, and return what it printed."""
+    def output(self) -> str:
+        """The end of the command's output."""
 
 
-class LocalClient:
-    """The client as a child process. It ends when this process does, however that happens."""
-
-    def __init__(self, schedule: Path, journal: Path, headers: Mapping[str, str]) -> None:
-        self._log = journal.with_suffix(".log")
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tracefit.replay.client", schedule, journal],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=os.environ | {HEADERS_VARIABLE: json.dumps(dict(headers))},
-                start_new_session=True,  # Ctrl-C comes to us, and we stop it in good order
-            )
-
-    def wait(self, timeout_s: float) -> bool:
-        try:
-            self._process.wait(timeout_s)
-        except subprocess.TimeoutExpired:
-            return False
-        return True
-
-    def stop(self) -> str:
-        assert self._process.stdin
-        self._process.stdin.close()
-        if not self.wait(10):
-            self._process.kill()
-            self._process.wait()
-        return self._log.read_text(errors="replace")
+# Runs the timed client on a schedule, a journal and variables. Each wait brings the journal up to date.
+RunClient = Callable[[Path, Path, Mapping[str, str]], AbstractContextManager[Process]]
 
 
 @dataclass(frozen=True)
@@ -74,7 +44,7 @@ class Endpoint:
     metrics_urls: Sequence[str] = ()  # of the engines behind a router
     ours: bool = False  # we started it, so it is the engine itself, on loopback
     transport: "httpx.BaseTransport | None" = None  # carries our own calls there, if that is another machine
-    start_client: Callable[[Path, Path, Mapping[str, str]], ClientProcess] = LocalClient
+    run_client: RunClient | None = None  # if the client runs on another machine
     check: Callable[[], None] = lambda: None  # raises RunError if the server has died or the run must stop
     gpu: str | None = None  # as nvidia-smi beside the client shows it, or as its provider names it
     gpu_uuid: str | None = None

@@ -17,7 +17,7 @@ from typing import Protocol
 from tracefit.replay.core.errors import RunError
 from tracefit.replay.servers.agent import downloaded, free_port
 from tracefit.replay.servers.config import Config
-from tracefit.replay.servers.endpoint import Endpoint, bearer
+from tracefit.replay.servers.endpoint import Endpoint, Process, bearer
 from tracefit.replay.servers.probe import is_healthy
 from tracefit.replay.servers.process import guarded, last_lines
 
@@ -80,11 +80,6 @@ _FAULTS: tuple[tuple[str, type[RunError], str], ...] = (
 def fault_in(output: str) -> tuple[type[RunError], str]:
     """The kind of failure that a log shows, with its remedy. By default it is the config's."""
     return next(((kind, said) for sign, kind, said in _FAULTS if re.search(sign, output)), (CannotStart, ""))
-
-
-class Process(Protocol):
-    def wait(self, seconds: float = 0) -> int | None: ...
-    def output(self) -> str: ...
 
 
 class Host(Protocol):

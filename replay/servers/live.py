@@ -4,9 +4,11 @@ import json
 import logging
 import re
 import secrets
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate
@@ -15,7 +17,7 @@ from pathlib import Path
 import msgspec
 import polars as pl
 
-from tracefit.replay.client.messages import Corpus, Settings
+from tracefit.replay.client.messages import HEADERS_VARIABLE, Corpus, Settings
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.core.text import MIB, read_text
@@ -27,7 +29,7 @@ from tracefit.replay.runs.journal import JOURNAL, JournalReader, check_processes
 from tracefit.replay.runs.run import OK, REQUEST_SCHEMA, Run, RunInfo, Tables, conform
 from tracefit.replay.runs.server_metrics import GPU_COMMAND, METRIC_NAMES
 from tracefit.replay.servers.config import Config, Engine
-from tracefit.replay.servers.endpoint import Endpoint
+from tracefit.replay.servers.endpoint import Endpoint, Process
 from tracefit.replay.servers.probe import (
     TRIAL_PROMPT_TOKENS,
     is_healthy,
@@ -36,7 +38,7 @@ from tracefit.replay.servers.probe import (
     send_trial,
     settings_for,
 )
-from tracefit.replay.servers.process import poll
+from tracefit.replay.servers.process import guarded, poll
 from tracefit.replay.traces.tokenizer import load_tokenizer
 from tracefit.replay.workload.options import ClientOptions, Load
 from tracefit.replay.workload.workload import Workload
@@ -317,16 +319,18 @@ class LiveServer:
     ) -> Iterator[Tables]:
         self.checked.settings.salt = salt
         reader, ended = JournalReader(folder / JOURNAL), []
+        progress, status = _Progress(workload.measured.height), None
+        run_client = self.endpoint.run_client or _run_client_here
+        env = {HEADERS_VARIABLE: json.dumps(dict(self.endpoint.headers))}
         # The schedule may hold the user's text, so it stays out of `folder`, which is in the store.
-        schedule = Path((private := tempfile.TemporaryDirectory(prefix="tracefit-")).name, "schedule")
-        write_schedule(schedule, workload, load, self.checked.settings)
-        client = self.endpoint.start_client(schedule, folder / JOURNAL, self.endpoint.headers)
-        progress = _Progress(workload.measured.height)
-        try:
-            over = False
-            with tracking("Replaying", progress.planned) as task:
-                while not over:
-                    over = client.wait(_FOLLOW_EVERY_S)
+        with tempfile.TemporaryDirectory(prefix="tracefit-") as private:
+            write_schedule(schedule := Path(private, "schedule"), workload, load, self.checked.settings)
+            with (
+                run_client(schedule, folder / JOURNAL, env) as client,
+                tracking("Replaying", progress.planned) as task,
+            ):
+                while status is None:
+                    status = client.wait(_FOLLOW_EVERY_S)
                     for batch in reader.batches():
                         ended.append(batch.requests.select("request_id", came="output_tokens"))
                         progress.add(batch.requests)
@@ -334,9 +338,7 @@ class LiveServer:
                         yield batch
                     progress.show()
                     self.endpoint.check()
-        finally:
-            output = client.stop()
-            private.cleanup()
+                output = client.output() if status else ""
         info.clock = reader.clock
         if not reader.endings:
             raise RunError(f"The load generator stopped before the end. {output[-1500:] or 'It was killed.'}")
@@ -372,6 +374,12 @@ class LiveServer:
         raise RunError(
             f"The server ({self.endpoint.name}) went down during the run. See its log, and run again."
         )
+
+
+def _run_client_here(
+    schedule: Path, journal: Path, env: Mapping[str, str]
+) -> AbstractContextManager[Process]:
+    return guarded([sys.executable, "-P", "-m", "tracefit.replay.client", str(schedule), str(journal)], env)
 
 
 def _diagnose(reader: JournalReader, progress: "_Progress") -> Iterator[str]:

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import itertools
-import json
 import logging
 import sysconfig
 import time
@@ -16,7 +15,6 @@ from pathlib import Path, PurePosixPath
 
 import httpx
 
-from tracefit.replay.client.messages import HEADERS_VARIABLE
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.core.text import MIB
 from tracefit.replay.deployment.flags import number_in
@@ -124,7 +122,7 @@ class RemoteHost:
         return replace(
             bare,
             transport=Loopback(self.link),
-            start_client=self._start_client,
+            run_client=self._run_client,
             gpu=self.gpu,
             gpu_uuid=self.gpu_uuid,
             visible_gpus=self.visible_gpus if bare.visible_gpus is None else bare.visible_gpus,
@@ -208,12 +206,20 @@ class RemoteHost:
         ]
         return self.start(docker, private, home, after=["docker", "rm", "--force", container]), env
 
-    def _start_client(self, schedule: Path, journal: Path, headers: Mapping[str, str]) -> "RemoteClient":
+    @contextmanager
+    def _run_client(self, schedule: Path, journal: Path, env: Mapping[str, str]) -> Iterator["RemoteClient"]:
         folder = f"run-{next(self._numbers)}"
         self.put(schedule, f"{folder}/schedule")
-        command = [self.python, "-m", _CLIENT, f"{folder}/schedule", f"{folder}/journal", "--detached"]
-        env = {"PYTHONPATH": f"{self.folder}/lib", HEADERS_VARIABLE: json.dumps(dict(headers))}
-        return RemoteClient(self.start(command, env, self.folder), folder, journal)
+        command = [self.python, "-m", _CLIENT, f"{folder}/schedule", f"{folder}/journal"]
+        job = self.start(command, {"PYTHONPATH": f"{self.folder}/lib", **env}, self.folder)
+        client = RemoteClient(self.link, job.name, f"{folder}/journal", journal)
+        try:
+            yield client
+        finally:
+            client.stop()
+            with suppress(RunError, OSError):
+                client.copy_journal(hurried=True)
+                self.link.call("remove", path=folder, hurried=True)
 
     def _install_client(self, abi: str) -> None:
         """Use the host's own libraries, as beside vLLM; else ours, if they fit; else those from pip."""
@@ -252,34 +258,23 @@ def _at_home(path: str, home: str) -> str:
 
 
 @dataclass(frozen=True)
-class RemoteClient:
+class RemoteClient(RemoteProcess):
     """The timed client on the host. Its journal is copied here as it grows."""
 
-    job: RemoteProcess
-    folder: str
+    journal_there: str
     journal: Path
 
-    def wait(self, timeout_s: float) -> bool:
-        over = self.job.wait(timeout_s) is not None
-        self._copy(hurried=False)
-        return over
+    def wait(self, seconds: float = 0) -> int | None:
+        status = super().wait(seconds)
+        self.copy_journal(hurried=False)
+        return status
 
-    def stop(self) -> str:
-        self.job.stop()
-        with suppress(RunError, OSError):
-            self._copy(hurried=True)
-            self.job.link.call("remove", path=self.folder, hurried=True)
-            return self.job.output()
-        return ""
-
-    def _copy(self, hurried: bool) -> None:
+    def copy_journal(self, hurried: bool) -> None:
         with self.journal.open("ab") as file:
             size = CHUNK_BYTES
             while size == CHUNK_BYTES:
-                path, offset = f"{self.folder}/journal", file.tell()
-                size = file.write(
-                    base64.b64decode(self.job.link.call("read", path=path, offset=offset, hurried=hurried))
-                )
+                data = self.link.call("read", path=self.journal_there, offset=file.tell(), hurried=hurried)
+                size = file.write(base64.b64decode(data))
 
 
 class Loopback(httpx.BaseTransport):

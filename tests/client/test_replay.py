@@ -146,7 +146,7 @@ def test_two_processes_send_each_request_once_as_one_run(cli, sql, server, trace
 
 def _client():
     return next(
-        (p for p in psutil.Process().children(recursive=True) if "tracefit.replay.client" in p.cmdline()),
+        (p for p in psutil.Process().children(recursive=True) if "tracefit.replay.client" in p.cmdline()[:4]),
         None,
     )
 
