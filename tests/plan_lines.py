@@ -21,6 +21,8 @@ class PlanLines:
     def add(self, rows):
         """`rows` are from one of `TABLES`."""
         for row in rows.to_dicts():
+            if row.get("limited_by") == "start-up":  # the plan itself says that vLLM would not start it
+                continue
             self.lines.setdefault(row["plan_id"], set()).update(filter(None, map(row.get, COLUMNS)))
             if row.get("model"):
                 self.models[row["plan_id"]] = row["model"]

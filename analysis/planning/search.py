@@ -203,11 +203,11 @@ def _with_replicas_of(
                 configs[0], Sizing(), spares, shortens_context=space.shortens_context(configs[0])
             )
             affordable = _affordable(first, found)
-            if affordable is not None and affordable < space.base.replicas:
+            if refusal := _outgrows_a_node(first) or why_not(first.fleet, demand.longest_request):
+                unsized.append(replace(first, sizing=Sizing(limited_by="start-up", reason=refusal)))
+            elif affordable is not None and affordable < space.base.replicas:
                 reason = "Its smallest fleet costs more than another setup on this GPU."
                 unsized.append(replace(first, sizing=Sizing(dropped=True, reason=reason)))
-            elif refusal := _outgrows_a_node(first) or why_not(first.fleet, demand.longest_request):
-                unsized.append(replace(first, sizing=Sizing(limited_by="start-up", reason=refusal)))
             else:
                 batches.append(Batch(configs, space.tuned, affordable))
     return batches, unsized

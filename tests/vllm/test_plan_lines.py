@@ -61,10 +61,19 @@ def as_on_disk(name, config):
 
 
 def words_of(line, model):
-    """The line's variables and words as a shell hands them over, with the model in a folder here."""
-    words = shlex.split(re.sub(r"\$\{(\w+):\?\}|\$(\w+)", "set-by-the-user", line))
+    """The line's variables and words as a shell hands them over, with the model in a folder here.
+
+    Any text will do for a key. Another value that the plan withholds is unknown, so its flag is left out.
+    """
+    words = shlex.split(line)
+    flags = [*words[words.index("serve") + 2 :], ""]
+    known = [
+        word
+        for before, word, after in zip(["", *flags], flags, flags[1:], strict=False)
+        if "--api-key" in (before, word) or not re.search(r"\$[{A-Za-z_]", f"{word} {after}")
+    ]
     variables = [f"{name}={value}" for name, value in read_line(line).env.items() if "$" not in value]
-    return [*variables, str(model), *words[words.index("serve") + 2 :]]
+    return [*variables, str(model), *known]
 
 
 def test_vllm_accepts_every_line(cli, objections, plan_lines, shared, trace_file, tmp_path):
@@ -76,6 +85,8 @@ def test_vllm_accepts_every_line(cli, objections, plan_lines, shared, trace_file
         words = (str(word).format(model=model, pairs=pairs) for word in question)
         plan = cli("plan", log, "--model", model, "--ttft-ms", 1500, *words, "--json").json
         assert plan["candidates"], question
+    # Its nine heads cannot be split over the GPUs of the larger setups.
+    cli("plan", log, "--model", "smollm2-135m", "--gpu", "L4", "--ttft-ms", 1500)
     folders, asked = {}, {}
     for gathered in (plan_lines.by_model(), *left_by_other_tests()):
         for name, entry in gathered.items():
