@@ -4,7 +4,7 @@ import pytest
 
 from tests.vllm.conftest import MODEL
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timed, pytest.mark.usefixtures("no_report")]
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("no_report")]
 
 FLAGS = {
     "max_num_seqs": 8,

@@ -19,7 +19,7 @@ def run_offline(vllm_venv):
     ).strip()
 
 
-@pytest.mark.timed
+@pytest.mark.alone
 def test_continuous_batching_in_transformers_gains_only_with_concurrency(
     cli, sql, vllm_venv, run_offline, tmp_path
 ):

@@ -11,7 +11,7 @@ from tests.rental.hosts import processes_of, running_sshd
 from tests.vllm.conftest import ENV, MODEL
 from tests.waiting import TRACEFIT, wait_for
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timed]
+pytestmark = pytest.mark.vllm
 
 NAME = """it's a "name" $(touch hacked) `id`"""
 

@@ -9,7 +9,7 @@ import pytest
 
 from tracefit.replay.runs.server_metrics import samples
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timed]
+pytestmark = pytest.mark.vllm
 
 _QUEUED = """SELECT phase, sum(ms) / 1000 AS s FROM request_phases
     WHERE inferred AND phase IN ('sequence_slots', 'kv_cache', 'token_budget') GROUP BY phase"""

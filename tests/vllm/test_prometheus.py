@@ -12,7 +12,7 @@ from tests.vllm.test_simulator import poisson
 from tests.waiting import wait_for
 from tracefit.replay.runs.server_metrics import samples
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timed]
+pytestmark = pytest.mark.vllm
 TOTALS = ("prompt_tokens_count", "prompt_tokens_sum", "generation_tokens_sum")
 
 

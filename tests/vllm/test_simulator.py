@@ -30,7 +30,6 @@ def test_fresh_logs_of_the_real_scheduler_match_exactly(vllm_venv, tmp_path, mod
             assert step_log(case["config"], case["requests"]) == case["expected"], path.name
 
 
-@pytest.mark.timed
 def test_the_same_trace_takes_as_long_and_is_preempted_as_often(cli, start_vllm, trace_file):
     rng = random.Random(1)
     trace = trace_file([(0.05 * i, rng.randint(8, 160), rng.randint(60, 160)) for i in range(120)])
@@ -52,7 +51,6 @@ def test_the_same_trace_takes_as_long_and_is_preempted_as_often(cli, start_vllm,
         assert ours[metric] == pytest.approx(real[metric], rel=0.02)
 
 
-@pytest.mark.timed
 def test_vllms_own_benchmark_runs_on_the_emulator(vllm_venv, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     (program,) = vllm_venv.glob("lib/*/site-packages/vllm/vllm-rs")
@@ -79,7 +77,6 @@ def poisson(seed, count, rate, prompts, outputs):
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
-@pytest.mark.timed
 def test_the_loop_learns_step_times_that_it_was_not_told(
     cli, sql, prefect, vllm_venv, start_vllm, trace_file, tmp_path
 ):
