@@ -5,13 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.measuring import CACHE_ROOT, Usage, measure
+from benchmarks.measuring import CACHE_ROOT, Usage, succeeded
 
 VENV = CACHE_ROOT / "aisimulate"
 TRACES = Path(__file__).resolve().parents[2] / "shared" / "traces"
 AZURE = TRACES / "azure2023_conv.csv"
 # What both simulators are given.
 MODEL, GPU, MAX_NUM_SEQS, BUDGET = "meta-llama/Meta-Llama-3.1-8B", "H100-SXM", 256, 8192
+SIMULATED = (
+    *("--model", MODEL, "--gpu", GPU, "--no-enable-prefix-caching"),
+    *("--max-num-seqs", MAX_NUM_SEQS, "--max-num-batched-tokens", BUDGET),
+)
 
 
 def install() -> None:
@@ -46,7 +50,4 @@ def predict(trace: Path, folder: Path) -> Usage:
     file, out = folder / f"{trace.stem}.yaml", folder / f"{trace.stem}-out"
     file.write_text(json.dumps(config))  # JSON is YAML
     words = ("env", "HF_HUB_OFFLINE=1", VENV / "bin" / "aisimulate", "predict", "--config", file)
-    usage = measure(*words, "--output-dir", out, "--overwrite")
-    if usage.status:
-        sys.exit(f"AISimulate failed. Run it by hand: {' '.join(map(str, words))}")
-    return usage
+    return succeeded(*words, "--output-dir", out, "--overwrite")

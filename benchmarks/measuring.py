@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,25 @@ def measure(*words: object) -> Usage:
         out.seek(0)
         cpu_s = usage.ru_utime + usage.ru_stime
         return Usage(child.returncode, wall_s, cpu_s, usage.ru_maxrss * 1024 / 1e9, out.read())
+
+
+def succeeded(*words: object) -> Usage:
+    if (usage := measure(*words)).status:
+        sys.exit(f"This failed. Run it by hand: {' '.join(map(str, words))}")
+    return usage
+
+
+def fastest_in_turns(turns: int, *sides: Callable[[], Usage]) -> list[Usage]:
+    """Each side's best. They take turns, because a shared machine's speed drifts."""
+    rounds = [[side() for side in sides] for _ in range(turns)]
+    return [min(usages, key=lambda usage: usage.wall_s) for usages in zip(*rounds, strict=True)]
+
+
+def time_within(name: str, ours: Usage, theirs: Usage, limit: float) -> bool:
+    """`within`, for the ratio of two wall times."""
+    return within(
+        name, ours.wall_s / theirs.wall_s, limit, f"{ours.wall_s:.2f} against {theirs.wall_s:.2f} s"
+    )
 
 
 def within(name: str, value: float, limit: float, detail: str = "") -> bool:

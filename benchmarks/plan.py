@@ -19,9 +19,9 @@ DEEPSEEK_V3 = TRACES.parent / "gpu" / "configs" / "deepseek-ai--DeepSeek-V3_conf
 # dozens; and one of 256 experts, in every layout and behind every router, on prompts of up to 126,000 tokens.
 CASES = {
     "8B": (4, (AZURE, "--model", MODEL, *SLO)),
-    "70B": (1.5, (AZURE, "--model", "llama-3.3-70b", "--gpu", "H100,H200,B200,A100-80GB", *SLO)),
+    "70B": (1, (AZURE, "--model", "llama-3.3-70b", "--gpu", "H100,H200,B200,A100-80GB", *SLO)),
     "256-expert": (
-        5,
+        2,
         (TRACES / "mooncake_conversation.jsonl", "--model", DEEPSEEK_V3, "--gpu", "H100,H200,B200",
          "--ttft-ms", 5000, "--tpot-ms", 50),
     ),

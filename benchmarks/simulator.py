@@ -12,8 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import aisimulate
-from benchmarks.aisimulate import AZURE, BUDGET, GPU, MAX_NUM_SEQS, MODEL, TRACES
-from benchmarks.measuring import TRACEFIT, Usage, measure, within
+from benchmarks.aisimulate import AZURE, BUDGET, GPU, MAX_NUM_SEQS, MODEL, SIMULATED, TRACES
+from benchmarks.measuring import TRACEFIT, Usage, fastest_in_turns, succeeded, within
 
 MOONCAKE = TRACES / "mooncake_conversation.jsonl"
 FLAGS = {"max_num_seqs": MAX_NUM_SEQS, "max_num_batched_tokens": BUDGET}
@@ -72,19 +72,10 @@ def main() -> int:
         )
 
         def tracefit(*words: object) -> Usage:
-            usage = measure(*TRACEFIT, *words, "--store", store)
-            assert usage.status == 0, words
-            return usage
+            return succeeded(*TRACEFIT, *words, "--store", store)
 
         def command(trace: object) -> Usage:
-            flags = (
-                "--max-num-seqs",
-                MAX_NUM_SEQS,
-                "--max-num-batched-tokens",
-                BUDGET,
-                "--no-enable-prefix-caching",
-            )
-            return tracefit("simulate", trace, "--model", MODEL, "--gpu", GPU, *flags)
+            return tracefit("simulate", trace, *SIMULATED)
 
         tracefit("export", AZURE, "--out", azure)
         one.write_text(azure.read_text().partition("\n")[0] + "\n")
@@ -92,13 +83,11 @@ def main() -> int:
         tracefit("ingest", tenfold)
         tracefit("ingest", MOONCAKE)
         command(one)  # compiles, and fills the page cache
-        # In turns, because a shared machine's speed drifts. Each side's best counts.
-        turns = [
-            (aisimulate.predict(one, folder), aisimulate.predict(azure, folder), command(AZURE))
-            for _ in range(REPEATS)
-        ]
-        start_up, theirs, ours = (
-            min(side, key=lambda usage: usage.wall_s) for side in zip(*turns, strict=True)
+        start_up, theirs, ours = fastest_in_turns(
+            REPEATS,
+            lambda: aisimulate.predict(one, folder),
+            lambda: aisimulate.predict(azure, folder),
+            lambda: command(AZURE),
         )
         stored_tenfold = command(tenfold.stem)
         days = []
@@ -118,7 +107,9 @@ def main() -> int:
     memory = f"{stored_tenfold.gb:.2f} against {ours.gb:.2f} GB"
     met = [
         within("CPU time without start-up, over AISimulate's", our_s / their_s, round(1 / 150, 5), rates),
-        within("the whole warm command, over AISimulate's", ours.wall_s / theirs.wall_s, 1 / 5, walls),
+        within(
+            "the whole warm command, over AISimulate's", ours.wall_s / theirs.wall_s, round(1 / 7, 3), walls
+        ),
         within("Mooncake with prefix caching, over Azure", mooncake_s / our_s, 25),
         within("ten times the requests, CPU time", tenfold_s / our_s, 12),
         within("ten times the requests, the whole command", stored_tenfold.wall_s / ours.wall_s, 12),

@@ -16,6 +16,7 @@ from tracefit.analysis.jobs.requests import RemedyOptions
 from tracefit.analysis.whatif.bill import bill_of
 from tracefit.analysis.whatif.demand import warm_up_s
 from tracefit.analysis.whatif.remedies import Change, more_cache, other_limits, other_routers, why_not
+from tracefit.analysis.whatif.runner import on_all_cores
 from tracefit.analysis.whatif.search import fewest
 from tracefit.replay.core.prices import monthly
 from tracefit.replay.deployment.serve_line import from_words, to_words
@@ -73,7 +74,8 @@ def remedies(twin: Twin, period: Period, tenant: str | None) -> list[Remedy]:
     """The changes that help. Those that restore the SLO come first, the cheapest of them first."""
     attempts = _Attempts(twin, twin.around(period), tenant)
     today = attempts.of("flag", {})
-    found = [*attempts.flags(), *attempts.more_gpus(), *attempts.for_the_tenant()]
+    searches = [*attempts.flags(), attempts.more_gpus(), attempts.for_the_tenant()]  # none has begun
+    found = [each for tried in on_all_cores("Trying remedies", list, searches) for each in tried]
 
     def helps(remedy: Remedy) -> bool:
         others = (remedy.others_attainment or 0) - (today.others_attainment or 0)
@@ -182,15 +184,16 @@ class _Attempts:
         if tried:
             yield max(tried, key=lambda remedy: (remedy.restores_slo, round(remedy.attainment, 2)))
 
-    def flags(self) -> Iterator[Remedy]:
+    def flags(self) -> Iterator[Iterator[Remedy]]:
+        """A search for each flag."""
         today = self.twin.fleet
         for choices in other_limits(today):
-            yield from self._best("flag", choices)
+            yield self._best("flag", choices)
         for change in more_cache(today, self.twin.trying).values():
             if self.workload.hash_block_size or "kv_cache_dtype" in change:  # the others need repeats
-                yield from self._best("flag", [change])
+                yield self._best("flag", [change])
         if today.replicas > 1:
-            yield from self._best("router", [*other_routers(today).values()])
+            yield self._best("router", [*other_routers(today).values()])
 
     def more_gpus(self) -> Iterator[Remedy]:
         """The fewest replicas that restore the SLO. Where none do, larger replicas may."""

@@ -10,6 +10,7 @@ from tracefit.analysis.whatif.demand import Task, Window
 from tracefit.analysis.whatif.runner import Trial, run_trial
 from tracefit.replay.simulator.calibration import RangeEnd
 from tracefit.replay.simulator.fleet import Fleet
+from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.workload.options import Load
 
 _MOST_BLOCKS = 2**25  # of a fleet whose prefix cache is followed: about a gigabyte
@@ -17,6 +18,7 @@ _BLOCKS_ALONE = 2**20
 _USUAL_BATCH = 32
 _MOST_SEARCHED_WHOLE = 30_000  # requests. In a longer log, the hours that a fleet misses stand in for it.
 _MOST_HOURS_ADDED = 4
+_CLEARLY_EASIER = 0.85  # of another check's strain
 
 
 class Check(NamedTuple):
@@ -130,11 +132,27 @@ class Search:
     def holds(self, replicas: int, range_end: RangeEnd) -> bool:
         """Whether it passes every check. One that it misses becomes a check of the search."""
         for check in self.trials.checks(range_end):
+            if range_end == "slow" and self._follows_from_slow(replicas, check):
+                continue
             if not (trial := self.trial(replicas, check)).meets:
                 if check not in self.trials.searched(range_end):
                     self.trials.add(range_end, check, trial.hardest_hour)
                 return False
         return True
+
+    def _follows_from_slow(self, replicas: int, check: Check) -> bool:
+        """Whether a check of a long log is decided by the same at the slow end, which has passed.
+
+        Steps that are f times as slow load a fleet as traffic does that is f times as fast. Since chance can
+        turn a close case, the peak must also have shown the check to be clearly the easier.
+        """
+        if check.window.is_peak or check.range_end == "slow" or ranges_of(self.fleet).tpot[1] < check.speed:
+            return False
+        peak = self.task.windows[0]
+        own, slow = (
+            self.trial(replicas, each) for each in (check._replace(window=peak), Check(peak, "slow"))
+        )
+        return own.strain.worst < _CLEARLY_EASIER * slow.strain.worst
 
     def fewest(self, range_end: RangeEnd, enough: int | None = None, start: int | None = None) -> int | None:
         """`enough` is a number that is known to hold, and `start` a guess. A pinned number is only judged."""

@@ -204,3 +204,20 @@ def test_a_fleet_is_sized_for_every_limit_and_class(limits, replicas):
     assert (fleet.sizing.replicas, fleet.usd_per_month) == (replicas, replicas and replicas * 0.45 * 730)
     why = "0.0% of the gaps" if "itl_ms" in limits else "p95 worst gap is 100 ms against 99"
     assert replicas or why in fleet.sizing.reason
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_check_of_the_whole_log_that_the_slow_end_decides_is_not_simulated_and_would_pass(seed):
+    """The rate changes every five minutes, and the second hour's prompts are of another length."""
+    rng = np.random.default_rng(seed)
+    arrivals = np.concatenate(
+        [300 * i + np.sort(rng.uniform(0, 300, rng.integers(100, 900))) for i in range(24)]
+    )
+    prompts = rng.integers(100, np.where(arrivals < 3600, 2000, rng.integers(1000, 5000)))
+    requests = workload(arrivals, prompts, rng.integers(5, 200, len(arrivals)))
+    task = Task.of(demand_of(requests, 8192), Slo(ttft_ms=1200, tpot_ms=50))
+    trials, fleet = Trials(task), Deployment.from_flags("llama-3.1-8b", "L40S", {"max_model_len": 8192})
+    fleet = fleet.with_flags(replicas=Search(trials, fleet).fewest("slow"))
+    assert {check.range_end for *_, check in trials.done if check.window is task.whole} == {"slow"}
+    for window, range_end, speed in trials.checks("slow"):
+        assert run_trial(window, fleet, Load(speed=speed), range_end).meets
