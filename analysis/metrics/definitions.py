@@ -75,3 +75,9 @@ def with_ttft_scaled(
     """The same latencies, had each first token taken `factor` times as long."""
     more_ms = latencies["ttft"] * (factor - 1)
     return latencies | {name: latencies[name] + more_ms for name in ("ttft", "e2e")}
+
+
+def percentile(values: NDArray[np.float64], rank: int) -> float | None:
+    """The percentile of the values that are known, if any is."""
+    known = values[~np.isnan(values)]
+    return float(np.percentile(known, rank)) if len(known) else None

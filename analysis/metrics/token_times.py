@@ -30,11 +30,11 @@ def with_gaps(requests: pl.DataFrame) -> pl.DataFrame:
     gaps = np.zeros(len(times), np.int64)
     np.subtract(times[1:], times[:-1], out=gaps[1:])
     gaps[starts] = 0
-    high, low = (gaps >> 8).astype(np.int32), gaps.astype(np.uint8)
-    still = gaps <= 0
+    high = np.right_shift(gaps, 8, out=np.empty(len(gaps), np.int32), casting="unsafe")
+    low, still = gaps.astype(np.uint8), gaps <= 0
     moves = np.diff(offsets) - _count_each(still, offsets)
     # Tokens that came with the first took no time that the client could see, so TPOT must not count them.
-    moved = np.append(np.flatnonzero(~still), len(gaps))
+    moved = np.append(np.flatnonzero(still[:-1] & ~still[1:]) + 1, len(gaps))
     first_tokens = np.minimum(moved[np.searchsorted(moved, offsets[:-1])], offsets[1:]) - offsets[:-1]
     still[starts] = False
     still[:-1] |= still[1:]  # now the tokens that share their time with another

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tracefit.analysis.document.model import Document, Section, Table, share
 from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.jobs.requests import SimulateRequest
-from tracefit.analysis.metrics.attainment import under_slo
-from tracefit.analysis.runs.range_ends import LATENCIES, PERCENTILES, EndFigures, figures_at
+from tracefit.analysis.metrics.attainment import RequestLimits, under_slo
+from tracefit.analysis.metrics.definitions import attainment, latencies_ms, percentile, with_ttft_scaled
+from tracefit.analysis.metrics.slo import Slo
 from tracefit.analysis.runs.result import TITLES, RunResult
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.runs import Label, save_run
@@ -17,15 +20,54 @@ from tracefit.replay.deployment.gpus import EXAMPLE_PRICE
 from tracefit.replay.runs import diagnostics
 from tracefit.replay.simulator import simulate as simulator
 from tracefit.replay.simulator.calibration import RangeEnd
+from tracefit.replay.simulator.engine.simulation import Simulation, Traffic
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.operators import typical_steps
+from tracefit.replay.simulator.prediction import ranges_of
+from tracefit.replay.workload.options import Load
+from tracefit.replay.workload.workload import Workload
 
+LATENCIES, PERCENTILES = ("ttft", "tpot", "e2e"), (50, 95, 99)
 _ENDS: tuple[RangeEnd, ...] = ("fast", "slow")
 _TYPICAL_BATCH = """
 SELECT (SELECT median(running) FROM parts.server_metrics WHERE run_id = $1 AND running > 0),
     avg(prompt_tokens), avg(output_tokens)
 FROM parts.requests WHERE run_id = $1 AND status = 'ok'
 """
+
+
+@dataclass(frozen=True)
+class EndFigures:
+    latencies_ms: dict[str, float | None]  # under the names of `run_summary`, such as ttft_p99_ms
+    slo_attainment: float | None = None
+    itl_attainment: float | None = None
+
+
+def figures_at(end: RangeEnd, workload: Workload, load: Load, fleet: Fleet, slo: Slo | None) -> EndFigures:
+    """Simulate a workload that was prepared for this fleet, at one end of the range.
+
+    Near saturation a small error in step time is a large one in the tail, so each end is simulated, not
+    scaled.
+    """
+    step_factor, ttft_factor = ranges_of(fleet).factors(end)
+    traffic = Traffic.of(workload, turns=load.wait_for_turns)
+    simulation = Simulation(
+        traffic, load, fleet, costs=fleet.step_costs(step_factor), slow_gap_ms=slo.itl_ms if slo else None
+    )
+    simulation.advance()
+    latencies = with_ttft_scaled(latencies_ms(simulation), ttft_factor)
+    figures = {
+        f"{name}_p{rank}_ms": percentile(latencies[name][traffic.measured], rank)
+        for name in LATENCIES
+        for rank in PERCENTILES
+    }
+    if not slo:
+        return EndFigures(figures)
+    limits = RequestLimits.of(slo, workload.requests)
+    missed = np.any([np.isnan(latencies["ttft"]), *limits.exceeded(latencies).values()], axis=0)
+    slow_gaps, gaps = (int(simulation.times[name][traffic.measured].sum()) for name in ("slow_gaps", "gaps"))
+    within_itl = attainment(slow_gaps, gaps) if slo.itl_ms and gaps else None
+    return EndFigures(figures, limits.attained(missed, traffic.measured).overall, within_itl)
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,7 @@ def _schemas() -> dict[str, "pa.Schema"]:
 
     fields = {table: ", ".join(f'"{c.name}" {c.type}' for c in own) for table, own in columns().items()}
     structs = ", ".join(f"NULL::STRUCT({own}) AS {table}" for table, own in fields.items())
-    with new_connection() as db:
+    with cursor() as db:
         found = db.sql(f"SELECT {structs}").to_arrow_table().schema
     return {each.name: pa.schema(each.type.fields) for each in found}
 
@@ -165,11 +165,29 @@ def schema_parts(table: str) -> tuple[str, ...]:
     return SCHEMA_PARTS if table in NAMED_BY_RUN else SCHEMA_PARTS[:1]
 
 
-def new_connection() -> duckdb.DuckDBPyConnection:
-    """An empty database in memory that shows times in UTC and never downloads an extension."""
+def new_connection(scratch: Path | None = None) -> duckdb.DuckDBPyConnection:
+    """An empty database in memory that shows times in UTC and never downloads an extension.
+
+    With a `scratch` folder, its memory is bounded and it spills there.
+    """
     connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-    connection.execute("SET TimeZone = 'UTC'")
+    connection.execute("SET GLOBAL TimeZone = 'UTC'")
+    if scratch:
+        connection.execute(f"SET temp_directory = {literal(scratch / 'spill')}; SET memory_limit = '1GB'")
     return connection
+
+
+def new_reader() -> duckdb.DuckDBPyConnection:
+    """A connection that is kept. It caches no file, since it would hold every part that it has read."""
+    return new_connection().execute("SET enable_external_file_cache = false")
+
+
+_shared_reader = cache(new_reader)
+
+
+def cursor() -> duckdb.DuckDBPyConnection:
+    """A connection for queries that name their own files and define nothing. A new database takes 15 ms."""
+    return _shared_reader().cursor()
 
 
 def glob_text(folder: Path) -> str:

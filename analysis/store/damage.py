@@ -122,8 +122,7 @@ def require_runs(store: Store, run_ids: Collection[str]) -> None:
             part for part in parts if part.table in LARGE_TABLES and not part.owners.isdisjoint(run_ids)
         ]
         small = [part for part in parts if part.table not in (*LARGE_TABLES, "traces", "profiles")]
-        if bad := unavailable(store, needed, generation) + lost(store, small, generation):
-            raise DamageError(describe_loss(store, bad[0]))
+        refuse(store, unavailable(store, needed, generation) + lost(store, small, generation))
 
 
 def describe_loss(store: Store, part: Part) -> str:
@@ -136,6 +135,12 @@ def describe_loss(store: Store, part: Part) -> str:
         whose = first_few([f"run {owner}" for owner in sorted(part.owners)], 3) or part.table
     rows = f"{part.rows:,} rows" if part.rows else "rows"
     return f"The part {part.name} is damaged or missing, with {rows} of {whose}. {remedy}. {ACCEPT}"
+
+
+def refuse(store: Store, lost: Sequence[Part], outcome: str = "") -> None:
+    """Raise if any part is lost."""
+    if lost:
+        raise DamageError(f"{describe_loss(store, lost[0])} {outcome}".rstrip())
 
 
 def unlisted(generation: Path) -> list[str]:
@@ -166,17 +171,11 @@ def stale_schema_parts(generation: Path) -> list[Path]:
 
 def write_schema_parts(store: Store, generation: Path) -> None:
     """Give each folder its empty parts, with the columns of its other ones. The caller holds the lock."""
-    import pyarrow.parquet as pq
+    from tracefit.analysis.store.parts import empty_part
 
     with store.scratch() as scratch:
         for file in stale_schema_parts(generation):
             file.parent.mkdir(exist_ok=True)
-            other = next(
-                (p for p in file.parent.glob("*.parquet") if p.name not in catalog.SCHEMA_PARTS), None
-            )
-            schema = (
-                pq.read_schema(other) if other else catalog.table_schema(file.parent.name.partition(".")[0])
-            )
-            pq.write_table(schema.empty_table(), scratch / "empty", store_schema=False)
+            (scratch / "empty").write_bytes(empty_part(file.parent))
             os.utime(scratch / "empty", (_SCHEMA_STAMP, _SCHEMA_STAMP))
             (scratch / "empty").replace(file)

@@ -27,11 +27,11 @@ from tracefit.analysis.store.parts import write_part
 from tracefit.analysis.store.remote import Edit
 from tracefit.analysis.store.rewriting import rewrite
 from tracefit.analysis.store.store import LARGE_TABLES, Store
-from tracefit.analysis.store.versions import STABLE_ID, Draft, History, TraceVersion, slices, write_batch
+from tracefit.analysis.store.versions import STABLE_ID, History, TraceVersion, slices, write_batch
 from tracefit.replay.core.errors import InputError, RunError
 from tracefit.replay.core.sql import among, literal
 from tracefit.replay.traces.reading import DATES
-from tracefit.replay.traces.staging import COLUMNS, TraceTotals, row_hash
+from tracefit.replay.traces.staging import COLUMNS, row_hash
 
 _Row = dict[str, Any]
 # The columns whose text may name a tenant. In those of paths, a name may be a part of a word.
@@ -106,8 +106,7 @@ def carry_out(
 ) -> Erased | None:
     """Rewrite the parts and record the erasures, in one step. With `if_any`, only if that changes a row."""
     erased, versions = Erased(), dict[int, TraceVersion]()
-    with store.scratch() as scratch, catalog.new_connection() as db:
-        db.execute(f"SET temp_directory = {literal(scratch / 'spill')}; SET memory_limit = '1GB'")
+    with store.scratch() as scratch, catalog.new_connection(scratch) as db:
         edits, files = list[Edit](), list[tuple[Path, Part]]()
         for trace in batches_by_trace(store):
             if own := [each for each in erasures if each.covers(trace)]:
@@ -143,10 +142,10 @@ def carry_out(
         if if_any and not (versions or run_edits or replaced):
             return None
         records = [as_rows([Deleted("erasure", each.id)], each.made_at) for each in erasures]
-        files.append(_part("deletions", pl.concat(records), scratch))
+        files.append(write_part("deletions", pl.concat(records), scratch))
         if weights:
             told = diagnostics.as_rows((run_id, diagnostics.RUN_ROWS_ERASED()) for run_id in erased.runs)
-            files.append(_part("diagnostics", told, scratch))
+            files.append(write_part("diagnostics", told, scratch))
         rewrite(store, [*edits, *run_edits], forget=replaced, add=files)
     return erased
 
@@ -171,8 +170,7 @@ def _refuse_running(store: Store, live: Path, traces: set[str]) -> None:
 
 def _readable(store: Store, table: str, parts: Sequence[Part]) -> str:
     """A subquery for the rows of these parts. An erasure must not pass over one that could come back."""
-    if lost := damage.unavailable(store, parts, store.generation()):
-        raise damage.DamageError(f"{damage.describe_loss(store, lost[0])} Nothing was erased.")
+    damage.refuse(store, damage.unavailable(store, parts, store.generation()), "Nothing was erased.")
     return catalog.rows_of(table, (store.generation() / part.name for part in parts))
 
 
@@ -235,8 +233,7 @@ def _versions_without(
                 f"FROM {catalog.rows_of('trace_requests', files)} "
                 f"WHERE batch = {old.batch} AND NOT ({goes}) ORDER BY request_id"
             )
-            totals = TraceTotals(new.requests, 0, 0, 0, None, None, "")
-            yield old, new, write_batch(Draft(totals, new.shared_requests, slices(staying)), new, scratch)
+            yield old, new, write_batch(slices(staying), new, scratch)
 
 
 def _restated(old: TraceVersion, shared: int, cells: Sequence[_Cell]) -> TraceVersion:
@@ -338,13 +335,8 @@ def _edit_small_parts(
         if repr(new) != repr(old):  # NaN equals nothing
             replaced.append(part)
             rows = pl.DataFrame(pa.Table.from_pylist(new, catalog.table_schema(part.table)))
-            files += [_part(part.table, rows, scratch)] if new else []
+            files += [write_part(part.table, rows, scratch)] if new else []
     return replaced
-
-
-def _part(table: str, rows: pl.DataFrame, scratch: Path) -> tuple[Path, Part]:
-    file, part = write_part(table, rows, scratch)
-    return file.rename(scratch / part.name.replace("/", "-")), part
 
 
 def _unnamed(value: Any, key: str, erasures: Sequence[Erasure], is_path: bool) -> Any:

@@ -63,8 +63,7 @@ class _Stored:
         kinds = dict(TRACE_SCHEMA) | {"position": pl.Int64()}
         if "log_id" not in columns:  # then only which requests share a session counts, not its name
             derived["session"], kinds["session"] = "if(session IS NULL, NULL, hash(session))", pl.UInt64()
-        with catalog.new_connection() as db:
-            db.execute("SET enable_external_file_cache = false")
+        with catalog.cursor() as db:
             source, values = (
                 f"FROM (FROM {rows} WHERE {within})",
                 {name: derived.get(name, name) for name in (*columns, "position", "outcome")},

@@ -122,7 +122,7 @@ class LastSync(msgspec.Struct):
 def _held(store: Store, table: str, parts: list[Part], where: str = "true") -> set[Deleted]:
     kind, key = _IDS[table]
     files = (store.generation() / part.name for part in parts if part.table == table)
-    with catalog.new_connection() as db:
+    with catalog.cursor() as db:
         rows = catalog.rows_of(table, filter(lambda file: file.exists(), files))
         return {
             Deleted(kind, each)

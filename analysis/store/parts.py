@@ -1,7 +1,9 @@
 """Writing a part, and describing one for the manifest. A command that only reads does without this file."""
 
+import io
 import time
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +42,7 @@ def write_part(table: str, frame: pl.DataFrame, folder: Path) -> tuple[Path, Par
     schema = catalog.table_schema(table)
     if unknown := set(frame.columns) - set(schema.names):
         raise ValueError(f"{table} has no column {sorted(unknown)}")
-    rows, file = frame.to_arrow(), folder / "part"
+    rows, file = frame.to_arrow(), folder / manifest.unique_name()
     columns = [
         rows[f.name].cast(f.type) if f.name in frame.columns else pa.nulls(frame.height, f.type)
         for f in schema
@@ -84,3 +86,17 @@ def entry_of(generation: Path, name: str) -> Part:
         raise
     except (OSError, pa.ArrowException, pl.exceptions.PolarsError):
         return Part(name, 0, 0, None, 0)
+
+
+def empty_part(folder: Path) -> bytes:
+    """A part with no rows, and the columns of the folder's others."""
+    table = folder.name.partition(".")[0]
+    others = (file for file in folder.glob("*.parquet") if file.name not in catalog.SCHEMA_PARTS)
+    older = folder.name != catalog.folder_of(table) and next(others, None)
+    return _without_rows(pq.read_schema(older).remove_metadata() if older else catalog.table_schema(table))
+
+
+@cache
+def _without_rows(schema: pa.Schema) -> bytes:
+    pq.write_table(schema.empty_table(), file := io.BytesIO(), store_schema=False)
+    return file.getvalue()

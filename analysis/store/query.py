@@ -120,8 +120,7 @@ def export_views(
         raise InputError(
             f"{out} is inside the store, whose own files it could replace. Choose a path outside it."
         )
-    if lost := damage.fetch_all(store):  # the copy would look whole
-        raise damage.DamageError(damage.describe_loss(store, lost[0]))
+    damage.refuse(store, damage.fetch_all(store))  # the copy would look whole
     folder = store.root / "tmp" if remote else target.parent if file_format == "duckdb" else target
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as scratch, store.connect() as connection:

@@ -199,7 +199,7 @@ def _same_requests(source: History, version: TraceVersion, target: History) -> i
         return same[0].version
 
     def checksum(history: History, of: TraceVersion) -> object:
-        with catalog.new_connection() as db:
+        with catalog.cursor() as db:
             row = f"(request_id, {', '.join(COLUMNS)})::VARCHAR"
             return db.execute(f"SELECT sum(hash({row})) FROM {history.rows(of)}").fetchall()
 
@@ -317,8 +317,7 @@ def renumbered_requests(
             pairs = (
                 f"SELECT {STABLE_ID} AS old_id, new_id FROM ({with_ids_in(target, kept, source.rows(old))})"
             )
-        with catalog.new_connection() as db:
-            db.execute(f"SET temp_directory = {literal(scratch / 'spill')}")
+        with catalog.new_connection(scratch) as db:
             db.sql(pairs).to_parquet(str(file := scratch / f"{unique_name()}.parquet"))
             ids = catalog.file_rows(file)
             changed = db.sql(f"SELECT 1 FROM {ids} WHERE old_id IS DISTINCT FROM new_id LIMIT 1").fetchall()

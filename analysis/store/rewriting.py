@@ -136,7 +136,7 @@ def _parts_with_matches(generation: Path, parts: Collection[Part], edits: Sequen
     if not parts:
         return
     condition = " OR ".join(f"({edit.where})" for edit in edits)
-    with catalog.new_connection() as db:
+    with catalog.cursor() as db:
         for part in parts:
             rows = catalog.rows_of(part.table, [generation / part.name])
             if db.execute(f"SELECT 1 FROM {rows} WHERE {condition} LIMIT 1").fetchall():
@@ -152,7 +152,7 @@ def _write(old: Path, parts: list[Part], edits: Sequence[Edit], new: Path) -> Pa
             query = f"(SELECT * REPLACE ({edit.replace}) FROM {query})"
         else:
             query = f"(FROM {query} WHERE NOT coalesce({edit.where}, false))"
-    with catalog.new_connection() as db, pq.ParquetWriter(file, schema, **parquet_options(schema)) as writer:
+    with catalog.cursor() as db, pq.ParquetWriter(file, schema, **parquet_options(schema)) as writer:
         for batch in db.sql(f"FROM {query}").to_arrow_reader(size):
             writer.write_batch(batch.cast(schema), row_group_size=size)
     part = describe(file, part_name(table))

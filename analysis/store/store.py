@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import duckdb
 
@@ -30,8 +30,9 @@ VIEWS_FILE = "tracefit.duckdb"
 # These grow with the traffic. The others are small: they are kept twice, and every worker fetches them.
 LARGE_TABLES = ("trace_requests", "requests", "server_metrics", "preemptions", "phases")
 COPIES = "copies"
+_KEPT_READERS = 4  # a sync reads the store and its drafts in turn
 
-_this_thread = threading.local()  # the stores whose lock it holds, and its reader
+_this_thread = threading.local()  # the stores whose lock it holds, and its readers
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -210,18 +211,16 @@ class Store:
         """The result of one of our own queries, in the form that `fetch` gives it."""
         generation, reading = self._hold_generation()
         try:
-            # Connecting and defining cost more than most queries, so each thread keeps its last connection.
-            kept = vars(_this_thread).pop("reader", None)
-            folders = {*generation.glob(f"*/{catalog.SCHEMA_PARTS[0]}")}
-            if not kept or kept.folders != folders:
-                kept = _Reader(folders, catalog.new_connection(), set())
-                kept.connection.execute("SET enable_external_file_cache = false")  # it would hold every part
-            if missing := catalog.needed_by(sql) - kept.defined:
-                catalog.define(kept.connection, generation, self.live, missing)
-                kept.defined.update(missing)
-            db = kept.connection
+            # Connecting and defining cost more than most queries, so each thread keeps its last connections.
+            kept = vars(_this_thread).setdefault("readers", {})
+            folders = frozenset(generation.glob(f"*/{catalog.SCHEMA_PARTS[0]}"))
+            db, defined = kept.pop(folders, None) or (catalog.new_reader(), set())
+            if missing := catalog.needed_by(sql) - defined:
+                catalog.define(db, generation, self.live, missing)
             rows = interruptibly(db, lambda: fetch(db.sql(sql, params=list(params) or None)))
-            _this_thread.reader = kept  # but not after an error
+            kept[folders] = db, defined | missing  # but not after an error
+            if len(kept) > _KEPT_READERS:
+                del kept[next(iter(kept))]
             return rows
         except RuntimeError as error:
             if is_interruption(error):
@@ -229,12 +228,6 @@ class Store:
             raise
         finally:
             os.close(reading)
-
-
-class _Reader(NamedTuple):
-    folders: set[Path]
-    connection: duckdb.DuckDBPyConnection
-    defined: set[str]
 
 
 def _hold(path: Path, how: int = fcntl.LOCK_SH) -> int:

@@ -157,8 +157,7 @@ def _push(store: Store, remote: Remote, number: int, latest: RemoteSnapshot) -> 
         remote.remove(name for name, since in latest.retired.items() if not since)  # after a kill, see below
         return 0
     new = [part for part in parts if part.name not in there]
-    if lost := damage.unavailable(store, new, generation):
-        raise damage.DamageError(f"{damage.describe_loss(store, lost[0])} Nothing was sent.")
+    damage.refuse(store, damage.unavailable(store, new, generation), "Nothing was sent.")
     if not (state := SyncState.read(generation)).marks:
         remote.require_conditional_writes()
     remote.upload(generation, new)
@@ -252,8 +251,11 @@ def _merge(real: Store, snapshot: RemoteSnapshot, last_sync: LastSync | None) ->
         _edit(ours, [*our_edits, *renumbered_executions(store, theirs)], _lost_among(ours, accepted))
         for side, edits in zip((ours, theirs), _second_copies(ours, theirs, common), strict=True):
             _edit(side, edits)
-        if lost := damage.unavailable(ours, ours.parts(), ours.generation(), thorough=False):
-            raise damage.DamageError(f"{damage.describe_loss(store, lost[0])} Nothing was synced.")
+        damage.refuse(
+            store,
+            damage.unavailable(ours, ours.parts(), ours.generation(), thorough=False),
+            "Nothing was synced.",
+        )
         _link_into(theirs, ours, ours.parts(*_TRACE_TABLES))
         rebase = Rebase(theirs, changes, ids_of("change", deleted))
         for history, _ in given_up:
@@ -339,8 +341,9 @@ def _lost_among(draft: Store, names: Collection[str]) -> list[Part]:
 
 def _all_deletions(store: Store, theirs: Store, changes: Changes) -> dict[Deleted, datetime]:
     """Both sides' deletions, and those that follow from them, which are recorded in `theirs`."""
-    if lost := damage.lost(store, store.parts("deletions"), store.generation()):
-        raise damage.DamageError(f"{damage.describe_loss(store, lost[0])} Nothing was synced.")
+    damage.refuse(
+        store, damage.lost(store, store.parts("deletions"), store.generation()), "Nothing was synced."
+    )
     known = deletions.recorded(theirs)
     news = {each: at for each, at in deletions.recorded(store).items() if each not in known}
     # A trace's deletion also takes what the remote had gained of that trace before it, but nothing later.
@@ -405,7 +408,7 @@ class _Side:
     def of(cls, store: Store, parts: Sequence[Part], unreadable: Collection[Part]) -> "_Side":
         units = {part: part.owners if part.table in _OWNER else set() for part in parts}
         if to_read := [part for part in parts if part.table not in _OWNER and part not in unreadable]:
-            with catalog.new_connection() as db:
+            with catalog.cursor() as db:
                 for part in to_read:
                     rows = catalog.rows_of(part.table, [store.generation() / part.name])
                     found = db.execute(f"SELECT {_unit(part.table)} FROM {rows}").fetchall()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 import polars as pl
 
@@ -45,7 +45,7 @@ from tracefit.replay.traces.prometheus import read_twice
 from tracefit.replay.traces.reading import DATES, NO_CLOCK, OWN_CLOCK, BadLine, Reading, read_logs
 from tracefit.replay.traces.remote import is_url
 from tracefit.replay.traces.sources import Frame, Log, Source
-from tracefit.replay.traces.staging import COLUMNS, Staging
+from tracefit.replay.traces.staging import COLUMNS, Staging, TraceTotals
 from tracefit.replay.traces.trace import Trace
 from tracefit.replay.workload.options import Selection, parse_period
 from tracefit.replay.workload.workload import Served, Workload
@@ -62,24 +62,52 @@ _LOGGED_BAD_LINES = 20
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Ingested:
-    """The stored version's totals, and an account of the logs that were just read."""
+@dataclass(frozen=True, kw_only=True)
+class LogTotals:
+    """The totals of some requests, and an account of the logs that were just read."""
 
-    trace: str
-    version: int
     format: str
     requests: int
     prompt_tokens: int
     output_tokens: int
     span_s: float | None
+    models: dict[str, int]  # the requests of each
+    skipped: dict[str, int]
+    unserved: dict[str, int]  # skipped records that are kept as demand
+    bad_lines: list[BadLine]
+    notes: list[str]  # what was guessed or assumed in reading
+    warnings: list[str]  # about the traffic, which its runs repeat
+
+    @classmethod
+    def of(cls, totals: TraceTotals | TraceVersion, reading: Reading, **more: Any) -> Self:
+        """Log the bad lines and the notes, and give the account."""
+        for line in reading.bad_lines[:_LOGGED_BAD_LINES]:
+            log.warning("%s", line)
+        if (unlisted := len(reading.bad_lines) - _LOGGED_BAD_LINES) > 0:
+            log.warning("ingest --json lists %s more bad lines.", f"{unlisted:,}")
+        for note in reading.notes:
+            log.info("%s", note)
+        return cls(
+            requests=totals.served,
+            prompt_tokens=totals.prompt_tokens,
+            output_tokens=totals.output_tokens,
+            span_s=totals.span_s,
+            skipped=dict(reading.skipped.most_common()),
+            unserved=reading.unserved,
+            bad_lines=reading.bad_lines,
+            notes=reading.notes,
+            warnings=_latest_of_each_kind(reading.warnings),
+            **more,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ingested(LogTotals):
+    """The version that has the logs' requests. The totals are those of all of it."""
+
+    trace: str
+    version: int
     added: int  # 0 if the store had it all already
-    models: dict[str, int] = field(default_factory=dict)  # the requests of each
-    skipped: dict[str, int] = field(default_factory=dict)
-    unserved: dict[str, int] = field(default_factory=dict)  # skipped records that are kept as demand
-    bad_lines: list[BadLine] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # what was guessed or assumed in reading
-    warnings: list[str] = field(default_factory=list)  # about the traffic, which its runs repeat
     read_before: int = 0  # files, or pieces of a table, that an append did not need to read again
     set_aside: list[str] = field(default_factory=list)  # the bad files that this append met
 
@@ -101,52 +129,35 @@ def ingest(
     logs = [logs] if isinstance(logs, str | Path | Frame) else logs
     name = _checked_name(default_name(logs[0]) if name is None and logs else name or "")
     options = with_dates(options, now)
+    ingest = _Ingest(store, name, options)
     with store.lock() if if_exists == "append" else nullcontext():  # so that no period is found new twice
-        result = _ingest(store, logs, name, options, if_exists, now)
-    for line in result.bad_lines[:_LOGGED_BAD_LINES]:
-        log.warning("%s", line)
-    if (unlisted := len(result.bad_lines) - _LOGGED_BAD_LINES) > 0:
-        log.warning("ingest --json lists %s more bad lines.", f"{unlisted:,}")
-    for note in result.notes:
-        log.info("%s", note)
-    return result
-
-
-def _ingest(
-    store: Store,
-    logs: Sequence[Log],
-    name: str,
-    options: ReadOptions,
-    if_exists: IfExists,
-    now: datetime | None,
-) -> Ingested:
-    seen = sources_seen(History(store, name)) if if_exists == "append" else []
-    found = find_sources(logs, options, [each.source for each in seen], now)
-    if erasures := binding_on(
-        store, name
-    ):  # the names of sources are stored, and may hold an erased tenant's
-        unnamed = partial(without_names, erasures=erasures, is_path=True)
-        found = [replace(s, name=unnamed(s.name), table=s.table and unnamed(s.table)) for s in found]
-
-    def readers(broken: TraceVersion) -> Iterator[Reader]:
-        """The logs that were this version's, if they are among others; then all of them."""
-        if all(isinstance(each, str | Path) and str(each) != STDIN for each in logs):  # not a stream
-            names = {Path(source).name for source in broken.sources}
-            own = [source for source in found if Path(source.name).name in names]
-            if 0 < len(own) < len(found):
-                yield partial(read_logs, own)
-            yield partial(read_logs, found)
-
-    repaired = _repair(store, name, options, readers, thorough=if_exists != "append")
-    if if_exists == "append":
-        return _append(store, name, options, found, repaired)
+        seen = sources_seen(History(store, name)) if if_exists == "append" else []
+        found = find_sources(logs, options, [each.source for each in seen], now)
+        # The names of sources are stored, and may hold an erased tenant's.
+        if erasures := binding_on(store, name):
+            unnamed = partial(without_names, erasures=erasures, is_path=True)
+            found = [replace(s, name=unnamed(s.name), table=s.table and unnamed(s.table)) for s in found]
+        # A stream can be read only once.
+        again = found if all(isinstance(each, str | Path) and str(each) != STDIN for each in logs) else []
+        ingest.repair(partial(_readers_of, again), thorough=if_exists != "append")
+        if if_exists == "append":
+            return ingest.append(found)
     increment = None if if_exists == "rename" else Increment.of(found, options)
     if if_exists == "replace" and any(options.period):
         since_us, until_us = (moment and round(moment.timestamp() * 1e6) for moment in options.period)
         period = since_us or ALL_TIME[0], until_us or ALL_TIME[1]
-        read = partial(_read_a_period, found)
-        return _store(store, name, options, read, "append", repaired, increment, [period])
-    return _store(store, name, options, partial(read_logs, found), if_exists, repaired, increment)
+        return ingest.write(partial(_read_a_period, found), "append", increment, [period])
+    return ingest.write(partial(read_logs, found), if_exists, increment)
+
+
+def _readers_of(found: Sequence[Source], broken: TraceVersion) -> Iterator[Reader]:
+    """The logs that were this version's, if they are among others; then all of them."""
+    names = {Path(source).name for source in broken.sources}
+    own = [source for source in found if Path(source.name).name in names]
+    if 0 < len(own) < len(found):
+        yield partial(read_logs, own)
+    if found:
+        yield partial(read_logs, found)
 
 
 def with_dates(options: ReadOptions, now: datetime | None = None) -> ReadOptions:
@@ -162,44 +173,6 @@ def _read_a_period(
 ) -> None:
     reading.stored_requests = 0  # so that logs with no request in the period are refused, and do not empty it
     read_logs(sources, staging, scratch, reading, earlier)
-
-
-def _append(
-    store: Store, name: str, options: ReadOptions, found: list[Source], repaired: list[int]
-) -> Ingested:
-    """Append the sources that are new. If some of several files are bad, append the others. Hold the lock."""
-
-    def read(staging: Staging, scratch: Path, reading: Reading, earlier: _Earlier) -> None:
-        reading.warnings = [each for each in reading.warnings if not FILES_SET_ASIDE.among([each])]
-        if faults := increment.faults:
-            reading.warnings.append(FILES_SET_ASIDE(count=len(faults), files=first_few([*faults], 10)))
-        read_logs(increment.new, staging, scratch, reading, earlier)
-        reading.oldest_us = increment.oldest_us(reading)
-
-    def attempt(sources: Sequence[Source]) -> None:
-        def read_some(staging: Staging, scratch: Path, reading: Reading, earlier: _Earlier) -> None:
-            reading.stored_requests = reading.stored_requests or 1  # these few files may have no request
-            read_logs(sources, staging, scratch, reading, earlier)
-
-        with _drafted(store, options, read_some, history, history.find()):
-            pass
-
-    with store.scratch() as downloads:
-        increment = Increment.of(found, options, history := History(store, name))
-        increment.keep_downloads(downloads)
-        outdated = sorted({each.period for each in increment.outdated})
-        append = partial(_store, store, name, options, read, "append", repaired, increment, outdated)
-        try:
-            result = append()
-        except InputError as error:
-            if len(found) == 1:
-                raise
-            increment.set_bad_files_aside(error, attempt)
-            result = append()
-    for file, fault in increment.set_aside.items():
-        log.warning("%s was set aside. %s", file, fault)
-    unread = len(found) - len(increment.new) - len(increment.set_aside)
-    return replace(result, read_before=unread, set_aside=[*increment.set_aside])
 
 
 def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "replace"] = "refuse") -> Ingested:
@@ -219,8 +192,9 @@ def save_trace(store: Store, trace: Trace, *, if_exists: Literal["refuse", "repl
         staging.add_rows("FROM given", file=0)
         staging.run("UPDATE staged SET skip = NULL WHERE skip IS NOT NULL")
 
-    repaired = _repair(store, _checked_name(trace.name), _DEFAULTS, lambda _: iter([read]))
-    return _store(store, trace.name, _DEFAULTS, read, if_exists, repaired)
+    ingest = _Ingest(store, _checked_name(trace.name))
+    ingest.repair(lambda _: iter([read]))
+    return ingest.write(read, if_exists)
 
 
 def append_again(store: Store, version: TraceVersion, rows: str) -> None:
@@ -248,9 +222,7 @@ def append_again(store: Store, version: TraceVersion, rows: str) -> None:
         counting.drop_repeats(staging, several_files=bool(earlier))
         counting.keep_unserved(staging, several_files=bool(earlier))
 
-    _store(
-        store, version.trace, _DEFAULTS, read, "append", [], None, version.replaced_us or (), version.format
-    )
+    _Ingest(store, version.trace).write(read, "append", None, version.replaced_us or (), version.format)
 
 
 def resolve_version(store: Store, name_or_path: str | Path) -> tuple[str, int | None]:
@@ -304,178 +276,195 @@ def _checked_name(name: str) -> str:
     return name
 
 
-@contextmanager
-def _drafted(
-    store: Store,
-    options: ReadOptions,
-    read: Reader,
-    history: History,
-    parent: TraceVersion | None,
-    replaced: Sequence[Period] = (),
-    *,
-    served_only: bool = False,
-    screened: bool = True,
-) -> Iterator[tuple[Draft, Reading, Path]]:
-    """What `read` stages, added to `parent`; what it found; and a scratch folder."""
-    reading, earlier = Reading(), None
-    if parent:
-        history.require(parent)
-        reading = Reading(parent.clock, parent.hash_block_size, warnings=[*parent.warnings])
-        reading.stored_requests = parent.served
-        if parent.first_us is not None and parent.last_us is not None:
-            reading.stored_us = parent.first_us, parent.last_us
-        earlier = partial(stage_earlier, history, parent, replaced)
-    reading.screen = partial(keep_out, binding_on(store, history.trace)) if screened else None
-    with store.scratch() as scratch:
-        staging = Staging(scratch, options)
-        with staging.db:
-            read(staging, scratch, reading, earlier)
-            if parent and replaced:
-                reading.replaced_us = stage_replaced(history, parent, replaced, reading.oldest_us, staging)
-            if served_only and "outcome" in staging.columns:
-                staging.run("DELETE FROM staged WHERE outcome IS NOT NULL")
-            yield draft_version(history, parent, staging, scratch), reading, scratch
+@dataclass
+class _Ingest:
+    """Reading requests into the trace of one name."""
 
+    store: Store
+    name: str
+    options: ReadOptions = _DEFAULTS
+    repaired: bool = False
 
-def _repair(
-    store: Store,
-    name: str,
-    options: ReadOptions,
-    readers: Callable[[TraceVersion], Iterator[Reader]],
-    *,
-    thorough: bool = True,
-) -> list[int]:
-    """Make each damaged version again, if what is read gives the very requests that its record states."""
-    with store.reading() as generation:
-        history = History(store, name, generation)
-        broken = history.broken(history.versions, thorough=thorough)
-    if not broken:
-        return []
-    with store.lock():
-        return [v.version for v in broken if any(_remake(store, v, options, read) for read in readers(v))]
+    def append(self, found: list[Source]) -> Ingested:
+        """Append the sources that are new. If some of several files are bad, append the others.
 
+        The caller holds the lock.
+        """
 
-def _remake(store: Store, version: TraceVersion, options: ReadOptions, read: Reader) -> bool:
-    """Erased requests are not kept out, since those that stayed would not get their ids back."""
-    history = History(store, version.trace)
-    # Format 1 does not say whether a version that shares nothing was appended.
-    for appended in [True] if version.shared_requests else [version.appended, not version.appended]:
-        with suppress(InputError, DamageError):
-            parent = history.find(version.version - 1) if appended else None
-            drafting = _drafted(
-                store,
-                options,
-                read,
-                history,
-                parent,
-                version.replaced_us or (),
-                served_only=not version.unserved,
-                screened=False,
-            )
-            with drafting as (draft, _, scratch):
-                same_rows = (draft.shared, draft.totals.requests) == (
-                    version.shared_requests,
-                    version.requests,
-                )
-                if same_rows and _has_stated_totals(draft, version):
-                    parts = write_batch(draft, version, scratch)
-                    left = Edit("trace_requests", f"batch = {version.batch}", owners=[str(version.batch)])
-                    rewrite(store, [left], add=parts)
-                    log.warning("%s version %s was damaged, and is repaired.", version.trace, version.version)
-                    return True
-    return False
+        def read(staging: Staging, scratch: Path, reading: Reading, earlier: _Earlier) -> None:
+            reading.warnings = [each for each in reading.warnings if not FILES_SET_ASIDE.among([each])]
+            if faults := increment.faults:
+                reading.warnings.append(FILES_SET_ASIDE(count=len(faults), files=first_few([*faults], 10)))
+            read_logs(increment.new, staging, scratch, reading, earlier)
+            reading.oldest_us = increment.oldest_us(reading)
 
+        def attempt(sources: Sequence[Source]) -> None:
+            def read_some(staging: Staging, scratch: Path, reading: Reading, earlier: _Earlier) -> None:
+                reading.stored_requests = reading.stored_requests or 1  # these few files may have no request
+                read_logs(sources, staging, scratch, reading, earlier)
 
-def _store(
-    store: Store,
-    name: str,
-    options: ReadOptions,
-    read: Reader,
-    if_exists: IfExists,
-    repaired: list[int],
-    increment: Increment | None = None,
-    replaced: Sequence[Period] = (),
-    found_format: str | None = None,
-) -> Ingested:
-    append = if_exists == "append"
-    with store.lock() if append else nullcontext():  # so that two appends cannot start from one version
-        history = History(store, name)
-        parent = history.find() if append else None
-        with (
-            _drafted(store, options, read, history, parent, replaced) as (draft, reading, scratch),
-            store.lock(),
-        ):
-            totals = draft.totals
-            digest = f"{totals.digest}/{reading.clock}/{reading.hash_block_size or 0}"
-            history = History(store, name)
-            if (
-                if_exists == "rename"
-                and history.last_number
-                and not _version_with_digest(history, digest, latest=False)
-            ):
-                name, taken = f"{name}-{totals.digest[:8]}", name
-                reading.notes.append(f"The store has another trace named {taken}, so this log is {name}.")
-                history = History(store, name)
-            # A log that is only being run may be any version. One that is ingested must become the latest.
-            same = (
-                _version_with_digest(history, digest, latest=if_exists != "rename")
-                if draft.changes
-                else parent
-            )
-            if not same and if_exists == "refuse" and options == _DEFAULTS:
-                same = _read_before(history, draft, reading)
-            if history.last_number and not same and if_exists == "refuse":
-                if not repaired:
-                    raise InputError(
-                        f"The store already has a trace named {name}, with other requests. Choose another "
-                        "--name, or make its next version with --replace (or, for logs, --append)."
+            with self._drafted(read_some, history, history.find()):
+                pass
+
+        with self.store.scratch() as downloads:
+            increment = Increment.of(found, self.options, history := History(self.store, self.name))
+            increment.keep_downloads(downloads)
+            outdated = sorted({each.period for each in increment.outdated})
+            append = partial(self.write, read, "append", increment, outdated)
+            try:
+                result = append()
+            except InputError as error:
+                if len(found) == 1:
+                    raise
+                increment.set_bad_files_aside(error, attempt)
+                result = append()
+        for file, fault in increment.set_aside.items():
+            log.warning("%s was set aside. %s", file, fault)
+        unread = len(found) - len(increment.new) - len(increment.set_aside)
+        return replace(result, read_before=unread, set_aside=[*increment.set_aside])
+
+    @contextmanager
+    def _drafted(
+        self,
+        read: Reader,
+        history: History,
+        parent: TraceVersion | None,
+        replaced: Sequence[Period] = (),
+        *,
+        served_only: bool = False,
+        screened: bool = True,
+    ) -> Iterator[tuple[Draft, Reading, Path]]:
+        """What `read` stages, added to `parent`; what it found; and a scratch folder."""
+        reading, earlier = Reading(), None
+        if parent:
+            history.require(parent)
+            reading = Reading(parent.clock, parent.hash_block_size, warnings=[*parent.warnings])
+            reading.stored_requests = parent.served
+            if parent.first_us is not None and parent.last_us is not None:
+                reading.stored_us = parent.first_us, parent.last_us
+            earlier = partial(stage_earlier, history, parent, replaced)
+        reading.screen = partial(keep_out, binding_on(self.store, self.name)) if screened else None
+        with self.store.scratch() as scratch:
+            staging = Staging(scratch, self.options)
+            with staging.db:
+                read(staging, scratch, reading, earlier)
+                if parent and replaced:
+                    reading.replaced_us = stage_replaced(
+                        history, parent, replaced, reading.oldest_us, staging
                     )
-                same, increment = history.find(), None
-                reading.notes.append("The logs only repaired the trace. To add to it too, use --append.")
-            version = same or TraceVersion(
-                trace=name,
-                version=history.last_number + 1,
-                batch=secrets.randbits(63),
-                shared_requests=draft.shared,
-                digest=digest,
-                format=found_format or "+".join(reading.formats) or "synthetic",
-                sources=reading.files,
-                clock=reading.clock or NO_CLOCK,
-                first_us=totals.first_us,
-                span_s=totals.span_s,
-                requests=totals.requests,
-                prompt_tokens=totals.prompt_tokens,
-                output_tokens=totals.output_tokens,
-                hash_block_size=reading.hash_block_size,
-                skipped=json.dumps(dict(reading.skipped.most_common())),
-                warnings=_latest_of_each_kind(reading.warnings),
-                appended=append,
-                unserved=totals.unserved,
-                models=json.dumps(totals.models),
-                first_new_id=history.next_id,
-                replaced_us=reading.replaced_us or None,
-            )
-            if not same:
-                write_version(store, version, draft, scratch)
-            if increment:
-                increment.remember(store, version, reading)
-            models = history.models(version)
-    return Ingested(
-        trace=name,
-        version=version.version,
-        format="+".join(reading.formats) or version.format,
-        requests=version.served,
-        prompt_tokens=version.prompt_tokens,
-        output_tokens=version.output_tokens,
-        span_s=version.span_s,
-        added=0 if same else totals.added,
-        models=models,
-        skipped=dict(reading.skipped.most_common()),
-        unserved=reading.unserved,
-        bad_lines=reading.bad_lines,
-        notes=reading.notes,
-        warnings=_latest_of_each_kind(reading.warnings),
-    )
+                if served_only and "outcome" in staging.columns:
+                    staging.run("DELETE FROM staged WHERE outcome IS NOT NULL")
+                yield draft_version(history, parent, staging, scratch), reading, scratch
+
+    def repair(self, readers: Callable[[TraceVersion], Iterator[Reader]], *, thorough: bool = True) -> None:
+        """Make each damaged version again, if what is read gives the very requests that its record states."""
+        with self.store.reading() as generation:
+            history = History(self.store, self.name, generation)
+            broken = history.broken(history.versions, thorough=thorough)
+        for version in broken:
+            with self.store.lock():
+                self.repaired |= any(self._remake(version, read) for read in readers(version))
+
+    def _remake(self, version: TraceVersion, read: Reader) -> bool:
+        """Erased requests are not kept out, since those that stayed would not get their ids back."""
+        history = History(self.store, self.name)
+        # Format 1 does not say whether a version that shares nothing was appended.
+        for appended in [True] if version.shared_requests else [version.appended, not version.appended]:
+            with suppress(InputError, DamageError):
+                parent = history.find(version.version - 1) if appended else None
+                replaced, served_only = version.replaced_us or (), not version.unserved
+                drafting = self._drafted(
+                    read, history, parent, replaced, served_only=served_only, screened=False
+                )
+                with drafting as (draft, _, scratch):
+                    rows = draft.shared, draft.totals.requests
+                    if rows == (version.shared_requests, version.requests) and _has_stated_totals(
+                        draft, version
+                    ):
+                        parts = write_batch(draft.rows, version, scratch, draft.totals.added)
+                        left = Edit("trace_requests", f"batch = {version.batch}", owners=[str(version.batch)])
+                        rewrite(self.store, [left], add=parts)
+                        log.warning(
+                            "%s version %s was damaged, and is repaired.", version.trace, version.version
+                        )
+                        return True
+        return False
+
+    def write(
+        self,
+        read: Reader,
+        if_exists: IfExists,
+        increment: Increment | None = None,
+        replaced: Sequence[Period] = (),
+        found_format: str | None = None,
+    ) -> Ingested:
+        """Store what `read` stages as the next version, unless the store has it."""
+        store, name, append = self.store, self.name, if_exists == "append"
+        with store.lock() if append else nullcontext():  # so that two appends cannot start from one version
+            history = History(store, name)
+            parent = history.find() if append else None
+            with self._drafted(read, history, parent, replaced) as (draft, reading, scratch), store.lock():
+                totals = draft.totals
+                digest = f"{totals.digest}/{reading.clock}/{reading.hash_block_size or 0}"
+                history = History(store, name)
+                if (
+                    if_exists == "rename"
+                    and history.last_number
+                    and not _version_with_digest(history, digest, latest=False)
+                ):
+                    name, taken = f"{name}-{totals.digest[:8]}", name
+                    reading.notes.append(f"The store has another trace named {taken}, so this log is {name}.")
+                    history = History(store, name)
+                # A log that is only being run may be any version. One that is ingested must become the
+                # latest.
+                same = (
+                    _version_with_digest(history, digest, latest=if_exists != "rename")
+                    if draft.changes
+                    else parent
+                )
+                if not same and if_exists == "refuse" and self.options == _DEFAULTS:
+                    same = _read_before(history, draft, reading)
+                if history.last_number and not same and if_exists == "refuse":
+                    if not self.repaired:
+                        raise InputError(
+                            f"The store already has a trace named {name}, with other requests. Choose "
+                            "another --name, or make its next version with --replace (or, for logs, "
+                            "--append)."
+                        )
+                    same, increment = history.find(), None
+                    reading.notes.append("The logs only repaired the trace. To add to it too, use --append.")
+                version = same or TraceVersion(
+                    trace=name,
+                    version=history.last_number + 1,
+                    batch=secrets.randbits(63),
+                    shared_requests=draft.shared,
+                    digest=digest,
+                    format=found_format or "+".join(reading.formats) or "synthetic",
+                    sources=reading.files,
+                    clock=reading.clock or NO_CLOCK,
+                    first_us=totals.first_us,
+                    span_s=totals.span_s,
+                    requests=totals.requests,
+                    prompt_tokens=totals.prompt_tokens,
+                    output_tokens=totals.output_tokens,
+                    hash_block_size=reading.hash_block_size,
+                    skipped=json.dumps(dict(reading.skipped.most_common())),
+                    warnings=_latest_of_each_kind(reading.warnings),
+                    appended=append,
+                    unserved=totals.unserved,
+                    models=json.dumps(totals.models),
+                    first_new_id=history.next_id,
+                    replaced_us=reading.replaced_us or None,
+                )
+                if not same:
+                    write_version(store, version, draft.rows, scratch, totals.added)
+                if increment:
+                    increment.remember(store, version, reading)
+                models = history.models(version)
+        added, formats = 0 if same else totals.added, "+".join(reading.formats) or version.format
+        return Ingested.of(
+            version, reading, trace=name, version=version.version, format=formats, added=added, models=models
+        )
 
 
 def _has_stated_totals(draft: Draft, version: TraceVersion) -> bool:

@@ -195,7 +195,7 @@ def _salvage(store: Store, trace: str) -> bool:
     """Store what is left of the last version whose record is, if anything."""
     history = History(store, trace)
     for version in reversed(history.versions):
-        with suppress(DamageError), catalog.new_connection() as db:
+        with suppress(DamageError), catalog.cursor() as db:
             rows = history.rows(version, whole=False)
             requests, unserved, prompt_tokens, output_tokens, first_us, span_s = db.execute(
                 f"SELECT count(*), count(outcome), {served_sums()} FROM {rows}"

@@ -26,7 +26,6 @@ from tracefit.analysis.store.parts import describe, parquet_options, part_name
 from tracefit.analysis.store.store import Store
 from tracefit.replay.core.errors import InputError
 from tracefit.replay.core.progress import tracking
-from tracefit.replay.core.sql import literal
 from tracefit.replay.core.text import first_few
 from tracefit.replay.traces.diagnostics import RUNNING_TOTALS
 from tracefit.replay.traces.reading import DATES
@@ -128,7 +127,7 @@ class History:
         """The served requests of each logged model, the most first."""
         if version.models is not None:
             return dict(json.loads(version.models))
-        with catalog.new_connection() as db:
+        with catalog.cursor() as db:
             return served_models(db, self.rows(version))
 
     def segments(self, version: TraceVersion) -> Iterator[tuple[TraceVersion, int]]:
@@ -379,9 +378,11 @@ def slices(relation: Any) -> Iterator[pa.Table]:
     return (pa.table(batch) for batch in relation.to_arrow_reader(_PART_ROWS))
 
 
-def write_version(store: Store, version: TraceVersion, drafted: Draft, scratch: Path) -> None:
+def write_version(
+    store: Store, version: TraceVersion, rows: Iterable[pa.Table], scratch: Path, added: int
+) -> None:
     """Store the requests and then the version's record. No view shows them without the record."""
-    for file, part in write_batch(drafted, version, scratch):
+    for file, part in write_batch(rows, version, scratch, added):
         store.commit(file, part)
     record = vars(version) | diagnostics.as_columns(version.warnings)
     store.append_row("traces", record | {"stored_at": datetime.now(UTC)})
@@ -389,21 +390,24 @@ def write_version(store: Store, version: TraceVersion, drafted: Draft, scratch: 
 
 def write_rows(store: Store, version: TraceVersion, rows: str) -> None:
     """Store a version whose own requests are those of the query `rows`. A null `stable_id` gets a new id."""
-    totals = TraceTotals(version.requests, version.served, 0, 0, None, None, "")
-    with store.scratch() as scratch, catalog.new_connection() as db:
-        db.execute(f"SET temp_directory = {literal(scratch / 'spill')}; SET memory_limit = '1GB'")
+    with store.scratch() as scratch, catalog.new_connection(scratch) as db:
         own = slices(db.sql(f"SELECT {', '.join(COLUMNS)}, stable_id FROM ({rows}) ORDER BY request_id"))
-        write_version(store, version, Draft(totals, version.shared_requests, own), scratch)
+        write_version(store, version, own, scratch, version.served)
 
 
-def write_batch(drafted: Draft, record: TraceVersion, folder: Path) -> list[tuple[Path, Part]]:
-    """Number a draft's requests and write them as parts, two at a time and in bounded memory."""
+def write_batch(
+    own: Iterable[pa.Table], record: TraceVersion, folder: Path, added: int = 0
+) -> list[tuple[Path, Part]]:
+    """Number a version's own requests and write them as parts, two at a time and in bounded memory.
+
+    `added` of them are new and served.
+    """
     trace, version, batch = record.trace, record.version, record.batch
     keys = {"trace": trace, "version": version, "batch": batch}
-    schema, next_id = catalog.table_schema("trace_requests"), drafted.shared
+    schema, next_id = catalog.table_schema("trace_requests"), record.shared_requests
     parts: list[Future[tuple[Path, Part]]] = []
-    with ThreadPoolExecutor(_WRITERS) as pool, tracking("Storing", drafted.totals.requests) as task:
-        for rows in _with_ids(drafted, record.first_new_id):
+    with ThreadPoolExecutor(_WRITERS) as pool, tracking("Storing", record.requests) as task:
+        for rows in _with_ids(own, record.shared_requests, record.first_new_id, added):
             first_us, last_us = rows["t_us"][0].as_py(), rows["t_us"][-1].as_py()
             span = Span(
                 str(batch), len(rows), trace, version, next_id, next_id + len(rows) - 1, first_us, last_us
@@ -413,15 +417,17 @@ def write_batch(drafted: Draft, record: TraceVersion, folder: Path) -> list[tupl
             if len(parts) >= _WRITERS:
                 parts[-_WRITERS].result()
             parts.append(pool.submit(_write, numbered, keys, schema, span, folder / f"{batch}-{next_id}"))
-    if next_id != drafted.totals.requests:
-        raise RuntimeError(f"{trace} would have {next_id} requests and state {drafted.totals.requests}.")
+    if next_id != record.requests:
+        raise RuntimeError(f"{trace} would have {next_id} requests and state {record.requests}.")
     return [part.result() for part in parts]
 
 
-def _with_ids(drafted: Draft, first_new_id: int | None) -> Iterator[pa.Table]:
+def _with_ids(
+    own: Iterable[pa.Table], position: int, first_new_id: int | None, added: int
+) -> Iterator[pa.Table]:
     """The rows with `stable_id`, unless it equals their position. New served requests are numbered first."""
-    position, next_ids = drafted.shared, [first_new_id or 0, (first_new_id or 0) + drafted.totals.added]
-    for rows in filter(len, drafted.rows):
+    next_ids = [first_new_id or 0, (first_new_id or 0) + added]
+    for rows in filter(len, own):
         ids = np.full(len(rows), -1)
         if "stable_id" in rows.column_names:
             ids, rows = rows["stable_id"].fill_null(-1).to_numpy().copy(), rows.drop_columns("stable_id")

@@ -13,7 +13,7 @@ from tracefit.analysis.document.model import Document, Section, Table, cell
 from tracefit.analysis.document.result import Result
 from tracefit.analysis.jobs.job import StoreOrPath, job
 from tracefit.analysis.jobs.requests import FitRequest
-from tracefit.analysis.metrics.definitions import latencies_ms
+from tracefit.analysis.metrics.definitions import latencies_ms, percentile
 from tracefit.analysis.store import open_store
 from tracefit.analysis.store.loading import TIMES_AND_LENGTHS, load_period
 from tracefit.analysis.store.store import Store
@@ -73,17 +73,10 @@ def behaviour_of(workload: Workload, fleet: Fleet, load: Load) -> Behaviour:
     while not simulation.finished:
         simulation.advance()
     requests, latencies = simulation.requests[traffic.measured], latencies_ms(simulation)
-
-    def percentile(name: str, level: int) -> float | None:
-        values = latencies[name][traffic.measured & ~np.isnan(latencies[name])]
-        return float(np.percentile(values, level)) if len(values) else None
-
+    figures = (("ttft", 50), ("ttft", 95), ("tpot", 95), ("e2e", 95))
     return Behaviour(
         float(requests["first_hit"].sum() / requests["prompt"].sum()),
-        percentile("ttft", 50),
-        percentile("ttft", 95),
-        percentile("tpot", 95),
-        percentile("e2e", 95),
+        *(percentile(latencies[name][traffic.measured], rank) for name, rank in figures),
     )
 
 
@@ -188,7 +181,7 @@ def _row(trace: Trace, profile: Profile, quality: Quality) -> dict[str, Any]:
     }
     for side, tokens in zip(("prompt", "output"), lengths(requests), strict=True):
         figures = [tokens.mean(), *np.quantile(tokens, [0.5, 0.9, 0.99, 1])]
-        for name, figure in zip(("mean", "p50", "p90", "p99", "max"), figures, strict=True):
+        for name, figure in zip(_FIGURES, figures, strict=True):
             row[f"{side}_{name}"] = float(figure)
         row[f"{side}_distribution"] = str(quality.named[side]) if side in quality.named else None
         row[f"{side}_drift_ks"] = getattr(quality.halves, f"{side}_ks", None)

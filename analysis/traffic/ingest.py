@@ -1,6 +1,5 @@
 """The `ingest` job."""
 
-import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,15 +14,13 @@ from tracefit.analysis.store import open_store, traces
 from tracefit.replay.core.text import first_few
 from tracefit.replay.traces.locations import find_sources
 from tracefit.replay.traces.options import ReadOptions
-from tracefit.replay.traces.reading import DATES, BadLine, Reading, read_logs
+from tracefit.replay.traces.reading import DATES, Reading, read_logs
 from tracefit.replay.traces.sources import Log
 from tracefit.replay.traces.staging import COLUMNS, Staging
 from tracefit.replay.workload.options import duration_text
 
-log = logging.getLogger(__name__)
-
 _DETECT_EVERYTHING = ReadOptions()
-_SHOWN_BAD_LINES, _SHOWN_NAMES, _SHOWN_REQUESTS = 20, 20, 5
+_SHOWN_NAMES, _SHOWN_REQUESTS = 20, 5
 _DATE = "strftime(make_timestamp(t_us), '%Y-%m-%dT%H:%M:%S.%gZ') AS arrived_at"
 _NOT_SHOWN = ("t_us", "jitter_us", "hash_ids", "lineage", "outcome")
 
@@ -44,22 +41,11 @@ class IngestResult(traces.Ingested, Result):
 
 
 @dataclass(frozen=True)
-class DryRun(Result):
+class DryRun(traces.LogTotals, Result):
     """The logs' own totals, and how they were read."""
 
-    format: str
-    requests: int
-    prompt_tokens: int
-    output_tokens: int
-    span_s: float | None
-    models: dict[str, int]
     fields: dict[str, str]  # where each came from, as --map would say it
     first_requests: list[dict[str, Any]]  # with the columns that the logs fill
-    skipped: dict[str, int]
-    unserved: dict[str, int]
-    bad_lines: list[BadLine]
-    notes: list[str]
-    warnings: list[str]
 
     def document(self) -> Document:
         document, first = _totals("Dry run, nothing stored", self), self.first_requests
@@ -99,30 +85,18 @@ def dry_run(logs: Sequence[Log], options: ReadOptions) -> DryRun:
             staging.require("outcome")
             rows = "FROM staged WHERE skip IS NULL AND outcome IS NULL ORDER BY t_us, rowid"
             first = staging.db.sql(f"SELECT {time}, {shown} {rows} LIMIT {_SHOWN_REQUESTS}").to_arrow_table()
-    for note in reading.notes:
-        log.info("%s", note)
-    for line in reading.bad_lines[:_SHOWN_BAD_LINES]:
-        log.warning("%s", line)
-    return DryRun(
+    filled = first.select([name for name in first.column_names if first[name].null_count < len(first)])
+    return DryRun.of(
+        totals,
+        reading,
         format="+".join(reading.formats),
-        requests=totals.served,
-        prompt_tokens=totals.prompt_tokens,
-        output_tokens=totals.output_tokens,
-        span_s=totals.span_s,
         models=dict(totals.models),
-        unserved=reading.unserved,
         fields=reading.fields,
-        first_requests=first.select(
-            [n for n in first.column_names if first[n].null_count < len(first)]
-        ).to_pylist(),
-        skipped=dict(reading.skipped.most_common()),
-        bad_lines=reading.bad_lines,
-        notes=reading.notes,
-        warnings=reading.warnings,
+        first_requests=filled.to_pylist(),
     )
 
 
-def _totals(title: str, read: traces.Ingested | DryRun) -> Document:
+def _totals(title: str, read: traces.LogTotals) -> Document:
     span = "with no times" if read.span_s is None else f"over {duration_text(read.span_s)}"
     facts = {
         f"{side} tokens": f"{tokens:,} ({tokens / (read.requests or 1):,.0f} a request)"

@@ -10,11 +10,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tracefit.analysis.store import Store, catalog
 from tracefit.analysis.store.versions import History, overlapping
-from tracefit.analysis.whatif.demand import PEAK_S, busiest
+from tracefit.analysis.whatif.demand import PEAK_S
 from tracefit.replay.core.sql import among
 from tracefit.replay.workload.arrays import Floats
 from tracefit.replay.workload.select import OUTPUT_WEIGHT
-from tracefit.replay.workload.workload import Workload
 
 DAY, WEEKS = timedelta(days=1), 12
 _DAYS, _MINUTES, _MINUTE_US = 7 * WEEKS, 1440, 60_000_000
@@ -26,14 +25,6 @@ _SUMS = (
     *("count(prompt_tokens)", "sum(prompt_tokens)", "sum(prompt_tokens ** 2)"),
     *("count(output_tokens)", "sum(output_tokens)", "sum(output_tokens ** 2)"),
 )
-
-
-def peak_work(workload: Workload) -> float:
-    """The token work of its busiest ten minutes."""
-    peak = busiest(workload, 0, np.inf, 1)
-    assert peak, "a workload is never empty"
-    prompts, outputs = (peak.measured[f"{side}_tokens"].to_numpy().sum() for side in ("prompt", "output"))
-    return float(prompts + OUTPUT_WEIGHT * outputs)
 
 
 @dataclass(frozen=True)
@@ -68,7 +59,7 @@ class Days:
         last_us = round(until.timestamp() * 1e6)
         first_us, sums = last_us - _DAYS * _MINUTES * _MINUTE_US, np.zeros((_DAYS * _MINUTES, len(_SUMS)))
         chosen = "".join(f" AND {among(column, names)}" for column, names in only.items() if names)
-        with store.reading() as generation, catalog.new_connection() as db:
+        with store.reading() as generation, catalog.cursor() as db:
             stored = (history := History(store, trace, generation)).find(version)
             assert stored, "the caller has resolved the trace"
             found = db.sql(

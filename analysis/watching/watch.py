@@ -1,6 +1,7 @@
 """The `watch` job: plan for one day's traffic, compare with the days before, and record what it shows."""
 
 import hashlib
+import math
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
@@ -20,8 +21,9 @@ from tracefit.analysis.store.versions import History
 from tracefit.analysis.watching import alerts
 from tracefit.analysis.watching.alerts import Alert
 from tracefit.analysis.watching.forecast import CONFIDENCE, Forecast, forecast
-from tracefit.analysis.watching.history import DAY, Days, peak_work
+from tracefit.analysis.watching.history import DAY, Days
 from tracefit.analysis.watching.question import WatchRequest
+from tracefit.analysis.whatif.demand import busiest, token_work
 from tracefit.replay.core.text import first_few
 from tracefit.replay.workload.options import parse_moment
 
@@ -142,9 +144,9 @@ def _judge(store: Store, question: Question, version: int | None, result: WatchR
     if made.current and (volume := made.current.current_runs_out_at):
         # Added users do not come in the very same minutes, so the peak may grow by less than the volume.
         grown = selection.model_copy(update={"growth": volume})
-        limit = (
-            peaks[0] * peak_work(load_workload(store, trace, version, grown, served=served)) / peak_work(day)
-        )
+        grown_day = load_workload(store, trace, version, grown, served=served)
+        work, grown_work = (token_work(busiest(each, 0, math.inf, 1)) for each in (day, grown_day))
+        limit = peaks[0] * grown_work / work
     result.forecast = forecast(peaks, until.date(), result.horizon_days, limit)
     result.figures["peak_work_per_s"] = float(peaks[0])
     if as_logged := alerts.as_logged(day, slo):

@@ -83,14 +83,20 @@ def link_prefixes(
     distances: Ints | None = None,
     *,
     keep_total: bool = False,
-) -> pl.Series:
+) -> tuple[pl.Series, int]:
     """Hashes under which each request repeats `reused` tokens of an earlier one, to the nearest block.
 
     The donor is the previous turn if that is long enough, else the long-enough request nearest to
     `distances` requests back (by default the latest). With `keep_total`, what a request cannot repeat,
-    because nothing so long came before it, passes to later requests.
+    because nothing so long came before it, passes to later requests. Also gives the tokens repeated.
     """
-    return _linked(prompts, reused, previous, block_size, distances, keep_total=keep_total)[0]
+    from tracefit.replay.workload.tree import link  # numba takes half a second to import
+
+    offsets = np.concatenate([[0], np.cumsum(prompts // block_size)]).astype(np.int64)
+    hashes, scratch = np.empty(offsets[-1], np.int64), np.empty(len(prompts), np.int64)
+    back = np.zeros(0, np.int64) if distances is None else distances.copy()
+    blocks = link(hashes, offsets, reused / block_size, previous.copy(), back, keep_total, scratch)
+    return as_lists(hashes, offsets), blocks * block_size
 
 
 def rebuild_prefixes(requests: pl.DataFrame, reused: Ints) -> tuple[pl.Series, int]:
@@ -103,19 +109,7 @@ def rebuild_prefixes(requests: pl.DataFrame, reused: Ints) -> tuple[pl.Series, i
     before = prompts[previous]
     own = (previous != NO_REQUEST) & (reused <= before + requests["output_tokens"].to_numpy()[previous])
     reused = np.where(own, np.minimum(reused, before // BLOCK * BLOCK), reused)
-    return _linked(prompts, reused, previous, BLOCK, None, keep_total=False)
-
-
-def _linked(
-    prompts: Ints, reused: Ints, previous: Ints, block_size: int, distances: Ints | None, *, keep_total: bool
-) -> tuple[pl.Series, int]:
-    from tracefit.replay.workload.tree import link  # numba takes half a second to import
-
-    offsets = np.concatenate([[0], np.cumsum(prompts // block_size)]).astype(np.int64)
-    hashes, scratch = np.empty(offsets[-1], np.int64), np.empty(len(prompts), np.int64)
-    back = np.zeros(0, np.int64) if distances is None else distances.copy()
-    blocks = link(hashes, offsets, reused / block_size, previous.copy(), back, keep_total, scratch)
-    return as_lists(hashes, offsets), blocks * block_size
+    return link_prefixes(prompts, reused, previous)
 
 
 # A conversation forks when a reply is regenerated or a question edited, which is rare at any one point.

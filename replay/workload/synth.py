@@ -161,7 +161,7 @@ def _draw(
         reused = np.rint(reused * (profile.prefixes.reuse * prompts.sum() / reused.sum())).astype(np.int64)
         previous = prefixes.previous_turns(frame)
         frame = frame.with_columns(
-            prefixes.link_prefixes(prompts, reused, previous, block_size, distances, keep_total=True)
+            prefixes.link_prefixes(prompts, reused, previous, block_size, distances, keep_total=True)[0]
         )
     return frame
 
@@ -275,7 +275,7 @@ def _hashes(sample: Conversations, block_size: int) -> pl.Series:
     )
     back = np.array(sample.back)
     parents = np.where(back, np.arange(len(back)) - back, NO_REQUEST)
-    return prefixes.link_prefixes(prompts, repeats, parents, block_size)
+    return prefixes.link_prefixes(prompts, repeats, parents, block_size)[0]
 
 
 # Sessions from a profile's tables, which change neither the times nor the set of lengths

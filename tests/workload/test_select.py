@@ -122,7 +122,7 @@ def test_a_partial_block_counts_at_its_true_length():
 )
 def test_each_request_repeats_what_it_asks_for_as_far_as_anything_that_long_came_before(requests):
     sizes, wanted, distances = np.array(requests).T
-    hashes = link_prefixes(sizes * 64, wanted * 64, np.full(len(sizes), NO_REQUEST), 64, distances)
+    hashes, _ = link_prefixes(sizes * 64, wanted * 64, np.full(len(sizes), NO_REQUEST), 64, distances)
     seen = set()
     for row, blocks in enumerate(hashes.to_list()):
         assert len(seen & set(blocks)) == min(wanted[row], sizes[row], max(sizes[:row], default=0))
