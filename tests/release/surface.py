@@ -5,6 +5,7 @@
 
 import dataclasses
 import inspect
+import io
 import json
 import re
 import signal
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, redirect_stdout
 from pathlib import Path
 
 MACROS = ("goodput(ttft_ms := 1, tpot_ms := 1)", "cost_at(price := 1)", "trace_drift('a', 'b')")
@@ -100,16 +101,22 @@ def keys(value, path=""):
 
 def used(source, folder):
     """Leave a store, a profile and a calibration in `folder`, and return the names that were met."""
+    from tracefit.flows.cli import main
+
     lines = set()
 
+    def typed(words):
+        return [*map(str, words), "--json", "--store", "store"]
+
     def start(*words):
-        words = [sys.executable, "-m", "tracefit.flows.cli", *map(str, words), "--json", "--store", "store"]
+        words = [sys.executable, "-m", "tracefit.flows.cli", *typed(words)]
         return subprocess.Popen(words, cwd=folder, stdout=subprocess.PIPE, text=True)
 
     def run(*words, label=None):
-        with start(*words) as process:
-            printed = process.stdout.read()
-        assert process.returncode == 0, words
+        """In this process, since most commands take less time than their imports."""
+        with chdir(folder), redirect_stdout(io.StringIO()) as out:
+            assert main(typed(words)) == 0, words
+        printed = out.getvalue()
         lines.update(f"json {label or words[0]} {key}" for key in keys(json.loads(printed)))
         return json.loads(printed)
 
