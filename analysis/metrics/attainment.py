@@ -71,7 +71,10 @@ class RequestLimits:
     def of(cls, slo: Slo, requests: pl.DataFrame) -> "RequestLimits":
         classes, number = slo.resolved, requests.select(class_number(slo)).to_series().to_numpy()
         limits = {
-            name.removesuffix("_ms"): np.array([each.limits.get(name, np.inf) for each in classes])[number]
+            name.removesuffix("_ms"): np.broadcast_to(
+                np.array([each.limits.get(name, np.inf) for each in classes])[number if classes[1:] else 0],
+                len(number),
+            )
             for name in LIMITS
             if any(name in each.limits for each in classes)
         }

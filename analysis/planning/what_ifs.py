@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tracefit.analysis.metrics.attainment import Flags, under_slo
+from tracefit.analysis.metrics.attainment import Flags, RequestLimits, under_slo
 from tracefit.analysis.metrics.definitions import latencies_ms, tpot
 from tracefit.analysis.metrics.summary import Summary, summarize
 from tracefit.analysis.planning.lines import serve_lines
@@ -23,8 +23,8 @@ from tracefit.analysis.planning.record import (
     WholeLog,
 )
 from tracefit.analysis.whatif.bill import bill_of
-from tracefit.analysis.whatif.demand import Task, Window
-from tracefit.analysis.whatif.runner import missed_requests, run, run_trial
+from tracefit.analysis.whatif.demand import Task, Window, worst_of
+from tracefit.analysis.whatif.runner import missed_requests, on_all_cores, run, run_trial
 from tracefit.analysis.whatif.search import Search, Trials
 from tracefit.analysis.whatif.sizing import Candidate
 from tracefit.analysis.whatif.tuning import why_not
@@ -59,17 +59,18 @@ def safe_max_num_seqs(task: Task, best: Candidate) -> SafeRange:
 
 def over_the_whole_log(task: Task, best: Candidate) -> WholeLog:
     fleet = best.fleet.with_flags(replicas=best.sizing.replicas)
-    trial = run_trial(task.whole, fleet, task.load, to_the_end=True)
-    classes = [
-        ClassAttainment(name=name, attainment=share) for name, share in trial.attained.by_class.items()
-    ]
-    hour = trial.worst_hour
+
+    def with_its_misses(window: Window) -> tuple[Window, Flags]:
+        return window, missed_requests(window, fleet, task.load)
+
+    stretches = [*on_all_cores("Simulating the whole log", with_its_misses, task.stretches)]
+    hour = worst_of(window.worst_hour(missed) for window, missed in stretches)
+    numbers = np.concatenate([window.limits.number[window.traffic.measured] for window, _ in stretches])
+    misses = np.concatenate([missed[window.traffic.measured] for window, missed in stretches])
+    attained = RequestLimits(task.slo.resolved, numbers, {}).attained(misses)
+    classes = [ClassAttainment(name=name, attainment=share) for name, share in attained.by_class.items()]
     return WholeLog(
-        trial.attained.overall,
-        hour.number,
-        hour.requests,
-        hour.attainment,
-        classes if task.slo.classes else None,
+        attained.overall, hour.number, hour.requests, hour.attainment, classes if task.slo.classes else None
     )
 
 
@@ -87,17 +88,18 @@ def today(task: Task, current: Fleet, logged_peak: Workload) -> CurrentFleet:
             f"Today's fleet, as --current describes it, cannot hold the log's longest request of "
             f"{demand.longest_request:,} tokens. Check its flags, or set --max-model-len and --too-long."
         )
-    peak, whole = task.windows[0], task.whole
-    (in_peak, peak_meets), (in_whole, whole_meets) = (
-        _as_served(task, workload, window, current)
-        for workload, window in ((demand.peak, peak), (demand.whole, whole))
+    peak, workloads = task.windows[0], demand.stretches if task.windows[1:] else [demand.whole]
+    in_peak, peak_meets = _as_served(task, demand.peak, peak, current)
+    served = [_as_served(task, *pair, current) for pair in zip(workloads, task.stretches, strict=True)]
+    hour = worst_of(
+        window.worst_hour(missed) for window, (missed, _) in zip(task.stretches, served, strict=True)
     )
     return CurrentFleet(
         current_fleet=current.words,
         current_usd_per_month=monthly(bill.usd_per_hour),
         current_slo_attainment=peak.limits.attained(in_peak, peak.traffic.measured).overall,
-        current_worst_hour_attainment=whole.worst_hour(in_whole).attainment,
-        current_meets_slo=peak_meets and whole_meets,
+        current_worst_hour_attainment=hour.attainment,
+        current_meets_slo=peak_meets and all(meets for _, meets in served),
         current_errors=_against_the_log(logged_peak.accepted, current),
         current_gpu=current.replica.gpu.name if current.replica.gpu else None,
         current_replicas=current.replicas,

@@ -18,6 +18,7 @@ from tracefit.analysis.store.remote import SyncState
 from tracefit.analysis.store.store import Store
 from tracefit.analysis.store.versions import STABLE_ID, History, TraceVersion, overlapping
 from tracefit.replay.core.errors import InputError
+from tracefit.replay.core.progress import tracking
 from tracefit.replay.core.sql import interruptibly
 from tracefit.replay.traces.reading import DATES
 from tracefit.replay.traces.trace import TRACE_SCHEMA, Trace
@@ -145,6 +146,7 @@ def load_period(
         return replace(trace, warnings=select.warnings_for(trace, trace.requests))
 
 
+@tracking("Loading the trace")
 def load_workload(
     store: Store,
     name: str,

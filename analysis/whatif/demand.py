@@ -1,6 +1,8 @@
 """The traffic that a fleet must carry, and the windows of it on which fleets are tried."""
 
 import hashlib
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -24,6 +26,7 @@ HOUR_S, PEAK_S = 3600, 600
 _LEAD_IN_S = 120
 _LEAD_IN_WITH_REUSE_S = 600  # a cache takes longer to fill than a batch does
 _SHORTEST_PEAK_S = 120  # after a speed-up has compressed it
+_MOST_AT_ONCE = 500_000  # requests, each of which takes 0.4 kB in a simulation
 _ARRIVAL = pl.col("arrival_s")
 
 
@@ -50,6 +53,27 @@ class Demand:
         return (
             int(self.whole.measured[column].cast(pl.Int64).sum()) / span_s(self.whole) * HOUR_S * self.speed
         )
+
+    @cached_property
+    def stretches(self) -> list[Workload]:
+        """The whole log, cut at full hours if it is too long to simulate at once.
+
+        Around each stretch, unmeasured, is the traffic that fills the servers before it and that follows it.
+        """
+        whole, size = self.whole, _MOST_AT_ONCE // 2
+        if whole.requests.height <= _MOST_AT_ONCE:
+            return [whole]
+        times, margin_s = whole.requests["arrival_s"].to_numpy(), warm_up_s(whole) * max(1, self.speed)
+        hours = np.unique(times[size::size] // HOUR_S)
+        cuts = np.unique(np.searchsorted(times, [0, *HOUR_S * hours[hours > 0], np.inf]))
+        stretches = []
+        for first, end in itertools.pairwise(cuts.tolist()):
+            before, after = np.searchsorted(times, [times[first] - margin_s, times[end - 1] + margin_s])
+            before = max(0, min(before, first - size // 10))  # a large cache remembers more than minutes
+            is_own = pl.int_range(before, after).is_between(first, end, closed="left")
+            rows = whole.requests[int(before) : int(after)].with_columns(lead_in=~is_own)
+            stretches.append(replace(whole, requests=rows))
+        return stretches
 
     def hour(self, number: float) -> Workload:
         """With its lead-in. Some request must arrive in it."""
@@ -139,6 +163,10 @@ class Hour:
     attainment: float
 
 
+def worst_of(hours: Iterable[Hour]) -> Hour:
+    return min(hours, key=lambda hour: (hour.attainment, -hour.requests, -hour.number))
+
+
 @dataclass(frozen=True, eq=False)
 class Window:
     """Each class must keep its attainment over the whole log, and in each hour and each window of it.
@@ -148,8 +176,8 @@ class Window:
 
     traffic: Traffic
     limits: RequestLimits
-    hour: Ints  # of each request; 0 unless this is the whole log
-    cell: Ints  # its hour and class
+    hour: NDArray[np.int32]  # of each request; 0 unless this is the whole log, or a stretch of it
+    cell: NDArray[np.int32]  # its hour and class
     allowed: NDArray[np.float64]  # misses, by hour and class
     allowed_in_all: NDArray[np.float64]  # by class
     itl_ms: float | None
@@ -163,7 +191,7 @@ class Window:
     def of(cls, workload: Workload, slo: Slo, *, is_whole: bool = False, is_peak: bool = False) -> "Window":
         traffic, limits = Traffic.of(under_slo(workload, slo)), RequestLimits.of(slo, workload.requests)
         targets = np.array([each.attainment for each in limits.classes])
-        hour = (traffic.arrival_s.clip(0) // HOUR_S * is_whole).astype(np.int64)
+        hour = (traffic.arrival_s.clip(0) // HOUR_S * is_whole).astype(np.int32)
         cell = hour * len(targets) + limits.number
         counts = np.bincount(cell[traffic.measured], minlength=(hour[-1] + 1) * len(targets))
         counts = counts.reshape(-1, len(targets))
@@ -225,7 +253,7 @@ class Task:
     """What every candidate is sized for. It is sent to Dask's workers."""
 
     demand: Demand
-    windows: tuple[Window, ...]  # the peak, and then the whole log if that is longer
+    windows: tuple[Window, ...]  # the peak, and then the whole log's stretches if that is longer
     slo: Slo
     max_replicas: int
     headroom: float  # at the expected step time, a fleet must also carry this share more
@@ -234,16 +262,23 @@ class Task:
     def of(cls, demand: Demand, slo: Slo, max_replicas: int = 512, headroom: float = HEADROOM) -> "Task":
         is_short = demand.peak is demand.whole
         peak = Window.of(demand.peak, slo, is_whole=is_short, is_peak=True)
-        windows = (peak,) if is_short else (peak, Window.of(demand.whole, slo, is_whole=True))
-        return cls(demand, windows, slo, max_replicas, headroom)
+        stretches = (Window.of(each, slo, is_whole=True) for each in ([] if is_short else demand.stretches))
+        return cls(demand, (peak, *stretches), slo, max_replicas, headroom)
 
     @property
     def peak(self) -> Traffic:
         return self.windows[0].traffic
 
     @property
+    def stretches(self) -> tuple[Window, ...]:
+        """Together they measure each request of the log once."""
+        return self.windows[1:] or self.windows
+
+    @cached_property
     def whole(self) -> Window:
-        return self.windows[-1]
+        """For what cannot be simulated a stretch at a time."""
+        first, *others = self.stretches
+        return Window.of(self.demand.whole, self.slo, is_whole=True) if others else first
 
     @property
     def load(self) -> Load:

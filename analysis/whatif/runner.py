@@ -112,7 +112,10 @@ def run_trial(
 ) -> Trial:
     """A simulation that stops as soon as the SLO is out of reach."""
     traffic, (step_factor, ttft_factor) = window.traffic_at(range_end), ranges_of(fleet).factors(range_end)
-    stops = [] if to_the_end else [share * traffic.arrival_s[-1] / load.speed for share in _CHECKPOINTS]
+    first_s, last_s = window.traffic.arrival_s[traffic.measured.argmax()], traffic.arrival_s[-1]
+    stops = (
+        [] if to_the_end else [(first_s + share * (last_s - first_s)) / load.speed for share in _CHECKPOINTS]
+    )
     costs = fleet.step_costs(step_factor)
 
     def attempt(simulated: Fleet, until_preemption: bool) -> Trial | None:

@@ -10,7 +10,7 @@ from tracefit.analysis.metrics.slo import LIMITS
 from tracefit.analysis.metrics.summary import Summary
 from tracefit.analysis.whatif.bill import Bill, bill_of
 from tracefit.analysis.whatif.capacity import find_capacity
-from tracefit.analysis.whatif.demand import Task, Window
+from tracefit.analysis.whatif.demand import Task, Window, worst_of
 from tracefit.analysis.whatif.runner import Trial
 from tracefit.analysis.whatif.search import Check, Search
 from tracefit.analysis.whatif.tuning import Tuner
@@ -191,8 +191,8 @@ def _figures(search: Search, trial: Trial, at_slow: Trial | None = None) -> Sizi
 def _sized(search: Search, slow: int | None, expected: int | None) -> Sizing:
     task, replicas = search.task, slow or expected
     assert replicas
-    checks = Check(task.windows[0]), Check(task.windows[0], "slow"), Check(task.whole)
-    peak, at_slow, whole = (search.trial(replicas, each, to_the_end=True) for each in checks)
+    checks = Check(task.windows[0]), Check(task.windows[0], "slow"), *map(Check, task.stretches)
+    peak, at_slow, *whole = (search.trial(replicas, each, to_the_end=True) for each in checks)
     headroom, limited_by = _headroom(search, replicas)
     unsure = (
         "It meets the SLO at the expected step time, but not at the slow end of the range. Measure it with "
@@ -203,7 +203,7 @@ def _sized(search: Search, slow: int | None, expected: int | None) -> Sizing:
         replicas=slow,
         replicas_expected=expected,
         replicas_fast=search.fewest("fast", expected),
-        worst_hour_attainment=whole.worst_hour.attainment,
+        worst_hour_attainment=worst_of(each.worst_hour for each in whole).attainment,
         headroom=headroom,
         limited_by=limited_by,
         reason=None if slow else unsure,

@@ -71,7 +71,7 @@ FEWEST_TICKS = 5  # distinct times
 
 def tick_us(times_us: NDArray[np.int64]) -> int:
     """The step between the readings that the clock can give, or 1 if none shows."""
-    distinct = np.unique(times_us)
+    distinct = np.unique_counts(times_us).values  # which sorts: np.unique hashes, and takes far longer
     gaps = np.diff(distinct)
     if not len(gaps) or (len(distinct) < FEWEST_TICKS and len(distinct) == len(times_us)):
         return 1

@@ -221,3 +221,31 @@ def test_a_check_of_the_whole_log_that_the_slow_end_decides_is_not_simulated_and
     assert {check.range_end for *_, check in trials.done if check.window is task.whole} == {"slow"}
     for window, range_end, speed in trials.checks("slow"):
         assert run_trial(window, fleet, Load(speed=speed), range_end).meets
+
+
+def test_a_long_log_in_stretches_gets_the_plan_that_it_gets_at_once(cli, trace_file, tmp_path, monkeypatch):
+    """Its fourth hour has no more work than the others, but bursts that one replica answers too late."""
+    rng = np.random.default_rng(0)
+    arrivals = np.sort(rng.uniform(0, 6 * 3600, 6000))
+    in_bursts = arrivals // 3600 == 3
+    arrivals[in_bursts] = arrivals[in_bursts] // 60 * 60
+    log = trace_file([(float(t_s), 1500, int(rng.integers(5, 60))) for t_s in arrivals - arrivals[0]])
+    pinned = ("-tp", 1, "--max-num-seqs", 64, "--max-num-batched-tokens", 2048, "--current", "1xL40S")
+    words = ("plan", log, "--model", "llama-3.1-8b", "--gpu", "L40S", "--ttft-ms", 1200, *pinned, "--json")
+    at_once = cli(*words, "--store", tmp_path / "other").json
+    monkeypatch.setattr("tracefit.analysis.whatif.demand._MOST_AT_ONCE", 3000)
+    in_stretches = cli(*words).json
+    assert at_once["candidates"][0]["replicas"] > 1
+    assert at_once["current_worst_hour_attainment"] < 0.9
+    # Each search for the headroom ends within 5%, and a stretch has less time to work off a queue.
+    ours, theirs = (plan["candidates"][0].pop("headroom") for plan in (in_stretches, at_once))
+    assert 0.85 < ours / theirs <= 1.05
+    for plan in (at_once, in_stretches):
+        plan["answers"] = [each for each in plan["answers"] if "% faster" not in each]
+        for row in (plan, *plan["candidates"], *plan["rejected"]):
+            row |= dict.fromkeys(("plan_id", "made_at"))
+    assert in_stretches == at_once
+
+    demand = demand_of(resolve_workload(open_store(None), "trace", Selection()), 8192)
+    assert len(demand.stretches) == 4
+    assert pl.concat(each.measured for each in demand.stretches).equals(demand.whole.measured)

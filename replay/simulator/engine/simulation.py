@@ -49,9 +49,9 @@ class Traffic:
 
     @classmethod
     def of(cls, workload: Workload, *, turns: bool = False) -> "Traffic":
-        """The arrays of `workload`. Sessions are linked only with `turns`."""
+        """The arrays of `workload`. Sessions are linked only with `turns`. Constants take no memory."""
         frame = workload.requests
-        starts, hashes = np.zeros(frame.height + 1, np.int64), np.zeros(0, np.int64)
+        starts, hashes = np.broadcast_to(0, frame.height + 1), np.zeros(0, np.int64)
         shared = starts[1:]
         if workload.hash_block_size:
             flat, starts = flat_hashes(frame)
@@ -59,7 +59,7 @@ class Traffic:
             chain_hashes(hashes, starts)
             repeated = np.flatnonzero(pl.Series(hashes).is_duplicated().to_numpy())
             shared = np.diff(np.searchsorted(repeated, starts))
-        next_turn, think_s = np.full(frame.height, NONE, np.int64), np.zeros(frame.height)
+        next_turn, think_s = np.broadcast_to(NONE, frame.height), np.broadcast_to(0.0, frame.height)
         if turns:
             following = frame.with_row_index().select(
                 pl.when(pl.col("session").is_not_null()).then(
@@ -80,9 +80,9 @@ class Traffic:
             next_turn=next_turn,
             think_s=think_s,
             session=session_numbers(frame, workload.hash_block_size),
-            priority=frame.get_column("priority", default=pl.zeros(frame.height, pl.Int64, eager=True))
-            .fill_null(0)
-            .to_numpy(),
+            priority=frame["priority"].fill_null(0).to_numpy()
+            if "priority" in frame.columns
+            else np.broadcast_to(0, frame.height),
         )
 
 
