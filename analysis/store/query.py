@@ -3,7 +3,8 @@
 import csv
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TextIO, TypeVar
 
@@ -123,7 +124,8 @@ def export_views(
     damage.refuse(store, damage.fetch_all(store))  # the copy would look whole
     folder = store.root / "tmp" if remote else target.parent if file_format == "duckdb" else target
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as scratch, store.connect() as connection:
+    connection = store.connect({*catalog.definitions()})  # by name, which leaves out the slow comments
+    with connection, tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as scratch:
         if file_format != "duckdb":
             for view in views:
                 name = f"{view}.{file_format}"
@@ -147,14 +149,15 @@ def _pieces(connection: duckdb.DuckDBPyConnection, view: str) -> list[str]:
     return [
         f"FROM memory.main.tokens WHERE run_id = {literal(run_id)} ORDER BY request_id, token_index"
         for (run_id,) in runs
-    ]
+    ] or ["FROM memory.main.tokens LIMIT 0"]
 
 
 def _write_database(connection: duckdb.DuckDBPyConnection, views: list[str], path: Path) -> None:
     connection.execute(f"ATTACH {literal(path)} AS copy (STORAGE_VERSION 'v1.0.0')")
     for view in views:
-        connection.execute(f"CREATE TABLE copy.{view} AS FROM {view} LIMIT 0")
-        for piece in _pieces(connection, view):
+        first, *others = _pieces(connection, view)
+        connection.execute(f"CREATE TABLE copy.{view} AS {first}")
+        for piece in others:
             connection.execute(f"INSERT INTO copy.{view} {piece}")
     connection.execute("USE copy")
     catalog.add_comments(connection, "TABLE")
@@ -169,18 +172,15 @@ def _write_database(connection: duckdb.DuckDBPyConnection, views: list[str], pat
 def _write_file(connection: duckdb.DuckDBPyConnection, view: str, path: Path) -> None:
     import pyarrow.parquet as pq
 
-    schema = connection.sql(f"FROM {view} LIMIT 0").to_arrow_table().schema
-
-    def batches() -> Iterator["pa.RecordBatch"]:
-        for piece in _pieces(connection, view):
-            yield from connection.sql(piece).to_arrow_reader(100_000)
-
+    readers = (connection.sql(piece).to_arrow_reader(100_000) for piece in _pieces(connection, view))
+    schema = (first := next(readers)).schema
+    batches = chain(first, chain.from_iterable(readers))
     if path.suffix == ".csv":
         with path.open(
             "w", encoding="utf-8-sig", newline=""
         ) as file:  # the mark tells Excel that it is UTF-8
-            write_csv(schema.names, batches(), file)
+            write_csv(schema.names, batches, file)
     else:
         with pq.ParquetWriter(path, schema, compression="zstd") as writer:
-            for batch in batches():
+            for batch in batches:
                 writer.write_batch(batch)

@@ -204,11 +204,19 @@ class Store:
 
         It reads the parts that are there, as repairs and workers must. A caller checks those that it needs.
         """
-        rows: pl.DataFrame = self.fetch(sql, params, lambda answer: answer.pl())
+        rows: pl.DataFrame = self._ask(sql, lambda db: db.sql(sql, params=list(params) or None).pl())
         return rows
 
-    def fetch(self, sql: str, params: Sequence[Any], fetch: Callable[[duckdb.DuckDBPyRelation], T]) -> T:
-        """The result of one of our own queries, in the form that `fetch` gives it."""
+    def records(self, sql: str) -> list[dict[str, Any]]:
+        """The same as `query(sql).to_dicts()`, for a command that is over before Polars would have loaded."""
+
+        def fetch(db: duckdb.DuckDBPyConnection) -> list[dict[str, Any]]:
+            names = [name for name, *_ in db.execute(sql).description]
+            return [dict(zip(names, row, strict=True)) for row in db.fetchall()]
+
+        return self._ask(sql, fetch)
+
+    def _ask(self, sql: str, fetch: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
         generation, reading = self._hold_generation()
         try:
             # Connecting and defining cost more than most queries, so each thread keeps its last connections.
@@ -217,7 +225,7 @@ class Store:
             db, defined = kept.pop(folders, None) or (catalog.new_reader(), set())
             if missing := catalog.needed_by(sql) - defined:
                 catalog.define(db, generation, self.live, missing)
-            rows = interruptibly(db, lambda: fetch(db.sql(sql, params=list(params) or None)))
+            rows = interruptibly(db, lambda: fetch(db))
             kept[folders] = db, defined | missing  # but not after an error
             if len(kept) > _KEPT_READERS:
                 del kept[next(iter(kept))]

@@ -21,6 +21,7 @@ from tracefit import analysis
 from tracefit.analysis.store import catalog, open_store
 
 pytestmark = pytest.mark.system
+no_analyst = pytest.mark.usefixtures("no_views_file")
 
 TWO = [
     made_runs.request(0, [10, 20, 30], tenant="=cmd|' /c calc'!A1"),
@@ -66,6 +67,7 @@ def test_two_processes_write_one_new_store_at_once(store_path, sql):
     assert [row["status"] for row in sql("FROM runs")] == ["complete"] * 8
 
 
+@no_analyst
 def test_plain_sql_shows_a_run_whose_heartbeat_has_stopped_as_interrupted(store):
     store.append_row("run_starts", {"run_id": "old"})
     (store.live / "old.1000.beat").touch()
@@ -82,6 +84,7 @@ def test_a_moved_or_copied_store_is_repaired_by_any_command(cli, store, tmp_path
 
 
 @pytest.mark.parametrize("later", [{"format": 3}, {"columns": {"requests": ["run_id", "new"]}}])
+@no_analyst
 def test_a_store_from_a_newer_version_is_refused_untouched(cli, store, later):
     store.marker_file.write_text(newer := json.dumps(store.marker() | later))
     assert "Upgrade tracefit" in cli("sql", "FROM runs", status=2).err
@@ -91,6 +94,7 @@ def test_a_store_from_a_newer_version_is_refused_untouched(cli, store, later):
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:100], lambda data: data[:4] + bytes(len(data) - 8) + data[-4:]]
 )
+@no_analyst
 def test_a_damaged_part_is_named_and_fails_only_queries_on_its_table(cli, store, damage):
     stored_run(store, TWO)
     part = store.generation() / store.parts("requests")[-1].name
@@ -101,6 +105,7 @@ def test_a_damaged_part_is_named_and_fails_only_queries_on_its_table(cli, store,
     assert len(cli("sql", "FROM run_summary", "--json").json) == 2
 
 
+@no_analyst
 def test_a_query_for_one_run_opens_no_part_of_another(store):
     stored_run(store, TWO)
     others = [store.generation() / part.name for part in store.parts("run_starts", "run_ends", "requests")]
@@ -112,6 +117,7 @@ def test_a_query_for_one_run_opens_no_part_of_another(store):
             assert len(connection.sql(f"FROM {view} WHERE run_id = '{wanted}'").fetchall()) == rows
 
 
+@no_analyst
 def test_list_show_and_delete(cli, sql, store, trace_file):
     gone, kept = stored_run(store, TWO), stored_run(store, TWO)
     cli("ingest", trace_file([(0, 5, 5)], "made"))
@@ -127,6 +133,7 @@ def test_list_show_and_delete(cli, sql, store, trace_file):
     assert sql("FROM trace_requests") == []
 
 
+@no_analyst
 def test_a_plan_is_deleted_with_its_candidates(cli, released_store, monkeypatch, sql):
     monkeypatch.setenv("TRACEFIT_STORE", str(released_store))
     (plan,) = cli("list", "plans", "--json").json
@@ -146,6 +153,7 @@ def test_every_view_and_column_has_a_comment(store):
     assert [row for row in (*views, *columns) if not row[-1]] == []
 
 
+@no_analyst
 def test_exports_stand_alone_and_text_stays_text(cli, store, tmp_path):
     stored_run(store, TWO, price_per_hour=1)
     cli("export", "--out", tmp_path / "all.duckdb")
@@ -169,6 +177,7 @@ def test_exports_stand_alone_and_text_stays_text(cli, store, tmp_path):
         assert [row["tenant"] for row in csv.DictReader(file)] == ["'" + TWO[0]["tenant"], TWO[1]["tenant"]]
 
 
+@no_analyst
 def test_an_export_goes_to_s3(cli, store, s3, tmp_path):
     stored_run(store, TWO)
     assert "Check the location" in cli("export", "--out", "s3://results/all.duckdb", status=2).err
@@ -183,11 +192,13 @@ def test_an_export_goes_to_s3(cli, store, s3, tmp_path):
     ("query", "text"),
     [("SELEC 1", "syntax"), ("FROM run_sumary", 'mean "run_summary"'), ("SELECT 'a'::INT", "convert")],
 )
+@no_analyst
 def test_a_bad_query_is_bad_input(cli, store, query, text):
     assert text in cli("sql", query, status=2).err
 
 
 @pytest.mark.timeout(120, method="thread")  # a signal could not end the query that this is about
+@no_analyst
 def test_ctrl_c_stops_a_query_that_would_take_days(cli, store, request):
     endless = "SELECT sum(hash(i)) FROM range(1e14::BIGINT) AS t(i)"
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it

@@ -49,22 +49,14 @@ def list_(
         Default: all of them.
     """
     store = common.open(create=False)
-    tables = {
-        name: store.fetch(query, (), lambda answer: (answer.columns, answer.fetchall()))
-        for name, query in _LISTS.items()
-        if kind in (None, name)
-    }
+    tables = {name: store.records(query) for name, query in _LISTS.items() if kind in (None, name)}
     if common.json:
-        found = {
-            name: [dict(zip(columns, row, strict=True)) for row in rows]
-            for name, (columns, rows) in tables.items()
-        }
-        print_json(found[kind] if kind else found)
+        print_json(tables[kind] if kind else tables)
         return
-    for name, (columns, rows) in tables.items():
+    for name, rows in tables.items():
         say(f"{name.capitalize()}: {len(rows):,}")
         if rows:
-            print_table(columns, rows)
+            print_table([*rows[0]], ([*row.values()] for row in rows))
             say()
 
 
