@@ -116,34 +116,15 @@ def run_trial(
     stops = (
         [] if to_the_end else [(first_s + share * (last_s - first_s)) / load.speed for share in _CHECKPOINTS]
     )
-    costs = fleet.step_costs(step_factor)
-
-    def attempt(simulated: Fleet, until_preemption: bool) -> Trial | None:
-        simulation = Simulation(traffic, load, simulated, costs=costs, slow_gap_ms=window.itl_ms)
-        watch = Watch(simulation, window, ttft_factor)
-        for stop_s in (*stops, None):
-            watch.advance(stop_s)
-            if until_preemption and watch.preempted:
-                return None
-            if simulation.finished or not watch.may_hold:
-                break
-        return watch.judged(fleet, load)
-
-    # Where no prompts are alike, only a preempted request can use the prefix cache. Until one is, blocks
-    # need only be counted, which is faster. With a state that would change the layout.
-    stateless = all(group.kind != "state" for group in fleet.replica.scheduler.cache_groups)
-    if (
-        fleet.replica.scheduler.enable_prefix_caching
-        and stateless
-        and fleet.is_uniform
-        and not len(traffic.hashes)
-        and not fleet.replica.offload_gib
-        and (trial := attempt(fleet.with_flags(enable_prefix_caching=False), until_preemption=True))
-    ):
-        return trial
-    trial = attempt(fleet, until_preemption=False)
-    assert trial
-    return trial
+    simulation = Simulation(
+        traffic, load, fleet, costs=fleet.step_costs(step_factor), slow_gap_ms=window.itl_ms
+    )
+    watch = Watch(simulation, window, ttft_factor)
+    for stop_s in (*stops, None):
+        watch.advance(stop_s)
+        if simulation.finished or not watch.may_hold:
+            break
+    return watch.judged(fleet, load)
 
 
 def missed_requests(window: Window, fleet: Fleet, load: Load) -> Flags:
@@ -162,7 +143,6 @@ class Watch:
         self.latencies = {name: np.full(count, np.nan) for name in {"ttft", *window.limits.limits_ms}}
         self.missed = np.zeros(count, np.bool_)  # the measured requests that are sure to miss the SLO
         self.late = np.zeros(count, np.bool_)  # those of them whose first token is late
-        self.preempted = False
         self._arrival_ns = simulation.times["arrival_ns"].copy()
         self._answered = self._arrived = 0  # all requests before these have
 
@@ -184,7 +164,6 @@ class Watch:
             over, measured = window.limits.exceeded(latencies, rows), window.traffic.measured[rows]
             self.late[rows] = ((unanswered & done) | over.get("ttft", False)) & measured
             self.missed[rows] = np.any([self.late[rows], *over.values()], axis=0) & measured
-            self.preempted |= bool(simulation.requests["preemptions"][rows].any())
             if self._answered == first:
                 self._answered += int(np.append(unanswered | ~done, True).argmax())
 
@@ -255,7 +234,7 @@ class Watch:
         # Admission asks for room for a whole request. With shared prefixes, any other size changes the hits.
         longest = int((traffic.prompt + traffic.output).max())
         needed: float = engines["most_blocks"].max() + config.blocks_held(longest, decoding=False) + 1
-        if self.preempted or not fleet.is_uniform or requests["shared_blocks"].any():
+        if not fleet.is_uniform or requests["shared_blocks"].any() or requests["preemptions"].any():
             needed = np.inf
         if 2 * np.count_nonzero(self.late) < np.count_nonzero(missed) or slow_gaps.max() > 1:
             limited_by = "decode speed"

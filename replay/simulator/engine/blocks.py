@@ -1,5 +1,7 @@
 """The paged KV cache: one free list for each engine, and the blocks that a request holds in each group.
 
+Only a block in the prefix index has a record of its own. The others are counted, which is far faster.
+
 CPU offloading gives an engine a second pool in the same arrays, for the full blocks of prompts, whose free
 list is the order of eviction. A request's blocks become the newest there when they are loaded or stored, and
 again when it ends, its first block last of all. Blocks before a load, which the GPU had, are not renewed.
@@ -18,7 +20,6 @@ from tracefit.replay.simulator.engine.state import (
     Record,
     State,
     push_back,
-    push_front,
     unlink,
 )
 
@@ -71,15 +72,32 @@ def take_hits(s: State, engine: Record, request: Record, hit: int, computed: int
     request.computed = computed
 
 
-@inlined
-def evict(s: State, engine: Record) -> int:
-    """Take the front of the free list, which erases what it had cached."""
-    block: int = s.blocks[engine.free_list].next
-    unlink(s.blocks, block)
-    if s.blocks[block].indexed:
-        unlink(s.prefix_index, block)
-        s.blocks[block].indexed = 0
-    return block
+@compiled
+def evict(s: State, engine: Record, count: int) -> None:
+    """Take blank blocks, and then those at the front of the free list, which erases what they had cached."""
+    blank = min(count, engine.blank_blocks)
+    engine.blank_blocks -= blank
+    count -= blank
+    while count:
+        block = s.blocks[engine.free_list].next
+        taken = min(count, s.blocks[block].size)
+        count -= taken
+        s.blocks[block].size -= taken
+        if not s.blocks[block].size:
+            unlink(s.blocks, block)
+        if s.blocks[block].indexed:
+            unlink(s.prefix_index, block)
+            s.blocks[block].indexed = 0
+
+
+@compiled
+def _queue_unindexed(s: State, engine: Record, count: int) -> None:
+    """Put blocks at the back of the free list that no request can look for."""
+    last = s.blocks[engine.free_list].prev
+    if last == engine.free_list or s.blocks[last].indexed:
+        push_back(s.blocks, engine.free_list, prefixes.new_record(s, engine, count))
+    else:
+        s.blocks[last].size += count
 
 
 @inlined
@@ -90,9 +108,9 @@ def allocate(s: State, engine: Record, request: Record, tokens: int) -> None:
         group, holding = s.groups[g], s.holdings[request.slot, g]
         end = max(_end(group, tokens), holding.end)
         if engine.enable_prefix_caching:
+            evict(s, engine, end - holding.end)
             for position in range(holding.end, end):
-                block = s.tables[request.slot, g, position] = evict(s, engine)
-                s.blocks[block].holders = 1
+                s.tables[request.slot, g, position] = NONE
         engine.free_blocks -= end - holding.end
         holding.end = end
         if group.kind != STATE:
@@ -117,20 +135,28 @@ def _free(s: State, engine: Record, request: Record, g: int, end: int, lives_on:
         engine.free_blocks += end - first
         return
     cacheable = (request.cacheable - request.cacheable % engine.alignment) // group.block_size
+    unindexed = 0  # that are yet to be queued
     for position in range(end - 1, first - 1, -1):
         block = s.tables[request.slot, g, position]
-        cached = s.blocks[block].indexed != 0
-        if not cached and position < cacheable and prefixes.is_retained(engine, group, request, position):
-            cached = True
-            if lives_on:
-                prefixes.enter(s, engine, block, key_of(s, engine, request, g, position))
-        s.blocks[block].holders -= 1
+        if block == NONE:
+            cached = position < cacheable and prefixes.is_retained(engine, group, request, position)
+            if not (cached and lives_on):
+                is_blank = engine.reuses_uncached_first and not cached
+                engine.blank_blocks += is_blank
+                engine.free_blocks += 1
+                unindexed += not is_blank
+                continue
+            block = prefixes.enter(s, engine, key_of(s, engine, request, g, position))
+        else:
+            s.blocks[block].holders -= 1
         if not s.blocks[block].holders:
+            if unindexed:
+                _queue_unindexed(s, engine, unindexed)
+            unindexed = 0
             engine.free_blocks += 1
-            if engine.reuses_uncached_first and not cached:
-                push_front(s.blocks, engine.free_list, block)
-            else:
-                push_back(s.blocks, engine.free_list, block)
+            push_back(s.blocks, engine.free_list, block)
+    if unindexed:
+        _queue_unindexed(s, engine, unindexed)
 
 
 @compiled
@@ -159,9 +185,8 @@ def checkpoint(s: State, engine: Record, request: Record) -> None:
         if s.groups[g].kind == STATE and engine.free_blocks:
             key = key_of(s, engine, request, g, request.computed // s.groups[g].block_size - 1)
             if find(s, engine, key) == NONE:
-                block = evict(s, engine)
-                prefixes.enter(s, engine, block, key)
-                push_back(s.blocks, engine.free_list, block)
+                evict(s, engine, 1)
+                push_back(s.blocks, engine.free_list, prefixes.enter(s, engine, key))
 
 
 @compiled
@@ -214,8 +239,8 @@ def renew_offloaded(s: State, engine: Record, request: Record, stores: bool) -> 
             if block != NONE:
                 unlink(s.blocks, block)
             elif stores and is_retained:
-                block = evict(s, tier)
-                prefixes.enter(s, tier, block, key)
+                evict(s, tier, 1)
+                block = prefixes.enter(s, tier, key)
             else:
                 continue
             push_back(s.blocks, tier.free_list, block)

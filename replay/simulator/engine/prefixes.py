@@ -54,7 +54,7 @@ def find(s: State, engine: Record, key: int) -> int:
     """The oldest block with this content."""
     bucket = engine.first_bucket + (key & engine.bucket_mask)
     block: int = s.prefix_index[bucket].next
-    while block != bucket:
+    while block and block != bucket:
         if s.blocks[block].key == key:
             return block
         block = s.prefix_index[block].next
@@ -135,10 +135,25 @@ def is_retained(engine: Record, group: Record, request: Record, position: int) -
 
 
 @inlined
-def enter(s: State, engine: Record, block: int, key: int) -> None:
-    """Duplicates are not merged."""
+def new_record(s: State, engine: Record, size: int) -> int:
+    """The next spare one in memory, so that the blocks of a prompt lie together."""
+    block: int = engine.newest_record
+    while True:
+        block = block + 1 if block < engine.last_record else engine.free_list + 1
+        if not s.blocks[block].size:
+            s.blocks[block].size, engine.newest_record = size, block
+            return block
+
+
+@inlined
+def enter(s: State, engine: Record, key: int) -> int:
+    """A new record for one block with this content. Duplicates are not merged."""
+    block, bucket = new_record(s, engine, 1), engine.first_bucket + (key & engine.bucket_mask)
     s.blocks[block].key, s.blocks[block].indexed = key, min(max(engine.step, 1), ENDLESS)
-    push_back(s.prefix_index, engine.first_bucket + (key & engine.bucket_mask), block)
+    if not s.prefix_index[bucket].next:
+        s.prefix_index[bucket].prev = s.prefix_index[bucket].next = bucket
+    push_back(s.prefix_index, bucket, block)
+    return block
 
 
 @compiled
@@ -150,7 +165,8 @@ def index_blocks(s: State, engine: Record, request: Record, most: int) -> None:
         first = max(request.indexed // group.block_size, s.holdings[request.slot, g].first)
         for position in range(first, tokens // group.block_size):
             if is_retained(engine, group, request, position):
-                enter(s, engine, s.tables[request.slot, g, position], key_of(s, engine, request, g, position))
+                block = enter(s, engine, key_of(s, engine, request, g, position))
+                s.tables[request.slot, g, position], s.blocks[block].holders = block, 1
     request.indexed = max(request.indexed, tokens)
 
 
@@ -167,6 +183,4 @@ def publish(s: State, engine: Record, request: Record, tokens: int) -> None:
 
 def forget_cache(s: State) -> None:
     """Empty the prefix index. No request may be running."""
-    anchors = np.arange(len(s.blocks), len(s.prefix_index))
-    s.blocks["indexed"] = 0
-    s.prefix_index["prev"][anchors] = s.prefix_index["next"][anchors] = anchors
+    s.blocks["indexed"] = s.prefix_index[:] = 0

@@ -70,9 +70,11 @@ REQUEST = record(
     ("identity", np.int64),  # stands for the content that no other request has
 )
 
+# One block in the prefix index; or in the free list, a run of blocks that no request can look for.
 BLOCK = record(
     ("prev", np.int32),  # in the free list
     ("next", np.int32),
+    ("size", np.int32),  # in blocks; 0 if the record is spare
     ("holders", np.int32),
     ("indexed", np.int32),  # in which step it entered the prefix index; 0 if it is not there
     ("key", np.int64),
@@ -143,12 +145,15 @@ ENGINE = record(
     ("waiting", np.int64),
     ("running", np.int64),
     ("free_list", np.int64),
+    ("last_record", np.int64),  # of `blocks`; its first follows the anchor of the free list
     ("first_bucket", np.int64),
     ("bucket_mask", np.int64),
     # Its present state.
     ("num_waiting", np.int64),
     ("num_running", np.int64),
     ("free_blocks", np.int64),
+    ("blank_blocks", np.int64),  # those of them that are taken before any in the free list
+    ("newest_record", np.int64),
     ("step", np.int64),
     ("turn", np.int64),  # which of its batches is delivered next, and then filled again
     ("last_turn", np.int64),  # and which was filled last
@@ -198,11 +203,11 @@ class State(NamedTuple):
     tiers: Records  # each engine's cache on the CPU: its record, but for where the blocks are
     requests: Records  # followed by the anchors of each engine's two queues
     hashes: NDArray[np.int64]  # each stands for a piece of a prompt and everything before it
-    blocks: Records  # the null block of each engine anchors its free list
-    prefix_index: Records  # a link for each block, followed by the anchors of the hash buckets
+    blocks: Records  # the first record of each engine anchors its free list
+    prefix_index: Records  # a link for each of those, and the hash buckets' anchors, which are 0 until used
     groups: Records
     holdings: Records  # [slot, group]
-    tables: NDArray[np.int32]  # [slot, group, position]: the blocks of each running request
+    tables: NDArray[np.int32]  # [slot, group, position]: each running request's indexed blocks, else NONE
     slots: NDArray[np.int32]  # [engine, :]: its free slots come after the first `num_running`
     batches: Records  # [engine, turn, :]: the entries of each step in flight
     flights: Records  # [engine, turn]
@@ -257,7 +262,7 @@ def new_state(
     tiers = engines[: count if engines["offloads"].any() else 0].copy()
     tiers["usable_blocks"] = [configs[number].num_cpu_blocks for number in tiers["pool"]]
     caching = engines["enable_prefix_caching"]  # without it blocks are only counted
-    sizes = np.concatenate([engines["usable_blocks"] * caching, tiers["usable_blocks"]]) + 1
+    sizes = np.concatenate([engines["usable_blocks"] * caching, tiers["usable_blocks"]])
     blocks, prefix_index = _free_lists([*engines, *tiers], sizes.tolist())
     drafting = max(configs, key=lambda each: each.num_speculative_tokens)
     drafts, turns = drafting.num_speculative_tokens, int(engines["max_concurrent_batches"].max())
@@ -267,7 +272,7 @@ def new_state(
         engines=engines,
         firsts=firsts,
         tiers=tiers,
-        requests=_with_anchors(REQUEST, requests, 2 * count),
+        requests=_with_queues(requests, 2 * count),
         hashes=hashes,
         blocks=blocks,
         prefix_index=prefix_index,
@@ -300,16 +305,19 @@ def _engines(pool: PoolConfig, number: int, groups: Records) -> Records:
 
 
 def _free_lists(owners: list[Record], sizes: list[int]) -> tuple[Records, Records]:
-    """Free blocks for each of `owners`, which learn where theirs are, and an empty index of them."""
-    pool, first, first_bucket = np.zeros(sum(sizes), BLOCK), 0, sum(sizes)
-    numbers = np.arange(len(pool), dtype=np.int32)
-    pool["prev"], pool["next"] = numbers - 1, numbers + 1
-    for owner, size in zip(owners, sizes, strict=True):
-        buckets, last = 1 << (size - 1).bit_length(), first + size - 1
-        owner["free_list"], owner["first_bucket"], owner["bucket_mask"] = first, first_bucket, buckets - 1
-        pool["prev"][first], pool["next"][last] = last, first
-        first, first_bucket = first + size, first_bucket + buckets
-    return pool, _with_anchors(LINK, len(pool), first_bucket - len(pool))
+    """Spare records for each of `owners`, which learn where theirs are, and an empty index of them.
+
+    There are more records than blocks, so that a spare one is never far.
+    """
+    counts = [2 + size + size // 4 for size in sizes]
+    pool, first, first_bucket = np.zeros(sum(counts), BLOCK), 0, sum(counts)
+    for owner, size, count in zip(owners, sizes, counts, strict=True):
+        buckets = 1 << size.bit_length()
+        owner["free_list"] = owner["newest_record"] = pool["prev"][first] = pool["next"][first] = first
+        owner["last_record"], owner["blank_blocks"] = first + count - 1, size
+        owner["first_bucket"], owner["bucket_mask"] = first_bucket, buckets - 1
+        first, first_bucket = first + count, first_bucket + buckets
+    return pool, np.zeros(first_bucket, LINK)
 
 
 def _groups(config: SchedulerConfig) -> Records:
@@ -322,9 +330,9 @@ def _groups(config: SchedulerConfig) -> Records:
     return np.array(rows, GROUP)
 
 
-def _with_anchors(dtype: np.dtype[np.void], nodes: int, anchors: int) -> Records:
-    array = np.zeros(nodes + anchors, dtype)
-    array["prev"][nodes:] = array["next"][nodes:] = np.arange(nodes, nodes + anchors)
+def _with_queues(requests: int, queues: int) -> Records:
+    array = np.zeros(requests + queues, REQUEST)
+    array["prev"][requests:] = array["next"][requests:] = np.arange(requests, requests + queues)
     return array
 
 
