@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -170,7 +171,10 @@ def prefect_url():
 
     from tracefit.flows.prefect_server import temporary_server
 
-    with temporary_server() as url:
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:  # or it would pass for a process of the first test to ask
+            patch.delenv("TRACEFIT_STORE", raising=False)
+            url = stack.enter_context(temporary_server())
         yield url
         APILogWorker.drain_all(timeout=10)
         EventsWorker.drain_all(timeout=10)
