@@ -35,11 +35,11 @@ from tracefit.replay.simulator.prediction import ranges_of
 from tracefit.replay.simulator.replica import Replica
 from tracefit.replay.simulator.speculation import with_fewer_tokens
 
-FanOut = Callable[[Task, Sequence[Batch]], list[list[Sizing]]]
+FanOut = Callable[[Task, Sequence[Batch]], Iterable[list[Sizing]]]
 
 
-def on_local_cores(task: Task, batches: Sequence[Batch]) -> list[list[Sizing]]:
-    return [*on_all_cores("Sizing setups", partial(size_batch, task), batches)]
+def on_local_cores(task: Task, batches: Sequence[Batch]) -> Iterator[list[Sizing]]:
+    return on_all_cores("Sizing setups", partial(size_batch, task), batches)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Sizer:
     spares: int
     fan_out: FanOut = on_local_cores
 
-    def size(self, task: Task, batches: Sequence[Batch]) -> list[Candidate]:
+    def size(self, task: Task, batches: Sequence[Batch]) -> Iterator[Candidate]:
         keys = [batch_key(task, batch) for batch in batches]
         stored = self.store.query(
             "SELECT reuse_key, sizing FROM parts.plan_candidates "
@@ -59,12 +59,14 @@ class Sizer:
         )
         sizings = {key: [Sizing(**each) for each in json.loads(text)] for key, text in stored.iter_rows()}
         new = {key: batch for key, batch in zip(keys, batches, strict=True) if key not in sizings}
-        sizings |= zip(new, self.fan_out(task, [*new.values()]) if new else (), strict=True)
-        return [
-            Candidate(_as_tuned(fleet, sizing), sizing, self.spares, key, sizings[key], reused=key not in new)
-            for key, batch in zip(keys, batches, strict=True)
-            for fleet, sizing in zip(batch.fleets, sizings[key], strict=True)
-        ]
+        sized = iter(self.fan_out(task, [*new.values()]) if new else ())
+        for key, batch in zip(keys, batches, strict=True):
+            found = sizings[key] = sizings.get(key) or next(sized)
+            for fleet, sizing in zip(batch.fleets, found, strict=True):
+                yield Candidate(
+                    _as_tuned(fleet, sizing), sizing, self.spares, key, found, reused=key not in new
+                )
+        next(sized, None)  # which ends its progress
 
 
 def _as_tuned(fleet: Fleet, sizing: Sizing) -> Fleet:
@@ -143,31 +145,33 @@ def search(space: Space, task: Task, sizer: Sizer, question: Question) -> list[C
             f"{count:,}",
         )
 
-    def size(batches: Iterable[Batch]) -> list[Candidate]:
+    def size(doing: str, batches: Iterable[Batch]) -> None:
         if question.exhaustive:
             batches = [each for batch in batches for each in _in_full(batch, demand)]
-        sized = sizer.size(task, [batch for batch in batches if batch.fleets])
-        return [
-            replace(each, shortens_context=space.shortens_context(each.fleet)).within_supply()
-            for each in sized
-        ]
-
-    with tracking("Searching") as progress:
-        for gpus in replica_sizes(space.base):
-            batches, unsized = _with_replicas_of(gpus, space, demand, sizer.spares, found)
-            progress.doing = f"Searching with {counted(gpus, 'GPU')} a replica"
-            found += [*unsized, *size(batches)]
+        with tracking(doing) as progress:
             progress.so_far = best_so_far(found)
-        if question.search_speculation:
-            progress.doing = "Searching with fewer drafts"
-            found += size(each for leader in _leaders(found) for each in _drafting_less(space, leader))
-        if question.disaggregate:
-            leaders, progress.doing = _leaders(found), "Searching with a prefill pool"
-            found += size(each for leader in leaders for each in _disaggregated(space, leader, leaders))
+            for each in sizer.size(task, [batch for batch in batches if batch.fleets]):
+                found.append(
+                    replace(each, shortens_context=space.shortens_context(each.fleet)).within_supply()
+                )
+                progress.so_far = best_so_far(found)
+
+    for gpus in replica_sizes(space.base):
+        batches, unsized = _with_replicas_of(gpus, space, demand, sizer.spares, found)
+        found += unsized
+        size(f"Searching with {counted(gpus, 'GPU')} a replica", batches)
+    if question.search_speculation:
+        size("Trying fewer drafts", (each for one in _leaders(found) for each in _drafting_less(space, one)))
+    if question.disaggregate:
+        leaders = _leaders(found)
+        size(
+            "Trying a prefill pool", (each for one in leaders for each in _disaggregated(space, one, leaders))
+        )
     ranked = _ranked(found)
     others = _other_routers(ranked)
-    again = size(Batch([each.fleet], space.tuned) for each in others)
-    return _ranked([*(each for each in ranked if all(each is not other for other in others)), *again])
+    found = [each for each in ranked if all(each is not other for other in others)]
+    size("Trying other routers", (Batch([each.fleet], space.tuned) for each in others))
+    return _ranked(found)
 
 
 def best_so_far(candidates: Sequence[Candidate]) -> str:

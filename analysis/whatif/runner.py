@@ -1,6 +1,7 @@
 """The one way in which a job runs the simulator: to the end, or as a trial that is judged by an SLO."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ from tracefit.replay.simulator.step_cost import StepCost
 from tracefit.replay.workload.options import Load
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+_A_CORE = threading.Semaphore(CORES or 1)  # searches start threads of their own, and each trial takes memory
 
 _CHECKPOINTS = (0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9)  # shares of the arrivals' span
 _ROWS_AT_A_TIME = 4096  # whose records stay in the processor's cache while their fields are read
@@ -116,15 +118,15 @@ def run_trial(
     stops = (
         [] if to_the_end else [(first_s + share * (last_s - first_s)) / load.speed for share in _CHECKPOINTS]
     )
-    simulation = Simulation(
-        traffic, load, fleet, costs=fleet.step_costs(step_factor), slow_gap_ms=window.itl_ms
-    )
-    watch = Watch(simulation, window, ttft_factor)
-    for stop_s in (*stops, None):
-        watch.advance(stop_s)
-        if simulation.finished or not watch.may_hold:
-            break
-    return watch.judged(fleet, load)
+    costs = fleet.step_costs(step_factor)
+    with _A_CORE:
+        simulation = Simulation(traffic, load, fleet, costs=costs, slow_gap_ms=window.itl_ms)
+        watch = Watch(simulation, window, ttft_factor)
+        for stop_s in (*stops, None):
+            watch.advance(stop_s)
+            if simulation.finished or not watch.may_hold:
+                break
+        return watch.judged(fleet, load)
 
 
 def missed_requests(window: Window, fleet: Fleet, load: Load) -> Flags:

@@ -1,13 +1,13 @@
 """The one search for the fewest replicas of a config that meet an SLO."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 from tracefit.analysis.whatif.demand import Task, Window
-from tracefit.analysis.whatif.runner import Trial, run_trial
+from tracefit.analysis.whatif.runner import Trial, on_all_cores, run_trial
 from tracefit.replay.simulator.calibration import RangeEnd
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.prediction import ranges_of
@@ -131,14 +131,27 @@ class Search:
 
     def holds(self, replicas: int, range_end: RangeEnd) -> bool:
         """Whether it passes every check. One that it misses becomes a check of the search."""
-        for check in self.trials.checks(range_end):
-            if range_end == "slow" and self._follows_from_slow(replicas, check):
-                continue
-            if not (trial := self.trial(replicas, check)).meets:
-                if check not in self.trials.searched(range_end):
-                    self.trials.add(range_end, check, trial.hardest_hour)
-                return False
+        for is_peak in (True, False):
+            checks = [
+                check
+                for check in self.trials.checks(range_end)
+                if check.window.is_peak == is_peak
+                and not (range_end == "slow" and self._follows_from_slow(replicas, check))
+            ]
+            for check, trial in zip(checks, self.in_order(replicas, checks), strict=True):
+                if not trial.meets:
+                    if check not in self.trials.searched(range_end):
+                        self.trials.add(range_end, check, trial.hardest_hour)
+                    return False
         return True
+
+    def in_order(
+        self, replicas: int, checks: Sequence[Check], *, to_the_end: bool = False
+    ) -> Iterator[Trial]:
+        """The trial of each check. The stretches of a long log are simulated ahead, on all cores."""
+        trial = partial(self.trial, replicas, to_the_end=to_the_end)
+        is_long = len({check.window for check in checks if not check.window.is_peak}) > 1
+        return on_all_cores("Checking every hour", trial, checks) if is_long else map(trial, checks)
 
     def _follows_from_slow(self, replicas: int, check: Check) -> bool:
         """Whether a check of a long log is decided by the same at the slow end, which has passed.

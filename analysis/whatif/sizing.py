@@ -192,7 +192,7 @@ def _sized(search: Search, slow: int | None, expected: int | None) -> Sizing:
     task, replicas = search.task, slow or expected
     assert replicas
     checks = Check(task.windows[0]), Check(task.windows[0], "slow"), *map(Check, task.stretches)
-    peak, at_slow, *whole = (search.trial(replicas, each, to_the_end=True) for each in checks)
+    peak, at_slow, *whole = search.in_order(replicas, checks, to_the_end=True)
     headroom, limited_by = _headroom(search, replicas)
     unsure = (
         "It meets the SLO at the expected step time, but not at the slow end of the range. Measure it with "

@@ -106,7 +106,10 @@ def status_line(command: str) -> Iterator[None]:
         return "".join(f" {task.so_far}" for task in UNDER_WAY[:] if task.so_far)
 
     def words() -> str:
-        tasks = [f"{t.doing} {t.done / t.total:.0%}" if t.total else t.doing for t in UNDER_WAY[:]]
+        each = {
+            task.doing: task for task in UNDER_WAY[:]
+        }  # of several threads that do the same, one is shown
+        tasks = [f"{t.doing} {t.done / t.total:.0%}" if t.total else t.doing for t in each.values()]
         return f"{': '.join(tasks) or f'tracefit {command}'} ({time.monotonic() - started:.0f} s){so_far()}"
 
     def write() -> None:
