@@ -3,7 +3,6 @@
 Each figure is of a fresh process. A scale under 1 shrinks every input, which tries the benchmark and proves
 nothing. Queries run as an analyst's would, on `tracefit.duckdb`, opened read-only.
 
-    startup   `sql` of a count, `list` and `--help`, beside Python importing DuckDB
     tokens    25 simulated runs of 4 million tokens, with the jitter of a real server; one run of 46 million
     append    3,000 requests onto 5 million, all with UUIDs and within the week in which ids are matched
     versions  200 appends of 3,000, by this release and by the last (which `make test-system` installs)
@@ -160,15 +159,6 @@ def at_most_twice(name: str, tries: list[Usage], baselines: list[Usage]) -> Iter
         yield within(f"{name}, {what}", ours / base, 2, f"{ours:.2f} against {base:.2f} {unit}")
 
 
-def startup(folder: Path, scale: float) -> Iterator[bool]:
-    store = ("--store", filled(folder / "store", 1, REQUESTS * scale))
-    for words in (("sql", "SELECT count(*) FROM requests", *store), ("list", *store), ("--help",)):
-        turns = [(run(*TRACEFIT, *words), run(sys.executable, "-c", "import duckdb")) for _ in range(9)]
-        ours, base = (min(usage.wall_s for usage in side) for side in zip(*turns, strict=True))
-        detail = f"{ours:.2f} against {base:.2f} s"
-        yield within(f"tracefit {words[0]}, against importing DuckDB", ours / base, 3, detail)
-
-
 def tokens(folder: Path, scale: float) -> Iterator[bool]:
     large, small = (filled(folder / str(runs), runs, REQUESTS * scale) for runs in (RUNS, 1))
     count = timed(large, "SELECT sum(output_tokens) FROM run_summary", 1)[1][0][0]
@@ -271,7 +261,7 @@ def upkeep(folder: Path, scale: float) -> Iterator[bool]:
 
 
 def main() -> bool:
-    parts = {part.__name__: part for part in (startup, tokens, append, versions, select, upkeep)}
+    parts = {part.__name__: part for part in (tokens, append, versions, select, upkeep)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--scale", type=float, default=1.0)

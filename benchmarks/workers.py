@@ -31,7 +31,7 @@ def on_dask(folder: Path, workers: int, api_url: str):
         host="127.0.0.1",
         dashboard_address=None,
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-        env=settings,
+        env=settings | {"PREFECT_LOGGING_LEVEL": "WARNING"},
     ) as cluster:
         env = tuple(f"{name}={value}" for name, value in settings.items())
         return plan(folder, f"dask-{workers}", "--dask", cluster.scheduler_address, env=env)
