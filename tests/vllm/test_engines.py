@@ -77,7 +77,7 @@ concurrency = 2
 kind = "local"
 engine = "llama.cpp"
 model = "smol.gguf"
-flags = { parallel = 2, threads = 2 }
+flags = { parallel = 2, threads = 1 }  # several would spin while they wait for each other
 
 [configs.roomy]
 ctx_size = 1024
