@@ -16,6 +16,14 @@ def _locate_modules(module: str) -> None:
 _locate_modules(__name__)
 
 
+class _SignatureOnDemand:
+    """A model is built when it is first used, and until then `help` would not know its fields."""
+
+    def __get__(self, instance: object, model: type[BaseModel]) -> inspect.Signature:
+        model.model_rebuild(force=True)  # which replaces this
+        return model.__signature__
+
+
 class Options(BaseModel):
     """Settings that refuse unknown keys, NaN and infinity."""
 
@@ -25,6 +33,7 @@ class Options(BaseModel):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         _locate_modules(cls.__module__)
+        cls.__signature__ = _SignatureOnDemand()  # type: ignore[assignment]
         super().__init_subclass__(**keywords)
 
 

@@ -81,9 +81,6 @@ def test_file_keys_sql_names_signatures_and_json_keys_are_all_still_there(
 ):
     names = set((written / "surface.txt").read_text(encoding="utf-8").splitlines())
     names = {name for name in names if TWINS.keys().isdisjoint(re.split(r"[ .]", name))}
-    for thing in (getattr(package, name) for package in (analysis, replay) for name in package.__all__):
-        if hasattr(thing, "model_rebuild"):  # a model gets its signature when it is first used
-            thing.model_rebuild()
     today, kinds = surface.declared(ROOT, tmp_path / "empty"), DECLARED
     if release == LAST:
         request.getfixturevalue("prefect")
