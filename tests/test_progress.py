@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -13,6 +14,12 @@ import pytest
 from tests.waiting import TRACEFIT
 
 pytestmark = pytest.mark.system
+
+OFTEN = """
+from tracefit.flows.cli import main, output
+output._EVERY_S = output._PIPED_AFTER_S = output._PIPED_RARELY_S = 0.02
+main()
+"""
 
 
 def on_a_terminal(*words):
@@ -46,13 +53,23 @@ def test_a_long_command_shows_how_far_it_is_and_its_output_stays_clean(server, t
 def test_a_plan_shows_how_many_setups_it_has_sized_and_the_cheapest_so_far(trace_file):
     log = trace_file([(0.02 * i, 500 + i % 900, 50 + i % 200) for i in range(10_000)])
     question = ("--model", "llama-3.3-70b", "--gpu", "H100", "--ttft-ms", 2000, "--tpot-ms", 50)
-    often = "from tracefit.flows.cli import main, output as o\n"
-    often += "o._EVERY_S = o._PIPED_AFTER_S = o._PIPED_RARELY_S = 0.02; main()"
-    words = [sys.executable, "-c", often, "plan", *map(str, (log, *question)), "--json"]
+    words = [sys.executable, "-c", OFTEN, "plan", *map(str, (log, *question)), "--json"]
     piped = subprocess.run(words, capture_output=True, text=True, check=True)
     best = json.loads(piped.stdout)["candidates"][0]
-    assert re.search(r"Searching with \d GPUs a replica: Sizing setups \d+% \(\d+ s\)", piped.stderr)
+    assert re.search(r"Searching: Trying GPUs \d+%: Sizing setups \d+% \(\d+ s\)", piped.stderr)
     cheapest = (
         f"The cheapest so far is {best['gpu_count']} × H100-SXM, at ${best['usd_per_month']:,.0f} a month."
     )
     assert cheapest in piped.stderr
+
+
+def test_an_interruption_ends_a_plan_before_its_setups_are_sized(trace_file):
+    log = trace_file([(0.02 * i, 500 + i % 900, 50 + i % 200) for i in range(30_000)])
+    question = ("--model", "llama-3.3-70b", "--gpu", "H100,H200", "--ttft-ms", 2000, "--tpot-ms", 50)
+    words = [sys.executable, "-c", OFTEN, "plan", *map(str, (log, *question, "--exhaustive"))]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as child:
+        next(line for line in child.stderr if "carry the peak" in line or "so far" in line)
+        child.send_signal(signal.SIGINT)
+        rest = child.stderr.read()
+    assert "error: Interrupted" in rest
+    assert not re.search("Trying GPUs [1-9]", rest)

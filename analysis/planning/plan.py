@@ -28,6 +28,7 @@ from tracefit.analysis.planning.space import Problem, Space, read_problem
 from tracefit.analysis.store import Store, open_store
 from tracefit.analysis.store.store import unique_name
 from tracefit.analysis.whatif.demand import Task, span_s
+from tracefit.analysis.whatif.runner import on_all_cores
 from tracefit.analysis.whatif.sizing import Candidate, size_fleet
 from tracefit.replay.core.prices import HOURS_A_MONTH, monthly
 from tracefit.replay.core.progress import tracking
@@ -203,9 +204,20 @@ def _add_what_ifs(
     question, current = problem.question, problem.space.current
     best = candidates[0] if candidates[0].sizing.replicas else None
     curve, rivals = CostCurve(problem, task), leaders(candidates, plan.choices)
-    if best:
-        describe_best(plan, problem, task, best, curve)
-    plan.long_prompts = long_prompts(task, candidates)
+
+    def of_the_best() -> None:
+        if best:
+            describe_best(plan, problem, task, best, CostCurve(problem, task))
+
+    def of_long_prompts() -> None:
+        plan.long_prompts = long_prompts(task, candidates)
+
+    def of_other_volumes() -> None:
+        curve.points(rivals)  # the curve keeps what it has sized
+
+    parts = of_the_best, of_long_prompts, of_other_volumes
+    for _ in on_all_cores("Simulating them", lambda part: part(), parts, threads=len(parts)):
+        pass
     if prices := question.api_prices:
         plan.api = curve.against_an_api([*rivals.values()], prices)
     if current and plan.current and (gpu := current.replica.gpu):

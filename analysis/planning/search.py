@@ -12,7 +12,6 @@ from functools import cache, partial
 from pathlib import Path
 
 from tracefit.analysis import metrics, whatif
-from tracefit.analysis.document.model import counted
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.space import (
     MACHINE_GPUS,
@@ -29,6 +28,7 @@ from tracefit.analysis.whatif.tuning import BUDGET, SEQS, why_not
 from tracefit.replay import simulator
 from tracefit.replay.core.progress import tracking
 from tracefit.replay.deployment import models
+from tracefit.replay.deployment.gpus import Gpu
 from tracefit.replay.deployment.serve_line import to_words
 from tracefit.replay.simulator.fleet import Fleet, Pool
 from tracefit.replay.simulator.prediction import ranges_of
@@ -138,40 +138,53 @@ _PREFILL_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)  # of the replicas that do
 
 def search(space: Space, task: Task, sizer: Sizer, question: Question) -> list[Candidate]:
     """The best config of each setup that could be the cheapest on its GPU, best first; then the others."""
-    found, demand = list[Candidate](), task.demand
+    demand, so_far = task.demand, list[Candidate]()
     if (count := demand.peak.requests.height) > _LARGE_PEAK:
         log.info(
             "The peak has %s requests, so this takes long. --gpu, --window or --dask shorten it.",
             f"{count:,}",
         )
 
-    def size(doing: str, batches: Iterable[Batch]) -> None:
+    def size(batches: Iterable[Batch]) -> Iterator[Candidate]:
         if question.exhaustive:
             batches = [each for batch in batches for each in _in_full(batch, demand)]
-        with tracking(doing) as progress:
-            progress.so_far = best_so_far(found)
-            for each in sizer.size(task, [batch for batch in batches if batch.fleets]):
-                found.append(
-                    replace(each, shortens_context=space.shortens_context(each.fleet)).within_supply()
-                )
-                progress.so_far = best_so_far(found)
+        for each in sizer.size(task, [batch for batch in batches if batch.fleets]):
+            each = replace(each, shortens_context=space.shortens_context(each.fleet)).within_supply()
+            so_far.append(each)
+            progress.so_far = best_so_far(so_far)
+            yield each
 
-    for gpus in replica_sizes(space.base):
-        batches, unsized = _with_replicas_of(gpus, space, demand, sizer.spares, found)
-        found += unsized
-        size(f"Searching with {counted(gpus, 'GPU')} a replica", batches)
-    if question.search_speculation:
-        size("Trying fewer drafts", (each for one in _leaders(found) for each in _drafting_less(space, one)))
-    if question.disaggregate:
-        leaders = _leaders(found)
-        size(
-            "Trying a prefill pool", (each for one in leaders for each in _disaggregated(space, one, leaders))
-        )
-    ranked = _ranked(found)
-    others = _other_routers(ranked)
-    found = [each for each in ranked if all(each is not other for other in others)]
-    size("Trying other routers", (Batch([each.fleet], space.tuned) for each in others))
-    return _ranked(found)
+    def on(gpus: list[Gpu]) -> list[Candidate]:
+        """From the smallest replicas up, since what they cost limits the larger ones on their GPU."""
+        found: list[Candidate] = []
+        for count in replica_sizes(space.base):
+            batches, unsized = _with_replicas_of(
+                count, replace(space, gpus=gpus), demand, sizer.spares, found
+            )
+            found += [*unsized, *size(batches)]
+        return found
+
+    with tracking("Searching") as progress:
+        # On this machine, no kind of GPU waits for another. A flow submits its tasks from its own thread.
+        if sizer.fan_out is on_local_cores:
+            by_gpu = [
+                *on_all_cores("Trying GPUs", on, [[gpu] for gpu in space.gpus], threads=len(space.gpus))
+            ]
+        else:
+            by_gpu = [on(space.gpus)]
+        found = [each for own in by_gpu for each in own]
+        found.sort(
+            key=lambda each: (each.fleet.replica.parallel.gpus, bool(each.key))
+        )  # the same order for both
+        if question.search_speculation:
+            found += [*size(each for leader in _leaders(found) for each in _drafting_less(space, leader))]
+        if question.disaggregate:
+            leaders = _leaders(found)
+            found += [*size(each for leader in leaders for each in _disaggregated(space, leader, leaders))]
+        ranked = _ranked(found)
+        others = _other_routers(ranked)
+        again = size(Batch([each.fleet], space.tuned) for each in others)
+        return _ranked([*(each for each in ranked if all(each is not other for other in others)), *again])
 
 
 def best_so_far(candidates: Sequence[Candidate]) -> str:

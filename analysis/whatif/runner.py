@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -30,8 +30,10 @@ from tracefit.replay.simulator.scheduler_config import SchedulerConfig
 from tracefit.replay.simulator.step_cost import StepCost
 from tracefit.replay.workload.options import Load
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-_A_CORE = threading.Semaphore(CORES or 1)  # searches start threads of their own, and each trial takes memory
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Searches start threads of their own, and each trial takes memory. One more runs while another is in Python.
+_TRIALS_AT_ONCE = threading.Semaphore(CORES + 1)
+_INTERRUPTED = threading.Event()  # Ctrl-C reaches only the main thread
 
 _CHECKPOINTS = (0.1, 0.2, 0.3, 0.45, 0.6, 0.75, 0.9)  # shares of the arrivals' span
 _ROWS_AT_A_TIME = 4096  # whose records stay in the processor's cache while their fields are read
@@ -41,14 +43,25 @@ Item = TypeVar("Item")
 Found = TypeVar("Found")
 
 
-def on_all_cores(doing: str, work: Callable[[Item], Found], items: Sequence[Item]) -> Iterator[Found]:
+def on_all_cores(
+    doing: str, work: Callable[[Item], Found], items: Sequence[Item], threads: int = CORES
+) -> Iterator[Found]:
     """The results in order, with progress. The compiled loop frees the GIL, so threads are enough."""
-    pool = ThreadPoolExecutor(CORES)
+    pool = ThreadPoolExecutor(threads)
     try:
         with tracking(doing, len(items)) as progress:
-            for found in pool.map(work, items):
+            for future in [pool.submit(work, item) for item in items]:
+                while not wait([future], timeout=0.2).done:  # Polars keeps Ctrl-C from ending a longer wait
+                    pass
                 progress.done += 1
-                yield found
+                yield future.result()
+    except KeyboardInterrupt:
+        _INTERRUPTED.set()
+        try:
+            pool.shutdown(cancel_futures=True)
+        finally:
+            _INTERRUPTED.clear()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -119,7 +132,9 @@ def run_trial(
         [] if to_the_end else [(first_s + share * (last_s - first_s)) / load.speed for share in _CHECKPOINTS]
     )
     costs = fleet.step_costs(step_factor)
-    with _A_CORE:
+    with _TRIALS_AT_ONCE:
+        if _INTERRUPTED.is_set():
+            raise CancelledError
         simulation = Simulation(traffic, load, fleet, costs=costs, slow_gap_ms=window.itl_ms)
         watch = Watch(simulation, window, ttft_factor)
         for stop_s in (*stops, None):

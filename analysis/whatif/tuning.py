@@ -14,6 +14,7 @@ from tracefit.analysis.metrics.definitions import cache_full
 from tracefit.analysis.whatif.demand import Task
 from tracefit.analysis.whatif.runner import Trial
 from tracefit.analysis.whatif.search import Search, Trials, fewest
+from tracefit.replay.core.progress import tracking
 from tracefit.replay.simulator.calibration import RangeEnd
 from tracefit.replay.simulator.fleet import Fleet
 from tracefit.replay.simulator.step_time import graph_tokens
@@ -100,17 +101,24 @@ class Tuner:
         """The fewest replicas with which some config holds. That config is then `best`."""
         count: int | None = max(self.best.least, min(self.best.estimate(), self.best.most))
         while count and (count := self._enough(count, range_end)):
-            while True:
-                count = self._fewest_of_best(range_end, count, count)
-                assert count
-                passed, fewer = (self._router, self._limits), count - max(1, count // 50)
-                if fewer < self.best.least or not self.passes(fewer, range_end):
-                    self._router, self._limits = passed
-                    break
-                count = fewer
+            with tracking("Tuning") as progress:
+                fleet = self.best.fleet.with_flags(replicas=count)
+                if range_end == "slow" and fleet.replica.gpu:
+                    progress.so_far = f"{fleet.gpu_count} × {fleet.replica.gpu.name} carry the peak, untuned."
+                count = self._tuned_down(count, range_end)
             if self.best.holds(count, range_end):
                 break
         return count
+
+    def _tuned_down(self, enough: int, range_end: RangeEnd) -> int:
+        """Take replicas away for as long as some config passes the search's checks."""
+        while True:
+            count = self._fewest_of_best(range_end, enough, enough)
+            assert count
+            passed, enough = (self._router, self._limits), count - max(1, count // 50)
+            if enough < self.best.least or not self.passes(enough, range_end):
+                self._router, self._limits = passed
+                return count
 
     def _fewest_of_best(self, range_end: RangeEnd, start: int, most: int) -> int | None:
         best = self.best

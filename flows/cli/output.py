@@ -103,7 +103,7 @@ def status_line(command: str) -> Iterator[None]:
     started, stack, ended = time.monotonic(), ExitStack(), threading.Event()
 
     def so_far() -> str:
-        return "".join(f" {task.so_far}" for task in UNDER_WAY[:] if task.so_far)
+        return next((f" {task.so_far}" for task in UNDER_WAY[:] if task.so_far), "")
 
     def words() -> str:
         each = {

@@ -11,7 +11,7 @@ class Progress:
     doing: str  # such as "Simulating"
     total: float | None = None
     done: float = 0
-    so_far: str = ""  # a sentence with its first results
+    so_far: str = ""  # a sentence with its first results; the outermost is shown
 
 
 UNDER_WAY: list[Progress] = []  # the outermost first

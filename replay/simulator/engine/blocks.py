@@ -107,10 +107,8 @@ def allocate(s: State, engine: Record, request: Record, tokens: int) -> None:
     for g in range(len(s.groups)):
         group, holding = s.groups[g], s.holdings[request.slot, g]
         end = max(_end(group, tokens), holding.end)
-        if engine.enable_prefix_caching:
+        if engine.enable_prefix_caching and end > holding.end:
             evict(s, engine, end - holding.end)
-            for position in range(holding.end, end):
-                s.tables[request.slot, g, position] = NONE
         engine.free_blocks -= end - holding.end
         holding.end = end
         if group.kind != STATE:
@@ -135,9 +133,15 @@ def _free(s: State, engine: Record, request: Record, g: int, end: int, lives_on:
         engine.free_blocks += end - first
         return
     cacheable = (request.cacheable - request.cacheable % engine.alignment) // group.block_size
+    in_table = 0 if group.kind == STATE else request.indexed // group.block_size
     unindexed = 0  # that are yet to be queued
+    if group.kind == FULL:  # what the loop would do for the blocks beyond the table, at once
+        blank = end - max(cacheable, in_table) if engine.reuses_uncached_first else 0
+        engine.blank_blocks += blank
+        engine.free_blocks += end - in_table
+        unindexed, end = end - in_table - blank, in_table
     for position in range(end - 1, first - 1, -1):
-        block = s.tables[request.slot, g, position]
+        block = s.tables[request.slot, g, position] if position < in_table else NONE
         if block == NONE:
             cached = position < cacheable and prefixes.is_retained(engine, group, request, position)
             if not (cached and lives_on):

@@ -164,6 +164,7 @@ def index_blocks(s: State, engine: Record, request: Record, most: int) -> None:
         group = s.groups[g]
         first = max(request.indexed // group.block_size, s.holdings[request.slot, g].first)
         for position in range(first, tokens // group.block_size):
+            s.tables[request.slot, g, position] = NONE
             if is_retained(engine, group, request, position):
                 block = enter(s, engine, key_of(s, engine, request, g, position))
                 s.tables[request.slot, g, position], s.blocks[block].holders = block, 1

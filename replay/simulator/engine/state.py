@@ -1,7 +1,8 @@
 """The scheduler's state: arrays of records with named fields, shared by all engines of a fleet."""
 
 import math
-from collections.abc import Sequence
+import mmap
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -207,7 +208,7 @@ class State(NamedTuple):
     prefix_index: Records  # a link for each of those, and the hash buckets' anchors, which are 0 until used
     groups: Records
     holdings: Records  # [slot, group]
-    tables: NDArray[np.int32]  # [slot, group, position]: each running request's indexed blocks, else NONE
+    tables: NDArray[np.int32]  # [slot, group, position]: a running request's blocks up to `indexed`, or NONE
     slots: NDArray[np.int32]  # [engine, :]: its free slots come after the first `num_running`
     batches: Records  # [engine, turn, :]: the entries of each step in flight
     flights: Records  # [engine, turn]
@@ -263,7 +264,9 @@ def new_state(
     tiers["usable_blocks"] = [configs[number].num_cpu_blocks for number in tiers["pool"]]
     caching = engines["enable_prefix_caching"]  # without it blocks are only counted
     sizes = np.concatenate([engines["usable_blocks"] * caching, tiers["usable_blocks"]])
-    blocks, prefix_index = _free_lists([*engines, *tiers], sizes.tolist())
+    blocks, prefix_index = _free_lists(
+        [*engines, *tiers], sizes.tolist(), np.zeros if len(hashes) else _untouched
+    )
     drafting = max(configs, key=lambda each: each.num_speculative_tokens)
     drafts, turns = drafting.num_speculative_tokens, int(engines["max_concurrent_batches"].max())
     slots = min(int(engines["max_num_seqs"].max()), requests)
@@ -304,20 +307,27 @@ def _engines(pool: PoolConfig, number: int, groups: Records) -> Records:
     return engines
 
 
-def _free_lists(owners: list[Record], sizes: list[int]) -> tuple[Records, Records]:
+def _untouched(count: int, dtype: np.dtype[np.void]) -> Records:
+    """Zeros of which few will be written. NumPy asks for huge pages, and each is cleared at its first use."""
+    return np.frombuffer(mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE), dtype)
+
+
+def _free_lists(
+    owners: list[Record], sizes: list[int], zeros: Callable[..., Records]
+) -> tuple[Records, Records]:
     """Spare records for each of `owners`, which learn where theirs are, and an empty index of them.
 
     There are more records than blocks, so that a spare one is never far.
     """
     counts = [2 + size + size // 4 for size in sizes]
-    pool, first, first_bucket = np.zeros(sum(counts), BLOCK), 0, sum(counts)
+    pool, first, first_bucket = zeros(sum(counts), BLOCK), 0, sum(counts)
     for owner, size, count in zip(owners, sizes, counts, strict=True):
         buckets = 1 << size.bit_length()
         owner["free_list"] = owner["newest_record"] = pool["prev"][first] = pool["next"][first] = first
         owner["last_record"], owner["blank_blocks"] = first + count - 1, size
         owner["first_bucket"], owner["bucket_mask"] = first_bucket, buckets - 1
         first, first_bucket = first + count, first_bucket + buckets
-    return pool, np.zeros(first_bucket, LINK)
+    return pool, zeros(first_bucket, LINK)
 
 
 def _groups(config: SchedulerConfig) -> Records:
