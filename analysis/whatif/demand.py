@@ -60,7 +60,7 @@ class Demand:
 
         Around each stretch, unmeasured, is the traffic that fills the servers before it and that follows it.
         """
-        whole, size = self.whole, _MOST_AT_ONCE // 2
+        whole, size = self.whole, _MOST_AT_ONCE // 4
         if whole.requests.height <= _MOST_AT_ONCE:
             return [whole]
         times, margin_s = whole.requests["arrival_s"].to_numpy(), warm_up_s(whole) * max(1, self.speed)
@@ -69,7 +69,7 @@ class Demand:
         stretches = []
         for first, end in itertools.pairwise(cuts.tolist()):
             before, after = np.searchsorted(times, [times[first] - margin_s, times[end - 1] + margin_s])
-            before = max(0, min(before, first - size // 10))  # a large cache remembers more than minutes
+            before = max(0, min(before, first - size // 5))  # a large cache remembers more than minutes
             is_own = pl.int_range(before, after).is_between(first, end, closed="left")
             rows = whole.requests[int(before) : int(after)].with_columns(lead_in=~is_own)
             stretches.append(replace(whole, requests=rows))
@@ -127,11 +127,17 @@ def busiest(
         times[first:last],
         max(length_s, _peak_s(speed)),
     )
-    work = part["prompt_tokens"].to_numpy() + OUTPUT_WEIGHT * part["output_tokens"].to_numpy().astype(
-        np.int64
-    )
-    total, ends = np.concatenate([[0], np.cumsum(work)]), np.searchsorted(times, times + length_s)
-    start_s = float(times[(total[ends] - total[:-1]).argmax()])
+    total = np.zeros(len(times) + 1, np.int64)
+    total[1:] = part["output_tokens"].to_numpy()
+    total *= OUTPUT_WEIGHT
+    total[1:] += part["prompt_tokens"].to_numpy()
+    np.cumsum(total, out=total)
+    most, start_s = -1, 0.0
+    for row in range(0, len(times), _MOST_AT_ONCE):  # in place and in pieces, for a long log
+        starts_s = times[row : row + _MOST_AT_ONCE]
+        work = total[np.searchsorted(times, starts_s + length_s)] - total[row : row + len(starts_s)]
+        if work.max() > most:
+            most, start_s = work.max(), float(starts_s[work.argmax()])
     label = f"window=busiest:{duration_text(length_s)}"
     return _part(whole, start_s, min(length_s, until_s - start_s), speed, label)
 

@@ -247,5 +247,5 @@ def test_a_long_log_in_stretches_gets_the_plan_that_it_gets_at_once(cli, trace_f
     assert in_stretches == at_once
 
     demand = demand_of(resolve_workload(open_store(None), "trace", Selection()), 8192)
-    assert len(demand.stretches) == 4
+    assert len(demand.stretches) == 6
     assert pl.concat(each.measured for each in demand.stretches).equals(demand.whole.measured)
