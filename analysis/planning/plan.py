@@ -217,7 +217,7 @@ def _add_what_ifs(
 
     parts = of_the_best, of_long_prompts, of_other_volumes
     threads = 1 if task.stretches[1:] else len(parts)  # on a long log each takes all cores, and much memory
-    for _ in on_all_cores("Simulating them", lambda part: part(), parts, threads):
+    for _ in on_all_cores("Simulating", lambda part: part(), parts, threads):
         pass
     if prices := question.api_prices:
         plan.api = curve.against_an_api([*rivals.values()], prices)

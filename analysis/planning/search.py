@@ -12,6 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from tracefit.analysis import metrics, whatif
+from tracefit.analysis.document.model import dollars
 from tracefit.analysis.planning.question import Question
 from tracefit.analysis.planning.space import (
     MACHINE_GPUS,
@@ -192,7 +193,7 @@ def best_so_far(candidates: Sequence[Candidate]) -> str:
     if not (best and best.sizing.replicas):
         return ""
     gpus = best.gpu_count(best.sizing.replicas)
-    return f"The cheapest so far is {gpus} × {best.gpu.name}, at ${best.usd_per_month:,.0f} a month."
+    return f"The cheapest so far is {gpus} × {best.gpu.name}, at {dollars(best.usd_per_month)} a month."
 
 
 def _in_full(batch: Batch, demand: Demand) -> Iterator[Batch]:

@@ -104,7 +104,8 @@ class Tuner:
             with tracking("Tuning") as progress:
                 fleet = self.best.fleet.with_flags(replicas=count)
                 if range_end == "slow" and fleet.replica.gpu:
-                    progress.so_far = f"{fleet.gpu_count} × {fleet.replica.gpu.name} carry the peak, untuned."
+                    gpus = f"{fleet.gpu_count} × {fleet.replica.gpu.name}"
+                    progress.so_far = f"{gpus} carry the peak within the SLO, and fewer may do."
                 count = self._tuned_down(count, range_end)
             if self.best.holds(count, range_end):
                 break

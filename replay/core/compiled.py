@@ -100,7 +100,7 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 
 @cache
 def _announce() -> None:
-    log.info("Compiling the simulator for this machine, which takes up to 15 s. Later commands reuse it.")
+    log.info("Compiling the simulator for this machine, which takes about 15 s. Later commands reuse it.")
 
 
 def _internal(function: Function, **options: bool | str) -> Function:
